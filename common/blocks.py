@@ -1,0 +1,75 @@
+"""A leaner forward pass for diffusers' CogVideoXBlock: the same parameters and result, fewer passes over memory."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    return block_end(block, *block_start(block, video, text, temb, turns))
+
+
+def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    """Everything before the last projection. That one needs no activation for its backward pass while it is frozen."""
+    joint, gates = _modulate(block.norm1, video, text, temb)
+    video, text = _add_gated(video, text, _attention(block.attn1, joint, turns), gates)
+    joint, gates = _modulate(block.norm2, video, text, temb)
+    return video, text, block.ff.net[0](joint), gates
+
+
+def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    return _add_gated(video, text, block.ff.net[2](hidden), gates)
+
+
+@lru_cache(maxsize=4)  # tensors hash by identity, so all blocks of a pass share one table
+def joint_turns(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
+    """(cos, sin) pairs for text and video together. Text turns by zero, so no block has to slice it out."""
+    turns = torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1)
+    still = torch.zeros_like(turns[:1])
+    still[..., 0] = 1
+    return torch.cat([still.expand(text_length, -1, -1), turns])[:, None]
+
+
+def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
+    """Text and video normalised, scaled, shifted and joined; and the gates, (batch, 2, width), video's first."""
+    shifts, scales, gates = norm.linear(F.silu(temb)).unflatten(1, (2, 3, -1)).unbind(2)
+    layer, pieces = norm.norm, []
+    for x, shift, scale in zip((video, text), shifts.unbind(1), (1 + scales).unbind(1)):
+        if len(x) == 1 and layer.weight is not None:  # one sample's modulation folds into the norm's own affine
+            weight, bias = layer.weight * scale[0], torch.addcmul(shift[0], layer.bias, scale[0])
+            pieces.append(F.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps))
+        else:
+            pieces.append(torch.addcmul(shift[:, None], layer(x), scale[:, None]))
+    return torch.cat(pieces[::-1], dim=1), gates
+
+
+def _add_gated(video: Tensor, text: Tensor, joint: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    text_part, video_part = joint.split([text.shape[1], video.shape[1]], dim=1)
+    return torch.addcmul(video, video_part, gates[:, :1]), torch.addcmul(text, text_part, gates[:, 1:])
+
+
+def _attention(attn: Any, x: Tensor, turns: Tensor | None) -> Tensor:
+    # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
+    q, k, v = (project(x).unflatten(2, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
+    q, k = attn.norm_q(q), attn.norm_k(k)
+    if turns is not None:
+        q, k = _rotate(q, turns), _rotate(k, turns)
+    split = getattr(attn, "token_split", None)  # set by context_parallel
+    if split:
+        q, k, v = split.to_heads(q), split.to_heads(k), split.to_heads(v)
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
+    return attn.to_out[0]((split.to_tokens(out) if split else out).flatten(2))
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """In fp32, as the stock block. One complex product when eager; the compiler wants real numbers, and fuses them."""
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)

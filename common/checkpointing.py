@@ -1,0 +1,250 @@
+"""Atomic resume state, plain and sharded, keyed by parameter name. Imports no sibling, so it can be copied alone.
+
+A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, step, the caller's notes) and either
+`state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
+"""
+
+import json
+import os
+import re
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+FORMAT_VERSION = 1
+
+
+def named_trainable(parts: nn.Module | Iterable[nn.Module]) -> dict[str, nn.Parameter]:
+    """The trainable parameters of a model, or of several parts of one (pipeline stages), by their names in it."""
+    params: dict[str, nn.Parameter] = {}
+    for part in [parts] if isinstance(parts, nn.Module) else parts:
+        for name, p in part.named_parameters():
+            if p.requires_grad and params.setdefault(name, p) is not p:
+                raise ValueError(f"two model parts have a parameter named {name}: keep the whole model's names")
+    return params
+
+
+@contextmanager
+def atomic_file(path: Path, sync: bool = True) -> Iterator[Path]:
+    """Yield a path to write. It takes the place of `path` only when it is whole and, with `sync`, on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        yield partial
+        if sync:
+            _sync(partial)
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
+    """As `atomic_file`, for a folder. With `all_ranks`, every rank enters and may write into it."""
+    together = all_ranks and dist.is_initialized()
+    leader = not together or dist.get_rank() == 0
+    partial = path.with_name(f".{path.name}.partial")
+    if leader:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    try:
+        if together:
+            dist.barrier()
+        yield partial
+        if together:
+            dist.barrier()
+        if leader:
+            for entry in [*partial.rglob("*"), partial]:
+                _sync(entry)
+            with _removed_afterwards(path):
+                partial.rename(path)
+                _sync(path.parent)
+    except BaseException:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if together:
+        dist.barrier()
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The complete checkpoints in `folder`, oldest first."""
+    found = [p.parent for p in folder.glob("checkpoint-*/checkpoint.json")]
+    return sorted((p for p in found if re.fullmatch(r"checkpoint-\d+", p.name)), key=lambda p: int(p.name[11:]))
+
+
+def prune_checkpoints(folder: Path, keep: int | None) -> None:
+    """Remove all but the newest `keep` (None keeps all), and whatever a killed save left behind."""
+    for leftover in folder.glob(".checkpoint-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    for path in list_checkpoints(folder)[:-keep] if keep else []:
+        with _removed_afterwards(path):
+            pass
+
+
+def read_checkpoint_info(folder: Path) -> dict[str, Any]:
+    try:
+        info = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
+        version = int(info["format_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read") from error
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}: upgrade")
+    return info
+
+
+def save_state(
+    folder: Path,
+    step: int,
+    params: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    ema: Mapping[str, Tensor] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    notes: Mapping[str, Any] | None = None,
+    sharded: bool = False,
+) -> None:
+    """Write everything that a resume needs into `folder` (see `atomic_folder`). Every rank calls it."""
+    leader = not dist.is_initialized() or dist.get_rank() == 0
+    state = {
+        "weights": {name: p.detach() for name, p in params.items()},
+        "optimizer": _optimizer_state(optimizer, params),
+        "ema": dict(ema or {}),
+    }
+    if sharded:
+        import torch.distributed.checkpoint as dcp
+
+        dcp.save(state, checkpoint_id=folder / "shards")
+    elif leader:
+        state |= {"groups": _running_values(optimizer), "scaler": scaler.state_dict() if scaler else {}}
+        with open(folder / "state.pt", "wb") as file:  # given a path, torch would hide why a write failed
+            torch.save(state, file)
+    if leader:
+        info = {"format_version": FORMAT_VERSION, "step": step, "sharded": sharded, "ema": bool(ema), **(notes or {})}
+        (folder / "checkpoint.json").write_text(json.dumps(info, indent=1), encoding="utf-8")
+
+
+@torch.no_grad()
+def load_state(
+    folder: Path,
+    params: Mapping[str, Tensor],
+    optimizer: Optimizer,
+    ema: Mapping[str, Tensor] | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+) -> int:
+    """Restore in place and return the step. The optimizer keeps the rate and options that it was built with.
+
+    An average that the checkpoint lacks starts from the restored weights.
+    """
+    info = read_checkpoint_info(folder)
+    if info["sharded"]:
+        _load_shards(folder / "shards", params, optimizer, ema if info["ema"] else None)
+    else:
+        state = read_plain_state(folder)
+        if different := state["weights"].keys() ^ params.keys():
+            raise ValueError(f"{folder} holds other parameters than this run trains, such as {min(different)}")
+        for name, p in params.items():
+            p.copy_(state["weights"][name])
+        for name in state["ema"] if ema else ():
+            ema[name].copy_(state["ema"][name])  # type: ignore[index]
+        _load_optimizer_state(optimizer, params, state["optimizer"], state["groups"])
+        if scaler and state["scaler"]:
+            scaler.load_state_dict(state["scaler"])
+    if ema and not info["ema"]:
+        for name, average in ema.items():
+            average.copy_(params[name])
+    return info["step"]
+
+
+def read_plain_state(folder: Path) -> dict[str, Any]:
+    with suppress(ImportError):
+        import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
+    try:
+        return torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged archive raises almost any type
+        raise ValueError(f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint") from error
+
+
+def _named_optimizers(optimizer: Any, params: Mapping[str, Tensor]) -> Iterator[tuple[Optimizer, list[str]]]:
+    """Each real optimizer, with its parameters' names. An offloaded one is one per parameter, over host copies."""
+    copies = getattr(optimizer, "param_d2h_map", {})
+    names = {id(copies.get(p, p)): name for name, p in params.items()}
+    for inner in filter(None, [*optimizer.optim_dict.values(), optimizer.d_opt]) if copies else [optimizer]:
+        yield inner, [names[id(p)] for group in inner.param_groups for p in group["params"]]
+
+
+def _optimizer_state(optimizer: Any, params: Mapping[str, Tensor]) -> dict[str, Any]:
+    if hasattr(optimizer, "named_state"):  # an optimizer that partitions its own state gathers it itself
+        return optimizer.named_state(params)
+    pairs = _named_optimizers(optimizer, params)
+    return {names[i]: state for inner, names in pairs for i, state in inner.state_dict()["state"].items()}
+
+
+def _running_values(optimizer: Optimizer) -> dict[str, Any]:
+    """What the optimizer itself has changed in its groups, such as Prodigy's step size. Settings are left out."""
+    defaults = getattr(optimizer, "defaults", None)
+    group = optimizer.param_groups[0] if defaults else {}
+    numbers = {key: value for key, value in group.items() if key != "lr" and isinstance(value, int | float)}
+    return {key: value for key, value in numbers.items() if value != (defaults or {}).get(key)}
+
+
+def _load_optimizer_state(
+    optimizer: Any, params: Mapping[str, Tensor], saved: Mapping[str, Any], running: Mapping[str, Any]
+) -> None:
+    if hasattr(optimizer, "load_named_state"):
+        return optimizer.load_named_state(params, saved)
+    for p, host_copy in getattr(optimizer, "param_d2h_map", {}).items():
+        host_copy.copy_(p)  # or its next step would write the old weights back
+    for inner, names in _named_optimizers(optimizer, params):
+        groups = [group | running for group in inner.state_dict()["param_groups"]]
+        state = {i: saved[name] for i, name in enumerate(names) if name in saved}
+        inner.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _load_shards(
+    folder: Path, params: Mapping[str, Tensor], optimizer: Optimizer, ema: Mapping[str, Tensor] | None
+) -> None:
+    import torch.distributed.checkpoint as dcp
+
+    try:
+        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
+        for name, p in params.items():
+            p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None
+        with warnings.catch_warnings(action="ignore"):
+            optimizer.step()
+        optimizer.zero_grad()
+        weights = {name: p.detach() for name, p in params.items()}
+        state = {"weights": weights, "optimizer": _optimizer_state(optimizer, params), "ema": dict(ema or {})}
+        dcp.load(state, checkpoint_id=folder)
+    except (OSError, dcp.CheckpointException) as error:
+        reason = str(error).strip().splitlines()[-1]
+        raise ValueError(f"{folder} is damaged or does not suit this run: {reason}") from error
+
+
+@contextmanager
+def _removed_afterwards(path: Path) -> Iterator[None]:
+    """Hide `path` at once and delete it after the block, so that a kill never leaves half of it in sight."""
+    hidden = path.with_name(f".{path.name}.old")
+    shutil.rmtree(hidden, ignore_errors=True)
+    if path.exists():
+        path.rename(hidden)
+    yield
+    shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return  # Windows cannot open a folder
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

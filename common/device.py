@@ -1,0 +1,118 @@
+"""The device, its memory and its numbers. Imports no sibling, so it can be copied alone."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import Tensor, nn
+
+GIB = 2**30
+
+
+class ParameterCount(NamedTuple):
+    trainable: int
+    total: int
+    share: float
+    dtypes: tuple[str, ...]  # of the trainable ones
+
+
+def best_device() -> torch.device:
+    """CUDA (this rank's card under a launcher), then MPS, then the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return f"{device} ({card.name}, {card.total_memory / GIB:.1f} GiB)"
+    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+
+
+def check_device(device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+    """Run a small forward and backward pass, so that a bad driver or type shows before anything is loaded."""
+    try:
+        x = torch.ones(8, 8, device=device, dtype=dtype, requires_grad=True)
+        total = (nn.functional.layer_norm(x, [8]) + x @ x).float().sum()
+        total.backward()
+        total.item()
+    except (RuntimeError, AssertionError, TypeError) as error:
+        raise ValueError(
+            f"{device} cannot compute in {dtype}: {str(error).splitlines()[0]}. Check that this build of torch "
+            "suits the card and its driver and that there is a card for each process, or choose another precision"
+        ) from error
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+@contextmanager
+def tf32(enabled: bool) -> Iterator[None]:
+    backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
+    before = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = enabled
+        yield
+    finally:
+        for backend, value in zip(backends, before):
+            backend.allow_tf32 = value
+
+
+def free_memory_gib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] / GIB
+    return psutil.virtual_memory().available / GIB
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most in use since `reset_peak_memory`. Where no peak is kept (MPS; a CPU off Linux), what is in use now."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / GIB
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory() / GIB
+    try:
+        with open("/proc/self/status") as status:
+            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / GIB
+    except (OSError, StopIteration):
+        return psutil.Process().memory_info().rss / GIB
+
+
+def reset_peak_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    elif os.access("/proc/self/clear_refs", os.W_OK):
+        with open("/proc/self/clear_refs", "w") as control:
+            control.write("5")  # Linux: restart the resident high-water mark
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def count_parameters(model: nn.Module) -> ParameterCount:
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    count, total = sum(p.numel() for p in trainable), sum(p.numel() for p in model.parameters())
+    dtypes = tuple(sorted({str(p.dtype).removeprefix("torch.") for p in trainable}))
+    return ParameterCount(count, total, count / max(total, 1), dtypes)
+
+
+def gradient_norm(params: Iterable[Tensor]) -> Tensor:
+    """The norm of all gradients together. Under FSDP2 it covers every shard, so every rank must call it."""
+    norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+    return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+
+
+def clip_gradients(params: Iterable[Tensor], max_norm: float) -> Tensor:
+    """Scale the gradients down to `max_norm` (0 is off), and return their norm before that."""
+    params = list(params)
+    norm = gradient_norm(params)
+    if max_norm > 0:
+        nn.utils.clip_grads_with_norm_(params, max_norm, norm)
+    return norm

@@ -1,0 +1,123 @@
+"""One factory from a name to an optimizer. Imports no sibling, so it can be copied alone."""
+
+import contextlib
+import importlib
+import inspect
+import io
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+OPTIMIZERS = {
+    "adam": "torch.optim.Adam",
+    "adamw": "torch.optim.AdamW",
+    "adam-bnb": "bitsandbytes.optim.Adam",
+    "adamw-bnb": "bitsandbytes.optim.AdamW",
+    "adam-bnb-8bit": "bitsandbytes.optim.Adam8bit",
+    "adamw-bnb-8bit": "bitsandbytes.optim.AdamW8bit",
+    "adam-ao-8bit": "torchao.optim.Adam8bit",
+    "adamw-ao-8bit": "torchao.optim.AdamW8bit",
+    "adam-ao-4bit": "torchao.optim.Adam4bit",
+    "adamw-ao-4bit": "torchao.optim.AdamW4bit",
+    "prodigy": "prodigyopt.Prodigy",
+    "came": "came_pytorch.CAME",
+}
+
+
+def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, use_torchao: bool = False) -> str:
+    """The name in OPTIMIZERS (or the import path) that a name and other trainers' switches amount to."""
+    if "." not in name:
+        name = name.lower()
+        if name not in OPTIMIZERS:
+            raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZERS)}, or give an import path")
+    if use_8bit and use_4bit:
+        raise ValueError("use_8bit and use_4bit exclude each other")
+    if not (use_8bit or use_4bit):
+        if use_torchao and "-ao-" not in name:
+            raise ValueError("use_torchao picks a low-bit optimizer: add use_8bit or use_4bit")
+        return name
+    suffix = "-ao-4bit" if use_4bit else "-ao-8bit" if use_torchao or "-ao-" in name else "-bnb-8bit"
+    family = name.partition("-")[0]
+    if family not in ("adam", "adamw") or not (family + suffix).startswith(name):
+        raise ValueError(f"{name} has no {suffix[1:]} form: use_8bit and use_4bit go with adam or adamw")
+    return family + suffix
+
+
+def optimizer_class(name: str) -> type[Optimizer]:
+    module, _, attribute = OPTIMIZERS.get(optimizer_name(name), name).rpartition(".")
+    try:
+        found = getattr(importlib.import_module(module), attribute)
+    except (ImportError, AttributeError, TypeError) as error:
+        raise ValueError(f"cannot import the optimizer {name}: {error}") from error
+    if not (isinstance(found, type) and issubclass(found, Optimizer)):
+        raise ValueError(f"{name} is not a torch.optim.Optimizer class")
+    return found
+
+
+def make_optimizer(
+    name: str,
+    parts: nn.Module | Iterable[nn.Module | Tensor],
+    lr: float,
+    betas: tuple[float, float] = (0.9, 0.95),
+    beta3: float | None = None,
+    weight_decay: float = 1e-4,
+    eps: float = 1e-8,
+    options: Mapping[str, Any] | None = None,
+    cpu_offload: bool = False,
+    offload_gradients: bool = False,
+) -> Optimizer:
+    """An optimizer over the trainable parameters of a model, of several model parts, or over plain tensors.
+
+    `options` go to the constructor as they are. `cpu_offload` wraps it in torchao's CPUOffloadOptimizer, whose
+    gradients must be clipped through `stepped_parameters`.
+    """
+    name, cls = optimizer_name(name), optimizer_class(name)
+    parts = [parts] if isinstance(parts, nn.Module) else parts
+    found = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
+    params = [p for p in dict.fromkeys(found) if p.requires_grad]
+
+    accepted = inspect.signature(cls).parameters
+    usual = {"betas": tuple(betas), "weight_decay": weight_decay, "eps": eps}
+    kwargs: dict[str, Any] = {"lr": lr} | {key: value for key, value in usual.items() if key in accepted}
+    if "eps" in accepted and isinstance(accepted["eps"].default, tuple):
+        del kwargs["eps"]  # CAME and Adafactor take a pair with another meaning
+    if cls.__name__ == "CAME":
+        kwargs["betas"] = (*betas, 0.9999 if beta3 is None else beta3)
+    elif "beta3" in accepted and beta3 is not None:
+        kwargs["beta3"] = beta3
+    if name in ("adam", "adamw") and "foreach" not in (options or {}):
+        kwargs["fused"] = True
+    kwargs |= options or {}
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):  # Prodigy announces its settings
+            if cpu_offload:
+                from torchao.optim import CPUOffloadOptimizer
+
+                return CPUOffloadOptimizer(params, cls, offload_gradients=offload_gradients, **kwargs)
+            return cls(params, **kwargs)
+    except TypeError as error:
+        raise ValueError(f"{name} rejects its options ({error}); it takes {', '.join(list(accepted)[1:])}") from error
+
+
+def stepped_parameters(optimizer: Optimizer) -> list[Tensor]:
+    """The tensors whose `.grad` the next step reads. An offloaded optimizer reads its own copies on the host."""
+    if stream := getattr(optimizer, "stream", None):
+        stream.synchronize()
+    return [p for group in optimizer.param_groups for p in group["params"]]
+
+
+def set_lr(optimizer: Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        if isinstance(group["lr"], torch.Tensor):
+            group["lr"].fill_(lr)  # torchao compiles its step around this tensor
+        else:
+            group["lr"] = lr
+
+
+def effective_lr(optimizer: Optimizer) -> float | None:
+    """Prodigy's estimated step size times the rate. None for optimizers that use the rate as it is."""
+    group = optimizer.param_groups[0]
+    return float(group["d"] * group["lr"]) if "d0" in group else None

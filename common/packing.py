@@ -1,0 +1,75 @@
+"""Frozen weights in less device memory: quantised, kept on the host, or both.
+
+A packed layer unpacks its weight for each matmul and keeps nothing but the packed form for the backward pass.
+Layerwise casting and group offloading do not: the graph holds their unpacked copies unless the block is recomputed.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+PRECISIONS = ("native", "fp8", "int8", "nf4")
+_NF4_BLOCK = 64
+
+
+def pack_blocks(model: Any, precision: str, blocks_to_swap: int, device: torch.device, host: str = "cpu") -> None:
+    """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter."""
+    for index, block in enumerate(model.transformer_blocks):
+        swapped = index < blocks_to_swap
+        if precision == "native" and not swapped:
+            continue
+        for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
+            linear = block.get_submodule(name)
+            if not linear.weight.requires_grad:
+                block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None))
+
+
+class PackedLinear(nn.Module):
+    def __init__(self, linear: nn.Linear, precision: str, device: torch.device, host: str | None) -> None:
+        super().__init__()
+        self.precision, self.shape, self.bias = precision, tuple(linear.weight.shape), linear.bias
+        packed = _pack(linear.weight.detach().to(device), precision)
+        if host:
+            packed = [t.to(host).pin_memory() if device.type == "cuda" else t.to(host) for t in packed]
+        self.packed = packed  # not buffers, which `model.to` would move and cast
+
+    def forward(self, x: Tensor) -> Tensor:
+        return _PackedMatmul.apply(x, self.bias, self.precision, self.shape, *self.packed)
+
+
+class _PackedMatmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, precision: str, shape: Any, *packed: Tensor) -> Tensor:
+        ctx.form = (precision, shape)
+        ctx.save_for_backward(*packed)
+        return F.linear(x, _unpack(packed, precision, shape, x), bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        packed = ctx.saved_tensors
+        precision, shape = ctx.form
+        return grad @ _unpack(packed, precision, shape, grad), None, None, None, *[None] * len(packed)
+
+
+def _pack(weight: Tensor, precision: str) -> list[Tensor]:
+    if precision == "native":
+        return [weight]
+    if precision == "nf4":
+        import bitsandbytes  # noqa: F401  (registers its operators)
+
+        return list(torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8))
+    # A scale per row: unscaled, most weights would fall among fp8's subnormals.
+    scale = weight.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / (448 if precision == "fp8" else 127)
+    scaled = weight.float() / scale
+    return [scaled.to(torch.float8_e4m3fn) if precision == "fp8" else scaled.round().to(torch.int8), scale]
+
+
+def _unpack(packed: Any, precision: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    values, *scales = [tensor.to(like.device, non_blocking=True) for tensor in packed]
+    if precision == "native":
+        return values
+    if precision == "nf4":
+        return torch.ops.bitsandbytes.dequantize_4bit(values, scales[0], _NF4_BLOCK, "nf4", shape, like.dtype)
+    return values.to(like.dtype).mul_(scales[0])

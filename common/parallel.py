@@ -1,0 +1,113 @@
+"""The processes of a run, and the few things that they say to each other. Everything here also works alone."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from tqdm import tqdm
+
+from .errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def local_world_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+@contextmanager
+def process_group(device: torch.device, timeout: int, even_alone: bool = False) -> Iterator[None]:
+    """Connect the processes that a launcher started. `even_alone` makes a group of one, which FSDP needs."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized() or not (even_alone or world_size() > 1):
+        yield
+        return
+    alone: dict[str, Any] = {} if world_size() > 1 else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **alone)
+    try:
+        yield
+    except BaseException:
+        if alone:  # with others it could wait for ranks that are stuck; the launcher ends those when this one exits
+            dist.destroy_process_group()
+        raise
+    barrier()
+    dist.destroy_process_group()
+
+
+def barrier() -> None:
+    total(0)
+
+
+def total(*values: float) -> list[float]:
+    """Each value summed over all ranks."""
+    summed = torch.tensor(values, dtype=torch.float64)
+    if dist.is_initialized():
+        dist.all_reduce(summed)
+    return summed.tolist()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order."""
+    values: list[Any] = [value] * world_size()
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def from_leader(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0 and give every rank its result, or its refusal."""
+    if not dist.is_initialized():
+        return work()
+    box: list[Any] = [None]
+    if rank() == 0:
+        try:
+            box = [work()]
+        except UserError as error:
+            box = [error]
+    dist.broadcast_object_list(box, device=torch.device("cpu"))
+    if isinstance(box[0], UserError):
+        raise box[0]
+    return box[0]
+
+
+def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
+    """This rank's jobs, each with whether its result counts here.
+
+    Every rank gets equally many, since each forward pass of a sharded model is a collective: a rank that has run out
+    repeats a job. Neighbouring ranks in groups of `group_size` (context parallel) get the same jobs.
+    """
+    groups, (group, place) = world_size() // group_size, divmod(rank(), group_size)
+    indices = range(group, -(-len(jobs) // groups) * groups, groups)
+    return [(jobs[i % len(jobs)], i < len(jobs) and place == 0) for i in indices]
+
+
+def say(message: str) -> None:
+    """Print once, clear of any progress bar."""
+    if rank() == 0:
+        tqdm.write(message)
+        sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    if rank() == 0:
+        tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+def progress(label: str, total: int, **options: Any) -> tqdm:
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs no animation
+    return tqdm(desc=label, total=total, disable=rank() > 0, mininterval=interval, dynamic_ncols=True, **options)

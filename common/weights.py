@@ -1,0 +1,113 @@
+"""Folders of full weights: read a tensor (or some of its rows) at a time, and write a shard at a time."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+_SHARD = r"(-\d+-of-\d+)?"
+
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """The shards in `folder`: those that its index lists, else its safetensors, `.bin` or `.pt` files."""
+    tag = rf"\.{re.escape(variant)}" if variant else ""
+    names = sorted(path.name for path in folder.glob("*"))
+    for suffix in ("safetensors", "bin", "pt"):
+        for index in (name for name in names if re.fullmatch(rf"[^.]+\.{suffix}\.index{tag}\.json", name)):
+            listed = json.loads((folder / index).read_text(encoding="utf-8"))["weight_map"].values()
+            return [folder / name for name in sorted(set(listed))]
+        if found := [folder / name for name in names if re.fullmatch(rf"[^.]+{tag}{_SHARD}\.{suffix}", name)]:
+            return found
+    raise ValueError(f"{folder} holds no weights" + (f" of the variant {variant}" if variant else ""))
+
+
+def check_weights(files: Iterable[Path]) -> None:
+    """Find a missing shard, a cut-off download or a Git LFS pointer, from the headers alone."""
+    for path in files:
+        if not path.is_file():
+            raise ValueError(f"{path} is missing: download the model again")
+        if path.suffix == ".safetensors":
+            read_metadata(path)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
+
+
+def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callable[[Any], Tensor]]:
+    """For each tensor's name, a function that reads an index of it: `...` for all, a slice for some rows."""
+
+    def from_safetensors(path: Path, name: str) -> Callable[[Any], Tensor]:
+        def read(index: Any) -> Tensor:
+            with safe_open(path, "pt") as file:  # opened anew, so that mapped pages do not pile up
+                return file.get_slice(name)[index].clone()
+
+        return read
+
+    readers = {}
+    for path in weight_files(folder, variant):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                readers |= {name: from_safetensors(path, name) for name in file.offset_keys()}
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            state = state.get("module", state)  # DeepSpeed's wrapper
+            readers |= {name.removeprefix("module."): tensor.__getitem__ for name, tensor in state.items()}
+    return readers
+
+
+def read_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    return {name: read(...) for name, read in weight_readers(folder, variant).items()}
+
+
+def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
+    """The type in which a transformer's weights are stored."""
+    return weight_readers(folder, variant)["proj_out.weight"](slice(1)).dtype
+
+
+def write_weights(
+    folder: Path | None,
+    shapes: Mapping[str, torch.Size],
+    fetch: Callable[[str], Tensor],
+    config: Mapping[str, Any],
+    dtype: torch.dtype,
+    notes: Mapping[str, str] | None = None,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Write a transformer that `from_pretrained` loads, holding one shard in memory at a time.
+
+    With no `folder`, fetch every tensor in the same order and keep none: the other ranks' side of a gather.
+    """
+    from diffusers import __version__
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: shape.numel() * dtype.itemsize,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    for file, names in split.filename_to_tensors.items():
+        shard = {}
+        for name in names:
+            tensor = fetch(name)
+            if folder:
+                shard[name] = tensor.detach().to("cpu", dtype).contiguous()
+        if folder:
+            save_file(shard, folder / file, {"format": "pt", **(notes or {})})
+    if folder:
+        header = {"_class_name": "CogVideoXTransformer3DModel", "_diffusers_version": __version__}
+        (folder / "config.json").write_text(json.dumps(header | dict(config), indent=2))
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))
