@@ -1,7 +1,7 @@
 """Time this project's LoRA step beside the stock one, interleaved in one run. Needs no weights.
 
-    python benchmark.py                 # a small shape that suits a CPU
-    python benchmark.py --model 5b      # a published architecture at full size, on a GPU
+python benchmark.py                 # a small shape that suits a CPU
+python benchmark.py --model 5b      # a published architecture at full size, on a GPU
 """
 
 import argparse
@@ -92,7 +92,9 @@ def our_model(source: Any, rank: int, modes: list[str], compiled: bool) -> tuple
     return model, make_optimizer("adamw", model, lr=1e-4)
 
 
-def make_step(base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool) -> Callable[[], None]:
+def make_step(
+    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool
+) -> Callable[[], None]:
     batch = random_batch(base, job.shape)
 
     def step() -> None:

@@ -29,5 +29,11 @@ def published_configs(kind: str) -> dict[str, dict[str, Any]]:
         "rescale_betas_zero_snr": True,
         "snr_shift_scale": 3.0 if kind == "2b" else 1.0,
     }
-    text_encoder = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64, "feed_forward_proj": "gated-gelu"}
+    text_encoder = {
+        "d_model": 4096,
+        "d_ff": 10240,
+        "num_layers": 24,
+        "num_heads": 64,
+        "feed_forward_proj": "gated-gelu",
+    }
     return {"transformer": transformer, "vae": vae, "scheduler": scheduler, "text_encoder": text_encoder}

@@ -6,6 +6,7 @@ A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, 
 
 import json
 import os
+import pickle
 import re
 import shutil
 import uuid
@@ -21,6 +22,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 FORMAT_VERSION = 1
+_INDEX_TYPES = (
+    r"torch\.distributed\.checkpoint\.(metadata:(\w*Meta\w*|TensorProperties|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)"
+    r"|torch:(Size|b?float\d+|u?int\d+|bool)|torch\.serialization:_get_layout|pathlib(\._local)?:\w*Path"
+)
 
 
 def named_trainable(parts: nn.Module | Iterable[nn.Module]) -> dict[str, nn.Parameter]:
@@ -145,7 +150,7 @@ def load_state(
     """
     info = read_checkpoint_info(folder)
     if info["sharded"]:
-        _load_shards(folder / "shards", params, optimizer, ema if info["ema"] else None)
+        _load_shards(folder, params, optimizer, ema if info["ema"] else None)
     else:
         state = read_plain_state(folder)
         if different := state["weights"].keys() ^ params.keys():
@@ -170,6 +175,27 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
         return torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive raises almost any type
         raise ValueError(f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint") from error
+
+
+def shard_reader(folder: Path) -> Any:
+    """A reader for a sharded checkpoint. Its index is a pickle, so this admits only the index's own types."""
+    import torch.distributed.checkpoint as dcp
+
+    class IndexUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if not re.fullmatch(_INDEX_TYPES, f"{module}:{name}"):
+                raise pickle.UnpicklingError(f"it names {module}.{name}")
+            return super().find_class(module, name)
+
+    class Reader(dcp.FileSystemReader):
+        def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
+            try:
+                with open(folder / "shards/.metadata", "rb") as file:
+                    return IndexUnpickler(file).load()
+            except (OSError, EOFError, pickle.UnpicklingError) as error:
+                raise ValueError(f"the index in {folder / 'shards'} is missing or damaged: {error}") from error
+
+    return Reader(folder / "shards")
 
 
 def _named_optimizers(optimizer: Any, params: Mapping[str, Tensor]) -> Iterator[tuple[Optimizer, list[str]]]:
@@ -214,7 +240,7 @@ def _load_shards(
     import torch.distributed.checkpoint as dcp
 
     try:
-        saved = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        saved = shard_reader(folder).read_metadata().state_dict_metadata
         # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
         for name, p in params.items():
             p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None
@@ -223,8 +249,8 @@ def _load_shards(
         optimizer.zero_grad()
         weights = {name: p.detach() for name, p in params.items()}
         state = {"weights": weights, "optimizer": _optimizer_state(optimizer, params), "ema": dict(ema or {})}
-        dcp.load(state, checkpoint_id=folder)
-    except (OSError, dcp.CheckpointException) as error:
+        dcp.load(state, storage_reader=shard_reader(folder))
+    except dcp.CheckpointException as error:
         reason = str(error).strip().splitlines()[-1]
         raise ValueError(f"{folder} is damaged or does not suit this run: {reason}") from error
 

@@ -82,7 +82,8 @@ def encode_once(args: Namespace, base: Base, footage: Footage, device: torch.dev
     digests = from_leader(lambda: encoder_digests(base, cache))
     random_crop = args.video_reshape_mode != "center"
     recipe = Recipe(cache, *digests, dtype, args.enable_tiling, base.takes_image, random_crop, args.random_flip)
-    clips = [(recipe, s) for s in footage.train] + [(without_augmentation(recipe), s) for s in footage.eval]
+    plain = without_augmentation(recipe)
+    clips = list(dict.fromkeys([*((recipe, s) for s in footage.train), *((plain, s) for s in footage.eval)]))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
     captions = list(dict.fromkeys(["", *prompts, *(source.clip.caption for _, source in clips)]))
 

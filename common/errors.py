@@ -64,5 +64,6 @@ def _quiet_libraries() -> None:
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_QUIET", "true")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", module=r"(torch|torchao|diffusers|transformers|peft|accelerate|bitsandbytes)\b")

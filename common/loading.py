@@ -93,7 +93,7 @@ def load_transformer(base: Base, dtype: torch.dtype, folder: Path | None = None)
 
 
 def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
-    """The transformer with no memory behind its parameters. 2b's position table is in no file: it needs real buffers."""
+    """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
     from accelerate import init_empty_weights
     from diffusers import CogVideoXTransformer3DModel
 

@@ -78,7 +78,10 @@ def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:
     """Trained weights by parameter name, as an adapter of strength 1."""
     suffix = ".lora_A.default.weight"
     return {
-        name.removesuffix(suffix): (down.detach().cpu(), weights[name.replace("lora_A", "lora_B")].detach().cpu() * scale)
+        name.removesuffix(suffix): (
+            down.detach().cpu(),
+            weights[name.replace("lora_A", "lora_B")].detach().cpu() * scale,
+        )
         for name, down in weights.items()
         if name.endswith(suffix)
     }

@@ -141,7 +141,10 @@ def text_encoder_fits(base: Base, dtype: torch.dtype, budget: float) -> bool:
     with torch.device("meta"):
         encoder = T5EncoderModel(T5Config.from_pretrained(base.folder / "text_encoder"))
     # In fp16, transformers keeps T5's output projections in fp32.
-    sizes = (p.numel() * (4 if dtype == torch.float16 and ".wo." in n else dtype.itemsize) for n, p in encoder.named_parameters())
+    sizes = (
+        p.numel() * (4 if dtype == torch.float16 and ".wo." in n else dtype.itemsize)
+        for n, p in encoder.named_parameters()
+    )
     return _fits(sum(sizes), budget)
 
 
@@ -208,11 +211,16 @@ def _advice(args: Namespace, base: Base, job: Job, budget: float) -> str:
     if _fits(peak(job), budget):
         if args.recompute != "auto":
             return "The step fits with --recompute auto."
-        return "The step itself fits" + (": drop --validation_prompt, or make the first shape smaller." if args.validation_prompt else ".")
+        return "The step itself fits" + (
+            ": drop --validation_prompt, or make the first shape smaller." if args.validation_prompt else "."
+        )
     remedies: dict[str, dict[str, object]] = {}
     if job.batch_size > 1:
         accumulate = job.batch_size * args.gradient_accumulation_steps
-        remedies[f"--train_batch_size 1 --gradient_accumulation_steps {accumulate}"] = {"batch_size": 1, "accumulates": True}
+        remedies[f"--train_batch_size 1 --gradient_accumulation_steps {accumulate}"] = {
+            "batch_size": 1,
+            "accumulates": True,
+        }
     if job.shards:
         remedies["--cpu_offload"] = {"shards_on_host": True}
         remedies["--optimizer adamw-ao-8bit"] = {"optimizer": "adamw-ao-8bit"}

@@ -20,6 +20,7 @@ from .optimizers import make_optimizer, optimizer_name
 from .parallel import warn, world_size
 from .samplers import timesteps_from_uniforms
 from .schedules import make_schedule
+from .zero import read_zero_config, uses_deepspeed
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _PATHS = ("instance_data_root", "dataset_file", "eval_data_root", "latent_cache_dir", "output_dir", "cache_dir")
@@ -36,6 +37,8 @@ def read_settings(argv: list[str] | None, sharded: bool) -> tuple[Namespace, Bas
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     _refuse(_flag_conflicts(args))
+    if uses_deepspeed():
+        read_zero_config()
     hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
     _fill_defaults(args, base)
@@ -61,6 +64,12 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
     if args.video_resolution_buckets:
         settings["video_resolution_buckets"] = [str(shape) for shape in args.video_resolution_buckets]
     return json.loads(json.dumps(settings | _ONE_TIME, default=str))
+
+
+def export_notes(args: Namespace) -> dict[str, str]:
+    """What sampling needs to know, for the header of each exported file."""
+    notes = {"shape": training_shapes(args)[0], "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    return {key: str(value) for key, value in notes.items() if value}
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:
@@ -104,10 +113,6 @@ def optimizer_for(args: Namespace, params: Iterable[torch.Tensor], offload: bool
 def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
     shape = (args.lr_warmup_steps, args.lr_num_cycles, args.lr_power, args.lr_scheduler_args)
     return make_schedule(args.lr_scheduler, _peak_lr(args), total_steps, *shape)
-
-
-def uses_deepspeed() -> bool:
-    return os.environ.get("ACCELERATE_USE_DEEPSPEED", "").lower() == "true"
 
 
 def _peak_lr(args: Namespace) -> float:
@@ -193,7 +198,8 @@ def _flag_conflicts(args: Namespace) -> dict[str, object]:
         "--use_cpu_offload_optimizer needs a CUDA device": offload and not (torch.cuda.is_available() or args.dry_run),
         "--dp_replicate, --context_parallel, --cpu_offload and --export_steps belong to train_full_fsdp.py; "
         "here every checkpoint holds a loadable adapter": (
-            not sharded and (args.dp_replicate > 1 or args.context_parallel > 1 or args.cpu_offload or args.export_steps)
+            not sharded
+            and (args.dp_replicate > 1 or args.context_parallel > 1 or args.cpu_offload or args.export_steps)
         ),
         "accelerate is configured for FSDP: use torchrun train_full_fsdp.py --rank N for that": (
             not sharded and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"

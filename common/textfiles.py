@@ -131,5 +131,7 @@ def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]
                 rows.append((line, dict.fromkeys(header, "") | dict(zip(header, cells))))
             line = skipped + 2 + reader.line_num
     except csv.Error as error:
-        raise UserError(f"{path}, line {line}: {error}. Check the quotes; one inside a cell is written twice") from error
+        raise UserError(
+            f"{path}, line {line}: {error}. Check the quotes; one inside a cell is written twice"
+        ) from error
     return rows

@@ -124,7 +124,9 @@ def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int
     frames = min(shape.frames, 17)
     with _faked(vae), torch.no_grad(), Counter() as counter:
         if decode:
-            vae.decode(torch.empty(1, base.vae["latent_channels"], (frames + 3) // 4, height // 8, width // 8, dtype=dtype))
+            vae.decode(
+                torch.empty(1, base.vae["latent_channels"], (frames + 3) // 4, height // 8, width // 8, dtype=dtype)
+            )
         else:
             vae.encode(torch.empty(1, 3, frames, height, width, dtype=dtype))
     clip = 3 * shape.frames * shape.height * shape.width * dtype.itemsize

@@ -41,6 +41,8 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
 
     The rest of the file is read but not decoded, to find out whether it is cut off. Raises UserError with the reason.
     """
+    if not path.is_file():
+        raise UserError("is missing")
     if path.suffix.lower() in STILL_SUFFIXES:
         return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
     with _open(path) as (container, stream):
