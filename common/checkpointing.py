@@ -74,7 +74,8 @@ def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
                 partial.rename(path)
                 _sync(path.parent)
     except BaseException:
-        shutil.rmtree(partial, ignore_errors=True)
+        if leader:
+            shutil.rmtree(partial, ignore_errors=True)
         raise
     if together:
         dist.barrier()

@@ -63,7 +63,7 @@ def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None
         video, text = kwargs["hidden_states"], kwargs["encoder_hidden_states"]
         split.video = shares(video.shape[1])
         split.tokens = [v + t for v, t in zip(split.video, shares(text.shape[1]))]
-        mine = [x.tensor_split(size, dim=1)[rank].clone() for x in (video, text)]
+        mine = [x.tensor_split(size, dim=1)[rank] for x in (video, text)]
         return args, kwargs | {"hidden_states": mine[0], "encoder_hidden_states": mine[1]}
 
     def join_output(module: Any, args: Any, out: Tensor) -> Tensor:

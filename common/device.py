@@ -33,6 +33,7 @@ def describe_device(device: torch.device) -> str:
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
+@torch.enable_grad()
 def check_device(device: torch.device, dtype: torch.dtype = torch.float32) -> None:
     """Run a small forward and backward pass, so that a bad driver or type shows before anything is loaded."""
     try:

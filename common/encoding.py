@@ -50,7 +50,8 @@ class View(NamedTuple):
 def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
     vae, text = (weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
     text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
-    return make_key(files_digest(cache, vae), base.vae), make_key(files_digest(cache, text), _text_length(base))
+    vae += [base.folder / "vae/config.json"]
+    return files_digest(cache, vae), make_key(files_digest(cache, text), _text_length(base))
 
 
 def text_key(recipe: Recipe, caption: str) -> str:

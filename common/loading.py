@@ -89,6 +89,8 @@ def load_transformer(base: Base, dtype: torch.dtype, folder: Path | None = None)
     source, variant = (folder, None) if folder else (base.folder / "transformer", base.variant)
     with _no_progress_bars():
         model = CogVideoXTransformer3DModel.from_pretrained(source, variant=variant, torch_dtype=dtype)
+    if hasattr(model.patch_embed, "pos_embedding"):  # 2b's is computed in float64, and cast in every forward pass
+        model.patch_embed.pos_embedding = model.patch_embed.pos_embedding.to(dtype)
     return model.requires_grad_(False)
 
 

@@ -36,21 +36,21 @@ class PackedLinear(nn.Module):
         self.packed = packed  # not buffers, which `model.to` would move and cast
 
     def forward(self, x: Tensor) -> Tensor:
-        return _PackedMatmul.apply(x, self.bias, self.precision, self.shape, *self.packed)
+        scale = self.packed[1] if len(self.packed) > 1 else None
+        return _PackedMatmul.apply(x, self.bias, self.packed[0], scale, self.precision, self.shape)
 
 
 class _PackedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Tensor | None, precision: str, shape: Any, *packed: Tensor) -> Tensor:
-        ctx.form = (precision, shape)
-        ctx.save_for_backward(*packed)
-        return F.linear(x, _unpack(packed, precision, shape, x), bias)
+    def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, precision: str, shape: Any) -> Tensor:
+        ctx.precision, ctx.shape = precision, shape
+        ctx.save_for_backward(values, scale)
+        return F.linear(x, _unpack(values, scale, precision, shape, x), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        packed = ctx.saved_tensors
-        precision, shape = ctx.form
-        return grad @ _unpack(packed, precision, shape, grad), None, None, None, *[None] * len(packed)
+        values, scale = ctx.saved_tensors
+        return grad @ _unpack(values, scale, ctx.precision, ctx.shape, grad), None, None, None, None, None
 
 
 def _pack(weight: Tensor, precision: str) -> list[Tensor]:
@@ -66,10 +66,11 @@ def _pack(weight: Tensor, precision: str) -> list[Tensor]:
     return [scaled.to(torch.float8_e4m3fn) if precision == "fp8" else scaled.round().to(torch.int8), scale]
 
 
-def _unpack(packed: Any, precision: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    values, *scales = [tensor.to(like.device, non_blocking=True) for tensor in packed]
+def _unpack(values: Tensor, scale: Any, precision: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    values = values.to(like.device, non_blocking=True)
     if precision == "native":
         return values
+    scale = scale.to(like.device, non_blocking=True)
     if precision == "nf4":
-        return torch.ops.bitsandbytes.dequantize_4bit(values, scales[0], _NF4_BLOCK, "nf4", shape, like.dtype)
-    return values.to(like.dtype).mul_(scales[0])
+        return torch.ops.bitsandbytes.dequantize_4bit(values, scale, _NF4_BLOCK, "nf4", shape, like.dtype)
+    return values.to(like.dtype).mul_(scale)

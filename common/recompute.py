@@ -45,12 +45,14 @@ def tune_blocks(
             run = prepare(body)
         else:
             run = partial(_full, prepare(body), host if mode == "offload" else None)
-        block.forward = MethodType(partial(_forward, run, apart, compile and many_shapes), block)
+        first = block is model.transformer_blocks[0]
+        block.forward = MethodType(partial(_forward, run, apart, first, compile and many_shapes), block)
 
 
 def _forward(
     run: Callable[..., Any],
     apart: bool,
+    first: bool,
     dynamic: bool,
     block: Any,
     hidden_states: Tensor,
@@ -59,7 +61,9 @@ def _forward(
     image_rotary_emb: tuple[Tensor, Tensor] | None = None,
     attention_kwargs: dict[str, Any] | None = None,
 ) -> tuple[Tensor, ...]:
-    video, text = hidden_states.contiguous(), encoder_hidden_states.contiguous()
+    video, text = hidden_states, encoder_hidden_states
+    if first:  # its inputs are slices of one tensor, whose strides would cost a compilation per shape
+        video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
     turns = joint_turns(*image_rotary_emb, text.shape[1]) if image_rotary_emb else None
     if not torch.is_grad_enabled():  # sampling stays eager, so that it cannot disturb what training has compiled
         return block_forward(block, video, text, temb, turns)

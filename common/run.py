@@ -89,7 +89,7 @@ def start_run(args: Namespace, base: Base) -> Iterator[Run]:
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([(s.digest, s.clip.caption, s.shape, s.frames) for s in footage.train])
-        notes = from_leader(lambda: run_notes(args, checkpoint, files_digest(cache, files)[:12], data))
+        notes = from_leader(lambda: run_notes(args, checkpoint, f"{base.kind} {files_digest(cache, files)[:12]}", data))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         with advice_on_out_of_memory(args, base, plan):

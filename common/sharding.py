@@ -56,7 +56,7 @@ def load_shards(
     model.to_empty(device="cpu" if cpu_offload else device)
     for name, computed in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, (readers[name](...) if name in readers else computed).to(device))
+        setattr(model.get_submodule(owner), attribute, (readers[name](...) if name in readers else computed.float()).to(device))
     for name, p in model.named_parameters():
         if not (read := readers.get(name.replace(".base_layer", ""))):
             raise UserError(f"{folder} has no tensor {name}: its weights and its config.json do not belong together")

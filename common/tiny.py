@@ -40,11 +40,13 @@ def make_tiny_model(folder: Path, kind: str = "2b", seed: int = 0, **changes: di
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         vae = diffusers.AutoencoderKLCogVideoX(**configs["vae"])
+        vae.encoder.conv_out.conv.weight[:16] *= 5  # latents of about the noise's size, as the real ones are
         vae.encoder.conv_out.conv.bias[16:] = -10  # a random posterior's spread would drown the clip
         text_encoder = T5EncoderModel(T5Config(**configs["text_encoder"]))
         transformer = diffusers.CogVideoXTransformer3DModel(**configs["transformer"])
         if transformer.config.use_learned_positional_embeddings:
-            transformer.patch_embed.pos_embedding.normal_(std=0.5)  # unlike sin-cos, so that losing it shows
+            table = transformer.patch_embed.pos_embedding  # made unlike sin-cos, so that losing it shows
+            transformer.patch_embed.pos_embedding = 0.5 * torch.randn(table.shape)
     letters = ["<pad>", "</s>", "<unk>", "▁", *string.ascii_letters, *string.digits, *string.punctuation]
     pipeline = diffusers.CogVideoXImageToVideoPipeline if kind.endswith("I2V") else diffusers.CogVideoXPipeline
     pipeline(

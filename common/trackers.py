@@ -2,6 +2,7 @@
 
 import importlib.util
 import io
+import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -56,8 +57,7 @@ def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[T
     import wandb
 
     folder.mkdir(parents=True, exist_ok=True)
-    # wandb would otherwise record the command line, where --hub_token may stand.
-    private = wandb.Settings(x_disable_meta=True, x_disable_machine_info=True, _args=[]) if args.hub_token else None
+    command, sys.argv = sys.argv, sys.argv[:1]  # wandb records the command line, where --hub_token may stand
     try:
         run = wandb.init(
             project=args.tracker_name,
@@ -65,10 +65,11 @@ def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[T
             id=run_id,
             resume="allow",
             config=stored_settings(args),
-            settings=private,
         )
     except wandb.Error as error:
         raise UserError(f"wandb cannot start ({error}): run `wandb login`, or set WANDB_MODE=offline") from error
+    finally:
+        sys.argv = command
     run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does
 
     def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:

@@ -39,13 +39,15 @@ class Scan(NamedTuple):
 def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0) -> Scan:
     """Decode until both `seconds` and `frames` are covered, beside the skipped ones. No header's count is trusted.
 
-    The rest of the file is read but not decoded, to find out whether it is cut off. Raises UserError with the reason.
+    Raises UserError with the reason when the file cannot be used.
     """
     if not path.is_file():
         raise UserError("is missing")
     if path.suffix.lower() in STILL_SUFFIXES:
         return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
     with _open(path) as (container, stream):
+        if _is_cut_off(path, container, stream):
+            raise UserError("is cut off: it is shorter than its header says")
         times: list[float] = []
         size, hdr = None, False
         gap = 1 / float(stream.guessed_rate or 25)
@@ -58,7 +60,6 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
             kept = len(times) - skip_start - skip_end
             if kept > frames and times[-1 - skip_end] - times[skip_start] > seconds:
                 break
-    _check_whole(path)
     if size is None:
         raise UserError("has no frames")
     kept_times = sorted(times)[skip_start : len(times) - skip_end] if skip_start + skip_end < len(times) else []
@@ -137,31 +138,25 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         raise UserError(f"is cut off, damaged or not a video ({error.strerror})") from error
 
 
-def _check_whole(path: Path) -> None:
-    with _open(path) as (container, stream):
+def _is_cut_off(path: Path, container: Any, stream: Any) -> bool:
+    """Whether the file is shorter than its own structure says. Durations and counts are too often wrong to go by."""
+    size = path.stat().st_size
+    if container.format.name.startswith("mov"):
         index = stream.index_entries
-        if container.format.name.startswith("mov"):  # its index is exact, while edit lists move its times
-            if len(index) and index[-1].pos + index[-1].size > path.stat().st_size:
-                raise UserError("is cut off: its index lists frames beyond the end of the file")
-            return
-        end = 0.0
-        for packet in container.demux():
-            if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-                end = max(end, float((stamp + (packet.duration or 0)) * packet.time_base))
-        promised = (container.duration or 0) / av.time_base
-        if promised - end > max(0.3, 0.05 * promised) and _shorter_than_declared(path):
-            raise UserError(f"is cut off: it ends at {end:.1f} s of {promised:.1f} s")
-
-
-def _shorter_than_declared(path: Path) -> bool:
-    """Whether the file is shorter than its own header says. A wrong duration alone is no fault."""
+        return len(index) > 0 and index[-1].pos + index[-1].size > size
     with open(path, "rb") as file:
         head = file.read(256)
-    if head.startswith(b"RIFF"):
-        return int.from_bytes(head[4:8], "little") > path.stat().st_size
-    segment = head.find(b"\x18\x53\x80\x67\x01")  # Matroska's segment, with the usual 7-byte length
-    length = head[segment + 5 : segment + 12]
-    return segment < 0 or (length != b"\xff" * 7 and int.from_bytes(length) > path.stat().st_size)
+        file.seek(max(0, size - 4096))
+        tail = file.read()
+    if container.format.name == "gif":
+        return b"\0;" not in tail  # the trailer
+    if container.format.name == "avi":
+        return size < int.from_bytes(head[4:8], "little") < 2**32 - 1
+    if container.format.name.startswith("matroska") and (segment := head.partition(b"\x18\x53\x80\x67")[2]):
+        width = 9 - segment[0].bit_length()  # its length follows, in 1 to 8 bytes; all ones means unknown
+        unknown = 2 ** (7 * width) - 1
+        return size < int.from_bytes(segment[:width]) & unknown < unknown
+    return False
 
 
 def _check_size(height: int, width: int) -> None:

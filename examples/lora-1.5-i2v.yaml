@@ -1,0 +1,18 @@
+# An image-to-video LoRA for CogVideoX 1.5. Each clip's first frame is its condition.
+#   python train_cogvideox_lora.py --config examples/lora-1.5-i2v.yaml --data_root clips --validation_images first.png
+pretrained_model_name_or_path: zai-org/CogVideoX1.5-5B-I2V
+output_dir: runs/lora-1.5-i2v
+resume_from_checkpoint: latest
+
+# The native shape is 81x768x1360 at 16 fps. 49 frames have 64% of its tokens.
+max_num_frames: 49
+rank: 64
+learning_rate: 1e-4
+max_train_steps: 1500
+noised_image_dropout: 0.05  # share of samples trained without their image
+lora_formats: [diffusers, comfyui]
+
+checkpointing_steps: 250
+eval_steps: 100
+validation_prompt: the camera slowly circles the subject
+validation_steps: 500

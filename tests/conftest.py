@@ -1,0 +1,83 @@
+import os
+
+if not os.environ.get("COGTUNE_TEST_GPU"):  # bit-identical results are promised on the CPU
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+import itertools
+import shlex
+from functools import cache
+
+import pytest
+import torch
+
+import train_cogvideox_lora
+import train_full_fsdp
+from common import tiny
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """The folder of a tiny model of a kind."""
+    return cache(lambda kind="5b": tiny.make_tiny_model(tmp_path_factory.mktemp("model"), kind))
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    return tiny.make_clips(tmp_path_factory.mktemp("clips"), count=5)
+
+
+@pytest.fixture(scope="session")
+def flags(model, clips, tmp_path_factory):
+    """A command line for a small run. Later flags win."""
+    shared_cache = tmp_path_factory.mktemp("cache")
+
+    def make(out, more="", kind="5b"):
+        text = f"--pretrained_model_name_or_path {model(kind)} --data_root {clips} --latent_cache_dir {shared_cache}"
+        text += f" --output_dir {out} --max_num_frames 9 --height 32 --width 48 --fps 8"
+        return shlex.split(f"{text} --max_train_steps 2 --learning_rate 1e-3 {more}")
+
+    return make
+
+
+@pytest.fixture
+def train(flags, tmp_path):
+    """Run a training script in this process, and return its output folder."""
+    numbers = itertools.count()
+
+    def run(more="", kind="5b", out=None, fsdp=False):
+        out = out or tmp_path / f"out{next(numbers)}"
+        if fsdp:
+            train_full_fsdp.main(flags(out, more, kind))
+        else:
+            train_cogvideox_lora.main(flags(out, f"--rank 4 {more}", kind))
+        return out
+
+    return run
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fail if any model's weights are loaded."""
+    import diffusers
+    import transformers
+
+    def fail(cls, *args, **kwargs):
+        pytest.fail(f"{cls.__name__} was loaded")
+
+    for cls in (diffusers.ModelMixin, transformers.PreTrainedModel):
+        monkeypatch.setattr(cls, "from_pretrained", classmethod(fail))
+
+
+@pytest.fixture
+def eager():
+    """torchao's optimizers would compile for a minute."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)

@@ -1,0 +1,90 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+from common.checkpointing import named_trainable
+from common.cogvideox import make_inputs
+from common.loading import load_transformer
+from common.lora import add_lora
+from common.weights import read_weights
+
+ROOT = Path(__file__).resolve().parent.parent
+CPU = torch.device("cpu")
+
+
+def column(out, name):
+    with open(out / "metrics.csv") as file:
+        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+
+
+def weights(out):
+    """What a run exported, adapter or transformer."""
+    adapter = out / "pytorch_lora_weights.safetensors"
+    return load_file(adapter) if adapter.exists() else read_weights(out / "transformer")
+
+
+def identical(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+def error(a, b, origin=None):
+    """The distance from a to b, relative to b (or to how far b has moved from `origin`)."""
+    assert a.keys() == b.keys()
+    apart = sum((a[name].double() - b[name].double()).square().sum() for name in b)
+    size = sum((b[name].double() - (origin[name] if origin else 0)).square().sum() for name in b)
+    return (apart / size).sqrt().item()
+
+
+def adapted(base, dtype=torch.float32, stock=False, targets=("to_q", "to_k", "to_v", "to_out.0"), alpha=8):
+    """The tiny transformer with a random rank-4 adapter: ours, or peft's as it comes."""
+    from peft import LoraConfig
+
+    model = load_transformer(base, dtype)
+    if stock:
+        model.add_adapter(LoraConfig(r=4, lora_alpha=alpha, target_modules=list(targets)))
+    else:
+        add_lora(model, 4, alpha, targets)
+    generator = torch.Generator().manual_seed(1)
+    for p in named_trainable(model).values():
+        p.data = 0.1 * torch.randn(p.shape, generator=generator)
+    return model
+
+
+def gradients(base, model, batch, dtype=torch.float32, device=CPU):
+    inputs, target = make_inputs(base, batch, device, dtype)
+    model.zero_grad()
+    torch.nn.functional.mse_loss(model(**inputs).sample.float(), target).backward()
+    return {name: p.grad.cpu() for name, p in named_trainable(model).items()}
+
+
+def python(*arguments, cwd=ROOT, timeout=240, **env):
+    """Run Python in a process group of its own, which is killed whole on a timeout."""
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": ""} | env
+    command = [sys.executable, *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **pipes) as process:
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGTERM)  # torchrun passes it on to its workers
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, out, err)
+
+
+def torchrun(ranks, *arguments, **env):
+    launcher = f"-m torch.distributed.run --standalone --local_addr 127.0.0.1 --nproc_per_node {ranks}"
+    return python(*launcher.split(), *arguments, **env)
+
+
+def launch(ranks, jobs, folder, **env):
+    """Run several jobs (see worker.py) in one launch, since starting the processes costs more than the jobs."""
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    env = {"PYTHONPATH": str(ROOT), "TORCHDYNAMO_DISABLE": "1"} | env
+    return torchrun(ranks, ROOT / "tests/worker.py", folder / "jobs.json", **env)

@@ -1,0 +1,195 @@
+"""Every parallel mode against one process. The jobs of each world size share one launch."""
+
+import shutil
+import signal
+import time
+
+import diffusers
+import pytest
+import torch
+from helpers import column, error, identical, launch, weights
+
+from common import tiny
+from common.checkpointing import list_checkpoints
+from common.video import read_frames
+
+KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
+# A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.
+COMMON = "--max_train_steps 3 --epsilon 1e-5 --lr_scheduler linear --lr_warmup_steps 0 --caption_dropout_p 0.3"
+COMMON += " --max_grad_norm 0.1 --use_ema --ema_decay 0.5 --checkpointing_steps 1"
+LORA = "--rank 4 --lora_alpha 8"
+ODD = "--video_resolution_buckets 9x48x48"  # 27 video tokens
+WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
+LOW_BIT = "--optimizer adamw-ao-8bit"
+
+# name: (script, kind, flags for all, flags for the launch, flags for the one process)
+TWO = {
+    "ddp": ("lora", "5b", f"{LORA} {WATCHED}", "--train_batch_size 2", "--train_batch_size 4"),
+    "ddp-accumulating": ("lora", "5b", LORA, "--gradient_accumulation_steps 2", "--gradient_accumulation_steps 4"),
+    "ddp-one-clip": ("lora", "5b", f"{LORA} --data_root {{one}}", "", "--train_batch_size 2"),
+    **{f"fsdp-{kind}": ("fsdp", kind, "", "", "--train_batch_size 2") for kind in KINDS},
+    **{f"context-{kind}": ("fsdp", kind, ODD * (kind == "2b"), "--context_parallel 2", "") for kind in KINDS},
+    "fsdp-watched": ("fsdp", "5b", WATCHED, "--recompute full --cpu_offload", "--train_batch_size 2"),
+    "context-watched": ("fsdp", "5b", f"{WATCHED} {ODD}", "--context_parallel 2 --recompute selective", ""),
+    "fsdp-adapter": ("fsdp", "5b", LORA, "--gradient_accumulation_steps 2", "--train_batch_size 4"),
+    "fsdp-low-bit": ("fsdp", "5b", LOW_BIT, "", "--train_batch_size 2"),
+}
+FOUR = {
+    "hsdp": ("fsdp", "1.5-5B-I2V", "", "--dp_replicate 2", "--train_batch_size 4"),
+    "fsdp-and-context": ("fsdp", "5b", f"{WATCHED} {ODD}", "--context_parallel 2", "--train_batch_size 2"),
+    "context-uneven-heads": ("fsdp", "5b", "--train_batch_size 2", "--context_parallel 4 --recompute full", ""),
+}
+RESUMED = {"ddp": "ddp-resumed", "fsdp-2b": "fsdp-resumed", "fsdp-low-bit": "low-bit-resumed"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    tiny.make_clips(folder / "one", 1)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def job(flags, folder):
+    def make(name, out=None, more=""):
+        script, kind, shared, launched, _ = (TWO | FOUR)[name]
+        text = f"{COMMON} {shared} {launched} --latent_cache_dir {folder}/cache {more}".format(one=folder / "one")
+        return [script, flags(folder / (out or name), text, kind)]
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def two(job, folder):
+    """The launch ends in a kill during a save."""
+    jobs = [job(name) for name in TWO]
+    jobs += [job(name, out, f"--resume_from_checkpoint {folder / name}/checkpoint-1") for name, out in RESUMED.items()]
+    for name in ("ddp-one-clip", "fsdp-2b"):
+        jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
+    jobs += [
+        ["pipeline", folder],
+        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.saving.save_state", 2]],
+    ]
+    result = launch(2, jobs, folder)
+    assert (folder / "killed/checkpoint-1").exists() and signal.SIGKILL.name in result.stderr, result.stderr[-5000:]
+
+
+@pytest.fixture(scope="module")
+def four(job, folder):
+    result = launch(4, [job(name) for name in FOUR], folder)
+    assert result.returncode == 0, result.stderr
+
+
+def alone(name, train, folder, more=""):
+    script, kind, shared, _, single = (TWO | FOUR)[name]
+    # An adapter over the sharded base is held to the other script.
+    fsdp = script == "fsdp" and name != "fsdp-adapter"
+    return train(f"{COMMON} {shared} {single} {more}".format(one=folder / "one"), kind, fsdp=fsdp)
+
+
+def assert_close_runs(ours, expected, model, tolerance=1e-3):
+    assert column(ours, "lr") == column(expected, "lr")
+    for name in ("loss", "grad_norm", "eval_loss", "eval_loss_ema"):
+        assert column(ours, name) == pytest.approx(column(expected, name), rel=tolerance / 10)
+    origin = weights(model if (expected / "transformer").exists() else expected / "checkpoint-1")
+    for part in ("", "ema"):
+        assert error(weights(ours / part), weights(expected / part), origin) < tolerance
+
+
+@pytest.mark.parametrize("name", [*TWO, *FOUR])
+def test_ranks_give_the_one_process_run(name, request, folder, train, model, eager):
+    request.getfixturevalue("two" if name in TWO else "four")
+    expected = alone(name, train, folder)
+    # Which tensors are large enough to be quantised depends on their shards.
+    assert_close_runs(folder / name, expected, model((TWO | FOUR)[name][1]), 0.03 if "low-bit" in name else 1e-3)
+    videos = sorted(path.name for path in expected.glob("samples/*"))
+    assert videos == sorted(path.name for path in (folder / name).glob("samples/*"))
+    for video in videos:
+        ours, theirs = (
+            read_frames(out / "samples" / video, [4], (32, 48)).float() for out in (folder / name, expected)
+        )
+        assert (ours - theirs).abs().mean() < 3
+
+
+def test_accumulation_gives_the_batch(train, model):
+    runs = (train(f"{COMMON} {LORA} --{flag} 4") for flag in ("gradient_accumulation_steps", "train_batch_size"))
+    assert_close_runs(*runs, model())
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_resume_on_as_many_ranks_is_bit_identical(name, two, folder):
+    for part in ("", "ema"):
+        assert identical(weights(folder / RESUMED[name] / part), weights(folder / name / part))
+    assert column(folder / RESUMED[name], "loss") == column(folder / name, "loss")
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_resume_from_two_ranks_on_one(name, two, folder, train, model, eager):
+    resumed = alone(name, train, folder, f"--resume_from_checkpoint {folder / name}/checkpoint-1")
+    assert_close_runs(resumed, folder / name, model(TWO[name][1]), 0.03 if "low-bit" in name else 1e-3)
+
+
+def test_a_kill_during_a_sharded_save_loses_nothing(two, folder, train, model):
+    assert [path.name for path in list_checkpoints(folder / "killed")] == ["checkpoint-1"]
+    resumed = alone("fsdp-2b", train, folder, f"--resume_from_checkpoint latest --output_dir {folder}/killed")
+    assert not resumed.exists()
+    assert_close_runs(folder / "killed", folder / "fsdp-2b", model("2b"))
+
+
+@pytest.mark.parametrize("name", ["ddp-one-clip", "fsdp-2b"])
+def test_what_happens_to_one_rank_is_followed_by_all(name, two, folder):
+    assert column(folder / f"{name}-nan", "skipped") == [0, 1, 0]
+    assert all(tensor.isfinite().all() for tensor in weights(folder / f"{name}-nan").values())
+    assert column(folder / f"{name}-sigterm", "step") == [1, 2]
+    assert list_checkpoints(folder / f"{name}-sigterm")[-1].name == "checkpoint-2"
+
+
+def test_an_interleaved_pipeline_steps_saves_and_resumes(two, folder):
+    ranks = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
+    straight, resumed = (ranks[0][key] | ranks[1][key] for key in ("straight", "resumed"))
+    assert identical(resumed, straight) and error(straight, ranks[0]["whole"]) < 1e-5
+
+
+def test_an_error_on_one_rank_ends_them_all(job, folder, tmp_path):
+    result = launch(2, [[*job("fsdp-2b", "failing"), "raise"]], tmp_path)
+    assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
+    assert time.time() - (folder / "failing/metrics.csv").stat().st_mtime < 60  # the group's timeout is longer
+
+
+@pytest.mark.parametrize("kind", ["2b", "5b-I2V"])
+def test_the_sharded_model_starts_as_the_stock_one(kind, train, model):
+    """Position tables included, which meta initialisation loses."""
+    still = "--learning_rate 1e-30 --max_train_steps 1"
+    full, adapter = train(still, kind, fsdp=True), train(still, kind)
+    assert column(full, "loss") == pytest.approx(column(adapter, "loss"), rel=1e-6)
+    assert error(weights(full), weights(model(kind))) < 1e-12
+
+
+@pytest.mark.parametrize("kind", ["5b", "1.5-5B"])
+def test_the_stock_pipeline_samples_the_clip_that_was_learned(kind, train, model, folder):
+    more = "--max_train_steps 300 --learning_rate 2e-3 --lr_scheduler cosine --lr_warmup_steps 10 --train_batch_size 2"
+    out = train(f"{more} --data_root {folder}/one", kind, fsdp=True)
+    transformer = diffusers.CogVideoXTransformer3DModel.from_pretrained(out, subfolder="transformer")
+    pipeline = diffusers.CogVideoXPipeline.from_pretrained(model(kind), transformer=transformer)
+    options = {"num_frames": 9, "height": 32, "width": 48, "guidance_scale": 1, "num_inference_steps": 20}
+    sampled = pipeline("a red square moving left", output_type="latent", **options).frames[:, -3:]
+    pixels = read_frames(folder / "one/videos/000.mp4", range(9), (32, 48)).transpose(0, 1)[None] / 127.5 - 1
+    latent = 0.7 * pipeline.vae.encode(pixels).latent_dist.mean.transpose(1, 2)
+    assert error({"": sampled}, {"": latent}) < 0.25
+
+
+def test_bf16_at_a_small_rate_moves_as_far_as_fp32(train, model, tmp_path):
+    stored = shutil.copytree(model(), tmp_path / "bf16")
+    diffusers.CogVideoXTransformer3DModel.from_pretrained(stored / "transformer").bfloat16().save_pretrained(
+        tmp_path / "t"
+    )
+    shutil.copytree(tmp_path / "t", stored / "transformer", dirs_exist_ok=True)
+    more = f"--pretrained_model_name_or_path {stored} --learning_rate 1e-6"
+    moved = [
+        error(weights(train(f"{more} --mixed_precision {precision} --save_dtype fp32", fsdp=True)), weights(stored))
+        for precision in ("bf16", "no")
+    ]
+    assert moved[0] == pytest.approx(moved[1], rel=0.03) and moved[1] > 1e-6
+    out = train(f"{more} --export_steps 1", fsdp=True)
+    assert {tensor.dtype for tensor in weights(out).values()} == {torch.bfloat16}
+    assert identical(weights(out / "export-2"), weights(out)) and weights(out / "export-1")

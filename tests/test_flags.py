@@ -1,0 +1,211 @@
+"""Flags and config files: each has its effect, or is refused with the mend before any weights load."""
+
+import shlex
+import shutil
+
+import pytest
+import torch
+import yaml
+from helpers import ROOT, column, identical, python, weights
+
+from common.errors import UserError
+from common.flags import make_parser, parse_flags
+from common.settings import optimizer_for, read_settings
+
+REFUSED = {
+    "--max_num_frames 48": "41 or 49",
+    "--height 40": "32 or 48",
+    "--rank 0": "whole number at least 1",
+    "--learning_rate nan": "number above 0",
+    "--lerning_rate 1": "did you mean --learning_rate",
+    "--video_resolution_buckets 9x32": "FRAMESxHEIGHTxWIDTH",
+    "--pretrained_model_name_or_path /no/such/folder": "no folder /no/such/folder",
+    "--pretrained_model_name_or_path nobody/nothing": "the Hub gave no model",
+    "--pretrained_model_name_or_path {model}/transformer": "give the folder above it",
+    "--variant fp16": "no weights of the variant fp16",
+    "--data_root /no/such/folder": "no data folder",
+    "--optimizer adamx": "unknown optimizer",
+    "--optimizer prodigy --use_8bit": "go with adam or adamw",
+    "--use_torchao": "add use_8bit",
+    "--optimizer_args momentum=1": "rejects its options",
+    "--lr_scheduler linear --lr_scheduler_args decay=1": "no option 'decay'",
+    "--lr_scheduler piecewise_constant": "needs step_rules",
+    "--lr_scheduler_args warmup=1": "warmup must be in",
+    "--timestep_sampler log_normal --timestep_sampler_args scale=-1": "positive number",
+    "--target_modules to_q to_x": "to_x matches no linear layer",
+    "--target_modules proj_out --lora_formats comfyui": "no name for proj_out",
+    "--init_lora missing.safetensors": "no adapter at",
+    "--init_lora {model}/vae/diffusion_pytorch_model.safetensors": "not a LoRA",
+    "--gradient_checkpointing --recompute none": "means --recompute full",
+    "--offload_activations --recompute selective": "use --recompute auto or full",
+    "--offload_gradients": "needs --use_cpu_offload_optimizer",
+    "--use_cpu_offload_optimizer": "needs a CUDA device",
+    "--use_cpu_offload_optimizer --offload_gradients --gradient_accumulation_steps 2": "only the last micro-batch",
+    "--blocks_to_swap 3": "at most 2",
+    "--context_parallel 2": "belong to train_full_fsdp.py",
+    "--plan_ranks 2": "is for --dry_run",
+    "--validation_prompt a --validation_images a.png": "takes no image",
+    "I2V --validation_prompt a": "pass --validation_images",
+    "I2V --validation_prompt a --validation_images gone.png": "gone.png is missing",
+    "I2V --validation_prompt a:::b:::c --validation_images a:::b": "2 validation images for 3",
+    "I2V --max_num_frames 17": "takes only 9x32x48",
+    "FSDP --mixed_precision fp16": "use --mixed_precision bf16",
+    "FSDP --optimizer prodigy": "wrong or fails on sharded",
+    "FSDP --use_8bit": "adamw-ao-8bit",
+    "FSDP --base_precision nf4": "are for train_cogvideox_lora.py",
+    "FSDP --dp_replicate 2": "must divide the 1 ranks",
+    "FSDP --lora_alpha 2": "need --rank",
+}
+
+
+@pytest.mark.parametrize("more", REFUSED)
+def test_refusals(more, train, model, no_weights):
+    text = more.removeprefix("I2V").removeprefix("FSDP").format(model=model())
+    with pytest.raises(UserError, match=REFUSED[more]):
+        train(text, "5b-I2V" if more.startswith("I2V") else "5b", fsdp=more.startswith("FSDP"))
+
+
+def test_a_cut_off_download_is_found_before_any_weights_load(train, model, tmp_path, no_weights):
+    broken = shutil.copytree(model(), tmp_path / "broken")
+    file = next(broken.glob("transformer/*.safetensors"))
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(UserError, match="not a whole safetensors file"):
+        train(f"--pretrained_model_name_or_path {broken}")
+
+
+def test_a_refusal_is_one_plain_line_with_status_2(flags, tmp_path):
+    result = python("train_cogvideox_lora.py", *flags(tmp_path, "--height 40"))
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+
+
+CHANGES = [
+    *("--seed 1", "--id_token X", "--no-stratified", "--timestep_sampler log_normal", "--max_grad_norm 1e-9"),
+    *("--beta1 0.5", "--beta2 0.5", "--weight_decay 1", "--epsilon 1e-2", "--scale_lr", "--lora_alpha 1"),
+    *("--optimizer_args maximize=true", "--lr_scheduler_args warmup=0.5", "--mixed_precision bf16"),
+    *("--base_precision fp8", "--base_precision int8", "--base_precision nf4", "--caption_dropout_p 1"),
+]
+
+
+def test_flags_that_change_the_result_and_flags_that_must_not(train):
+    plain = weights(train("--train_batch_size 2"))
+    for more in CHANGES:
+        assert not identical(weights(train(f"--train_batch_size 2 {more}")), plain), more
+    for more in ("--gradient_checkpointing", "--recompute selective", "--offload_activations", "--blocks_to_swap 2"):
+        torch.testing.assert_close(weights(train(f"--train_batch_size 2 {more}")), plain, rtol=0, atol=2e-5)
+
+
+def test_schedule_and_ema_flags_reach_the_loop(train):
+    more = "--max_train_steps 4 --lr_warmup_steps 0 --lr_scheduler"
+    assert column(train(f"{more} polynomial --lr_power 2 --lr_scheduler_args lr_end=0"), "lr")[2] == 0.25e-3
+    assert column(train(f"{more} cosine_with_restarts --lr_num_cycles 2"), "lr")[2] == 1e-3
+    for ema, decay in (("--ema_decay 0.25", 0.25), ("--ema_power 2 --ema_inv_gamma 4", 1 - 1.25**-2)):
+        out = train(f"--use_ema {ema} --checkpointing_steps 1")
+        first, second, average = weights(out / "checkpoint-1"), weights(out), weights(out / "ema")
+        share = 1 if "power" in ema else 1 - decay  # of the first step's weights in the average after it; B began at 0
+        for name in (name for name in average if "lora_B" in name):
+            torch.testing.assert_close(average[name], decay * share * first[name] + (1 - decay) * second[name])
+
+
+def test_defaults_follow_the_model_and_the_optimizer(model, capsys):
+    def settings(kind, more="", sharded=False):
+        return read_settings(f"--pretrained_model_name_or_path {model(kind)} --data_root . {more}".split(), sharded)[0]
+
+    args = settings("1.5-5B")
+    assert (args.max_num_frames, args.height, args.width, args.fps) == (81, 768, 1360, 16)
+    assert (args.rank, args.lora_alpha, args.learning_rate, args.mixed_precision) == (128, 128, 1e-4, "no")
+    assert settings("5b", sharded=True).learning_rate == 1e-5
+    on_gpu = [
+        settings(kind, "--dry_run", sharded).mixed_precision for kind, sharded in (("2b", 0), ("2b", 1), ("5b", 0))
+    ]
+    assert on_gpu == ["fp16", "bf16", "bf16"]
+    args = settings("5b", "--optimizer Prodigy --prodigy_decouple --prodigy_safeguard_warmup --beta3 0.5")
+    group = optimizer_for(args, [torch.zeros(1, requires_grad=True)]).param_groups[0]
+    assert [group[key] for key in ("lr", "decouple", "use_bias_correction", "safeguard_warmup", "beta3")] == [
+        1,
+        1,
+        0,
+        1,
+        0.5,
+    ]
+    settings("5b", "--optimizer prodigy --learning_rate 1e-4")
+    assert "try 1.0" in capsys.readouterr().err
+
+
+def test_the_saved_config_repeats_the_run_and_holds_no_token(train, tmp_path):
+    import train_cogvideox_lora
+
+    more = "--scale_lr --train_batch_size 2 --id_token no --optimizer_args betas=[0.5,0.6] eps=1e-7 amsgrad=true"
+    more += " --no-stratified --random_flip --video_resolution_buckets 9x32x32 --hub_token hf_secret"
+    out = train(more)
+    train_cogvideox_lora.main(["--config", out / "config.yaml", "--output_dir", tmp_path / "again"])
+    assert identical(weights(tmp_path / "again"), weights(out))
+    first, second = (yaml.safe_load((folder / "config.yaml").read_text()) for folder in (out, tmp_path / "again"))
+    assert first | {"output_dir": ""} == second | {"output_dir": ""}
+    assert not any(b"hf_secret" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+
+
+def test_yaml_and_toml_agree_and_the_command_line_wins(tmp_path):
+    (tmp_path / "a.yaml").write_text(
+        "learning-rate: 1e-4\nmixed_precision: no\nuse_ema: yes\nrank: 010\nuse_8bit: true"
+    )
+    (tmp_path / "a.toml").write_text(
+        'learning_rate = 1e-4\nmixed_precision = "no"\nuse_ema = true\nrank = 10\nuse_8bit = true'
+    )
+    for name in ("a.yaml", "a.toml"):
+        args = parse_flags(["--config", tmp_path / name], False)
+        assert (args.learning_rate, args.mixed_precision, args.rank, args.use_8bit_adam) == (1e-4, "no", 10, True)
+        args = parse_flags(["--rank", "2", "--config", tmp_path / name, "--no-use_ema"], False)
+        assert (args.rank, args.use_ema) == (2, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("lerning_rate: 1", "did you mean learning_rate"),
+        ("rank: many", "a.yaml: argument --rank"),
+        ("rank: 1\nrank: 2", "rank is given twice"),
+        ("use_ema: maybe", "is a switch"),
+        ("rank: [1, 2]", "takes one value"),
+        ("a: &a [1]\nb: *a", "no aliases"),
+        ("a: " + "[" * 5000, "levels of nesting"),
+        ("#" * 300_000, "limit"),
+        ("seed: 1\nhub_token: hf_secret: x", r"line 2: not YAML \([a-z ]*\)$"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_configs(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        parse_flags(["--config", tmp_path / "a.yaml"], False)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("lora-5b-24gb", "5b"), ("lora-1.5-i2v", "1.5-5B-I2V"), ("full-5b", "5b")])
+def test_the_examples_run(name, kind, train, clips):
+    images = f"--validation_images {clips}/videos/000.mp4" * ("I2V" in kind)
+    out = train(f"--config {ROOT}/examples/{name}.yaml --num_inference_steps 1 {images}", kind, fsdp="full" in name)
+    assert column(out, "step") == [1, 2] and list(out.glob("samples/*.mp4"))
+
+
+def test_a_command_line_for_diffusers_script_runs(model, clips, tmp_path):
+    import train_cogvideox_lora
+
+    (tmp_path / "table").mkdir()
+    (tmp_path / "table/metadata.csv").write_text('words,clip\n"""a cat""","""000.mp4"""\n"""a dog""","""001.mp4"""\n')
+    command = f"""--pretrained_model_name_or_path {model("2b")} --cache_dir {tmp_path} --dataset_name {tmp_path}/table
+        --instance_data_root {clips}/videos --caption_column words --video_column clip --id_token ZX --seed 42
+        --validation_prompt "ZX a cat" --validation_prompt_separator ::: --num_validation_videos 1
+        --validation_epochs 10
+        --rank 64 --lora_alpha 64 --mixed_precision fp16 --output_dir {tmp_path}/out --height 32 --width 48 --fps 8
+        --max_num_frames 9 --skip_frames_start 0 --skip_frames_end 0 --train_batch_size 1 --num_train_epochs 2
+        --checkpointing_steps 1000 --gradient_accumulation_steps 1 --learning_rate 1e-3 --lr_warmup_steps 200
+        --lr_scheduler cosine_with_restarts --lr_num_cycles 1 --enable_slicing --enable_tiling --optimizer Adam
+        --adam_beta1 0.9 --adam_beta2 0.95 --max_grad_norm 1.0 --allow_tf32 --use_dynamic_cfg
+        --latent_cache_dir {tmp_path}/cache --num_inference_steps 2"""
+    train_cogvideox_lora.main(shlex.split(command))
+    assert column(tmp_path / "out", "lr") == pytest.approx([0, 5e-6, 1e-5, 1.5e-5])
+
+
+def test_every_flag_is_in_the_manual():
+    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    names = {action.dest for action in make_parser(True)._actions} - {"help"}
+    assert [name for name in sorted(names) if name not in manual] == []

@@ -1,0 +1,60 @@
+"""What only a CUDA device can show. `make gpu-check` runs these."""
+
+import pytest
+import torch
+from helpers import adapted, column, error, gradients, weights
+
+from common.cogvideox import make_inputs, random_batch
+from common.loading import open_base
+from common.packing import pack_blocks
+from common.recompute import MODES, tune_blocks
+from common.tiny import TINY_SHAPE
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+CUDA = torch.device("cuda", 0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("mode", MODES)
+def test_bf16_modes_with_swapped_weights_give_the_fp32_gradients(mode, compiled, model):
+    base = open_base(str(model()))
+    batch, ours = random_batch(base, TINY_SHAPE), adapted(base, torch.bfloat16)
+    pack_blocks(ours, "native", 1, CUDA)
+    tune_blocks(ours, [mode, mode], compiled)
+    found = gradients(base, ours.to(CUDA), batch, torch.bfloat16, CUDA)
+    assert error(found, gradients(base, adapted(base, stock=True), batch)) < 0.05
+    assert ours.transformer_blocks[0].ff.net[2].packed[0].is_pinned()
+
+
+def test_a_micro_batch_never_waits_for_the_device(model):
+    base = open_base(str(model()))
+    batch, ours = random_batch(base, TINY_SHAPE), adapted(base, torch.bfloat16).to(CUDA)
+    tune_blocks(ours, ["selective", "none"])
+    gradients(base, ours, batch, torch.bfloat16, CUDA)
+    torch.cuda.set_sync_debug_mode("error")  # any synchronising call now raises
+    try:
+        inputs, target = make_inputs(base, batch, CUDA, torch.bfloat16)
+        loss = torch.nn.functional.mse_loss(ours(**inputs).sample.float(), target)
+        loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
+
+
+@pytest.mark.parametrize(
+    ("more", "fsdp"),
+    [
+        *((f"--base_precision {name}", False) for name in ("fp8", "int8", "nf4")),
+        ("--mixed_precision fp16", False),
+        ("--use_8bit --rank 32", False),
+        ("--use_cpu_offload_optimizer --offload_gradients --rank 32", False),
+        ("--use_ema", True),
+        ("--cpu_offload", True),
+    ],
+)
+def test_a_run_learns_samples_and_resumes(more, fsdp, train):
+    more += " --max_train_steps 20 --eval_steps 10 --validation_prompt cat --num_inference_steps 2"
+    straight, stopped = train(more, fsdp=fsdp), train(f"{more} --stop_at_step 7", fsdp=fsdp)
+    train(f"{more} --resume_from_checkpoint latest", out=stopped, fsdp=fsdp)
+    first, last = column(straight, "eval_loss")
+    assert last < first and error(weights(stopped), weights(straight)) < 0.02

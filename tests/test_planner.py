@@ -1,0 +1,163 @@
+"""Predictions against the allocator and against closed forms, and the choices made from them."""
+
+import json
+
+import pytest
+import torch
+from helpers import CPU, column
+
+import benchmark
+import train_cogvideox_lora
+import train_full_fsdp
+from common import planner, tiny
+from common.architectures import published_configs
+from common.cogvideox import Shape, count_tokens, make_inputs, random_batch
+from common.errors import RunError, UserError
+from common.loading import base_from_configs, load_text_encoder, load_vae, open_base
+from common.lora import add_lora
+from common.optimizers import make_optimizer
+from common.packing import pack_blocks
+from common.recompute import tune_blocks
+from common.tracing import Job, measure_peak, trace_step, trace_vae
+
+SHAPE = Shape(9, 192, 256)
+
+
+def architecture(layers=4, heads=4):
+    configs = published_configs("5b")
+    changed = {"num_layers": layers, "num_attention_heads": heads, "text_embed_dim": 256, "time_embed_dim": 64}
+    return base_from_configs(configs["transformer"] | changed, configs["vae"], configs["scheduler"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "rank", "precision"),
+    [
+        ("none", 8, "native"),
+        ("selective", 8, "native"),
+        ("full", 8, "native"),
+        ("selective", None, "native"),
+        ("none", 8, "int8"),
+    ],
+)
+def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(mode, rank, precision):
+    from diffusers import CogVideoXTransformer3DModel
+
+    base = architecture()
+
+    def build_and_train():  # all inside the measurement, so that weights and state are measured too
+        model = CogVideoXTransformer3DModel(**base.transformer)
+        if rank:
+            add_lora(model, rank, rank)
+        pack_blocks(model, precision, 0, CPU)
+        tune_blocks(model, [mode] * 4)
+        optimizer = make_optimizer("adamw", model, 1e-4)
+        for _ in range(2):
+            inputs, target = make_inputs(base, random_batch(base, SHAPE), CPU, torch.float32)
+            torch.nn.functional.mse_loss(model(**inputs).sample, target).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    predicted = trace_step(base, Job(SHAPE, torch.float32, rank=rank, base_precision=precision), [mode] * 4).peak
+    assert predicted == pytest.approx(measure_peak(build_and_train, CPU), rel=0.1)
+
+
+def test_work_is_the_closed_form():
+    base, width = architecture(), 256
+    tokens = count_tokens(base, SHAPE)
+    matmuls, attention = 4 * 24 * tokens * width**2, 4 * 4 * tokens**2 * width
+    work = {
+        mode: trace_step(base, Job(SHAPE, torch.bfloat16), [mode] * 4).flop for mode in ("none", "selective", "full")
+    }
+    assert work["none"] == pytest.approx(3 * matmuls + 3.5 * attention, rel=0.01)
+    assert work["full"] - work["selective"] == attention
+    assert work["selective"] - work["none"] == pytest.approx(matmuls, rel=0.01)
+
+
+def test_auto_takes_the_least_work_that_fits_and_offloads_last():
+    base, job = architecture(layers=3), Job(SHAPE, torch.bfloat16, rank=8)
+    ladder = [["none", "none"], ["selective", "none"], ["selective"] * 2, ["full", "selective"], ["full"] * 2]
+    ladder += [["offload", "full"], ["offload"] * 2]
+    traces = [trace_step(base, job, [*modes, "none"]) for modes in ladder]
+    for modes, trace in zip(ladder, traces):
+        chosen, found = planner.choose_modes(base, job, (trace.peak + 1) / planner.USABLE / 2**30)
+        assert chosen == [*modes, "none"] and bool(found.host) == ("offload" in modes)
+    assert [trace.flop for trace in traces] == sorted(trace.flop for trace in traces)
+
+
+def dry_run(script, folder, out, more):
+    script.main(f"--pretrained_model_name_or_path {folder} --output_dir {out} --dry_run {more}".split())
+    return json.loads((out / "plan.json").read_text())
+
+
+TARGETS = [
+    ("5b", "--rank 64 --memory_budget 70", 950),
+    ("5b", "--rank 64 --memory_budget 22.5", 1100),
+    ("5b", "--rank 64 --memory_budget 11 --base_precision fp8", 1300),
+    ("5b", "--rank 64 --memory_budget 7 --base_precision nf4", 1300),
+    ("1.5-5B", "--memory_budget 22.5", 6000),
+    ("5b", "--plan_ranks 8 --memory_budget 22.5", 1600),
+]
+
+
+@pytest.mark.parametrize("target", [TARGETS[1], *(pytest.param(t, marks=pytest.mark.slow) for t in TARGETS)], ids=str)
+def test_full_size_plans_from_the_configs_alone(target, tmp_path, no_weights):
+    kind, more, most_work = target
+    script = train_full_fsdp if "plan_ranks" in more else train_cogvideox_lora
+    plan = dry_run(script, tiny.write_published_configs(tmp_path / "configs", kind), tmp_path, more)
+    assert plan["fits"] and plan["peak_gib"] < plan["budget_gib"] and 900 < plan["tflop_per_step"] <= most_work
+
+
+def test_plans_are_per_rank_and_for_the_largest_bucket(model, tmp_path):
+    def plan(more):
+        return dry_run(
+            train_full_fsdp, model(), tmp_path, f"--use_ema --video_resolution_buckets 9x32x32 17x256x256 {more}"
+        )
+
+    one, four, split = plan(""), plan("--plan_ranks 4"), plan("--plan_ranks 2 --context_parallel 2")
+    assert one["shape"] == "17x256x256" and one["ema_gib"] * 2**30 == 4 * 1262912
+    assert four["optimizer_gib"] == one["optimizer_gib"] / 4 == plan("--plan_ranks 8 --dp_replicate 2")["optimizer_gib"]
+    assert split["tflop_per_step"] == pytest.approx(one["tflop_per_step"] / 2, rel=0.02)
+    offloaded = plan("--cpu_offload")
+    assert offloaded["optimizer_gib"] == 0 and offloaded["host_gib"] > one["optimizer_gib"]
+
+
+def test_when_nothing_fits_the_flags_that_it_names_do(train, model, tmp_path):
+    least = dry_run(train_cogvideox_lora, model(), tmp_path, "--rank 4 --mixed_precision no --offload_activations")
+    budget = f"--memory_budget {0.9 * least['peak_gib']}"
+    with pytest.raises(UserError, match="Each of these would fit: ") as refusal:
+        train(budget)
+    remedies = str(refusal.value).partition("would fit: ")[2].rstrip(".").split("; ")
+    assert len(remedies) >= 2
+    for remedy in remedies:
+        assert column(train(f"{budget} {remedy}"), "step") == [1, 2]
+
+
+def test_a_real_out_of_memory_error_gets_advice(train, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(train_cogvideox_lora, "make_inputs", fail)
+    with pytest.raises(RunError, match="out of memory.*--memory_budget.*fit"):
+        train()
+
+
+def test_encoding_and_sampling_keep_to_the_budget(model, tmp_path):
+    base, shape = open_base(str(model())), Shape(25, 96, 160)
+    vae = load_vae(base, CPU, torch.float32, tiling=False)
+    measured = measure_peak(lambda: vae.decode(torch.zeros(1, 16, 7, 12, 20)), CPU)
+    assert trace_vae(base, shape, torch.float32, None, decode=True) == pytest.approx(measured, rel=0.3)
+    with pytest.raises(UserError, match="pass --enable_tiling"):
+        planner.check_vae_fits(base, [shape], torch.float32, False, budget=0.01)
+
+    full_size = open_base(str(tiny.write_published_configs(tmp_path, "5b")))
+    assert [planner.text_encoder_fits(full_size, torch.bfloat16, budget) for budget in (7, 11)] == [False, True]
+    tokens = torch.arange(20)[None]
+    whole, streamed = (load_text_encoder(base, CPU, torch.float32, streamed)(tokens)[0] for streamed in (False, True))
+    assert torch.equal(whole, streamed)
+
+
+def test_the_benchmark_reports_every_variant(capsys):
+    results = benchmark.main(["--shape", "9x32x48", "--rounds", "2", "--no-compile"])
+    assert len(results) == 5 and results["stock, checkpointing"]["speedup"] == 1
+    assert results["ours, full"]["peak_gib"] < results["ours, auto"]["peak_gib"] < results["stock"]["peak_gib"]
+    assert capsys.readouterr().out.count("x ") >= 10

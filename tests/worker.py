@@ -1,0 +1,110 @@
+"""What the ranks of a test launch run: a list of [script, flags, fault] jobs, in one process group."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+import train_cogvideox_lora
+import train_full_fsdp
+from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
+from common.errors import run_script
+from common.optimizers import make_optimizer
+from common.parallel import process_group
+
+
+def at_call(owner, name, number, action):
+    """On the last rank, pass the result of that call of a function through `action`."""
+    real, calls = getattr(owner, name), []
+
+    def wrapper(*args, **kwargs):
+        calls.append(None)
+        result = real(*args, **kwargs)
+        return action(result) if len(calls) == number else result
+
+    is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
+    return mock.patch.object(owner, name, wrapper) if is_last else nullcontext()
+
+
+def inject(script, fault):
+    def send(number):
+        return lambda result: os.kill(os.getpid(), number) or result
+
+    match fault:
+        case None:
+            return nullcontext()
+        case "nan":
+            return at_call(script, "make_inputs", 2, lambda found: (found[0], found[1] * torch.nan))
+        case "sigterm":
+            return at_call(script, "make_inputs", 2, send(signal.SIGTERM))
+        case "raise":
+            return at_call(script, "make_inputs", 2, lambda found: 1 / 0)
+        case [target, number]:  # kill -9 after that call
+            module, _, name = target.rpartition(".")
+            return at_call(sys.modules[module], name, number, send(signal.SIGKILL))
+
+
+def pipeline_parallel(folder):
+    """Four stages interleaved on two ranks: two steps straight, against one, a save, a resume and one more."""
+    from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+
+    def build(seed):
+        torch.manual_seed(seed)
+        layers = [torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()) for _ in range(4)]
+        parts = {i: torch.nn.Sequential() for i in (dist.get_rank(), dist.get_rank() + 2)}
+        for i, part in parts.items():
+            part.add_module(str(i), layers[i])  # under its name in the whole model
+        stages = [PipelineStage(part, i, 4, torch.device("cpu")) for i, part in parts.items()]
+        schedule = ScheduleInterleaved1F1B(stages, 4, loss_fn=torch.nn.functional.mse_loss)
+        return (
+            torch.nn.Sequential(*layers),
+            list(parts.values()),
+            schedule,
+            make_optimizer("adamw", parts.values(), 1e-2),
+        )
+
+    def step(schedule, optimizer):
+        schedule.step(x) if dist.get_rank() == 0 else schedule.step(target=y)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    x, y = torch.randn(2, 8, 8, generator=torch.Generator().manual_seed(0))
+    _, parts, schedule, optimizer = build(seed=0)
+    step(schedule, optimizer)
+    with atomic_folder(folder / "checkpoint-1", all_ranks=True) as partial:
+        save_state(partial, 1, named_trainable(parts), optimizer, sharded=True)
+    step(schedule, optimizer)
+
+    _, resumed, schedule, optimizer = build(seed=1)
+    load_state(folder / "checkpoint-1", named_trainable(resumed), optimizer)
+    step(schedule, optimizer)
+
+    whole = build(seed=0)[0]
+    optimizer = torch.optim.AdamW(whole.parameters(), 1e-2, betas=(0.9, 0.95), weight_decay=1e-4)
+    for _ in range(2):
+        torch.nn.functional.mse_loss(whole(x), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    found = {"straight": named_trainable(parts), "resumed": named_trainable(resumed), "whole": named_trainable(whole)}
+    torch.save(found, folder / f"rank{dist.get_rank()}.pt")
+
+
+def main():
+    with process_group(torch.device("cpu"), timeout=120):
+        for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
+            if name == "pipeline":
+                pipeline_parallel(Path(flags))
+                continue
+            script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}[name]
+            with inject(script, fault[0] if fault else None):
+                script.main(flags)
+
+
+if __name__ == "__main__":
+    run_script(main)
