@@ -1,5 +1,6 @@
 """A leaner forward pass for diffusers' CogVideoXBlock: the same parameters and result, fewer passes over memory."""
 
+import math
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +18,7 @@ def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Te
     joint, gates = _modulate(block.norm1, video, text, temb)
     video, text = _add_gated(video, text, _attention(block.attn1, joint, turns), gates)
     joint, gates = _modulate(block.norm2, video, text, temb)
-    return video, text, block.ff.net[0](joint), gates
+    return video, text, _activate(block.ff.net[0], joint), gates
 
 
 def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,6 +50,13 @@ def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Ten
 def _add_gated(video: Tensor, text: Tensor, joint: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
     text_part, video_part = joint.split([text.shape[1], video.shape[1]], dim=1)
     return torch.addcmul(video, video_part, gates[:, :1]), torch.addcmul(text, text_part, gates[:, 1:])
+
+
+def _activate(layer: Any, x: Tensor) -> Tensor:
+    if not (torch.compiler.is_compiling() and getattr(layer, "approximate", None) == "tanh"):
+        return layer(x)
+    h = layer.proj(x)  # the same GELU, as (1 + tanh(u)) / 2 = sigmoid(2u): compiled, it takes half the time on a CPU
+    return h * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (h + 0.044715 * h * h * h))
 
 
 def _attention(attn: Any, x: Tensor, turns: Tensor | None) -> Tensor:
