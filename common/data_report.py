@@ -35,10 +35,8 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
             for index, source in enumerate(sources):
                 _, height, width = source.shape
                 covered = cover_size(source.size, height, width)
-                cropped, long = (
-                    1 - height * width / (covered[0] * covered[1]),
-                    is_too_long(tokenizer, base, source.clip.caption),
-                )
+                cropped = 1 - height * width / (covered[0] * covered[1])
+                long = is_too_long(tokenizer, base, source.clip.caption)
                 about = f"{source.size[1]}x{source.size[0]}" + ", held out" * (index >= len(footage.train))
                 about += marked(", HDR", True) * source.hdr
                 yield (

@@ -93,7 +93,7 @@ def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
         config = _stored_config(path)
     if config.get("use_dora") or config.get("alpha_pattern"):
         raise UserError(f"{path} uses DoRA or an alpha per layer, which cannot be read")
-    names = {}
+    names: dict[str, str] = {}
     for module in modules:
         keys = [module, f"diffusion_model.{module}", *(module_key(module, f) for f in ("diffusers", "peft", "kohya"))]
         if module.endswith(tuple(_COMFYUI)):

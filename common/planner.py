@@ -117,9 +117,9 @@ def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
         f"{what} needs {plan.peak / GIB:.3g} GiB, and with the safety margin that is over the budget of "
         f"{plan.budget:.3g} GiB. {_advice(args, base, plan.job, plan.budget)}"
     )
-    if args.recompute == "auto" or args.memory_budget or args.dry_run:
+    if args.memory_budget or (args.recompute == "auto" and not args.dry_run):
         raise UserError(message)
-    warn(message)  # the mode was asked for and the budget was not, so let the device decide
+    warn(message)  # no budget was given, and the mode was asked for or the card is only assumed
 
 
 @contextmanager

@@ -23,10 +23,8 @@ def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
 def parallelize_context(model: Any, device: torch.device, size: int) -> None:
     """Split each sample's tokens over `size` neighbouring ranks."""
     if size > 1:
-        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))[
-            "context"
-        ]
-        split_tokens(model, mesh.get_local_rank(), size, group_all_to_all(mesh.get_group()))
+        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))
+        split_tokens(model, mesh.get_local_rank("context"), size, group_all_to_all(mesh.get_group("context")))
 
 
 def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
@@ -56,7 +54,8 @@ def load_shards(
     model.to_empty(device="cpu" if cpu_offload else device)
     for name, computed in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, (readers[name](...) if name in readers else computed.float()).to(device))
+        value = readers[name](...) if name in readers else computed.float()
+        setattr(model.get_submodule(owner), attribute, value.to(device))
     for name, p in model.named_parameters():
         if not (read := readers.get(name.replace(".base_layer", ""))):
             raise UserError(f"{folder} has no tensor {name}: its weights and its config.json do not belong together")

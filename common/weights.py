@@ -54,7 +54,7 @@ def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callab
 
         return read
 
-    readers = {}
+    readers: dict[str, Callable[[Any], Tensor]] = {}
     for path in weight_files(folder, variant):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:

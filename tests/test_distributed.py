@@ -165,17 +165,21 @@ def test_the_sharded_model_starts_as_the_stock_one(kind, train, model):
     assert error(weights(full), weights(model(kind))) < 1e-12
 
 
+@pytest.mark.parametrize("text_length", [8, pytest.param(226, marks=pytest.mark.slow)])  # text is most of the work
 @pytest.mark.parametrize("kind", ["5b", "1.5-5B"])
-def test_the_stock_pipeline_samples_the_clip_that_was_learned(kind, train, model, folder):
-    more = "--max_train_steps 300 --learning_rate 2e-3 --lr_scheduler cosine --lr_warmup_steps 10 --train_batch_size 2"
-    out = train(f"{more} --data_root {folder}/one", kind, fsdp=True)
+def test_the_stock_pipeline_samples_the_clip_that_was_learned(kind, text_length, train, folder, tmp_path):
+    base = tiny.make_tiny_model(tmp_path / "base", kind, transformer={"max_text_seq_length": text_length})
+    more = "--max_train_steps 400 --learning_rate 2e-3 --lr_scheduler cosine --lr_warmup_steps 20 --train_batch_size 8"
+    out = train(f"{more} --data_root {folder}/one --pretrained_model_name_or_path {base}", fsdp=True)
     transformer = diffusers.CogVideoXTransformer3DModel.from_pretrained(out, subfolder="transformer")
-    pipeline = diffusers.CogVideoXPipeline.from_pretrained(model(kind), transformer=transformer)
-    options = {"num_frames": 9, "height": 32, "width": 48, "guidance_scale": 1, "num_inference_steps": 20}
+    pipeline = diffusers.CogVideoXPipeline.from_pretrained(base, transformer=transformer)
+    options = {"num_frames": 9, "height": 32, "width": 48, "guidance_scale": 1, "max_sequence_length": text_length}
     sampled = pipeline("a red square moving left", output_type="latent", **options).frames[:, -3:]
     pixels = read_frames(folder / "one/videos/000.mp4", range(9), (32, 48)).transpose(0, 1)[None] / 127.5 - 1
     latent = 0.7 * pipeline.vae.encode(pixels).latent_dist.mean.transpose(1, 2)
-    assert error({"": sampled}, {"": latent}) < 0.25
+    distance = error({"": sampled}, {"": latent})
+    print(f"{kind}: the sample is {distance:.1%} from the clip's latent")
+    assert distance < 0.25
 
 
 def test_bf16_at_a_small_rate_moves_as_far_as_fp32(train, model, tmp_path):

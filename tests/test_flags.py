@@ -120,13 +120,8 @@ def test_defaults_follow_the_model_and_the_optimizer(model, capsys):
     assert on_gpu == ["fp16", "bf16", "bf16"]
     args = settings("5b", "--optimizer Prodigy --prodigy_decouple --prodigy_safeguard_warmup --beta3 0.5")
     group = optimizer_for(args, [torch.zeros(1, requires_grad=True)]).param_groups[0]
-    assert [group[key] for key in ("lr", "decouple", "use_bias_correction", "safeguard_warmup", "beta3")] == [
-        1,
-        1,
-        0,
-        1,
-        0.5,
-    ]
+    wanted = {"lr": 1, "decouple": True, "use_bias_correction": False, "safeguard_warmup": True, "beta3": 0.5}
+    assert {key: group[key] for key in wanted} == wanted
     settings("5b", "--optimizer prodigy --learning_rate 1e-4")
     assert "try 1.0" in capsys.readouterr().err
 

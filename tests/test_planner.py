@@ -132,6 +132,14 @@ def test_when_nothing_fits_the_flags_that_it_names_do(train, model, tmp_path):
         assert column(train(f"{budget} {remedy}"), "step") == [1, 2]
 
 
+def test_a_dry_run_refuses_only_a_budget_that_was_given(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(planner, "_DRY_RUN_BUDGET", 1e-4)
+    assert not dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none")["fits"]
+    assert "over the budget" in capsys.readouterr().err
+    with pytest.raises(UserError, match="over the budget"):
+        dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none --memory_budget 1e-4")
+
+
 def test_a_real_out_of_memory_error_gets_advice(train, monkeypatch):
     def fail(*args):
         raise torch.OutOfMemoryError

@@ -1,0 +1,134 @@
+"""The measurements that the manual quotes, other than the benchmark's. Each runs on a CPU with random weights.
+
+python -m tools.measure data        # cold and warm starts at 1,000 and 10,000 clips
+python -m tools.measure sharding    # memory per rank while a 1 GB model loads and saves, at 1, 2 and 4 ranks
+python -m tools.measure gradients   # the error of each lossy option
+"""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import train_full_fsdp
+from common.checkpointing import named_trainable
+from common.cogvideox import Shape, make_inputs, random_batch
+from common.data import encode_once, examine_data
+from common.device import peak_memory_gib, reset_peak_memory
+from common.errors import run_script
+from common.loading import load_transformer, open_base, release_memory
+from common.lora import add_lora
+from common.packing import pack_blocks
+from common.parallel import gather, say
+from common.recompute import tune_blocks
+from common.settings import read_settings
+from common.tiny import make_clips, make_tiny_model, moving_square
+from common.video import write_video
+
+CPU = torch.device("cpu")
+
+
+def in_new_process(*arguments: object, ranks: int = 0) -> None:
+    launcher = f"-m torch.distributed.run --standalone --local_addr 127.0.0.1 --nproc_per_node {ranks}" * bool(ranks)
+    command = [sys.executable, *launcher.split(), "-m", "tools.measure", *map(str, arguments)]
+    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    print(*(line for line in done.stdout.splitlines() if line.startswith("  ")), sep="\n", flush=True)
+    if done.returncode:
+        sys.exit(done.stderr)
+
+
+def data(folder: Path) -> None:
+    model = make_tiny_model(folder / "model", "5b")
+    for count in (1_000, 10_000):
+        clips = folder / f"clips{count}"
+        for i in range(count):  # all different, or they would share their encodings
+            frames = moving_square("red", "left")
+            frames[..., :8, :14] = torch.tensor([255 * (i >> bit & 1) for bit in range(14)])
+            write_video(clips / f"{i}.mp4", frames, fps=8)
+            (clips / f"{i}.txt").write_text(f"clip {i}")
+        flags = f"--pretrained_model_name_or_path {model} --data_root {clips} --latent_cache_dir {clips}-cache"
+        for start in ("cold", "warm"):
+            print(f"{count:,} clips, {start}")
+            in_new_process("one-start", *flags.split())
+
+
+def one_start(flags: list[str]) -> None:
+    args, base = read_settings(flags, sharded=False)
+    started = time.perf_counter()
+    encode_once(args, base, examine_data(args, base), CPU)
+    print(f"  {time.perf_counter() - started:.1f} s, peak {peak_memory_gib(CPU):.2f} GiB")
+
+
+def sharding(folder: Path) -> None:
+    size = {"num_layers": 16, "num_attention_heads": 16, "attention_head_dim": 64, "time_embed_dim": 256}
+    model, clips = make_tiny_model(folder / "model", "5b", transformer=size), make_clips(folder / "clips")
+    print(f"weights: {sum(path.stat().st_size for path in model.glob('transformer/*')) / 1e9:.2f} GB")
+    flags = f"--pretrained_model_name_or_path {model} --data_root {clips} --latent_cache_dir {folder / 'cache'}"
+    for ranks in (1, 2, 4):
+        print(f"{ranks} ranks: resident GiB before and at the peak, by rank")
+        in_new_process("one-run", *f"{flags} --max_train_steps 1 --output_dir {folder / 'out'}".split(), ranks=ranks)
+        shutil.rmtree(folder / "out")
+
+
+def one_run(flags: list[str]) -> None:
+    def watched(name: str, function: Callable[..., None]) -> Callable[..., None]:
+        def call(*args: Any) -> None:
+            release_memory()
+            reset_peak_memory(CPU)
+            before = peak_memory_gib(CPU)
+            function(*args)
+            say(f"  {name:16}" + ", ".join(gather(f"{before:.2f} to {peak_memory_gib(CPU):.2f}")))
+
+        return call
+
+    for name in ("load_shards", "save_checkpoint", "finish"):
+        setattr(train_full_fsdp, name, watched(name, getattr(train_full_fsdp, name)))
+    train_full_fsdp.main(flags)
+
+
+def gradients(folder: Path) -> None:
+    size = {"num_layers": 8, "num_attention_heads": 8, "attention_head_dim": 64}
+    base = open_base(str(make_tiny_model(folder, "5b", transformer=size)))
+    torch.manual_seed(0)
+    batch = random_batch(base, Shape(9, 96, 128), 2)
+
+    def gradient(precision: str, dtype: torch.dtype) -> torch.Tensor:
+        model = load_transformer(base, dtype)
+        add_lora(model, 16, 16)
+        params = named_trainable(model).values()
+        torch.manual_seed(1)
+        for p in params:
+            torch.nn.init.normal_(p, std=0.02)
+        pack_blocks(model, precision, 0, CPU)
+        tune_blocks(model, ["none"] * size["num_layers"])
+        inputs, target = make_inputs(base, batch, CPU, dtype)
+        loss = torch.nn.functional.mse_loss(model(**inputs).sample.float(), target)
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(params))])
+
+    exact = gradient("native", torch.float32)
+    for precision, dtype in [("native", torch.bfloat16), *((name, torch.float32) for name in ("int8", "fp8", "nf4"))]:
+        print(f"{precision} weights, {dtype}: {(gradient(precision, dtype) - exact).norm() / exact.norm():.2%}")
+
+
+def main() -> None:
+    inner = {"one-start": one_start, "one-run": one_run}
+    if sys.argv[1:2] and sys.argv[1] in inner:
+        return inner[sys.argv[1]](sys.argv[2:])
+    measurements = {function.__name__: function for function in (data, sharding, gradients)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=measurements)
+    measure = measurements[parser.parse_args().what]
+    with tempfile.TemporaryDirectory() as folder:
+        measure(Path(folder))
+
+
+if __name__ == "__main__":
+    run_script(main)
