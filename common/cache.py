@@ -58,8 +58,9 @@ def files_digest(cache: Path, paths: Iterable[Path]) -> str:
 
 def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with atomic_file(Path(_entry(cache, key)), sync=False) as partial:  # after a power cut the checksum tells
+    with atomic_file(Path(_entry(cache, key))) as partial:
         partial.write_bytes(save(content | {"checksum": _checksum(content)}))
+    remember(cache, _entry(cache, key), "sound", lambda: True)  # or the next start would read the whole cache
 
 
 def has_entry(cache: Path, key: str) -> bool:

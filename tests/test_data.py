@@ -114,20 +114,17 @@ def test_a_change_encodes_exactly_what_it_affects(encoded, data, model, tmp_path
     assert encoded(f"--pretrained_model_name_or_path {moved}") == (3, 0)
 
 
-def test_a_warm_start_reads_no_clip_and_loads_no_encoder(train, data, monkeypatch):
-    train(f"--data_root {data} --cache_only")
-    for owner, name in (
-        (av, "open"),
-        (cache.hashlib, "file_digest"),
-        (diffusers.AutoencoderKLCogVideoX, "from_pretrained"),
-        (transformers.T5EncoderModel, "from_pretrained"),
-    ):
-        monkeypatch.setattr(owner, name, None)
-        if name == "file_digest":  # the transformer's is first needed by a training run
-            monkeypatch.setattr(
-                owner, name, lambda file, kind: cache.hashlib.sha256(b"" if "transformer" in file.name else 0)
-            )
-    assert column(train(f"--data_root {data}"), "step") == [1, 2]
+def test_a_warm_start_reads_no_clip_and_loads_no_encoder(train, data, tmp_path, monkeypatch):
+    more = f"--data_root {data} --latent_cache_dir {tmp_path}/fresh"
+    train(f"{more} --cache_only")
+    monkeypatch.setattr(av, "open", None)
+    for encoder in (diffusers.AutoencoderKLCogVideoX, transformers.T5EncoderModel):
+        monkeypatch.setattr(encoder, "from_pretrained", None)
+    with monkeypatch.context() as patch:  # nor is any file hashed, or any encoding read, just to check it
+        patch.setattr(cache.hashlib, "file_digest", None)
+        patch.setattr(cache, "_read", None)
+        train(f"{more} --cache_only")
+    assert column(train(more), "step") == [1, 2]
 
 
 def test_the_encoders_are_gone_before_the_transformer_loads(train, tmp_path, monkeypatch):

@@ -35,3 +35,12 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
             path.unlink()
     result = python("train_cogvideox_lora.py", *flags(tmp_path / "lora"), cwd=source)
     assert column(tmp_path / "lora", "step") == [1, 2], result.stderr
+
+
+def test_the_manuals_worked_change_applies_and_trains(flags, train, tmp_path):
+    diff = (ROOT / "docs/hacking.md").read_text().partition("```diff\n")[2].partition("```")[0].splitlines(True)
+    old, new = ("".join(line[1:] for line in diff if line[0] == sign) for sign in "-+")
+    script = {"__name__": "min_snr"}
+    exec((ROOT / "train_cogvideox_lora.py").read_text().replace(old, new), script)
+    script["main"](flags(tmp_path / "changed", "--rank 4"))
+    assert 0 < column(tmp_path / "changed", "loss")[0] < column(train(), "loss")[0]  # no weight is above 5 / 6
