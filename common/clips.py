@@ -1,6 +1,7 @@
 """From a dataset's layout to its clips: which file has which caption. No video is opened here."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -212,4 +213,5 @@ def _normal(text: str) -> str:
 
 
 def _tidy(caption: str) -> str:
+    caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
     return _normal(" ".join(caption.split())).encode("utf-8", "replace").decode()  # JSON can hold half a character

@@ -33,9 +33,10 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
     try:
         text = raw.decode(_encoding(raw))
     except UnicodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252: save it as UTF-8")
+        text = None
+    if text is None or "\0" in text:
+        found = "is not text in UTF-8, UTF-16 or Windows-1252" if text is None else "holds NUL characters"
+        raise UserError(f"{path} {found}: save it as UTF-8 text")
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
     return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
 
@@ -63,9 +64,11 @@ def read_table(path: Path, wanted: Collection[str]) -> list[Row]:
 def _encoding(raw: bytes) -> str:
     if marked := next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None):
         return marked
-    if b"\0" in raw:  # UTF-16 without a mark: the zeros are the high bytes of ASCII
-        return "utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"
     lenient = raw.decode("utf-8", errors="surrogateescape")
+    # UTF-16 without a mark: the zeros are the high bytes of ASCII. A few in otherwise plain text are just strays.
+    odd, even = raw[1::2].count(0), raw[::2].count(0)
+    if abs(odd - even) > len(raw) / 4 or (odd + even and re.search("[\x01-\x08\udc80-\udcff]", lenient)):
+        return "utf-16-le" if odd > even else "utf-16-be"
     if not re.search("[\udc80-\udcff]", lenient):
         return "utf-8"
     # Western text has few bytes above 127 and no UTF-8 among them. Other code pages would turn to nonsense.

@@ -71,9 +71,10 @@ def test_every_usual_column_and_any_named_one(dataset):
 
 
 def test_any_script_and_either_form_of_an_accent(dataset):
-    captions = "猫が\u2028走る\nкошка\x0cбежит\n🐈 قطة\n"
-    found = pairs(dataset({"videos.txt": unicodedata.normalize("NFD", FILES), "prompts.txt": captions}))
-    assert found == list(zip(dict(PAIRS), ["猫が 走る", "кошка бежит", "🐈 قطة"]))
+    captions = "猫が\u2028走る\n\x1b[32mкошка\x0cбежит\x1b[0m\n🐈 قطة\n"
+    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+        found = pairs(dataset({"videos.txt": unicodedata.normalize("NFD", FILES), "prompts.txt": captions}, encoding))
+        assert found == list(zip(dict(PAIRS), ["猫が 走る", "кошка бежит", "🐈 قطة"]))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +101,10 @@ def test_doubtful_listings_are_refused(files, message, dataset):
         find_clips(dataset(files))
 
 
-@pytest.mark.parametrize(("caption", "encoding"), [("一只猫在草地上奔跑", "gbk"), ("кошка бежит", "cp1251")])
-def test_other_code_pages_are_refused_not_misread(caption, encoding, dataset):
+@pytest.mark.parametrize(
+    ("caption", "encoding"), [("一只猫在草地上奔跑", "gbk"), ("кошка бежит", "cp1251"), ("a cat sitting.\0\n", "utf-8")]
+)
+def test_other_code_pages_and_stray_zeros_are_refused_not_misread(caption, encoding, dataset):
     with pytest.raises(UserError, match="save it as UTF-8"):
         find_clips(dataset({"videos.txt": "cats/001.mp4", "prompts.txt": caption}, encoding))
 
