@@ -40,8 +40,8 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
                 about = f"{source.size[1]}x{source.size[0]}" + ", held out" * (index >= len(footage.train))
                 about += marked(", HDR", True) * source.hdr
                 yield (
-                    f'<img alt="frames" loading="lazy" src="data:image/jpeg;base64,{_strip(source)}">',
-                    f'{escape(source.clip.name)}<br><span class="soft">{about}</span>',
+                    f'<img alt="frames" loading="lazy" src="data:image/jpeg;base64,{_strip(source)}">'
+                    f'{escape(source.clip.name)} <span class="soft">{about}</span>',
                     escape(source.clip.caption),
                     str(source.shape),
                     marked(f"{cropped:.0%}", cropped > 0.3),
@@ -59,9 +59,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
             yield "<h2>Unusable</h2>"
             yield from table(("File", "Reason"), ((escape(name), escape(why)) for name, why in footage.faults))
         yield "<h2>Usable</h2>"
-        yield from table(
-            ("Frames", "File", "Caption", "Bucket", "Cropped", "Slow-down", f"Over {limit} tokens"), rows()
-        )
+        yield from table(("Clip", "Caption", "Bucket", "Cropped", "Slow-down", f"Over {limit} tokens"), rows())
 
     path = Path(args.output_dir) / "data_report.html"
     write_page(path, "Data report", body())

@@ -12,6 +12,7 @@ body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem
 h2 { margin-top: 2rem } h3 { font-size: 1rem; overflow-wrap: anywhere }
 table { border-collapse: collapse } td { overflow-wrap: break-word; max-width: 28rem }
 th, td { text-align: left; vertical-align: top; padding: .35rem .9rem .35rem 0; border-bottom: 1px solid var(--faint) }
+td img { display: block; width: 28rem; height: 72px; object-fit: contain; object-position: left }
 figure { margin: 0 } figcaption, .soft { color: var(--soft) } .flag { color: #d9480f; font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(22rem, 1fr)); gap: 1.5rem }
 .strip { display: flex; gap: .6rem; overflow-x: auto } video { width: 17rem; display: block }
