@@ -88,7 +88,8 @@ def train(run: Run) -> None:
 
             done, seconds = step + 1, time.perf_counter() - started
             numbers = {"loss": mean_loss, "grad_norm": norm, "lr": lr_at(step), "effective_lr": effective_lr(optimizer)}
-            log(done, **numbers, step_time=seconds, skipped=int(not sound), **evaluate(run, done, model, params, ema))
+            evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
+            log(done, **numbers, **evaluated, step_time=seconds, skipped=int(not sound))
             # Saved before sampling, so that nothing is lost if that fails.
             if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
                 save_checkpoint(run, done, params, optimizer, ema, scaler)

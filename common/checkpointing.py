@@ -4,6 +4,7 @@ A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, 
 `state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
 """
 
+import io
 import json
 import os
 import pickle
@@ -241,7 +242,8 @@ def _load_shards(
     import torch.distributed.checkpoint as dcp
 
     try:
-        saved = shard_reader(folder).read_metadata().state_dict_metadata
+        index = shard_reader(folder).read_metadata()
+        saved = index.state_dict_metadata
         # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
         for name, p in params.items():
             p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None
@@ -250,10 +252,33 @@ def _load_shards(
         optimizer.zero_grad()
         weights = {name: p.detach() for name, p in params.items()}
         state = {"weights": weights, "optimizer": _optimizer_state(optimizer, params), "ema": dict(ema or {})}
+        mesh = getattr(next(iter(params.values())), "device_mesh", None)
+        resharded = mesh is not None and mesh.shape[-1] != max(len(entry.chunks) for entry in saved.values())
+        if resharded and type(optimizer).__module__.startswith("torchao"):
+            for name, moments in state["optimizer"].items():
+                state["optimizer"][name] = {"step": moments["step"]}
+                for key in moments.keys() - {"step"}:
+                    _load_low_bit(folder, index, f"optimizer.{name}.{key}", moments[key])
         dcp.load(state, storage_reader=shard_reader(folder))
     except dcp.CheckpointException as error:
         reason = str(error).strip().splitlines()[-1]
         raise ValueError(f"{folder} is damaged or does not suit this run: {reason}") from error
+
+
+def _load_low_bit(folder: Path, index: Any, key: str, target: Any) -> None:
+    """Quantised state cannot be cut inside a block, as other ranks' shards would need. So it is quantised anew."""
+    from torch.distributed.checkpoint.metadata import MetadataIndex
+
+    pieces = []
+    for chunk in sorted(index.state_dict_metadata[key].chunks, key=lambda chunk: chunk.offsets):
+        place = index.storage_data[MetadataIndex(key, chunk.offsets)]
+        with open(folder / "shards" / place.relative_path, "rb") as file:
+            file.seek(place.offset)
+            piece = torch.load(io.BytesIO(file.read(place.length)), map_location="cpu", weights_only=True)
+        pieces.append(piece if type(piece) is Tensor else piece.dequantize())
+    local, mesh = target.to_local(), target.device_mesh
+    first = mesh.get_coordinate()[-1] * -(-len(target) // mesh.shape[-1])
+    local.copy_(torch.cat(pieces)[first : first + len(local)].to(local.device))
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def load_transformer(base: Base, dtype: torch.dtype, folder: Path | None = None)
 
     source, variant = (folder, None) if folder else (base.folder / "transformer", base.variant)
     with _no_progress_bars():
-        model = CogVideoXTransformer3DModel.from_pretrained(source, variant=variant, torch_dtype=dtype)
+        model = CogVideoXTransformer3DModel.from_pretrained(source, variant=variant, dtype=dtype)
     if hasattr(model.patch_embed, "pos_embedding"):  # 2b's is computed in float64, and cast in every forward pass
         model.patch_embed.pos_embedding = model.patch_embed.pos_embedding.to(dtype)
     return model.requires_grad_(False)
@@ -107,7 +107,7 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
     from diffusers import AutoencoderKLCogVideoX
 
     with _no_progress_bars():
-        vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, torch_dtype=dtype)
+        vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
     if tiling:
         vae.enable_tiling()
     return vae.requires_grad_(False).to(device)

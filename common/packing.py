@@ -4,11 +4,13 @@ A packed layer unpacks its weight for each matmul and keeps nothing but the pack
 Layerwise casting and group offloading do not: the graph holds their unpacked copies unless the block is recomputed.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 PRECISIONS = ("native", "fp8", "int8", "nf4")
 _NF4_BLOCK = 64
@@ -37,6 +39,9 @@ class PackedLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         scale = self.packed[1] if len(self.packed) > 1 else None
+        if torch.compiler.is_compiling():  # unless told to recompute it, the compiler keeps the unpacked weight
+            unpack = partial(_unpack, precision=self.precision, shape=self.shape, device=x.device, dtype=x.dtype)
+            return F.linear(x, checkpoint(unpack, self.packed[0], scale, use_reentrant=False), self.bias)
         return _PackedMatmul.apply(x, self.bias, self.packed[0], scale, self.precision, self.shape)
 
 
@@ -45,12 +50,13 @@ class _PackedMatmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, precision: str, shape: Any) -> Tensor:
         ctx.precision, ctx.shape = precision, shape
         ctx.save_for_backward(values, scale)
-        return F.linear(x, _unpack(values, scale, precision, shape, x), bias)
+        return F.linear(x, _unpack(values, scale, precision, shape, x.device, x.dtype), bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         values, scale = ctx.saved_tensors
-        return grad @ _unpack(values, scale, ctx.precision, ctx.shape, grad), None, None, None, None, None
+        weight = _unpack(values, scale, ctx.precision, ctx.shape, grad.device, grad.dtype)
+        return grad @ weight, None, None, None, None, None
 
 
 def _pack(weight: Tensor, precision: str) -> list[Tensor]:
@@ -66,11 +72,11 @@ def _pack(weight: Tensor, precision: str) -> list[Tensor]:
     return [scaled.to(torch.float8_e4m3fn) if precision == "fp8" else scaled.round().to(torch.int8), scale]
 
 
-def _unpack(values: Tensor, scale: Any, precision: str, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    values = values.to(like.device, non_blocking=True)
+def _unpack(values: Tensor, scale: Any, precision: str, shape: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+    values = values.to(device, non_blocking=True)
     if precision == "native":
         return values
-    scale = scale.to(like.device, non_blocking=True)
+    scale = scale.to(device, non_blocking=True)
     if precision == "nf4":
-        return torch.ops.bitsandbytes.dequantize_4bit(values, scale, _NF4_BLOCK, "nf4", shape, like.dtype)
-    return values.to(like.dtype).mul_(scale)
+        return torch.ops.bitsandbytes.dequantize_4bit(values, scale, _NF4_BLOCK, "nf4", shape, dtype)
+    return values.to(dtype).mul_(scale)

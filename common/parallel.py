@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -40,6 +41,8 @@ def process_group(device: torch.device, timeout: int, even_alone: bool = False) 
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **alone)
     try:
+        if device.type == "cuda":  # NCCL takes its buffers now, before the memory plan asks what is free
+            dist.all_reduce(torch.zeros(1, device=device))
         yield
     except BaseException:
         if alone:  # with others it could wait for ranks that are stuck; the launcher ends those when this one exits
@@ -83,6 +86,18 @@ def from_leader(work: Callable[[], T]) -> T:
     if isinstance(box[0], UserError):
         raise box[0]
     return box[0]
+
+
+def wait_for_leader(work: Callable[[], None]) -> None:
+    """Do `work` on rank 0, however long it takes: the ranks keep meeting, so the group's timeout never runs out."""
+    if world_size() == 1:
+        return work()
+    with ThreadPoolExecutor(1) as pool:
+        jobs = [pool.submit(work)] if rank() == 0 else []
+        while total(len(wait(jobs, timeout=1).not_done))[0]:
+            pass
+    for job in jobs:
+        job.result()
 
 
 def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:

@@ -18,7 +18,7 @@ from .errors import RunError, UserError
 from .parallel import gather, local_world_size, rank, say, warn
 from .recompute import MODES
 from .settings import compute_dtype, rank_count, training_shapes
-from .tracing import Job, Trace, trace_step, trace_vae
+from .tracing import Job, Trace, trace_step, trace_vae, vae_size
 
 USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
 _DRY_RUN_BUDGET = 22.5  # a 24 GB card, when there is neither a budget nor a GPU to ask
@@ -105,7 +105,7 @@ def make_plan(args: Namespace, base: Base, shapes: Collection[Shape], budget: fl
             sample_peak = trace.resident + trace_vae(base, sample.shape, job.dtype, tile, decode=True)
             if _fits(sample_peak, budget):
                 break
-        sample_peak = max(sample_peak, trace_step(base, sample, modes, training=False).peak)
+        sample_peak = max(sample_peak, trace_step(base, sample, modes, training=False).peak + vae_size(base, job.dtype))
     return Plan(job, modes, trace, budget, tile, sample_peak)
 
 

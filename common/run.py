@@ -1,5 +1,6 @@
 """Everything before the transformer loads, in the order that makes a mistake cheapest."""
 
+import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -146,7 +147,9 @@ def _connected(args: Namespace) -> Iterator[torch.device]:
     device = best_device()
     with user_input():
         check_device(device, compute_dtype(args))
-    with process_group(device, args.nccl_timeout, even_alone=args.sharded), tf32(args.allow_tf32):
+    # Under a launcher, accelerate would otherwise make a lone process a group that takes no CPU tensors.
+    even_alone = args.sharded or "LOCAL_RANK" in os.environ
+    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32):
         yield device
 
 

@@ -13,7 +13,7 @@ from .errors import user_input
 from .hub import push_results, write_model_card
 from .lora import adapter_from
 from .lora_files import write_adapter
-from .parallel import barrier, from_leader, rank, say
+from .parallel import barrier, from_leader, rank, say, wait_for_leader
 from .run import Run
 from .settings import DTYPES, export_notes
 from .weights import stored_dtype, write_weights
@@ -57,8 +57,8 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
     export(run, run.folder, model, params, ema)
     from_leader(lambda: write_model_card(run.args, run.base, run.hub_repository, run.steps.stop))
     say(f"weights after step {run.steps.stop} are in {run.folder}")
-    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps and rank() == 0:
-        push_results(run.args, repository)
+    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
+        wait_for_leader(lambda: push_results(run.args, repository))
 
 
 def _whole(tensor: Tensor) -> Tensor:

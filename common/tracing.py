@@ -86,8 +86,9 @@ class Counter(TorchDispatchMode):
             if id(storage := tensor.untyped_storage()) not in known:
                 known.add(id(storage))
                 place, made = "host" if tensor.device.type == _HOST else "device", True
-                self._add(place, storage.nbytes())
-                weakref.finalize(storage, self._add, place, -storage.nbytes())
+                size = _pinned(storage.nbytes()) if place == "host" else storage.nbytes()
+                self._add(place, size)
+                weakref.finalize(storage, self._add, place, -size)
         packet = torch.ops.aten.addmm if op.overloadpacket is torch.ops.aten.addmm_ else op.overloadpacket
         if "_scaled_dot_product" in op.name():  # torch counts CPU attention as zero
             backward = "backward" in op.name()
@@ -116,10 +117,7 @@ def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True
 
 def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
     """Peak bytes of the VAE, weights included. It works tile by tile and 8 frames at a time, so 17 show the peak."""
-    from diffusers import AutoencoderKLCogVideoX
-
-    with torch.device("meta"):
-        vae = nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
+    vae = _empty_vae(base, dtype)
     height, width = map(min, shape[1:], tile or shape[1:])
     frames = min(shape.frames, 17)
     with _faked(vae), torch.no_grad(), Counter() as counter:
@@ -133,6 +131,10 @@ def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int
     return _size(vae.parameters()) + counter.peak["device"] + clip * (4 if decode else 1)  # tiles, rows, the whole
 
 
+def vae_size(base: Base, dtype: torch.dtype) -> int:
+    return _size(_empty_vae(base, dtype).parameters())
+
+
 def measure_peak(work: Callable[[], object], device: torch.device) -> int:
     """The most bytes that `work` really holds at once, from torch's allocator: what a trace is checked against."""
     if device.type == "cuda":
@@ -144,6 +146,13 @@ def measure_peak(work: Callable[[], object], device: torch.device) -> int:
         work()
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
     return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
+
+
+def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
+    from diffusers import AutoencoderKLCogVideoX
+
+    with torch.device("meta"):
+        return nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
 
 
 def _trace_step(base: Base, job: Job, modes: Sequence[str], training: bool) -> Trace:
@@ -172,17 +181,19 @@ def _trace_step(base: Base, job: Job, modes: Sequence[str], training: bool) -> T
 
     packed = [t for module in model.modules() for t in getattr(module, "packed", ())]
     count = sum(p.numel() for p in trainable) // (job.shards or 1)
-    frozen = _size(p for p in model.parameters() if not p.requires_grad) // (job.shards or 1)
+    fixed = [p for p in model.parameters() if not p.requires_grad]
     state = {
-        "weights": 4 * count + frozen + _size(t for t in packed if t.device.type != _HOST),
+        "weights": 4 * count + _size(fixed) // (job.shards or 1) + _size(t for t in packed if t.device.type != _HOST),
         "optimizer": int(count * _state_bytes(job.optimizer)),
         "ema": 4 * count * job.ema,
     }
-    host = counter.peak["host"] + _size(t for t in packed if t.device.type == _HOST)
+    host = counter.peak["host"] + sum(_pinned(t.nbytes) for t in packed if t.device.type == _HOST)
+    if job.shards_on_host or job.optimizer_on_host:  # the weights and gradients that it steps are there too
+        host += state["optimizer"] + sum(2 * _pinned(4 * p.numel() // (job.shards or 1)) for p in trainable)
+        state["optimizer"] = 0
     if job.shards_on_host:
-        host, state = host + sum(state.values()) + 4 * count, dict.fromkeys(state, 0)
-    elif job.optimizer_on_host:
-        host, state["optimizer"] = host + state["optimizer"] + 8 * count, 0
+        host += state["ema"] + sum(_pinned(p.nbytes // (job.shards or 1)) for p in fixed)
+        state = dict.fromkeys(state, 0)
     state["weights"] += _size(model.buffers())
     buffers = 4 * count if job.ddp else _fsdp_buffers(model, job) if job.shards else 0
     activations = counter.peak["device"] + _size(t for t in tree_leaves(batch) if isinstance(t, Tensor))
@@ -217,6 +228,11 @@ def _state_bytes(optimizer: str) -> float:
     """Per parameter. Unknown classes are taken to be like Adam."""
     low_bit = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128}  # two codes, and two scales a block
     return low_bit.get(optimizer[-4:]) or {"prodigy": 16, "came": 4}.get(optimizer, 8)
+
+
+def _pinned(size: int) -> int:
+    """torch rounds every pinned allocation up to a power of two."""
+    return 1 << (size - 1).bit_length()
 
 
 def _size(tensors: Any) -> int:

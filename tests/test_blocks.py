@@ -57,6 +57,11 @@ def test_buckets_share_compiled_graphs_without_breaks(modes, precision, model, m
         assert error(gradients(base, ours, batch), gradients(base, plain, batch)) < 1e-5
     assert counter.frame_count == 2  # one whole graph per mode
 
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        gradients(base, ours, batch)
+    assert any(sorted(tensor.shape) == [192, 768] for tensor in kept) == (precision == "native")  # none is unpacked
+
 
 @pytest.mark.parametrize(
     ("precision", "low", "high"), [("native", 0, 1e-5), ("int8", 1e-4, 0.02), ("fp8", 1e-3, 0.08), ("nf4", 0.01, 0.3)]

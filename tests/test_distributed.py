@@ -2,13 +2,16 @@
 
 import shutil
 import signal
+import sys
 import time
 
 import diffusers
 import pytest
 import torch
+import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
 
+import train_cogvideox_lora
 from common import tiny
 from common.checkpointing import list_checkpoints
 from common.video import read_frames
@@ -68,6 +71,7 @@ def two(job, folder):
         jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
     jobs += [
         ["pipeline", folder],
+        ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.saving.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
@@ -127,6 +131,25 @@ def test_a_resume_on_as_many_ranks_is_bit_identical(name, two, folder):
 def test_a_resume_from_two_ranks_on_one(name, two, folder, train, model, eager):
     resumed = alone(name, train, folder, f"--resume_from_checkpoint {folder / name}/checkpoint-1")
     assert_close_runs(resumed, folder / name, model(TWO[name][1]), 0.03 if "low-bit" in name else 1e-3)
+
+
+def test_low_bit_state_resumes_on_ranks_that_cut_its_blocks(two, job, folder, model, tmp_path):
+    more = f"--resume_from_checkpoint {folder}/fsdp-low-bit/checkpoint-1 --context_parallel 3 --train_batch_size 2"
+    result = launch(3, [job("fsdp-low-bit", "three", more)], tmp_path)
+    assert result.returncode == 0, result.stderr[-5000:]
+    assert_close_runs(folder / "three", folder / "fsdp-low-bit", model(), 0.03)
+
+
+def test_ranks_wait_for_the_leaders_work(two, folder):
+    assert [(folder / f"waited{rank}").read_text() for rank in range(2)] == ["done"] * 2
+
+
+def test_a_lone_process_under_a_launcher_makes_its_own_group(train, monkeypatch):
+    """accelerate's would be NCCL alone, which takes no CPU tensors."""
+    monkeypatch.setenv("LOCAL_RANK", "0")
+    monkeypatch.setattr(train_cogvideox_lora, "accelerate_model", lambda *args: sys.exit(dist.get_backend()))
+    with pytest.raises(SystemExit, match="gloo"):
+        train()
 
 
 def test_a_kill_during_a_sharded_save_loses_nothing(two, folder, train, model):

@@ -73,6 +73,11 @@ def test_work_is_the_closed_form():
     assert work["selective"] - work["none"] == pytest.approx(matmuls, rel=0.01)
 
 
+def test_host_memory_is_counted_as_torch_pins_it():
+    base = architecture(heads=3)  # a block's input is 576 video and 226 text tokens of 192 values, in 2 bytes each
+    assert trace_step(base, Job(SHAPE, torch.bfloat16, rank=8), ["offload"] * 4).host == 4 * (2**18 + 2**17)
+
+
 def test_auto_takes_the_least_work_that_fits_and_offloads_last():
     base, job = architecture(layers=3), Job(SHAPE, torch.bfloat16, rank=8)
     ladder = [["none", "none"], ["selective", "none"], ["selective"] * 2, ["full", "selective"], ["full"] * 2]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
@@ -16,7 +17,7 @@ import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.errors import run_script
 from common.optimizers import make_optimizer
-from common.parallel import process_group
+from common.parallel import process_group, wait_for_leader
 
 
 def at_call(owner, name, number, action):
@@ -95,11 +96,16 @@ def pipeline_parallel(folder):
     torch.save(found, folder / f"rank{dist.get_rank()}.pt")
 
 
+def slow_leader(folder):
+    wait_for_leader(lambda: time.sleep(1.5) or (folder / "work").write_text("done"))
+    (folder / f"waited{dist.get_rank()}").write_text((folder / "work").read_text())
+
+
 def main():
     with process_group(torch.device("cpu"), timeout=120):
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
-            if name == "pipeline":
-                pipeline_parallel(Path(flags))
+            if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):
+                special(Path(flags))
                 continue
             script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}[name]
             with inject(script, fault[0] if fault else None):
