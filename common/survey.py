@@ -10,7 +10,7 @@ from .buckets import choose_bucket, longest_shape, pick_frames
 from .cache import file_digest, remember
 from .clips import Clip
 from .cogvideox import Shape
-from .errors import UserError
+from .errors import UserError, user_input
 from .parallel import progress
 from .video import STILL_SUFFIXES, Scan, scan_video
 
@@ -66,27 +66,25 @@ def _examine(clip: Clip, framing: Framing, cache: Path) -> Source:
         raise UserError(clip.fault)
     skips = (0, 0) if clip.path.suffix.lower() in STILL_SUFFIXES else (framing.skip_start, framing.skip_end)
     longest = max(shape.frames for shape in framing.shapes)
-    scan = _scan(clip.path, cache, longest / framing.fps, longest, *skips)
+    scan, digest = _scan(clip.path, cache, longest / framing.fps, longest, *skips)
     size = (scan.height, scan.width)
     if framing.bucketed:
         shape = choose_bucket(scan.times, size, framing.shapes, framing.fps)
     else:
         shape = longest_shape(len(scan.times), framing.shapes[0])
     indices, slowdown = pick_frames(scan.times, shape.frames, framing.fps)
-    if clip.image:
-        try:
-            _scan(clip.image, cache, 0, 0, 0, 0)
-        except UserError as error:
-            raise UserError(f"its image {clip.image} {error}") from error
-    digest, image_digest = file_digest(cache, clip.path), file_digest(cache, clip.image) if clip.image else None
+    with user_input(f"its image {clip.image} "):
+        image_digest = _scan(clip.image, cache, 0, 0, 0, 0)[1] if clip.image else None
     frames = tuple(index + skips[0] for index in indices)
     return Source(clip, digest, image_digest, size, shape, frames, len(scan.times), slowdown, scan.hdr)
 
 
-def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> Scan:
-    def compute() -> Scan | str:
+def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> tuple[Scan, str]:
+    """The scan and the file's digest, which share a note so that a warm start opens one file for both."""
+
+    def compute() -> tuple[Scan, str] | str:
         try:
-            return scan_video(path, seconds, *counts)
+            return scan_video(path, seconds, *counts), file_digest(cache, path)
         except UserError as error:
             return str(error)
 
@@ -97,4 +95,4 @@ def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> Scan:
     found = remember(cache, path, ("scan", seconds, counts), compute)
     if isinstance(found, str):
         raise UserError(found)
-    return Scan(*found)
+    return Scan(*found[0]), found[1]
