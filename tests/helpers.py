@@ -64,7 +64,7 @@ def gradients(base, model, batch, dtype=torch.float32, device=CPU):
     return {name: p.grad.cpu() for name, p in named_trainable(model).items()}
 
 
-def python(*arguments, cwd=ROOT, timeout=240, **env):
+def python(*arguments, cwd=ROOT, timeout=420, **env):
     """Run Python in a process group of its own, which is killed whole on a timeout."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": ""} | env
     command = [sys.executable, *map(str, arguments)]
