@@ -27,7 +27,10 @@ def make_key(*parts: object) -> str:
 
 
 def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
-    """`compute()`, or its earlier (JSON) result while the file's path, size and modification time are the same."""
+    """`compute()`, or its earlier (JSON) result while the file's path, size and modification time are the same.
+
+    Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
+    """
     status = os.stat(path)
     stamp = [status.st_size, status.st_mtime_ns]
     note = _place(cache, "notes", make_key(os.path.abspath(path), topic), ".json")

@@ -92,7 +92,7 @@ def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> tuple[Scan, 
         raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
     if not os.access(path, os.R_OK):
         raise UserError("cannot be read: permission denied")
-    found = remember(cache, path, ("scan", seconds, counts), compute)
+    found = remember(cache, path, ("scan and digest", seconds, counts), compute)
     if isinstance(found, str):
         raise UserError(found)
     return Scan(*found[0]), found[1]
