@@ -14,7 +14,7 @@ use_ema: true
 ema_power: 0.75  # the decay warms up towards ema_decay
 
 checkpointing_steps: 500
-checkpoints_total_limit: 2  # each holds 16 bytes a parameter: 89 GB
+checkpoints_total_limit: 2  # each holds 16 bytes a parameter: 89 GB, by count
 export_steps: 1000
 
 eval_steps: 100

@@ -4,7 +4,7 @@ pretrained_model_name_or_path: zai-org/CogVideoX1.5-5B-I2V
 output_dir: runs/lora-1.5-i2v
 resume_from_checkpoint: latest
 
-# The native shape is 81x768x1360 at 16 fps. 49 frames have 64% of its tokens.
+# The native shape is 81x768x1360 at 16 fps. 49 frames have 64% of its tokens, by count.
 max_num_frames: 49
 rank: 64
 learning_rate: 1e-4
