@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import torch
@@ -16,7 +17,23 @@ from common.lora import add_lora
 from common.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
+RELEASED = ROOT / "tests/released/fdba23b"
 CPU = torch.device("cpu")
+
+
+def edited_script(path, edits=None):
+    """A script as a module, with each piece of its text in `edits` replaced."""
+    text = path.read_text()
+    for old, new in (edits or {}).items():
+        assert text.count(old) == 1, f"{path.name} has {old!r} {text.count(old)} times"
+        text = text.replace(old, new)
+    module = types.ModuleType(path.stem)
+    exec(compile(text, str(path), "exec"), vars(module))
+    return module
+
+
+def released_script(name, edits=None):
+    return edited_script(RELEASED / f"{name}.py", edits)
 
 
 def column(out, name):

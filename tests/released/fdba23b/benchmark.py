@@ -1,0 +1,197 @@
+"""Time this project's LoRA step beside the stock one, interleaved in one run. Needs no weights.
+
+python benchmark.py                 # a small shape that suits a CPU
+python benchmark.py --model 5b      # a published architecture at full size, on a GPU
+"""
+
+import argparse
+import json
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from common.architectures import KINDS, published_configs
+from common.attention import fastest_attention
+from common.checkpointing import named_trainable
+from common.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
+from common.device import (
+    GIB,
+    autocast,
+    best_device,
+    clip_gradients,
+    describe_device,
+    free_memory_gib,
+    synchronize,
+)
+from common.errors import run_script
+from common.flags import number, parse_shape
+from common.loading import base_from_configs, release_memory
+from common.lora import DEFAULT_TARGETS, add_lora, initial_lora
+from common.optimizers import make_optimizer
+from common.parallel import progress
+from common.planner import choose_modes
+from common.recompute import tune_blocks
+from common.tracing import Job, measure_peak, trace_step
+
+REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
+# name: (recompute, compiled)
+STOCK = {REFERENCE: ("full", False), UNCHECKPOINTED: ("none", False), "stock, checkpointing, compiled": ("full", True)}
+OURS = {f"ours, {mode}": (mode, False) for mode in ("full", "selective", "auto")}
+OURS["ours, auto, compiled"] = ("auto", True)
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", choices=("small", *KINDS), default="small", help="small: 5b with 4 layers and 4 heads of 64")
+    add("--shape", type=parse_shape, metavar="FxHxW", help="default: 17x224x336 for small, else the native shape")
+    add("--rank", type=number(int, 1), help="default: 8 for small, else 64")
+    add("--rounds", type=number(int, 1), help="timed steps per variant; default: 15 for small, else 5")
+    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="for auto; default: what is free")
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser.parse_args(argv)
+
+
+def share_weights(source: Any) -> Any:
+    """A second model over the same frozen tensors, so that every variant fits on the card at once."""
+    with torch.device("meta"):
+        model = type(source).from_config(source.config)
+    model.load_state_dict(source.state_dict(), assign=True)
+    for name, buffer in source.patch_embed.named_buffers():
+        setattr(model.patch_embed, name, buffer)
+    return model.requires_grad_(False).train()
+
+
+def stock_model(source: Any, rank: int, checkpointing: bool, compiled: bool) -> tuple[Any, torch.optim.Optimizer]:
+    """diffusers' transformer with peft's adapter and torch's AdamW, each as it comes."""
+    from diffusers.training_utils import cast_training_params
+    from peft import LoraConfig
+
+    model = share_weights(source)
+    model.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(DEFAULT_TARGETS)))
+    cast_training_params(model)
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    for block in model.transformer_blocks if compiled else ():
+        block.compile()
+    return model, torch.optim.AdamW(named_trainable(model).values(), lr=1e-4)
+
+
+def our_model(source: Any, rank: int, modes: list[str], compiled: bool) -> tuple[Any, torch.optim.Optimizer]:
+    model = share_weights(source)
+    add_lora(model, rank, rank)
+    model.load_state_dict(initial_lora(named_trainable(model), seed=0), strict=False)
+    tune_blocks(model, modes, compiled)
+    return model, make_optimizer("adamw", model, lr=1e-4)
+
+
+def make_step(
+    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool
+) -> Callable[[], None]:
+    batch = random_batch(base, job.shape)
+
+    def step() -> None:
+        inputs, target = make_inputs(base, batch, device, job.dtype)
+        with autocast(device, job.dtype) if stock else nullcontext():
+            prediction = model(**inputs).sample
+        F.mse_loss(prediction.float(), target).backward()
+        clip_gradients(named_trainable(model).values(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(device)
+
+    return step
+
+
+def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
+    args = parse_args(argv)
+    from diffusers import CogVideoXTransformer3DModel
+
+    small, device = args.model == "small", best_device()
+    configs = published_configs("5b" if small else args.model)
+    configs["transformer"] |= {"num_layers": 4, "num_attention_heads": 4} if small else {}
+    base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
+    shape = args.shape or (Shape(17, 224, 336) if small else base.native_shape)
+    check_shape(base, shape)
+    rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
+    job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
+    # The other variants' adapters and optimizer states wait on the card too: four fp32 copies of 8 matrices a block.
+    width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
+    waiting = (len(STOCK | OURS) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
+    budget = args.memory_budget or free_memory_gib(device) - waiting
+    with device:
+        source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
+    release_memory()
+    frozen = sum(t.nbytes for t in [*source.parameters(), *source.buffers()])
+
+    tokens, head_dim = count_tokens(base, shape), base.transformer["attention_head_dim"]
+    print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {job.dtype}, on {describe_device(device)}")
+    steps, results = {}, {}
+    for name, (mode, compiled) in (STOCK | OURS).items():
+        if compiled and not args.compile:
+            continue
+        result, stock = {}, name in STOCK
+        if stock:
+            model, optimizer = stock_model(source, rank, mode == "full", compiled)
+        else:
+            modes = choose_modes(base, job, budget)[0] if mode == "auto" else [mode] * base.transformer["num_layers"]
+            model, optimizer = our_model(source, rank, modes, compiled)
+            result["predicted_gib"] = trace_step(base, job, modes).peak / GIB
+        step = make_step(base, job, device, model, optimizer, stock)
+        try:
+            with nullcontext() if stock else fastest_attention(device, job.dtype, head_dim, tokens):
+                step()  # compiles, and makes the optimizer's state
+                state = [t for state in optimizer.state.values() for t in state.values()]
+                held = frozen + sum(t.nbytes for t in [*named_trainable(model).values(), *state])
+                result["peak_gib"] = (held + measure_peak(step, device)) / GIB
+            steps[name], results[name] = step, result
+        except torch.OutOfMemoryError:
+            print(f"{name}: out of memory")
+        del model, optimizer, step
+        release_memory()
+
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    with progress("timing", rounds) as bar:
+        for _ in range(rounds):  # interleaved, so that drift in the machine's speed falls on all alike
+            for name, step in steps.items():
+                with nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens):
+                    started = time.perf_counter()
+                    step()
+                    times[name].append(time.perf_counter() - started)
+            bar.update()
+    report(times, results)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def report(times: dict[str, list[float]], results: dict[str, dict[str, float]]) -> None:
+    """Add each variant's median time and speed-ups to `results`, and print them."""
+    print(f"{'':31}{'s/step':>8}{'range':>16}{'vs checkpointing':>18}{'vs stock':>10}{'peak GiB':>10}{'predicted':>11}")
+    for name, result in results.items():
+        result |= {"seconds": statistics.median(times[name]), "fastest": min(times[name]), "slowest": max(times[name])}
+        for key, other in (("speedup", REFERENCE), ("speedup_uncheckpointed", UNCHECKPOINTED)):
+            if other in times:
+                result[key] = statistics.median(theirs / ours for theirs, ours in zip(times[other], times[name]))
+        cells = [
+            f"{result[key]:{width - len(unit)}.{digits}f}{unit}" if key in result else " " * width
+            for key, width, digits, unit in (
+                ("speedup", 18, 2, "x"),
+                ("speedup_uncheckpointed", 10, 2, "x"),
+                ("peak_gib", 10, 3, ""),
+                ("predicted_gib", 11, 3, ""),
+            )
+        ]
+        spread = f"{result['fastest']:.3f}-{result['slowest']:.3f}"
+        print(f"{name:31}{result['seconds']:8.3f}{spread:>16}{''.join(cells)}")
+
+
+if __name__ == "__main__":
+    run_script(main)

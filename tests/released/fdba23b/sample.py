@@ -1,0 +1,134 @@
+"""Generate an mp4 with the stock pipeline: a base model, with an adapter or fine-tuned weights if you have them.
+
+    python sample.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --lora cogvideox-lora --prompt "a cat"
+
+Size, rate and the I2V image scale default to those that the adapter or the weights were trained with.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+
+from common.cogvideox import Base, Shape, check_shape
+from common.device import best_device, check_device, free_memory_gib
+from common.encoding import tokenize
+from common.errors import UserError, run_script, user_input
+from common.flags import Parser, number, parse_shape
+from common.loading import (
+    empty_transformer,
+    fetch_weights,
+    load_text_encoder,
+    load_tokenizer,
+    load_transformer,
+    load_vae,
+    open_base,
+    release_memory,
+)
+from common.lora import check_adapter
+from common.lora_files import find_adapter, module_key, read_adapter
+from common.planner import text_encoder_fits
+from common.sampling import decode_latents, generate_latents, make_pipeline
+from common.settings import DTYPES
+from common.video import read_picture, write_video
+from common.weights import read_metadata, weight_files
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add, count = parser.add_argument, number(int, 1)
+    add("--pretrained_model_name_or_path", required=True, metavar="MODEL", help="the base: a Hub name or a folder")
+    add("--revision", help="branch, tag or commit of a Hub model")
+    add("--variant", help="variant of the weight files, such as fp16")
+    add("--cache_dir", help="where Hub downloads go")
+    add("--lora", help="an adapter in any of the four formats: a file, a run's folder or a URL")
+    add("--lora_scale", type=number(float), default=1.0, help="its strength (1, as trained)")
+    add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
+    add("--prompt", required=True)
+    add("--negative_prompt", default="")
+    add("--image", type=Path, help="I2V: the first frame")
+    add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
+    add("--output", type=Path, default=Path("sample.mp4"), help="(sample.mp4)")
+    add("--num_frames", "--max_num_frames", type=count, help="8k+1")
+    add("--height", type=count, help="a multiple of 16")
+    add("--width", type=count, help="a multiple of 16")
+    add("--fps", type=number(float, 0.01, 1000), help="of the file")
+    add("--seed", type=number(int, 0), default=0, help="(0)")
+    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="(50)")
+    add("--guidance_scale", type=number(float, 0), default=6.0, help="(6)")
+    add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
+    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU, else the checkpoint's type)")
+    return parser.parse_args(argv)
+
+
+def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
+    """Any of the formats, as the state dict that `load_lora_weights` takes."""
+    layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
+    adapter = read_adapter(path, layers)
+    check_adapter(adapter, layers)
+    return {
+        f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
+        for module, (down, up) in adapter.items()
+        for side, tensor in (("A", down), ("B", up * strength))
+    }
+
+
+def find_transformer(folder: Path, base: Base) -> Path:
+    folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
+    if not (folder / "config.json").is_file():
+        raise UserError(f"--transformer: {folder} has no config.json; give the folder of a full fine-tune")
+    from diffusers import CogVideoXTransformer3DModel
+
+    config = CogVideoXTransformer3DModel.load_config(folder)
+    for key in ("in_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
+        if config.get(key) != base.transformer[key]:
+            raise UserError(f"--transformer: {folder} is not a fine-tune of {base.kind} (its {key} differs)")
+    return folder
+
+
+@torch.no_grad()
+def main(argv: list[str] | None = None) -> None:
+    args, device = parse_args(argv), best_device()
+    base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
+    dtype = DTYPES[args.mixed_precision or "no"] if args.mixed_precision or device.type == "cpu" else base.native_dtype
+    tuned = find_transformer(args.transformer, base) if args.transformer else None
+    lora = find_adapter(args.lora, Path(".cache/cogtune/downloads")) if args.lora else None
+    lora_state = read_lora(lora, base, args.lora_scale) if lora else None
+    with user_input():
+        check_device(device, dtype)
+        source = lora or (tuned and weight_files(tuned)[0])
+        trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
+
+    usual = parse_shape(trained["shape"]) if "shape" in trained else base.native_shape
+    shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
+    check_shape(base, shape)
+    if base.takes_image != bool(args.image):
+        raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
+    if args.image:
+        with user_input(f"--image: {args.image} "):
+            read_picture(args.image, shape.height, shape.width)
+    if args.output.is_dir():
+        raise UserError(f"--output {args.output} is a folder: name the mp4 file")
+    fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
+
+    # T5 comes and goes before the transformer loads, so the card never holds both.
+    encoder = load_text_encoder(base, device, dtype, not text_encoder_fits(base, dtype, free_memory_gib(device)))
+    tokens = [tokenize(load_tokenizer(base), base, text).to(device) for text in (args.prompt, args.negative_prompt)]
+    text, negative = (encoder(tokens[0])[0].to(dtype), encoder(tokens[1])[0].to(dtype))
+    del encoder
+    release_memory()
+
+    vae = load_vae(base, device, dtype, tiling=True)
+    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
+    pipeline = make_pipeline(base, load_transformer(base, dtype, tuned).to(device), vae, device, scale)
+    if lora_state:
+        pipeline.load_lora_weights(lora_state)
+    options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
+    latents = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
+    fps = args.fps or float(trained.get("fps", base.native_fps))
+    write_video(args.output, decode_latents(base, vae, latents, shape), fps)
+    print(f"wrote {args.output}")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,105 @@
+"""Train a LoRA for any of the five CogVideoX checkpoints: on one device, with DDP, or with DeepSpeed.
+
+    python train_cogvideox_lora.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
+    accelerate launch --multi_gpu train_cogvideox_lora.py ...
+
+The only progress state is `step`. Clips, noise, timesteps, dropout, the rate and the EMA's decay are functions of
+(seed, step), which is what makes a resume exact. Keep it so when you change this file.
+"""
+
+import math
+import time
+
+import torch
+import torch.nn.functional as F
+
+from common.batches import batches_at
+from common.checkpointing import named_trainable
+from common.cogvideox import make_inputs
+from common.ema import ema_decay, init_ema, update_ema
+from common.errors import run_script
+from common.guards import stop_requests, update_guard
+from common.launch import accelerate_model
+from common.loading import load_transformer
+from common.lora import add_lora, initial_lora
+from common.metrics import open_log
+from common.optimizers import effective_lr, set_lr, stepped_parameters
+from common.packing import pack_blocks
+from common.parallel import rank, say, total, world_size
+from common.recompute import tune_blocks
+from common.run import Run, is_due, print_summary, start_run, stops_early
+from common.saving import finish, resume, save_checkpoint
+from common.settings import optimizer_for, read_settings, schedule_for
+from common.validation import evaluate, samples_due, write_samples
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, base = read_settings(argv, sharded=False)
+    if stops_early(args, base):  # --dry_run, --check_data, --cache_only
+        return
+    # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone before the transformer arrives.
+    with start_run(args, base) as run:
+        train(run)
+
+
+def train(run: Run) -> None:
+    args, device = run.args, run.device
+
+    # The model: frozen weights in the compute type, and an fp32 adapter.
+    model = load_transformer(run.base, run.dtype)
+    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, run.init_lora)
+    model.load_state_dict(values, strict=False)
+    print_summary(run, model)
+    pack_blocks(model, args.base_precision, args.blocks_to_swap, device)
+    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)
+    params = named_trainable(model.to(device).train())
+
+    # Everything that a checkpoint holds.
+    accelerator, wrapped, optimizer = accelerate_model(args, model, optimizer_for(args, params.values()), device)
+    ema = init_ema(params) if args.use_ema else None
+    scaler = torch.amp.GradScaler(device.type, enabled=run.dtype == torch.float16)
+    resume(run, params, optimizer, ema, scaler)
+
+    lr_at, is_sound = schedule_for(args, run.total_steps), update_guard(run.feed, scaler)
+    with open_log(run) as log, stop_requests() as stop_requested:
+        if not run.checkpoint:
+            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
+
+        for step in run.steps:
+            started, summed = time.perf_counter(), torch.zeros((), device=device)
+            for batch in batches_at(run.feed, step, rank(), world_size()):
+                inputs, target = make_inputs(run.base, batch, device, run.dtype, args.image_latent_scale)
+                with accelerator.accumulate(wrapped):  # averages over micro-batches; ranks meet after the last
+                    loss = F.mse_loss(wrapped(**inputs).sample.float(), target)
+                    accelerator.backward(scaler.scale(loss))
+                summed += loss.detach()
+
+            scaler.unscale_(optimizer)
+            norm = accelerator.clip_grad_norm_(stepped_parameters(optimizer), args.max_grad_norm or math.inf).item()
+            mean_loss, stop = total(summed.item() / args.gradient_accumulation_steps / world_size(), stop_requested())
+            set_lr(optimizer, lr_at(step))
+            if sound := is_sound(step, mean_loss, norm):
+                optimizer.step()
+                if ema:
+                    update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
+            scaler.update()
+            optimizer.zero_grad()
+
+            done, seconds = step + 1, time.perf_counter() - started
+            numbers = {"loss": mean_loss, "grad_norm": norm, "lr": lr_at(step), "effective_lr": effective_lr(optimizer)}
+            evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
+            log(done, **numbers, **evaluated, step_time=seconds, skipped=int(not sound))
+            # Saved before sampling, so that nothing is lost if that fails.
+            if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+                save_checkpoint(run, done, params, optimizer, ema, scaler)
+            if stop:
+                return say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
+            if videos := write_samples(run, done, model, params, ema):
+                log(done, videos=videos)
+
+    finish(run, model, params, ema)
+
+
+if __name__ == "__main__":
+    run_script(main)

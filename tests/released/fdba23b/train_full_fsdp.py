@@ -1,0 +1,106 @@
+"""Train all weights of any of the five CogVideoX checkpoints (or, with --rank, an adapter) with FSDP2.
+
+    torchrun --nproc_per_node 8 train_full_fsdp.py \\
+        --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
+
+The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one
+process is the reference for every layout of ranks. Every rank runs every line: most of them are collectives.
+"""
+
+import time
+
+import torch
+import torch.nn.functional as F
+
+from common.batches import batches_at
+from common.checkpointing import named_trainable
+from common.cogvideox import make_inputs
+from common.device import clip_gradients
+from common.ema import ema_decay, init_ema, update_ema
+from common.errors import run_script
+from common.guards import stop_requests, update_guard
+from common.loading import empty_transformer
+from common.lora import add_lora, initial_lora
+from common.metrics import open_log
+from common.optimizers import set_lr
+from common.parallel import rank, say, total, world_size
+from common.recompute import tune_blocks
+from common.run import Run, is_due, print_summary, start_run, stops_early
+from common.saving import export, finish, resume, save_checkpoint
+from common.settings import optimizer_for, read_settings, schedule_for
+from common.sharding import load_shards, make_mesh, parallelize_context, shard_model
+from common.validation import evaluate, samples_due, write_samples
+
+
+def main(argv: list[str] | None = None) -> None:
+    args, base = read_settings(argv, sharded=True)
+    if stops_early(args, base):  # --dry_run, --check_data, --cache_only
+        return
+    # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone before the transformer arrives.
+    with start_run(args, base) as run:
+        train(run)
+
+
+def train(run: Run) -> None:
+    args, device = run.args, run.device
+    # The ranks of a context-parallel group work on the same samples.
+    data_rank, data_ranks = rank() // args.context_parallel, world_size() // args.context_parallel
+
+    # The model is built and sharded without weights; then each rank reads only its own rows.
+    model, values = empty_transformer(run.base, real_buffers=True), None
+    if args.rank:
+        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, run.init_lora)
+    print_summary(run, model)
+    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)
+    parallelize_context(model, device, args.context_parallel)
+    shard_model(model, make_mesh(device, args.dp_replicate), run.dtype, args.cpu_offload)
+    load_shards(model, run.base, device, args.cpu_offload, values)
+    params = named_trainable(model.train())
+
+    # Everything that a checkpoint holds.
+    optimizer = optimizer_for(args, params.values())
+    ema = init_ema(params) if args.use_ema else None
+    resume(run, params, optimizer, ema)
+
+    lr_at, is_sound = schedule_for(args, run.total_steps), update_guard(run.feed)
+    with open_log(run) as log, stop_requests() as stop_requested:
+        if not run.checkpoint:
+            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
+
+        for step in run.steps:
+            started, summed = time.perf_counter(), torch.zeros((), device=device)
+            for batch in batches_at(run.feed, step, data_rank, data_ranks):
+                inputs, target = make_inputs(run.base, batch, device, run.dtype, args.image_latent_scale)
+                loss = F.mse_loss(model(**inputs).sample.float(), target) / args.gradient_accumulation_steps
+                loss.backward()  # reduced every time: putting that off would hold whole gradients on each rank
+                summed += loss.detach()
+
+            norm = clip_gradients(params.values(), args.max_grad_norm).item()
+            mean_loss, stop = total(summed.item() / world_size(), stop_requested())
+            set_lr(optimizer, lr_at(step))
+            if sound := is_sound(step, mean_loss, norm):
+                optimizer.step()
+                if ema:
+                    update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
+            optimizer.zero_grad()
+
+            done, seconds = step + 1, time.perf_counter() - started
+            numbers = {"loss": mean_loss, "grad_norm": norm, "lr": lr_at(step)}
+            evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
+            log(done, **numbers, **evaluated, step_time=seconds, skipped=int(not sound))
+            # Saved before sampling, so that nothing is lost if that fails.
+            if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+                save_checkpoint(run, done, params, optimizer, ema)
+            if stop:
+                return say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
+            if args.export_steps and done % args.export_steps == 0:
+                export(run, run.folder / f"export-{done}", model, params, ema)
+            if videos := write_samples(run, done, model, params, ema):
+                log(done, videos=videos)
+
+    finish(run, model, params, ema)
+
+
+if __name__ == "__main__":
+    run_script(main)
