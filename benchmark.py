@@ -16,10 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from common.architectures import KINDS, published_configs
-from common.attention import fastest_attention
 from common.checkpointing import named_trainable
-from common.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
 from common.device import (
     GIB,
     autocast,
@@ -29,15 +26,18 @@ from common.device import (
     free_memory_gib,
     synchronize,
 )
-from common.errors import run_script
-from common.flags import number, parse_shape
-from common.loading import base_from_configs, release_memory
-from common.lora import DEFAULT_TARGETS, add_lora, initial_lora
+from common.engine.attention_kernel import fastest_attention
+from common.engine.memory_trace import Job, measure_peak, trace_step
+from common.engine.recompute import tune_blocks
+from common.model.architectures import KINDS, published_configs
+from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
+from common.model.loading import base_from_configs, release_memory
+from common.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
 from common.optimizers import make_optimizer
-from common.parallel import progress
-from common.planner import choose_modes
-from common.recompute import tune_blocks
-from common.tracing import Job, measure_peak, trace_step
+from common.startup.flags import number, parse_shape
+from common.startup.planner import choose_modes
+from common.system.errors import run_script
+from common.system.parallel import progress
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 # name: (recompute, compiled)

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from common.checkpointing import atomic_folder, read_checkpoint_info, read_plain_state, shard_reader
-from common.errors import UserError, run_script, user_input
-from common.flags import Parser
-from common.loading import empty_transformer, fetch_weights, open_base
-from common.lora import adapter_from
-from common.lora_files import LORA_FILES, write_adapter
-from common.settings import DTYPES, export_notes
-from common.weights import stored_dtype, weight_readers, write_weights
+from common.formats.lora_files import LORA_FILES, write_adapter
+from common.formats.weights import stored_dtype, weight_readers, write_weights
+from common.model.loading import empty_transformer, fetch_weights, open_base
+from common.model.lora import adapter_from
+from common.startup.flags import Parser
+from common.startup.settings import DTYPES, export_notes
+from common.system.errors import UserError, run_script, user_input
 
 Readers = dict[str, Callable[[], Tensor]]
 

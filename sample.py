@@ -10,12 +10,13 @@ from pathlib import Path
 
 import torch
 
-from common.cogvideox import Base, Shape, check_shape
+from common.dataset.encoding import tokenize
 from common.device import best_device, check_device, free_memory_gib
-from common.encoding import tokenize
-from common.errors import UserError, run_script, user_input
-from common.flags import Parser, number, parse_shape
-from common.loading import (
+from common.formats.lora_files import find_adapter, module_key, read_adapter
+from common.formats.video import read_picture, write_video
+from common.formats.weights import read_metadata, weight_files
+from common.model.cogvideox import Base, Shape, check_shape
+from common.model.loading import (
     empty_transformer,
     fetch_weights,
     load_text_encoder,
@@ -25,13 +26,12 @@ from common.loading import (
     open_base,
     release_memory,
 )
-from common.lora import check_adapter
-from common.lora_files import find_adapter, module_key, read_adapter
-from common.planner import text_encoder_fits
-from common.sampling import decode_latents, generate_latents, make_pipeline
-from common.settings import DTYPES
-from common.video import read_picture, write_video
-from common.weights import read_metadata, weight_files
+from common.model.lora import check_adapter
+from common.model.pipeline import decode_latents, generate_latents, make_pipeline
+from common.startup.flags import Parser, number, parse_shape
+from common.startup.planner import text_encoder_fits
+from common.startup.settings import DTYPES
+from common.system.errors import UserError, run_script, user_input
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:

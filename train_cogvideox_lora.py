@@ -13,24 +13,24 @@ import time
 import torch
 import torch.nn.functional as F
 
-from common.batches import batches_at
 from common.checkpointing import named_trainable
-from common.cogvideox import make_inputs
+from common.dataset.batches import batches_at
 from common.ema import ema_decay, init_ema, update_ema
-from common.errors import run_script
-from common.guards import stop_requests, update_guard
-from common.launch import accelerate_model
-from common.loading import load_transformer
-from common.lora import add_lora, initial_lora
-from common.metrics import open_log
+from common.engine.accelerator import accelerate_model
+from common.engine.frozen_weights import pack_blocks
+from common.engine.recompute import tune_blocks
+from common.loop.guards import stop_requests, update_guard
+from common.loop.metrics import open_log
+from common.loop.saving import finish, resume, save_checkpoint
+from common.loop.validation import evaluate, samples_due, write_samples
+from common.model.cogvideox import make_inputs
+from common.model.loading import load_transformer
+from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
-from common.packing import pack_blocks
-from common.parallel import rank, say, total, world_size
-from common.recompute import tune_blocks
-from common.run import Run, is_due, print_summary, start_run, stops_early
-from common.saving import finish, resume, save_checkpoint
-from common.settings import optimizer_for, read_settings, schedule_for
-from common.validation import evaluate, samples_due, write_samples
+from common.startup.run import Run, is_due, print_summary, start_run, stops_early
+from common.startup.settings import optimizer_for, read_settings, schedule_for
+from common.system.errors import run_script
+from common.system.parallel import rank, say, total, world_size
 
 
 def main(argv: list[str] | None = None) -> None:

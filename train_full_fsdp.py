@@ -12,24 +12,24 @@ import time
 import torch
 import torch.nn.functional as F
 
-from common.batches import batches_at
 from common.checkpointing import named_trainable
-from common.cogvideox import make_inputs
+from common.dataset.batches import batches_at
 from common.device import clip_gradients
 from common.ema import ema_decay, init_ema, update_ema
-from common.errors import run_script
-from common.guards import stop_requests, update_guard
-from common.loading import empty_transformer
-from common.lora import add_lora, initial_lora
-from common.metrics import open_log
+from common.engine.recompute import tune_blocks
+from common.engine.sharding import load_shards, make_mesh, parallelize_context, shard_model
+from common.loop.guards import stop_requests, update_guard
+from common.loop.metrics import open_log
+from common.loop.saving import export, finish, resume, save_checkpoint
+from common.loop.validation import evaluate, samples_due, write_samples
+from common.model.cogvideox import make_inputs
+from common.model.loading import empty_transformer
+from common.model.lora import add_lora, initial_lora
 from common.optimizers import set_lr
-from common.parallel import rank, say, total, world_size
-from common.recompute import tune_blocks
-from common.run import Run, is_due, print_summary, start_run, stops_early
-from common.saving import export, finish, resume, save_checkpoint
-from common.settings import optimizer_for, read_settings, schedule_for
-from common.sharding import load_shards, make_mesh, parallelize_context, shard_model
-from common.validation import evaluate, samples_due, write_samples
+from common.startup.run import Run, is_due, print_summary, start_run, stops_early
+from common.startup.settings import optimizer_for, read_settings, schedule_for
+from common.system.errors import run_script
+from common.system.parallel import rank, say, total, world_size
 
 
 def main(argv: list[str] | None = None) -> None:

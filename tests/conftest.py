@@ -15,7 +15,7 @@ import torch
 
 import train_cogvideox_lora
 import train_full_fsdp
-from common import tiny
+from common.model import tiny
 
 
 @pytest.fixture(scope="session")

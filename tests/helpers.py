@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from common.checkpointing import named_trainable
-from common.cogvideox import make_inputs
-from common.loading import load_transformer
-from common.lora import add_lora
-from common.weights import read_weights
+from common.formats.weights import read_weights
+from common.model.cogvideox import make_inputs
+from common.model.loading import load_transformer
+from common.model.lora import add_lora
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASED = ROOT / "tests/released/fdba23b"

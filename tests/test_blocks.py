@@ -7,12 +7,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common import attention
-from common.cogvideox import Shape, random_batch
-from common.loading import load_transformer, open_base
-from common.packing import pack_blocks
-from common.recompute import MODES, tune_blocks
-from common.tiny import TINY_SHAPE
+from common.engine import attention_kernel as attention
+from common.engine.frozen_weights import pack_blocks
+from common.engine.recompute import MODES, tune_blocks
+from common.model.cogvideox import Shape, random_batch
+from common.model.loading import load_transformer, open_base
+from common.model.tiny import TINY_SHAPE
 
 WIDE = ("to_q", "ff.net.0.proj", "ff.net.2", "norm2.linear", "time_embedding.linear_1", "proj_out")
 

@@ -16,14 +16,15 @@ from helpers import CPU, column, identical, weights
 from PIL import Image
 
 import train_cogvideox_lora
-from common import cache, encoding, tiny
-from common.batches import batches_at, fixed_batch, read_text_embedding
-from common.cogvideox import Shape
-from common.data import encode_once, examine_data
-from common.errors import RunError, UserError
-from common.loading import load_vae
-from common.settings import read_settings
-from common.video import read_frames, write_video
+from common.dataset import cache, encoding
+from common.dataset.batches import batches_at, fixed_batch, read_text_embedding
+from common.formats.video import read_frames, write_video
+from common.model import tiny
+from common.model.cogvideox import Shape
+from common.model.loading import load_vae
+from common.startup.prepare_data import encode_once, examine_data
+from common.startup.settings import read_settings
+from common.system.errors import RunError, UserError
 
 
 @pytest.fixture

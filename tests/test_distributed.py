@@ -12,9 +12,9 @@ import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
 
 import train_cogvideox_lora
-from common import tiny
 from common.checkpointing import list_checkpoints
-from common.video import read_frames
+from common.formats.video import read_frames
+from common.model import tiny
 
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
 # A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.
@@ -72,7 +72,7 @@ def two(job, folder):
     jobs += [
         ["pipeline", folder],
         ["wait", folder],
-        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.saving.save_state", 2]],
+        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.loop.saving.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
     assert (folder / "killed/checkpoint-1").exists() and signal.SIGKILL.name in result.stderr, result.stderr[-5000:]

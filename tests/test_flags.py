@@ -8,9 +8,9 @@ import torch
 import yaml
 from helpers import ROOT, column, identical, python, weights
 
-from common.errors import UserError
-from common.flags import make_parser, parse_flags
-from common.settings import optimizer_for, read_settings
+from common.startup.flags import make_parser, parse_flags
+from common.startup.settings import optimizer_for, read_settings
+from common.system.errors import UserError
 
 REFUSED = {
     "--max_num_frames 48": "41 or 49",

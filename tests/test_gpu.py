@@ -4,11 +4,11 @@ import pytest
 import torch
 from helpers import adapted, column, error, gradients, weights
 
-from common.cogvideox import make_inputs, random_batch
-from common.loading import open_base
-from common.packing import pack_blocks
-from common.recompute import MODES, tune_blocks
-from common.tiny import TINY_SHAPE
+from common.engine.frozen_weights import pack_blocks
+from common.engine.recompute import MODES, tune_blocks
+from common.model.cogvideox import make_inputs, random_batch
+from common.model.loading import open_base
+from common.model.tiny import TINY_SHAPE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = torch.device("cuda", 0)

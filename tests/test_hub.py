@@ -17,7 +17,7 @@ from helpers import identical, weights
 from PIL import Image
 
 import sample
-from common.errors import UserError
+from common.system.errors import UserError
 
 COMMIT = "a" * 40
 

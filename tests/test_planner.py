@@ -9,16 +9,17 @@ from helpers import CPU, column
 import benchmark
 import train_cogvideox_lora
 import train_full_fsdp
-from common import planner, tiny
-from common.architectures import published_configs
-from common.cogvideox import Shape, count_tokens, make_inputs, random_batch
-from common.errors import RunError, UserError
-from common.loading import base_from_configs, load_text_encoder, load_vae, open_base
-from common.lora import add_lora
+from common.engine.frozen_weights import pack_blocks
+from common.engine.memory_trace import Job, measure_peak, trace_step, trace_vae
+from common.engine.recompute import tune_blocks
+from common.model import tiny
+from common.model.architectures import published_configs
+from common.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
+from common.model.loading import base_from_configs, load_text_encoder, load_vae, open_base
+from common.model.lora import add_lora
 from common.optimizers import make_optimizer
-from common.packing import pack_blocks
-from common.recompute import tune_blocks
-from common.tracing import Job, measure_peak, trace_step, trace_vae
+from common.startup import planner
+from common.system.errors import RunError, UserError
 
 SHAPE = Shape(9, 192, 256)
 

@@ -13,7 +13,7 @@ import export
 import sample
 import train_cogvideox_lora
 import train_full_fsdp
-from common.flags import make_parser
+from common.startup.flags import make_parser
 
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 TODAY = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}

@@ -6,9 +6,10 @@ import torch
 from helpers import column, identical, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from common import tiny, validation
 from common.checkpointing import list_checkpoints
-from common.video import read_picture, to_pil
+from common.formats.video import read_picture, to_pil
+from common.loop import validation
+from common.model import tiny
 
 SAMPLED = "--num_inference_steps 2 --validation_prompt"
 ALIKE = "a very long prompt that begins just like the other one and ends <i>"

@@ -9,10 +9,10 @@ import pytest
 import torch
 from PIL import Image
 
-from common.buckets import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
-from common.cogvideox import Shape
-from common.errors import UserError
-from common.video import read_frames, scan_video, write_video
+from common.dataset.buckets import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
+from common.formats.video import read_frames, scan_video, write_video
+from common.model.cogvideox import Shape
+from common.system.errors import UserError
 
 
 def encode(path, pictures, times=None, codec="libx264", pixels="yuv420p", setup=None, convert=None, options=None):

@@ -15,9 +15,9 @@ import torch.distributed as dist
 import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
-from common.errors import run_script
 from common.optimizers import make_optimizer
-from common.parallel import process_group, wait_for_leader
+from common.system.errors import run_script
+from common.system.parallel import process_group, wait_for_leader
 
 
 def at_call(owner, name, number, action):

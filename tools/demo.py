@@ -18,10 +18,10 @@ from torch import Tensor
 import train_cogvideox_lora
 import train_full_fsdp
 from common.device import best_device
-from common.errors import RunError, run_script
-from common.parallel import progress
-from common.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
-from common.video import to_pil, write_video
+from common.formats.video import to_pil, write_video
+from common.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
+from common.system.errors import RunError, run_script
+from common.system.parallel import progress
 
 FOLDER = Path("runs/demo")
 KNOWN = {"red": "red", "green": "green", "blue": "blue"}  # the word in the prompt, and the colour in the clip

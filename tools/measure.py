@@ -20,18 +20,18 @@ import torch
 
 import train_full_fsdp
 from common.checkpointing import named_trainable
-from common.cogvideox import Shape, make_inputs, random_batch
-from common.data import encode_once, examine_data
 from common.device import peak_memory_gib, reset_peak_memory
-from common.errors import run_script
-from common.loading import load_transformer, open_base, release_memory
-from common.lora import add_lora
-from common.packing import pack_blocks
-from common.parallel import gather, say
-from common.recompute import tune_blocks
-from common.settings import read_settings
-from common.tiny import make_clips, make_tiny_model, moving_square
-from common.video import write_video
+from common.engine.frozen_weights import pack_blocks
+from common.engine.recompute import tune_blocks
+from common.formats.video import write_video
+from common.model.cogvideox import Shape, make_inputs, random_batch
+from common.model.loading import load_transformer, open_base, release_memory
+from common.model.lora import add_lora
+from common.model.tiny import make_clips, make_tiny_model, moving_square
+from common.startup.prepare_data import encode_once, examine_data
+from common.startup.settings import read_settings
+from common.system.errors import run_script
+from common.system.parallel import gather, say
 
 CPU = torch.device("cpu")
 

@@ -16,9 +16,9 @@ import torch
 
 import train_cogvideox_lora
 from common.device import best_device
-from common.errors import RunError, run_script
-from common.tiny import make_clips, make_tiny_model
-from common.video import write_video
+from common.formats.video import write_video
+from common.model.tiny import make_clips, make_tiny_model
+from common.system.errors import RunError, run_script
 
 
 def main() -> None:

@@ -1,0 +1,95 @@
+"""From a step to its micro-batches: a pure function of the seed, the step and each sample's place in the global batch.
+
+Nothing depends on the rank, so batch size, accumulation and processes can be traded without changing the inputs.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..model.cogvideox import Base, Batch, Shape, latent_shape
+from ..samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
+from .buckets import clips_at
+from .cache import read_entry
+from .encoding import NOISED_IMAGES, Recipe, text_key, views
+from .inspection import Source
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The encoded clips, and the rules for drawing from them."""
+
+    base: Base
+    recipe: Recipe
+    sources: Sequence[Source]
+    seed: int = 0
+    batch_size: int = 1
+    global_batch: int = 1
+    caption_dropout: float = 0.0
+    image_dropout: float = 0.0
+    sampler: str = "uniform"
+    sampler_options: Mapping[str, float] | None = None
+    stratified: bool = True
+
+    @cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(source.shape for source in self.sources)
+
+
+def sources_at(feed: Feed, step: int) -> list[Source]:
+    return [feed.sources[i] for i in clips_at(feed.shapes, feed.global_batch, feed.seed, step)]
+
+
+def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
+    """This rank's micro-batches of the step (from 0)."""
+    sources = sources_at(feed, step)
+    u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
+    short_side = min(sources[0].shape[1:])
+    timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
+    share = feed.global_batch // data_ranks
+    for first in range(data_rank * share, (data_rank + 1) * share, feed.batch_size):
+        places = range(first, first + feed.batch_size)
+        yield _collate([_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places])
+
+
+def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
+    """The same batch of one at every call, in every run: no augmentation, and noise keyed by the clip's content."""
+    plain = replace(feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0)
+    timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
+    return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
+
+
+def without_augmentation(recipe: Recipe) -> Recipe:
+    return replace(recipe, random_crop=False, flip=0.0)
+
+
+def read_text_embedding(recipe: Recipe, caption: str) -> Tensor:
+    return read_entry(recipe.cache, text_key(recipe, caption))["text"][None].float()
+
+
+def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
+    generator, recipe = keyed_generator(*key), feed.recipe
+    # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
+    flip, place, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
+    noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
+
+    def sample(mean: Tensor, std: Tensor) -> Tensor:
+        return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
+
+    choices = [view for view in views(recipe, source) if view.flip == (flip < recipe.flip)]
+    view = choices[int(place * len(choices))]
+    latents, image = sample(**read_entry(recipe.cache, view.video_key)), None
+    if view.image_key:
+        copies, index = read_entry(recipe.cache, view.image_key), 1 + int(copy * NOISED_IMAGES) if augment else 0
+        image = sample(copies["mean"][index], copies["std"][index]) * (no_image >= feed.image_dropout)
+    text = read_text_embedding(recipe, "" if no_caption < feed.caption_dropout else source.clip.caption)
+    return Batch(latents, text, image, noise, timestep.view(1))
+
+
+def _collate(samples: list[Batch]) -> Batch:
+    latents, text, image, noise, timesteps = zip(*samples)
+    images = None if image[0] is None else torch.cat(image)
+    return Batch(torch.cat(latents), torch.cat(text), images, torch.cat(noise), torch.cat(timesteps))

@@ -1,0 +1,103 @@
+"""The store on disk: encodings under the hash of all that made them, and facts about files that have not changed.
+
+Every write is a rename, and two runs write the same bytes under a key, so runs can share it without a lock.
+"""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from ..checkpointing import atomic_file
+from ..system.errors import RunError
+
+_VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
+
+
+def make_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:40]
+
+
+def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
+    """`compute()`, or its earlier (JSON) result while the file's path, size and modification time are the same.
+
+    Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
+    """
+    status = os.stat(path)
+    stamp = [status.st_size, status.st_mtime_ns]
+    note = _place(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
+    try:
+        with open(note, "rb") as file:
+            known = json.load(file)
+        if known["stamp"] == stamp:
+            return known["value"]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    value = compute()
+    with atomic_file(Path(note), sync=False) as partial:
+        partial.write_text(json.dumps({"stamp": stamp, "value": value}))
+    return value
+
+
+def file_digest(cache: Path, path: Path) -> str:
+    def compute() -> str:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return remember(cache, path, "sha256", compute)
+
+
+def files_digest(cache: Path, paths: Iterable[Path]) -> str:
+    return make_key([file_digest(cache, path) for path in paths])
+
+
+def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
+    content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_file(Path(_entry(cache, key))) as partial:
+        partial.write_bytes(save(content | {"checksum": _checksum(content)}))
+    remember(cache, _entry(cache, key), "sound", lambda: True)  # or the next start would read the whole cache
+
+
+def has_entry(cache: Path, key: str) -> bool:
+    """Whether the entry is there and sound. It is read only if it has changed since it was last found sound."""
+    path = _entry(cache, key)
+    try:
+        return remember(cache, path, "sound", lambda: _read(path) is not None)
+    except FileNotFoundError:
+        return False
+
+
+def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
+    path = _entry(cache, key)
+    if (content := _read(path)) is None:
+        Path(path).unlink(missing_ok=True)
+        raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
+    return content
+
+
+def _read(path: str) -> dict[str, Tensor] | None:
+    try:
+        content = load(Path(path).read_bytes())
+        return content if torch.equal(content.pop("checksum"), _checksum(content)) else None
+    except (FileNotFoundError, SafetensorError, KeyError):
+        return None
+
+
+def _checksum(content: Mapping[str, Tensor]) -> Tensor:
+    return torch.tensor([zlib.crc32(content[name].view(torch.uint8).numpy().data) for name in sorted(content)])
+
+
+def _entry(cache: Path, key: str) -> str:
+    return _place(cache, "encodings", key, ".safetensors")
+
+
+def _place(cache: Path, kind: str, key: str, suffix: str) -> str:
+    return os.path.join(cache, _VERSION, kind, key[:2], key + suffix)  # pathlib is slow at 100,000 look-ups

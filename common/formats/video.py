@@ -1,0 +1,222 @@
+"""Video files and stills to frames as a player shows them, and frames to mp4.
+
+Decode in threads, never in forked workers: PyAV's converters keep worker threads, and a fork hangs on them.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import av
+import numpy as np
+import torch
+import torch.nn.functional as F
+from av.video.reformatter import VideoReformatter
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ..checkpointing import atomic_file
+from ..system.errors import UserError
+
+VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts m2ts flv wmv ogv 3gp mxf y4m".split()}  # noqa: SIM905
+STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+MAX_PIXELS = 8192 * 8192
+# Containers only. A playlist, whatever its name, could make FFmpeg open other files or URLs.
+_CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg,mxf,yuv4mpegpipe,ivf,nut,wav,mp3"
+_HDR_TRANSFERS, _UNTAGGED = (16, 18), 2  # FFmpeg's codes: PQ and HLG; no colour matrix given
+
+
+class Scan(NamedTuple):
+    times: list[float]  # of the frames scanned, in seconds from the first
+    height: int  # as displayed
+    width: int
+    hdr: bool
+
+
+def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0) -> Scan:
+    """Decode until both `seconds` and `frames` are covered, beside the skipped ones. No header's count is trusted.
+
+    Raises UserError with the reason when the file cannot be used.
+    """
+    if not path.is_file():
+        raise UserError("is missing")
+    if path.suffix.lower() in STILL_SUFFIXES:
+        return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
+    with _open(path) as (container, stream):
+        if _is_cut_off(path, container, stream):
+            raise UserError("is cut off: it is shorter than its header says")
+        times: list[float] = []
+        size, hdr = None, False
+        gap = 1 / float(stream.guessed_rate or 25)
+        for frame in container.decode(stream):
+            if frame.is_corrupt:
+                raise UserError(f"is damaged at frame {len(times)}")
+            size = size or _displayed_size(frame, stream)
+            hdr = hdr or frame.color_trc in _HDR_TRANSFERS
+            times.append(frame.time if frame.pts is not None else times[-1] + gap if times else 0.0)
+            kept = len(times) - skip_start - skip_end
+            if kept > frames and times[-1 - skip_end] - times[skip_start] > seconds:
+                break
+    if size is None:
+        raise UserError("has no frames")
+    kept_times = sorted(times)[skip_start : len(times) - skip_end] if skip_start + skip_end < len(times) else []
+    if not kept_times:
+        raise UserError(f"has {len(times)} frames, and --skip_frames_start and --skip_frames_end leave none")
+    return Scan([round(time - kept_times[0], 6) for time in kept_times], *size, hdr)
+
+
+def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, int]:
+    """The least size with the source's proportions that covers `height` x `width`."""
+    scale = max(height / source[0], width / source[1])
+    return max(height, round(source[0] * scale)), max(width, round(source[1] * scale))
+
+
+def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
+    """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept."""
+    if path.suffix.lower() in STILL_SUFFIXES:
+        return _resize(_read_still(path), size)[None]
+    wanted, found, converter = set(indices), {}, VideoReformatter()
+    with _open(path) as (container, stream):
+        for index, frame in enumerate(container.decode(stream)):
+            if index in wanted:
+                found[index] = _resize(_displayed(frame, converter), size)
+            if len(found) == len(wanted):
+                return torch.stack([found[index] for index in indices])
+    raise UserError("has fewer frames than when it was checked")
+
+
+def crop(frames: Tensor, height: int, width: int, position: float = 0.5, flip: bool = False) -> Tensor:
+    """A window at `position` (0 to 1) along whichever side is too long."""
+    top, left = round((frames.shape[-2] - height) * position), round((frames.shape[-1] - width) * position)
+    window = frames[..., top : top + height, left : left + width]
+    return window.flip(-1) if flip else window
+
+
+def read_picture(path: Path, height: int, width: int, position: float = 0.5, flip: bool = False) -> Tensor:
+    """A still, or a clip's first frame, scaled to cover the size and cropped: uint8 (1, 3, height, width)."""
+    scan = scan_video(path, seconds=0)
+    frames = read_frames(path, [0], cover_size((scan.height, scan.width), height, width))
+    return crop(frames, height, width, position, flip)
+
+
+def to_pil(frame: Tensor) -> Image.Image:
+    return Image.fromarray(frame.permute(1, 2, 0).numpy())
+
+
+def write_video(path: Path, frames: Tensor, fps: float) -> None:
+    """uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
+    with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
+        stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
+        stream.height, stream.width = frames.shape[-2:]
+        stream.pix_fmt, stream.codec_context.colorspace, stream.codec_context.color_range = "yuv420p", 1, 1
+        for pixels in frames.permute(0, 2, 3, 1).contiguous().numpy():
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
+            container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range=1)))
+        container.mux(stream.encode())
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[tuple[Any, Any]]:
+    if path.stat().st_size == 0:
+        raise UserError("is empty (0 bytes)")
+    try:
+        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+        with av.open(f"file:{path.absolute()}", container_options=options, metadata_errors="ignore") as container:
+            stream: Any = container.streams.best("video")
+            if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
+                raise UserError("has no video stream" + (", only audio" if container.streams.audio else ""))
+            if stream.codec_context is None:
+                raise UserError("is in a codec that PyAV cannot decode: convert it to H.264")
+            _check_size(stream.height, stream.width)
+            if stream.height * stream.width > 640 * 360:  # below that, starting threads costs more than it saves
+                stream.thread_type = "AUTO"
+            yield container, stream
+    except av.FFmpegError as error:
+        raise UserError(f"is cut off, damaged or not a video ({error.strerror})") from error
+
+
+def _is_cut_off(path: Path, container: Any, stream: Any) -> bool:
+    """Whether the file is shorter than its own structure says. Durations and counts are too often wrong to go by."""
+    size = path.stat().st_size
+    if container.format.name.startswith("mov"):
+        index = stream.index_entries
+        return len(index) > 0 and index[-1].pos + index[-1].size > size
+    with open(path, "rb") as file:
+        head = file.read(256)
+        file.seek(max(0, size - 4096))
+        tail = file.read()
+    if container.format.name == "gif":
+        return b"\0;" not in tail  # the trailer
+    if container.format.name == "avi":
+        return size < int.from_bytes(head[4:8], "little") < 2**32 - 1
+    if container.format.name.startswith("matroska") and (segment := head.partition(b"\x18\x53\x80\x67")[2]):
+        width = 9 - segment[0].bit_length()  # its length follows, in 1 to 8 bytes; all ones means unknown
+        unknown = 2 ** (7 * width) - 1
+        return size < int.from_bytes(segment[:width]) & unknown < unknown
+    return False
+
+
+def _check_size(height: int, width: int) -> None:
+    if height * width > MAX_PIXELS or max(height, width) > 32 * min(height, width):
+        raise UserError(f"is {width}x{height}; the limits are {MAX_PIXELS:,} pixels a frame and proportions of 32 to 1")
+
+
+def _orientation(frame: Any) -> tuple[bool, list[int]]:
+    """Whether the display matrix swaps the axes, and which axes it then reverses."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
+    swapped = abs(b) > abs(a)
+    across, down = (c, b) if swapped else (a, d)
+    return swapped, [axis for axis, sign in ((-1, across), (-2, down)) if sign < 0]
+
+
+def _displayed_size(frame: Any, stream: Any) -> tuple[int, int]:
+    height, width = frame.height, max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
+    _check_size(height, width)
+    return (width, height) if _orientation(frame)[0] else (height, width)
+
+
+def _displayed(frame: Any, converter: VideoReformatter) -> Tensor:
+    # Players take untagged HD for BT.709, where FFmpeg's converter would assume BT.601.
+    is_hd = frame.width >= 1280 or frame.height > 576
+    matrix: Any = "ITU709" if frame.colorspace == _UNTAGGED and is_hd and not frame.format.is_rgb else None
+    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
+    precise = av.video.reformatter.Interpolation
+    converted = converter.reformat(
+        frame,
+        format="rgba" if has_alpha else "rgb24",
+        src_colorspace=matrix,
+        interpolation=precise.BILINEAR | precise.ACCURATE_RND | precise.FULL_CHR_H_INT,
+        threads=1,
+    )
+    pixels = _over_black(torch.from_numpy(converted.to_ndarray()).permute(2, 0, 1))
+    swapped, reversed_axes = _orientation(frame)
+    pixels = pixels.transpose(1, 2) if swapped else pixels
+    return pixels.flip(reversed_axes) if reversed_axes else pixels
+
+
+def _read_still(path: Path) -> Tensor:
+    try:
+        with Image.open(path) as file:
+            _check_size(file.height, file.width)
+            if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
+                raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            return _over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
+    except PermissionError:
+        raise
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UserError(f"is cut off, damaged or not an image ({error})") from error
+
+
+def _over_black(pixels: Tensor) -> Tensor:
+    return pixels if len(pixels) == 3 else (pixels[:3] * (pixels[3:] / 255)).round().to(torch.uint8)
+
+
+def _resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+    return F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0]

@@ -1,0 +1,1 @@
+"""What the loop calls between steps: guards, saving, evaluation and logs."""

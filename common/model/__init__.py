@@ -1,0 +1,1 @@
+"""CogVideoX itself: its configs, a step's inputs, loading, adapters and the stock pipeline."""

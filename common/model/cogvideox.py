@@ -1,0 +1,156 @@
+"""What differs between the five checkpoints, read from their configs, and the inputs and target of a step."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..rope import rotary_tables
+from ..system.errors import UserError
+
+MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
+MAX_SIDE = 8192
+
+
+class Shape(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+class Batch(NamedTuple):
+    """One micro-batch on the CPU, in fp32. Latents are (batch, frames, channels, height, width), as the VAE gives."""
+
+    latents: Tensor
+    text: Tensor
+    image: Tensor | None  # I2V: one latent frame
+    noise: Tensor  # covers 1.5's padding too
+    timesteps: Tensor
+
+
+@dataclass(frozen=True)
+class Base:
+    """A base checkpoint, known by its configs. No weights are held here."""
+
+    folder: Path
+    variant: str | None
+    transformer: dict[str, Any]
+    vae: dict[str, Any]
+    scheduler: dict[str, Any]
+    alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
+
+    @property
+    def takes_image(self) -> bool:
+        return self.transformer["in_channels"] == 2 * self.vae["latent_channels"]
+
+    @property
+    def has_one_shape(self) -> bool:
+        """5b-I2V stores a position table for one shape; diffusers swaps it, in silence, for other frame counts."""
+        return self.transformer["use_learned_positional_embeddings"]
+
+    @property
+    def kind(self) -> str:
+        rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
+        return "CogVideoX" + ("1.5-5B" if is_15 else "-5b" if rotary else "-2b") + "-I2V" * self.takes_image
+
+    @property
+    def native_shape(self) -> Shape:
+        config = self.transformer
+        if config["patch_size_t"]:  # 1.5's sample size has changed between revisions and says nothing
+            return Shape(81, 768, 1360)
+        return Shape(config["sample_frames"], 8 * config["sample_height"], 8 * config["sample_width"])
+
+    @property
+    def native_fps(self) -> int:
+        return 16 if self.transformer["patch_size_t"] else 8
+
+    @property
+    def native_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.transformer["use_rotary_positional_embeddings"] else torch.float16
+
+    @property
+    def image_latent_scale(self) -> float:
+        """What the stock pipeline multiplies an encoded image by."""
+        factor = self.vae["scaling_factor"]
+        return 1 / factor if self.vae["invert_scale_latents"] else factor
+
+
+def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
+    """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
+    frames = (shape.frames - 1) // 4 + 1
+    frames += -frames % (base.transformer["patch_size_t"] or 1)
+    return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
+
+
+def count_tokens(base: Base, shape: Shape) -> int:
+    frames, _, height, width = latent_shape(base, shape)
+    config = base.transformer
+    patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
+    return config["max_text_seq_length"] + frames * height * width // patch
+
+
+def check_shape(base: Base, shape: Shape) -> None:
+    if base.has_one_shape and shape != base.native_shape:
+        raise UserError(f"{base.kind} takes only {base.native_shape} (frames x height x width), not {shape}")
+    faults = []
+    for name, value, step, offset in zip(Shape._fields, shape, (8, 16, 16), (1, 0, 0)):
+        below = value - (value - offset) % step
+        if below != value or value < 1:
+            nearest = " or ".join(str(v) for v in (below, max(below + step, offset or step)) if v > 0)
+            rule = "8k+1" if offset else "a multiple of 16"
+            faults.append(f"{name} must be {rule}, not {value} (nearest: {nearest})")
+    if faults:
+        raise UserError(f"{base.kind} cannot take {shape}: " + "; ".join(faults))
+    if max(shape) > MAX_SIDE or count_tokens(base, shape) > MAX_TOKENS:
+        raise UserError(
+            f"{shape} is {count_tokens(base, shape):,} tokens per sample; the limits are {MAX_TOKENS:,} tokens and "
+            f"{MAX_SIDE} frames or pixels a side. The native shape is {base.native_shape}"
+        )
+
+
+def make_inputs(
+    base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
+) -> tuple[dict[str, Any], Tensor]:
+    """The keyword arguments that the stock pipeline would pass to the transformer, and the fp32 v target.
+
+    Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
+    used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
+    """
+
+    def send(tensor: Tensor) -> Tensor:  # from pinned memory the copy does not wait for the device
+        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+    clean, noise = send(batch.latents) * base.vae["scaling_factor"], send(batch.noise)
+    frames, _, height, width = noise.shape[1:]
+    # 1.5 pads in front, because its pipeline drops the first frame.
+    clean = torch.cat([clean[:, : frames - clean.shape[1]], clean], dim=1)
+    alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
+    signal, sigma = send(alpha_bar.sqrt().to(noise.dtype)), send((1 - alpha_bar).sqrt().to(noise.dtype))
+    noisy, target = signal * clean + sigma * noise, signal * noise - sigma * clean
+
+    if batch.image is not None:
+        condition = torch.zeros_like(noisy)
+        condition[:, :1] = send(batch.image) * (image_latent_scale or base.image_latent_scale)
+        noisy = torch.cat([noisy, condition], dim=2)
+    inputs = {
+        "hidden_states": noisy.to(dtype),
+        "encoder_hidden_states": send(batch.text).to(dtype),
+        "timestep": send(batch.timesteps),
+        "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),
+    }
+    if base.transformer["ofs_embed_dim"]:
+        inputs["ofs"] = torch.full((1,), 2.0, device=device, dtype=dtype)
+    return inputs, target
+
+
+def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
+    """A batch of the right sizes with no data behind it, for planning and benchmarks."""
+    latents = torch.randn(size, *latent_shape(base, shape))
+    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
+    return Batch(latents, text, image, torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,)))

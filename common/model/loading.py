@@ -1,0 +1,163 @@
+"""Find a base checkpoint, in a folder or on the Hub, and load its parts one at a time."""
+
+import gc
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..formats.weights import check_weights, weight_files
+from ..system.errors import UserError, user_input
+from .cogvideox import Base
+
+_PARTS = ("transformer", "vae", "text_encoder")
+
+
+def open_base(name: str, revision: str | None = None, variant: str | None = None, **hub: Any) -> Base:
+    """Read a checkpoint's configs. From the Hub only small files are fetched; see `fetch_weights`."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = download(name, "model", revision=revision, allow_patterns=["*.json", "tokenizer/*"], **hub)
+    if not (folder / "transformer/config.json").is_file():
+        inside = (folder.absolute().parent / "transformer/config.json").is_file()
+        mend = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
+        raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {mend}")
+    transformer = _read_config(folder / "transformer/config.json", "CogVideoXTransformer3DModel")
+    vae = _read_config(folder / "vae/config.json", "AutoencoderKLCogVideoX")
+    scheduler = _read_config(folder / "scheduler/scheduler_config.json", "CogVideoX")
+    return base_from_configs(transformer, vae, scheduler, folder, variant)
+
+
+def base_from_configs(
+    transformer: Mapping[str, Any],
+    vae: Mapping[str, Any],
+    scheduler: Mapping[str, Any],
+    folder: Path = Path(),
+    variant: str | None = None,
+) -> Base:
+    from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
+
+    def complete(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:  # older configs lack the newer keys
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        return {p.name: config.get(p.name, p.default) for p in parameters}
+
+    noise = CogVideoXDDIMScheduler.from_config(dict(scheduler))
+    if noise.config.prediction_type != "v_prediction":
+        raise UserError(f"the scheduler in {folder} predicts {noise.config.prediction_type}; CogVideoX predicts v")
+    configs = complete(CogVideoXTransformer3DModel, transformer), complete(AutoencoderKLCogVideoX, vae)
+    return Base(folder, variant, *configs, dict(scheduler), noise.alphas_cumprod.double())
+
+
+def fetch_weights(base: Base, name: str, **hub: Any) -> None:
+    """Download the weights of a Hub model. For any model, check that they are all there, without loading them."""
+    if not Path(name).expanduser().is_dir():
+        others = [] if base.variant else ["*.fp16*", "*.bf16*"]
+        wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in _PARTS]
+        # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
+        download(name, "model", revision=base.folder.name, allow_patterns=wanted, ignore_patterns=others, **hub)
+    with user_input():
+        for part in _PARTS:
+            check_weights(weight_files(base.folder / part, base.variant))
+    if not any((base.folder / "tokenizer" / file).is_file() for file in ("spiece.model", "tokenizer.json")):
+        raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
+
+
+def download(name: str, repo_type: str, **options: Any) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).exists():
+        raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, repo_type=repo_type, **options))
+    except Exception as error:  # the client has a class for each HTTP and network failure
+        reason = str(error).strip().splitlines()[0]
+        raise UserError(
+            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({reason}). "
+            "Check the spelling and the connection, and log in if it is private"
+        ) from error
+
+
+def load_transformer(base: Base, dtype: torch.dtype, folder: Path | None = None) -> Any:
+    """The frozen transformer, on the CPU. `folder` gives fine-tuned weights in place of the base's."""
+    from diffusers import CogVideoXTransformer3DModel
+
+    source, variant = (folder, None) if folder else (base.folder / "transformer", base.variant)
+    with _no_progress_bars():
+        model = CogVideoXTransformer3DModel.from_pretrained(source, variant=variant, dtype=dtype)
+    if hasattr(model.patch_embed, "pos_embedding"):  # 2b's is computed in float64, and cast in every forward pass
+        model.patch_embed.pos_embedding = model.patch_embed.pos_embedding.to(dtype)
+    return model.requires_grad_(False)
+
+
+def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
+    """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
+    from accelerate import init_empty_weights
+    from diffusers import CogVideoXTransformer3DModel
+
+    with init_empty_weights() if real_buffers else torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return CogVideoXTransformer3DModel(**base.transformer)
+
+
+def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> Any:
+    from diffusers import AutoencoderKLCogVideoX
+
+    with _no_progress_bars():
+        vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
+    if tiling:
+        vae.enable_tiling()
+    return vae.requires_grad_(False).to(device)
+
+
+def load_tokenizer(base: Base) -> Any:
+    from transformers import T5Tokenizer
+
+    return T5Tokenizer.from_pretrained(base.folder / "tokenizer")
+
+
+def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
+    """T5. `streamed` keeps its weights on the host and sends each layer to the device as it runs."""
+    from accelerate import cpu_offload
+    from transformers import T5EncoderModel
+
+    with _no_progress_bars():
+        encoder = T5EncoderModel.from_pretrained(base.folder / "text_encoder", variant=base.variant, dtype=dtype)
+    encoder.requires_grad_(False)
+    return cpu_offload(encoder, device) if streamed else encoder.to(device)
+
+
+def release_memory() -> None:
+    """Hand back what models that have gone out of scope still hold."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+        found = str(config.get("_class_name", expected_class))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is missing or is not a config: download the model again") from error
+    if not found.startswith(expected_class):
+        raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
+    return config
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from diffusers.utils import logging as diffusers_logging
+    from transformers.utils import logging as transformers_logging
+
+    shown = [library for library in (diffusers_logging, transformers_logging) if library.is_progress_bar_enabled()]
+    for library in shown:
+        library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for library in shown:
+            library.enable_progress_bar()

@@ -1,0 +1,60 @@
+"""Generate a video with the stock pipeline, from parts that are already loaded."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..formats.video import read_picture, to_pil
+from ..rope import rotary_tables
+from .cogvideox import Base, Shape
+
+
+def make_pipeline(
+    base: Base, transformer: Any, vae: Any, device: torch.device, image_latent_scale: float | None = None
+) -> Any:
+    """The stock pipeline without T5: it takes prompts that are already encoded."""
+    import diffusers
+
+    stock = diffusers.CogVideoXImageToVideoPipeline if base.takes_image else diffusers.CogVideoXPipeline
+
+    class Pipeline(stock):  # type: ignore[valid-type,misc]
+        _execution_device = device  # the stock one asks the weights, which may be waiting on the host
+
+        def _prepare_rotary_positional_embeddings(self, height: int, width: int, frames: int, device: Any) -> Any:
+            # The same values, but 1.5's stock tables end at its sample size, which rules out portrait.
+            return rotary_tables(base.transformer, frames, height // 8, width // 8, device)
+
+    is_dpm = base.scheduler.get("_class_name") == "CogVideoXDPMScheduler"
+    scheduler = diffusers.CogVideoXDPMScheduler if is_dpm else diffusers.CogVideoXDDIMScheduler
+    pipeline = Pipeline(None, None, vae, transformer, scheduler.from_config(base.scheduler))
+    if scale := image_latent_scale:
+        pipeline.vae_scaling_factor_image = 1 / scale if base.vae["invert_scale_latents"] else scale
+    return pipeline
+
+
+def generate_latents(
+    pipeline: Any, shape: Shape, text: Tensor, negative: Tensor, image: Path | None, seed: int, **options: Any
+) -> Tensor:
+    """`text` and `negative` are T5's output on the device, in the compute type. An image is cropped as in training."""
+    if image:
+        options["image"] = to_pil(read_picture(image, shape.height, shape.width)[0])
+    return pipeline(
+        prompt_embeds=text,
+        negative_prompt_embeds=negative,
+        num_frames=shape.frames,
+        height=shape.height,
+        width=shape.width,
+        generator=torch.Generator().manual_seed(seed),
+        output_type="latent",  # the pipeline would decode with the factor that was changed for the image
+        **options,
+    ).frames
+
+
+@torch.no_grad()
+def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
+    """uint8 (frames, 3, height, width), without 1.5's padding."""
+    latents = latents[:, -((shape.frames - 1) // 4 + 1) :].transpose(1, 2) / base.vae["scaling_factor"]
+    video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()
+    return ((video.transpose(0, 1) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)

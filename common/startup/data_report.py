@@ -1,0 +1,76 @@
+"""data_report.html: every clip as the model will get it, and every file that cannot be used."""
+
+import base64
+import io
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from html import escape
+from pathlib import Path
+
+import torch
+
+from ..dataset.encoding import is_too_long, source_frames
+from ..dataset.inspection import Source
+from ..formats.html_page import table, write_page
+from ..formats.video import cover_size, crop, to_pil
+from ..model.cogvideox import Base, Shape
+from ..model.loading import load_tokenizer
+from ..system.parallel import progress, say
+from .prepare_data import Footage
+
+_STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
+
+
+def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
+    tokenizer, limit = load_tokenizer(base), base.transformer["max_text_seq_length"]
+    sources = [*footage.train, *(footage.eval if args.eval_data_root else ())]
+
+    def marked(text: str, doubtful: bool) -> str:
+        return f'<span class="flag">{text}</span>' if doubtful else text
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        with progress("reporting", len(sources), delay=2, leave=False) as bar:
+            for index, source in enumerate(sources):
+                _, height, width = source.shape
+                covered = cover_size(source.size, height, width)
+                cropped = 1 - height * width / (covered[0] * covered[1])
+                long = is_too_long(tokenizer, base, source.clip.caption)
+                about = f"{source.size[1]}x{source.size[0]}" + ", held out" * (index >= len(footage.train))
+                about += marked(", HDR", True) * source.hdr
+                yield (
+                    f'<img alt="frames" loading="lazy" src="data:image/jpeg;base64,{_strip(source)}">'
+                    f'{escape(source.clip.name)} <span class="soft">{about}</span>',
+                    escape(source.clip.caption),
+                    str(source.shape),
+                    marked(f"{cropped:.0%}", cropped > 0.3),
+                    marked(f"{source.slowdown:.2f}x", abs(source.slowdown - 1) > 0.1),
+                    marked("yes, cut" if long else "no", long),
+                )
+                bar.update()
+
+    counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
+    summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
+
+    def body() -> Iterator[str]:
+        yield f'<p>{summary}. <span class="soft">Frames at {args.fps:g} fps, shown with the centre crop.</span></p>'
+        if footage.faults:
+            yield "<h2>Unusable</h2>"
+            yield from table(("File", "Reason"), ((escape(name), escape(why)) for name, why in footage.faults))
+        yield "<h2>Usable</h2>"
+        yield from table(("Clip", "Caption", "Bucket", "Cropped", "Slow-down", f"Over {limit} tokens"), rows())
+
+    path = Path(args.output_dir) / "data_report.html"
+    write_page(path, "Data report", body())
+    say(f"{summary}: see {path}")
+
+
+def _strip(source: Source) -> str:
+    frames, height, width = source.shape
+    shown = torch.linspace(0, frames - 1, min(frames, _STRIP_FRAMES)).round().int().tolist()
+    small = Shape(len(shown), _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height))
+    pixels = source_frames(replace(source, shape=small, frames=tuple(source.frames[i] for i in shown)))
+    jpeg = io.BytesIO()
+    to_pil(torch.cat(list(crop(pixels, *small[1:])), dim=-1)).save(jpeg, "JPEG", quality=80)
+    return base64.b64encode(jpeg.getvalue()).decode()

@@ -1,0 +1,247 @@
+"""Every flag of the two training scripts, declared once. Defaults that depend on the model are in settings.py."""
+
+import argparse
+import ast
+import math
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from ..dataset.clips import LAYOUTS
+from ..engine.frozen_weights import PRECISIONS
+from ..formats.lora_files import LORA_FILES
+from ..model.cogvideox import Shape
+from ..model.lora import DEFAULT_TARGETS
+from ..optimizers import OPTIMIZERS
+from ..samplers import DENSITIES
+from ..schedules import SCHEDULES
+from ..system.errors import UserError, suggest
+from .config_files import config_tokens
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+
+def number(kind: type, least: float | None = None, most: float = 2**62, **strict: float) -> Callable[[str], Any]:
+    """An argparse type for a finite number from `least` to `most`, or strictly `above` and `below` others."""
+    limits = {"at least": least, "at most": None if most == 2**62 else most} | strict
+    wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        inside = strict.get("above", -math.inf) < value < strict.get("below", math.inf) and value <= most
+        if not inside or (least is not None and value < least):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {wanted}".strip())
+        return value
+
+    return parse
+
+
+def parse_shape(text: str) -> Shape:
+    if not re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text.lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH, such as 49x480x720")
+    return Shape(*map(int, text.lower().split("x")))
+
+
+class _Options(argparse.Action):
+    """K=V ... into a dict. A value is a Python literal if it reads as one, and otherwise text."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        options = {}
+        for pair in values:
+            key, equals, text = pair.partition("=")
+            if not (key and equals):
+                parser.error(f"{option_string} takes KEY=VALUE pairs, not {pair!r}")
+            try:
+                options[key] = ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
+            except (ValueError, SyntaxError, RecursionError, MemoryError):
+                options[key] = text
+        setattr(namespace, self.dest, options)
+
+
+def parse_flags(argv: list[str] | None, sharded: bool) -> argparse.Namespace:
+    """A config file's entries become flags ahead of the command line: they get the same checks, and it wins."""
+    parser, argv = make_parser(sharded), sys.argv[1:] if argv is None else [str(token) for token in argv]
+    finder = Parser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config")
+    config = finder.parse_known_args(argv)[0].config
+    tokens = config_tokens(config, parser) if config else []
+    try:
+        parser.parse_known_args(tokens)
+    except UserError as error:
+        raise UserError(f"{config}: {error}") from error
+    args, unknown = parser.parse_known_args(tokens + argv)
+    if unknown:
+        word = unknown[0].partition("=")[0]  # never the value: it could be a token
+        known = [option for action in parser._actions for option in action.option_strings]
+        parser.error(f"unknown flag {word}{suggest(word, known)}")
+    return args
+
+
+def make_parser(sharded: bool) -> Parser:
+    what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
+    usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
+    parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False)
+    count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
+    amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
+    groups: list[Any] = []
+
+    def group(title: str) -> None:
+        groups.append(parser.add_argument_group(title))
+
+    def flag(names: str, kind: Any, default: Any, text: str, only: bool = True, **more: Any) -> None:
+        """`kind` is a type, a tuple of choices, or bool for a switch. `only` false hides it from this script's help."""
+        options = [f"--{name}" for name in names.split()]
+        if default not in (None, False, {}):
+            text += f" ({' '.join(default) if isinstance(default, list) else 'on' if default is True else default})"
+        more |= {"default": default, "help": text if only else argparse.SUPPRESS}
+        if kind is bool:  # a switch that is off by default has its --no- form too, to overrule a config file
+            dest = groups[-1].add_argument(*options, action="store_true", **more).dest
+            off = {"dest": dest, "default": default, "help": f"turn {options[0]} off" if default else argparse.SUPPRESS}
+            groups[-1].add_argument(*(f"--no-{name}" for name in names.split()), action="store_false", **off)
+        elif isinstance(kind, tuple):
+            groups[-1].add_argument(*options, type=str.lower, choices=kind, **more)
+        elif kind is dict:
+            groups[-1].add_argument(*options, action=_Options, nargs="*", metavar="K=V", **more)
+        else:
+            metavar = "TEXT" if kind is str else "N" if kind in (count, whole) else "X"
+            groups[-1].add_argument(*options, type=kind, **({"metavar": metavar} | more))
+
+    group("model")
+    flag("config", str, None, "flat YAML or TOML keyed by flag name; the command line wins", metavar="FILE")
+    flag("pretrained_model_name_or_path", str, None, "a Hub name, or a folder in diffusers' layout", metavar="MODEL")
+    flag("revision", str, None, "branch, tag or commit of a Hub model")
+    flag("variant", str, None, "variant of the weight files, such as fp16")
+    flag("cache_dir", str, None, "where Hub downloads go", metavar="DIR")
+
+    group("data")
+    flag("instance_data_root data_root", str, None, "the folder of clips", metavar="DIR")
+    flag("dataset_name", str, None, "a Hub dataset or a folder; with --data_root, only its listing is used")
+    flag("dataset_config_name", str, None, "the folder of that dataset to use")
+    flag("dataset_file", str, None, "a CSV, JSON or JSON Lines table of files and captions", metavar="FILE")
+    flag("dataset_layout", LAYOUTS, None, "when several fit: list files, a table, or captions beside the clips")
+    flag("video_column", str, None, "the list file or the column that names the clips")
+    flag("caption_column", str, None, "the list file or the column that holds the captions")
+    flag("id_token", str, None, "put before every caption, with one space")
+    flag("height", count, None, "a multiple of 16 (the checkpoint's)")
+    flag("width", count, None, "a multiple of 16 (the checkpoint's)")
+    flag("max_num_frames", count, None, "8k+1 (the checkpoint's)")
+    flag("fps", number(float, 0.01, 1000), None, "the rate at which frames are picked (the checkpoint's)")
+    flag("video_resolution_buckets", parse_shape, None, "several shapes in one run", nargs="+", metavar="FxHxW")
+    flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
+    flag("skip_frames_start", whole, 0, "source frames to drop from the start")
+    flag("skip_frames_end", whole, 0, "source frames to drop from the end")
+    flag("random_flip", share, 0.0, "mirror clips with this probability; alone, 0.5", nargs="?", const=0.5)
+    flag("caption_dropout_p", share, 0.0, "share of samples given the empty prompt")
+    flag("noised_image_dropout", share, 0.05, "I2V: share of samples whose image is zeroed")
+    flag("image_latent_scale", positive, None, "I2V: factor on the encoded image (the stock pipeline's)")
+    flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
+    flag("skip_bad_clips", bool, False, "train on the clips that are usable")
+
+    group("encoding")
+    flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
+    flag("cache_only", bool, False, "encode and stop")
+    flag("dataloader_num_workers", whole, 1, "clips decoded in threads ahead of the VAE")
+    flag("enable_tiling", bool, True, "run the VAE in tiles: less memory, slightly different latents")
+    flag("enable_slicing", bool, False, "accepted: clips are always encoded one at a time")
+
+    group("run")
+    flag("output_dir", str, "cogvideox-full" if sharded else "cogvideox-lora", "where results go", metavar="DIR")
+    flag("overwrite_output_dir", bool, False, "start afresh there, moving the earlier run to replaced-N/")
+    flag("seed", whole, 0, "decides clip order, noise, timesteps and dropout")
+    flag("train_batch_size", count, 1, "samples per process and micro-batch")
+    flag("gradient_accumulation_steps", count, 1, "micro-batches per step")
+    flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
+    flag("max_train_steps", count, None, "length of the run in optimizer steps")
+    flag("stop_at_step", count, None, "save and stop after this step, leaving the schedule as it is")
+    flag("checkpointing_steps", count, 500, "steps between checkpoints; the last step has one too")
+    flag("checkpoints_total_limit", count, None, "how many checkpoints to keep")
+    flag("resume_from_checkpoint", str, None, "a path, a folder's name, or latest (afresh if there is none)")
+    flag("nccl_timeout", count, 1800, "seconds that a process waits for the others")
+
+    group("adapter and exports")
+    flag("rank", count, None if sharded else 128, "the adapter's rank" + "; unset trains all weights" * sharded)
+    flag("lora_alpha", positive, None, "the adapter is scaled by alpha / rank (the rank)")
+    flag("target_modules", str, list(DEFAULT_TARGETS), "endings of the linear layers to adapt", nargs="+")
+    flag("init_lora", str, None, "start from this adapter: a file, or a URL with #sha256=...", metavar="FILE")
+    flag("lora_formats", tuple(LORA_FILES), ["diffusers"], "diffusers is always written", nargs="+")
+    flag("save_dtype", ("fp32", "bf16", "fp16"), None, "of exports (fp32 for an adapter, else the base's type)")
+    flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
+
+    group("optimizer")
+    flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
+    flag("optimizer_args", dict, {}, "further arguments for its constructor")
+    flag("learning_rate", positive, None, "(1e-4; 1e-5 for all weights; 1.0 for Prodigy)")
+    flag("scale_lr", bool, False, "multiply the rate by the global batch size")
+    flag("adam_beta1 beta1", beta, 0.9, "decay of the gradient's average")
+    flag("adam_beta2 beta2", beta, 0.95, "decay of its square's average")
+    flag("prodigy_beta3 beta3", beta, None, "Prodigy's (the root of beta2) or CAME's (0.9999)")
+    flag("adam_weight_decay weight_decay", amount, 1e-4, "weight decay")
+    flag("adam_epsilon epsilon", positive, 1e-8, "added to the denominator")
+    flag("max_grad_norm", amount, 1.0, "clip gradients to this norm; 0 is off")
+    flag("use_8bit_adam use_8bit", bool, False, "8-bit state, from bitsandbytes or with --use_torchao")
+    flag("use_4bit", bool, False, "4-bit state, from torchao")
+    flag("use_torchao", bool, False, "take the low-bit optimizer from torchao")
+    flag("use_cpu_offload_optimizer", bool, False, "keep its state and its step on the host", only=not sharded)
+    flag("offload_gradients", bool, False, "with that, move gradients there as they appear", only=not sharded)
+    flag("prodigy_decouple", bool, False, "Prodigy: weight decay as in AdamW", only=not sharded)
+    flag("prodigy_use_bias_correction", bool, False, "Prodigy: Adam's bias correction", only=not sharded)
+    flag("prodigy_safeguard_warmup", bool, False, "Prodigy: keep warm-up out of its estimate", only=not sharded)
+
+    group("schedule, noise levels and averaging")
+    flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
+    flag("lr_scheduler_args", dict, {}, "its options; see docs/flags.md")
+    flag("lr_warmup_steps", whole, 500, "unused by constant, piecewise_constant, inverse and exponential")
+    flag("lr_num_cycles", count, 1, "of cosine_with_restarts")
+    flag("lr_power", positive, 1.0, "of polynomial and inverse")
+    flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
+    flag("timestep_sampler_args", dict, {}, "its options; see docs/flags.md")
+    flag("stratified", bool, True, "spread the noise levels evenly over the global batch")
+    flag("use_ema", bool, False, "keep an average of the weights, sample with it and export it to ema/")
+    flag("ema_decay", beta, 0.999, "its decay, or the most that a warm-up reaches")
+    flag("ema_power", positive, None, "warm the decay up as 1 - (1 + step / inv_gamma)^-power")
+    flag("ema_inv_gamma", positive, None, "of that warm-up; either flag turns it on, the other being 1")
+
+    group("memory and speed")
+    flag("mixed_precision", ("no", "fp16", "bf16"), None, "(no on a CPU; on a GPU bf16, or fp16 for an adapter on 2b)")
+    flag("allow_tf32", bool, False, "let fp32 matmuls use TF32")
+    flag("recompute", ("auto", "none", "selective", "full"), None, "(auto: the least work that fits the budget)")
+    flag("gradient_checkpointing", bool, False, "means --recompute full")
+    flag("memory_budget", positive, None, "per process (what the device has free)", metavar="GIB")
+    flag("compile", bool, False, "compile each block")
+    flag("offload_activations", bool, False, "recompute every block, and keep its input on the host")
+    flag("base_precision", PRECISIONS, "native", "of the frozen weights; lossy", only=not sharded)
+    flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay on the host", only=not sharded)
+    flag("dry_run", bool, False, "plan memory and work for a CUDA card, from the configs alone, and stop")
+    flag("plan_ranks", count, None, "the number of cards for --dry_run")
+    flag("dp_replicate", count, 1, "HSDP: this many copies, each sharded over its share of ranks", only=sharded)
+    flag("context_parallel", count, 1, "split each sample's tokens over this many ranks", only=sharded)
+    flag("cpu_offload", bool, False, "keep shards, gradients and optimizer state on the host", only=sharded)
+
+    group("evaluation and samples")
+    flag("eval_steps", count, None, "steps between measurements of the loss at fixed noise")
+    flag("eval_data_root", str, None, "held-out clips for that (a few training clips)", metavar="DIR")
+    flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
+    flag("validation_images", str, None, "I2V: one image, or one per prompt")
+    flag("validation_prompt_separator", str, ":::", "between prompts, and between images")
+    flag("validation_steps", count, None, "steps between samples")
+    flag("validation_epochs", count, None, "epochs between samples")
+    flag("num_validation_videos", count, 1, "per prompt")
+    flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", metavar="N")
+    flag("guidance_scale", amount, 6.0, "classifier-free guidance")
+    flag("use_dynamic_cfg", bool, False, "the pipeline's cosine schedule of guidance")
+
+    group("reporting")
+    flag("report_to", ("none", "tensorboard", "wandb", "all"), "none", "beside metrics.csv and report.html")
+    flag("tracker_name", str, "cogtune", "the trackers' project name")
+    flag("logging_dir", str, "logs", "the trackers' folder, inside --output_dir", metavar="DIR")
+    flag("push_to_hub", bool, False, "upload the exports, samples and model card at the end")
+    flag("hub_model_id", str, None, "the repository (named after --output_dir)")
+    flag("hub_token", str, None, "for the Hub; never written or logged")
+    return parser

@@ -1,0 +1,1 @@
+"""Processes, the console, and how a script ends."""
