@@ -34,10 +34,10 @@ from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_
 from common.model.loading import base_from_configs, release_memory
 from common.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
 from common.optimizers import make_optimizer
-from common.startup.flags import number, parse_shape
+from common.startup.flag_types import number, parse_shape
 from common.startup.planner import choose_modes
-from common.system.errors import run_script
-from common.system.parallel import progress
+from common.system.console import progress
+from common.system.process import run_script
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 # name: (recompute, compiled)

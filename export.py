@@ -16,9 +16,10 @@ from common.formats.lora_files import LORA_FILES, write_adapter
 from common.formats.weights import stored_dtype, weight_readers, write_weights
 from common.model.loading import empty_transformer, fetch_weights, open_base
 from common.model.lora import adapter_from
-from common.startup.flags import Parser
-from common.startup.settings import DTYPES, export_notes
-from common.system.errors import UserError, run_script, user_input
+from common.startup.derived import DTYPES, export_notes
+from common.startup.flag_types import Parser
+from common.system.errors import UserError, user_input
+from common.system.process import run_script
 
 Readers = dict[str, Callable[[], Tensor]]
 

@@ -28,10 +28,11 @@ from common.model.loading import (
 )
 from common.model.lora import check_adapter
 from common.model.pipeline import decode_latents, generate_latents, make_pipeline
-from common.startup.flags import Parser, number, parse_shape
-from common.startup.planner import text_encoder_fits
-from common.startup.settings import DTYPES
-from common.system.errors import UserError, run_script, user_input
+from common.startup.budget import text_encoder_fits
+from common.startup.derived import DTYPES
+from common.startup.flag_types import Parser, number, parse_shape
+from common.system.errors import UserError, user_input
+from common.system.process import run_script
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:

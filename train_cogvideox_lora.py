@@ -27,10 +27,14 @@ from common.model.cogvideox import make_inputs
 from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
-from common.startup.run import Run, is_due, print_summary, start_run, stops_early
-from common.startup.settings import optimizer_for, read_settings, schedule_for
-from common.system.errors import run_script
-from common.system.parallel import rank, say, total, world_size
+from common.startup.derived import optimizer_for, schedule_for
+from common.startup.run import Run, is_due
+from common.startup.settings import read_settings
+from common.startup.start import start_run, stops_early
+from common.startup.summary import print_summary
+from common.system.console import say
+from common.system.parallel import rank, total, world_size
+from common.system.process import run_script
 
 
 def main(argv: list[str] | None = None) -> None:

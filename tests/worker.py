@@ -16,8 +16,8 @@ import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.optimizers import make_optimizer
-from common.system.errors import run_script
 from common.system.parallel import process_group, wait_for_leader
+from common.system.process import run_script
 
 
 def at_call(owner, name, number, action):

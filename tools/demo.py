@@ -20,8 +20,9 @@ import train_full_fsdp
 from common.device import best_device
 from common.formats.video import to_pil, write_video
 from common.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
-from common.system.errors import RunError, run_script
-from common.system.parallel import progress
+from common.system.console import progress
+from common.system.errors import RunError
+from common.system.process import run_script
 
 FOLDER = Path("runs/demo")
 KNOWN = {"red": "red", "green": "green", "blue": "blue"}  # the word in the prompt, and the colour in the clip

@@ -30,8 +30,9 @@ from common.model.lora import add_lora
 from common.model.tiny import make_clips, make_tiny_model, moving_square
 from common.startup.prepare_data import encode_once, examine_data
 from common.startup.settings import read_settings
-from common.system.errors import run_script
-from common.system.parallel import gather, say
+from common.system.console import say
+from common.system.parallel import gather
+from common.system.process import run_script
 
 CPU = torch.device("cpu")
 

@@ -18,7 +18,8 @@ import train_cogvideox_lora
 from common.device import best_device
 from common.formats.video import write_video
 from common.model.tiny import make_clips, make_tiny_model
-from common.system.errors import RunError, run_script
+from common.system.errors import RunError
+from common.system.process import run_script
 
 
 def main() -> None:

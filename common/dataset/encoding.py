@@ -15,8 +15,8 @@ from ..formats.weights import weight_files
 from ..model.cogvideox import Base
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae
 from ..samplers import keyed_generator
+from ..system.console import progress, warn
 from ..system.errors import UserError, user_input
-from ..system.parallel import progress, warn
 from .cache import files_digest, has_entry, make_key, write_entry
 from .inspection import Source
 

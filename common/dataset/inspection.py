@@ -8,8 +8,8 @@ from pathlib import Path
 
 from ..formats.video import STILL_SUFFIXES, Scan, scan_video
 from ..model.cogvideox import Shape
+from ..system.console import progress
 from ..system.errors import UserError, user_input
-from ..system.parallel import progress
 from .buckets import choose_bucket, longest_shape, pick_frames
 from .cache import file_digest, remember
 from .clips import Clip

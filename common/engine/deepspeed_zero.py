@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..system.console import warn
 from ..system.errors import UserError
-from ..system.parallel import warn
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 

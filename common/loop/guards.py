@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from ..dataset.batches import Feed, sources_at
+from ..system.console import warn
 from ..system.errors import RunError
-from ..system.parallel import warn
 
 MAX_BAD_STEPS = 5  # in a row
 

@@ -10,7 +10,8 @@ from pathlib import Path
 from ..device import peak_memory_gib, reset_peak_memory
 from ..ema import smooth
 from ..startup.run import Run
-from ..system.parallel import progress, rank
+from ..system.console import progress
+from ..system.parallel import rank
 from .report import write_report
 from .trackers import open_trackers
 from .validation import sample_files

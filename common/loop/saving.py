@@ -12,11 +12,13 @@ from ..checkpointing import atomic_folder, load_state, prune_checkpoints, save_s
 from ..formats.lora_files import write_adapter
 from ..formats.weights import stored_dtype, write_weights
 from ..model.lora import adapter_from
-from ..startup.hub import push_results, write_model_card
+from ..startup.derived import DTYPES, export_notes
+from ..startup.hub import push_results
+from ..startup.model_card import write_model_card
 from ..startup.run import Run
-from ..startup.settings import DTYPES, export_notes
+from ..system.console import say
 from ..system.errors import user_input
-from ..system.parallel import barrier, from_leader, rank, say, wait_for_leader
+from ..system.parallel import barrier, from_leader, rank, wait_for_leader
 
 Tensors = Mapping[str, Tensor]
 

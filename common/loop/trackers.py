@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..formats.video import read_frames, scan_video, to_pil
-from ..startup.settings import stored_settings
+from ..startup.derived import stored_settings
 from ..system.errors import UserError
 
 Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, numbers, videos

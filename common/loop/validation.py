@@ -19,9 +19,10 @@ from ..formats.video import write_video
 from ..model.cogvideox import make_inputs
 from ..model.loading import load_vae, release_memory
 from ..model.pipeline import decode_latents, generate_latents, make_pipeline
+from ..startup.derived import training_shapes, validation_inputs
 from ..startup.run import Run, is_due
-from ..startup.settings import training_shapes, validation_inputs
-from ..system.parallel import barrier, even_share, rank, say, total
+from ..system.console import say
+from ..system.parallel import barrier, even_share, rank, total
 
 QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
 

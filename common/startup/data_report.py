@@ -17,7 +17,7 @@ from ..formats.html_page import table, write_page
 from ..formats.video import cover_size, crop, to_pil
 from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer
-from ..system.parallel import progress, say
+from ..system.console import progress, say
 from .prepare_data import Footage
 
 _STRIP_FRAMES, _STRIP_HEIGHT = 5, 72

@@ -13,10 +13,11 @@ from filelock import FileLock, Timeout
 
 from ..checkpointing import atomic_file, list_checkpoints, read_checkpoint_info
 from ..formats.lora_files import LORA_FILES
+from ..system.console import say, warn
 from ..system.errors import UserError, user_input
-from ..system.parallel import from_leader, say, warn
+from ..system.parallel import from_leader
 from .config_files import write_config
-from .settings import global_batch, stored_settings
+from .derived import global_batch, stored_settings
 
 _EXPORTS = ("transformer", "ema", *(name.split("/")[0] for name in LORA_FILES.values()))
 _RESULTS = ("checkpoint-*", "export-*", *_EXPORTS)

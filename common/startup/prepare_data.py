@@ -14,10 +14,11 @@ from ..dataset.encoding import Recipe, encode_captions, encode_clips, encoder_di
 from ..dataset.inspection import Fault, Framing, Source, survey
 from ..model.cogvideox import Base, Shape
 from ..model.loading import download, release_memory
+from ..system.console import warn
 from ..system.errors import UserError
-from ..system.parallel import barrier, from_leader, local_world_size, rank, warn, world_size
-from .planner import check_vae_fits, memory_budget, text_encoder_fits
-from .settings import compute_dtype, global_batch, training_shapes, validation_inputs
+from ..system.parallel import barrier, from_leader, local_world_size, rank, world_size
+from .budget import check_vae_fits, memory_budget, text_encoder_fits
+from .derived import compute_dtype, global_batch, training_shapes, validation_inputs
 
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
 

@@ -1,7 +1,6 @@
 """The processes of a run, and the few things that they say to each other. Everything here also works alone."""
 
 import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -10,7 +9,6 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from tqdm import tqdm
 
 from .errors import UserError
 
@@ -109,20 +107,3 @@ def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
     groups, (group, place) = world_size() // group_size, divmod(rank(), group_size)
     indices = range(group, -(-len(jobs) // groups) * groups, groups)
     return [(jobs[i % len(jobs)], i < len(jobs) and place == 0) for i in indices]
-
-
-def say(message: str) -> None:
-    """Print once, clear of any progress bar."""
-    if rank() == 0:
-        tqdm.write(message)
-        sys.stdout.flush()
-
-
-def warn(message: str) -> None:
-    if rank() == 0:
-        tqdm.write(f"warning: {message}", file=sys.stderr)
-
-
-def progress(label: str, total: int, **options: Any) -> tqdm:
-    interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs no animation
-    return tqdm(desc=label, total=total, disable=rank() > 0, mininterval=interval, dynamic_ncols=True, **options)

@@ -18,7 +18,8 @@ from common.checkpointing import list_checkpoints, read_plain_state
 from common.loop import saving
 from common.optimizers import OPTIMIZERS
 from common.startup.output_folder import claim_folder
-from common.system.errors import RunError, UserError, run_script
+from common.system.errors import RunError, UserError
+from common.system.process import run_script
 
 BUSY = "--use_ema --ema_power 0.7 --gradient_accumulation_steps 2 --caption_dropout_p 0.3 --random_flip"
 BUSY += " --lr_scheduler cosine --lr_warmup_steps 1 --max_train_steps 4"

@@ -19,6 +19,7 @@ from common.model.loading import base_from_configs, load_text_encoder, load_vae,
 from common.model.lora import add_lora
 from common.optimizers import make_optimizer
 from common.startup import planner
+from common.startup.budget import USABLE, check_vae_fits, text_encoder_fits
 from common.system.errors import RunError, UserError
 
 SHAPE = Shape(9, 192, 256)
@@ -85,7 +86,7 @@ def test_auto_takes_the_least_work_that_fits_and_offloads_last():
     ladder += [["offload", "full"], ["offload"] * 2]
     traces = [trace_step(base, job, [*modes, "none"]) for modes in ladder]
     for modes, trace in zip(ladder, traces):
-        chosen, found = planner.choose_modes(base, job, (trace.peak + 1) / planner.USABLE / 2**30)
+        chosen, found = planner.choose_modes(base, job, (trace.peak + 1) / USABLE / 2**30)
         assert chosen == [*modes, "none"] and bool(found.host) == ("offload" in modes)
     assert [trace.flop for trace in traces] == sorted(trace.flop for trace in traces)
 
@@ -139,7 +140,7 @@ def test_when_nothing_fits_the_flags_that_it_names_do(train, model, tmp_path):
 
 
 def test_a_dry_run_refuses_only_a_budget_that_was_given(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(planner, "_DRY_RUN_BUDGET", 1e-4)
+    monkeypatch.setattr("common.startup.dry_run._DRY_RUN_BUDGET", 1e-4)
     assert not dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none")["fits"]
     assert "over the budget" in capsys.readouterr().err
     with pytest.raises(UserError, match="over the budget"):
@@ -161,10 +162,10 @@ def test_encoding_and_sampling_keep_to_the_budget(model, tmp_path):
     measured = measure_peak(lambda: vae.decode(torch.zeros(1, 16, 7, 12, 20)), CPU)
     assert trace_vae(base, shape, torch.float32, None, decode=True) == pytest.approx(measured, rel=0.3)
     with pytest.raises(UserError, match="pass --enable_tiling"):
-        planner.check_vae_fits(base, [shape], torch.float32, False, budget=0.01)
+        check_vae_fits(base, [shape], torch.float32, False, budget=0.01)
 
     full_size = open_base(str(tiny.write_published_configs(tmp_path, "5b")))
-    assert [planner.text_encoder_fits(full_size, torch.bfloat16, budget) for budget in (7, 11)] == [False, True]
+    assert [text_encoder_fits(full_size, torch.bfloat16, budget) for budget in (7, 11)] == [False, True]
     tokens = torch.arange(20)[None]
     whole, streamed = (load_text_encoder(base, CPU, torch.float32, streamed)(tokens)[0] for streamed in (False, True))
     assert torch.equal(whole, streamed)

@@ -1,0 +1,107 @@
+"""Combinations of flags that cannot work. docs/flags.md has the table."""
+
+import importlib
+import os
+from argparse import Namespace
+
+import torch
+
+from ..engine.deepspeed_zero import uses_deepspeed
+from ..model.cogvideox import Base, count_tokens
+from ..model.lora import DEFAULT_TARGETS
+from ..system.errors import UserError
+from .derived import rank_count, split_list, training_shapes
+
+
+def refuse(conflicts: dict[str, object]) -> None:
+    if found := [reason for reason, applies in conflicts.items() if applies]:
+        raise UserError("\n".join(found))
+
+
+def flag_conflicts(args: Namespace) -> dict[str, object]:
+    """Each reason for a refusal, and whether it applies. docs/flags.md has the table."""
+    sharded, offload, ranks = args.sharded, args.use_cpu_offload_optimizer, rank_count(args)
+    torch_adam = args.optimizer in ("adam", "adamw")
+    adapter_flags = args.lora_alpha or args.init_lora or args.lora_formats != ["diffusers"]
+    missing = [name for name in ("tensorboard", "wandb") if not importlib.util.find_spec(name)]
+    return {
+        "--pretrained_model_name_or_path is required": not args.pretrained_model_name_or_path,
+        "no data: pass --data_root, --dataset_file or --dataset_name": not (
+            args.dry_run or args.instance_data_root or args.dataset_file or args.dataset_name
+        ),
+        "--dry_run, --check_data and --cache_only each stop early: pass one": (
+            args.dry_run + args.check_data + args.cache_only > 1
+        ),
+        "--plan_ranks is for --dry_run; a real run has as many ranks as its launcher starts": (
+            args.plan_ranks and not args.dry_run
+        ),
+        "--dataset_config_name needs --dataset_name": args.dataset_config_name and not args.dataset_name,
+        "--validation_prompt_separator cannot be empty": not args.validation_prompt_separator,
+        "--optimizer_args cannot set lr, which the schedule drives: use --learning_rate": "lr" in args.optimizer_args,
+        f"--report_to {args.report_to} needs a package: pip install {' '.join(missing)}": (
+            args.report_to in missing or (args.report_to == "all" and len(missing) == 2)
+        ),
+        "--gradient_checkpointing means --recompute full: pass one of them": (
+            args.gradient_checkpointing and args.recompute not in (None, "full")
+        ),
+        "--offload_activations moves the inputs of fully recomputed blocks: use --recompute auto or full": (
+            args.offload_activations and args.recompute in ("none", "selective")
+        ),
+        # The offloaded optimizer takes each gradient the moment that it appears.
+        "--offload_gradients needs --use_cpu_offload_optimizer": args.offload_gradients and not offload,
+        "--offload_gradients would keep only the last micro-batch: drop it or --gradient_accumulation_steps": (
+            args.offload_gradients and args.gradient_accumulation_steps > 1
+        ),
+        "--use_cpu_offload_optimizer takes gradients before ranks average them: use train_full_fsdp.py --cpu_offload": (
+            offload and (sharded or ranks > 1)
+        ),
+        "--use_cpu_offload_optimizer steps each tensor alone on the host: use --optimizer adam or adamw": (
+            offload and not torch_adam
+        ),
+        "--use_cpu_offload_optimizer needs a CUDA device": offload and not (torch.cuda.is_available() or args.dry_run),
+        "--dp_replicate, --context_parallel, --cpu_offload and --export_steps belong to train_full_fsdp.py; "
+        "here every checkpoint holds a loadable adapter": (
+            not sharded
+            and (args.dp_replicate > 1 or args.context_parallel > 1 or args.cpu_offload or args.export_steps)
+        ),
+        "accelerate is configured for FSDP: use torchrun train_full_fsdp.py --rank N for that": (
+            not sharded and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        ),
+        "DeepSpeed flattens the parameters, which suits --optimizer adam and adamw only, with no offload flag": (
+            uses_deepspeed() and (offload or not torch_adam)
+        ),
+        f"--optimizer {args.optimizer} is wrong or fails on sharded weights: use adam, adamw or a torchao one "
+        "such as adamw-ao-8bit": sharded and not (torch_adam or "-ao-" in args.optimizer),
+        "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py; here use more ranks or --cpu_offload": (
+            sharded and (args.base_precision != "native" or args.blocks_to_swap)
+        ),
+        "--lora_alpha, --init_lora, --target_modules and --lora_formats need --rank; without it all weights train": (
+            not args.rank and (adapter_flags or args.target_modules != list(DEFAULT_TARGETS))
+        ),
+        f"--dp_replicate {args.dp_replicate} must divide the {ranks} ranks": sharded and ranks % args.dp_replicate,
+        f"--context_parallel {args.context_parallel} must divide the {ranks} ranks": (
+            sharded and ranks % args.context_parallel
+        ),
+    }
+
+
+def model_conflicts(args: Namespace, base: Base) -> dict[str, object]:
+    config, half = base.transformer, args.mixed_precision == "fp16"
+    prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
+    fewest = min(count_tokens(base, shape) for shape in training_shapes(args)) - config["max_text_seq_length"]
+    widest = min(config["num_attention_heads"], fewest)
+    return {
+        "fp16 needs a loss scaler, which is not set up for FSDP, DeepSpeed or an offloaded optimizer: "
+        "use --mixed_precision bf16": half and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer),
+        f"--blocks_to_swap can be at most {config['num_layers']}": args.blocks_to_swap > config["num_layers"],
+        f"--context_parallel can be at most {widest}: each rank needs a head and a video token": (
+            args.context_parallel > widest
+        ),
+        f"{base.kind} samples from an image: pass --validation_images": base.takes_image and prompts and not images,
+        f"{base.kind} takes no image: drop --validation_images and --image_latent_scale": (
+            not base.takes_image and (images or args.image_latent_scale)
+        ),
+        f"{len(images)} validation images for {len(prompts)} prompts: give one image, or one per prompt": (
+            prompts and len(images) not in (0, 1, len(prompts))
+        ),
+    }
