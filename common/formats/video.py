@@ -27,6 +27,8 @@ MAX_PIXELS = 8192 * 8192
 # Containers only. A playlist, whatever its name, could make FFmpeg open other files or URLs.
 _CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg,mxf,yuv4mpegpipe,ivf,nut,wav,mp3"
 _HDR_TRANSFERS, _UNTAGGED = (16, 18), 2  # FFmpeg's codes: PQ and HLG; no colour matrix given
+# Before version 19, PyAV must be told to accept tags that are not UTF-8. From 19 on it does, and has no such option.
+_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
 
 
 class Scan(NamedTuple):
@@ -110,8 +112,9 @@ def write_video(path: Path, frames: Tensor, fps: float) -> None:
     """uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
     with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
         stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
-        stream.height, stream.width = frames.shape[-2:]
-        stream.pix_fmt, stream.codec_context.colorspace, stream.codec_context.color_range = "yuv420p", 1, 1
+        codec = stream.codec_context
+        codec.height, codec.width = frames.shape[-2:]
+        codec.pix_fmt, codec.colorspace, codec.color_range = "yuv420p", 1, 1
         for pixels in frames.permute(0, 2, 3, 1).contiguous().numpy():
             frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
             container.mux(stream.encode(frame.reformat(format="yuv420p", dst_colorspace="ITU709", dst_color_range=1)))
@@ -124,15 +127,16 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
         raise UserError("is empty (0 bytes)")
     try:
         options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
-        with av.open(f"file:{path.absolute()}", container_options=options, metadata_errors="ignore") as container:
+        with av.open(f"file:{path.absolute()}", container_options=options, **_LENIENT_TAGS) as container:
             stream: Any = container.streams.best("video")
             if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
                 raise UserError("has no video stream" + (", only audio" if container.streams.audio else ""))
             if stream.codec_context is None:
                 raise UserError("is in a codec that PyAV cannot decode: convert it to H.264")
-            _check_size(stream.height, stream.width)
-            if stream.height * stream.width > 640 * 360:  # below that, starting threads costs more than it saves
-                stream.thread_type = "AUTO"
+            codec = stream.codec_context
+            _check_size(codec.height, codec.width)
+            if codec.height * codec.width > 640 * 360:  # below that, starting threads costs more than it saves
+                codec.thread_type = "AUTO"
             yield container, stream
     except av.FFmpegError as error:
         raise UserError(f"is cut off, damaged or not a video ({error.strerror})") from error

@@ -12,6 +12,7 @@ from PIL import Image
 from common.dataset.buckets import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
 from common.formats.video import read_frames, scan_video, write_video
 from common.model.cogvideox import Shape
+from common.model.tiny import moving_square
 from common.system.errors import UserError
 
 
@@ -174,3 +175,10 @@ def test_a_playlist_is_not_followed_and_huge_frames_are_refused(tmp_path):
     Image.new("1", (9000, 9000)).save(tmp_path / "huge.png")
     with pytest.raises(UserError, match="limits"):
         scan_video(tmp_path / "huge.png")
+
+
+def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
+    path = tmp_path / "a.mp4"
+    write_video(path, moving_square("red", "left"), 8)
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandl\xff\xfe"))
+    assert len(scan_video(path).times) == 9
