@@ -4,6 +4,7 @@ A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, 
 `state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
 """
 
+import inspect
 import io
 import json
 import os
@@ -12,7 +13,7 @@ import re
 import shutil
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -130,7 +131,8 @@ def save_state(
 
         dcp.save(state, checkpoint_id=folder / "shards")
     elif leader:
-        state |= {"groups": _running_values(optimizer), "scaler": scaler.state_dict() if scaler else {}}
+        running = _running_values(optimizer)
+        state |= {"groups": running[0], "each_group": running, "scaler": scaler.state_dict() if scaler else {}}
         with open(folder / "state.pt", "wb") as file:  # given a path, torch would hide why a write failed
             torch.save(state, file)
     if leader:
@@ -155,13 +157,12 @@ def load_state(
         _load_shards(folder, params, optimizer, ema if info["ema"] else None)
     else:
         state = read_plain_state(folder)
-        if different := state["weights"].keys() ^ params.keys():
-            raise ValueError(f"{folder} holds other parameters than this run trains, such as {min(different)}")
+        _check_same_parameters(folder, {name: value.shape for name, value in state["weights"].items()}, params)
         for name, p in params.items():
             p.copy_(state["weights"][name])
         for name in state["ema"] if ema else ():
             ema[name].copy_(state["ema"][name])  # type: ignore[index]
-        _load_optimizer_state(optimizer, params, state["optimizer"], state["groups"])
+        _load_optimizer_state(optimizer, params, state["optimizer"], state.get("each_group") or [state["groups"]])
         if scaler and state["scaler"]:
             scaler.load_state_dict(state["scaler"])
     if ema and not info["ema"]:
@@ -215,25 +216,41 @@ def _optimizer_state(optimizer: Any, params: Mapping[str, Tensor]) -> dict[str, 
     return {names[i]: state for inner, names in pairs for i, state in inner.state_dict()["state"].items()}
 
 
-def _running_values(optimizer: Optimizer) -> dict[str, Any]:
-    """What the optimizer itself has changed in its groups, such as Prodigy's step size. Settings are left out."""
-    defaults = getattr(optimizer, "defaults", None)
-    group = optimizer.param_groups[0] if defaults else {}
-    numbers = {key: value for key, value in group.items() if key != "lr" and isinstance(value, int | float)}
-    return {key: value for key, value in numbers.items() if value != (defaults or {}).get(key)}
+def _running_values(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """For each group, what the optimizer itself keeps there, such as Prodigy's step size. Settings are left out."""
+    return [_without_settings(optimizer, group) for group in optimizer.param_groups]
+
+
+def _without_settings(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {"lr", "lr_scale", "initial_lr"}
+    for cls in type(optimizer).__mro__:
+        settings |= inspect.signature(cls.__init__).parameters.keys()  # type: ignore[misc]
+    defaults = getattr(optimizer, "defaults", {})
+    numbers = {key: value for key, value in group.items() if isinstance(value, int | float)}
+    return {key: value for key, value in numbers.items() if key not in settings and value != defaults.get(key)}
 
 
 def _load_optimizer_state(
-    optimizer: Any, params: Mapping[str, Tensor], saved: Mapping[str, Any], running: Mapping[str, Any]
+    optimizer: Any, params: Mapping[str, Tensor], saved: Mapping[str, Any], running: Sequence[Mapping[str, Any]]
 ) -> None:
     if hasattr(optimizer, "load_named_state"):
         return optimizer.load_named_state(params, saved)
     for p, host_copy in getattr(optimizer, "param_d2h_map", {}).items():
         host_copy.copy_(p)  # or its next step would write the old weights back
     for inner, names in _named_optimizers(optimizer, params):
-        groups = [group | running for group in inner.state_dict()["param_groups"]]
+        groups = inner.state_dict()["param_groups"]
+        for index, group in enumerate(groups):
+            group |= _without_settings(inner, running[min(index, len(running) - 1)])
         state = {i: saved[name] for i, name in enumerate(names) if name in saved}
         inner.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _check_same_parameters(folder: Path, saved: Mapping[str, torch.Size], params: Mapping[str, Tensor]) -> None:
+    if different := saved.keys() ^ params.keys():
+        raise ValueError(f"{folder} holds other parameters than this run trains, such as {min(different)}")
+    for name, p in params.items():
+        if saved[name] != p.shape:
+            raise ValueError(f"{name} has the shape {list(saved[name])} in {folder}, and {list(p.shape)} in this run")
 
 
 def _load_shards(
@@ -244,6 +261,8 @@ def _load_shards(
     try:
         index = shard_reader(folder).read_metadata()
         saved = index.state_dict_metadata
+        sizes = {key.removeprefix("weights."): entry.size for key, entry in saved.items() if key.startswith("weights.")}
+        _check_same_parameters(folder, sizes, params)
         # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
         for name, p in params.items():
             p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None

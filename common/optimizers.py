@@ -59,7 +59,7 @@ def optimizer_class(name: str) -> type[Optimizer]:
 
 def make_optimizer(
     name: str,
-    parts: nn.Module | Iterable[nn.Module | Tensor],
+    parts: nn.Module | Iterable[nn.Module | Tensor | Mapping[str, Any]],
     lr: float,
     betas: tuple[float, float] = (0.9, 0.95),
     beta3: float | None = None,
@@ -71,13 +71,12 @@ def make_optimizer(
 ) -> Optimizer:
     """An optimizer over the trainable parameters of a model, of several model parts, or over plain tensors.
 
+    A part may also be one of torch's parameter groups, such as `{"params": ..., "lr": 16 * lr, "weight_decay": 0}`.
     `options` go to the constructor as they are. `cpu_offload` wraps it in torchao's CPUOffloadOptimizer, whose
     gradients must be clipped through `stepped_parameters`.
     """
     name, cls = optimizer_name(name), optimizer_class(name)
-    parts = [parts] if isinstance(parts, nn.Module) else parts
-    found = (p for part in parts for p in (part.parameters() if isinstance(part, nn.Module) else [part]))
-    params = [p for p in dict.fromkeys(found) if p.requires_grad]
+    groups = _parameter_groups([parts] if isinstance(parts, nn.Module) else parts, lr)
 
     accepted = inspect.signature(cls).parameters
     usual = {"betas": tuple(betas), "weight_decay": weight_decay, "eps": eps}
@@ -91,13 +90,15 @@ def make_optimizer(
     if name in ("adam", "adamw") and "foreach" not in (options or {}):
         kwargs["fused"] = True
     kwargs |= options or {}
+    if unknown := {key for group in groups for key in group} - {"params", "name", "lr_scale", *accepted, *kwargs}:
+        raise ValueError(f"a parameter group sets {min(unknown)}, which {name} does not take")
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # Prodigy announces its settings
             if cpu_offload:
                 from torchao.optim import CPUOffloadOptimizer
 
-                return CPUOffloadOptimizer(params, cls, offload_gradients=offload_gradients, **kwargs)
-            return cls(params, **kwargs)
+                return CPUOffloadOptimizer(groups, cls, offload_gradients=offload_gradients, **kwargs)
+            return cls(groups, **kwargs)
     except TypeError as error:
         raise ValueError(f"{name} rejects its options ({error}); it takes {', '.join(list(accepted)[1:])}") from error
 
@@ -110,14 +111,44 @@ def stepped_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
+    """Set the rate. A group that was given a rate of its own keeps its ratio to the optimizer's."""
+    groups = optimizer.param_groups
+    if any("lr_scale" not in group for group in groups):  # built elsewhere, or a group was added since
+        _note_rate_ratios(optimizer)
+    for group in groups:
         if isinstance(group["lr"], torch.Tensor):
-            group["lr"].fill_(lr)  # torchao compiles its step around this tensor
+            group["lr"].fill_(lr * group["lr_scale"])  # torchao compiles its step around this tensor
         else:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
 
 
 def effective_lr(optimizer: Optimizer) -> float | None:
     """Prodigy's estimated step size times the rate. None for optimizers that use the rate as it is."""
     group = optimizer.param_groups[0]
     return float(group["d"] * group["lr"]) if "d0" in group else None
+
+
+def _parameter_groups(parts: Iterable[nn.Module | Tensor | Mapping[str, Any]], lr: float) -> list[dict[str, Any]]:
+    """The groups that were given, after one for the trainable parameters that none of them holds."""
+    loose: list[Tensor] = []
+    groups = []
+    for part in parts:
+        if isinstance(part, Mapping):
+            listed = [part["params"]] if isinstance(part["params"], Tensor) else part["params"]
+            params = [p for p in listed if p.requires_grad]
+            groups.append({**part, "params": params, "lr_scale": float(part["lr"]) / lr if "lr" in part else 1.0})
+        else:
+            loose += part.parameters() if isinstance(part, nn.Module) else [part]
+    grouped = {p for group in groups for p in group["params"]}
+    rest = [p for p in dict.fromkeys(loose) if p.requires_grad and p not in grouped]
+    return [group for group in [{"params": rest, "lr_scale": 1.0}, *groups] if group["params"]]
+
+
+def _note_rate_ratios(optimizer: Optimizer) -> None:
+    """Ratios are to the optimizer's own rate, or to the first group's where no group uses that."""
+    groups = optimizer.param_groups
+    own = getattr(optimizer, "defaults", {}).get("lr")
+    is_used = own is not None and any("lr_scale" in group or group["lr"] == own for group in groups)
+    reference = float(own if is_used else groups[0]["lr"])  # type: ignore[arg-type]
+    for group in groups:
+        group.setdefault("lr_scale", float(group["lr"]) / reference if reference else 1.0)

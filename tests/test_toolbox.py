@@ -231,3 +231,28 @@ def test_peak_memory_sees_an_allocation():
     device.reset_peak_memory(CPU)
     before, held = device.peak_memory_gib(CPU), torch.ones(2**26)
     assert math.isclose(device.peak_memory_gib(CPU) - before, held.nbytes / 2**30, rel_tol=0.2)
+
+
+@pytest.mark.parametrize("ours", [True, False])
+def test_parameter_groups_keep_their_ratio_and_their_options_through_a_resume(ours, tmp_path):
+    def build():
+        params = {name: torch.ones(2, requires_grad=True) for name in "abc"}
+        groups = [{"params": [params["b"]], "lr": 16e-3, "weight_decay": 0}, {"params": [params["c"]]}]
+        if ours:
+            return params, make_optimizer("adamw", [params["a"], *groups], 1e-3, weight_decay=0.1)
+        return params, torch.optim.AdamW([groups[0], {"params": [params["a"]]}, groups[1]], 1e-3, weight_decay=0.1)
+
+    params, optimizer = build()
+    set_lr(optimizer, 0.0)  # as a warm-up begins
+    save_state(tmp_path, 1, params, optimizer)
+    params, optimizer = build()
+    load_state(tmp_path, params, optimizer)
+    set_lr(optimizer, 0.01)
+    sum(params.values()).sum().backward()
+    optimizer.step()
+    assert [p[0].item() for p in params.values()] == pytest.approx([0.989, 0.84, 0.989])
+
+
+def test_a_group_with_a_misspelt_option_is_refused():
+    with pytest.raises(ValueError, match="sets wd, which adamw does not take"):
+        make_optimizer("adamw", [{"params": [torch.ones(1, requires_grad=True)], "wd": 0}], 1e-3)

@@ -98,10 +98,13 @@ class Zero:
         from deepspeed.utils import safe_set_full_optimizer_state
 
         self._partitioned.refresh_fp32_params()
-        for flat in self.param_groups[0]["params"] if saved else ():
+        if not saved:
+            return
+        for group in self.param_groups:
+            (flat,) = group["params"]
             step = next(iter(saved.values()))["step"].to(flat.device, copy=True)
             self._inner.state[flat] = {"step": step, **{key: torch.zeros_like(flat) for key in _MOMENTS}}
-            self._partitioned._lazy_init_hp_params_optimizer_state()
+        self._partitioned._lazy_init_hp_params_optimizer_state()
         for name, state in saved.items():
             for key in _MOMENTS:
                 safe_set_full_optimizer_state(params[name], state[key].to(params[name].device), key)
