@@ -20,7 +20,12 @@ def rotary_tables(
     return _tables(config["attention_head_dim"], -(-frames // (patch_t or 1)), grid, base, torch.device(device))
 
 
+def forget_tables() -> None:
+    _tables.cache_clear()
+
+
 @lru_cache(maxsize=32)
+@torch.inference_mode(False)  # a table that a reference pass made is used in training too
 def _tables(
     head_dim: int, frames: int, grid: tuple[int, int], base: tuple[int, int] | None, device: torch.device
 ) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from .errors import RunError, UserError
 
 _DISK_FULL = ("No space left on device", "Disk quota exceeded", "File too large")
+_LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
 
 
 def run_script(main: Callable[[], object]) -> None:
@@ -37,11 +38,16 @@ def run_script(main: Callable[[], object]) -> None:
 
 
 def _quiet_libraries() -> None:
+    """Only the libraries: a script's own logging and warnings are printed as in any program."""
     if os.environ.get("COGTUNE_VERBOSE"):
         return
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("WANDB_QUIET", "true")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    logging.disable(logging.WARNING)
-    warnings.filterwarnings("ignore", module=r"(torch|torchao|diffusers|transformers|peft|accelerate|bitsandbytes)\b")
+    for name in list(logging.root.manager.loggerDict):
+        if name.startswith("torch."):  # torch gives many of its loggers a level of their own
+            logging.getLogger(name).setLevel(logging.ERROR)
+    for name in _LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)})\b")
