@@ -27,7 +27,8 @@ from common.device import (
     synchronize,
 )
 from common.engine.attention_kernel import fastest_attention
-from common.engine.memory_trace import Job, measure_peak, trace_step
+from common.engine.memory_counter import measure_peak
+from common.engine.memory_trace import Job, trace_step
 from common.engine.recompute import tune_blocks
 from common.model.architectures import KINDS, published_configs
 from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch

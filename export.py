@@ -4,18 +4,16 @@ python export.py --checkpoint cogvideox-full/checkpoint-500 --output_dir exporte
 """
 
 import argparse
-import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from common.checkpointing import atomic_folder, read_checkpoint_info, read_plain_state, shard_reader
-from common.formats.lora_files import LORA_FILES, write_adapter
-from common.formats.weights import stored_dtype, weight_readers, write_weights
-from common.model.loading import empty_transformer, fetch_weights, open_base
-from common.model.lora import adapter_from
+from common.checkpointing import read_checkpoint_info
+from common.formats.lora_files import LORA_FILES
+from common.model.exports import Weight, check_base, checkpoint_weights, recorded_layout, write_exports
+from common.model.loading import fetch_weights, open_base
 from common.startup.derived import DTYPES, export_notes
 from common.startup.flag_types import Parser
 from common.system.errors import UserError, user_input
@@ -37,39 +35,29 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 def tensor_readers(checkpoint: Path, sharded: bool, part: str) -> Readers:
     """By name, a function that reads one whole tensor of the checkpoint's `weights` or `ema`."""
-    if not sharded:
-        return {name: tensor.detach for name, tensor in read_plain_state(checkpoint)[part].items()}
-    import torch.distributed.checkpoint as dcp
-
-    def reader(key: str, size: torch.Size) -> Callable[[], Tensor]:
-        def read() -> Tensor:
-            state = {key: torch.empty(size)}
-            with warnings.catch_warnings(action="ignore"):  # that there is no process group
-                dcp.load(state, storage_reader=shard_reader(checkpoint), no_dist=True)
-            return state[key]
-
-        return read
-
-    entries = shard_reader(checkpoint).read_metadata().state_dict_metadata.items()
-    return {key.removeprefix(f"{part}."): reader(key, e.size) for key, e in entries if key.startswith(f"{part}.")}
+    return {name: weight.read for name, weight in checkpoint_weights(checkpoint, sharded, part).items()}
 
 
 def export_transformer(folder: Path, readers: Readers, args: argparse.Namespace, run: argparse.Namespace) -> None:
-    name = args.pretrained_model_name_or_path or run.pretrained_model_name_or_path
-    base = open_base(name, run.revision, run.variant, cache_dir=run.cache_dir)
-    fetch_weights(base, name, cache_dir=run.cache_dir)
-    shapes = {name: tensor.shape for name, tensor in empty_transformer(base).state_dict().items()}
-    if readers.keys() - shapes.keys():
-        raise UserError(f"{name} is not the base model of {args.checkpoint}")
-    stored = weight_readers(base.folder / "transformer", base.variant)  # for buffers, which do not train
-    chosen = args.save_dtype or run.save_dtype
-    dtype = DTYPES[chosen] if chosen else stored_dtype(base.folder / "transformer", base.variant)
+    weights = {name: Weight(read().shape, read) for name, read in readers.items()}
+    _export(folder, weights, {"settings": vars(run)}, args)
 
-    def fetch(name: str) -> Tensor:
-        return readers[name]() if name in readers else stored[name](...)
 
-    with atomic_folder(folder / "transformer") as partial:
-        write_weights(partial, shapes, fetch, base.transformer, dtype, export_notes(run))
+def _export(folder: Path, weights: dict[str, Weight], info: dict[str, Any], args: argparse.Namespace) -> None:
+    run, base = argparse.Namespace(**info["settings"]), None
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    is_whole = info["layout"]["config"] if "layout" in info else not run.rank
+    if is_whole:  # what did not train comes from the base
+        name = args.pretrained_model_name_or_path or run.pretrained_model_name_or_path
+        base = open_base(name, run.revision, run.variant, cache_dir=run.cache_dir)
+        fetch_weights(base, name, cache_dir=run.cache_dir)
+    layout = recorded_layout(info, base.transformer if base else None, shapes)
+    if base and layout.config:
+        check_base(base, layout.config, shapes, info.get("changed_frozen", []))
+    if args.lora_formats and not layout.adapter:
+        raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
+    formats, dtype = args.lora_formats or run.lora_formats, DTYPES.get(args.save_dtype or run.save_dtype)
+    write_exports(folder, weights, layout, base, formats, dtype, export_notes(run))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -78,18 +66,9 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"{args.output_dir} is not empty: choose another --output_dir")
     with user_input():
         info = read_checkpoint_info(args.checkpoint)
-        run = argparse.Namespace(**info["settings"])
-        parts = {args.output_dir: "weights"} | ({args.output_dir / "ema": "ema"} if info["ema"] else {})
-        found = {folder: tensor_readers(args.checkpoint, info["sharded"], part) for folder, part in parts.items()}
-    if args.lora_formats and not run.rank:
-        raise UserError(f"{args.checkpoint} is a full fine-tune: --lora_formats does not apply")
-    for folder, readers in found.items():
-        if run.rank:
-            adapter = adapter_from({name: read() for name, read in readers.items()}, run.lora_alpha / run.rank)
-            dtype = DTYPES[args.save_dtype or run.save_dtype or "fp32"]
-            write_adapter(folder, adapter, args.lora_formats or run.lora_formats, dtype, export_notes(run))
-        else:
-            export_transformer(folder, readers, args, run)
+        _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)
+        if info["ema"]:
+            _export(args.output_dir / "ema", checkpoint_weights(args.checkpoint, info["sharded"], "ema"), info, args)
     print(f"weights after step {info['step']} are in {args.output_dir}")
 
 

@@ -12,10 +12,12 @@ import torch
 
 from common.dataset.encoding import tokenize
 from common.device import best_device, check_device, free_memory_gib
-from common.formats.lora_files import find_adapter, module_key, read_adapter
+from common.engine.precision import place_model
+from common.formats.lora_files import find_adapter, has_lora_file, module_key, read_adapter
 from common.formats.video import read_picture, write_video
 from common.formats.weights import read_metadata, weight_files
 from common.model.cogvideox import Base, Shape, check_shape
+from common.model.exports import find_extra_weights, load_extra_weights, sort_extra_weights
 from common.model.loading import (
     empty_transformer,
     fetch_weights,
@@ -31,7 +33,8 @@ from common.model.pipeline import decode_latents, generate_latents, make_pipelin
 from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
 from common.startup.flag_types import Parser, number, parse_shape
-from common.system.errors import UserError, user_input
+from common.system.console import warn
+from common.system.errors import UserError, first_few, user_input
 from common.system.process import run_script
 
 
@@ -81,10 +84,22 @@ def find_transformer(folder: Path, base: Base) -> Path:
     from diffusers import CogVideoXTransformer3DModel
 
     config = CogVideoXTransformer3DModel.load_config(folder)
-    for key in ("in_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
+    for key in ("in_channels", "out_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
         if config.get(key) != base.transformer[key]:
-            raise UserError(f"--transformer: {folder} is not a fine-tune of {base.kind} (its {key} differs)")
+            raise UserError(f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it")
     return folder
+
+
+def check_extra_weights(path: Path, base: Base) -> None:
+    """Refuse weights that only their training script can run. Name those that the stock model can do without."""
+    fitting, resized, foreign = sort_extra_weights(path, base)
+    if resized or (not fitting and not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()):
+        raise UserError(
+            f"sample.py cannot apply {path}: only its training script has layers for {first_few(resized or foreign)}. "
+            f"Sample with that script, with --init_lora {path.parent} and --validation_prompt"
+        )
+    if foreign:
+        warn(f"sampling without {first_few(foreign)} in {path}: only the training script has those modules")
 
 
 @torch.no_grad()
@@ -93,11 +108,15 @@ def main(argv: list[str] | None = None) -> None:
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     dtype = DTYPES[args.mixed_precision or "no"] if args.mixed_precision or device.type == "cpu" else base.native_dtype
     tuned = find_transformer(args.transformer, base) if args.transformer else None
-    lora = find_adapter(args.lora, Path(".cache/cogtune/downloads")) if args.lora else None
+    extra = find_extra_weights(Path(args.lora or args.transformer)) if args.lora or args.transformer else None
+    if extra:
+        check_extra_weights(extra, base)
+    has_adapter = args.lora and (not extra or has_lora_file(extra.parent))
+    lora = find_adapter(args.lora, Path(".cache/cogtune/downloads")) if has_adapter else None
     lora_state = read_lora(lora, base, args.lora_scale) if lora else None
     with user_input():
         check_device(device, dtype)
-        source = lora or (tuned and weight_files(tuned)[0])
+        source = lora or (tuned and weight_files(tuned)[0]) or extra
         trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
 
     usual = parse_shape(trained["shape"]) if "shape" in trained else base.native_shape
@@ -121,7 +140,11 @@ def main(argv: list[str] | None = None) -> None:
 
     vae = load_vae(base, device, dtype, tiling=True)
     scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    pipeline = make_pipeline(base, load_transformer(base, dtype, tuned).to(device), vae, device, scale)
+    transformer = load_transformer(base, folder=tuned)
+    if extra:
+        load_extra_weights(transformer, extra)
+    place_model(transformer, device, dtype)
+    pipeline = make_pipeline(base, transformer, vae, device, scale)
     if lora_state:
         pipeline.load_lora_weights(lora_state)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}

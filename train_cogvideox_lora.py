@@ -3,12 +3,17 @@
     python train_cogvideox_lora.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
     accelerate launch --multi_gpu train_cogvideox_lora.py ...
 
+`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
+the exports follow whatever you make of them. docs/hacking.md shows how.
+
 The only progress state is `step`. Clips, noise, timesteps, dropout, the rate and the EMA's decay are functions of
 (seed, step), which is what makes a resume exact. Keep it so when you change this file.
 """
 
 import math
 import time
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,51 +21,71 @@ import torch.nn.functional as F
 from common.checkpointing import named_trainable
 from common.dataset.batches import batches_at
 from common.ema import ema_decay, init_ema, update_ema
-from common.engine.accelerator import accelerate_model
-from common.engine.frozen_weights import pack_blocks
+from common.engine.accelerator import LossModule, accelerate_model
+from common.engine.precision import place_model
 from common.engine.recompute import tune_blocks
 from common.loop.guards import stop_requests, update_guard
+from common.loop.losses import batch_losses, mean_losses
 from common.loop.metrics import open_log
 from common.loop.saving import finish, resume, save_checkpoint
 from common.loop.validation import evaluate, samples_due, write_samples
+from common.model.batch import Batch
 from common.model.cogvideox import make_inputs
 from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
-from common.startup.derived import optimizer_for, schedule_for
+from common.startup.derived import schedule_for
 from common.startup.run import Run, is_due
+from common.startup.script import Script, Setup
 from common.startup.settings import read_settings
 from common.startup.start import start_run, stops_early
 from common.startup.summary import print_summary
+from common.startup.training_model import build_model, build_optimizer
 from common.system.console import say
 from common.system.parallel import rank, total, world_size
 from common.system.process import run_script
 
 
-def main(argv: list[str] | None = None) -> None:
-    args, base = read_settings(argv, sharded=False)
-    if stops_early(args, base):  # --dry_run, --check_data, --cache_only
+def make_model(setup: Setup) -> Any:
+    """Whatever requires a gradient is optimised, averaged, saved and exported."""
+    args = setup.args
+    model = load_transformer(setup.base)
+    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
+    model.load_state_dict(values, strict=False)
+    return model
+
+
+def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    """The loss of one micro-batch. Any other number in the result is logged."""
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    prediction = model(**inputs).sample.float()
+    return {"loss": F.mse_loss(prediction, target)}
+
+
+def main(argv: list[str] | None = None, script: Script | None = None) -> None:
+    script = script or Script(make_model, step_loss)
+    args, base = read_settings(argv, sharded=False, add_flags=script.add_flags)
+    if stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
         return
     # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone before the transformer arrives.
-    with start_run(args, base) as run:
+    with start_run(args, base, script) as run:
         train(run)
 
 
 def train(run: Run) -> None:
     args, device = run.args, run.device
 
-    # The model: frozen weights in the compute type, and an fp32 adapter.
-    model = load_transformer(run.base, run.dtype)
-    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
-    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, run.init_lora)
-    model.load_state_dict(values, strict=False)
-    print_summary(run, model)
-    pack_blocks(model, args.base_precision, args.blocks_to_swap, device)
+    # From make_model: frozen weights go to the compute type, and trainable ones to fp32.
+    model = build_model(run, make_model)
+    place_model(model, device, run.dtype, args.base_precision, args.blocks_to_swap)
     tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)
-    params = named_trainable(model.to(device).train())
+    print_summary(run, model)
+    params = named_trainable(model)
 
-    # Everything that a checkpoint holds.
-    accelerator, wrapped, optimizer = accelerate_model(args, model, optimizer_for(args, params.values()), device)
+    # Everything that a checkpoint holds. `losses_of` calls step_loss, and DDP or DeepSpeed wraps that call.
+    losses_of = LossModule(model, partial(batch_losses, run))
+    accelerator, losses_of, optimizer = accelerate_model(args, losses_of, build_optimizer(run, params), device)
     ema = init_ema(params) if args.use_ema else None
     scaler = torch.amp.GradScaler(device.type, enabled=run.dtype == torch.float16)
     resume(run, params, optimizer, ema, scaler)
@@ -71,29 +96,27 @@ def train(run: Run) -> None:
             log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
 
         for step in run.steps:
-            started, summed = time.perf_counter(), torch.zeros((), device=device)
+            started, losses = time.perf_counter(), []
             for batch in batches_at(run.feed, step, rank(), world_size()):
-                inputs, target = make_inputs(run.base, batch, device, run.dtype, args.image_latent_scale)
-                with accelerator.accumulate(wrapped):  # averages over micro-batches; ranks meet after the last
-                    loss = F.mse_loss(wrapped(**inputs).sample.float(), target)
-                    accelerator.backward(scaler.scale(loss))
-                summed += loss.detach()
+                with accelerator.accumulate(losses_of):  # averages over micro-batches; ranks meet after the last
+                    losses.append(losses_of(batch))
+                    accelerator.backward(scaler.scale(losses[-1]["loss"]))
 
             scaler.unscale_(optimizer)
             norm = accelerator.clip_grad_norm_(stepped_parameters(optimizer), args.max_grad_norm or math.inf).item()
-            mean_loss, stop = total(summed.item() / args.gradient_accumulation_steps / world_size(), stop_requested())
+            numbers = mean_losses(losses)
             set_lr(optimizer, lr_at(step))
-            if sound := is_sound(step, mean_loss, norm):
+            if sound := is_sound(step, numbers["loss"], norm):
                 optimizer.step()
                 if ema:
                     update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
             scaler.update()
             optimizer.zero_grad()
 
-            done, seconds = step + 1, time.perf_counter() - started
-            numbers = {"loss": mean_loss, "grad_norm": norm, "lr": lr_at(step), "effective_lr": effective_lr(optimizer)}
+            done, seconds, stop = step + 1, time.perf_counter() - started, total(stop_requested())[0]
+            numbers |= {"grad_norm": norm, "lr": lr_at(step), "step_time": seconds, "skipped": int(not sound)}
             evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
-            log(done, **numbers, **evaluated, step_time=seconds, skipped=int(not sound))
+            log(done, **numbers, **evaluated, effective_lr=effective_lr(optimizer))
             # Saved before sampling, so that nothing is lost if that fails.
             if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
                 save_checkpoint(run, done, params, optimizer, ema, scaler)

@@ -3,11 +3,15 @@
     torchrun --nproc_per_node 8 train_full_fsdp.py \\
         --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
 
+`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
+the exports follow whatever you make of them. docs/hacking.md shows how.
+
 The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one
 process is the reference for every layout of ranks. Every rank runs every line: most of them are collectives.
 """
 
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,31 +21,56 @@ from common.dataset.batches import batches_at
 from common.device import clip_gradients
 from common.ema import ema_decay, init_ema, update_ema
 from common.engine.recompute import tune_blocks
-from common.engine.sharding import load_shards, make_mesh, parallelize_context, shard_model
+from common.engine.sharding import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from common.loop.guards import stop_requests, update_guard
+from common.loop.losses import batch_losses, mean_losses
 from common.loop.metrics import open_log
 from common.loop.saving import export, finish, resume, save_checkpoint
 from common.loop.validation import evaluate, samples_due, write_samples
+from common.model.batch import Batch
 from common.model.cogvideox import make_inputs
-from common.model.loading import empty_transformer
+from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import set_lr
-from common.startup.derived import optimizer_for, schedule_for
+from common.startup.derived import schedule_for
 from common.startup.run import Run, is_due
+from common.startup.script import Script, Setup
 from common.startup.settings import read_settings
 from common.startup.start import start_run, stops_early
 from common.startup.summary import print_summary
+from common.startup.training_model import build_model, build_optimizer
 from common.system.console import say
 from common.system.parallel import rank, total, world_size
 from common.system.process import run_script
 
 
-def main(argv: list[str] | None = None) -> None:
-    args, base = read_settings(argv, sharded=True)
-    if stops_early(args, base):  # --dry_run, --check_data, --cache_only
+def make_model(setup: Setup) -> Any:
+    """Whatever requires a gradient is optimised, averaged, saved and exported."""
+    args = setup.args
+    model = load_transformer(setup.base)  # backed by its files, so no rank holds it whole
+    if args.rank:
+        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
+        model.load_state_dict(values, strict=False)
+    else:
+        model.requires_grad_(True)
+    return model
+
+
+def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    """The loss of one micro-batch. Any other number in the result is logged."""
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    prediction = model(**inputs).sample.float()
+    return {"loss": F.mse_loss(prediction, target)}
+
+
+def main(argv: list[str] | None = None, script: Script | None = None) -> None:
+    script = script or Script(make_model, step_loss)
+    args, base = read_settings(argv, sharded=True, add_flags=script.add_flags)
+    if stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
         return
     # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone before the transformer arrives.
-    with start_run(args, base) as run:
+    with start_run(args, base, script) as run:
         train(run)
 
 
@@ -50,20 +79,18 @@ def train(run: Run) -> None:
     # The ranks of a context-parallel group work on the same samples.
     data_rank, data_ranks = rank() // args.context_parallel, world_size() // args.context_parallel
 
-    # The model is built and sharded without weights; then each rank reads only its own rows.
-    model, values = empty_transformer(run.base, real_buffers=True), None
-    if args.rank:
-        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
-        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, run.init_lora)
-    print_summary(run, model)
+    # From make_model. It is sharded without its weights; then each rank reads only its own rows.
+    model = build_model(run, make_model)
+    set_weights_aside(model)
     tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)
     parallelize_context(model, device, args.context_parallel)
     shard_model(model, make_mesh(device, args.dp_replicate), run.dtype, args.cpu_offload)
-    load_shards(model, run.base, device, args.cpu_offload, values)
-    params = named_trainable(model.train())
+    load_shards(model, run.base, device, args.cpu_offload)
+    print_summary(run, model)
+    params = named_trainable(model)
 
     # Everything that a checkpoint holds.
-    optimizer = optimizer_for(args, params.values())
+    optimizer = build_optimizer(run, params)
     ema = init_ema(params) if args.use_ema else None
     resume(run, params, optimizer, ema)
 
@@ -73,26 +100,25 @@ def train(run: Run) -> None:
             log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
 
         for step in run.steps:
-            started, summed = time.perf_counter(), torch.zeros((), device=device)
+            started, losses = time.perf_counter(), []
             for batch in batches_at(run.feed, step, data_rank, data_ranks):
-                inputs, target = make_inputs(run.base, batch, device, run.dtype, args.image_latent_scale)
-                loss = F.mse_loss(model(**inputs).sample.float(), target) / args.gradient_accumulation_steps
-                loss.backward()  # reduced every time: putting that off would hold whole gradients on each rank
-                summed += loss.detach()
+                losses.append(batch_losses(run, model, batch))  # calls step_loss
+                # Reduced every time: putting that off would hold whole gradients on each rank.
+                (losses[-1]["loss"] / args.gradient_accumulation_steps).backward()
 
             norm = clip_gradients(params.values(), args.max_grad_norm).item()
-            mean_loss, stop = total(summed.item() / world_size(), stop_requested())
+            numbers = mean_losses(losses)
             set_lr(optimizer, lr_at(step))
-            if sound := is_sound(step, mean_loss, norm):
+            if sound := is_sound(step, numbers["loss"], norm):
                 optimizer.step()
                 if ema:
                     update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
             optimizer.zero_grad()
 
-            done, seconds = step + 1, time.perf_counter() - started
-            numbers = {"loss": mean_loss, "grad_norm": norm, "lr": lr_at(step)}
+            done, seconds, stop = step + 1, time.perf_counter() - started, total(stop_requested())[0]
+            numbers |= {"grad_norm": norm, "lr": lr_at(step), "step_time": seconds, "skipped": int(not sound)}
             evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
-            log(done, **numbers, **evaluated, step_time=seconds, skipped=int(not sound))
+            log(done, **numbers, **evaluated)
             # Saved before sampling, so that nothing is lost if that fails.
             if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
                 save_checkpoint(run, done, params, optimizer, ema)

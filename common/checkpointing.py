@@ -121,7 +121,7 @@ def save_state(
 ) -> None:
     """Write everything that a resume needs into `folder` (see `atomic_folder`). Every rank calls it."""
     leader = not dist.is_initialized() or dist.get_rank() == 0
-    state = {
+    state: dict[str, Any] = {
         "weights": {name: p.detach() for name, p in params.items()},
         "optimizer": _optimizer_state(optimizer, params),
         "ema": dict(ema or {}),

@@ -1,5 +1,6 @@
 """What the ranks of a test launch run: a list of [script, flags, fault] jobs, in one process group."""
 
+import importlib
 import json
 import os
 import signal
@@ -25,8 +26,10 @@ def at_call(owner, name, number, action):
     real, calls = getattr(owner, name), []
 
     def wrapper(*args, **kwargs):
-        calls.append(None)
         result = real(*args, **kwargs)
+        if type(torch.zeros(1)) is not torch.Tensor:  # the planner's call, on fake tensors
+            return result
+        calls.append(None)
         return action(result) if len(calls) == number else result
 
     is_last = int(os.environ.get("RANK", 0)) == int(os.environ.get("WORLD_SIZE", 1)) - 1
@@ -107,7 +110,7 @@ def main():
             if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):
                 special(Path(flags))
                 continue
-            script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}[name]
+            script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}.get(name) or importlib.import_module(name)
             with inject(script, fault[0] if fault else None):
                 script.main(flags)
 

@@ -10,11 +10,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..model.cogvideox import Base, Batch, Shape, latent_shape
+from ..formats.video import crop_box
+from ..model.batch import Batch, Sample, join_batches
+from ..model.cogvideox import Base, Shape, latent_shape
 from ..samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .buckets import clips_at
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, Recipe, text_key, views
+from .extra_encoding import read_extras
 from .inspection import Source
 
 
@@ -52,7 +55,8 @@ def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -
     share = feed.global_batch // data_ranks
     for first in range(data_rank * share, (data_rank + 1) * share, feed.batch_size):
         places = range(first, first + feed.batch_size)
-        yield _collate([_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places])
+        drawn = [_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places]
+        yield join_batches(drawn).replace(step=step)
 
 
 def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
@@ -85,11 +89,22 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
     if view.image_key:
         copies, index = read_entry(recipe.cache, view.image_key), 1 + int(copy * NOISED_IMAGES) if augment else 0
         image = sample(copies["mean"][index], copies["std"][index]) * (no_image >= feed.image_dropout)
-    text = read_text_embedding(recipe, "" if no_caption < feed.caption_dropout else source.clip.caption)
-    return Batch(latents, text, image, noise, timestep.view(1))
-
-
-def _collate(samples: list[Batch]) -> Batch:
-    latents, text, image, noise, timesteps = zip(*samples)
-    images = None if image[0] is None else torch.cat(image)
-    return Batch(torch.cat(latents), torch.cat(text), images, torch.cat(noise), torch.cat(timesteps))
+    about = Sample(
+        clip=source.clip.name,
+        path=source.clip.path,
+        caption="" if no_caption < feed.caption_dropout else source.clip.caption,
+        columns=source.clip.columns,
+        frames=source.frames,
+        crop=crop_box(source.size, *source.shape[1:], view.position),
+        flip=view.flip,
+        generator=keyed_generator(*key, "script"),
+    )
+    return Batch(
+        latents=latents,
+        text=read_text_embedding(recipe, about.caption),
+        image=image,
+        noise=noise,
+        timesteps=timestep.view(1),
+        samples=[about],
+        extras=read_extras(feed.base, recipe, source, view, key),
+    )

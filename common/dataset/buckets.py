@@ -49,6 +49,14 @@ def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[in
     return indices, (count - 1) / fps / max(times[-1], 1e-3)
 
 
+def frames_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
+    """The index of the frame that belongs to each moment. The last frame lasts as long as the others do."""
+    slack = _slack(times)
+    if moments[-1] > times[-1] + slack / 0.49:
+        raise UserError(f"ends at {times[-1]:.2f} s, and the clip is read up to {moments[-1]:.2f} s")
+    return [bisect_right(times, moment + slack) - 1 for moment in moments]
+
+
 def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:
     return len(_epoch(tuple(shapes), global_batch, 0, 0))
 

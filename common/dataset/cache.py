@@ -17,7 +17,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..checkpointing import atomic_file
-from ..system.errors import RunError
+from ..system.errors import RunError, UserError
 
 _VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
 
@@ -53,6 +53,12 @@ def file_digest(cache: Path, path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     return remember(cache, path, "sha256", compute)
+
+
+def check_unchanged(cache: Path, path: Path, digest: str) -> None:
+    """Call it after reading a file, or its new content could be stored under the old one's key."""
+    if not os.path.isfile(path) or file_digest(cache, path) != digest:
+        raise UserError(f"{path} was changed or removed after it was checked: run again")
 
 
 def files_digest(cache: Path, paths: Iterable[Path]) -> str:

@@ -3,9 +3,10 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..formats.textfiles import column_name, read_lines, read_table, read_text
 from ..formats.video import STILL_SUFFIXES, VIDEO_SUFFIXES
@@ -27,6 +28,8 @@ class Clip:
     caption: str
     image: Path | None = None  # an I2V condition to use in place of the first frame
     fault: str | None = None  # why it cannot be used
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
+    partners: tuple[tuple[str, Path], ...] = ()  # the files that a script pairs with it, by the extra's name
 
 
 def find_clips(
@@ -37,10 +40,13 @@ def find_clips(
     id_token: str | None = None,
     layout: str | None = None,
     listing_root: Path | None = None,
+    more_lists: Sequence[Path] = (),
+    not_clips: Sequence[Path] = (),
 ) -> list[Clip]:
     """The clips under `root`, sorted by name so that every layout trains alike.
 
     List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
+    `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -54,11 +60,13 @@ def find_clips(
 
     readers: dict[str, Callable[[], list[Clip]]] = {}
     if layout == "lists" or (not layout and _present(listings, _VIDEO_LISTS)):
-        readers["--dataset_layout lists"] = lambda: _from_lists(root, listings, video_column, caption_column)
+        readers["--dataset_layout lists"] = lambda: _from_lists(
+            root, listings, video_column, caption_column, more_lists
+        )
     for table in [dataset_file] if dataset_file else _present(listings, _TABLES) if layout in (None, "table") else []:
         readers[f"--dataset_file {table.name}"] = lambda t=table: _from_table(root, t, video_column, caption_column)  # type: ignore[misc]
     if layout in (None, "beside"):
-        beside = _beside(root)
+        beside = _beside(root, not_clips)
         if not readers or any(clip.caption for clip in beside):
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
@@ -85,7 +93,9 @@ def _with_final_caption(clip: Clip, id_token: str | None) -> Clip:
     return replace(clip, caption=caption[:MAX_CAPTION_CHARACTERS], fault=clip.fault or fault)
 
 
-def _from_lists(root: Path, listings: Path, video_list: str | None, caption_list: str | None) -> list[Clip]:
+def _from_lists(
+    root: Path, listings: Path, video_list: str | None, caption_list: str | None, more_lists: Sequence[Path]
+) -> list[Clip]:
     def choose(given: str | None, usual: Sequence[str], flag: str) -> Path | None:
         found = [listings / given] if given else _present(listings, usual)
         if len(found) > 1:
@@ -95,7 +105,7 @@ def _from_lists(root: Path, listings: Path, video_list: str | None, caption_list
     videos = choose(video_list, _VIDEO_LISTS, "--video_column") or listings / _VIDEO_LISTS[0]
     captions = choose(caption_list, _CAPTION_LISTS, "--caption_column")
     images = next((path for path in _present(listings, ["images.txt"]) if path != videos), None)
-    columns = {path: read_lines(path) for path in (videos, captions, images) if path}
+    columns = {path: read_lines(path) for path in (videos, captions, images, *more_lists) if path}
     count = len(columns[videos])
     for path, lines in columns.items():
         if len(lines) != count:
@@ -110,9 +120,9 @@ def _from_lists(root: Path, listings: Path, video_list: str | None, caption_list
         if not listed and caption:
             raise UserError(f"{videos}, line {i + 1} is blank, but that line has a caption: the files are out of step")
         is_title = i == 0 and column_name(listed).removesuffix("s") in VIDEO_COLUMNS
-        if listed and not is_title and not _is_litter(listed):
-            clip = _listed_clip(root, listed, caption)
-            clips.append(replace(clip, image=_locate(root, image)) if image else clip)
+        if listed and not is_title and not is_litter(listed):
+            clip = replace(_listed_clip(root, listed, caption), columns={str(p): columns[p][i] for p in more_lists})
+            clips.append(replace(clip, image=locate(root, image)) if image else clip)
     return clips
 
 
@@ -146,42 +156,43 @@ def _from_table(root: Path, path: Path, video_column: str | None, caption_column
             caption = _unquote(caption)
         if not listed:
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
-        elif not _is_litter(listed):
-            clips.append(_listed_clip(root, listed, caption))
+        elif not is_litter(listed):
+            cells = {name: row.get(name) for name in columns}
+            clips.append(replace(_listed_clip(root, listed, caption), columns=cells))
     return clips
 
 
-def _beside(root: Path) -> list[Clip]:
-    clips, seen = [], set()
+def _beside(root: Path, not_clips: Sequence[Path]) -> list[Clip]:
+    clips, seen = [], {os.path.realpath(folder) for folder in not_clips}
     for folder, children, files in os.walk(root, followlinks=True):
         is_run = "config.yaml" in files and "metrics.csv" in files  # its samples are not data
         if is_run or os.path.realpath(folder) in seen:
             children.clear()
             continue
         seen.add(os.path.realpath(folder))
-        children[:] = sorted(child for child in children if not _is_litter(child))
-        texts = {_normal(name[:-4]): name for name in files if name.lower().endswith(".txt")}
+        children[:] = sorted(child for child in children if not is_litter(child))
+        texts = {normal(name[:-4]): name for name in files if name.lower().endswith(".txt")}
         for name in files:
             stem, suffix = os.path.splitext(name)
-            if suffix.lower() in VIDEO_SUFFIXES | STILL_SUFFIXES and not _is_litter(name):
-                path, text = Path(folder, name), texts.get(_normal(name)) or texts.get(_normal(stem))
+            if suffix.lower() in VIDEO_SUFFIXES | STILL_SUFFIXES and not is_litter(name):
+                path, text = Path(folder, name), texts.get(normal(name)) or texts.get(normal(stem))
                 try:
                     caption, fault = read_text(Path(folder, text), 2**20) if text else "", None
                 except (UserError, PermissionError) as error:
                     caption, fault = "", str(error)
-                clips.append(Clip(_normal(path.relative_to(root).as_posix()), path, _tidy(caption), fault=fault))
+                clips.append(Clip(normal(path.relative_to(root).as_posix()), path, _tidy(caption), fault=fault))
     return clips
 
 
 def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
     if "://" in listed:
         return Clip(listed, root, _tidy(caption), fault="is a URL: download it and list the local file")
-    path = _locate(root, listed)
+    path = locate(root, listed)
     name = path.relative_to(root) if path.is_relative_to(root) else path
-    return Clip(_normal(name.as_posix()), path, _tidy(caption))
+    return Clip(normal(name.as_posix()), path, _tidy(caption))
 
 
-def _locate(root: Path, listed: str) -> Path:
+def locate(root: Path, listed: str) -> Path:
     """macOS and Windows spell the same name with other accents' forms, other slashes and other extensions' case."""
     if os.path.exists(root / listed):
         return root / listed
@@ -199,7 +210,7 @@ def _present(folder: Path, names: Collection[str]) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if name.lower() in names]
 
 
-def _is_litter(path: str) -> bool:
+def is_litter(path: str) -> bool:
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
@@ -208,10 +219,10 @@ def _unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 
-def _normal(text: str) -> str:
+def normal(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
 def _tidy(caption: str) -> str:
     caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
-    return _normal(" ".join(caption.split())).encode("utf-8", "replace").decode()  # JSON can hold half a character
+    return normal(" ".join(caption.split())).encode("utf-8", "replace").decode()  # JSON can hold half a character

@@ -18,6 +18,7 @@ from ..samplers import keyed_generator
 from ..system.console import progress, warn
 from ..system.errors import UserError, user_input
 from .cache import files_digest, has_entry, make_key, write_entry
+from .extras import Extra
 from .inspection import Source
 
 RANDOM_CROPS = 4  # cached per clip, as are the next
@@ -36,6 +37,7 @@ class Recipe:
     takes_image: bool
     random_crop: bool = False
     flip: float = 0.0
+    extras: tuple[tuple[str, Extra], ...] = ()  # what the script asks for, by name
 
 
 class View(NamedTuple):
@@ -64,9 +66,10 @@ def views(recipe: Recipe, source: Source) -> list[View]:
     if recipe.random_crop and cover_size(source.size, height, width) != (height, width):
         offset = int(source.digest[:8], 16) / 16**8  # from the content, so that runs with other seeds share them
         positions = [(i + offset) / RANDOM_CROPS for i in range(RANDOM_CROPS)]
+    flips = [bool(recipe.flip)] if recipe.flip in (0, 1) else [False, True]
     found = []
     for position in positions:
-        for flip in (False,) if recipe.flip == 0 else (True,) if recipe.flip == 1 else (False, True):
+        for flip in flips:
             how = (recipe.vae, recipe.dtype, recipe.tiling, height, width, position, flip)
             picture = source.image_digest or (source.digest, source.frames[0])
             image_key = make_key("image", picture, how) if recipe.takes_image else None
@@ -104,7 +107,7 @@ def encode_captions(base: Base, recipe: Recipe, captions: Sequence[str], device:
     with progress("encoding captions", len(captions)) as bar:
         for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
             text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
-            _store(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
+            store_finite(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
             bar.update()
 
 
@@ -114,25 +117,26 @@ def encode_clips(
 ) -> None:
     """Store each view's posterior, not a sample of it, so that every step can draw a fresh one."""
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
-
-    def posterior(pixels: Tensor) -> dict[str, Tensor]:  # (frames, 3, height, width) in [-1, 1]
-        found = vae.encode(pixels.transpose(0, 1)[None].to(device, recipe.dtype)).latent_dist
-        return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
-
     with progress("encoding clips", len(jobs)) as bar:
         for (source, wanted), frames in zip(jobs, _ahead(source_frames, (job[0] for job in jobs), workers)):
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
                 pixels = crop(frames, *window)
                 if not has_entry(recipe.cache, view.video_key):
-                    _store(recipe, view.video_key, posterior(pixels / 127.5 - 1), source.clip.name)
+                    store_finite(recipe, view.video_key, posterior(vae, pixels / 127.5 - 1), source.clip.name)
                 if view.image_key and not has_entry(recipe.cache, view.image_key):
                     # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
                     image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
-                    found = [posterior(copy) for copy in _noised_copies(image / 127.5 - 1, view.image_key)]
+                    found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, view.image_key)]
                     stacked = {name: torch.stack([one[name] for one in found]) for name in found[0]}
-                    _store(recipe, view.image_key, stacked, source.clip.name)
+                    store_finite(recipe, view.image_key, stacked, source.clip.name)
             bar.update()
+
+
+def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
+    """The mean and spread of the latents of `pixels`, which are (frames, 3, height, width) in [-1, 1]."""
+    found = vae.encode(pixels.transpose(0, 1)[None].to(vae.device, vae.dtype)).latent_dist
+    return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
 
 
 def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
@@ -143,7 +147,7 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
         yield image + sigma * torch.randn(image.shape, generator=generator)
 
 
-def _store(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
+def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: try --mixed_precision bf16")
     write_entry(recipe.cache, key, tensors)

@@ -1,18 +1,21 @@
 """Look at every clip before any weights load: what it will become, or why it cannot be used."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
+from ..formats.tensor_files import read_tensor
 from ..formats.video import STILL_SUFFIXES, Scan, scan_video
 from ..model.cogvideox import Shape
 from ..system.console import progress
 from ..system.errors import UserError, user_input
-from .buckets import choose_bucket, longest_shape, pick_frames
+from .buckets import choose_bucket, frames_at, longest_shape, pick_frames
 from .cache import file_digest, remember
 from .clips import Clip
+from .extras import Extra
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,15 @@ class Framing:
     fps: float
     skip_start: int = 0
     skip_end: int = 0
+
+
+class Partner(NamedTuple):
+    """A usable file that a script pairs with a clip."""
+
+    path: Path
+    digest: str
+    size: tuple[int, ...]  # height and width as displayed, or a tensor's shape
+    frames: tuple[int, ...]  # its frames at the moments of the clip's
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,24 +51,30 @@ class Source:
     frames_seen: int  # all that it has, unless it is longer than any shape needs
     slowdown: float
     hdr: bool
+    partners: tuple[tuple[str, Partner], ...] = ()
 
 
 Fault = tuple[str, str]  # a clip's name, and what is wrong with it
 
 
-def survey(clips: Sequence[Clip], framing: Framing, cache: Path, workers: int = 1) -> tuple[list[Source], list[Fault]]:
+def survey(
+    clips: Sequence[Clip], framing: Framing, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
+) -> tuple[list[Source], list[Fault]]:
     sources, faults = [], []
 
     def examine(clip: Clip) -> Source | Fault:
         try:
-            return _examine(clip, framing, cache)
+            return _with_partners(_examine(clip, framing, cache), extras or {}, cache)
         except UserError as error:
             return clip.name, str(error)
 
     with ThreadPoolExecutor(max(workers, 1)) as pool, progress("checking", len(clips), delay=2, leave=False) as bar:
         for start in range(0, len(clips), 256):  # in parts, so that Ctrl-C need not wait for the whole set
             for result in (pool.map if workers > 1 else map)(examine, clips[start : start + 256]):
-                sources.append(result) if isinstance(result, Source) else faults.append(result)
+                if isinstance(result, Source):
+                    sources.append(result)
+                else:
+                    faults.append(result)
                 bar.update()
     return sources, faults
 
@@ -76,7 +94,65 @@ def _examine(clip: Clip, framing: Framing, cache: Path) -> Source:
     with user_input(f"its image {clip.image} "):
         image_digest = _scan(clip.image, cache, 0, 0, 0, 0)[1] if clip.image else None
     frames = tuple(index + skips[0] for index in indices)
-    return Source(clip, digest, image_digest, size, shape, frames, len(scan.times), slowdown, scan.hdr)
+    return Source(
+        clip=clip,
+        digest=digest,
+        image_digest=image_digest,
+        size=size,
+        shape=shape,
+        frames=frames,
+        frames_seen=len(scan.times),
+        slowdown=slowdown,
+        hdr=scan.hdr,
+    )
+
+
+def _with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
+    partners = []
+    for name, path in source.clip.partners:
+        with user_input(f"its {name} {path} "):
+            examine = _tensor_partner if extras[name].kind == "tensor" else _video_partner
+            partners.append((name, examine(source, extras[name], path, cache)))
+    return replace(source, partners=tuple(partners))
+
+
+def _video_partner(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+    if extra.kind == "image":
+        scan, digest = _scan(path, cache, 0, 0, 0, 0)
+        return Partner(path, digest, (scan.height, scan.width), (0,))
+    clip_times = _scan(source.clip.path, cache, 0, max(source.frames), 0, 0)[0].times
+    moments = [clip_times[index] for index in source.frames]
+    scan, digest = _scan(path, cache, moments[-1], 1, 0, 0)
+    _check_proportions((scan.height, scan.width), source.size)
+    if len(scan.times) == 1 and extra.kind == "mask":
+        return Partner(path, digest, (scan.height, scan.width), (0,) * len(moments))
+    return Partner(path, digest, (scan.height, scan.width), tuple(frames_at(scan.times, moments)))
+
+
+def _tensor_partner(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+    _check_readable(path)
+    size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
+    if extra.follows == "pixels":
+        if len(size) != 4:
+            raise UserError(f"has the shape {list(size)}, not (frames, channels, height, width)")
+        _check_proportions(size[2:], source.size)
+    if extra.follows and (not size or size[0] <= max(source.frames)):
+        raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
+    return Partner(path, file_digest(cache, path), size, source.frames if extra.follows else ())
+
+
+def _check_proportions(size: tuple[int, ...], clip_size: tuple[int, int]) -> None:
+    """Within a pixel of rounding on each side, or 2%."""
+    mismatch = abs(size[0] / size[1] * clip_size[1] / clip_size[0] - 1)
+    if mismatch > max(0.02, 1 / size[0] + 1 / size[1]):
+        raise UserError(f"is {size[1]}x{size[0]}, which has other proportions than {clip_size[1]}x{clip_size[0]}")
+
+
+def _check_readable(path: Path) -> None:
+    if not os.path.isfile(path):
+        raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
+    if not os.access(path, os.R_OK):
+        raise UserError("cannot be read: permission denied")
 
 
 def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> tuple[Scan, str]:
@@ -88,10 +164,7 @@ def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> tuple[Scan, 
         except UserError as error:
             return str(error)
 
-    if not os.path.isfile(path):
-        raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
-    if not os.access(path, os.R_OK):
-        raise UserError("cannot be read: permission denied")
+    _check_readable(path)
     found = remember(cache, path, ("scan and digest", seconds, counts), compute)
     if isinstance(found, str):
         raise UserError(found)

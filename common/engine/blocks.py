@@ -26,6 +26,7 @@ def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Te
 
 
 @lru_cache(maxsize=4)  # tensors hash by identity, so all blocks of a pass share one table
+@torch.inference_mode(False)  # a table that a reference pass made is used in training too
 def joint_turns(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
     """(cos, sin) pairs for text and video together. Text turns by zero, so no block has to slice it out."""
     turns = torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1)
@@ -39,9 +40,9 @@ def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Ten
     shifts, scales, gates = norm.linear(F.silu(temb)).unflatten(1, (2, 3, -1)).unbind(2)
     layer, pieces = norm.norm, []
     for x, shift, scale in zip((video, text), shifts.unbind(1), (1 + scales).unbind(1)):
-        if len(x) == 1 and layer.weight is not None:  # one sample's modulation folds into the norm's own affine
+        if len(x) == 1 and layer.bias is not None:  # one sample's modulation folds into the norm's own affine
             weight, bias = layer.weight * scale[0], torch.addcmul(shift[0], layer.bias, scale[0])
-            pieces.append(F.layer_norm(x, layer.normalized_shape, weight, bias, layer.eps))
+            pieces.append(F.layer_norm(x, layer.normalized_shape, weight.to(x.dtype), bias.to(x.dtype), layer.eps))
         else:
             pieces.append(torch.addcmul(shift[:, None], layer(x), scale[:, None]))
     return torch.cat(pieces[::-1], dim=1), gates

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..system.errors import UserError
+
 # (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
 AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
 
@@ -60,6 +62,7 @@ def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None
         return args, kwargs | {"image_rotary_emb": tables and tuple(t.tensor_split(size)[rank] for t in tables)}
 
     def slice_tokens(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        _refuse_what_needs_all_tokens(model)
         video, text = kwargs["hidden_states"], kwargs["encoder_hidden_states"]
         split.video = shares(video.shape[1])
         split.tokens = [v + t for v, t in zip(split.video, shares(text.shape[1]))]
@@ -74,3 +77,15 @@ def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None
     model.proj_out.register_forward_hook(join_output)
     for block in model.transformer_blocks:
         block.attn1.token_split = split
+
+
+def _refuse_what_needs_all_tokens(model: Any) -> None:
+    """From the first block to the output projection, a module gets one rank's tokens. Only our blocks allow for it."""
+    blocks = {f"block {index}": block for index, block in enumerate(model.transformer_blocks)}
+    if model.is_gradient_checkpointing or not all(hasattr(block, "recompute_mode") for block in blocks.values()):
+        raise UserError("--context_parallel needs the blocks as tune_blocks leaves them")
+    after = {name: getattr(model, name) for name in ("norm_final", "norm_out", "proj_out")}
+    for name, module in (blocks | after).items():
+        for hook in [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]:
+            if not getattr(hook, "__module__", "").startswith((__name__, "torch.distributed")):
+                raise UserError(f"a hook on {name} would see only one rank's tokens: drop --context_parallel")

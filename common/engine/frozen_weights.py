@@ -12,20 +12,35 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..model.parts import learns
+
 PRECISIONS = ("native", "fp8", "int8", "nf4")
 _NF4_BLOCK = 64
 
 
-def pack_blocks(model: Any, precision: str, blocks_to_swap: int, device: torch.device, host: str = "cpu") -> None:
-    """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter."""
+def pack_blocks(
+    model: Any,
+    precision: str,
+    blocks_to_swap: int,
+    device: torch.device,
+    host: str = "cpu",
+    dtype: torch.dtype | None = None,
+) -> None:
+    """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter.
+
+    The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first.
+    """
     for index, block in enumerate(model.transformer_blocks):
         swapped = index < blocks_to_swap
         if precision == "native" and not swapped:
             continue
         for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
             linear = block.get_submodule(name)
-            if not linear.weight.requires_grad:
-                block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None))
+            is_watched = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
+            if learns(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
+                continue
+            linear.weight.data = linear.weight.data.to(dtype or linear.weight.dtype)
+            block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None))
 
 
 class PackedLinear(nn.Module):

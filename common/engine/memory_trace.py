@@ -1,29 +1,45 @@
 """Count the memory and work of a step by running the real code on tensors that have shapes but no data."""
 
 import json
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils.flop_counter import flop_registry
 
+from ..checkpointing import named_trainable
+from ..model.batch import Batch
 from ..model.cogvideox import Base, Shape, make_inputs, random_batch
-from ..model.loading import empty_transformer
-from ..model.lora import DEFAULT_TARGETS, add_lora
+from ..model.lora import DEFAULT_TARGETS
+from ..model.parts import all_blocks, replace_buffers, replace_parameters
+from ..model.plain_step import plain_loss, plain_model
+from ..rope import forget_tables, rotary_tables
+from .blocks import joint_turns
 from .context_parallel import split_tokens
 from .frozen_weights import pack_blocks
+from .memory_counter import HOST, Counter, pinned_size
+from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
+from .sharding import unsharded_parameters
 
-_HOST = "meta"  # stands for the host while the CPU stands for the card
+_CPU = torch.device("cpu")
 _traces: dict[object, "Trace"] = {}  # a full-size trace takes seconds, and a search asks for some twice
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A script's own model, batch and loss, with stand-ins for weights and data."""
+
+    blocks: int
+    make_model: Callable[[], Any]
+    make_batch: Callable[[Shape, int], Batch]  # of this shape and size
+    loss: Callable[[Any, Batch], Tensor]
+    denoise: Callable[[Any, Batch], object]  # one step of a sample
+    idle: list[str] = field(default_factory=list)  # after a trace: the trainable parameters that got no gradient
 
 
 @dataclass(frozen=True)
@@ -45,6 +61,7 @@ class Job:
     shards: int | None = None  # FSDP: how many ranks share a copy
     shards_on_host: bool = False
     context_parallel: int = 1
+    step: Step | None = None  # without one, the stock model with the adapter above, and the plain loss
 
 
 class Trace(NamedTuple):
@@ -68,45 +85,6 @@ class Trace(NamedTuple):
         return self.resident + self.activations
 
 
-class Counter(TorchDispatchMode):
-    """Follows the life of every storage that an operator makes, and adds up the operators' work."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live, self.peak = {"device": 0, "host": 0}, {"device": 0, "host": 0}
-        self.flop = self.traffic = 0
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        out = op(*args, **(kwargs or {}))
-        if op.namespace == "prim" or op.is_view:
-            return out
-        inputs, outputs = ([t for t in tree_leaves(tree) if isinstance(t, Tensor)] for tree in (args, out))
-        known, made = {id(t.untyped_storage()) for t in inputs}, False
-        for tensor in outputs:
-            if id(storage := tensor.untyped_storage()) not in known:
-                known.add(id(storage))
-                place, made = "host" if tensor.device.type == _HOST else "device", True
-                size = _pinned(storage.nbytes()) if place == "host" else storage.nbytes()
-                self._add(place, size)
-                weakref.finalize(storage, self._add, place, -size)
-        packet = torch.ops.aten.addmm if op.overloadpacket is torch.ops.aten.addmm_ else op.overloadpacket
-        if "_scaled_dot_product" in op.name():  # torch counts CPU attention as zero
-            backward = "backward" in op.name()
-            query, key = args[backward : backward + 2]
-            self.flop += (10 if backward else 4) * query.numel() * key.shape[2]
-            if backward and query.dtype != torch.float32:  # CUDA's kernels sum the query's gradient in fp32
-                self.peak["device"] = max(self.peak["device"], self.live["device"] + 4 * query.numel())
-        elif packet in flop_registry:
-            self.flop += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
-        elif made or op._schema.is_mutable:
-            self.traffic += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in inputs + outputs)
-        return out
-
-    def _add(self, place: str, size: int) -> None:
-        self.live[place] += size
-        self.peak[place] = max(self.peak[place], self.live[place])
-
-
 def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True) -> Trace:
     """One micro-batch, forward and backward; or, when not `training`, one denoising step of a sample."""
     key = (json.dumps(base.transformer), job, tuple(modes), training)
@@ -115,12 +93,16 @@ def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True
     return _traces[key]
 
 
+def count_blocks(base: Base, job: Job) -> int:
+    return job.step.blocks if job.step else base.transformer["num_layers"]
+
+
 def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
     """Peak bytes of the VAE, weights included. It works tile by tile and 8 frames at a time, so 17 show the peak."""
     vae = _empty_vae(base, dtype)
     height, width = map(min, shape[1:], tile or shape[1:])
     frames = min(shape.frames, 17)
-    with _faked(vae), torch.no_grad(), Counter() as counter:
+    with _faked(vae, lambda p: dtype), torch.no_grad(), Counter() as counter:
         if decode:
             vae.decode(
                 torch.empty(1, base.vae["latent_channels"], (frames + 3) // 4, height // 8, width // 8, dtype=dtype)
@@ -135,19 +117,6 @@ def vae_size(base: Base, dtype: torch.dtype) -> int:
     return _size(_empty_vae(base, dtype).parameters())
 
 
-def measure_peak(work: Callable[[], object], device: torch.device) -> int:
-    """The most bytes that `work` really holds at once, from torch's allocator: what a trace is checked against."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        work()
-        return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
-    return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
-
-
 def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
     from diffusers import AutoencoderKLCogVideoX
 
@@ -156,72 +125,107 @@ def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
 
 
 def _trace_step(base: Base, job: Job, modes: Sequence[str], training: bool) -> Trace:
-    cpu = torch.device("cpu")
-    model = nn.Module.to(empty_transformer(base), job.dtype)
-    if job.rank:
-        add_lora(model, job.rank, job.rank, job.targets)
-    if job.shards:  # FSDP hands the blocks their weights in the compute type
-        nn.Module.to(model, job.dtype)
+    step = job.step or _plain_step(base, job)
     with torch.random.fork_rng(devices=[]):
-        batch = make_inputs(base, random_batch(base, job.shape, job.batch_size), cpu, job.dtype)
+        model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size)
+        rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
+        # FSDP hands the blocks all their weights in the compute type.
+        with _faked(model, lambda p: parameter_dtype(p, job.dtype) if not job.shards else job.dtype):
+            _tune(model, job, modes)
+            trainable = named_trainable(model)
+            with Counter(faked=True) as counter, torch.set_grad_enabled(training):
+                if training:
+                    reached = _follow_gradients(trainable, job)
+                    step.loss(model, batch).backward()
+                    step.idle[:] = [name for name in trainable if name not in reached]
+                else:
+                    step.denoise(model.eval(), batch)
+    return _add_up(model, job, counter)
 
-    with _faked(model) as fake:
-        inputs, target = tree_map_only(Tensor, fake.from_tensor, batch)
-        pack_blocks(model, job.base_precision, job.blocks_to_swap, cpu, _HOST)
-        tune_blocks(model, modes, host=_HOST)
-        if job.context_parallel > 1:
-            split_tokens(model, 0, job.context_parallel, lambda flat, receive, send: flat[:1].repeat(sum(receive)))
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        with Counter() as counter, torch.set_grad_enabled(training):
-            if training:
-                _follow_gradients(trainable, job)
-                nn.functional.mse_loss(model(**inputs).sample.float(), target).backward()
-            else:
-                model(**inputs)
 
+def _plain_step(base: Base, job: Job) -> Step:
+    return Step(
+        blocks=base.transformer["num_layers"],
+        make_model=lambda: plain_model(base, job.rank, job.targets),
+        make_batch=lambda shape, size: random_batch(base, shape, size),
+        loss=lambda model, batch: plain_loss(base, model, batch, _CPU, job.dtype),
+        denoise=lambda model, batch: model(**make_inputs(base, batch, _CPU, job.dtype)[0]),
+    )
+
+
+def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
+    pack_blocks(model, job.base_precision, job.blocks_to_swap, _CPU, HOST)
+    if not job.shards:
+        compute_in(model, job.dtype)
+    tune_blocks(model, modes, host=HOST)
+    if job.context_parallel > 1:
+        split_tokens(model, 0, job.context_parallel, lambda flat, receive, send: flat[:1].repeat(sum(receive)))
+
+
+def _add_up(model: Any, job: Job, counter: Counter) -> Trace:
+    """The trace has counted what a step allocates. What stays between steps follows from the model."""
+    shards = job.shards or 1
+    trainable = [p for p in model.parameters() if p.requires_grad]
+    whole = unsharded_parameters(model) if job.shards else set()
+    frozen = [p for p in model.parameters() if not p.requires_grad and p not in whole]
     packed = [t for module in model.modules() for t in getattr(module, "packed", ())]
-    count = sum(p.numel() for p in trainable) // (job.shards or 1)
-    fixed = [p for p in model.parameters() if not p.requires_grad]
-    state = {
-        "weights": 4 * count + _size(fixed) // (job.shards or 1) + _size(t for t in packed if t.device.type != _HOST),
-        "optimizer": int(count * _state_bytes(job.optimizer)),
-        "ema": 4 * count * job.ema,
-    }
-    host = counter.peak["host"] + sum(_pinned(t.nbytes) for t in packed if t.device.type == _HOST)
+    count = sum(p.numel() for p in trainable) // shards
+    weights = 4 * count + _size(frozen) // shards + _size(t for t in packed if t.device.type != HOST)
+    optimizer, ema = int(count * _state_bytes(job.optimizer)), 4 * count if job.ema else 0
+    host = counter.peak["host"] + sum(pinned_size(t.nbytes) for t in packed if t.device.type == HOST)
     if job.shards_on_host or job.optimizer_on_host:  # the weights and gradients that it steps are there too
-        host += state["optimizer"] + sum(2 * _pinned(4 * p.numel() // (job.shards or 1)) for p in trainable)
-        state["optimizer"] = 0
+        host += optimizer + sum(2 * pinned_size(4 * p.numel() // shards) for p in trainable)
+        optimizer = 0
     if job.shards_on_host:
-        host += state["ema"] + sum(_pinned(p.nbytes // (job.shards or 1)) for p in fixed)
-        state = dict.fromkeys(state, 0)
-    state["weights"] += _size(model.buffers())
-    buffers = 4 * count if job.ddp else _fsdp_buffers(model, job) if job.shards else 0
-    activations = counter.peak["device"] + _size(t for t in tree_leaves(batch) if isinstance(t, Tensor))
-    return Trace(*state.values(), buffers, activations, host, counter.flop, counter.traffic)  # type: ignore[call-arg]
+        host += ema + sum(pinned_size(p.nbytes // shards) for p in frozen)
+        weights = ema = 0
+    buffers = 4 * count if job.ddp else 0
+    return Trace(
+        weights=weights + _size(whole) + _size(model.buffers()),
+        optimizer=optimizer,
+        ema=ema,
+        buffers=_fsdp_buffers(model, job) if job.shards else buffers,
+        activations=counter.peak["device"],
+        host=host,
+        flop=counter.flop,
+        traffic=counter.traffic,
+    )
 
 
-def _follow_gradients(trainable: list[nn.Parameter], job: Job) -> None:
-    """Gradients are there from the start when they accumulate. FSDP trades each for an fp32 shard as it appears."""
-    shards: dict[int, Tensor] = {}
+def _follow_gradients(trainable: Mapping[str, nn.Parameter], job: Job) -> set[str]:
+    """Gradients are there from the start when they accumulate. FSDP trades each for an fp32 shard as it appears.
 
-    def keep_shard(p: Tensor) -> None:
+    Returns a set that fills with the names of the parameters that get one.
+    """
+    shards: dict[str, Tensor] = {}
+    reached: set[str] = set()
+
+    def keep_shard(name: str, p: Tensor) -> None:
         p.grad = None
-        if id(p) not in shards and not job.shards_on_host:
-            shards[id(p)] = torch.empty(p.numel() // (job.shards or 1))
+        if name not in shards and not job.shards_on_host:
+            shards[name] = torch.empty(p.numel() // (job.shards or 1))
 
-    for p in trainable:
+    def arrive(name: str, p: Tensor) -> None:
+        reached.add(name)
         if job.shards:
-            p.register_post_accumulate_grad_hook(keep_shard)
-        if job.accumulates:
-            keep_shard(p) if job.shards else setattr(p, "grad", torch.zeros_like(p))
+            keep_shard(name, p)
+
+    for name, p in trainable.items():
+        p.register_post_accumulate_grad_hook(partial(arrive, name))
+        if job.accumulates and job.shards:
+            keep_shard(name, p)
+        elif job.accumulates:
+            p.grad = torch.zeros_like(p)
+    return reached
 
 
 def _fsdp_buffers(model: Any, job: Job) -> int:
     """The gathered root; a gathered block, and the next with its staging copy; a block's gradients being reduced."""
     block = list(model.transformer_blocks[0].parameters())
-    root = _size(model.parameters()) - _size(model.transformer_blocks.parameters())
-    gradients = sum(p.numel() for p in block if p.requires_grad) * (job.dtype.itemsize + 4)
-    return root + 3 * _size(block) + gradients
+    in_blocks = sum(_size(one.parameters()) for one in all_blocks(model))
+    root = _size(model.parameters()) - in_blocks - _size(unsharded_parameters(model))
+    most_trained = max(sum(p.numel() for p in one.parameters() if p.requires_grad) for one in all_blocks(model))
+    return root + 3 * _size(block) + most_trained * (job.dtype.itemsize + 4)
 
 
 def _state_bytes(optimizer: str) -> float:
@@ -230,22 +234,22 @@ def _state_bytes(optimizer: str) -> float:
     return low_bit.get(optimizer[-4:]) or {"prodigy": 16, "came": 4}.get(optimizer, 8)
 
 
-def _pinned(size: int) -> int:
-    """torch rounds every pinned allocation up to a power of two."""
-    return 1 << (size - 1).bit_length()
-
-
 def _size(tensors: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
 @contextmanager
-def _faked(model: nn.Module) -> Iterator[FakeTensorMode]:
-    """Give a meta model fake CPU tensors: on the meta device, attention would take the quadratic path."""
-    with FakeTensorMode() as fake:
-        for module in model.modules():
-            for name, p in list(module.named_parameters(recurse=False)):
-                setattr(module, name, nn.Parameter(torch.empty(p.shape, dtype=p.dtype), p.requires_grad))
-            for name, buffer in list(module.named_buffers(recurse=False)):
-                setattr(module, name, torch.empty(buffer.shape, dtype=buffer.dtype))
-        yield fake
+def _faked(model: nn.Module, dtype_of: Callable[[Tensor], torch.dtype]) -> Iterator[None]:
+    """Give a model fake CPU tensors: on the meta device, attention would take the quadratic path."""
+
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=dtype_of(tensor) if tensor.is_floating_point() else tensor.dtype)
+
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            replace_parameters(model, fake)
+            replace_buffers(model, fake)
+            yield
+    finally:  # or a real step could be handed a fake table
+        forget_tables()
+        joint_turns.cache_clear()

@@ -1,15 +1,19 @@
 """Run each block in the way that the plan chose for it: kept, recomputed or offloaded, and compiled or not."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from ..model.parts import all_blocks, learns
+from ..system.console import warn_once
+from ..system.errors import UserError
+from .block_changes import as_it_is_now, find_change
 from .blocks import block_end, block_forward, block_start, joint_turns
 
 # From the most memory to the least. What a block keeps for its backward pass:
@@ -19,6 +23,7 @@ MODES = (
     "full",  # its input
     "offload",  # its input, on the host
 )
+_ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 
 
 def tune_blocks(
@@ -26,53 +31,85 @@ def tune_blocks(
 ) -> None:
     """Give each block the lean forward pass and its entry of `modes`. Parameter names stay as they are.
 
-    Call it after adding the adapter. With `many_shapes`, one compiled graph serves every token count.
+    Blocks in added modules take the first mode. With `many_shapes`, one compiled graph serves every token count.
+    A block that the script changes, now or later, runs through its own modules instead, in the same mode.
     """
     if unknown := set(modes) - set(MODES):
         raise ValueError(f"unknown recompute mode {unknown.pop()!r}: choose from {', '.join(MODES)}")
+    if len(modes) != len(model.transformer_blocks):
+        raise ValueError(f"{len(modes)} recompute modes for {len(model.transformer_blocks)} blocks")
     if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    for index, block in enumerate(all_blocks(model)):
+        if not hasattr(block, "untuned_forward"):
+            block.has_own_forward, block.untuned_forward = "forward" in vars(block), block.forward
+        block.recompute_mode = modes[index] if index < len(modes) else modes[0]
+        lean = {body: _lean(body, block.recompute_mode, compile, host) for body in (block_start, block_forward)}
+        tuning = _Tuning(lean, compile, dynamic=compile and many_shapes, host=host)
+        block.forward = MethodType(partial(_forward, tuning), block)
+
+
+class _Tuning(NamedTuple):
+    lean: dict[Callable[..., Any], Callable[..., Any]]  # each of the two bodies, as the mode runs it
+    compiled: bool
+    dynamic: bool
+    host: str
+
+
+def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str) -> Callable[..., Any]:
     prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
-    temb_learns = any(p.requires_grad for name, p in model.named_parameters() if "_embedding." in name)
-    for block, mode in zip(model.transformer_blocks, modes, strict=True):
-        # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
-        last = [*block.ff.net[2].parameters(), *block.norm2.linear.parameters()]
-        apart = mode != "none" and not temb_learns and not any(p.requires_grad for p in last)
-        body = block_start if apart else block_forward
-        if mode == "selective":
-            run = partial(prepare(_selective), body)
-        elif mode == "none":
-            run = prepare(body)
-        else:
-            run = partial(_full, prepare(body), host if mode == "offload" else None)
-        first = block is model.transformer_blocks[0]
-        block.forward = MethodType(partial(_forward, run, apart, first, compile and many_shapes), block)
+    if mode == "none":
+        return prepare(body)
+    if mode == "selective":
+        return partial(prepare(_selective), body)
+    return partial(_full, prepare(body), host if mode == "offload" else None)
 
 
-def _forward(
-    run: Callable[..., Any],
-    apart: bool,
-    first: bool,
-    dynamic: bool,
-    block: Any,
-    hidden_states: Tensor,
-    encoder_hidden_states: Tensor,
-    temb: Tensor,
-    image_rotary_emb: tuple[Tensor, Tensor] | None = None,
-    attention_kwargs: dict[str, Any] | None = None,
-) -> tuple[Tensor, ...]:
-    video, text = hidden_states, encoder_hidden_states
-    if first:  # its inputs are slices of one tensor, whose strides would cost a compilation per shape
+def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
+    change = "a forward method of its own" if block.has_own_forward else find_change(block)
+    named = dict(zip(_ARGUMENTS, args)) | kwargs
+    if not change and named.get("attention_kwargs"):
+        change = "attention_kwargs"
+    if change:
+        return _changed_forward(tuning, block, change, args, kwargs)
+    video, text, temb = (named[name] for name in _ARGUMENTS[:3])
+    return _lean_forward(tuning, block, video, text, temb, named.get("image_rotary_emb"))
+
+
+def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> Any:
+    # The first block's inputs are slices of one tensor, whose strides would cost a compilation per shape.
+    if video.stride(0) != video.shape[1:].numel():
         video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
-    turns = joint_turns(*image_rotary_emb, text.shape[1]) if image_rotary_emb else None
+    turns = joint_turns(*tables, text.shape[1]) if tables else None
     if not torch.is_grad_enabled():  # sampling stays eager, so that it cannot disturb what training has compiled
         return block_forward(block, video, text, temb, turns)
-    if dynamic:
+    if tuning.dynamic:
         torch._dynamo.maybe_mark_dynamic(video, 1)
         if turns is not None:
             torch._dynamo.maybe_mark_dynamic(turns, 0)
-    out = run(block, video, text, temb, turns)
-    return block_end(block, *out) if apart else out
+    # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
+    end_learns = temb.requires_grad or learns(block.ff.net[2]) or learns(block.norm2.linear)
+    if block.recompute_mode == "none" or end_learns:
+        return tuning.lean[block_forward](block, video, text, temb, turns)
+    return block_end(block, *tuning.lean[block_start](block, video, text, temb, turns))
+
+
+def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    if hasattr(getattr(block, "attn1", None), "token_split"):
+        raise UserError(f"a block has {change}, which would see only one rank's tokens: drop --context_parallel")
+    if tuning.compiled:
+        warn_once(f"a block with {change} runs uncompiled, since a compiled graph would not notice later changes")
+    if block.recompute_mode == "none" or not torch.is_grad_enabled():
+        return block.untuned_forward(*args, **kwargs)
+    restored = as_it_is_now(block)
+
+    def run(*values: Any) -> Any:  # all by position, since only those are offloaded
+        with restored():
+            return block.untuned_forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+
+    options: dict[str, Any] = {"context_fn": _KEEP_ATTENTION} if block.recompute_mode == "selective" else {}
+    with _saved_on(tuning.host if block.recompute_mode == "offload" else None):
+        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)
 
 
 def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -80,9 +117,11 @@ def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpo
     return CheckpointPolicy.MUST_SAVE if fused_attention else CheckpointPolicy.PREFER_RECOMPUTE
 
 
+_KEEP_ATTENTION = partial(create_selective_checkpoint_contexts, _keep_attention)
+
+
 def _selective(body: Callable[..., Any], *args: Any) -> Any:
-    contexts = partial(create_selective_checkpoint_contexts, _keep_attention)
-    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
+    return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=_KEEP_ATTENTION)
 
 
 def _full(
@@ -91,13 +130,16 @@ def _full(
     def run(video: Tensor, text: Tensor) -> Any:
         return body(block, video, text, temb, turns)
 
-    device = video.device
+    with _saved_on(host):
+        return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
 
-    def to_host(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(host, copy=True, non_blocking=device.type == "cuda")  # non-blocking pins it
 
-    def to_device(tensor: Tensor) -> Tensor:
+def _saved_on(host: str | None) -> AbstractContextManager[Any]:
+    def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        return tensor.detach().to(host, copy=True, non_blocking=tensor.is_cuda), tensor.device  # non-blocking pins it
+
+    def to_device(saved: tuple[Tensor, torch.device]) -> Tensor:
+        tensor, device = saved
         return tensor.to(device, non_blocking=device.type == "cuda")
 
-    with torch.autograd.graph.saved_tensors_hooks(to_host, to_device) if host else nullcontext():
-        return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
+    return torch.autograd.graph.saved_tensors_hooks(to_host, to_device) if host else nullcontext()

@@ -76,6 +76,10 @@ def write_adapter(
                 partial.write_text(json.dumps({"peft_type": "LORA"} | config, indent=2))
 
 
+def has_lora_file(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in LORA_FILES.values())
+
+
 def find_adapter(source: str, download_dir: Path) -> Path:
     """The file behind a path, a folder that holds an export, or a URL that may end in `#sha256=...`."""
     if re.match(r"https?://", source):

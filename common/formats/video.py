@@ -79,7 +79,7 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
 def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
     """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept."""
     if path.suffix.lower() in STILL_SUFFIXES:
-        return _resize(_read_still(path), size)[None]
+        return _resize(_read_still(path), size).repeat(len(indices), 1, 1, 1)
     wanted, found, converter = set(indices), {}, VideoReformatter()
     with _open(path) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
@@ -95,6 +95,14 @@ def crop(frames: Tensor, height: int, width: int, position: float = 0.5, flip: b
     top, left = round((frames.shape[-2] - height) * position), round((frames.shape[-1] - width) * position)
     window = frames[..., top : top + height, left : left + width]
     return window.flip(-1) if flip else window
+
+
+def crop_box(source: tuple[int, int], height: int, width: int, position: float) -> tuple[float, float, float, float]:
+    """The top, left, height and width of what `cover_size` and `crop` keep, in the source's own pixels."""
+    covered = cover_size(source, height, width)
+    top, left = round((covered[0] - height) * position), round((covered[1] - width) * position)
+    down, across = source[0] / covered[0], source[1] / covered[1]
+    return top * down, left * across, height * down, width * across
 
 
 def read_picture(path: Path, height: int, width: int, position: float = 0.5, flip: bool = False) -> Tensor:

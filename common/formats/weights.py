@@ -1,6 +1,7 @@
 """Folders of full weights: read a tensor (or some of its rows) at a time, and write a shard at a time."""
 
 import json
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 _SHARD = r"(-\d+-of-\d+)?"
+_MAPPED_BYTES = 2**27
 
 
 def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
@@ -68,6 +70,22 @@ def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callab
 
 def read_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
     return {name: read(...) for name, read in weight_readers(folder, variant).items()}
+
+
+def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    """Tensors that are backed by their files: one takes memory only once it is changed, and no file ever changes."""
+    tensors: dict[str, Tensor] = {}
+    for path in weight_files(folder, variant):
+        if path.suffix != ".safetensors":
+            return read_weights(folder, variant)
+        file, mapped = safe_open(path, "pt"), 0
+        for name in file.offset_keys():
+            # Pages stay resident while any tensor of their mapping lives. Windows would charge for each mapping whole.
+            if mapped > _MAPPED_BYTES and os.name != "nt":
+                file, mapped = safe_open(path, "pt"), 0
+            tensors[name] = file.get_tensor(name)
+            mapped += tensors[name].nbytes
+    return tensors
 
 
 def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:

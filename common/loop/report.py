@@ -1,8 +1,9 @@
 """report.html: the curves from metrics.csv, each prompt's samples over the steps, and the settings."""
 
-import csv
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from html import escape
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..formats.html_page import table, write_page
+from .metrics_file import BASELINE_FILE, read_metrics
 
 _CHARTS = {
     "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
@@ -18,14 +20,16 @@ _CHARTS = {
     "Prodigy's effective rate": ("effective_lr",),
     "Gradient norm": ("grad_norm",),
 }
+_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
 _MAX_POINTS = 300  # longer curves are averaged in equal bins
 Points = list[tuple[float, float]]
 
 
 def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tuple[str, Mapping[int, Path]]]) -> None:
     """`samples` holds each prompt with its videos by step."""
-    with open(folder / "metrics.csv", newline="") as file:
-        rows = list(csv.DictReader(file))
+    rows = read_metrics(folder / "metrics.csv")
+    with suppress(OSError, ValueError):
+        rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
 
     def curve(column: str) -> Points:
         points = [(float(row["step"]), float(row[column])) for row in rows if row.get(column)]
@@ -37,10 +41,12 @@ def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tu
     def body() -> Iterator[str]:
         yield f'<p class="soft">After step {rows[-1]["step"] if rows else 0}. Reload to see more.</p>'
         yield '<div class="charts">'
-        for title, columns in _CHARTS.items():
+        for title, columns in _charts(rows).items():
             if curves := {column: points for column in columns if (points := curve(column))}:
                 yield _chart(title, curves)
-        yield "</div>" + "<h2>Samples</h2>" * bool(samples)
+        yield "</div>"
+        if samples:
+            yield "<h2>Samples</h2>"
         for prompt, videos in samples:
             yield f'<h3>{escape(prompt)}</h3><div class="strip">'
             for step, path in sorted(videos.items()):
@@ -55,12 +61,20 @@ def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tu
     write_page(folder / "report.html", f"Training report: {folder.resolve().name}", body())
 
 
+def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
+    """The usual charts, and one for each other number, with its average's curve."""
+    known = {*_UNCHARTED, *(column for columns in _CHARTS.values() for column in columns)}
+    others = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in known]
+    own = [name for name in others if not (name.endswith("_ema") and name.removesuffix("_ema") in others)]
+    return _CHARTS | {name: (name, f"{name}_ema") for name in own}
+
+
 def _chart(title: str, curves: Mapping[str, Points]) -> str:
     xs, ys = zip(*(point for points in curves.values() for point in points))
     low, high = (min(ys), max(ys)) if max(ys) > min(ys) else (0, 2 * ys[0] or 1)
 
     def place(x: float, y: float) -> str:
-        return f"{62 + 328 * x / max(xs):.1f},{175 - 165 * (y - low) / (high - low):.1f}"
+        return f"{62 + 328 * x / (max(xs) or 1):.1f},{175 - 165 * (y - low) / (high - low):.1f}"
 
     shapes = [f'<text x="62" y="194">0</text><text x="390" y="194" text-anchor="end">step {max(xs):.0f}</text>']
     for share in (0, 0.5, 1):
@@ -72,5 +86,8 @@ def _chart(title: str, curves: Mapping[str, Points]) -> str:
     for (name, points), colour in zip(curves.items(), ("var(--line)", "var(--second)")):
         path = " ".join(place(*point) for point in [points[0], *points])  # a lone point shows as a dot
         shapes.append(f'<polyline stroke="{colour}" points="{path}"/>')
-        legend += f' <span style="color:{colour}">{name + " " if len(curves) > 1 else ""}{points[-1][1]:.4g}</span>'
-    return f'<figure><b>{title}</b>{legend}<svg viewBox="0 0 400 200" role="img">{"".join(shapes)}</svg></figure>'
+        label = f"{escape(name)} " if len(curves) > 1 else ""
+        legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
+    return (
+        f'<figure><b>{escape(title)}</b>{legend}<svg viewBox="0 0 400 200" role="img">{"".join(shapes)}</svg></figure>'
+    )

@@ -16,13 +16,16 @@ from ..dataset.batches import fixed_batch, read_text_embedding
 from ..dataset.cache import make_key
 from ..ema import ema_weights
 from ..formats.video import write_video
-from ..model.cogvideox import make_inputs
+from ..model.batch import join_batches
+from ..model.cogvideox import Shape
 from ..model.loading import load_vae, release_memory
-from ..model.pipeline import decode_latents, generate_latents, make_pipeline
-from ..startup.derived import training_shapes, validation_inputs
+from ..model.pipeline import CalledThrough, decode_latents, generate_latents, make_pipeline
+from ..startup.derived import sample_shape, validation_inputs
+from ..startup.prepare_data import sample_sources
 from ..startup.run import Run, is_due
 from ..system.console import say
-from ..system.parallel import barrier, even_share, rank, total
+from ..system.parallel import barrier, even_share, rank
+from .losses import batch_losses, mean_losses
 
 QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
 
@@ -32,6 +35,7 @@ class _Sample(NamedTuple):
     prompt: str
     image: Path | None
     seed: int
+    prompt_index: int
 
 
 @contextmanager
@@ -39,7 +43,7 @@ def evaluating(model: Any) -> Iterator[None]:
     """Evaluation mode without gradients. Each module's mode is restored, whatever happens."""
     before = {module: module.training for module in model.modules()}
     try:
-        with torch.no_grad():
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
             model.eval()
             yield
     finally:
@@ -50,13 +54,16 @@ def evaluating(model: Any) -> Iterator[None]:
 def evaluate(
     run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
 ) -> dict[str, float]:
-    """`eval_loss`, and `eval_loss_ema` if there is an average, when they are due after `step`."""
+    """`eval_loss`, and `eval_loss_ema` if there is an average, when they are due after `step`.
+
+    Any other number that the script's loss returns comes too, named likewise.
+    """
     if not (run.args.eval_steps and is_due(run, step, run.args.eval_steps)):
         return {}
-    losses = {"eval_loss": _eval_loss(run, model)}
+    losses = {f"eval_{name}": value for name, value in _eval_losses(run, step, model).items()}
     if ema:
         with ema_weights(ema, params):
-            losses["eval_loss_ema"] = _eval_loss(run, model)
+            losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, step, model).items()}
     say(f"step {step}: " + ", ".join(f"{name} {value:.5f}" for name, value in losses.items()))
     return losses
 
@@ -88,32 +95,47 @@ def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
     ]
 
 
-def _eval_loss(run: Run, model: Any) -> float:
-    jobs, summed = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], 0.0
-    with evaluating(model):
-        for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
-            batch = fixed_batch(run.feed, source, quantile)
-            inputs, target = make_inputs(run.base, batch, run.device, run.dtype, run.args.image_latent_scale)
-            loss = torch.nn.functional.mse_loss(model(**inputs).sample.float(), target).item()
-            summed += loss if counts else 0.0
-    return total(summed)[0] / len(jobs)
-
-
 def _generate(run: Run, step: int, model: Any) -> None:
-    args, shape = run.args, training_shapes(run.args)[0]
+    args = run.args
     vae = load_vae(run.base, run.device, run.dtype, args.enable_tiling)
-    pipeline = make_pipeline(run.base, model, vae, run.device, args.image_latent_scale)
-    pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2, disable=rank() > 0)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     finished = []
     for sample, counts in even_share(_samples(run), args.context_parallel):
+        transformer, shape = _sampling_model(run, step, model, sample)
+        pipeline = make_pipeline(run.base, transformer, vae, run.device, args.image_latent_scale)
+        pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2, disable=rank() > 0)
         text, empty = (read_text_embedding(run.feed.recipe, t).to(run.device, run.dtype) for t in (sample.prompt, ""))
         latents = generate_latents(pipeline, shape, text, empty, sample.image, sample.seed, **options)
-        finished += [(sample, latents)] * counts
+        if counts:
+            finished.append((sample, latents, shape))
     if run.plan.decode_tile:
         vae.enable_tiling(*run.plan.decode_tile)
-    for sample, latents in finished:
+    for sample, latents, shape in finished:
         write_video(_path(run, step, sample), decode_latents(run.base, vae, latents, shape), args.fps)
+
+
+def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:
+    """What the pipeline calls, and the sample's shape. A script's `predict` gets the batch of the prompt's clip."""
+    if not (run.script and run.script.predict):
+        return model, sample_shape(run.args)
+    predict, source = run.script.predict, sample_sources(run.args, run.footage)[sample.prompt_index]
+    one = fixed_batch(run.feed, source, QUANTILES[0]).replace(step=step)
+
+    def call(inputs: dict[str, Any]) -> Tensor:
+        batch = join_batches([one] * len(inputs["hidden_states"]))  # both halves of guidance get the same extras
+        return predict(run.setup, model, inputs, batch)
+
+    return CalledThrough(call, model, run.base), source.shape
+
+
+def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:
+    jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
+    with evaluating(model):
+        for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
+            losses = batch_losses(run, model, fixed_batch(run.feed, source, quantile).replace(step=step))
+            if counts:
+                found.append(losses)
+    return mean_losses(found)
 
 
 def _samples(run: Run) -> list[_Sample]:
@@ -122,7 +144,7 @@ def _samples(run: Run) -> list[_Sample]:
         words = "-".join(re.findall(r"[a-z0-9]+", prompt.lower()))[:32]
         for seed in range(run.args.seed, run.args.seed + run.args.num_validation_videos):
             name = f"{index}-{words}-{make_key(prompt, image and image.name)[:6]}-seed{seed}"
-            samples.append(_Sample(name, prompt, image, seed))
+            samples.append(_Sample(name, prompt, image, seed, index))
     return samples
 
 

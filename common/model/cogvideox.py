@@ -1,6 +1,7 @@
 """What differs between the five checkpoints, read from their configs, and the inputs and target of a step."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..rope import rotary_tables
 from ..system.errors import UserError
+from .batch import Batch
 
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
@@ -23,16 +25,6 @@ class Shape(NamedTuple):
         return "x".join(map(str, self))
 
 
-class Batch(NamedTuple):
-    """One micro-batch on the CPU, in fp32. Latents are (batch, frames, channels, height, width), as the VAE gives."""
-
-    latents: Tensor
-    text: Tensor
-    image: Tensor | None  # I2V: one latent frame
-    noise: Tensor  # covers 1.5's padding too
-    timesteps: Tensor
-
-
 @dataclass(frozen=True)
 class Base:
     """A base checkpoint, known by its configs. No weights are held here."""
@@ -43,6 +35,7 @@ class Base:
     vae: dict[str, Any]
     scheduler: dict[str, Any]
     alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
+    weightless: bool = False  # the planner's: its parts load as stand-ins, and no weights file is opened
 
     @property
     def takes_image(self) -> bool:
@@ -56,7 +49,10 @@ class Base:
     @property
     def kind(self) -> str:
         rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
-        return "CogVideoX" + ("1.5-5B" if is_15 else "-5b" if rotary else "-2b") + "-I2V" * self.takes_image
+        name = "CogVideoX-5b" if rotary else "CogVideoX-2b"
+        if is_15:
+            name = "CogVideoX1.5-5B"
+        return f"{name}-I2V" if self.takes_image else name
 
     @property
     def native_shape(self) -> Shape:
@@ -113,6 +109,17 @@ def check_shape(base: Base, shape: Shape) -> None:
         )
 
 
+def pad_frames(base: Base, tensor: Tensor) -> Tensor:
+    """1.5 takes an even number of latent frames (axis 1). The first is repeated, because its pipeline drops that."""
+    missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
+    return torch.cat([tensor[:, :missing], tensor], dim=1)
+
+
+def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
+    """The VAE's latents as the transformer sees them: on the device, scaled and padded."""
+    return pad_frames(base, _send(latents, device) * base.vae["scaling_factor"])
+
+
 def make_inputs(
     base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
 ) -> tuple[dict[str, Any], Tensor]:
@@ -121,14 +128,9 @@ def make_inputs(
     Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
     """
-
-    def send(tensor: Tensor) -> Tensor:  # from pinned memory the copy does not wait for the device
-        return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-    clean, noise = send(batch.latents) * base.vae["scaling_factor"], send(batch.noise)
+    send = partial(_send, device=device)
+    clean, noise = clean_latents(base, batch.latents, device), send(batch.noise)
     frames, _, height, width = noise.shape[1:]
-    # 1.5 pads in front, because its pipeline drops the first frame.
-    clean = torch.cat([clean[:, : frames - clean.shape[1]], clean], dim=1)
     alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
     signal, sigma = send(alpha_bar.sqrt().to(noise.dtype)), send((1 - alpha_bar).sqrt().to(noise.dtype))
     noisy, target = signal * clean + sigma * noise, signal * noise - sigma * clean
@@ -154,3 +156,9 @@ def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
     text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
     image = torch.randn_like(latents[:, :1]) if base.takes_image else None
     return Batch(latents, text, image, torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,)))
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        return tensor.pin_memory().to(device, non_blocking=True)  # from pinned memory it does not wait for the device
+    return tensor.to(device)

@@ -6,14 +6,16 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..formats.weights import check_weights, weight_files
+from ..formats.weights import check_weights, mapped_weights, weight_files, weight_readers
 from ..system.errors import UserError, user_input
 from .cogvideox import Base
+from .parts import replace_buffers, replace_parameters, stock_name
 
 _PARTS = ("transformer", "vae", "text_encoder")
 
@@ -82,16 +84,44 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
         ) from error
 
 
-def load_transformer(base: Base, dtype: torch.dtype, folder: Path | None = None) -> Any:
-    """The frozen transformer, on the CPU. `folder` gives fine-tuned weights in place of the base's."""
-    from diffusers import CogVideoXTransformer3DModel
+def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Any:
+    """The frozen transformer, on the CPU. `folder` gives fine-tuned weights in place of the base's.
 
-    source, variant = (folder, None) if folder else (base.folder / "transformer", base.variant)
-    with _no_progress_bars():
-        model = CogVideoXTransformer3DModel.from_pretrained(source, variant=variant, dtype=dtype)
-    if hasattr(model.patch_embed, "pos_embedding"):  # 2b's is computed in float64, and cast in every forward pass
-        model.patch_embed.pos_embedding = model.patch_embed.pos_embedding.to(dtype)
-    return model.requires_grad_(False)
+    Without a `dtype` its weights are as stored, and backed by their files: they take no memory until they are placed.
+    """
+    source, variant = (Path(folder), None) if folder else (base.folder / "transformer", base.variant)
+    if folder:
+        config = _read_config(source / "config.json", "CogVideoXTransformer3DModel")
+        base = replace(base, transformer={key: config.get(key, value) for key, value in base.transformer.items()})
+    model = empty_transformer(base, real_buffers=not base.weightless).requires_grad_(False).eval()
+    if base.weightless:
+        return _stand_in(model, dtype or base.native_dtype)
+    with user_input():
+        check_weights(weight_files(source, variant))
+    weights = mapped_weights(source, variant)
+    for name, expected in model.state_dict().items():
+        if name not in weights or weights[name].shape != expected.shape:
+            raise UserError(f"{source} has no {name} of the right shape: it does not match its config.json")
+    model.load_state_dict(weights, strict=False, assign=True)
+    # 2b's position table is computed in float64, and would be cast in every forward pass.
+    replace_buffers(model, lambda buffer: buffer.to(dtype or torch.float32))
+    for p in model.parameters():
+        p.data = p.data.to(dtype or p.dtype)
+        if not folder:
+            p.loaded_as = (p.data_ptr(), p._version)  # see changed_frozen_weights
+    return model
+
+
+def changed_frozen_weights(model: Any, base: Base) -> list[str]:
+    """The stock weights that do not train, and yet are no longer the base's. Only those that were touched are read."""
+    stored, changed = weight_readers(base.folder / "transformer", base.variant), []
+    for name, p in model.named_parameters():
+        is_untouched = getattr(p, "loaded_as", None) == (p.data_ptr(), p._version)
+        if p.requires_grad or is_untouched or p.is_meta or stock_name(name) not in stored:
+            continue
+        if not torch.equal(stored[stock_name(name)](...).to(p.device, p.dtype), p):
+            changed.append(stock_name(name))
+    return changed
 
 
 def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
@@ -106,11 +136,24 @@ def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
 def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> Any:
     from diffusers import AutoencoderKLCogVideoX
 
-    with _no_progress_bars():
-        vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
+    if base.weightless:
+        with torch.device("meta"):
+            vae = AutoencoderKLCogVideoX(**base.vae)
+        _stand_in(vae, dtype)
+    else:
+        with _no_progress_bars():
+            vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
     if tiling:
         vae.enable_tiling()
     return vae.requires_grad_(False).to(device)
+
+
+def _stand_in(model: Any, dtype: torch.dtype) -> Any:
+    """Give a meta model real tensors, which a script can edit as usual, but which all share one piece of memory."""
+    shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
+    replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
+    replace_buffers(model, lambda buffer: shared[: buffer.numel()].view(buffer.shape))
+    return model
 
 
 def load_tokenizer(base: Base) -> Any:

@@ -1,6 +1,7 @@
 """Put a peft adapter on the transformer, with fp32 weights that start the same in every script and on every rank."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -10,13 +11,16 @@ from torch import Tensor, nn
 from ..formats.lora_files import Adapter
 from ..samplers import keyed_generator
 from ..system.errors import UserError, suggest
+from .parts import added_modules
 
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
 def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Linear]:
     """The linear layers whose names end in one of `targets`. A target that matches none is an error."""
+    added = tuple(f"{name}." for name in added_modules(model))
     linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    linears = {name: layer for name, layer in linears.items() if not name.startswith(added)} or linears
     found = set()
     for target in targets:
         matches = {name for name in linears if f".{name}".endswith(f".{target}")}
@@ -31,10 +35,16 @@ def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Line
 
 
 def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS) -> None:
-    """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet."""
+    """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet.
+
+    What the script has already added or unfrozen stays trainable.
+    """
     from peft import LoraConfig
 
     names = list(target_layers(model, targets))
+    chosen = [p for p in model.parameters() if p.requires_grad]
+    if len(chosen) == len(list(model.parameters())):  # a new model, in which nothing has been chosen
+        chosen = [p for module in added_modules(model).values() for p in module.parameters()]
     model.requires_grad_(False)
     with torch.random.fork_rng(devices=[]):
         model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False))
@@ -42,16 +52,33 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAU
         layer = model.get_submodule(name)
         for linear in (layer.lora_A["default"], layer.lora_B["default"]):
             linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.float32))
-        layer.forward = MethodType(_forward, layer)
+        layer.forward, layer.trained_scaling = MethodType(_forward, layer), layer.scaling["default"]
+    for p in chosen:
+        p.requires_grad_(True)
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """Run as the base model. peft's own switch would also freeze the adapter, in the middle of a step."""
+    before = {layer: layer._disable_adapters for layer in model.modules() if hasattr(layer, "lora_A")}
+    try:
+        for layer in before:
+            layer._disable_adapters = True  # type: ignore[assignment]
+        yield
+    finally:
+        for layer, value in before.items():
+            layer._disable_adapters = value
 
 
 def initial_lora(
     params: Mapping[str, Tensor], seed: int, scale: float = 1.0, start: Adapter | None = None
 ) -> dict[str, Tensor]:
-    """Starting values by parameter name: peft's usual ones, or those that have the effect of `start` at `scale`."""
+    """The adapter's starting values by name: peft's usual ones, or those with the effect of `start` at `scale`."""
     values = {}
     for name, p in params.items():
         module, _, rest = name.partition(".lora_")
+        if not rest.startswith(("A.", "B.")):
+            continue  # any other trainable weight keeps the value that it has
         if start and module in start:
             down, up = start[module]
             values[name] = down if rest.startswith("A") else up / scale

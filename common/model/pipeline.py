@@ -1,14 +1,28 @@
 """Generate a video with the stock pipeline, from parts that are already loaded."""
 
+from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..formats.video import read_picture, to_pil
 from ..rope import rotary_tables
 from .cogvideox import Base, Shape
+
+
+class CalledThrough(nn.Module):
+    """Stands in a pipeline for a model that a function must call, and shows the base's config."""
+
+    def __init__(self, call: Callable[[dict[str, Any]], Tensor], model: Any, base: Base) -> None:
+        super().__init__()
+        self.call, self.cache_context, self.config = call, model.cache_context, SimpleNamespace(**base.transformer)
+
+    def forward(self, return_dict: bool = False, **inputs: Any) -> tuple[Tensor]:
+        inputs.pop("attention_kwargs", None)  # the pipeline has none, and a script may pass its own
+        return (self.call(inputs),)
 
 
 def make_pipeline(

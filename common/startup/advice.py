@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from ..device import GIB
-from ..engine.memory_trace import Job, trace_step
+from ..engine.memory_trace import Job, count_blocks, trace_step
 from ..model.cogvideox import Base
 from ..system.console import warn
 from ..system.errors import RunError, UserError
@@ -35,6 +35,8 @@ def advice_on_out_of_memory(args: Namespace, base: Base, plan: Plan) -> Iterator
     try:
         yield
     except torch.OutOfMemoryError as error:
+        if not plan.peak:
+            raise RunError("out of memory, in a step that could not be planned: try --offload_activations") from error
         smaller = 0.9 * min(plan.budget, plan.peak / GIB / USABLE)
         raise RunError(
             f"out of memory, though {plan.peak / GIB:.3g} GiB was planned (is another program using the card?). "
@@ -45,7 +47,7 @@ def advice_on_out_of_memory(args: Namespace, base: Base, plan: Plan) -> Iterator
 
 def _advice(args: Namespace, base: Base, job: Job, budget: float) -> str:
     """Trace each remedy at the leanest recompute, and name those that fit."""
-    blocks = base.transformer["num_layers"]
+    blocks = count_blocks(base, job)
 
     def peak(candidate: Job) -> int:
         return trace_step(base, candidate, ["offload"] * blocks).peak

@@ -13,6 +13,7 @@ from ..formats.textfiles import read_text
 from ..system.errors import UserError, suggest
 
 MAX_CONFIG_BYTES = 256 * 1024
+SCRIPT_KEYS = "set_by_script"
 _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
 _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
 
@@ -20,9 +21,11 @@ _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", 
 def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
     actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
     actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
-    tokens = []
+    tokens, set_by_script = [], script_settings(name)
     for written, value in _read(Path(name).expanduser()).items():
         key = written.strip().lstrip("-").replace("-", "_")
+        if key == SCRIPT_KEYS or (written in set_by_script and key not in actions):
+            continue
         if key not in actions:
             raise UserError(f"{name}: unknown key {written}{suggest(key, actions)}")
         action, word = actions[key], str(value).lower()
@@ -44,6 +47,19 @@ def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
         else:
             tokens.append(f"--{key}={value}")
     return tokens
+
+
+def script_settings(name: str) -> dict[str, Any]:
+    """The entries that are no flags, but that the run's script had set by itself."""
+    path = Path(name).expanduser()
+    keys = _read(path).get(SCRIPT_KEYS)
+    if not isinstance(keys, list) or path.suffix.lower() == ".toml":
+        return {}
+    try:
+        typed = yaml.safe_load(read_text(path))
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} has a value that is not plain YAML") from error
+    return {key: value for key, value in typed.items() if key in keys}
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:

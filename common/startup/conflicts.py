@@ -22,7 +22,7 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
     """Each reason for a refusal, and whether it applies. docs/flags.md has the table."""
     sharded, offload, ranks = args.sharded, args.use_cpu_offload_optimizer, rank_count(args)
     torch_adam = args.optimizer in ("adam", "adamw")
-    adapter_flags = args.lora_alpha or args.init_lora or args.lora_formats != ["diffusers"]
+    adapter_flags = args.lora_alpha or args.lora_formats != ["diffusers"]
     missing = [name for name in ("tensorboard", "wandb") if not importlib.util.find_spec(name)]
     return {
         "--pretrained_model_name_or_path is required": not args.pretrained_model_name_or_path,
@@ -75,7 +75,7 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
         "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py; here use more ranks or --cpu_offload": (
             sharded and (args.base_precision != "native" or args.blocks_to_swap)
         ),
-        "--lora_alpha, --init_lora, --target_modules and --lora_formats need --rank; without it all weights train": (
+        "--lora_alpha, --target_modules and --lora_formats need --rank; without it there is no adapter": (
             not args.rank and (adapter_flags or args.target_modules != list(DEFAULT_TARGETS))
         ),
         f"--dp_replicate {args.dp_replicate} must divide the {ranks} ranks": sharded and ranks % args.dp_replicate,

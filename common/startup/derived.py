@@ -12,23 +12,34 @@ from ..model.cogvideox import Shape
 from ..optimizers import make_optimizer
 from ..schedules import make_schedule
 from ..system.parallel import world_size
+from .config_files import SCRIPT_KEYS
+from .flag_types import parse_shape
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOT_STORED = ("hub_token", "config", "sharded")
 # These say how one invocation starts and stops, not what the run is.
 _ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
 
 
 def stored_settings(args: Namespace) -> dict[str, Any]:
     """The settings as plain data, without the token."""
-    settings = {key: value for key, value in vars(args).items() if key not in ("hub_token", "config", "sharded")}
+    settings = {key: value for key, value in vars(args).items() if key not in _NOT_STORED and key[0] != "_"}
     if args.video_resolution_buckets:
         settings["video_resolution_buckets"] = [str(shape) for shape in args.video_resolution_buckets]
     return json.loads(json.dumps(settings | _ONE_TIME, default=str))
 
 
+def config_entries(args: Namespace) -> dict[str, Any]:
+    """What config.yaml holds: the settings, and which of them are no flags."""
+    entries = stored_settings(args)
+    if undeclared := [name for name in entries if name not in getattr(args, "_flags", entries)]:
+        entries[SCRIPT_KEYS] = undeclared
+    return entries
+
+
 def export_notes(args: Namespace) -> dict[str, str]:
     """What sampling needs to know, for the header of each exported file."""
-    notes = {"shape": training_shapes(args)[0], "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    notes = {"shape": sample_shape(args), "fps": args.fps, "image_latent_scale": args.image_latent_scale}
     return {key: str(value) for key, value in notes.items() if value}
 
 
@@ -45,7 +56,14 @@ def global_batch(args: Namespace) -> int:
 
 
 def training_shapes(args: Namespace) -> tuple[Shape, ...]:
-    return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
+    buckets = [parse_shape(b) if isinstance(b, str) else b for b in args.video_resolution_buckets or ()]  # when stored
+    return tuple(buckets or [Shape(args.max_num_frames, args.height, args.width)])
+
+
+def sample_shape(args: Namespace) -> Shape:
+    """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
+    shapes = training_shapes(args)
+    return next((shape for shape in shapes if shape.frames > 1), shapes[0])
 
 
 def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
@@ -54,7 +72,7 @@ def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
     return [(text, Path(images[i % len(images)]).expanduser() if images else None) for i, text in enumerate(prompts)]
 
 
-def optimizer_for(args: Namespace, params: Iterable[torch.Tensor], offload: bool = True) -> torch.optim.Optimizer:
+def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
     switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
     return make_optimizer(
         args.optimizer,
@@ -81,3 +99,8 @@ def _peak_lr(args: Namespace) -> float:
 
 def split_list(args: Namespace, text: str | None) -> list[str]:
     return [part.strip() for part in (text or "").split(args.validation_prompt_separator) if part.strip()]
+
+
+def was_given(args: Namespace, name: str) -> bool:
+    """Whether the command line or the config file set this flag."""
+    return name in getattr(args, "_given", ())

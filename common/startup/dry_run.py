@@ -8,6 +8,7 @@ import torch
 
 from ..checkpointing import atomic_file
 from ..device import GIB, free_memory_gib
+from ..engine.memory_trace import Step
 from ..model.cogvideox import Base, count_tokens
 from ..system.console import say
 from ..system.parallel import rank
@@ -19,10 +20,10 @@ from .planner import describe_modes, make_plan
 _DRY_RUN_BUDGET = 22.5  # a 24 GB card, when there is neither a budget nor a GPU to ask
 
 
-def dry_run(args: Namespace, base: Base) -> None:
+def dry_run(args: Namespace, base: Base, step: Step | None = None) -> None:
     """Print the plan for a CUDA card, and write plan.json."""
     card = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else _DRY_RUN_BUDGET
-    plan = make_plan(args, base, training_shapes(args), args.memory_budget or card, count_samples=True)
+    plan = make_plan(args, base, training_shapes(args), args.memory_budget or card, count_samples=True, step=step)
     job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps
     sizes = {name: getattr(trace, name) for name in ("weights", "optimizer", "ema", "buffers", "activations")}
     sizes |= {"sampling": plan.sample_peak, "peak": plan.peak, "host": trace.host}

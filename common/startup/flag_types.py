@@ -5,6 +5,7 @@ import ast
 import math
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ..model.cogvideox import Shape
@@ -21,6 +22,8 @@ def number(kind: type, least: float | None = None, most: float = 2**62, **strict
     limits = {"at least": least, "at most": None if most == 2**62 else most} | strict
     wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
 
+    noun = "whole number" if kind is int else "number"
+
     def parse(text: str) -> Any:
         try:
             value = kind(text)
@@ -28,7 +31,7 @@ def number(kind: type, least: float | None = None, most: float = 2**62, **strict
             value = math.nan
         inside = strict.get("above", -math.inf) < value < strict.get("below", math.inf) and value <= most
         if not inside or (least is not None and value < least):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {wanted}".strip())
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {wanted}".strip())
         return value
 
     return parse
@@ -54,3 +57,30 @@ class KeyValues(argparse.Action):
             except (ValueError, SyntaxError, RecursionError, MemoryError):
                 options[key] = text
         setattr(namespace, self.dest, options)
+
+
+def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, **more: Any) -> None:
+    """`kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch. Without `text` it is hidden."""
+    options = [f"--{name}" for name in names.split()]
+    more |= {"default": default, "help": argparse.SUPPRESS if text is None else text + _shown(default)}
+    if kind is bool:  # a switch that is off by default has its --no- form too, to overrule a config file
+        dest = group.add_argument(*options, action="store_true", **more).dest
+        off_text = f"turn {options[0]} off" if default else argparse.SUPPRESS
+        off = [f"--no-{name}" for name in names.split()]
+        group.add_argument(*off, action="store_false", dest=dest, default=default, help=off_text)
+    elif isinstance(kind, tuple):
+        by_text = {str(choice).lower(): choice for choice in kind}
+        group.add_argument(*options, type=lambda word: by_text.get(word.lower(), word), choices=kind, **more)
+    elif kind is dict:
+        group.add_argument(*options, action=KeyValues, nargs="*", metavar="K=V", **more)
+    else:
+        more.setdefault("metavar", {str: "TEXT", int: "N", Path: "PATH"}.get(kind, "X"))
+        group.add_argument(*options, type=kind, **more)
+
+
+def _shown(default: Any) -> str:
+    if default in (None, False, {}):
+        return ""
+    if isinstance(default, list):
+        default = " ".join(map(str, default))
+    return " (on)" if default is True else f" ({default})".replace("%", "%%")

@@ -1,7 +1,6 @@
 """Every flag of the two training scripts, declared once. Defaults that depend on the model are in settings.py."""
 
-import argparse
-import sys
+from collections.abc import Callable
 from typing import Any
 
 from ..dataset.clips import LAYOUTS
@@ -11,34 +10,13 @@ from ..model.lora import DEFAULT_TARGETS
 from ..optimizers import OPTIMIZERS
 from ..samplers import DENSITIES
 from ..schedules import SCHEDULES
-from ..system.errors import UserError, suggest
-from .config_files import config_tokens
-from .flag_types import KeyValues, Parser, number, parse_shape
+from .flag_types import Parser, add_flag, number, parse_shape
 
 
-def parse_flags(argv: list[str] | None, sharded: bool) -> argparse.Namespace:
-    """A config file's entries become flags ahead of the command line: they get the same checks, and it wins."""
-    parser, argv = make_parser(sharded), sys.argv[1:] if argv is None else [str(token) for token in argv]
-    finder = Parser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config")
-    config = finder.parse_known_args(argv)[0].config
-    tokens = config_tokens(config, parser) if config else []
-    try:
-        parser.parse_known_args(tokens)
-    except UserError as error:
-        raise UserError(f"{config}: {error}") from error
-    args, unknown = parser.parse_known_args(tokens + argv)
-    if unknown:
-        word = unknown[0].partition("=")[0]  # never the value: it could be a token
-        known = [option for action in parser._actions for option in action.option_strings]
-        parser.error(f"unknown flag {word}{suggest(word, known)}")
-    return args
-
-
-def make_parser(sharded: bool) -> Parser:
+def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
     what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
-    parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False)
+    parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False, conflict_handler="resolve")
     count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
     amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
     groups: list[Any] = []
@@ -47,22 +25,10 @@ def make_parser(sharded: bool) -> Parser:
         groups.append(parser.add_argument_group(title))
 
     def flag(names: str, kind: Any, default: Any, text: str, only: bool = True, **more: Any) -> None:
-        """`kind` is a type, a tuple of choices, or bool for a switch. `only` false hides it from this script's help."""
-        options = [f"--{name}" for name in names.split()]
-        if default not in (None, False, {}):
-            text += f" ({' '.join(default) if isinstance(default, list) else 'on' if default is True else default})"
-        more |= {"default": default, "help": text if only else argparse.SUPPRESS}
-        if kind is bool:  # a switch that is off by default has its --no- form too, to overrule a config file
-            dest = groups[-1].add_argument(*options, action="store_true", **more).dest
-            off = {"dest": dest, "default": default, "help": f"turn {options[0]} off" if default else argparse.SUPPRESS}
-            groups[-1].add_argument(*(f"--no-{name}" for name in names.split()), action="store_false", **off)
-        elif isinstance(kind, tuple):
-            groups[-1].add_argument(*options, type=str.lower, choices=kind, **more)
-        elif kind is dict:
-            groups[-1].add_argument(*options, action=KeyValues, nargs="*", metavar="K=V", **more)
-        else:
-            metavar = "TEXT" if kind is str else "N" if kind in (count, whole) else "X"
-            groups[-1].add_argument(*options, type=kind, **({"metavar": metavar} | more))
+        """`only` false hides it from this script's help."""
+        if kind in (count, whole):
+            more.setdefault("metavar", "N")
+        add_flag(groups[-1], names, kind, default, text if only else None, **more)
 
     group("model")
     flag("config", str, None, "flat YAML or TOML keyed by flag name; the command line wins", metavar="FILE")
@@ -195,4 +161,14 @@ def make_parser(sharded: bool) -> Parser:
     flag("push_to_hub", bool, False, "upload the exports, samples and model card at the end")
     flag("hub_model_id", str, None, "the repository (named after --output_dir)")
     flag("hub_token", str, None, "for the Hub; never written or logged")
+
+    def own_flag(name: str, kind: Any, default: Any, text: str = "", **more: Any) -> None:
+        """It takes the place of any flag above with the same name."""
+        name = name.lstrip("-").replace("-", "_")
+        flag(name, kind, default, text.replace("%", "%%"), **more)
+        parser.set_defaults(**{name: default})
+
+    if add_flags:
+        group("this script's own")
+        add_flags(own_flag)
     return parser

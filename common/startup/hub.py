@@ -4,11 +4,12 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..formats.lora_files import LORA_FILES
+from ..model.exports import EXTRA_FILE
 from ..system.console import say
 from ..system.errors import RunError, UserError
 from .model_card import SIGNATURE
 
-_UPLOADED = ["README.md", *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
+_UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
 
 def create_repository(args: Namespace) -> str:

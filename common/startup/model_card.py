@@ -1,77 +1,144 @@
 """README.md beside the exports: what they are, and how to load them with stock diffusers."""
 
+import json
+import re
 from argparse import Namespace
+from html import escape
 from pathlib import Path
 
 import yaml
 
 from ..checkpointing import atomic_file
-from ..formats.lora_files import LORA_FILES
+from ..formats.lora_files import LORA_FILES, has_lora_file
 from ..model.cogvideox import Base
+from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..system.console import warn
-from .derived import training_shapes, validation_inputs
+from ..system.errors import first_few
+from .derived import sample_shape, validation_inputs
 
 SIGNATURE = "Trained with cogtune"
 
 
 def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
-    path, source = Path(args.output_dir) / "README.md", args.pretrained_model_name_or_path
+    """It describes the exports that are in the output folder, whatever the script has made of the flags."""
+    folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
+    path = folder / "README.md"
     if path.exists() and SIGNATURE.encode() not in path.read_bytes():
         return warn(f"{path} is not a model card of ours, so it is left as it is")
-    task = "image-to-video" if base.takes_image else "text-to-video"
-    header = {"library_name": "diffusers", "pipeline_tag": task, "tags": ["cogvideox", *["lora"] * bool(args.rank)]}
+    header = {
+        "library_name": "diffusers",
+        "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
+        "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
+    }
     if not Path(source).expanduser().is_dir():
         header["base_model"] = source
-    what = f"A rank-{args.rank} LoRA for" if args.rank else "A full fine-tune of"
-    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {training_shapes(args)[0]}, {args.fps:g} fps."]
-    notes += [f"Begin prompts with `{args.id_token}`."] * bool(args.id_token)
-    notes += ["Load it at strength 1: alpha is folded into the weights."] * bool(args.rank)
-    notes += ["`ema/` holds the same files for the averaged weights."] * args.use_ema
-    title = (repository or path.parent.resolve().name).rpartition("/")[2]
-    usage = "\n".join(_usage(args, base, repository or str(path.parent.resolve())))
-    card = (
-        f"---\n{yaml.safe_dump(header)}---\n\n# {title}\n\n{' '.join(notes)}\n\n## Usage\n\n```python\n{usage}\n```\n"
-    )
+    title = (repository or folder.resolve().name).rpartition("/")[2]
+    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {_plain(title)}", _description(args, base, steps), "## Usage"]
+    parts += _usage(args, base, repository)
     with atomic_file(path) as partial:
-        partial.write_text(card, encoding="utf-8")
+        partial.write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace")
 
 
-def _usage(args: Namespace, base: Base, location: str) -> list[str]:
+def _description(args: Namespace, base: Base, steps: int) -> str:
+    folder, what = Path(args.output_dir), "Trained weights for"
+    if has_lora_file(folder):
+        what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
+    elif (folder / "transformer").is_dir():
+        what = "A full fine-tune of"
+    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {sample_shape(args)}, {args.fps:g} fps."]
+    if args.id_token:
+        notes.append(f"Begin prompts with {_code(args.id_token)}.")
+    if has_lora_file(folder):
+        notes.append("Load it at strength 1: alpha is folded into the weights.")
+    if (folder / EXTRA_FILE).is_file():
+        notes.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
+    if args.use_ema:
+        notes.append("`ema/` holds the same files for the averaged weights.")
+    return " ".join(notes)
+
+
+def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
+    folder = Path(args.output_dir)
+    extra = folder / EXTRA_FILE
+    fitting, resized, foreign = sort_extra_weights(extra, base) if extra.is_file() else ([], [], [])
+    is_whole = (folder / "transformer").is_dir()
+    if is_whole:
+        config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
+        resized += [key for key in ("in_channels", "out_channels") if config[key] != base.transformer[key]]
+    if resized or not (fitting or is_whole or has_lora_file(folder)):
+        return [
+            "The stock diffusers pipeline cannot run these weights. They need the model that their training script "
+            f"builds, because of {_code(first_few(resized or foreign))}."
+        ]
+    lines = [*_loading(args, base, repository, bool(fitting)), *_sampling(args, base)]
+    fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
+    parts = ["\n".join([f"{fence}python", *lines, fence])]
+    if foreign:
+        parts.append(f"This cannot apply {_code(first_few(foreign))}: only the training script has those modules.")
+    return parts
+
+
+def _loading(args: Namespace, base: Base, repository: str | None, has_extra: bool) -> list[str]:
     """Stock diffusers only, with what this run needs beyond its defaults."""
+    folder = Path(args.output_dir).resolve()
+    location = repository or str(folder)
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
-    frames, height, width = training_shapes(args)[0]
-    prompt = next((prompt for prompt, _ in validation_inputs(args)), f"{args.id_token or ''} your prompt".strip())
     source = repr(args.pretrained_model_name_or_path)
     source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(args, name)))
-    lines = [
-        "import torch",
-        f"from diffusers import {pipeline}" + ", CogVideoXTransformer3DModel" * (not args.rank),
-        "from diffusers.utils import export_to_video" + ", load_image" * base.takes_image + "  # needs imageio[ffmpeg]",
-        "",
-        f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32",
-    ]
-    if args.rank:
-        lines += [f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)"]
-        lines += [f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILES['diffusers']!r})"]
-    else:
-        lines += [
+    is_whole = (folder / "transformer").is_dir()
+    classes = f"{pipeline}, CogVideoXTransformer3DModel" if is_whole else pipeline
+    helpers = "export_to_video, load_image" if base.takes_image else "export_to_video"
+    lines = ["import torch", f"from diffusers import {classes}"]
+    lines.append(f"from diffusers.utils import {helpers}  # needs imageio[ffmpeg]")
+    if has_extra:
+        lines += ["from huggingface_hub import hf_hub_download"] if repository else []
+        lines.append("from safetensors.torch import load_file")
+    lines += ["", f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
+    if is_whole:
+        lines.append(
             f"model = CogVideoXTransformer3DModel.from_pretrained({location!r}, "
             "subfolder='transformer', torch_dtype=dtype)"
-        ]
-        lines += [f"pipe = {pipeline}.from_pretrained({source}, transformer=model, torch_dtype=dtype)"]
-    lines += ["if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
-    config = base.transformer
+        )
+        source += ", transformer=model"
+    lines.append(f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)")
+    if has_extra:
+        file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else repr(str(folder / EXTRA_FILE))
+        lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
+    if has_lora_file(folder):
+        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILES['diffusers']!r})")
+    return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
+
+
+def _sampling(args: Namespace, base: Base) -> list[str]:
+    frames, height, width = sample_shape(args)
+    prompt = next((prompt for prompt, _ in validation_inputs(args)), f"{args.id_token or ''} your prompt".strip())
+    config, lines = base.transformer, []
     if config["patch_size_t"] and (height > 8 * config["sample_height"] or width > 8 * config["sample_width"]):
         side = max(height, width) // 8
-        lines += [
-            f"pipe.transformer.register_to_config(sample_height={side}, sample_width={side})  # room for this size"
-        ]
+        lines.append(f"pipe.transformer.register_to_config(sample_height={side}, sample_width={side})  # room for it")
     if base.takes_image and args.image_latent_scale != base.image_latent_scale:
         lines += [
             "prepare = pipe.prepare_latents  # trained with another scale on the encoded image than the pipeline's",
             "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
             f"(1, {args.image_latent_scale / base.image_latent_scale!r}))]",
         ]
-    image = "image=load_image('image.png'), " * base.takes_image
-    lines += [f"video = pipe({image}prompt={prompt!r}, num_frames={frames}, height={height}, width={width}).frames[0]"]
+    image = "image=load_image('image.png'), " if base.takes_image else ""
+    lines.append(
+        f"video = pipe({image}prompt={prompt!r}, num_frames={frames}, height={height}, width={width}).frames[0]"
+    )
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
+
+
+def _plain(text: str) -> str:
+    """A user's text, which Markdown must show as it is."""
+    return re.sub(r"([\\`*_\[\]#|~])", r"\\\1", escape(" ".join(text.split()), quote=False))
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.split())
+    fence = "`" * (_longest_backticks(text) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _longest_backticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)

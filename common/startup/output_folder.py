@@ -13,15 +13,16 @@ from filelock import FileLock, Timeout
 
 from ..checkpointing import atomic_file, list_checkpoints, read_checkpoint_info
 from ..formats.lora_files import LORA_FILES
+from ..model.exports import EXTRA_FILE
 from ..system.console import say, warn
-from ..system.errors import UserError, user_input
+from ..system.errors import UserError, first_few, user_input
 from ..system.parallel import from_leader
 from .config_files import write_config
-from .derived import global_batch, stored_settings
+from .derived import config_entries, global_batch, stored_settings
 
-_EXPORTS = ("transformer", "ema", *(name.split("/")[0] for name in LORA_FILES.values()))
+_EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
 _RESULTS = ("checkpoint-*", "export-*", *_EXPORTS)
-_RECORDS = ("config.yaml", "metrics.csv", "report.html", "samples")
+_RECORDS = ("config.yaml", "metrics.csv", "baseline.json", "report.html", "samples")
 
 
 @contextmanager
@@ -90,6 +91,8 @@ def run_notes(args: Namespace, checkpoint: Path | None, base_digest: str, data_d
         )
     for change in _changes(saved["settings"], stored_settings(args)):
         say(f"resuming with --{change}")
+    if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
+        warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
     if saved["data"] != data_digest:
         say("resuming with other clips, captions or frames than before, so the order of clips changes")
     return notes | {"run_id": saved["run_id"]}
@@ -110,12 +113,14 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
         for path in old:
             path.rename(aside / path.name)
         say(f"moved {', '.join(path.name for path in old)} to {aside}")
-    write_config(folder / "config.yaml", stored_settings(args))
+    write_config(folder / "config.yaml", config_entries(args))
     if checkpoint and (checkpoint / "metrics.csv").is_file():
         with atomic_file(folder / "metrics.csv") as partial:  # drops the rows of steps that will be taken again
             shutil.copyfile(checkpoint / "metrics.csv", partial)
     else:
         (folder / "metrics.csv").unlink(missing_ok=True)
+    if checkpoint and (checkpoint / "baseline.json").is_file():
+        shutil.copyfile(checkpoint / "baseline.json", folder / "baseline.json")
 
 
 def _continues(folder: Path, checkpoint: Path | None) -> bool:

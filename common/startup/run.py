@@ -12,6 +12,7 @@ from ..formats.lora_files import Adapter
 from ..model.cogvideox import Base
 from .planner import Plan
 from .prepare_data import Footage
+from .script import Script, Setup
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,12 @@ class Run:
     steps_per_epoch: int
     total_steps: int  # the schedule's length
     steps: range  # those that this process takes, from 0
+    script: Script | None = None
+    init_extra: Path | None = None  # the extra weights that go with --init_lora
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.args, self.base, self.device, self.dtype, self.init_lora)
 
 
 def is_due(run: Run, step: int, every: int | None) -> bool:

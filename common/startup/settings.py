@@ -2,6 +2,7 @@
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,16 +15,18 @@ from ..optimizers import optimizer_name
 from ..samplers import timesteps_from_uniforms
 from ..system.console import warn
 from ..system.errors import user_input
+from .command_line import parse_flags
 from .conflicts import flag_conflicts, model_conflicts, refuse
 from .derived import optimizer_for, schedule_for, training_shapes
-from .flags import parse_flags
 
 _PATHS = ("instance_data_root", "dataset_file", "eval_data_root", "latent_cache_dir", "output_dir", "cache_dir")
 
 
-def read_settings(argv: list[str] | None, sharded: bool) -> tuple[Namespace, Base]:
+def read_settings(
+    argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None
+) -> tuple[Namespace, Base]:
     """The resolved flags, and the base checkpoint's configs. No weights or data are read."""
-    args = parse_flags(argv, sharded)
+    args = parse_flags(argv, sharded, add_flags)
     args.sharded = sharded
     for name in _PATHS:
         setattr(args, name, getattr(args, name) and os.path.expanduser(getattr(args, name)))
@@ -60,7 +63,9 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
         default(name, value)
     default("fps", float(base.native_fps))
     default("recompute", "full" if args.gradient_checkpointing else "auto")
-    default("learning_rate", 1.0 if args.optimizer == "prodigy" else 1e-4 if args.rank else 1e-5)
+    if args.optimizer == "prodigy":
+        default("learning_rate", 1.0)
+    default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
     default("eval_steps", args.eval_data_root and args.checkpointing_steps)

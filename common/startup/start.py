@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
@@ -11,70 +11,82 @@ import torch
 from ..checkpointing import read_checkpoint_info
 from ..dataset.buckets import steps_per_epoch
 from ..dataset.cache import files_digest, make_key
+from ..dataset.inspection import Source
 from ..device import best_device, check_device, tf32
 from ..engine.attention_kernel import fastest_attention
-from ..formats.lora_files import Adapter, find_adapter, module_key, read_adapter
+from ..formats.lora_files import Adapter, find_adapter, has_lora_file, module_key, read_adapter
 from ..formats.video import read_picture
 from ..formats.weights import weight_files
 from ..model.cogvideox import Base, count_tokens
+from ..model.exports import find_extra_weights
 from ..model.loading import empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
-from ..system.console import say
+from ..system.console import say, warn
 from ..system.errors import UserError, user_input
 from ..system.parallel import from_leader, process_group
 from .advice import advice_on_out_of_memory, check_plan
 from .budget import memory_budget
+from .command_line import restore_script_settings
 from .data_report import write_data_report
-from .derived import compute_dtype, training_shapes, validation_inputs
+from .derived import compute_dtype, sample_shape, validation_inputs
 from .dry_run import dry_run
 from .hub import create_repository
 from .output_folder import claim_folder, find_resume, prepare_folder, run_notes
-from .planner import make_plan
-from .prepare_data import accept_data, encode_once, examine_data
+from .planner import Plan, make_plan
+from .prepare_data import Footage, accept_data, encode_once, examine_data
+from .rehearsal import rehearsal
 from .run import Run
+from .script import Script, extras_of
 
 
-def stops_early(args: Namespace, base: Base) -> bool:
+def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
+    restore_script_settings(args)
+    extras = extras_of(script, args)
     if args.dry_run:
         _check_adapter_flags(args, base)
-        dry_run(args, base)
+        sources: list[Source] = []
+        with suppress(UserError):  # data is optional here: one clip lends its columns and the sizes of its files
+            if script and (args.instance_data_root or args.dataset_file):
+                sources = examine_data(args, base, extras, limit=1).train
+        dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()) if script else None)
     elif args.check_data or args.cache_only:
         with _connected(args) as device:
-            footage = examine_data(args, base)
+            footage = examine_data(args, base, extras)
             if args.check_data:
                 from_leader(lambda: write_data_report(args, base, footage))
             accept_data(args, footage)
             if args.cache_only:
                 _fetch_weights(args, base)
-                encode_once(args, base, footage, device)
+                encode_once(args, base, footage, device, extras, bool(script and script.predict))
                 say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
     return args.dry_run or args.check_data or args.cache_only
 
 
 @contextmanager
-def start_run(args: Namespace, base: Base) -> Iterator[Run]:
+def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iterator[Run]:
+    restore_script_settings(args)
+    extras = extras_of(script, args)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
     with _connected(args) as device, claim_folder(folder):
         checkpoint = from_leader(lambda: find_resume(args))
-        init_lora = _check_adapter_flags(args, base, read=not checkpoint)
+        _check_adapter_flags(args, base)
+        init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base, script)
         for image in {image for _, image in validation_inputs(args) if image}:
             with user_input(f"--validation_images: {image} "):
-                read_picture(image, *training_shapes(args)[0][1:])
-        footage = accept_data(args, examine_data(args, base))
+                read_picture(image, *sample_shape(args)[1:])
+        footage = accept_data(args, examine_data(args, base, extras))
         repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
 
-        tight = bool(args.memory_budget) or device.type == "cuda"
-        plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=tight)
-        check_plan(args, base, plan)
+        plan = _plan(args, base, script, footage, device)
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
-        data = make_key([(s.digest, s.clip.caption, s.shape, s.frames) for s in footage.train])
+        data = make_key([_identity(source) for source in footage.train])
         notes = from_leader(lambda: run_notes(args, checkpoint, f"{base.kind} {files_digest(cache, files)[:12]}", data))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         with advice_on_out_of_memory(args, base, plan):
-            feed = encode_once(args, base, footage, device)
+            feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
             epoch = steps_per_epoch(feed.shapes, feed.global_batch)
             total = args.max_train_steps or args.num_train_epochs * epoch
             first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
@@ -83,6 +95,7 @@ def start_run(args: Namespace, base: Base) -> Iterator[Run]:
                 say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
             from_leader(lambda: prepare_folder(args, checkpoint))
             with fastest_attention(device, dtype, head_dim, tokens) as attention:
+                torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
                 yield Run(
                     args=args,
                     base=base,
@@ -100,6 +113,8 @@ def start_run(args: Namespace, base: Base) -> Iterator[Run]:
                     steps_per_epoch=epoch,
                     total_steps=total,
                     steps=steps,
+                    script=script,
+                    init_extra=init_extra,
                 )
 
 
@@ -118,21 +133,41 @@ def _fetch_weights(args: Namespace, base: Base) -> None:
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, token=args.hub_token)
 
 
-def _check_adapter_flags(args: Namespace, base: Base, read: bool = False) -> Adapter | None:
-    """Try the adapter's flags on a model without weights. With `read`, return what --init_lora names."""
+def _check_adapter_flags(args: Namespace, base: Base) -> None:
+    """Try the adapter's flags on a model without weights."""
+    if args.rank:
+        for name in target_layers(empty_transformer(base), args.target_modules):
+            for lora_format in args.lora_formats:
+                module_key(name, lora_format)
+
+
+def _starting_weights(args: Namespace, base: Base, script: Script | None) -> tuple[Adapter | None, Path | None]:
+    """The adapter that --init_lora names, and the extra weights that were exported with it."""
+    if not args.init_lora:
+        return None, None
+    extra = find_extra_weights(Path(args.init_lora).expanduser())
+    if extra and not script:
+        warn(f"{extra} is not loaded: this script builds its model without `build_model`")
+    if extra and not has_lora_file(extra.parent):
+        return None, extra
     if not args.rank:
-        return None
+        raise UserError("--init_lora names an adapter, and adapters need --rank")
     model = empty_transformer(base)
-    layers = target_layers(model, args.target_modules)
-    for name in layers:
-        for lora_format in args.lora_formats:
-            module_key(name, lora_format)
-    if not (read and args.init_lora):
-        return None
-    try:
+    with user_input("--init_lora: "):
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
         adapter = read_adapter(path, (name for name, _ in model.named_modules()))
-        check_adapter(adapter, layers, args.rank)
-    except UserError as error:
-        raise UserError(f"--init_lora: {error}") from error
-    return adapter
+        check_adapter(adapter, target_layers(model, args.target_modules), args.rank)
+    return adapter, extra
+
+
+def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device) -> Plan:
+    step = rehearsal(script, args, base, footage.train, device, set()) if script else None
+    is_tight = bool(args.memory_budget) or device.type == "cuda"
+    plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=is_tight, step=step)
+    check_plan(args, base, plan)
+    return plan
+
+
+def _identity(source: Source) -> tuple[object, ...]:
+    partners = [partner.digest for _, partner in source.partners]
+    return source.digest, source.clip.caption, source.shape, source.frames, *partners

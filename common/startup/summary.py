@@ -1,8 +1,11 @@
 """The few lines that tell a person what is about to train."""
 
+import math
+from collections import Counter
 from typing import Any
 
-from ..device import count_parameters, describe_device
+from ..device import GIB, count_parameters, describe_device
+from ..engine.frozen_weights import PackedLinear
 from ..model.cogvideox import count_tokens
 from ..system.console import say
 from ..system.parallel import world_size
@@ -12,13 +15,40 @@ from .run import Run
 
 def print_summary(run: Run, model: Any) -> None:
     count, shape = count_parameters(model), run.plan.job.shape
+    packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
+    share = count.trainable / (count.total + packed)
     resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
-    lines = {
-        "model": f"{run.base.kind} from {run.args.pretrained_model_name_or_path}",
-        "device": f"{world_size()} x {describe_device(run.device)}, {run.dtype}, {run.attention} attention",
-        "data": f"{len(run.feed.sources)} clips, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample",
-        "trainable": f"{count.trainable:,} parameters ({count.share:.2%}) in {', '.join(count.dtypes)}",
-        "recompute": f"{describe_modes(run.plan)}; {run.plan.peak / 2**30:.3g} GiB planned of {run.plan.budget:.3g}",
-        "steps": f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}",
-    }
-    say("\n".join(f"{name:11}{line}" for name, line in lines.items()))
+    _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
+    _line("device", f"{world_size()} x {describe_device(run.device)}, {run.dtype}, {run.attention} attention")
+    _line("data", f"{len(run.feed.sources)} clips, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    if names := ", ".join(name for name, _ in run.feed.recipe.extras):
+        is_unused = run.args.validation_prompt and not (run.script and run.script.predict)
+        _line("extras", f"{names}; samples are made without, as the script has no `predict`" if is_unused else names)
+    _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
+    _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
+
+    def at_first_call(*_: object) -> None:
+        hook.remove()
+        _line("recompute", _recompute(run, model))
+
+    if hasattr(model.transformer_blocks[0], "recompute_mode"):
+        _line("recompute", _recompute(run, model))
+    else:  # the script may still tune its blocks, or leave them
+        hook = model.register_forward_pre_hook(at_first_call)
+
+
+def _recompute(run: Run, model: Any) -> str:
+    """What the blocks really do, which is the plan only if the script has followed it."""
+    untuned = "full" if model.is_gradient_checkpointing else "none"
+    modes = [getattr(block, "recompute_mode", untuned) for block in model.transformer_blocks]
+    plan = run.plan
+    if modes != plan.modes:
+        actual = ", ".join(f"{count} {mode}" for mode, count in Counter(modes).items())
+        return f"{actual}; the script does not give tune_blocks the plan's modes, so the plan does not hold"
+    if not plan.peak:
+        return f"{describe_modes(plan)}; memory is not planned"
+    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget:.3g}"
+
+
+def _line(name: str, text: str) -> None:
+    say(f"{name:11}{text}")

@@ -1,6 +1,7 @@
 """What a person sees: messages and progress bars, once for all ranks."""
 
 import sys
+from functools import cache
 from typing import Any
 
 from tqdm import tqdm
@@ -23,3 +24,8 @@ def warn(message: str) -> None:
 def progress(label: str, total: int, **options: Any) -> tqdm:
     interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs no animation
     return tqdm(desc=label, total=total, disable=rank() > 0, mininterval=interval, dynamic_ncols=True, **options)
+
+
+@cache
+def warn_once(message: str) -> None:
+    warn(message)

@@ -1,7 +1,7 @@
 """The errors that get a plain message: what a user can mend. The rest get tracebacks."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -25,3 +25,9 @@ def user_input(prefix: str = "") -> Iterator[None]:
 def suggest(word: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
     return f" (did you mean {close[0]}?)" if close else ""
+
+
+def first_few(names: Sequence[object], count: int = 3) -> str:
+    """The start of a list that may be long, for a message."""
+    text = ", ".join(map(str, names[:count]))
+    return f"{text} and {len(names) - count:,} more" if len(names) > count else text

@@ -7,7 +7,7 @@ from helpers import adapted, column, error, gradients, weights
 from common.engine.frozen_weights import pack_blocks
 from common.engine.recompute import MODES, tune_blocks
 from common.model.cogvideox import make_inputs, random_batch
-from common.model.loading import open_base
+from common.model.loading import load_text_encoder, open_base
 from common.model.tiny import TINY_SHAPE
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
@@ -58,3 +58,19 @@ def test_a_run_learns_samples_and_resumes(more, fsdp, train):
     train(f"{more} --resume_from_checkpoint latest", out=stopped, fsdp=fsdp)
     first, last = column(straight, "eval_loss")
     assert last < first and error(weights(stopped), weights(straight)) < 0.02
+
+
+@pytest.mark.parametrize("more", ["--offload_activations", "--compile --rank 4", "--mixed_precision fp16", "--fsdp"])
+def test_the_controlnet_learns_and_samples(more, flags, tmp_path):
+    from recipes import controlnet
+
+    more += " --controls videos.txt --max_train_steps 20 --eval_steps 10 --validation_prompt a --num_inference_steps 2"
+    controlnet.main(flags(tmp_path, more))
+    first, last = column(tmp_path, "eval_loss")
+    assert last < first
+
+
+def test_a_streamed_text_encoder_gives_the_same_text(model):
+    base, tokens = open_base(str(model())), torch.arange(20, device=CUDA)[None]
+    whole, streamed = (load_text_encoder(base, CUDA, torch.bfloat16, streamed)(tokens)[0] for streamed in (False, True))
+    assert torch.equal(whole, streamed)

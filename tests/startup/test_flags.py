@@ -8,8 +8,9 @@ import torch
 import yaml
 from helpers import ROOT, column, identical, python, weights
 
+from common.startup.command_line import parse_flags
 from common.startup.derived import optimizer_for
-from common.startup.flags import make_parser, parse_flags
+from common.startup.flags import make_parser
 from common.startup.settings import read_settings
 from common.system.errors import UserError
 

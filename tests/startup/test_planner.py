@@ -10,7 +10,8 @@ import benchmark
 import train_cogvideox_lora
 import train_full_fsdp
 from common.engine.frozen_weights import pack_blocks
-from common.engine.memory_trace import Job, measure_peak, trace_step, trace_vae
+from common.engine.memory_counter import measure_peak
+from common.engine.memory_trace import Job, trace_step, trace_vae
 from common.engine.recompute import tune_blocks
 from common.model import tiny
 from common.model.architectures import published_configs

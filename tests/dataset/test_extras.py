@@ -1,0 +1,149 @@
+"""What a script asks for with each clip: found, checked, in step with the clip, and cached."""
+
+import io
+from contextlib import redirect_stdout
+
+import numpy as np
+import pytest
+import torch
+from helpers import CPU
+from PIL import Image
+
+from common.dataset.batches import batches_at
+from common.dataset.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
+from common.formats.video import write_video
+from common.model.tiny import make_clips
+from common.startup.prepare_data import accept_data, encode_once, examine_data
+from common.startup.settings import read_settings
+from common.system.errors import UserError
+
+
+def timed(path, fps, seconds, size=(64, 96)):
+    """A video whose brightness is 100 times its time."""
+    levels = (100 * torch.arange(round(fps * seconds)) / fps).round().byte()
+    write_video(path, levels.view(-1, 1, 1, 1).expand(-1, 3, *size), fps)
+    return path
+
+
+def pixels(device):
+    return lambda frames: frames
+
+
+@pytest.fixture
+def batches(flags, tmp_path):
+    """The first batches of a run whose script asks for these extras."""
+
+    def draw(extras, more="", steps=1, kind="5b"):
+        line = flags(tmp_path / "out", f"--data_root {tmp_path}/data --id_token a {more}", kind)
+        args, base = read_settings(line, sharded=False)
+        feed = encode_once(args, base, accept_data(args, examine_data(args, base, extras)), CPU, extras)
+        return [batch for step in range(steps) for batch in batches_at(feed, step)]
+
+    return draw
+
+
+@pytest.mark.parametrize("skip", [0, 7])
+def test_a_partner_at_another_rate_and_size_is_read_at_the_clips_moments(skip, batches, tmp_path):
+    timed(tmp_path / "data/a.mp4", 30, 2)
+    timed(tmp_path / "data/control/a.mkv", 12, 2, (32, 48))
+    (batch,) = batches(
+        {"clip": encoded(pixels), "control": encoded(pixels, source="control")}, f"--skip_frames_start {skip}"
+    )
+    clip, control = (batch.extras[name].float().mean(dim=(0, 2, 3, 4)) / 100 for name in ("clip", "control"))
+    assert clip.tolist() == pytest.approx([skip / 30 + k / 8 for k in range(9)], abs=0.04)
+    assert (control - clip).abs().max() < 1 / 24 + 0.02
+
+
+def test_every_kind_follows_the_crop_and_the_flip(batches, tmp_path):
+    frames = torch.zeros(9, 3, 32, 128, dtype=torch.uint8)
+    frames[..., 40:72] = 255
+    for folder in ("", "same"):
+        write_video(tmp_path / "data" / folder / "a.mp4", frames, 8)
+    (tmp_path / "data/tensors").mkdir()
+    np.save(tmp_path / "data/tensors/a.npy", torch.arange(128.0).expand(9, 1, 32, 128).numpy())
+    extras = {
+        "pixels": encoded(pixels),
+        "video": paired_video("same"),
+        "image": paired_image("same"),
+        "mask": paired_mask("same"),
+        "columns": tensor_file("tensors", follows="pixels"),
+        "whole": tensor_file("tensors"),
+    }
+    drawn = batches(extras, "--random_flip --video_reshape_mode random", steps=24)
+    assert len({(batch.samples[0].crop, batch.samples[0].flip) for batch in drawn}) >= 6
+    for batch in drawn:
+        (sample,), found = batch.samples, batch.extras
+        columns = torch.arange(48.0) + sample.crop[1]
+        columns = columns.flip(0) if sample.flip else columns
+        white = ((columns >= 40) & (columns < 72)).float()
+        assert sample.crop[::2] == (0, 32) and sample.frames == tuple(range(9))
+        torch.testing.assert_close(found["columns"][0, 0, 0, 0], columns)
+        torch.testing.assert_close(found["pixels"][0, 0, 0, 0] / 255, white, atol=0.05, rtol=0)
+        torch.testing.assert_close(found["mask"][0, 2, 0, 0], white.view(6, 8).mean(dim=1), atol=0.01, rtol=0)
+        assert (found["video"] - batch.latents).abs().max() < 0.05  # but for the posterior's spread
+        assert found["image"].shape == (1, 1, 16, 4, 6) and found["whole"].shape == (1, 9, 1, 32, 128)
+
+
+def test_a_column_a_list_and_a_folder_name_the_same_partners(batches, tmp_path):
+    data = make_clips(tmp_path / "data", 2)
+    (data / "numbers").mkdir()
+    for index in range(2):
+        torch.save(torch.arange(9) + 10 * index, data / f"numbers/00{index}.pt")
+    (data / "listed.txt").write_text("numbers/000.pt\nnumbers/001.pt\n")
+    (data / "table.csv").write_text(
+        "file_name,text,Their File\nvideos/000.mp4,a,numbers/000.pt\nvideos/001.mp4,b,numbers/001.pt"
+    )
+    for source, more in (("numbers", ""), ("listed.txt", ""), ("their file", "--dataset_file table.csv")):
+        (batch,) = batches({"n": tensor_file(source, follows="frames")}, f"--train_batch_size 2 {more}")
+        assert batch.extras["n"][:, 1].tolist() == [1 + 10 * int(s.clip[-5]) for s in batch.samples]
+    with pytest.raises(UserError, match="no column .there are: file_name, text, their_file"):
+        batches({"n": tensor_file("nothing")}, "--dataset_file table.csv")
+
+
+def test_bad_partners_are_named_together(batches, tmp_path):
+    data = tmp_path / "data"
+    for name in ("good", "missing", "short", "square", "twice", "still"):
+        timed(data / f"{name}.mp4", 8, 2)
+    for name, seconds, size in (("good.mp4", 1.2, (32, 48)), ("short.mp4", 0.5, (32, 48)), ("square.mp4", 2, (48, 48))):
+        timed(data / "control" / name, 8, seconds, size)
+    for name in ("twice.png", "twice.jpg", "still.png"):
+        Image.new("RGB", (48, 32)).save(data / "control" / name)
+    with pytest.raises(UserError, match="5 clips cannot") as refusal:
+        batches({"control": paired_video("control")})
+    for reason in (
+        "missing.mp4: its control is missing",
+        "ends at 0.38 s",
+        "other proportions",
+        "remove one",
+        "ends at 0.00",
+    ):
+        assert reason in str(refusal.value)
+    assert batches({"control": paired_video("control")}, "--skip_bad_clips")[0].samples[0].clip == "good.mp4"
+
+
+def test_held_out_clips_never_take_a_training_clips_partner(batches, tmp_path):
+    for folder in ("data", "controls", "held"):
+        timed(tmp_path / folder / "a.mp4", 8, 2)
+    with pytest.raises(UserError, match="need a .*held/controls of their own"):
+        batches({"control": paired_video(tmp_path / "controls")}, f"--eval_data_root {tmp_path}/held")
+
+
+def test_an_encoder_runs_again_only_when_its_code_or_its_arguments_change(batches, tmp_path):
+    def load(device, factor):
+        print("loaded")
+        return lambda frames: torch.tensor(factor)
+
+    def edited(device, factor):
+        return lambda frames: torch.tensor(factor + 1)
+
+    def value(*arguments):
+        with redirect_stdout(io.StringIO()) as said:
+            return batches({"x": encoded(*arguments)})[0].extras["x"].item(), "loaded" in said.getvalue()
+
+    timed(tmp_path / "data/a.mp4", 8, 3)
+    assert [value(load, 2), value(load, 2), value(load, 3), value(edited, 3)] == [
+        (2, True),
+        (2, False),
+        (3, True),
+        (4, False),
+    ]

@@ -1,0 +1,398 @@
+"""An edit to a script is honoured everywhere or refused by name: in today's scripts, and in the released ones."""
+
+import argparse
+import csv
+import itertools
+import json
+import re
+import shutil
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+import torch.nn.functional as F
+from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
+from helpers import CPU, RELEASED, ROOT, adapted, column, edited_script, error, gradients, identical, python, weights
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+import export
+import sample
+from common.checkpointing import named_trainable, read_checkpoint_info
+from common.engine.context_parallel import split_tokens
+from common.engine.recompute import MODES, tune_blocks
+from common.model.cogvideox import make_inputs, random_batch
+from common.model.loading import load_vae, open_base
+from common.model.lora import adapter_off
+from common.model.tiny import TINY_SHAPE
+from common.rope import forget_tables
+from common.startup.flags import make_parser
+from common.system.errors import UserError
+
+LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"
+ADD_LORA = "    add_lora(model, args.rank, args.lora_alpha, args.target_modules)\n"
+UNFREEZE = "    model.patch_embed.proj.requires_grad_(True)\n"
+both = pytest.mark.parametrize("released", [False, True], ids=["today", "released"])
+
+
+@pytest.fixture
+def edited(flags, tmp_path):
+    """Run a script with some of its text replaced, and return its output folder."""
+    numbers = itertools.count()
+
+    def run(name, released, edits, more="", out=None, kind="5b", **names):
+        out = out or tmp_path / f"edited{next(numbers)}"
+        script = edited_script((RELEASED if released else ROOT) / f"{name}.py", edits)
+        vars(script).update(names)
+        script.main(flags(out, f"--rank 4 {more}" if name == LORA else more, kind))
+        return out
+
+    return run
+
+
+def extra(out):
+    return load_file(out / "extra_weights.safetensors")
+
+
+def sampled_latents(monkeypatch, model, *flags):
+    found = []
+    monkeypatch.setattr(sample, "decode_latents", lambda base, vae, latents, shape: found.append(latents) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        sample.main(
+            [*map(str, flags), *f"--pretrained_model_name_or_path {model} --prompt a --num_inference_steps 2".split()]
+        )
+    return found[0]
+
+
+@both
+@pytest.mark.parametrize(("name", "precision"), [(LORA, "no"), (LORA, "bf16"), (LORA, "fp16"), (FULL, "no")])
+def test_an_unfrozen_layer_starts_from_the_base_and_is_exported(name, precision, released, edited, model, tmp_path):
+    edit = {ADD_LORA: ADD_LORA + ("    " + UNFREEZE if name == FULL else UNFREEZE)}
+    out = edited(name, released, edit, f"--rank 4 --mixed_precision {precision} --learning_rate 1e-5 --use_ema")
+    moved = extra(out)["patch_embed.proj.weight"] - weights(model())["patch_embed.proj.weight"]
+    rounding = 5e-4 if released and precision != "no" else 0  # that script loads it in the half type
+    assert 1e-5 < moved.abs().max() < 2.1e-5 + rounding and extra(out).keys() == extra(out / "ema").keys()
+    assert set(extra(out)) == {"patch_embed.proj.weight", "patch_embed.proj.bias"}
+    export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
+    for other in (tmp_path / "again", out / "checkpoint-2"):
+        assert identical(extra(other), extra(out)) and identical(weights(other), weights(out))
+
+
+def test_sampling_the_card_and_init_lora_apply_extra_weights(edited, model, monkeypatch):
+    edit = {ADD_LORA: UNFREEZE + "    model.transformer_blocks[0].attn1.to_q.requires_grad_(True)\n" + ADD_LORA}
+    out = edited(LORA, False, edit, "--learning_rate 1e-2")
+    snippet = (out / "README.md").read_text().partition("```python\n")[2].partition("video = ")[0]
+    exec(snippet, names := {})
+    loaded = {name.replace(".base_layer", ""): p for name, p in names["pipe"].transformer.state_dict().items()}
+    assert len(extra(out)) == 4 and identical({name: loaded[name] for name in extra(out)}, extra(out))
+    options = {"num_frames": 9, "height": 32, "width": 48, "num_inference_steps": 2, "output_type": "latent"}
+    expected = names["pipe"]("a", generator=torch.Generator().manual_seed(0), **options).frames
+    torch.testing.assert_close(sampled_latents(monkeypatch, model(), "--lora", out), expected, atol=1e-4, rtol=0)
+
+    again = edited(LORA, False, edit, f"--init_lora {out} --learning_rate 1e-30")
+    assert identical(extra(again), extra(out))
+
+
+def test_sampling_and_the_card_name_what_they_cannot_apply(edited, model, monkeypatch, capsys):
+    head = {ADD_LORA: ADD_LORA + "    model.head = torch.nn.Linear(2, 2)\n"}
+    out = edited(LORA, False, head)
+    assert "does not depend on them: head.weight" in capsys.readouterr().err
+    sampled_latents(monkeypatch, model(), "--lora", out)
+    assert (
+        "sampling without head." in capsys.readouterr().err and "cannot apply `head." in (out / "README.md").read_text()
+    )
+    save_file({"patch_embed.proj.weight": torch.zeros(192, 32, 2, 2)}, out / "extra_weights.safetensors")
+    with pytest.raises(UserError, match="cannot apply .*patch_embed.proj.weight"):
+        sampled_latents(monkeypatch, model(), "--lora", out)
+
+
+@both
+def test_an_adapter_is_exported_at_the_strength_that_the_script_gave_it(released, edited, train):
+    out = edited(LORA, released, {ADD_LORA: ADD_LORA.replace("args.lora_alpha", "12")})
+    assert identical(weights(out), weights(train("--lora_alpha 12")))
+
+
+class Halved(CogVideoXAttnProcessor2_0):
+    def __call__(self, attn, hidden_states, encoder_hidden_states, attention_mask=None, image_rotary_emb=None, by=0.5):
+        video, text = super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+        return by * video, text
+
+
+def with_processor(model, inputs):
+    model.transformer_blocks[0].attn1.set_processor(Halved())
+    prediction = model(**inputs, attention_kwargs={"by": 0.25, "scale": 0.5}).sample
+    model.set_attn_processor(CogVideoXAttnProcessor2_0())  # before the backward pass
+    return prediction
+
+
+def with_inner_hooks(model, inputs):
+    seen, blocks = [], model.transformer_blocks
+    with (
+        blocks[0].attn1.register_forward_hook(lambda module, args, out: (2 * out[0], out[1])),
+        blocks[1].ff.register_forward_hook(lambda module, args, out: seen.append(out)),
+    ):
+        return model(**inputs).sample + seen[0].mean()
+
+
+def with_block_hooks(model, inputs):
+    seen, blocks = [], model.transformer_blocks
+    with (
+        blocks[0].register_forward_hook(lambda module, args, out: seen.append(out[0])),
+        blocks[1].register_forward_hook(lambda module, args, out: (out[0] + seen[0].sin(), out[1])),
+    ):
+        return model(**inputs).sample + seen[0].mean()
+
+
+def with_the_adapter_off_in_one_pass(model, inputs):
+    with adapter_off(model):
+        other = model(**inputs | {"hidden_states": inputs["hidden_states"].clone().requires_grad_()}).sample
+    return model(**inputs).sample - 0.5 * other
+
+
+@pytest.mark.parametrize("call", [with_processor, with_inner_hooks, with_block_hooks, with_the_adapter_off_in_one_pass])
+def test_changes_to_blocks_give_the_stock_gradients_in_every_mode(call, model, monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
+    base = open_base(str(model()))
+    inputs, target = make_inputs(base, random_batch(base, TINY_SHAPE), CPU, torch.float32)
+
+    def gradient(transformer, call):
+        F.mse_loss(call(transformer, inputs), target).backward()
+        return {name: p.grad for name, p in named_trainable(transformer).items()}
+
+    expected = gradient(adapted(base, stock=True), call)
+    assert error(gradient(adapted(base), lambda m, inputs: m(**inputs).sample), expected) > 0.05
+    for mode, compiled in itertools.product(MODES, (False, True)):
+        ours = adapted(base)
+        tune_blocks(ours, [mode, mode], compiled)
+        assert error(gradient(ours, call), expected) < 1e-5, (mode, compiled)
+
+
+@pytest.mark.parametrize(("mode", "calls"), [("none", 1), ("selective", 2), ("full", 2), ("offload", 2)])
+def test_a_changed_block_keeps_its_recompute_mode(mode, calls, model):
+    base, seen = open_base(str(model())), []
+    ours = adapted(base)
+    tune_blocks(ours, [mode, mode])
+    ours.transformer_blocks[1].attn1.register_forward_hook(lambda *args: seen.append(1))
+    gradients(base, ours, random_batch(base, TINY_SHAPE))
+    assert len(seen) == calls
+
+
+@pytest.mark.parametrize("call", [with_processor, with_inner_hooks, with_block_hooks])
+def test_context_parallel_refuses_what_would_see_a_share_of_the_tokens(call, model):
+    base = open_base(str(model()))
+    ours = adapted(base)
+    tune_blocks(ours, ["none", "none"])
+    split_tokens(ours, 0, 1, lambda flat, receive, send: flat)
+    with pytest.raises(UserError, match="drop --context_parallel"):
+        call(ours, make_inputs(base, random_batch(base, TINY_SHAPE), CPU, torch.float32)[0])
+
+
+@both
+def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
+    line = "    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)\n"
+    for edits, said in (
+        ({line: ""}, "2 none"),
+        ({line: "    model.enable_gradient_checkpointing()\n"}, "2 full"),
+        ({}, "2 full"),
+    ):
+        edited(LORA, released, edits, "--gradient_checkpointing")
+        assert re.findall(r"recompute +([^;]*)", capsys.readouterr().out) == [said]
+
+
+@both
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_a_reference_pass_in_inference_mode(name, released, edited, train):
+    line = "inputs, target = make_inputs("
+    old = next(
+        text for text in ((RELEASED if released else ROOT) / f"{name}.py").read_text().splitlines(True) if line in text
+    )
+    indent = old[: old.index(line)]
+    forget_tables()
+    out = edited(
+        name, released, {old: f"{indent}with torch.inference_mode():\n    {old}{indent}    model(**inputs)\n{old}"}
+    )
+    assert identical(weights(out), weights(train(fsdp=name == FULL)))
+
+
+def lora_plus(args, params):
+    down, up = ([p for name, p in params.items() if side in name] for side in ("lora_A", "lora_B"))
+    return [{"params": down, "weight_decay": 0}, {"params": up, "lr": 16 * args.learning_rate, "weight_decay": 0.1}]
+
+
+@both
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_parameter_groups_keep_their_rates_and_decay(name, released, edited):
+    edits = {"Script(make_model, step_loss)": "Script(make_model, step_loss, parameter_groups=groups)"}
+    if released:
+        edits = {
+            "optimizer_for(args, params.values())": "torch.optim.AdamW(lora_plus(args, params), args.learning_rate)"
+        }
+    run = partial(edited, name, released, edits, lora_plus=lora_plus, groups=lambda s, p: lora_plus(s.args, p))
+    more = "--rank 4 --max_train_steps 3 --checkpointing_steps 1"
+    straight = run(more)
+    first = weights(straight / "checkpoint-1")  # Adam's first step is its rate
+    assert max(p.abs().max() for name, p in first.items() if "lora_B" in name) == pytest.approx(16e-3, rel=1e-3)
+    assert identical(weights(run(f"{more} --resume_from_checkpoint {straight}/checkpoint-1")), weights(straight))
+
+
+def test_a_trainable_that_the_optimizer_or_the_model_lacks_is_refused(edited):
+    with pytest.raises(UserError, match="not in the optimizer: transformer_blocks.0"):
+        edited(LORA, True, {"optimizer_for(args, params.values())": "optimizer_for(args, list(params.values())[1:])"})
+    with pytest.raises(UserError, match="set its module on the model"):
+        edited(LORA, False, {"(prediction, target)": "(head(prediction), target)"}, head=nn.Linear(6, 6))
+
+
+@both
+def test_frozen_weights_leave_as_they_came(released, edited, model, tmp_path):
+    stored = shutil.copytree(model(), tmp_path / "fp16")
+    file = next(stored.glob("transformer/*.safetensors"))
+    save_file({name: tensor.half() for name, tensor in weights(model()).items()}, file)
+    line = "    print_summary(run, model)\n" if released else "    return model\n"
+    only = "    for name, p in model.named_parameters():\n        p.requires_grad_('attn1' in name)\n"
+    out = edited(
+        FULL, released, {line: only + line}, f"--pretrained_model_name_or_path {stored} --mixed_precision bf16"
+    )
+    for name, tensor in weights(stored).items():
+        assert torch.equal(weights(out)[name], tensor) or "attn1" in name
+    export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
+    assert identical(weights(tmp_path / "again"), weights(out)) and not identical(weights(out), weights(stored))
+
+
+def test_frozen_weights_that_the_script_changed_are_exported_or_named(edited, tmp_path, capsys):
+    edit = {
+        "    return model\n": "    torch.nn.init.ones_(model.proj_out.requires_grad_(False).bias)\n    return model\n"
+    }
+    out = edited(FULL, False, edit)
+    assert weights(out)["proj_out.bias"].eq(1).all()
+    with pytest.raises(UserError, match="changed frozen weights .proj_out.bias"):
+        export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
+    edited(LORA, False, edit)
+    assert "exports leave out: proj_out.bias" in capsys.readouterr().err
+
+
+@both
+def test_a_widened_layer_is_exported_with_its_config(released, edited, tmp_path):
+    wider = "    model.proj_out = torch.nn.Linear(192, 128)\n"
+    edits = {"    return model\n": wider + "    return model\n"}
+    if released:
+        values = "    values = {f'proj_out.{name}': p for name, p in model.proj_out.state_dict().items()}\n"
+        edits = {"    print_summary(run, model)\n": wider + values}
+    out = edited(FULL, released, edits | {".sample.float()": ".sample.float()[:, :, :16]"})
+    export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
+    for folder in (out, tmp_path / "again"):
+        loaded = diffusers.CogVideoXTransformer3DModel.from_pretrained(folder / "transformer")
+        assert loaded.config.out_channels == 32 and identical(loaded.state_dict(), weights(out))
+
+
+@both
+def test_any_logged_number_gets_a_column_a_chart_and_a_curve(released, edited, train):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    line = "            # Saved before sampling"
+    out = train()
+    more = "--max_train_steps 4 --resume_from_checkpoint latest --report_to tensorboard"
+    edited(LORA, released, {line: f"            log(done, mine=torch.tensor(done / 2))\n{line}"}, more, out)
+    with open(out / "metrics.csv") as file:
+        rows = list(csv.reader(file))
+    assert {len(row) for row in rows} == {11} and [row[-1] for row in rows] == ["mine", "", "", "1.5", "2.0"]
+    assert column(out, "step") == [1, 2, 3, 4] and "<b>mine</b>" in (out / "report.html").read_text()
+    assert [event.value for event in EventAccumulator(str(out / "logs/cogtune")).Reload().Scalars("mine")] == [1.5, 2]
+
+
+@both
+def test_a_flag_of_ones_own_round_trips(released, edited, tmp_path, flags):
+    edits = {
+        "F.mse_loss(prediction": "setup.args.gamma * F.mse_loss(prediction",
+        "step_loss)\n": "step_loss, add_flags)\n",
+    }
+    if released:
+        edits = {
+            "    args, base = read_settings(argv, sharded=False)\n": "    own, argv = parser.parse_known_args(argv)\n"
+            "    args, base = read_settings(argv, sharded=False)\n    args.gamma = own.gamma\n",
+            "loss = F.mse_loss": "loss = args.gamma * F.mse_loss",
+        }
+    script = edited_script((RELEASED if released else ROOT) / f"{LORA}.py", edits)
+    script.add_flags, script.parser = lambda flag: flag("gamma", float, 5.0, "100% mine"), argparse.ArgumentParser()
+    script.parser.add_argument("--gamma", type=float, default=5.0)
+    script.main(flags(tmp_path / "first", "--rank 4 --gamma 2"))
+    script.main(["--config", f"{tmp_path}/first/config.yaml", "--output_dir", f"{tmp_path}/second"])
+    assert column(tmp_path / "second", "loss") == column(tmp_path / "first", "loss")
+    assert read_checkpoint_info(tmp_path / "second/checkpoint-2")["settings"]["gamma"] == 2
+    assert released or "100% mine (5.0)" in make_parser(False, script.add_flags).format_help()
+
+
+def test_a_scripts_own_logging_is_printed():
+    code = "import logging; from common.errors import run_script; run_script(lambda: logging.warning('mine'))"
+    assert "mine" in python("-c", code).stderr
+
+
+def test_each_sample_has_its_own_generator_whatever_the_batch_size(edited):
+    def draws(more):
+        def note(batch):
+            if type(torch.zeros(1)) is Tensor:  # not for the planner
+                found.extend((batch.step, s.clip, torch.rand((), generator=s.generator).item()) for s in batch.samples)
+
+        found, line = [], "    prediction = "
+        edited(LORA, False, {line: f"    note(batch)\n{line}"}, more, note=note)
+        return found
+
+    batched = draws("--train_batch_size 3")
+    assert batched == draws("--gradient_accumulation_steps 3") and len({draw for _, _, draw in batched}) == 6
+    assert [step for step, _, _ in batched] == [0, 0, 0, 1, 1, 1]
+
+
+def test_draws_from_the_global_generator_resume_exactly_and_eval_uses_the_scripts_loss(edited, train):
+    edit = {"F.mse_loss(prediction, target)": "3 * F.mse_loss(F.dropout(prediction, 0.5, model.training), target)"}
+    more = "--max_train_steps 3 --checkpointing_steps 1"
+    straight = edited(LORA, False, edit, f"{more} --eval_steps 1")
+    resumed = edited(LORA, False, edit, f"{more} --resume_from_checkpoint {straight}/checkpoint-1")
+    assert identical(weights(resumed), weights(straight))
+    ours, plain = (json.loads((out / "baseline.json").read_text()) for out in (straight, train("--eval_steps 1")))
+    assert ours["eval_loss"] == pytest.approx(3 * plain["eval_loss"])
+
+
+def test_the_plan_counts_a_second_model_and_a_second_pass(edited):
+    def plan(edits, **names):
+        out = edited(
+            LORA, False, edits, "--dry_run --recompute none --mixed_precision no --height 128 --width 128", **names
+        )
+        return json.loads((out / "plan.json").read_text())
+
+    plain, size = plan({}), 4 * 1262912 / 2**30
+    twice = plan({"(prediction, target)": "(prediction + model(**inputs).sample, target)"})
+    assert twice["tflop_per_step"] == pytest.approx(2 * plain["tflop_per_step"], rel=0.01)
+    assert twice["activations_gib"] > 1.6 * plain["activations_gib"]
+    teacher = plan({"    return model\n": "    model.teacher = load_transformer(setup.base)\n    return model\n"})
+    assert teacher["weights_gib"] == pytest.approx(plain["weights_gib"] + size)
+    outside = plan({"(prediction, target)": "(prediction * big.mean(), target)"}, big=torch.ones(2**26))
+    assert outside["peak_gib"] == pytest.approx(plain["peak_gib"] + 0.25, abs=0.01)
+
+
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(name, edited, train):
+    added = "    model.teacher = load_transformer(setup.base)\n"
+    added += "    model.vae = load_vae(setup.base, setup.device, setup.dtype, False)\n"
+    loss = """    with torch.no_grad():
+        taught = model.teacher(**inputs).sample
+    prediction = model(**inputs).sample.float()
+    pixels = model.vae.decode(prediction.transpose(1, 2)).sample
+    return {"loss": F.mse_loss(prediction, target) + 0 * pixels.mean(), "apart": F.mse_loss(prediction, taught)}
+"""
+    edits = {
+        "    return model\n": added + "    return model\n",
+        "    prediction = model(**inputs).sample.float()\n": loss,
+    }
+    out = edited(name, False, edits, load_vae=load_vae)
+    assert (
+        identical(weights(out), weights(train(fsdp=name == FULL))) and not (out / "extra_weights.safetensors").exists()
+    )
+    assert column(out, "apart")[0] < 1e-10 < column(out, "apart")[1]
+
+
+def test_a_loss_that_needs_real_values_trains_unplanned_and_says_so(edited, capsys):
+    out = edited(LORA, False, {"(prediction, target)": "(prediction[target > 0], target[target > 0])"})
+    said = capsys.readouterr()
+    assert "cannot be counted" in said.err and f"{LORA}.py:" in said.err and "2 full; memory is not planned" in said.out
+    assert column(out, "step") == [1, 2]
