@@ -14,15 +14,18 @@ SCRIPTS = {
 
 
 def main() -> None:
-    command = sys.argv[1] if len(sys.argv) > 1 else ""
-    if command not in SCRIPTS:
-        asked = command in ("-h", "--help")
-        print(f"usage: cogtune {'|'.join(SCRIPTS)} [--help] [flags]", file=sys.stdout if asked else sys.stderr)
+    root = Path(__file__).resolve().parent
+    recipes = {f"recipe {path.stem}": f"recipes/{path.name}" for path in sorted(root.glob("recipes/[!_]*.py"))}
+    words = sys.argv[1:3] if sys.argv[1:2] == ["recipe"] else sys.argv[1:2]
+    script = (SCRIPTS | recipes).get(" ".join(words))
+    if not script:
+        asked = words[-1:] in (["-h"], ["--help"])
+        usage = f"usage: cogtune COMMAND [--help] [flags]\ncommands: {', '.join(SCRIPTS | recipes)}"
+        print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    script = Path(__file__).resolve().with_name(SCRIPTS[command])
-    sys.path.insert(0, str(script.parent))  # for its `from common import ...`
-    del sys.argv[1]
-    runpy.run_path(str(script), run_name="__main__")
+    sys.path.insert(0, str(root))  # for its `from common import ...`
+    del sys.argv[1 : 1 + len(words)]
+    runpy.run_path(str(root / script), run_name="__main__")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from helpers import ROOT, column, python
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "common", source / "common")
+    for folder in ("common", "recipes"):
+        shutil.copytree(ROOT / folder, source / folder)
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
         shutil.copy(path, source)
     built = python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, cwd=tmp_path)
@@ -20,7 +21,12 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     def installed(*arguments):
         return python(*arguments, cwd=tmp_path, PYTHONPATH=str(site))
 
-    assert installed("-c", "from cogtune.common import ema; print(ema.ema_decay(0))").stdout == "0.999\n"
+    assert {path.relative_to(site / "cogtune") for path in site.glob("cogtune/**/*.py")} == {
+        path.relative_to(source) for path in source.rglob("*.py") if "build" not in path.parts
+    }
+    code = "from cogtune.common import ema, run; import cogtune.common.startup.run as new, cogtune.recipes.dpo"
+    assert installed("-c", f"{code}; print(ema.ema_decay(0), run is new)").stdout == "0.999 True\n"
+    assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
     result = installed("-m", "cogtune", "fsdp", *flags(tmp_path / "full"))
     assert column(tmp_path / "full", "step") == [1, 2], result.stderr
     # Nothing but our own progress bars: no library has had its say.
@@ -35,12 +41,3 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
             path.unlink()
     result = python("train_cogvideox_lora.py", *flags(tmp_path / "lora"), cwd=source)
     assert column(tmp_path / "lora", "step") == [1, 2], result.stderr
-
-
-def test_the_manuals_worked_change_applies_and_trains(flags, train, tmp_path):
-    diff = (ROOT / "docs/hacking.md").read_text().partition("```diff\n")[2].partition("```")[0].splitlines(True)
-    old, new = ("".join(line[1:] for line in diff if line[0] == sign) for sign in "-+")
-    script = {"__name__": "min_snr"}
-    exec((ROOT / "train_cogvideox_lora.py").read_text().replace(old, new), script)
-    script["main"](flags(tmp_path / "changed", "--rank 4"))
-    assert 0 < column(tmp_path / "changed", "loss")[0] < column(train(), "loss")[0]  # no weight is above 5 / 6

@@ -1,0 +1,157 @@
+"""Each recipe learns what it is for, resumes exactly, gives one process's result on two ranks, and is planned."""
+
+import itertools
+import json
+import math
+from statistics import fmean
+
+import pytest
+from helpers import CPU, column, error, identical, launch, python, weights
+from safetensors.torch import load_file
+
+import train_cogvideox_lora
+from common.engine.memory_counter import measure_peak
+from common.formats.video import write_video
+from common.model.tiny import DIRECTIONS, make_tiny_model, moving_square
+from recipes import controlnet, dpo, repa
+
+RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo}
+BUSY = (
+    "--max_train_steps 3 --checkpointing_steps 1 --use_ema --ema_decay 0.5 --random_flip --epsilon 1e-5 --eval_steps 3"
+)
+JOBS = {name: (name, "") for name in RECIPES} | {"sharded": ("controlnet", "--fsdp --recompute selective")}
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Squares whose path the caption does not give, with a blue twin of each, and with the twins mixed up."""
+    folder = tmp_path_factory.mktemp("pairs")
+    paths = list(itertools.product(DIRECTIONS, (0.0, 1.0)))
+    for index, (direction, level) in enumerate(paths):
+        write_video(folder / f"videos/{index}.mp4", moving_square("red", direction, level=level), 8)
+        write_video(folder / f"blue/{index}.mp4", moving_square("blue", direction, level=level), 8)
+    rows = [(index, twin) for index in range(4) for twin in range(4)]
+    for name, pairs in (("paired", [(index, index) for index, _ in rows]), ("shuffled", rows)):
+        lines = "".join(f"videos/{index}.mp4,a square,blue/{twin}.mp4\n" for index, twin in pairs)
+        (folder / f"{name}.csv").write_text(f"file_name,text,twin\n{lines}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def line(flags, data, tmp_path_factory):
+    from transformers import Dinov2Config, Dinov2Model
+
+    encoder = tmp_path_factory.mktemp("encoder")
+    Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(encoder)
+    own = {"controlnet": "--controls twin", "repa": f"--rank 8 --encoder {encoder}", "dpo": "--rank 8 --rejected twin"}
+    return lambda name, out, more="", kind="5b": flags(
+        out, f"--data_root {data} --dataset_file paired.csv {own[name]} {more}", kind
+    )
+
+
+@pytest.fixture
+def run(line, tmp_path):
+    numbers = itertools.count()
+
+    def run(name, more="", kind="5b"):
+        out = tmp_path / f"recipe{next(numbers)}"
+        RECIPES[name].main(line(name, out, more, kind))
+        return out
+
+    return run
+
+
+def exported(out):
+    return {name: tensor for path in out.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def baseline(out):
+    return json.loads((out / "baseline.json").read_text())
+
+
+def test_the_controlnet_starts_as_the_base_and_beats_shuffled_controls(run, train, data, tmp_path):
+    short = make_tiny_model(
+        tmp_path / "model", "5b", transformer={"max_text_seq_length": 8}
+    )  # text is most of the work
+    more = f"--pretrained_model_name_or_path {short} --max_train_steps 200 --train_batch_size 4 --eval_steps 200"
+    paired, shuffled = (run("controlnet", f"{more} --dataset_file {name}.csv") for name in ("paired", "shuffled"))
+    plain = train(f"{more} --data_root {data} --dataset_file paired.csv --max_train_steps 1")
+    assert baseline(paired)["eval_loss"] == pytest.approx(baseline(plain)["eval_loss"])
+    ours, theirs = (fmean(column(out, "loss")[-50:]) for out in (paired, shuffled))  # the same noise and timesteps
+    print(f"loss with the right controls {ours:.4f}, with shuffled ones {theirs:.4f}")
+    assert ours < 0.9 * theirs
+    assert [path.name for path in paired.glob("*.safetensors")] == ["extra_weights.safetensors"]
+
+
+def test_the_controlnets_samples_follow_the_control(run, data):
+    more = "--max_train_steps 3 --learning_rate 1e-2 --validation_prompt a:::a --num_inference_steps 2"
+    out = run("controlnet", f"{more} --dataset_file shuffled.csv --rank 2", "1.5-5B")
+    before, after = ({path.read_bytes() for path in out.glob(f"samples/step-00000{step}*")} for step in (0, 3))
+    assert (len(before), len(after)) == (1, 2)  # one prompt and seed, with two controls
+    assert not any("controlnet" in name for name in weights(out))
+
+
+@pytest.mark.parametrize("kind", ["2b", "1.5-5B"])
+def test_the_alignment_rises(kind, run):
+    out = run("repa", "--max_train_steps 20 --eval_steps 20", kind)
+    assert baseline(out)["eval_alignment"] < 0.2 and column(out, "eval_alignment")[0] > 0.4
+
+
+@pytest.mark.slow
+def test_the_alignment_with_the_real_dinov2_rises(line, tmp_path):
+    flags = line("repa", tmp_path, "--max_train_steps 40 --eval_steps 40 --encoder facebook/dinov2-small")
+    result = python("-m", "recipes.repa", *flags, HF_HUB_OFFLINE="0")
+    assert result.returncode == 0, result.stderr
+    assert baseline(tmp_path)["eval_alignment"] < 0.1 and column(tmp_path, "eval_alignment")[0] > 0.5
+
+
+def test_dpo_starts_at_ln_2_and_comes_to_prefer_the_right_clips(run):
+    out = run("dpo", "--max_train_steps 30 --eval_steps 30")
+    assert [baseline(out)["eval_loss"], column(out, "loss")[0]] == pytest.approx([math.log(2)] * 2)
+    assert column(out, "eval_accuracy")[0] > 0.9 and column(out, "eval_loss")[0] < 0.5
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_a_resume_is_bit_identical(job, run):
+    name, more = JOBS[job]
+    straight = run(name, f"{BUSY} {more}")
+    resumed = run(name, f"{BUSY} {more} --resume_from_checkpoint {straight}/checkpoint-1")
+    for part in ("", "ema"):
+        assert exported(straight / part) and identical(exported(resumed / part), exported(straight / part))
+
+
+@pytest.fixture(scope="module")
+def two_ranks(line, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    jobs = [[f"recipes.{name}", line(name, folder / job, f"{BUSY} {more}")] for job, (name, more) in JOBS.items()]
+    return folder, launch(2, jobs, folder)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_two_ranks_give_the_one_process_run(job, two_ranks, run):
+    (folder, result), name = two_ranks, JOBS[job][0]
+    assert (folder / job / "README.md").exists(), result.stderr[-5000:]
+    alone = run(name, f"{BUSY} --train_batch_size 2")
+    for number in ("loss", "grad_norm", "eval_loss", "eval_loss_ema"):
+        assert column(folder / job, number) == pytest.approx(column(alone, number), rel=2e-3)
+    assert error(exported(folder / job), exported(alone), exported(alone / "ema")) < 1e-2
+
+
+@pytest.mark.parametrize("mode", ["none", "full"])
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, run, monkeypatch):
+    def measured(started):
+        peaks.extend([started.plan.peak, measure_peak(lambda: real(started), CPU)])
+
+    peaks, real = [], train_cogvideox_lora.train
+    monkeypatch.setattr(train_cogvideox_lora, "train", measured)
+    run(name, f"--height 256 --width 256 --recompute {mode}")
+    print(f"{name}, {mode}: predicted {peaks[0] / peaks[1]:.3f} of measured")
+    assert peaks[0] == pytest.approx(peaks[1], rel=0.1)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_half_precision_follows_fp32(name, run):
+    half, exact = (run(name, f"--mixed_precision {precision} --max_train_steps 1") for precision in ("bf16", "no"))
+    assert column(half, "loss") == pytest.approx(column(exact, "loss"), rel=0.02)
+    assert column(half, "grad_norm") == pytest.approx(column(exact, "grad_norm"), rel=0.1)
