@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpointing import read_checkpoint_info
 from common.formats.lora_files import LORA_FILES
 from common.model.exports import Weight, check_base, checkpoint_weights, recorded_layout, write_exports
 from common.model.loading import fetch_weights, open_base
 from common.startup.derived import DTYPES, export_notes
 from common.startup.flag_types import Parser
+from common.startup.resuming import export_settings, verified_info
 from common.system.errors import UserError, user_input
 from common.system.process import run_script
 
@@ -44,14 +44,14 @@ def export_transformer(folder: Path, readers: Readers, args: argparse.Namespace,
 
 
 def _export(folder: Path, weights: dict[str, Weight], info: dict[str, Any], args: argparse.Namespace) -> None:
-    run, base = argparse.Namespace(**info["settings"]), None
+    run, base = export_settings(info["settings"], args.checkpoint), None
     shapes = {name: weight.shape for name, weight in weights.items()}
     is_whole = info["layout"]["config"] if "layout" in info else not run.rank
     if is_whole:  # what did not train comes from the base
         name = args.pretrained_model_name_or_path or run.pretrained_model_name_or_path
         base = open_base(name, run.revision, run.variant, cache_dir=run.cache_dir)
         fetch_weights(base, name, cache_dir=run.cache_dir)
-    layout = recorded_layout(info, base.transformer if base else None, shapes)
+    layout = recorded_layout(info | {"settings": vars(run)}, base.transformer if base else None, shapes)
     if base and layout.config:
         check_base(base, layout.config, shapes, info.get("changed_frozen", []))
     if args.lora_formats and not layout.adapter:
@@ -65,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.output_dir.exists() and any(args.output_dir.iterdir()):
         raise UserError(f"{args.output_dir} is not empty: choose another --output_dir")
     with user_input():
-        info = read_checkpoint_info(args.checkpoint)
+        info = verified_info(args.checkpoint)
         _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)
         if info["ema"]:
             _export(args.output_dir / "ema", checkpoint_weights(args.checkpoint, info["sharded"], "ema"), info, args)

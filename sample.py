@@ -6,19 +6,24 @@ Size, rate and the I2V image scale default to those that the adapter or the weig
 """
 
 import argparse
+import itertools
+import tempfile
 from pathlib import Path
 
 import torch
 
+from common.checkpointing import move
 from common.dataset.encoding import tokenize
 from common.device import best_device, check_device, free_memory_gib
 from common.engine.precision import place_model
-from common.formats.lora_files import find_adapter, has_lora_file, module_key, read_adapter
+from common.formats.lora_files import has_lora_file, module_key, with_one_rank
+from common.formats.lora_reading import find_adapter, read_adapter
 from common.formats.video import read_picture, write_video
 from common.formats.weights import read_metadata, weight_files
 from common.model.cogvideox import Base, Shape, check_shape
 from common.model.exports import find_extra_weights, load_extra_weights, sort_extra_weights
 from common.model.loading import (
+    check_task,
     empty_transformer,
     fetch_weights,
     load_text_encoder,
@@ -33,6 +38,8 @@ from common.model.pipeline import decode_latents, generate_latents, make_pipelin
 from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
 from common.startup.flag_types import Parser, number, parse_shape
+from common.startup.model_card import sampling_flags
+from common.startup.notices import warn_if_file
 from common.system.console import warn
 from common.system.errors import UserError, first_few, user_input
 from common.system.process import run_script
@@ -52,7 +59,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--negative_prompt", default="")
     add("--image", type=Path, help="I2V: the first frame")
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
-    add("--output", type=Path, default=Path("sample.mp4"), help="(sample.mp4)")
+    add("--output", type=Path, help="(sample.mp4; an earlier one is then kept as sample-N.mp4)")
     add("--num_frames", "--max_num_frames", type=count, help="8k+1")
     add("--height", type=count, help="a multiple of 16")
     add("--width", type=count, help="a multiple of 16")
@@ -62,7 +69,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--guidance_scale", type=number(float, 0), default=6.0, help="(6)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
     add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU, else the checkpoint's type)")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
+    return args
 
 
 def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
@@ -72,7 +81,7 @@ def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor
     check_adapter(adapter, layers)
     return {
         f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
-        for module, (down, up) in adapter.items()
+        for module, (down, up) in with_one_rank(adapter).items()
         for side, tensor in (("A", down), ("B", up * strength))
     }
 
@@ -86,7 +95,10 @@ def find_transformer(folder: Path, base: Base) -> Path:
     config = CogVideoXTransformer3DModel.load_config(folder)
     for key in ("in_channels", "out_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
         if config.get(key) != base.transformer[key]:
-            raise UserError(f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it")
+            raise UserError(
+                f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it. "
+                f"If a changed script trained it, sample with that: {sampling_flags(str(folder.parent))}"
+            )
     return folder
 
 
@@ -96,16 +108,32 @@ def check_extra_weights(path: Path, base: Base) -> None:
     if resized or (not fitting and not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()):
         raise UserError(
             f"sample.py cannot apply {path}: only its training script has layers for {first_few(resized or foreign)}. "
-            f"Sample with that script, with --init_lora {path.parent} and --validation_prompt"
+            f"Sample with that script: {sampling_flags(str(path.parent))}"
         )
     if foreign:
         warn(f"sampling without {first_few(foreign)} in {path}: only the training script has those modules")
+
+
+def check_output(args: argparse.Namespace) -> None:
+    """Before the minutes of sampling."""
+    if args.output.is_dir():
+        raise UserError(f"--output {args.output} is a folder: name the mp4 file")
+    if args.output.exists() and (
+        args.output.suffix.lower() != ".mp4" or args.image and args.output.samefile(args.image)
+    ):
+        raise UserError(f"--output would replace {args.output}, which is not an earlier sample")
+    args.output.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=args.output.parent).close()
+    if args.lora_scale != 1 and not args.lora:
+        warn("--lora_scale: no effect without --lora")
 
 
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     args, device = parse_args(argv), best_device()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
+    check_task(base)
+    warn_if_file("--prompt", [args.prompt])
     dtype = DTYPES[args.mixed_precision or "no"] if args.mixed_precision or device.type == "cpu" else base.native_dtype
     tuned = find_transformer(args.transformer, base) if args.transformer else None
     extra = find_extra_weights(Path(args.lora or args.transformer)) if args.lora or args.transformer else None
@@ -127,8 +155,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.image:
         with user_input(f"--image: {args.image} "):
             read_picture(args.image, shape.height, shape.width)
-    if args.output.is_dir():
-        raise UserError(f"--output {args.output} is a folder: name the mp4 file")
+    check_output(args)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
     # T5 comes and goes before the transformer loads, so the card never holds both.
@@ -150,7 +177,12 @@ def main(argv: list[str] | None = None) -> None:
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     latents = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
     fps = args.fps or float(trained.get("fps", base.native_fps))
-    write_video(args.output, decode_latents(base, vae, latents, shape), fps)
+    frames = decode_latents(base, vae, latents, shape)
+    if args.output_is_usual and args.output.exists():  # nobody asked for the last sample to be replaced
+        earlier = next(path for n in itertools.count(1) if not (path := Path(f"sample-{n}.mp4")).exists())
+        move(args.output, earlier)
+        print(f"the earlier {args.output} is now {earlier}")
+    write_video(args.output, frames, fps)
     print(f"wrote {args.output}")
 
 

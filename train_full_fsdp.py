@@ -25,6 +25,7 @@ from common.engine.sharding import load_shards, make_mesh, parallelize_context, 
 from common.loop.guards import stop_requests, update_guard
 from common.loop.losses import batch_losses, mean_losses
 from common.loop.metrics import open_log
+from common.loop.rescue import save_on_error
 from common.loop.saving import export, finish, resume, save_checkpoint
 from common.loop.validation import evaluate, samples_due, write_samples
 from common.model.batch import Batch
@@ -40,7 +41,7 @@ from common.startup.start import start_run, stops_early
 from common.startup.summary import print_summary
 from common.startup.training_model import build_model, build_optimizer
 from common.system.console import say
-from common.system.parallel import rank, total, world_size
+from common.system.parallel import rank, read_together, total, world_size
 from common.system.process import run_script
 
 
@@ -95,13 +96,17 @@ def train(run: Run) -> None:
     resume(run, params, optimizer, ema)
 
     lr_at, is_sound = schedule_for(args, run.total_steps), update_guard(run.feed)
-    with open_log(run) as log, stop_requests() as stop_requested:
+    with (
+        open_log(run) as log,
+        stop_requests() as stop_requested,
+        save_on_error(run, params, optimizer, ema) as updating,
+    ):
         if not run.checkpoint:
             log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
 
         for step in run.steps:
             started, losses = time.perf_counter(), []
-            for batch in batches_at(run.feed, step, data_rank, data_ranks):
+            for batch in read_together(batches_at(run.feed, step, data_rank, data_ranks)):
                 losses.append(batch_losses(run, model, batch))  # calls step_loss
                 # Reduced every time: putting that off would hold whole gradients on each rank.
                 (losses[-1]["loss"] / args.gradient_accumulation_steps).backward()
@@ -109,16 +114,20 @@ def train(run: Run) -> None:
             norm = clip_gradients(params.values(), args.max_grad_norm).item()
             numbers = mean_losses(losses)
             set_lr(optimizer, lr_at(step))
-            if sound := is_sound(step, numbers["loss"], norm):
-                optimizer.step()
-                if ema:
-                    update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
-            optimizer.zero_grad()
+            sound = is_sound(step, numbers["loss"], norm)
+            with updating(step, sound):  # an error anywhere else is saved before it ends the run
+                if sound:
+                    optimizer.step()
+                    if ema:
+                        update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
+                optimizer.zero_grad()
 
-            done, seconds, stop = step + 1, time.perf_counter() - started, total(stop_requested())[0]
-            numbers |= {"grad_norm": norm, "lr": lr_at(step), "step_time": seconds, "skipped": int(not sound)}
-            evaluated = {} if stop else evaluate(run, done, model, params, ema)  # a stop may come with a deadline
-            log(done, **numbers, **evaluated)
+            done = step + 1
+            numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not sound)}
+            log(done, **numbers, step_time=time.perf_counter() - started)
+            stop = total(stop_requested())[0]
+            if not stop:  # a stop may come with a deadline
+                log(done, **evaluate(run, done, model, params, ema))
             # Saved before sampling, so that nothing is lost if that fails.
             if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
                 save_checkpoint(run, done, params, optimizer, ema)
@@ -126,8 +135,7 @@ def train(run: Run) -> None:
                 return say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
             if args.export_steps and done % args.export_steps == 0:
                 export(run, run.folder / f"export-{done}", model, params, ema)
-            if videos := write_samples(run, done, model, params, ema):
-                log(done, videos=videos)
+            log(done, videos=write_samples(run, done, model, params, ema))
 
     finish(run, model, params, ema)
 

@@ -1,9 +1,10 @@
 """Atomic resume state, plain and sharded, keyed by parameter name. Imports no sibling, so it can be copied alone.
 
-A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, step, the caller's notes) and either
-`state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
+A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, step, checksums, the caller's notes)
+and either `state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
 """
 
+import errno
 import inspect
 import io
 import json
@@ -11,9 +12,12 @@ import os
 import pickle
 import re
 import shutil
+import time
 import uuid
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,10 +28,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 FORMAT_VERSION = 1
+_WHOLE = ".whole"  # marks a finished folder that could not be given its name
+_RETRY_SECONDS = (0.05, 0.2, 0.5, 1, 2)
 _INDEX_TYPES = (
     r"torch\.distributed\.checkpoint\.(metadata:(\w*Meta\w*|TensorProperties|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)"
     r"|torch:(Size|b?float\d+|u?int\d+|bool)|torch\.serialization:_get_layout|pathlib(\._local)?:\w*Path"
 )
+
+
+class DamagedCheckpoint(ValueError):
+    """A checkpoint that is not as it was written."""
 
 
 def named_trainable(parts: nn.Module | Iterable[nn.Module]) -> dict[str, nn.Parameter]:
@@ -49,9 +59,10 @@ def atomic_file(path: Path, sync: bool = True) -> Iterator[Path]:
         yield partial
         if sync:
             _sync(partial)
-        os.replace(partial, path)
+        move(partial, path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
 
 
 @contextmanager
@@ -69,43 +80,95 @@ def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
         yield partial
         if together:
             dist.barrier()
-        if leader:
-            for entry in [*partial.rglob("*"), partial]:
-                _sync(entry)
-            with _removed_afterwards(path):
-                partial.rename(path)
-                _sync(path.parent)
+        for entry in [*partial.rglob("*"), partial] if leader else ():
+            _sync(entry)
     except BaseException:
         if leader:
             shutil.rmtree(partial, ignore_errors=True)
         raise
+    if leader:
+        _put_in_place(partial, path)
     if together:
         dist.barrier()
 
 
+def move(source: Path, target: Path) -> None:
+    """Rename, and try again for a few seconds: on Windows, a virus scanner holds new files for a while."""
+    for pause in _RETRY_SECONDS:
+        try:
+            return os.replace(source, target)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ENOTEMPTY, errno.EISDIR, errno.ENOTDIR, errno.EXDEV, errno.EROFS):
+                raise
+            time.sleep(pause)
+    os.replace(source, target)
+
+
+def checkpoint_folders(folder: Path) -> list[Path]:
+    """Every `checkpoint-N` in `folder`, whole or not, oldest first."""
+    found = [path for path in folder.glob("checkpoint-*") if re.fullmatch(r"checkpoint-[0-9]+", path.name)]
+    return sorted((path for path in found if path.is_dir()), key=checkpoint_step)
+
+
+def checkpoint_step(path: Path) -> int:
+    return int(path.name.removeprefix("checkpoint-"))
+
+
 def list_checkpoints(folder: Path) -> list[Path]:
     """The complete checkpoints in `folder`, oldest first."""
-    found = [p.parent for p in folder.glob("checkpoint-*/checkpoint.json")]
-    return sorted((p for p in found if re.fullmatch(r"checkpoint-\d+", p.name)), key=lambda p: int(p.name[11:]))
+    return [path for path in checkpoint_folders(folder) if (path / "checkpoint.json").exists()]
 
 
-def prune_checkpoints(folder: Path, keep: int | None) -> None:
-    """Remove all but the newest `keep` (None keeps all), and whatever a killed save left behind."""
+def recover_checkpoints(folder: Path) -> None:
+    """Give its name to any checkpoint that was finished, but whose rename was refused."""
+    for mark in folder.glob(f".checkpoint-*.partial/{_WHOLE}"):
+        path = folder / mark.parent.name.removeprefix(".").removesuffix(".partial")
+        if not path.exists():
+            move(mark.parent, path)
+            (path / _WHOLE).unlink()
+
+
+def prune_checkpoints(folder: Path, keep: int | None, spare: Collection[Path] = ()) -> None:
+    """Remove all but the newest `keep` (None keeps all) and those in `spare`, and whatever a killed save left."""
     for leftover in folder.glob(".checkpoint-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
+        if not (leftover / _WHOLE).exists():
+            shutil.rmtree(leftover, ignore_errors=True)
     for path in list_checkpoints(folder)[:-keep] if keep else []:
-        with _removed_afterwards(path):
-            pass
+        if path not in spare:
+            shutil.rmtree(_hide(path), ignore_errors=True)
 
 
 def read_checkpoint_info(folder: Path) -> dict[str, Any]:
     try:
         info = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
         version = int(info["format_version"])
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read") from error
+    except (
+        FileNotFoundError,
+        NotADirectoryError,
+        ValueError,
+        LookupError,
+        TypeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        raise DamagedCheckpoint(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}: upgrade")
+    has_basics = all(isinstance(info.get(key), int) for key in ("step", "sharded", "ema"))
+    if not has_basics or (info.keys() & {"checksum", "files"} and info.get("checksum") != _info_checksum(info)):
+        raise DamagedCheckpoint(f"{folder / 'checkpoint.json'} is damaged")
+    return info
+
+
+def verify_checkpoint(folder: Path) -> dict[str, Any]:
+    """Read all of a checkpoint's state against its checksums, and return its description. One process is enough."""
+    info = read_checkpoint_info(folder)
+    index = shard_reader(folder).read_metadata() if info["sharded"] else None
+    if "files" not in info:
+        _verify_archives(folder, index)
+    for name, checksum in info.get("files", {}).items():
+        if not (folder / name).is_file() or _file_checksum(folder / name) != checksum:
+            raise DamagedCheckpoint(f"{folder / name} is missing or damaged")
     return info
 
 
@@ -129,14 +192,24 @@ def save_state(
     if sharded:
         import torch.distributed.checkpoint as dcp
 
-        dcp.save(state, checkpoint_id=folder / "shards")
+        try:
+            dcp.save(state, checkpoint_id=folder / "shards")
+        except dcp.CheckpointException as error:
+            raise _write_failure(folder, [failure for failure, _ in error.failures.values()]) from error
+        files = _shard_checksums(folder)
     elif leader:
         running = _running_values(optimizer)
         state |= {"groups": running[0], "each_group": running, "scaler": scaler.state_dict() if scaler else {}}
-        with open(folder / "state.pt", "wb") as file:  # given a path, torch would hide why a write failed
-            torch.save(state, file)
+        try:
+            with open(folder / "state.pt", "wb") as file:  # given a path, torch would hide why a write failed
+                torch.save(state, file)
+        except RuntimeError as error:
+            raise _write_failure(folder, [error]) from error
+        files = {"state.pt": _file_checksum(folder / "state.pt")}
     if leader:
         info = {"format_version": FORMAT_VERSION, "step": step, "sharded": sharded, "ema": bool(ema), **(notes or {})}
+        info = json.loads(json.dumps(info | {"files": files}))
+        info["checksum"] = _info_checksum(info)
         (folder / "checkpoint.json").write_text(json.dumps(info, indent=1), encoding="utf-8")
 
 
@@ -147,12 +220,13 @@ def load_state(
     optimizer: Optimizer,
     ema: Mapping[str, Tensor] | None = None,
     scaler: torch.amp.GradScaler | None = None,
+    verify: bool = True,
 ) -> int:
     """Restore in place and return the step. The optimizer keeps the rate and options that it was built with.
 
     An average that the checkpoint lacks starts from the restored weights.
     """
-    info = read_checkpoint_info(folder)
+    info = verify_checkpoint(folder) if verify else read_checkpoint_info(folder)
     if info["sharded"]:
         _load_shards(folder, params, optimizer, ema if info["ema"] else None)
     else:
@@ -177,7 +251,9 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
     try:
         return torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged archive raises almost any type
-        raise ValueError(f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint") from error
+        raise DamagedCheckpoint(
+            f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint"
+        ) from error
 
 
 def shard_reader(folder: Path) -> Any:
@@ -195,8 +271,8 @@ def shard_reader(folder: Path) -> Any:
             try:
                 with open(folder / "shards/.metadata", "rb") as file:
                     return IndexUnpickler(file).load()
-            except (OSError, EOFError, pickle.UnpicklingError) as error:
-                raise ValueError(f"the index in {folder / 'shards'} is missing or damaged: {error}") from error
+            except Exception as error:  # a damaged pickle raises almost any type
+                raise DamagedCheckpoint(f"the index in {folder / 'shards'} is missing or damaged: {error}") from error
 
     return Reader(folder / "shards")
 
@@ -262,7 +338,9 @@ def _load_shards(
         index = shard_reader(folder).read_metadata()
         saved = index.state_dict_metadata
         sizes = {key.removeprefix("weights."): entry.size for key, entry in saved.items() if key.startswith("weights.")}
-        _check_same_parameters(folder, sizes, params)
+        # A pipeline stage holds only some of the parameters.
+        elsewhere = {name for names in _from_all_ranks(list(params)) for name in names} - params.keys()
+        _check_same_parameters(folder, {name: size for name, size in sizes.items() if name not in elsewhere}, params)
         # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
         for name, p in params.items():
             p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None
@@ -300,22 +378,100 @@ def _load_low_bit(folder: Path, index: Any, key: str, target: Any) -> None:
     local.copy_(torch.cat(pieces)[first : first + len(local)].to(local.device))
 
 
-@contextmanager
-def _removed_afterwards(path: Path) -> Iterator[None]:
-    """Hide `path` at once and delete it after the block, so that a kill never leaves half of it in sight."""
+def _file_checksum(path: Path) -> int:
+    checksum = 0
+    with open(path, "rb") as file:
+        while piece := file.read(2**24):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
+def _info_checksum(info: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps({key: info[key] for key in sorted(info) if key != "checksum"}).encode())
+
+
+def _shard_checksums(folder: Path) -> dict[str, int]:
+    """Each rank reads back the files that it wrote, which have its number in their names. Rank 0 wrote the index."""
+    rank = dist.get_rank() if dist.is_initialized() else 0
+    mine = [*folder.glob(f"shards/__{rank}_*"), *([folder / "shards/.metadata"] if rank == 0 else [])]
+    found = _from_all_ranks({f"shards/{path.name}": _file_checksum(path) for path in mine})
+    return {name: checksum for checksums in found for name, checksum in checksums.items()}
+
+
+def _verify_archives(folder: Path, index: Any) -> None:
+    """The first release recorded no checksums. But torch writes each piece as a zip archive, which has its own."""
+    name = "state.pt"
+    try:
+        if index is None:
+            _read_archive(folder / name)
+        for place in index.storage_data.values() if index else ():
+            name = f"shards/{place.relative_path}"
+            with open(folder / name, "rb") as file:
+                file.seek(place.offset)
+                _read_archive(io.BytesIO(file.read(place.length)))
+    except PermissionError:
+        raise
+    except Exception as error:  # a damaged archive raises almost any type
+        raise DamagedCheckpoint(f"{folder / name} is missing or damaged") from error
+
+
+def _read_archive(source: Path | io.BytesIO) -> None:
+    with zipfile.ZipFile(source) as archive:
+        if damaged := archive.testzip():
+            raise zipfile.BadZipFile(damaged)
+
+
+def _from_all_ranks(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def _write_failure(folder: Path, errors: Sequence[BaseException | None]) -> BaseException:
+    """torch's writers raise errors of their own over the system's, and between ranks lose that altogether."""
+    for error in errors:
+        while error and not isinstance(error, OSError):
+            error = error.__context__
+        if isinstance(error, OSError):
+            return OSError(error.errno, error.strerror, error.filename or str(folder))
+    if "unexpected pos" in str(errors[0]) or "write failed" in str(errors[0]):
+        return OSError(errno.EIO, "a write failed; the disk may be full", str(folder))
+    return RuntimeError(f"cannot save {folder}: {errors[0]!r}")
+
+
+def _put_in_place(partial: Path, path: Path) -> None:
+    """If that is refused, both the old folder and the new one stay."""
+    hidden = None
+    try:
+        hidden = _hide(path) if path.exists() else None
+        move(partial, path)
+    except OSError:
+        (partial / _WHOLE).touch()
+        if hidden:
+            move(hidden, path)
+        raise
+    _sync(path.parent)
+    if hidden:
+        shutil.rmtree(hidden, ignore_errors=True)
+
+
+def _hide(path: Path) -> Path:
+    """Before a folder is deleted, so that a kill never leaves half of it in sight."""
     hidden = path.with_name(f".{path.name}.old")
     shutil.rmtree(hidden, ignore_errors=True)
-    if path.exists():
-        path.rename(hidden)
-    yield
-    shutil.rmtree(hidden, ignore_errors=True)
+    move(path, hidden)
+    return hidden
 
 
 def _sync(path: Path) -> None:
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder
-    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:  # Windows cannot open a folder, and some file systems cannot sync at all
+        if not path.is_dir() and error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise

@@ -14,7 +14,7 @@ import torch
 
 import train_cogvideox_lora
 from common.device import GIB
-from common.loop.metrics_file import read_metrics
+from common.formats.metrics_file import read_metrics
 from common.model.architectures import KINDS, published_configs
 from common.model.loading import base_from_configs, release_memory
 from common.model.tiny import make_clips, make_tiny_model

@@ -8,6 +8,7 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -27,23 +28,24 @@ def make_key(*parts: object) -> str:
 
 
 def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
-    """`compute()`, or its earlier (JSON) result while the file's path, size and modification time are the same.
+    """`compute()`, or its earlier (JSON) result while the file's path, size and times are the same.
 
+    An error is never remembered, since its cause may pass.
     Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
     """
-    status = os.stat(path)
-    stamp = [status.st_size, status.st_mtime_ns]
+    stamp = _stamp(path)
     note = _place(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
     try:
         with open(note, "rb") as file:
             known = json.load(file)
-        if known["stamp"] == stamp:
+        if known["stamp"] == stamp[:2] and known.get("changed", stamp[2]) == stamp[2]:
             return known["value"]
     except (OSError, ValueError, KeyError, TypeError):
         pass
     value = compute()
-    with atomic_file(Path(note), sync=False) as partial:
-        partial.write_text(json.dumps({"stamp": stamp, "value": value}))
+    if _stamp(path) == stamp:  # or it was being written as it was read
+        with suppress(OSError), atomic_file(Path(note), sync=False) as partial:  # a full cache may be read-only
+            partial.write_text(json.dumps({"stamp": stamp[:2], "changed": stamp[2], "value": value}))
     return value
 
 
@@ -75,8 +77,14 @@ def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
 def has_entry(cache: Path, key: str) -> bool:
     """Whether the entry is there and sound. It is read only if it has changed since it was last found sound."""
     path = _entry(cache, key)
+
+    def confirm() -> bool:
+        if _read(path) is None:
+            raise FileNotFoundError(path)
+        return True
+
     try:
-        return remember(cache, path, "sound", lambda: _read(path) is not None)
+        return remember(cache, path, "sound", confirm)
     except FileNotFoundError:
         return False
 
@@ -84,9 +92,15 @@ def has_entry(cache: Path, key: str) -> bool:
 def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
     path = _entry(cache, key)
     if (content := _read(path)) is None:
-        Path(path).unlink(missing_ok=True)
+        with suppress(OSError):
+            os.unlink(path)
         raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
     return content
+
+
+def _stamp(path: Path | str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy can keep the first two, but not the last
 
 
 def _read(path: str) -> dict[str, Tensor] | None:

@@ -1,16 +1,17 @@
-"""From a dataset's layout to its clips: which file has which caption. No video is opened here."""
+"""From a dataset's layout to its clips: which file has which caption. No clip is decoded here."""
 
 import os
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..formats.textfiles import column_name, read_lines, read_table, read_text
-from ..formats.video import STILL_SUFFIXES, VIDEO_SUFFIXES
-from ..system.errors import UserError
+from ..formats.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
+from ..system.errors import UserError, first_few
 
 LAYOUTS = ("lists", "table", "beside")
 VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
@@ -18,6 +19,24 @@ CAPTION_COLUMNS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 20_000
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+_RUN_OUTPUT = re.compile(
+    r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|logs|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
+    r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
+)
+_NEVER_MEDIA = (
+    ".txt",
+    ".caption",
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".md",
+    ".npy",
+    ".npz",
+    ".pt",
+    ".safetensors",
+    ".thm",
+    ".lrv",
+)
 _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json")
 
 
@@ -30,6 +49,7 @@ class Clip:
     fault: str | None = None  # why it cannot be used
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
     partners: tuple[tuple[str, Path], ...] = ()  # the files that a script pairs with it, by the extra's name
+    listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
 
 
 def find_clips(
@@ -42,11 +62,13 @@ def find_clips(
     listing_root: Path | None = None,
     more_lists: Sequence[Path] = (),
     not_clips: Sequence[Path] = (),
+    encoding: str | None = None,
 ) -> list[Clip]:
     """The clips under `root`, sorted by name so that every layout trains alike.
 
     List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
     `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
+    `encoding` is for text files that are not Unicode.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -58,30 +80,50 @@ def find_clips(
         is_list = any(name.lower().endswith(".txt") or (listings / name).is_file() for name in named)
         layout = "lists" if is_list else "table"
 
+    columns = (video_column, caption_column)
     readers: dict[str, Callable[[], list[Clip]]] = {}
     if layout == "lists" or (not layout and _present(listings, _VIDEO_LISTS)):
-        readers["--dataset_layout lists"] = lambda: _from_lists(
-            root, listings, video_column, caption_column, more_lists
-        )
-    for table in [dataset_file] if dataset_file else _present(listings, _TABLES) if layout in (None, "table") else []:
-        readers[f"--dataset_file {table.name}"] = lambda t=table: _from_table(root, t, video_column, caption_column)  # type: ignore[misc]
+        readers["--dataset_layout lists"] = partial(_from_lists, root, listings, *columns, more_lists, encoding)
+    if layout in (None, "table"):
+        for table in [dataset_file] if dataset_file else _present(listings, _TABLES):
+            readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding)
     if layout in (None, "beside"):
-        beside = _beside(root, not_clips)
+        beside = _beside(root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token))
         if not readers or any(clip.caption for clip in beside):
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
         raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")
+    return [_with_final_caption(clip, id_token) for clip in _agreed_clips(root, readers)]
 
+
+def run_outputs(folder: str, names: Collection[str]) -> set[str]:
+    """Those of a folder's entries that a run has written there."""
+    outputs = {name for name in names if name in ("data_report.html", "data_findings.txt", "plan.json")}
+    if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
+        outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
+    if os.path.basename(folder) == "samples":
+        outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
+    return outputs
+
+
+def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -> list[Clip]:
+    """The clips that every layout in the folder gives. Each reader is keyed by the flag that would choose it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
     try:
         first, *others = (sorted(read(), key=lambda clip: (clip.name, clip.caption)) for read in readers.values())
     except UserError as error:
         raise UserError(f"{choice}. One of them fails: {error}" if len(readers) > 1 else str(error)) from error
-    if any([(c.name, c.caption) for c in other] != [(c.name, c.caption) for c in first] for other in others):
-        raise UserError(f"{choice} (they give different clips or captions)")
+    for other in others:
+        if [(c.name, c.caption) for c in other] != [(c.name, c.caption) for c in first]:
+            raise UserError(f"{choice} (they give different clips or captions)")
+        first = [
+            replace(clip, listed_in=clip.listed_in + twin.listed_in, columns={**twin.columns, **clip.columns})
+            for clip, twin in zip(first, other)
+        ]
     if not first:
-        raise UserError(f"found no clips in {root}: it needs video files with captions, as docs/data.md shows")
-    return [_with_final_caption(clip, id_token) for clip in first]
+        there = first_few(sorted(name for name in os.listdir(root) if not is_litter(name)), 5) or "nothing"
+        raise UserError(f"found no clips in {root}, which holds {there}: it needs videos with captions (docs/data.md)")
+    return first
 
 
 def _with_final_caption(clip: Clip, id_token: str | None) -> Clip:
@@ -94,7 +136,12 @@ def _with_final_caption(clip: Clip, id_token: str | None) -> Clip:
 
 
 def _from_lists(
-    root: Path, listings: Path, video_list: str | None, caption_list: str | None, more_lists: Sequence[Path]
+    root: Path,
+    listings: Path,
+    video_list: str | None,
+    caption_list: str | None,
+    more_lists: Sequence[Path],
+    encoding: str | None,
 ) -> list[Clip]:
     def choose(given: str | None, usual: Sequence[str], flag: str) -> Path | None:
         found = [listings / given] if given else _present(listings, usual)
@@ -105,7 +152,7 @@ def _from_lists(
     videos = choose(video_list, _VIDEO_LISTS, "--video_column") or listings / _VIDEO_LISTS[0]
     captions = choose(caption_list, _CAPTION_LISTS, "--caption_column")
     images = next((path for path in _present(listings, ["images.txt"]) if path != videos), None)
-    columns = {path: read_lines(path) for path in (videos, captions, images, *more_lists) if path}
+    columns = {path: read_lines(path, encoding) for path in (videos, captions, images, *more_lists) if path}
     count = len(columns[videos])
     for path, lines in columns.items():
         if len(lines) != count:
@@ -122,12 +169,14 @@ def _from_lists(
         is_title = i == 0 and column_name(listed).removesuffix("s") in VIDEO_COLUMNS
         if listed and not is_title and not is_litter(listed):
             clip = replace(_listed_clip(root, listed, caption), columns={str(p): columns[p][i] for p in more_lists})
-            clips.append(replace(clip, image=locate(root, image)) if image else clip)
+            clips.append(replace(clip, image=locate(root, image) if image else None, listed_in=tuple(columns)))
     return clips
 
 
-def _from_table(root: Path, path: Path, video_column: str | None, caption_column: str | None) -> list[Clip]:
-    rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS)
+def _from_table(
+    root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None
+) -> list[Clip]:
+    rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS, encoding)
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
 
     def choose(given: str | None, usual: Sequence[str], flag: str) -> list[str]:
@@ -158,30 +207,53 @@ def _from_table(root: Path, path: Path, video_column: str | None, caption_column
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
         elif not is_litter(listed):
             cells = {name: row.get(name) for name in columns}
-            clips.append(replace(_listed_clip(root, listed, caption), columns=cells))
+            clips.append(replace(_listed_clip(root, listed, caption), columns=cells, listed_in=(path,)))
     return clips
 
 
-def _beside(root: Path, not_clips: Sequence[Path]) -> list[Clip]:
-    clips, seen = [], {os.path.realpath(folder) for folder in not_clips}
+def _beside(
+    root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, has_token: bool
+) -> list[Clip]:
+    """Beside a table or lists, only the usual endings count: a file of another kind is no reason to refuse those."""
+    clips, seen = [], {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
     for folder, children, files in os.walk(root, followlinks=True):
-        is_run = "config.yaml" in files and "metrics.csv" in files  # its samples are not data
+        is_run = "config.yaml" in files and "metrics.csv" in files and Path(folder) != root  # its samples are not data
         if is_run or os.path.realpath(folder) in seen:
             children.clear()
             continue
         seen.add(os.path.realpath(folder))
-        children[:] = sorted(child for child in children if not is_litter(child))
-        texts = {normal(name[:-4]): name for name in files if name.lower().endswith(".txt")}
+        outputs = run_outputs(folder, [*children, *files])
+        children[:] = sorted(child for child in children if not is_litter(child) and child not in outputs)
+        files = [name for name in files if not is_litter(name) and name not in outputs]
+        texts: dict[str, str] = {}
+        for ending in (".caption", ".txt") if is_only_layout else (".txt",):  # the later one wins
+            texts |= {normal(name[: -len(ending)]): name for name in files if name.lower().endswith(ending)}
+        usual = {name for name in files if os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES}
+        taken = {os.path.splitext(name)[0] for name in usual}
         for name in files:
-            stem, suffix = os.path.splitext(name)
-            if suffix.lower() in VIDEO_SUFFIXES | STILL_SUFFIXES and not is_litter(name):
-                path, text = Path(folder, name), texts.get(normal(name)) or texts.get(normal(stem))
-                try:
-                    caption, fault = read_text(Path(folder, text), 2**20) if text else "", None
-                except (UserError, PermissionError) as error:
-                    caption, fault = "", str(error)
-                clips.append(Clip(normal(path.relative_to(root).as_posix()), path, _tidy(caption), fault=fault))
+            stem, path = os.path.splitext(name)[0], Path(folder, name)
+            text = texts.get(normal(name)) or texts.get(normal(stem))
+            may_be_clip = is_only_layout and (text or has_token) and stem not in taken
+            if name in usual or (may_be_clip and _opens(path)):
+                clips.append(_captioned(root, path, Path(folder, text) if text else None, encoding))
     return clips
+
+
+def _opens(path: Path) -> bool:
+    if path.suffix.lower() in _NEVER_MEDIA:
+        return False
+    try:
+        return bool(scan_video(path, seconds=0))
+    except (UserError, OSError):
+        return False
+
+
+def _captioned(root: Path, path: Path, text: Path | None, encoding: str | None) -> Clip:
+    clip = Clip(normal(path.relative_to(root).as_posix()), path, "", listed_in=(text,) if text else ())
+    try:
+        return replace(clip, caption=_tidy(read_text(text, 2**20, encoding))) if text else clip
+    except (UserError, PermissionError) as error:
+        return replace(clip, fault=str(error))
 
 
 def _listed_clip(root: Path, listed: str, caption: str) -> Clip:

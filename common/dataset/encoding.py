@@ -15,9 +15,9 @@ from ..formats.weights import weight_files
 from ..model.cogvideox import Base
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae
 from ..samplers import keyed_generator
-from ..system.console import progress, warn
+from ..system.console import progress
 from ..system.errors import UserError, user_input
-from .cache import files_digest, has_entry, make_key, write_entry
+from .cache import check_unchanged, files_digest, has_entry, make_key, write_entry
 from .extras import Extra
 from .inspection import Source
 
@@ -102,8 +102,6 @@ def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
 @torch.no_grad()
 def encode_captions(base: Base, recipe: Recipe, captions: Sequence[str], device: torch.device, streamed: bool) -> None:
     tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
-    if long := sum(is_too_long(tokenizer, base, caption) for caption in captions):
-        warn(f"{long} captions are cut at {_text_length(base)} tokens; --check_data shows which")
     with progress("encoding captions", len(captions)) as bar:
         for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
             text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
@@ -119,6 +117,7 @@ def encode_clips(
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     with progress("encoding clips", len(jobs)) as bar:
         for (source, wanted), frames in zip(jobs, _ahead(source_frames, (job[0] for job in jobs), workers)):
+            check_unchanged(recipe.cache, source.clip.path, source.digest)
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
                 pixels = crop(frames, *window)
@@ -127,6 +126,8 @@ def encode_clips(
                 if view.image_key and not has_entry(recipe.cache, view.image_key):
                     # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
                     image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
+                    if source.clip.image and source.image_digest:
+                        check_unchanged(recipe.cache, source.clip.image, source.image_digest)
                     found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, view.image_key)]
                     stacked = {name: torch.stack([one[name] for one in found]) for name in found[0]}
                     store_finite(recipe, view.image_key, stacked, source.clip.name)
@@ -149,7 +150,8 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
 
 def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: try --mixed_precision bf16")
+        mend = "try --mixed_precision bf16" if recipe.dtype == torch.float16 else "the encoder's weights may be damaged"
+        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {mend}")
     write_entry(recipe.cache, key, tensors)
 
 

@@ -69,7 +69,9 @@ def example_extra(
             release_memory()
         return torch.zeros_like(_for_batch(base, extra, read_entry(cache, key)["value"]))
     if partner is None:
-        raise UserError("the size of the script's tensor files is known only from the data: pass --data_root")
+        raise UserError(
+            "the size of the script's tensor files is known only from the data: give a --data_root with usable clips"
+        )
     size = list(partner.size)
     if extra.follows:
         size[0] = shape.frames

@@ -3,20 +3,16 @@
 A `source` is a column of the table, a list file beside videos.txt, or a folder that mirrors the clips' names.
 """
 
-import inspect
-import os
-from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..system.errors import UserError
 from .cache import make_key
+from .fingerprints import fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,8 +29,8 @@ class Extra:
     @cached_property
     def key(self) -> str:
         """All that decides its values, beside the file and the view."""
-        code = _identity(self.load) if self.load else None
-        return make_key(self.kind, self.follows, code, [_identity(argument) for argument in self.arguments])
+        code = fingerprint(self.load) if self.load else None
+        return make_key(self.kind, self.follows, code, [fingerprint(argument) for argument in self.arguments])
 
 
 def paired_video(source: str, sample: bool = False) -> Extra:
@@ -76,37 +72,3 @@ def _required(source: str | None) -> str:
     if not source:
         raise UserError("the script pairs a file with each clip, but no column, list file or folder was named for it")
     return str(source)
-
-
-def _identity(value: Any, seen: tuple[Any, ...] = ()) -> Any:
-    """Plain data that changes when `value` does: a function's code and what it refers to, or a model's files."""
-    if isinstance(value, partial):
-        return [_identity(part, seen) for part in (value.func, *value.args, *sorted(value.keywords.items()))]
-    if inspect.isfunction(value) and value not in seen:
-        return _identity([value.__code__, value.__defaults__, *_referred_to(value)], (*seen, value))
-    if isinstance(value, dict):
-        return _identity(list(value.items()), seen)
-    if inspect.iscode(value):
-        return [value.co_code.hex(), value.co_names, _identity(value.co_consts, seen)]
-    if isinstance(value, tuple | list):
-        return [_identity(item, seen) for item in value]
-    if isinstance(value, Path) or (isinstance(value, str) and len(value) > 2 and os.path.exists(value)):
-        files = sorted(Path(value).glob("*")) or [Path(value)]
-        return [str(value), [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]]
-    if isinstance(value, str | int | float | torch.dtype | None):
-        return repr(value)
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _referred_to(function: Any) -> Iterator[Any]:
-    """The constants, flags and helper functions of its own file that a function uses."""
-    names, enclosed = sorted(_names(function.__code__)), inspect.getclosurevars(function).nonlocals
-    for value in [*enclosed.values(), *(function.__globals__.get(name) for name in names)]:
-        if isinstance(value, Namespace):
-            yield [getattr(value, name, None) for name in names]
-        elif not inspect.isfunction(value) or value.__module__ == function.__module__:
-            yield value
-
-
-def _names(code: Any) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..formats.tensor_files import read_tensor
-from ..formats.video import STILL_SUFFIXES, Scan, scan_video
+from ..formats.video import Scan, is_blank, is_still, scan_video
 from ..model.cogvideox import Shape
 from ..system.console import progress
 from ..system.errors import UserError, user_input
@@ -27,6 +27,7 @@ class Framing:
     fps: float
     skip_start: int = 0
     skip_end: int = 0
+    only_shape: bool = False  # the model takes no other
 
 
 class Partner(NamedTuple):
@@ -52,6 +53,7 @@ class Source:
     slowdown: float
     hdr: bool
     partners: tuple[tuple[str, Partner], ...] = ()
+    blank: bool = False  # of one flat colour throughout
 
 
 Fault = tuple[str, str]  # a clip's name, and what is wrong with it
@@ -67,6 +69,8 @@ def survey(
             return _with_partners(_examine(clip, framing, cache), extras or {}, cache)
         except UserError as error:
             return clip.name, str(error)
+        except (OSError, MemoryError) as error:
+            return clip.name, f"could not be read this time ({getattr(error, 'strerror', None) or 'out of memory'})"
 
     with ThreadPoolExecutor(max(workers, 1)) as pool, progress("checking", len(clips), delay=2, leave=False) as bar:
         for start in range(0, len(clips), 256):  # in parts, so that Ctrl-C need not wait for the whole set
@@ -82,10 +86,15 @@ def survey(
 def _examine(clip: Clip, framing: Framing, cache: Path) -> Source:
     if clip.fault:
         raise UserError(clip.fault)
-    skips = (0, 0) if clip.path.suffix.lower() in STILL_SUFFIXES else (framing.skip_start, framing.skip_end)
+    skips = (framing.skip_start, framing.skip_end)
+    if any(skips) and is_still(clip.path):
+        skips = (0, 0)
     longest = max(shape.frames for shape in framing.shapes)
-    scan, digest = _scan(clip.path, cache, longest / framing.fps, longest, *skips)
+    scan, digest, blank = _scan(clip.path, cache, longest / framing.fps, longest, *skips)
     size = (scan.height, scan.width)
+    if framing.only_shape and len(scan.times) < framing.shapes[0].frames:
+        found = "is a still" if len(scan.times) == 1 else f"has {len(scan.times)} frames"
+        raise UserError(f"{found}, and needs at least {longest} frames: this model takes no other length")
     if framing.bucketed:
         shape = choose_bucket(scan.times, size, framing.shapes, framing.fps)
     else:
@@ -104,6 +113,7 @@ def _examine(clip: Clip, framing: Framing, cache: Path) -> Source:
         frames_seen=len(scan.times),
         slowdown=slowdown,
         hdr=scan.hdr,
+        blank=blank,
     )
 
 
@@ -118,11 +128,11 @@ def _with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> 
 
 def _video_partner(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
     if extra.kind == "image":
-        scan, digest = _scan(path, cache, 0, 0, 0, 0)
+        scan, digest, _ = _scan(path, cache, 0, 0, 0, 0)
         return Partner(path, digest, (scan.height, scan.width), (0,))
     clip_times = _scan(source.clip.path, cache, 0, max(source.frames), 0, 0)[0].times
     moments = [clip_times[index] for index in source.frames]
-    scan, digest = _scan(path, cache, moments[-1], 1, 0, 0)
+    scan, digest, _ = _scan(path, cache, moments[-1], 1, 0, 0)
     _check_proportions((scan.height, scan.width), source.size)
     if len(scan.times) == 1 and extra.kind == "mask":
         return Partner(path, digest, (scan.height, scan.width), (0,) * len(moments))
@@ -155,17 +165,17 @@ def _check_readable(path: Path) -> None:
         raise UserError("cannot be read: permission denied")
 
 
-def _scan(path: Path, cache: Path, seconds: float, *counts: int) -> tuple[Scan, str]:
-    """The scan and the file's digest, which share a note so that a warm start opens one file for both."""
+def _scan(
+    path: Path, cache: Path, seconds: float, frames: int, skip_start: int, skip_end: int
+) -> tuple[Scan, str, bool]:
+    """The scan, the file's digest and whether it is blank. They share a note, which a warm start opens once."""
 
-    def compute() -> tuple[Scan, str] | str:
-        try:
-            return scan_video(path, seconds, *counts), file_digest(cache, path)
-        except UserError as error:
-            return str(error)
+    def compute() -> tuple[Scan, str, bool]:
+        digest = file_digest(cache, path)
+        scan = scan_video(path, seconds, frames, skip_start, skip_end)
+        looked_at = sorted({skip_start + (len(scan.times) - 1) * k // 4 for k in range(5)})
+        return scan, digest, is_blank(path, looked_at)
 
     _check_readable(path)
-    found = remember(cache, path, ("scan and digest", seconds, counts), compute)
-    if isinstance(found, str):
-        raise UserError(found)
-    return Scan(*found[0]), found[1]
+    scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
+    return Scan(*scan), digest, blank

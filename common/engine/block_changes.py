@@ -1,12 +1,16 @@
 """Notice what a script has done to a block, which the lean forward pass would skip and a recompute might miss."""
 
+import inspect
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
+
+from ..system.console import warn_once
+from ..system.errors import UserError
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # What a script may set for one call and undo before the backward pass.
@@ -43,6 +47,18 @@ def find_change(block: Any) -> str | None:
         if torch.is_grad_enabled() and _is_adapter_switched(module):
             return "a scaled or disabled adapter"
     return None
+
+
+def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
+    """diffusers gives a processor only the arguments that its `__call__` names, and drops the others."""
+    processor = getattr(getattr(block, "attn1", None), "processor", None)
+    if processor is None or type(processor).__module__.startswith("diffusers."):
+        return
+    name, named = type(processor).__name__, inspect.signature(processor.__call__).parameters
+    if arguments.get("image_rotary_emb") is not None and "image_rotary_emb" not in named:
+        raise UserError(f"{name} would get no positions: its __call__ (not forward) must name image_rotary_emb")
+    if dropped := [key for key in arguments.get("attention_kwargs") or () if key not in named]:
+        warn_once(f"{name} does not get {', '.join(dropped)} from attention_kwargs: its __call__ must name each")
 
 
 def as_it_is_now(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:

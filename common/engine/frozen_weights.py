@@ -4,6 +4,7 @@ A packed layer unpacks its weight for each matmul and keeps nothing but the pack
 Layerwise casting and group offloading do not: the graph holds their unpacked copies unless the block is recomputed.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,10 +26,12 @@ def pack_blocks(
     device: torch.device,
     host: str = "cpu",
     dtype: torch.dtype | None = None,
+    check: Callable[[dict[str, Tensor]], None] | None = None,
 ) -> None:
     """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter.
 
-    The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first.
+    The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first;
+    `check` sees each before it is packed.
     """
     for index, block in enumerate(model.transformer_blocks):
         swapped = index < blocks_to_swap
@@ -39,7 +42,9 @@ def pack_blocks(
             is_watched = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
             if learns(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
                 continue
-            linear.weight.data = linear.weight.data.to(dtype or linear.weight.dtype)
+            linear.weight.data = linear.weight.data.to(device, dtype or linear.weight.dtype)
+            if check:
+                check({f"transformer_blocks.{index}.{name}.weight": linear.weight})
             block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None))
 
 

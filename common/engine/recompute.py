@@ -13,7 +13,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from ..model.parts import all_blocks, learns
 from ..system.console import warn_once
 from ..system.errors import UserError
-from .block_changes import as_it_is_now, find_change
+from .block_changes import as_it_is_now, check_processor, find_change
 from .blocks import block_end, block_forward, block_start, joint_turns
 
 # From the most memory to the least. What a block keeps for its backward pass:
@@ -97,6 +97,7 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
 def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs: dict[str, Any]) -> Any:
     if hasattr(getattr(block, "attn1", None), "token_split"):
         raise UserError(f"a block has {change}, which would see only one rank's tokens: drop --context_parallel")
+    check_processor(block, dict(zip(_ARGUMENTS, args)) | kwargs)
     if tuning.compiled:
         warn_once(f"a block with {change} runs uncompiled, since a compiled graph would not notice later changes")
     if block.recompute_mode == "none" or not torch.is_grad_enabled():

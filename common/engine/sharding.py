@@ -14,7 +14,7 @@ from ..model.parts import added_modules, all_blocks, learns, replace_parameters,
 from ..system.errors import UserError
 from ..system.parallel import world_size
 from .context_parallel import group_all_to_all, split_tokens
-from .precision import parameter_dtype
+from .precision import check_finite, parameter_dtype
 
 
 def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
@@ -85,7 +85,7 @@ def load_shards(
         rows = read(name, slice(first, first + len(local)))
         if rows.shape != local.shape:
             raise UserError(f"{name} has another shape than the base model's: pass its starting value in `values`")
-        local.copy_(rows)
+        check_finite({name: local.copy_(rows)})
     if added_modules(model):  # or one that is called before the transformer would take itself for FSDP's root
         model._get_fsdp_state()._lazy_init()
 

@@ -4,11 +4,13 @@ import codecs
 import csv
 import io
 import json
+import os
 import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ..system.console import warn_once
 from ..system.errors import UserError
 
 MAX_TEXT_BYTES = 2**30
@@ -23,27 +25,36 @@ _MARKS = {
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
 
 
-def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The file's text, with every line ending as a newline."""
-    if not path.is_file():
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
+    """The file's text, with every line ending as a newline. `encoding` is for a file that is not Unicode."""
+    if not os.path.isfile(path):
         raise UserError(f"there is no file {path}")
     if path.stat().st_size > max_bytes:
         raise UserError(f"{path} is {path.stat().st_size:,} bytes; the limit for such a file is {max_bytes:,}")
     raw = path.read_bytes()
     try:
-        text = raw.decode(_encoding(raw))
+        text = raw.decode(_unicode_form(raw) or encoding or _guess(raw))
     except UnicodeError:
         text = None
     if text is None or "\0" in text:
-        found = "is not text in UTF-8, UTF-16 or Windows-1252" if text is None else "holds NUL characters"
-        raise UserError(f"{path} {found}: save it as UTF-8 text")
+        if text is not None:
+            raise UserError(f"{path} holds NUL characters: save it as UTF-8 text")
+        raise UserError(
+            f"{path} is not text in UTF-8, UTF-16 or {encoding or 'Windows-1252'}: save it as UTF-8 text, "
+            "or name the code page of captions with --caption_encoding"
+        )
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
     return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
 
 
-def read_lines(path: Path) -> list[str]:
+def is_encoding_guessed(path: Path) -> bool:
+    """Whether the file is in no Unicode form, so that nothing in it says which code page it is in."""
+    return _unicode_form(path.read_bytes()) is None
+
+
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Stripped lines, without the blank ones at the end. Not `splitlines`, which also breaks inside a caption."""
-    text = read_text(path).rstrip()
+    text = read_text(path, encoding=encoding).rstrip()
     return [line.strip() for line in text.split("\n")] if text else []
 
 
@@ -51,17 +62,17 @@ def column_name(header: str) -> str:
     return re.sub(r"[\s_-]+", "_", header.strip().lower())
 
 
-def read_table(path: Path, wanted: Collection[str]) -> list[Row]:
+def read_table(path: Path, wanted: Collection[str], encoding: str | None = None) -> list[Row]:
     """The rows of a CSV, TSV, JSON or JSON Lines file. A delimited file's header is its first line with a `wanted`."""
     if path.suffix.lower() in (".parquet", ".arrow", ".xlsx", ".xls"):
         raise UserError(f"{path} is not a text table: save it as CSV or JSON Lines")
-    text = read_text(path)
+    text = read_text(path, encoding=encoding)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, text)
     return _delimited_rows(path, text, wanted)
 
 
-def _encoding(raw: bytes) -> str:
+def _unicode_form(raw: bytes) -> str | None:
     if marked := next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None):
         return marked
     lenient = raw.decode("utf-8", errors="surrogateescape")
@@ -69,8 +80,11 @@ def _encoding(raw: bytes) -> str:
     odd, even = raw[1::2].count(0), raw[::2].count(0)
     if abs(odd - even) > len(raw) / 4 or (odd + even and re.search("[\x01-\x08\udc80-\udcff]", lenient)):
         return "utf-16-le" if odd > even else "utf-16-be"
-    if not re.search("[\udc80-\udcff]", lenient):
-        return "utf-8"
+    return None if re.search("[\udc80-\udcff]", lenient) else "utf-8"
+
+
+def _guess(raw: bytes) -> str:
+    lenient = raw.decode("utf-8", errors="surrogateescape")
     # Western text has few bytes above 127 and no UTF-8 among them. Other code pages would turn to nonsense.
     western = not re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", raw) and not re.search("[\x80-\ud7ff]", lenient)
     return "cp1252" if western else "utf-8"
@@ -97,6 +111,8 @@ def _json_rows(path: Path, text: str) -> list[Row]:
     for number, record in records:
         if not isinstance(record, dict):
             raise UserError(f'{path}, entry {number}: expected an object such as {{"file_name": ..., "text": ...}}')
+        if len({column_name(key) for key in record}) < len(record):
+            warn_once(f"{path} has keys that differ only in case or spacing: the last of each is used")
     return [(number, {column_name(key): value for key, value in record.items()}) for number, record in records]
 
 
@@ -115,6 +131,8 @@ def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]
         )
     skipped, delimiter, header = max(fitting, key=lambda found: (len(found[2]) > 1, -found[0], len(found[2])))
     header = [name.strip('"') for name in header]
+    while not header[-1]:  # after a last delimiter there is no column, or it would swallow half a caption
+        header.pop()
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
         raise UserError(f"{path} has two columns named {repeated}: remove or rename one")
 

@@ -25,7 +25,7 @@ VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts
 STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
 MAX_PIXELS = 8192 * 8192
 # Containers only. A playlist, whatever its name, could make FFmpeg open other files or URLs.
-_CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg,mxf,yuv4mpegpipe,ivf,nut,wav,mp3"
+_CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg,mxf,yuv4mpegpipe,ivf,nut,wav,mp3,dv,rm,wtv"
 _HDR_TRANSFERS, _UNTAGGED = (16, 18), 2  # FFmpeg's codes: PQ and HLG; no colour matrix given
 # Before version 19, PyAV must be told to accept tags that are not UTF-8. From 19 on it does, and has no such option.
 _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
@@ -38,6 +38,26 @@ class Scan(NamedTuple):
     hdr: bool
 
 
+def is_still(path: Path) -> bool:
+    """By its ending where that is a usual one, and otherwise by trying it."""
+    if path.suffix.lower() in STILL_SUFFIXES | VIDEO_SUFFIXES:
+        return path.suffix.lower() in STILL_SUFFIXES
+    try:
+        with _open_picture(path) as picture:
+            return picture.format not in ("GIF", "MPEG")
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        return False
+
+
+def is_blank(path: Path, indices: Sequence[int]) -> bool:
+    """Whether these frames are all of one flat colour. The first one settles that for almost every file."""
+    for wanted in (indices[:1], indices[1:]):
+        pixels = read_frames(path, wanted, (64, 64)).transpose(0, 1).flatten(1) if wanted else torch.zeros(3, 1)
+        if (pixels.amax(dim=1) - pixels.amin(dim=1)).max() > 3:
+            return False
+    return True
+
+
 def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0) -> Scan:
     """Decode until both `seconds` and `frames` are covered, beside the skipped ones. No header's count is trusted.
 
@@ -45,7 +65,7 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
     """
     if not path.is_file():
         raise UserError("is missing")
-    if path.suffix.lower() in STILL_SUFFIXES:
+    if is_still(path):
         return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
     with _open(path) as (container, stream):
         if _is_cut_off(path, container, stream):
@@ -78,7 +98,7 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
 
 def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
     """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept."""
-    if path.suffix.lower() in STILL_SUFFIXES:
+    if is_still(path):
         return _resize(_read_still(path), size).repeat(len(indices), 1, 1, 1)
     wanted, found, converter = set(indices), {}, VideoReformatter()
     with _open(path) as (container, stream):
@@ -147,6 +167,8 @@ def _open(path: Path) -> Iterator[tuple[Any, Any]]:
                 codec.thread_type = "AUTO"
             yield container, stream
     except av.FFmpegError as error:
+        if isinstance(error, MemoryError):
+            raise UserError("could not be decoded for lack of memory") from error
         raise UserError(f"is cut off, damaged or not a video ({error.strerror})") from error
 
 
@@ -210,9 +232,20 @@ def _displayed(frame: Any, converter: VideoReformatter) -> Tensor:
     return pixels.flip(reversed_axes) if reversed_axes else pixels
 
 
+def _open_picture(path: Path) -> Any:
+    with open(path, "rb") as file:
+        head = file.read(12)
+    if head[4:8] == b"ftyp" and head[8:].startswith((b"hei", b"hev", b"mif", b"msf")):  # HEIC, whatever it is named
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    Image.init()
+    return Image.open(path, formats=[name for name in Image.ID if name != "EPS"])  # that one would run Ghostscript
+
+
 def _read_still(path: Path) -> Tensor:
     try:
-        with Image.open(path) as file:
+        with _open_picture(path) as file:
             _check_size(file.height, file.width)
             if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
                 raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
@@ -222,7 +255,9 @@ def _read_still(path: Path) -> Tensor:
             return _over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
     except PermissionError:
         raise
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+    except UserError:
+        raise
+    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UserError(f"is cut off, damaged or not an image ({error})") from error
 
 

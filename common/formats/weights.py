@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+
+from ..system.errors import RunError, UserError, first_few
 
 _SHARD = r"(-\d+-of-\d+)?"
 _MAPPED_BYTES = 2**27
@@ -93,6 +95,37 @@ def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
     return weight_readers(folder, variant)["proj_out.weight"](slice(1)).dtype
 
 
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """All the tensors of a small file: safetensors, or torch's format read with `weights_only`. All must be finite."""
+    with open(path, "rb") as file:
+        is_torch = file.read(4) == b"PK\x03\x04" or path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True) if is_torch else load_file(path)
+    except Exception as error:  # a damaged archive raises almost any type
+        kind = "a file of plain tensors from torch.save" if is_torch else f"a whole safetensors file ({error})"
+        raise UserError(f"{path} is not {kind}") from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items()
+    ):
+        raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
+    if broken := _not_finite(tensors):
+        raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
+    if broken := _not_finite(tensors):
+        raise RunError(
+            f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
+            "for that type, run export.py on the last checkpoint with --save_dtype fp32"
+        )
+    save_file(tensors, path, header)
+
+
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]
+
+
 def write_weights(
     folder: Path | None,
     shapes: Mapping[str, torch.Size],
@@ -122,7 +155,7 @@ def write_weights(
             if folder:
                 shard[name] = tensor.detach().to("cpu", dtype).contiguous()
         if folder:
-            save_file(shard, folder / file, {"format": "pt", **(notes or {})})
+            save_tensors(shard, folder / file, {"format": "pt", **(notes or {})})
     if folder:
         header = {"_class_name": "CogVideoXTransformer3DModel", "_diffusers_version": __version__}
         (folder / "config.json").write_text(json.dumps(header | dict(config), indent=2))

@@ -2,8 +2,9 @@
 
 import math
 import signal
+import socket
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +12,16 @@ import torch
 
 from ..dataset.batches import Feed, sources_at
 from ..system.console import warn
-from ..system.errors import RunError
+from ..system.errors import Diverged, first_few
 
 MAX_BAD_STEPS = 5  # in a row
+# Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 
 
 @contextmanager
 def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether SIGTERM or Ctrl-C has come. A second Ctrl-C interrupts at once."""
+    """Yield a function that says whether a signal has asked the run to stop. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
     def handle(number: int, frame: Any) -> None:
@@ -26,13 +29,46 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
             raise KeyboardInterrupt
         received.append(number)
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        yield lambda: False
+        return
+    numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    # Beyond the first two, one that is ignored (as by nohup) or that the script handles keeps its meaning.
+    numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
-        yield lambda: bool(received)
+        with _announced(numbers):
+            yield lambda: bool(received)
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def _announced(numbers: Collection[int]) -> Iterator[None]:
+    """Answer the first of these signals from a thread: the main one may be inside a backward pass for many seconds."""
+
+    def listen() -> None:
+        while heard := reader.recv(1):
+            if heard[0] in numbers:
+                return warn(
+                    f"{signal.Signals(heard[0]).name}: finishing this step, then saving and stopping. "
+                    "A second Ctrl-C stops at once, and loses every step since the last checkpoint"
+                )
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.shutdown(socket.SHUT_WR)
+        listener.join()
+        writer.close()
+        reader.close()
 
 
 def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:
@@ -50,12 +86,13 @@ def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Call
         if math.isfinite(loss) and scaler and scaler.get_scale() > 1:
             return False  # fp16's loss scale was too high, which is how the scaler finds its level
         in_a_row += 1
-        clips = ", ".join(dict.fromkeys(source.clip.name for source in sources_at(feed, step)))
+        clips = first_few(list(dict.fromkeys(source.clip.name for source in sources_at(feed, step))), 16)
         warn(f"step {step + 1} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}. Its clips: {clips}")
         if in_a_row == MAX_BAD_STEPS:
-            raise RunError(
+            raise Diverged(
                 f"{in_a_row} steps in a row had a non-finite loss or gradient (the last on {clips}). Check those "
-                "clips, or resume from a checkpoint with a lower --learning_rate or --mixed_precision bf16"
+                f"clips, or resume from a checkpoint before step {step + 1 - in_a_row} with a lower --learning_rate "
+                "or --mixed_precision bf16"
             )
         return False
 

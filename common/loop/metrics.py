@@ -4,18 +4,18 @@ import json
 import math
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ..checkpointing import atomic_file
 from ..device import peak_memory_gib, reset_peak_memory
 from ..ema import smooth
+from ..formats.metrics_file import BASELINE_FILE, MetricsFile
 from ..startup.run import Run
-from ..system.console import progress
+from ..system.console import never_fatal, progress
 from ..system.errors import UserError
 from ..system.parallel import rank
-from .metrics_file import BASELINE_FILE, MetricsFile
 from .report import write_report
 from .trackers import open_trackers
 from .validation import sample_files
@@ -23,6 +23,7 @@ from .validation import sample_files
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
 _REPORT_SECONDS = 15
+_NO_METRICS = "metrics.csv could not be written; its rows are kept, and it is tried again at each step"
 
 
 @contextmanager
@@ -35,7 +36,8 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         yield lambda step, **values: None
         return
     table, average, reported = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
-    table.write()
+    with never_fatal(_NO_METRICS):
+        table.write()
     with (
         open_trackers(run.args, run.notes["run_id"], run.steps.start) as track,
         progress("training", run.total_steps, initial=run.steps.start) as bar,
@@ -43,31 +45,36 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
 
         def refresh_report() -> None:
             nonlocal reported
-            write_report(run.folder, run.notes["settings"], sample_files(run))
+            with never_fatal("report.html could not be written"):
+                write_report(run.folder, run.notes["settings"], sample_files(run))
             reported = time.monotonic()
 
         def log(step: int, videos: dict[str, Path] | None = None, **values: Any) -> None:
             nonlocal average
             numbers = {name: _number(name, value) for name, value in values.items() if value is not None}
+            if step and not (numbers or videos):
+                return
             if "loss" in numbers:
                 numbers["peak_memory_gib"] = peak_memory_gib(run.device)
                 if math.isfinite(numbers["loss"]):
                     average = smooth(average, numbers["loss"], step - run.steps.start - 1)
                     bar.set_postfix(loss=f"{average:.4f}", lr=f"{numbers.get('lr', math.nan):.2e}", refresh=False)
                 bar.update()
-            _record(run, table, step, numbers)
+            with never_fatal(_NO_METRICS):
+                _record(run, table, step, numbers)
             track(step, numbers, videos or {})
             if videos or time.monotonic() - reported > _REPORT_SECONDS:
                 refresh_report()
-            if "loss" in numbers or videos or step == 0:
-                reset_peak_memory(run.device)
+            reset_peak_memory(run.device)
 
         reset_peak_memory(run.device)
         try:
             yield log
         finally:
-            with suppress(OSError):  # a full disk must not hide the error that is on its way
-                refresh_report()
+            if table.size < 0:
+                with never_fatal(_NO_METRICS):
+                    table.write()
+            refresh_report()
 
 
 def _number(name: str, value: Any) -> float:

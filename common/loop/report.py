@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ..formats.html_page import table, write_page
-from .metrics_file import BASELINE_FILE, read_metrics
+from ..formats.metrics_file import BASELINE_FILE, read_metrics
 
 _CHARTS = {
     "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
@@ -32,8 +32,11 @@ def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tu
         rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
 
     def curve(column: str) -> Points:
-        points = [(float(row["step"]), float(row[column])) for row in rows if row.get(column)]
-        points = [point for point in points if math.isfinite(point[1])]
+        points = []
+        for row in rows:
+            with suppress(KeyError, ValueError):  # an empty cell, or one that a spreadsheet has made its own
+                if math.isfinite(float(row[column])):
+                    points.append((float(row["step"]), float(row[column])))
         size = -(-len(points) // _MAX_POINTS) or 1
         bins = (points[i : i + size] for i in range(0, len(points), size))
         return [(part[-1][0], fmean(y for _, y in part)) for part in bins]

@@ -1,6 +1,5 @@
 """Scalars and videos to TensorBoard and wandb. Both are optional, and neither is imported unless asked for."""
 
-import importlib.util
 import io
 import sys
 from argparse import Namespace
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from ..formats.video import read_frames, scan_video, to_pil
 from ..startup.derived import stored_settings
+from ..system.console import never_fatal
 from ..system.errors import UserError
 
 Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, numbers, videos
@@ -17,19 +17,23 @@ Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, 
 
 @contextmanager
 def open_trackers(args: Namespace, run_id: str, start: int) -> Iterator[Track]:
-    folder = Path(args.output_dir) / args.logging_dir
-    with ExitStack() as stack:
-        trackers = [
-            stack.enter_context(opener(args, folder, run_id, start))
-            for name, opener in (("tensorboard", _tensorboard), ("wandb", _wandb))
-            if args.report_to in (name, "all") and importlib.util.find_spec(name)
-        ]
+    """A tracker that fails, at any point, is named in a warning and costs the run nothing."""
+    folder, trackers, stack = Path(args.output_dir) / args.logging_dir, {}, ExitStack()
+    for name, opener in (("tensorboard", _tensorboard), ("wandb", _wandb)):
+        if args.report_to in (name, "all"):
+            with never_fatal(f"training goes on without {name}, which cannot start"):
+                trackers[name] = stack.enter_context(opener(args, folder, run_id, start))
 
-        def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
-            for tracker in trackers:
+    def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
+        for name, tracker in trackers.items():
+            with never_fatal(f"{name} is missing some numbers, which metrics.csv has"):
                 tracker(step, numbers, videos)
 
+    try:
         yield track
+    finally:
+        with never_fatal("a tracker could not be closed"):
+            stack.close()
 
 
 @contextmanager
@@ -67,7 +71,7 @@ def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[T
             config=stored_settings(args),
         )
     except wandb.Error as error:
-        raise UserError(f"wandb cannot start ({error}): run `wandb login`, or set WANDB_MODE=offline") from error
+        raise UserError(f"run `wandb login`, or set WANDB_MODE=offline: {error}") from error
     finally:
         sys.argv = command
     run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does

@@ -24,7 +24,7 @@ from ..startup.derived import sample_shape, validation_inputs
 from ..startup.prepare_data import sample_sources
 from ..startup.run import Run, is_due
 from ..system.console import say
-from ..system.parallel import barrier, even_share, rank
+from ..system.parallel import barrier, even_share, rank, read_together
 from .losses import batch_losses, mean_losses
 
 QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
@@ -132,7 +132,8 @@ def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     with evaluating(model):
         for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
-            losses = batch_losses(run, model, fixed_batch(run.feed, source, quantile).replace(step=step))
+            (batch,) = read_together(map(fixed_batch, [run.feed], [source], [quantile]))
+            losses = batch_losses(run, model, batch.replace(step=step))
             if counts:
                 found.append(losses)
     return mean_losses(found)

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..checkpointing import atomic_file, atomic_folder, named_trainable, read_plain_state, shard_reader
 from ..formats.lora_files import LORA_FILES, write_adapter
-from ..formats.weights import read_metadata, stored_dtype, weight_readers, write_weights
+from ..formats.weights import read_metadata, read_tensors, save_tensors, stored_dtype, weight_readers, write_weights
 from ..system.errors import UserError, first_few, user_input
 from ..system.parallel import rank
 from .cogvideox import Base
@@ -103,8 +102,11 @@ def write_exports(
     dtype: torch.dtype | None = None,
     notes: Mapping[str, str] | None = None,
     frozen: Mapping[str, Weight] | None = None,
-) -> None:
-    """Every rank calls it, and rank 0 writes. `base` and the live model's `frozen` tensors serve a full fine-tune."""
+) -> list[Path]:
+    """Every rank calls it, and rank 0 writes. Returns what was written, as `exports_in` lists it.
+
+    `base` and the live model's `frozen` tensors serve a full fine-tune.
+    """
     rest = dict(trained)
     pairs = {name: (rest.pop(name + _DOWN), rest.pop(name + _UP)) for name in layout.adapter}
     whole = {name: rest.pop(name) for name in stock_shapes(layout.config) if name in rest} if layout.config else {}
@@ -118,7 +120,15 @@ def write_exports(
         write_adapter(folder, adapter, formats, dtype, notes)
     if extra and rank() == 0:
         with atomic_file(folder / EXTRA_FILE) as partial:
-            save_file(extra, partial, {"format": "pt", **(notes or {})})
+            save_tensors(extra, partial, {"format": "pt", **(notes or {})})
+    written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
+    written += [name for name, content in (("transformer", layout.config), (EXTRA_FILE, extra)) if content]
+    return [folder / name for name in written]
+
+
+def exports_in(folder: Path) -> list[Path]:
+    names = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
+    return [folder / name for name in names if (folder / name).exists()]
 
 
 def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
@@ -188,13 +198,11 @@ def sort_extra_weights(path: Path, base: Base) -> tuple[list[str], list[str], li
 
 
 @torch.no_grad()
-def load_extra_weights(model: nn.Module, path: Path) -> list[str]:
+def load_extra_weights(model: nn.Module, source: Path | Mapping[str, Tensor]) -> list[str]:
     """Give the model those of the file's tensors that it has a place for, and return the names of the others."""
-    params = {stock_name(name): p for name, p in model.named_parameters()}
-    with user_input():
-        read_metadata(path)
+    params = {stock_name(name): p for name, p in [*model.named_parameters(), *model.named_buffers()]}
     left = []
-    for name, value in load_file(path).items():
+    for name, value in (source if isinstance(source, Mapping) else read_tensors(Path(source))).items():
         if name in params and params[name].shape == value.shape:
             params[name].data = value.to(params[name].device)
         else:

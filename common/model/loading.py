@@ -1,11 +1,12 @@
 """Find a base checkpoint, in a folder or on the Hub, and load its parts one at a time."""
 
+import errno
 import gc
 import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 
 from ..formats.weights import check_weights, mapped_weights, weight_files, weight_readers
 from ..system.errors import UserError, user_input
+from ..system.process import system_error
 from .cogvideox import Base
 from .parts import replace_buffers, replace_parameters, stock_name
 
@@ -33,6 +35,26 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
     vae = _read_config(folder / "vae/config.json", "AutoencoderKLCogVideoX")
     scheduler = _read_config(folder / "scheduler/scheduler_config.json", "CogVideoX")
     return base_from_configs(transformer, vae, scheduler, folder, variant)
+
+
+def check_task(base: Base) -> None:
+    """Refuse a base whose input is neither a video nor a video with its first frame."""
+    channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
+    pipeline = ""
+    with suppress(OSError, ValueError, AttributeError):
+        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8")).get("_class_name"))
+    if channels == 2 * latent + 1:
+        kind = "an inpainting model, such as CogVideoX-Fun's InP"
+    elif channels == 2 * latent and "control" in pipeline.lower():
+        kind = f"a model that takes a control video ({pipeline})"
+    elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
+        kind = "a model with widened layers"
+    else:
+        return
+    raise UserError(
+        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video and image-to-video models work "
+        "as they are; docs/hacking.md shows how a script can feed other channels"
+    )
 
 
 def base_from_configs(
@@ -65,8 +87,7 @@ def fetch_weights(base: Base, name: str, **hub: Any) -> None:
     with user_input():
         for part in _PARTS:
             check_weights(weight_files(base.folder / part, base.variant))
-    if not any((base.folder / "tokenizer" / file).is_file() for file in ("spiece.model", "tokenizer.json")):
-        raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
+    _check_tokenizer(base)
 
 
 def download(name: str, repo_type: str, **options: Any) -> Path:
@@ -77,7 +98,12 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
     try:
         return Path(snapshot_download(name, repo_type=repo_type, **options))
     except Exception as error:  # the client has a class for each HTTP and network failure
-        reason = str(error).strip().splitlines()[0]
+        reason, cause = str(error).strip().partition("\n")[0], system_error(error)
+        if cause and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise UserError(
+                f"{name} cannot be downloaded to this disk ({cause.strerror}): free some space, or choose another "
+                "place with --cache_dir. What has arrived is kept"
+            ) from error
         raise UserError(
             f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({reason}). "
             "Check the spelling and the connection, and log in if it is private"
@@ -159,7 +185,13 @@ def _stand_in(model: Any, dtype: torch.dtype) -> Any:
 def load_tokenizer(base: Base) -> Any:
     from transformers import T5Tokenizer
 
+    _check_tokenizer(base)
     return T5Tokenizer.from_pretrained(base.folder / "tokenizer")
+
+
+def _check_tokenizer(base: Base) -> None:
+    if not any((base.folder / "tokenizer" / file).is_file() for file in ("spiece.model", "tokenizer.json")):
+        raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
 
 
 def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:

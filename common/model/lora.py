@@ -79,14 +79,17 @@ def initial_lora(
         module, _, rest = name.partition(".lora_")
         if not rest.startswith(("A.", "B.")):
             continue  # any other trainable weight keeps the value that it has
-        if start and module in start:
-            down, up = start[module]
-            values[name] = down if rest.startswith("A") else up / scale
-        elif rest.startswith("A"):
+        if rest.startswith("A"):
             bound = p.shape[1] ** -0.5
             values[name] = torch.empty(p.shape).uniform_(-bound, bound, generator=keyed_generator(seed, name))
         else:
             values[name] = torch.zeros(p.shape)
+        if start and module in start:
+            down, up = start[module]
+            if rest.startswith("A"):
+                values[name][: len(down)] = down
+            else:
+                values[name][:, : len(down)] = up / scale
     return values
 
 
@@ -97,8 +100,9 @@ def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int |
             raise UserError(f"the adapter covers {name}, which is not in this model or not in --target_modules")
         if (len(up), down.shape[1]) != (layers[name].out_features, layers[name].in_features):
             raise UserError(f"the adapter's {name} has another width than this model's: it is for another base model")
-        if rank is not None and len(down) != rank:
-            raise UserError(f"the adapter has rank {len(down)}, not {rank}: pass --rank {len(down)}")
+    highest = max(len(down) for down, _ in adapter.values())  # layers of a lower rank are filled up
+    if rank is not None and highest != rank:
+        raise UserError(f"the adapter has rank {highest}, not {rank}: pass --rank {highest}")
 
 
 def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:

@@ -35,7 +35,7 @@ def make_tiny_model(folder: Path, kind: str = "2b", seed: int = 0, **changes: di
     from transformers import T5Config, T5EncoderModel, T5Tokenizer
 
     configs = {part: config | _SMALL[part] | changes.get(part, {}) for part, config in published_configs(kind).items()}
-    if "ofs_embed_dim" in configs["transformer"]:
+    if configs["transformer"].get("ofs_embed_dim"):
         configs["transformer"]["ofs_embed_dim"] = configs["transformer"]["time_embed_dim"]
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)

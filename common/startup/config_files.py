@@ -2,32 +2,48 @@
 
 import argparse
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from ..checkpointing import atomic_file
-from ..formats.textfiles import read_text
-from ..system.errors import UserError, suggest
+from ..formats.stamps import has_stamp, is_as_stamped, stamped
+from ..formats.textfiles import is_encoding_guessed, read_text
+from ..system.console import warn_once
+from ..system.errors import UserError, first_few, suggest
 
 MAX_CONFIG_BYTES = 256 * 1024
 SCRIPT_KEYS = "set_by_script"
+DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
 _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
 _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
 
 
 def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
+    entries = _as_asked(_read(Path(name).expanduser()))
+    return entry_tokens(entries, parser, name, may_be_unknown=[SCRIPT_KEYS, *script_settings(name)])
+
+
+def entry_tokens(
+    entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str, may_be_unknown: Collection[str] = ()
+) -> list[str]:
+    """The command line that sets these flags. `name` says where they are from."""
     actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
     actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
-    tokens, set_by_script = [], script_settings(name)
-    for written, value in _read(Path(name).expanduser()).items():
+    tokens, unknown = [], []
+    action_keys: dict[str, str] = {}
+    for written, value in entries.items():
         key = written.strip().lstrip("-").replace("-", "_")
-        if key == SCRIPT_KEYS or (written in set_by_script and key not in actions):
+        if written in may_be_unknown and key not in actions:
             continue
         if key not in actions:
-            raise UserError(f"{name}: unknown key {written}{suggest(key, actions)}")
+            unknown.append(f"{written}{suggest(key, actions)}")
+            continue
+        if action_keys.setdefault(actions[key].dest, written) != written:
+            warn_once(f"{name} has both {action_keys[actions[key].dest]} and {written}: the later one is used")
         action, word = actions[key], str(value).lower()
         if value is None:
             continue
@@ -46,6 +62,8 @@ def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
             tokens.append(f"--{key}={action.const if word in _TRUE else action.default}")
         else:
             tokens.append(f"--{key}={value}")
+    if unknown:
+        raise UserError(f"{name}: unknown key {first_few(unknown, 20)}")
     return tokens
 
 
@@ -64,7 +82,52 @@ def script_settings(name: str) -> dict[str, Any]:
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     with atomic_file(path) as partial:
-        partial.write_text(yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True), encoding="utf-8")
+        partial.write_text(stamped(_dump(settings), "# {}"), encoding="utf-8")
+
+
+def is_written_by_a_run(path: Path) -> bool:
+    """Whether the file is there, and as a run left it."""
+    if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:
+        return False
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if has_stamp(text):
+        return is_as_stamped(text, "# {}")
+    with suppress(ValueError, yaml.YAMLError):  # the first release's files have no stamp, but hold every flag
+        return _is_complete(_read(path)) and text == _dump(yaml.safe_load(text))
+    return False
+
+
+def _dump(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def _is_complete(entries: Mapping[str, Any]) -> bool:
+    return {"nccl_timeout", "prodigy_safeguard_warmup", "plan_ranks", "logging_dir"} <= entries.keys()
+
+
+def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
+    """Put back what was asked for, wherever a run derived a value and nobody has edited that since."""
+    derived = entries.pop(DERIVED_KEYS, None)
+    if derived is None and _is_complete(entries):
+        derived = _derived_in_first_release(entries)
+    for name, pair in derived.items() if isinstance(derived, dict) else ():
+        if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
+            entries[name] = pair[0]
+    return entries
+
+
+def _derived_in_first_release(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Its files do not say. These values are what the others give, so deriving them again repeats the run."""
+    optimizer = str(entries.get("optimizer"))
+    derived: dict[str, list[Any]] = {"lora_alpha": [None, f"{entries.get('rank')}.0"]}
+    derived["recompute"] = [None, "full" if entries.get("gradient_checkpointing") == "true" else "auto"]
+    derived["learning_rate"] = [None, "0.0001" if entries.get("rank") else "1.0e-05"]
+    if optimizer == "prodigy":
+        derived["learning_rate"] = [None, "1.0"]
+    is_torchao = "true" in (entries.get("use_torchao"), entries.get("use_4bit"))
+    if is_torchao or (entries.get("use_8bit_adam") == "true" and "-bnb-" in optimizer):
+        derived["optimizer"] = [optimizer.partition("-")[0], optimizer]
+    return derived
 
 
 def _literal(value: Any) -> str:
@@ -73,6 +136,8 @@ def _literal(value: Any) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_CONFIG_BYTES)
+    if is_encoding_guessed(path):
+        warn_once(f"{path} is not UTF-8, and was read as Windows-1252: save it as UTF-8 if that is wrong")
     try:
         entries = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which could hold a token

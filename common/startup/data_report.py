@@ -37,8 +37,11 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
                 covered = cover_size(source.size, height, width)
                 cropped = 1 - height * width / (covered[0] * covered[1])
                 long = is_too_long(tokenizer, base, source.clip.caption)
-                about = f"{source.size[1]}x{source.size[0]}" + ", held out" * (index >= len(footage.train))
-                about += marked(", HDR", True) * source.hdr
+                about = f"{source.size[1]}x{source.size[0]}"
+                if index >= len(footage.train):
+                    about += ", held out"
+                if source.hdr:
+                    about += marked(", HDR", True)
                 yield (
                     f'<img alt="frames" loading="lazy" src="data:image/jpeg;base64,{_strip(source)}">'
                     f'{escape(source.clip.name)} <span class="soft">{about}</span>',
@@ -52,12 +55,18 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
 
     counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
     summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
+    if footage.unused:
+        summary += f", {len(footage.unused)} other files not used"
 
     def body() -> Iterator[str]:
         yield f'<p>{summary}. <span class="soft">Frames at {args.fps:g} fps, shown with the centre crop.</span></p>'
         if footage.faults:
             yield "<h2>Unusable</h2>"
             yield from table(("File", "Reason"), ((escape(name), escape(why)) for name, why in footage.faults))
+        for title, findings in (("Doubtful", footage.doubts), ("Not used", footage.unused)):
+            if findings:
+                yield f"<h2>{title}</h2>"
+                yield from table(("File", "Among those that"), ((escape(name), escape(why)) for name, why in findings))
         yield "<h2>Usable</h2>"
         yield from table(("Clip", "Caption", "Bucket", "Cropped", "Slow-down", f"Over {limit} tokens"), rows())
 

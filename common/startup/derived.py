@@ -12,7 +12,7 @@ from ..model.cogvideox import Shape
 from ..optimizers import make_optimizer
 from ..schedules import make_schedule
 from ..system.parallel import world_size
-from .config_files import SCRIPT_KEYS
+from .config_files import DERIVED_KEYS, SCRIPT_KEYS
 from .flag_types import parse_shape
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -30,16 +30,18 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
 
 
 def config_entries(args: Namespace) -> dict[str, Any]:
-    """What config.yaml holds: the settings, and which of them are no flags."""
+    """What config.yaml holds: the settings, which of them are no flags, and which were derived from others."""
     entries = stored_settings(args)
     if undeclared := [name for name in entries if name not in getattr(args, "_flags", entries)]:
         entries[SCRIPT_KEYS] = undeclared
-    return entries
+    return entries | {DERIVED_KEYS: getattr(args, "_derived", {})}
 
 
 def export_notes(args: Namespace) -> dict[str, str]:
     """What sampling needs to know, for the header of each exported file."""
-    notes = {"shape": sample_shape(args), "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
+    shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
+    notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
     return {key: str(value) for key, value in notes.items() if value}
 
 
@@ -56,8 +58,7 @@ def global_batch(args: Namespace) -> int:
 
 
 def training_shapes(args: Namespace) -> tuple[Shape, ...]:
-    buckets = [parse_shape(b) if isinstance(b, str) else b for b in args.video_resolution_buckets or ()]  # when stored
-    return tuple(buckets or [Shape(args.max_num_frames, args.height, args.width)])
+    return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
 
 
 def sample_shape(args: Namespace) -> Shape:
@@ -102,5 +103,5 @@ def split_list(args: Namespace, text: str | None) -> list[str]:
 
 
 def was_given(args: Namespace, name: str) -> bool:
-    """Whether the command line or the config file set this flag."""
+    """Whether the command line set this flag, or the config file gave it another value than its default."""
     return name in getattr(args, "_given", ())

@@ -3,18 +3,70 @@
 import argparse
 import ast
 import math
+import os
 import re
-from collections.abc import Callable
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..model.cogvideox import Shape
-from ..system.errors import UserError
+from ..system.console import say
+from ..system.errors import UserError, suggest
+
+# Each names one input, so a second would push the first out.
+_ONCE = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
 
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As argparse's, but no word is dropped in silence, and `~` in a path is the home folder."""
+        words = sys.argv[1:] if args is None else [str(word) for word in args]
+        parsed, unknown = self.parse_known_args(words, namespace)
+        self.refuse_unknown(unknown)
+        for message in self.check_repeats(words, once=("lora", "transformer", "prompt", "image", "checkpoint")):
+            say(message)
+        for name, value in vars(parsed).items():
+            if isinstance(value, Path) or (isinstance(value, str) and name in ("lora", "cache_dir")):
+                setattr(parsed, name, type(value)(os.path.expanduser(value)))
+        return parsed
+
+    def refuse_unknown(self, words: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:
+        """All of them at once. Values are never shown: one could be a token."""
+        if not words:
+            return
+        flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word))
+        if not flags:
+            self.error(f"{len(words)} words belong to no flag: put quotes around a value that has spaces")
+        named = []
+        for flag in flags:
+            reason = (reasons or {}).get(flag)
+            named.append(f"{flag}: {reason}" if reason else flag + suggest(flag, self._option_string_actions))
+        self.error(("unknown flags " if len(named) > 1 else "unknown flag ") + "; ".join(named))
+
+    def check_repeats(self, words: Sequence[str], once: Collection[str] = _ONCE) -> list[str]:
+        """Refuse a second value for the flags in `once`. For any other, return a message that says which one counts."""
+        given: dict[str, list[list[str]]] = defaultdict(list)
+        current: list[str] = []
+        for word in words:
+            option, equals, value = word.partition("=")
+            if option in self._option_string_actions:
+                current = [option, value] if equals else [option]
+                given[self._option_string_actions[option].dest].append(current)
+            else:
+                current.append(word)
+        messages = []
+        for name, uses in given.items():
+            option, *last = uses[-1]
+            if any(values != last for _, *values in uses):
+                if name in once:
+                    self.error(f"{option} is given twice, and takes one: drop one, or put what both hold together")
+                messages.append(f"{option} is given more than once: the last one counts")
+        return messages
 
 
 def number(kind: type, least: float | None = None, most: float = 2**62, **strict: float) -> Callable[[str], Any]:
@@ -27,7 +79,7 @@ def number(kind: type, least: float | None = None, most: float = 2**62, **strict
     def parse(text: str) -> Any:
         try:
             value = kind(text)
-        except ValueError:
+        except (ValueError, OverflowError):
             value = math.nan
         inside = strict.get("above", -math.inf) < value < strict.get("below", math.inf) and value <= most
         if not inside or (least is not None and value < least):
@@ -35,6 +87,14 @@ def number(kind: type, least: float | None = None, most: float = 2**62, **strict
         return value
 
     return parse
+
+
+def text_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, errors="ignore")
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as cp1250 or gbk") from None
+    return name
 
 
 def parse_shape(text: str) -> Shape:
@@ -54,7 +114,7 @@ class KeyValues(argparse.Action):
                 parser.error(f"{option_string} takes KEY=VALUE pairs, not {pair!r}")
             try:
                 options[key] = ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
-            except (ValueError, SyntaxError, RecursionError, MemoryError):
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 options[key] = text
         setattr(namespace, self.dest, options)
 
@@ -75,7 +135,10 @@ def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, 
         group.add_argument(*options, action=KeyValues, nargs="*", metavar="K=V", **more)
     else:
         more.setdefault("metavar", {str: "TEXT", int: "N", Path: "PATH"}.get(kind, "X"))
-        group.add_argument(*options, type=kind, **more)
+        dest = group.add_argument(*options, type=kind, **more).dest
+        if more.get("nargs") == "?":  # a switch that may take a value
+            off_options = {"action": "store_const", "const": default, "default": default, "help": argparse.SUPPRESS}
+            group.add_argument(f"--no-{dest}", dest=dest, **off_options)
 
 
 def _shown(default: Any) -> str:

@@ -10,7 +10,7 @@ from ..model.lora import DEFAULT_TARGETS
 from ..optimizers import OPTIMIZERS
 from ..samplers import DENSITIES
 from ..schedules import SCHEDULES
-from .flag_types import Parser, add_flag, number, parse_shape
+from .flag_types import Parser, add_flag, number, parse_shape, text_encoding
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -19,6 +19,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False, conflict_handler="resolve")
     count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
     amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
+    few = number(int, 1, 2**16)
     groups: list[Any] = []
 
     def group(title: str) -> None:
@@ -26,7 +27,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
 
     def flag(names: str, kind: Any, default: Any, text: str, only: bool = True, **more: Any) -> None:
         """`only` false hides it from this script's help."""
-        if kind in (count, whole):
+        if kind in (count, whole, few):
             more.setdefault("metavar", "N")
         add_flag(groups[-1], names, kind, default, text if only else None, **more)
 
@@ -45,12 +46,15 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("dataset_layout", LAYOUTS, None, "when several fit: list files, a table, or captions beside the clips")
     flag("video_column", str, None, "the list file or the column that names the clips")
     flag("caption_column", str, None, "the list file or the column that holds the captions")
+    flag("caption_encoding", text_encoding, None, "of text files that are not Unicode, such as gbk", metavar="NAME")
     flag("id_token", str, None, "put before every caption, with one space")
     flag("height", count, None, "a multiple of 16 (the checkpoint's)")
     flag("width", count, None, "a multiple of 16 (the checkpoint's)")
     flag("max_num_frames", count, None, "8k+1 (the checkpoint's)")
     flag("fps", number(float, 0.01, 1000), None, "the rate at which frames are picked (the checkpoint's)")
     flag("video_resolution_buckets", parse_shape, None, "several shapes in one run", nargs="+", metavar="FxHxW")
+    for name in ("frame", "height", "width"):
+        flag(f"{name}_buckets", count, None, "cogvideox-factory's: every combination is a bucket", nargs="+")
     flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
     flag("skip_frames_start", whole, 0, "source frames to drop from the start")
     flag("skip_frames_end", whole, 0, "source frames to drop from the end")
@@ -64,29 +68,32 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     group("encoding")
     flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
     flag("cache_only", bool, False, "encode and stop")
-    flag("dataloader_num_workers", whole, 1, "clips decoded in threads ahead of the VAE")
+    flag("dataloader_num_workers", number(int, 0, 1024), 1, "clips decoded in threads ahead of the VAE", metavar="N")
     flag("enable_tiling", bool, True, "run the VAE in tiles: less memory, slightly different latents")
     flag("enable_slicing", bool, False, "accepted: clips are always encoded one at a time")
+    flag("pin_memory", bool, False, "accepted: batches are always pinned on their way to a card")
+    flag("enable_model_cpu_offload", bool, False, "accepted: T5 and the VAE are always gone during training")
 
     group("run")
     flag("output_dir", str, "cogvideox-full" if sharded else "cogvideox-lora", "where results go", metavar="DIR")
     flag("overwrite_output_dir", bool, False, "start afresh there, moving the earlier run to replaced-N/")
     flag("seed", whole, 0, "decides clip order, noise, timesteps and dropout")
-    flag("train_batch_size", count, 1, "samples per process and micro-batch")
-    flag("gradient_accumulation_steps", count, 1, "micro-batches per step")
+    flag("train_batch_size", few, 1, "samples per process and micro-batch")
+    flag("gradient_accumulation_steps", few, 1, "micro-batches per step")
     flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
     flag("max_train_steps", count, None, "length of the run in optimizer steps")
     flag("stop_at_step", count, None, "save and stop after this step, leaving the schedule as it is")
     flag("checkpointing_steps", count, 500, "steps between checkpoints; the last step has one too")
     flag("checkpoints_total_limit", count, None, "how many checkpoints to keep")
     flag("resume_from_checkpoint", str, None, "a path, a folder's name, or latest (afresh if there is none)")
-    flag("nccl_timeout", count, 1800, "seconds that a process waits for the others")
+    flag("nccl_timeout", number(int, 1, 10**9), 1800, "seconds that a process waits for the others", metavar="N")
 
     group("adapter and exports")
     flag("rank", count, None if sharded else 128, "the adapter's rank" + "; unset trains all weights" * sharded)
     flag("lora_alpha", positive, None, "the adapter is scaled by alpha / rank (the rank)")
     flag("target_modules", str, list(DEFAULT_TARGETS), "endings of the linear layers to adapt", nargs="+")
     flag("init_lora", str, None, "start from this adapter: a file, or a URL with #sha256=...", metavar="FILE")
+    flag("init_lora_scale", positive, 1.0, "its strength; alpha / rank, if its file records no alpha")
     flag("lora_formats", tuple(LORA_FILES), ["diffusers"], "diffusers is always written", nargs="+")
     flag("save_dtype", ("fp32", "bf16", "fp16"), None, "of exports (fp32 for an adapter, else the base's type)")
     flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
@@ -149,7 +156,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("validation_prompt_separator", str, ":::", "between prompts, and between images")
     flag("validation_steps", count, None, "steps between samples")
     flag("validation_epochs", count, None, "epochs between samples")
-    flag("num_validation_videos", count, 1, "per prompt")
+    flag("num_validation_videos", few, 1, "per prompt")
     flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", metavar="N")
     flag("guidance_scale", amount, 6.0, "classifier-free guidance")
     flag("use_dynamic_cfg", bool, False, "the pipeline's cosine schedule of guidance")

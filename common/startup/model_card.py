@@ -10,21 +10,27 @@ import yaml
 
 from ..checkpointing import atomic_file
 from ..formats.lora_files import LORA_FILES, has_lora_file
+from ..formats.stamps import has_stamp, is_as_stamped, stamped
 from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..system.console import warn
 from ..system.errors import first_few
 from .derived import sample_shape, validation_inputs
+from .output_folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
+_COMMENT = "<!-- {} -->"
 
 
 def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
     """It describes the exports that are in the output folder, whatever the script has made of the flags."""
     folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
     path = folder / "README.md"
-    if path.exists() and SIGNATURE.encode() not in path.read_bytes():
-        return warn(f"{path} is not a model card of ours, so it is left as it is")
+    old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+    if old is not None and not is_as_stamped(old, _COMMENT):
+        if has_stamp(old) or SIGNATURE not in old:
+            return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
+        move_aside(folder, [path])  # the first release's, which does not show whether it was edited
     header = {
         "library_name": "diffusers",
         "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
@@ -36,7 +42,14 @@ def write_model_card(args: Namespace, base: Base, repository: str | None, steps:
     parts = [f"---\n{yaml.safe_dump(header)}---", f"# {_plain(title)}", _description(args, base, steps), "## Usage"]
     parts += _usage(args, base, repository)
     with atomic_file(path) as partial:
-        partial.write_text("\n\n".join(parts) + "\n", encoding="utf-8", errors="replace")
+        partial.write_text(stamped("\n\n".join(parts) + "\n\n", _COMMENT), encoding="utf-8", errors="replace")
+
+
+def sampling_flags(folder: str) -> str:
+    """How a training script samples its own export: before the first step of a new run that starts from it."""
+    return (
+        f"--config {folder}/config.yaml --init_lora {folder} --output_dir NEW --stop_at_step 1 --validation_prompt TEXT"
+    )
 
 
 def _description(args: Namespace, base: Base, steps: int) -> str:
@@ -68,7 +81,8 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     if resized or not (fitting or is_whole or has_lora_file(folder)):
         return [
             "The stock diffusers pipeline cannot run these weights. They need the model that their training script "
-            f"builds, because of {_code(first_few(resized or foreign))}."
+            f"builds, because of {_code(first_few(resized or foreign))}. To sample, give that script "
+            f"{_code(sampling_flags('OUTPUT_DIR'))}."
         ]
     lines = [*_loading(args, base, repository, bool(fitting)), *_sampling(args, base)]
     fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)

@@ -1,28 +1,25 @@
-"""Whose output folder this is: find the checkpoint to resume, compare its settings, and never write over a run."""
+"""Whose output folder this is: keep other runs out, and move aside whatever this one would write over."""
 
 import itertools
+import re
 import shutil
-import uuid
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..checkpointing import atomic_file, list_checkpoints, read_checkpoint_info
-from ..formats.lora_files import LORA_FILES
-from ..model.exports import EXTRA_FILE
-from ..system.console import say, warn
-from ..system.errors import UserError, first_few, user_input
+from ..checkpointing import list_checkpoints, move, read_checkpoint_info
+from ..formats.metrics_file import BASELINE_FILE, read_metrics, write_metrics
+from ..model.exports import exports_in
+from ..system.console import never_fatal, say, warn
+from ..system.errors import UserError, first_few
 from ..system.parallel import from_leader
-from .config_files import write_config
-from .derived import config_entries, global_batch, stored_settings
+from .config_files import is_written_by_a_run, write_config
+from .derived import config_entries
 
-_EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
-_RESULTS = ("checkpoint-*", "export-*", *_EXPORTS)
-_RECORDS = ("config.yaml", "metrics.csv", "baseline.json", "report.html", "samples")
+_RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
 
 
 @contextmanager
@@ -46,98 +43,94 @@ def claim_folder(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def find_resume(args: Namespace) -> Path | None:
-    """The checkpoint to go on from, if any. Refuses to start where another run's output lies."""
-    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
-    own = list_checkpoints(folder)
-    if wanted in (None, "latest"):
-        checkpoint = own[-1] if own and wanted else None
-    else:
-        checkpoint = next((path for path in (folder / wanted, Path(wanted).expanduser()) if path.is_dir()), None)
-        if checkpoint is None:
-            there = ", ".join(path.name for path in own) or "none"
-            raise UserError(f"there is no checkpoint {wanted} (in {folder}: {there})")
-    # A run that died before its first checkpoint has left only records, and `latest` may start it again.
-    taken = _matches(folder, _RESULTS) or (not wanted and (folder / "metrics.csv").exists())
-    if taken and not args.overwrite_output_dir and not _continues(folder, checkpoint):
-        raise UserError(
-            f"{folder} holds the output of another run. Pass --resume_from_checkpoint latest to go on with it, "
-            "another --output_dir, or --overwrite_output_dir to move it aside"
-        )
-    if wanted and not checkpoint:
-        say(f"no checkpoint in {folder}: starting afresh")
-    return checkpoint
-
-
-def run_notes(args: Namespace, checkpoint: Path | None, base_digest: str, data_digest: str) -> dict[str, Any]:
-    """What each checkpoint records about its run. On a resume, every change is either refused or announced."""
-    fixed = {
-        "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
-        "base model (--pretrained_model_name_or_path)": base_digest,
-        "--rank": args.rank,
-        "--lora_alpha": args.lora_alpha,
-        "--target_modules": sorted(args.target_modules),
-        "--optimizer": args.optimizer,
-        "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
-    }
-    notes = {"run_id": uuid.uuid4().hex[:12], "fixed": fixed, "data": data_digest, "settings": stored_settings(args)}
-    if checkpoint is None:
-        return notes
-    saved = _info(checkpoint)
-    if conflicts := _changes(saved["fixed"], fixed):
-        raise UserError(
-            f"{checkpoint} cannot be resumed with these changes:\n  " + "\n  ".join(conflicts) + "\nRestore them, "
-            "or start a new run from its weights (for an adapter, with --init_lora)"
-        )
-    for change in _changes(saved["settings"], stored_settings(args)):
-        say(f"resuming with --{change}")
-    if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
-        warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
-    if saved["data"] != data_digest:
-        say("resuming with other clips, captions or frames than before, so the order of clips changes")
-    return notes | {"run_id": saved["run_id"]}
-
-
 def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     """Move aside what this run would replace, and write its config."""
     folder = Path(args.output_dir)
-    if checkpoint and _continues(folder, checkpoint):
-        # Later checkpoints belong to a future that is being left: `latest` and pruning must not see them.
-        old = [path for path in list_checkpoints(folder) if _info(path)["step"] > _info(checkpoint)["step"]]
-        old += _matches(folder, _EXPORTS) if old else []
-    else:
-        old = _matches(folder, _RESULTS + _RECORDS) if args.overwrite_output_dir else []
-    if old:
-        aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced-{n}").exists())
-        aside.mkdir()
-        for path in old:
-            path.rename(aside / path.name)
-        say(f"moved {', '.join(path.name for path in old)} to {aside}")
-    write_config(folder / "config.yaml", config_entries(args))
-    if checkpoint and (checkpoint / "metrics.csv").is_file():
-        with atomic_file(folder / "metrics.csv") as partial:  # drops the rows of steps that will be taken again
-            shutil.copyfile(checkpoint / "metrics.csv", partial)
-    else:
-        (folder / "metrics.csv").unlink(missing_ok=True)
-    if checkpoint and (checkpoint / "baseline.json").is_file():
-        shutil.copyfile(checkpoint / "baseline.json", folder / "baseline.json")
+    continues = _continues(folder, checkpoint)
+    step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
+    rows = read_metrics(folder / "metrics.csv") if continues else []
+    # What comes after the checkpoint belongs to a future that is being left: `latest` and pruning must not see it.
+    old = [path for path in _numbered(folder) if path != checkpoint and (not continues or _number(path) > step)]
+    if any(path.name.startswith("checkpoint") for path in old) or not continues:
+        old += exports_in(folder)
+        old += [
+            folder / name for name in _RECORDS if (folder / name).exists() and (name != BASELINE_FILE or not continues)
+        ]
+    if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / "config.yaml"):
+        old.append(folder / "config.yaml")
+    move_aside(folder, old)
+    _write_config(args, folder)
+    if checkpoint:
+        with never_fatal("the earlier rows of metrics.csv could not be restored"):
+            _restore_metrics(folder, checkpoint, step, rows)
+
+
+def move_aside(folder: Path, paths: Sequence[Path]) -> None:
+    """Move these, which are inside `folder`, into a new `replaced-N/` there. Nothing is deleted."""
+    if not paths:
+        return
+    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced-{n}").exists())
+    for path in paths:
+        target = aside / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        move(path, target)
+    say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """The checkpoints, interim exports and samples, the latest first: cut short, the move still leaves a sound run."""
+    found = [*folder.glob("checkpoint-*"), *folder.glob("export-*"), *folder.glob("samples/step-*.mp4")]
+    ours = [path for path in found if re.fullmatch(r"(checkpoint|export)-[0-9]+|step-[0-9]+-.*", path.name)]
+    return sorted(ours, key=_number, reverse=True)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.split("-")[1])
 
 
 def _continues(folder: Path, checkpoint: Path | None) -> bool:
+    """Whether the checkpoint is one of the run in this folder, or a copy of one."""
     if checkpoint is None:
         return False
-    ours = {_info(path)["run_id"] for path in list_checkpoints(folder)}
-    return _info(checkpoint)["run_id"] in ours
+    run_ids = set()
+    for path in list_checkpoints(folder):
+        with suppress(ValueError):
+            run_ids.add(str(read_checkpoint_info(path).get("run_id")))
+    return read_checkpoint_info(checkpoint)["run_id"] in run_ids
 
 
-def _info(checkpoint: Path) -> dict[str, Any]:
-    with user_input():
-        return read_checkpoint_info(checkpoint)
+def _write_config(args: Namespace, folder: Path) -> None:
+    names = (f"config.{n}.yaml" if n > 1 else "config.yaml" for n in itertools.count(1))
+    path = next(path for name in names if not (path := folder / name).exists() or is_written_by_a_run(path))
+    if path.name != "config.yaml":
+        say(f"{folder / 'config.yaml'} was written or edited by hand, and stays; the run's settings go to {path.name}")
+    write_config(path, config_entries(args))
 
 
-def _matches(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    return [path for pattern in patterns for path in sorted(folder.glob(pattern))]
+def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:
+    """The rows up to the checkpoint, from its own copy and from the run's file, either of which may be missing."""
+    rows: dict[int, dict[str, str]] = {}
+    for row in [*read_metrics(checkpoint / "metrics.csv"), *own_rows]:
+        known = rows.setdefault(int(row["step"]), dict.fromkeys(row, ""))
+        known |= {name: value for name, value in row.items() if not known.get(name)}
+    write_metrics(folder / "metrics.csv", [rows[number] for number in sorted(rows) if number <= step])
+    if (checkpoint / BASELINE_FILE).is_file():
+        shutil.copyfile(checkpoint / BASELINE_FILE, folder / BASELINE_FILE)
 
 
-def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [f"{key}: {value} (was {before[key]})" for key, value in after.items() if before.get(key, value) != value]
+def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
+    """Refuse a folder that holds the results of a run which this one does not continue."""
+    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    if args.overwrite_output_dir or _continues(folder, checkpoint):
+        return
+    other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"
+    if list_checkpoints(folder):
+        mend = (
+            f"Pass {other_ways}" if wanted else f"Pass --resume_from_checkpoint latest to go on with it, {other_ways}"
+        )
+        raise UserError(f"{folder} holds the output of another run. {mend}")
+    # A run that died before its first checkpoint has left no final exports, and `latest` may start it again.
+    if exports_in(folder) or (not wanted and [*folder.glob("metrics.csv"), *folder.glob("export-*")]):
+        raise UserError(
+            f"{folder} holds the output of another run, with no checkpoint to go on from. Pass {other_ways}"
+        )

@@ -91,11 +91,11 @@ def make_plan(
     except UserError:
         raise
     except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1
-        message = f"the step cannot be counted without data ({_cause(error)})"
+        message = f"the step cannot be counted: it has a mistake, or needs its tensors' values ({_cause(error)})"
         if args.dry_run:
             raise UserError(message) from error
     mode = _asked_mode(args) or "full"
-    warn(f"{message}, so memory is not planned, and every block takes the recompute mode {mode}")
+    warn(f"{message}. Memory is not planned, and every block takes the recompute mode {mode}")
     nothing = Trace._make([0] * len(Trace._fields))
     return Plan(job, [mode] * count_blocks(base, job), nothing, budget, vae_tile(base, args.enable_tiling), 0)
 

@@ -4,26 +4,26 @@ import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 
+from ..dataset.accounting import unused_files
 from ..dataset.batches import Feed, without_augmentation
 from ..dataset.cache import has_entry
-from ..dataset.clips import Clip, find_clips
+from ..dataset.clips import Clip
+from ..dataset.doubts import Doubt, clip_doubts, encoding_doubts, token_doubts
 from ..dataset.encoding import Recipe, encode_captions, encode_clips, encoder_digests, missing_views, text_key
 from ..dataset.extra_encoding import encode_extras
 from ..dataset.extras import Extra
 from ..dataset.inspection import Fault, Framing, Source, survey
-from ..dataset.pairing import pair_clips, source_kind
 from ..model.cogvideox import Base, Shape
-from ..model.loading import download, release_memory
-from ..system.console import warn
-from ..system.errors import UserError, first_few
+from ..model.loading import load_tokenizer, release_memory
 from ..system.parallel import barrier, from_leader, local_world_size, rank, world_size
 from .budget import check_vae_fits, memory_budget, text_encoder_fits
 from .derived import compute_dtype, global_batch, training_shapes, validation_inputs
+from .listings import held_out_clips, training_clips
 
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
@@ -33,6 +33,8 @@ class Footage:
     train: list[Source]
     eval: list[Source]
     faults: list[Fault]
+    unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
+    doubts: list[Doubt] = field(default_factory=list)
 
     @property
     def shapes(self) -> set[Shape]:
@@ -45,7 +47,9 @@ def examine_data(
     """Check the clips, or the first `limit` of them, with the files that `extras` pair them with."""
     extras = extras or {}
     bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
-    framing = Framing(training_shapes(args), bucketed, args.fps, args.skip_frames_start, args.skip_frames_end)
+    framing = Framing(
+        training_shapes(args), bucketed, args.fps, args.skip_frames_start, args.skip_frames_end, base.has_one_shape
+    )
 
     def examine(clips: list[Clip]) -> tuple[list[Source], list[Fault]]:
         clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
@@ -55,39 +59,54 @@ def examine_data(
             barrier()
         return survey(clips, *options)
 
-    train, faults = examine(_training_clips(args, extras)[:limit])
+    clips, root = training_clips(args, extras)
+    held_out = held_out_clips(args, extras) if args.eval_data_root else []
+    train, faults = examine(clips[:limit])
     evaluated = train[:: max(1, len(train) // _EVAL_CLIPS)][:_EVAL_CLIPS] if args.eval_steps else []
     if args.eval_data_root:
-        evaluated, more = examine(_held_out_clips(args, extras)[:limit])
+        evaluated, more = examine(held_out[:limit])
         faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
     if args.train_batch_size > 1:
         train, more = _with_stackable_tensors(train, extras)
         faults += more
-    return Footage(train, evaluated, faults)
+    if limit:
+        return Footage(train, evaluated, faults)
+    doubts = _doubts(args, base, [*clips, *held_out], train, evaluated if held_out else [])
+    return Footage(train, evaluated, faults, _unused(args, base, root, [*clips, *held_out]), doubts)
 
 
-def accept_data(args: Namespace, footage: Footage) -> Footage:
-    """Refuse bad clips, all in one message, unless they are to be skipped. Warn of what is usable but doubtful."""
-    listing = "".join(f"\n  {name}: {reason}" for name, reason in footage.faults)
-    if not footage.train or (args.eval_data_root and not footage.eval):
-        which = "held-out clips" if footage.train else "clips"
-        raise UserError(f"none of the {which} can be used:{listing}")
-    if footage.faults and not args.skip_bad_clips:
-        raise UserError(
-            f"{len(footage.faults)} clips cannot be used:{listing}\n"
-            f"Mend them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
-        )
-    if footage.faults:
-        warn(f"skipping {len(footage.faults)} clips:{listing}")
-    doubts = {
-        "are HDR and are used without tone mapping, so they will look washed out": lambda s: s.hdr,
-        f"are too short for --fps {args.fps:g} and will be learned in slow motion": lambda s: s.slowdown > 1.1,
-        "have under 9 frames, so only their first is used": lambda s: s.shape.frames == 1 < s.frames_seen,
-    }
-    for doubt, applies in doubts.items():
-        if names := [source.clip.name for source in footage.train if applies(source)]:
-            warn(f"{len(names)} clips {doubt}: {first_few(names)}")
-    return footage
+def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
+    given = [args.latent_cache_dir, args.output_dir, args.config, args.init_lora, args.eval_data_root, base.folder]
+    not_data = [Path(path) for path in [*given, *(image for _, image in validation_inputs(args))] if path]
+    unused = unused_files(root, clips, not_data)
+    if args.eval_data_root and not root.samefile(args.eval_data_root):
+        more = unused_files(Path(args.eval_data_root), clips, not_data)
+        unused += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
+    return unused
+
+
+def _doubts(args: Namespace, base: Base, clips: list[Clip], train: list[Source], held_out: list[Source]) -> list[Doubt]:
+    is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
+    doubts = [
+        *clip_doubts(train, args.fps, args.id_token, is_listed),
+        *clip_doubts(held_out, args.fps, args.id_token, True),
+    ]
+    if not args.caption_encoding:
+        doubts += encoding_doubts([clip for clip in clips if not clip.fault])
+    captions = {source.clip.name: source.clip.caption for source in [*held_out, *train]}
+    captions |= {f"--validation_prompt {prompt[:30]!r}": prompt for prompt, _ in validation_inputs(args)}
+    doubts += token_doubts(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
+
+    trained = {source.digest for source in train}
+    doubts += [(s.clip.name, "are held out, but are training clips too") for s in held_out if s.digest in trained]
+    if base.takes_image:
+        stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
+        doubts += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
+    else:
+        doubts += [
+            (clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image
+        ]
+    return doubts
 
 
 def encode_once(
@@ -168,57 +187,3 @@ def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) 
     odd = [source for source in sources if sizes(source) != usual[source.shape]]
     faults = [(s.clip.name, f"its tensors are {sizes(s)}, and cannot share a batch with {usual[s.shape]}") for s in odd]
     return [source for source in sources if sizes(source) == usual[source.shape]], faults
-
-
-def _training_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
-    root = listings = Path(args.instance_data_root or ".")
-    if args.dataset_name:
-        listings, config = Path(args.dataset_name), args.dataset_config_name
-        if not listings.is_dir():
-            only = [f"{config}/*"] if config else None
-            hub = {"cache_dir": args.cache_dir, "token": args.hub_token, "allow_patterns": only}
-            listings = download(args.dataset_name, "dataset", **hub)
-        if config and not (listings := listings / config).is_dir():
-            raise UserError(f"--dataset_config_name names a folder of the dataset, and it has no folder {config}")
-        has_listing = any(path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") for path in listings.iterdir())
-        if (listings / "train").is_dir() and not has_listing:
-            listings /= "train"  # the Hub's convention for splits
-        root = root if args.instance_data_root else listings
-    table = None
-    if args.dataset_file:
-        inside = listings / args.dataset_file
-        table = inside if inside.is_file() else Path(args.dataset_file)
-        root = root if args.instance_data_root or args.dataset_name else table.parent
-    return _paired_clips(args, extras, root, listings, table)
-
-
-def _paired_clips(
-    args: Namespace, extras: Mapping[str, Extra], root: Path, listings: Path, table: Path | None
-) -> list[Clip]:
-    places = [source_kind(extra.source, root, listings) for extra in extras.values() if extra.source]
-    lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
-    columns = (args.video_column, args.caption_column)
-    clips = find_clips(root, table, *columns, args.id_token, args.dataset_layout, listings, lists, folders)
-    return pair_clips(clips, extras, root, listings)
-
-
-def _held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
-    """Laid out like the training set, or else in any layout that is found by itself."""
-    root = Path(args.eval_data_root)
-    table = root / Path(args.dataset_file).name if args.dataset_file else None
-    extras = {name: _held_out_extra(extra, root) for name, extra in extras.items()}
-    try:
-        return _paired_clips(args, extras, root, root, table)
-    except UserError:
-        unnamed = Namespace(video_column=None, caption_column=None, dataset_layout=None, id_token=args.id_token)
-        return _paired_clips(unnamed, extras, root, root, None)
-
-
-def _held_out_extra(extra: Extra, root: Path) -> Extra:
-    """A list or folder from elsewhere belongs to the training clips, whose names the held-out ones may share."""
-    if not extra.source or not Path(extra.source).expanduser().exists():
-        return extra
-    own = root / Path(extra.source).name
-    if not own.exists():
-        raise UserError(f"the held-out clips need a {own} of their own, as the training clips have {extra.source}")
-    return replace(extra, source=str(own.absolute()))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..dataset.batches import Feed
 from ..formats.lora_files import Adapter
@@ -36,7 +37,7 @@ class Run:
     total_steps: int  # the schedule's length
     steps: range  # those that this process takes, from 0
     script: Script | None = None
-    init_extra: Path | None = None  # the extra weights that go with --init_lora
+    init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
 
     @property
     def setup(self) -> Setup:

@@ -11,15 +11,28 @@ from ..device import best_device
 from ..engine.deepspeed_zero import read_zero_config, uses_deepspeed
 from ..model.cogvideox import Base, check_shape
 from ..model.loading import open_base
-from ..optimizers import optimizer_name
+from ..optimizers import OPTIMIZERS, optimizer_name
 from ..samplers import timesteps_from_uniforms
-from ..system.console import warn
-from ..system.errors import user_input
+from ..system.errors import UserError, user_input
 from .command_line import parse_flags
 from .conflicts import flag_conflicts, model_conflicts, refuse
-from .derived import optimizer_for, schedule_for, training_shapes
+from .derived import optimizer_for, schedule_for, stored_settings, training_shapes
+from .notices import warn_of_settings
+from .other_trainers import join_factory_buckets
 
-_PATHS = ("instance_data_root", "dataset_file", "eval_data_root", "latent_cache_dir", "output_dir", "cache_dir")
+_PATHS = (
+    "instance_data_root",
+    "dataset_file",
+    "eval_data_root",
+    "latent_cache_dir",
+    "output_dir",
+    "cache_dir",
+    "dataset_name",
+    "init_lora",
+    "logging_dir",
+    "video_column",
+    "caption_column",
+)
 
 
 def read_settings(
@@ -30,6 +43,9 @@ def read_settings(
     args.sharded = sharded
     for name in _PATHS:
         setattr(args, name, getattr(args, name) and os.path.expanduser(getattr(args, name)))
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
+        args.mixed_precision = args.mixed_precision or launched
+    asked = stored_settings(args)
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     refuse(flag_conflicts(args))
@@ -37,21 +53,43 @@ def read_settings(
         read_zero_config()
     hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
+    join_factory_buckets(args, base.native_shape)
     _fill_defaults(args, base)
+    resolved = stored_settings(args)
+    changed = [name for name in asked if asked[name] != resolved[name]]
+    args._derived = {
+        name: [asked[name], resolved[name]] for name in changed if not name.endswith(("buckets", "formats"))
+    }
     for shape in training_shapes(args):
         check_shape(base, shape)
     refuse(model_conflicts(args, base))
 
     # Build each part once on stand-ins, so that a bad option fails now and not after the encoding.
-    with user_input("--optimizer_args: "):
-        optimizer_for(args, [torch.zeros(1, requires_grad=True)], offload=False)
+    _try_optimizer(args)
     with user_input("--lr_scheduler: "):
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
-    if args.optimizer == "prodigy" and args.learning_rate < 0.1:
-        warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
+    warn_of_settings(args, base)
     return args, base
+
+
+def _try_optimizer(args: Namespace) -> None:
+    weight = torch.ones(2, 2, device=best_device(), requires_grad=True)
+    with user_input("--optimizer_args: "):
+        optimizer = optimizer_for(args, [weight], offload=False)
+    if args.optimizer in OPTIMIZERS:
+        return
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval") and args.optimizer_args.get("use_schedulefree", True):
+        raise UserError(
+            f"--optimizer {args.optimizer} is schedule-free: its results are in averaged weights, which the eval loss, "
+            "samples and exports here would not use. A constant rate with --use_ema does much the same"
+        )
+    weight.grad = torch.ones_like(weight)
+    try:
+        optimizer.step()
+    except Exception as error:  # any class may be named, and may raise anything
+        raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
 
 
 def _fill_defaults(args: Namespace, base: Base) -> None:
@@ -73,8 +111,6 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("ema_inv_gamma", args.ema_power and 1.0)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
-    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
-        default("mixed_precision", launched)
     device = best_device()
     if device.type == "cpu" and not args.dry_run:
         default("mixed_precision", "no")

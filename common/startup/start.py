@@ -1,54 +1,63 @@
 """Everything before the transformer loads, in the order that makes a mistake cheapest."""
 
+import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import psutil
 import torch
+from torch import Tensor
 
 from ..checkpointing import read_checkpoint_info
 from ..dataset.buckets import steps_per_epoch
 from ..dataset.cache import files_digest, make_key
+from ..dataset.extras import Extra
+from ..dataset.fingerprints import fingerprint
 from ..dataset.inspection import Source
-from ..device import best_device, check_device, tf32
+from ..device import GIB, best_device, check_device, tf32
 from ..engine.attention_kernel import fastest_attention
-from ..formats.lora_files import Adapter, find_adapter, has_lora_file, module_key, read_adapter
+from ..engine.memory_trace import Job, trace_step
+from ..formats.lora_files import Adapter, has_lora_file, module_key
+from ..formats.lora_reading import find_adapter, read_adapter
 from ..formats.video import read_picture
-from ..formats.weights import weight_files
+from ..formats.weights import check_weights, mapped_weights, read_tensors, weight_files
 from ..model.cogvideox import Base, count_tokens
 from ..model.exports import find_extra_weights
-from ..model.loading import empty_transformer, fetch_weights
+from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
-from ..system.console import say, warn
+from ..system.console import forgiving_output, never_fatal, say, warn
 from ..system.errors import UserError, user_input
 from ..system.parallel import from_leader, process_group
 from .advice import advice_on_out_of_memory, check_plan
 from .budget import memory_budget
 from .command_line import restore_script_settings
 from .data_report import write_data_report
+from .data_verdict import accept_data, warn_of_unread_columns
 from .derived import compute_dtype, sample_shape, validation_inputs
 from .dry_run import dry_run
 from .hub import create_repository
-from .output_folder import claim_folder, find_resume, prepare_folder, run_notes
+from .notices import warn_of_length
+from .output_folder import claim_folder, prepare_folder
 from .planner import Plan, make_plan
-from .prepare_data import Footage, accept_data, encode_once, examine_data
+from .prepare_data import Footage, encode_once, examine_data
 from .rehearsal import rehearsal
+from .resuming import find_resume, run_notes
 from .run import Run
 from .script import Script, extras_of
 
 
 def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
-    restore_script_settings(args)
-    extras = extras_of(script, args)
+    extras = _check_script(args, base, script)
     if args.dry_run:
         _check_adapter_flags(args, base)
         sources: list[Source] = []
-        with suppress(UserError):  # data is optional here: one clip lends its columns and the sizes of its files
-            if script and (args.instance_data_root or args.dataset_file):
-                sources = examine_data(args, base, extras, limit=1).train
+        if script and (args.instance_data_root or args.dataset_file):
+            with never_fatal("planning without the data"):  # a few clips lend their columns and their files' sizes
+                sources = examine_data(args, base, extras, limit=8).train
         dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()) if script else None)
     elif args.check_data or args.cache_only:
         with _connected(args) as device:
@@ -56,6 +65,14 @@ def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bo
             if args.check_data:
                 from_leader(lambda: write_data_report(args, base, footage))
             accept_data(args, footage)
+            read = _source_names(args, script)
+            if script and len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
+                step = rehearsal(script, args, base, footage.train, device, read)
+                with suppress(Exception):
+                    trace_step(
+                        base, Job(footage.train[0].shape, compute_dtype(args), step=step), ["none"] * step.blocks
+                    )
+            warn_of_unread_columns(args, footage, read)
             if args.cache_only:
                 _fetch_weights(args, base)
                 encode_once(args, base, footage, device, extras, bool(script and script.predict))
@@ -65,10 +82,9 @@ def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bo
 
 @contextmanager
 def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iterator[Run]:
-    restore_script_settings(args)
-    extras = extras_of(script, args)
+    extras = _check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
-    with _connected(args) as device, claim_folder(folder):
+    with forgiving_output(), _connected(args) as device, claim_folder(folder):
         checkpoint = from_leader(lambda: find_resume(args))
         _check_adapter_flags(args, base)
         init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base, script)
@@ -82,18 +98,22 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in footage.train])
-        notes = from_leader(lambda: run_notes(args, checkpoint, f"{base.kind} {files_digest(cache, files)[:12]}", data))
+        code = make_key(fingerprint([script.make_model, script.step_loss])) if script else None
+        weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
+        notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         with advice_on_out_of_memory(args, base, plan):
             feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
             epoch = steps_per_epoch(feed.shapes, feed.global_batch)
             total = args.max_train_steps or args.num_train_epochs * epoch
+            warn_of_length(args, total)
             first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
             if not steps:
                 say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
-            from_leader(lambda: prepare_folder(args, checkpoint))
+            if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
+                from_leader(lambda: prepare_folder(args, None))
             with fastest_attention(device, dtype, head_dim, tokens) as attention:
                 torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
                 yield Run(
@@ -135,21 +155,36 @@ def _fetch_weights(args: Namespace, base: Base) -> None:
 
 def _check_adapter_flags(args: Namespace, base: Base) -> None:
     """Try the adapter's flags on a model without weights."""
-    if args.rank:
-        for name in target_layers(empty_transformer(base), args.target_modules):
-            for lora_format in args.lora_formats:
-                module_key(name, lora_format)
+    if not args.rank:
+        return
+    layers = target_layers(empty_transformer(base), args.target_modules)
+    for name, lora_format in itertools.product(layers, args.lora_formats):
+        module_key(name, lora_format)
+    size = 4 * args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
+    if size > psutil.virtual_memory().total / 3:
+        raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
 
 
-def _starting_weights(args: Namespace, base: Base, script: Script | None) -> tuple[Adapter | None, Path | None]:
-    """The adapter that --init_lora names, and the extra weights that were exported with it."""
+def _starting_weights(
+    args: Namespace, base: Base, script: Script | None
+) -> tuple[Adapter | None, dict[str, Tensor] | None]:
+    """The adapter that --init_lora names, and the other weights that were exported there."""
     if not args.init_lora:
         return None, None
     extra = find_extra_weights(Path(args.init_lora).expanduser())
     if extra and not script:
         warn(f"{extra} is not loaded: this script builds its model without `build_model`")
+    whole = Path(args.init_lora) / "transformer"
+    if whole.is_dir() and not (script and args.sharded and not args.rank):
+        raise UserError(
+            f"--init_lora: {args.init_lora} is a full fine-tune, which needs train_full_fsdp.py and no --rank"
+        )
+    if whole.is_dir():
+        with user_input("--init_lora: "):
+            check_weights(weight_files(whole))
+        return None, mapped_weights(whole) | (read_tensors(extra) if extra else {})
     if extra and not has_lora_file(extra.parent):
-        return None, extra
+        return None, read_tensors(extra)
     if not args.rank:
         raise UserError("--init_lora names an adapter, and adapters need --rank")
     model = empty_transformer(base)
@@ -157,15 +192,30 @@ def _starting_weights(args: Namespace, base: Base, script: Script | None) -> tup
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
         adapter = read_adapter(path, (name for name, _ in model.named_modules()))
         check_adapter(adapter, target_layers(model, args.target_modules), args.rank)
-    return adapter, extra
+    adapter = {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
+    return adapter, read_tensors(extra) if extra else None
 
 
 def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device) -> Plan:
-    step = rehearsal(script, args, base, footage.train, device, set()) if script else None
+    read = _source_names(args, script)
+    step = rehearsal(script, args, base, footage.train, device, read) if script else None
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=is_tight, step=step)
     check_plan(args, base, plan)
+    warn_of_unread_columns(args, footage, read)
     return plan
+
+
+def _source_names(args: Namespace, script: Script | None) -> set[str]:
+    return {extra.source for extra in extras_of(script, args).values() if extra.source}
+
+
+def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[str, Extra]:
+    """Returns what the script asks for with each clip."""
+    restore_script_settings(args)
+    if not (script and (script.clip_extras or script.predict)):  # such a script may know what the model takes
+        check_task(base)
+    return extras_of(script, args)
 
 
 def _identity(source: Source) -> tuple[object, ...]:

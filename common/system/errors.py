@@ -13,6 +13,14 @@ class RunError(RuntimeError):
     """A run that cannot go on, for a reason that needs no traceback. Exit status 1."""
 
 
+class SharedError(RunError):
+    """One that every rank raises at the same point, so that they can still save together."""
+
+
+class Diverged(RunError):
+    """The weights, or every loss that they give, are not finite. Such a state is not worth saving."""
+
+
 @contextmanager
 def user_input(prefix: str = "") -> Iterator[None]:
     """Blame a ValueError in the block on the input. The toolbox files import no sibling, so they raise that."""
@@ -23,8 +31,16 @@ def user_input(prefix: str = "") -> Iterator[None]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
-    return f" (did you mean {close[0]}?)" if close else ""
+    """A guess at what was meant, if one is as close as a slip of the fingers."""
+    spelled = {name.strip("-").lower().replace("-", "_"): name for name in known}
+    close = difflib.get_close_matches(word.strip("-").lower().replace("-", "_"), spelled, n=1, cutoff=0.8)
+    return f" (did you mean {spelled[close[0]]}?)" if close else ""
+
+
+def bullets(lines: Sequence[str], count: int = 20) -> str:
+    """The start of a list that may be long, one indented line each."""
+    rest = [f"... and {len(lines) - count:,} more"] if len(lines) > count else []
+    return "".join(f"\n  {line}" for line in [*lines[:count], *rest])
 
 
 def first_few(names: Sequence[object], count: int = 3) -> str:

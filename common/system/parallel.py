@@ -1,7 +1,7 @@
 """The processes of a run, and the few things that they say to each other. Everything here also works alone."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import UserError
+from .errors import RunError, SharedError, UserError
 
 T = TypeVar("T")
 
@@ -78,12 +78,25 @@ def from_leader(work: Callable[[], T]) -> T:
     if rank() == 0:
         try:
             box = [work()]
-        except UserError as error:
+        except (UserError, OSError) as error:
             box = [error]
     dist.broadcast_object_list(box, device=torch.device("cpu"))
-    if isinstance(box[0], UserError):
+    if isinstance(box[0], UserError | OSError):
         raise box[0]
     return box[0]
+
+
+def read_together(items: Iterable[T]) -> list[T]:
+    """Each rank's own items, as a list. If one rank cannot read them, all ranks raise, so none is left waiting."""
+    if world_size() == 1:
+        return list(items)
+    try:
+        found, failure = list(items), None
+    except (RunError, OSError) as error:
+        found, failure = [], str(error)
+    if total(failure is not None)[0]:
+        raise SharedError(next(filter(None, gather(failure))))
+    return found
 
 
 def wait_for_leader(work: Callable[[], None]) -> None:

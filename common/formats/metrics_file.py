@@ -1,7 +1,9 @@
 """metrics.csv: one row a step, and a column for every number that has been logged."""
 
 import csv
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from ..checkpointing import atomic_file
@@ -34,18 +36,23 @@ class MetricsFile:
 
     def write(self) -> None:
         self.size = -1
-        with atomic_file(self.path, sync=False) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, self.columns)
-            writer.writeheader()
-            writer.writerows(self.rows.values())
+        write_metrics(self.path, list(self.rows.values()), self.columns)
         self.size = self.path.stat().st_size
+
+
+def write_metrics(path: Path, rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ("step",)) -> None:
+    with atomic_file(path, sync=False) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys([*columns, *(name for row in rows for name in row)])))
+        writer.writeheader()
+        writer.writerows(rows)
 
 
 def read_metrics(path: Path) -> list[dict[str, str]]:
     """The rows that have a step. A missing file has none."""
     if not path.is_file():
         return []
-    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file:
-        rows = list(csv.DictReader(line.replace("\0", "") for line in file))
-    whole = [row for row in rows if (row.get("step") or "").isdecimal()]
+    rows: list[dict[str, str]] = []
+    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file, suppress(csv.Error):
+        rows.extend(csv.DictReader(line.replace("\0", "") for line in file))
+    whole = [row for row in rows if re.fullmatch("[0-9]{1,18}", row.get("step") or "")]
     return [{name: value or "" for name, value in row.items() if name} for row in whole]

@@ -1,0 +1,90 @@
+"""What can be trained on, but may not be what was meant. A doubt ends a sentence that begins "3 clips"."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..formats.textfiles import is_encoding_guessed
+from .clips import Clip
+from .inspection import Source
+
+Doubt = tuple[str, str]  # a clip's or a file's name, and the doubt
+
+_ODD_CAPTIONS = {
+    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|nan|NaN|None|null|NULL|N/A|undefined)$",
+    "markup or code": r'^(\{\\rtf|<\?xml|<!DOCTYPE|<html|<think>|```|\{\s*"|\[\s*[{"\']|WEBVTT)|\d\d:\d\d[,.]\d+ -->',
+    "a file's name or an address": r"^(https?://\S+|\S+\.(?i:txt|mp4|mov|mkv|png|jpe?g|webp))$",
+    "text that an earlier program decoded wrongly": "\ufffd|â€|[ÃÂ][\xa0-\xbf]|\\?{4}",
+}
+_DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(nail)?|poster|preview|cover|proxy"
+
+
+def clip_doubts(sources: Sequence[Source], fps: float, id_token: str | None, is_listed: bool) -> list[Doubt]:
+    """`is_listed`: the user has named each clip, so none is there by accident."""
+    doubts = []
+    for source in sources:
+        own_caption = source.clip.caption.removeprefix(id_token or "").strip()
+        found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption)]
+        doubts += [(source.clip.name, doubt) for doubt in found]
+    first_with: dict[str, str] = {}
+    for source in sources:
+        if first_with.setdefault(source.digest, source.clip.name) != source.clip.name:
+            doubts.append((source.clip.name, "are exact copies of other clips, which therefore count twice"))
+    return doubts if is_listed else doubts + list(_companions(sources))
+
+
+def encoding_doubts(clips: Sequence[Clip]) -> list[Doubt]:
+    files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
+    doubt = (
+        "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
+        "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
+    )
+    return [(str(path), doubt) for path in files if is_encoding_guessed(path)]
+
+
+def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str]) -> list[Doubt]:
+    """What T5 will not see of each caption, by its clip's name."""
+    doubts, names = [], list(captions)
+    for start in range(0, len(names), 1024):
+        part = names[start : start + 1024]
+        for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
+            if len(tokens) > limit:
+                doubts.append((name, f"have a caption that is cut at {limit} tokens"))
+            if tokenizer.unk_token_id in tokens:
+                doubts.append(
+                    (name, "have a caption with characters that T5 reads as one unknown token (it knows English)")
+                )
+    return doubts
+
+
+def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
+    if source.hdr:
+        yield "are HDR and are used without tone mapping, so they will look washed out"
+    if source.slowdown > 1.1:
+        yield f"are too short for --fps {fps:g} and will be learned in slow motion"
+    if source.shape.frames == 1 < source.frames_seen:
+        yield "have under 9 frames, so only their first is used"
+    if source.blank:
+        yield "are all black or of one flat colour (transparency is laid over black)"
+
+
+def _caption_doubts(caption: str) -> Iterator[str]:
+    if not caption:
+        yield "have no caption, and train on --id_token alone"
+    for what, pattern in _ODD_CAPTIONS.items():
+        if re.search(pattern, caption):
+            yield f"have a caption that looks like {what}"
+
+
+def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
+    """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
+    stems = Counter(os.path.splitext(source.clip.name)[0] for source in sources)
+    for source in sources:
+        stem = os.path.splitext(source.clip.name)[0]
+        is_twin = stems[stem] > 1 and source.frames_seen == 1
+        shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.\w{{3,4}})$", "", stem, flags=re.I)
+        is_in_folder = re.search(rf"(^|/)({_DERIVED})s?/", stem, flags=re.I)
+        if is_twin or is_in_folder or (shorter != stem and shorter in stems):
+            yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"

@@ -1,0 +1,102 @@
+"""Settings that run, but do not do what they seem to. Each gets a warning, and the command keeps working."""
+
+import inspect
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from ..device import best_device
+from ..model.cogvideox import Base
+from ..optimizers import optimizer_class
+from ..system.console import say, warn
+from .derived import split_list, training_shapes, was_given
+
+_WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
+_SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
+_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg"
+
+
+def warn_of_settings(args: Namespace, base: Base) -> None:
+    for message in getattr(args, "_repeats", ()):
+        say(message)
+    for names, reason in _idle_flags(args, base):
+        if flags := [f"--{name}" for name in names.split() if was_given(args, name)]:
+            warn(f"{', '.join(flags)}: no effect {reason}")
+    for name in ("validation_prompt", "id_token"):
+        warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
+    if args.optimizer == "prodigy" and args.learning_rate < 0.1:
+        warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
+    if "rank" in args._typed and was_given(args, "lora_alpha") and "lora_alpha" not in args._typed:
+        warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
+    if args.mixed_precision == "no" and "mixed_precision" not in args._typed and best_device().type == "cuda":
+        warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
+
+
+def warn_of_length(args: Namespace, total_steps: int) -> None:
+    """What only shows once the run's length is known."""
+    if args.lr_scheduler not in _WITHOUT_WARM_UP and args.lr_warmup_steps > total_steps / 2:
+        reached = min(1, (total_steps - 1) / args.lr_warmup_steps)
+        warn(
+            f"the warm-up takes {args.lr_warmup_steps} steps of a run of {total_steps}, in which the rate reaches "
+            f"{reached:.0%} of its value: lower --lr_warmup_steps"
+        )
+    if args.use_ema and not args.ema_power and args.ema_decay**total_steps > 0.5:
+        warn(
+            f"after {total_steps} steps the average, which samples use, is still {args.ema_decay**total_steps:.0%} the "
+            "starting weights: lower --ema_decay, or warm it up with --ema_power 0.75"
+        )
+
+
+def warn_if_file(flag: str, texts: Sequence[str]) -> None:
+    for text in texts:
+        if os.path.isfile(os.path.expanduser(text)):
+            warn(f"{flag} takes the words themselves: {text!r} is used as it stands, and that file is not read")
+
+
+def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
+    """Flags that have no effect in this run, and why."""
+    schedule = f"with --lr_scheduler {args.lr_scheduler}"
+    if args.lr_scheduler in _WITHOUT_WARM_UP and args.lr_warmup_steps:
+        yield "lr_warmup_steps", f"{schedule}; constant_with_warmup, linear and cosine warm up"
+    if args.lr_scheduler != "cosine_with_restarts" and args.lr_num_cycles != 1:
+        yield "lr_num_cycles", schedule
+    if args.lr_scheduler not in ("polynomial", "inverse") and args.lr_power != 1:
+        yield "lr_power", schedule
+    if args.max_train_steps:
+        yield "num_train_epochs", "beside --max_train_steps"
+    if not args.use_ema:
+        yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
+    if not args.validation_prompt:
+        yield _SAMPLE_FLAGS, "without --validation_prompt"
+    if not args.init_lora:
+        yield "init_lora_scale", "without --init_lora"
+    if not args.push_to_hub:
+        yield "hub_model_id", "without --push_to_hub"
+    if args.report_to == "none":
+        yield "tracker_name logging_dir", "without --report_to"
+    if not base.takes_image:
+        yield "noised_image_dropout", f"on {base.kind}, which takes no image"
+    if Path(args.pretrained_model_name_or_path).is_dir():
+        yield "revision", "on a model in a folder"
+    for name, sizes in zip(("max_num_frames", "height", "width"), zip(*training_shapes(args))):
+        if name in args._typed and getattr(args, name) not in sizes:
+            yield name, "beside buckets, which set the sizes"
+
+    optimizer, accepted = (
+        f"with --optimizer {args.optimizer}",
+        inspect.signature(optimizer_class(args.optimizer)).parameters,
+    )
+    if args.optimizer != "prodigy":
+        yield "prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup", optimizer
+    if "beta3" not in accepted and args.optimizer != "came":
+        yield "prodigy_beta3", optimizer
+    for option, names in (
+        ("betas", "adam_beta1 adam_beta2"),
+        ("weight_decay", "adam_weight_decay"),
+        ("eps", "adam_epsilon"),
+    ):
+        if option in args.optimizer_args:
+            yield names, f"beside --optimizer_args {option}"
+        elif option not in accepted or (option == "eps" and isinstance(accepted[option].default, tuple)):
+            yield names, optimizer
