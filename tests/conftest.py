@@ -37,7 +37,10 @@ def flags(model, clips, tmp_path_factory):
     def make(out, more="", kind="5b"):
         text = f"--pretrained_model_name_or_path {model(kind)} --data_root {clips} --latent_cache_dir {shared_cache}"
         text += f" --output_dir {out} --max_num_frames 9 --height 32 --width 48 --fps 8"
-        return shlex.split(f"{text} --max_train_steps 2 --learning_rate 1e-3 {more}")
+        words = shlex.split(f"{text} --max_train_steps 2 --learning_rate 1e-3 {more}")
+        starts = [i for i, word in enumerate(words) if word.startswith("--")]
+        last = {words[start]: words[start:end] for start, end in zip(starts, [*starts[1:], None])}
+        return [word for flag in last.values() for word in flag]
 
     return make
 

@@ -396,3 +396,39 @@ def test_a_loss_that_needs_real_values_trains_unplanned_and_says_so(edited, caps
     said = capsys.readouterr()
     assert "cannot be counted" in said.err and f"{LORA}.py:" in said.err and "2 full; memory is not planned" in said.out
     assert column(out, "step") == [1, 2]
+
+
+class Gated(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(192))
+
+    def forward(self, attn, hidden_states, encoder_hidden_states, attention_mask=None, image_rotary_emb=None):
+        video, text = CogVideoXAttnProcessor2_0()(attn, hidden_states, encoder_hidden_states, None, image_rotary_emb)
+        return video + self.gate, text
+
+
+class GatedByCall(Gated):
+    __call__ = Gated.forward
+
+
+def test_a_trainable_processor_works_in_half_precision_or_is_told_what_it_would_miss(edited, train):
+    edit = {
+        "    return model\n": "    model.transformer_blocks[0].attn1.set_processor(Processor())\n    return model\n"
+    }
+    with pytest.raises(UserError, match="Gated would get no positions"):
+        edited(LORA, False, edit, Processor=Gated)
+    out = edited(LORA, False, edit, "--mixed_precision bf16 --recompute full", Processor=GatedByCall)
+    assert column(out, "loss")[0] == pytest.approx(column(train(), "loss")[0], rel=0.01)
+    assert extra(out)["transformer_blocks.0.attn1.processor.gate"].abs().max() > 1e-3
+
+
+def test_a_full_fine_tune_starts_another_whole_and_an_edited_loss_is_announced(edited, capsys):
+    edit = {"    return model\n": "    model.head = torch.nn.Linear(2, 2)\n    return model\n"}
+    out = edited(FULL, False, edit, "--eval_steps 2", kind="5b-I2V")
+    again = edited(FULL, False, edit, f"--eval_steps 2 --seed 1 --init_lora {out}", kind="5b-I2V")
+    assert json.loads((again / "baseline.json").read_text())["eval_loss"] == column(out, "eval_loss")[0]
+    assert identical(extra(again), extra(out))
+    for change in ({}, {"F.mse_loss": "2 * F.mse_loss"}):
+        edited(FULL, False, edit | change, "--resume_from_checkpoint latest", out, "5b-I2V")
+        assert ("step_loss has changed" in capsys.readouterr().out) == bool(change)

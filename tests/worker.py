@@ -49,6 +49,8 @@ def inject(script, fault):
             return at_call(script, "make_inputs", 2, send(signal.SIGTERM))
         case "raise":
             return at_call(script, "make_inputs", 2, lambda found: 1 / 0)
+        case "unreadable":
+            return at_call(script, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
         case [target, number]:  # kill -9 after that call
             module, _, name = target.rpartition(".")
             return at_call(sys.modules[module], name, number, send(signal.SIGKILL))

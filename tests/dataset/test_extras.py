@@ -13,7 +13,8 @@ from common.dataset.batches import batches_at
 from common.dataset.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
 from common.formats.video import write_video
 from common.model.tiny import make_clips
-from common.startup.prepare_data import accept_data, encode_once, examine_data
+from common.startup.data_verdict import accept_data
+from common.startup.prepare_data import encode_once, examine_data
 from common.startup.settings import read_settings
 from common.system.errors import UserError
 

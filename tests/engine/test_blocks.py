@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.engine import attention_kernel as attention
 from common.engine.frozen_weights import pack_blocks
+from common.engine.precision import place_model
 from common.engine.recompute import MODES, tune_blocks
 from common.model.cogvideox import Shape, random_batch
 from common.model.loading import load_transformer, open_base
@@ -113,3 +114,15 @@ def test_the_fastest_kernel_is_chosen_and_the_quadratic_one_is_announced(monkeyp
     times.clear()
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "math" and "square" in capsys.readouterr().err
+
+
+def test_fp32_weights_in_a_half_block_compile(model, monkeypatch):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
+    base = open_base(str(model("5b")))
+    batch, ours, exact = random_batch(base, TINY_SHAPE), load_transformer(base), load_transformer(base)
+    for one in (ours, exact):
+        one.transformer_blocks.requires_grad_(True)
+    place_model(ours, CPU, torch.bfloat16)
+    tune_blocks(ours, ["selective", "full"], compile=True)
+    assert error(gradients(base, ours, batch, torch.bfloat16), gradients(base, exact, batch)) < 0.03

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
 
 import train_cogvideox_lora
-from common.checkpointing import list_checkpoints
+from common.checkpointing import list_checkpoints, verify_checkpoint
 from common.formats.video import read_frames
 from common.model import tiny
 
@@ -220,3 +220,9 @@ def test_bf16_at_a_small_rate_moves_as_far_as_fp32(train, model, tmp_path):
     out = train(f"{more} --export_steps 1", fsdp=True)
     assert {tensor.dtype for tensor in weights(out).values()} == {torch.bfloat16}
     assert identical(weights(out / "export-2"), weights(out)) and weights(out / "export-1")
+
+
+def test_a_lost_encoding_on_one_rank_is_saved_by_all(job, folder, tmp_path):
+    result = launch(2, [[*job("fsdp-2b", "lost", "--checkpointing_steps 9"), "unreadable"]], tmp_path)
+    assert result.returncode != 0 and "error: " in result.stderr
+    assert [verify_checkpoint(path)["step"] for path in list_checkpoints(folder / "lost")] == [1]

@@ -56,8 +56,8 @@ KILLS = [
     ("common.loop.saving.save_state", 1),
     ("common.loop.saving.prune_checkpoints", 2),
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
-    ("common.formats.lora_files.save_file", 3),
-    ("common.formats.lora_files.save_file", 5),  # the final export
+    ("common.formats.weights.save_file", 3),
+    ("common.formats.weights.save_file", 5),  # the final export
     ("train_cogvideox_lora.make_inputs", 1),
     ("train_cogvideox_lora.make_inputs", 6),
     ("train_cogvideox_lora.update_ema", 3),

@@ -1,13 +1,19 @@
 """Flags and config files: each has its effect, or is refused with the mend before any weights load."""
 
+import re
 import shlex
 import shutil
 
+import diffusers
 import pytest
 import torch
 import yaml
-from helpers import ROOT, column, identical, python, weights
+from helpers import ROOT, adapted, column, error, gradients, identical, python, weights
 
+import train_cogvideox_lora
+from common.checkpointing import named_trainable, read_plain_state
+from common.model.loading import open_base
+from common.model.lora import initial_lora
 from common.startup.command_line import parse_flags
 from common.startup.derived import optimizer_for
 from common.startup.flags import make_parser
@@ -80,20 +86,98 @@ def test_a_refusal_is_one_plain_line_with_status_2(flags, tmp_path):
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
 
 
-CHANGES = [
-    *("--seed 1", "--id_token X", "--no-stratified", "--timestep_sampler log_normal", "--max_grad_norm 1e-9"),
-    *("--beta1 0.5", "--beta2 0.5", "--weight_decay 1", "--epsilon 1e-2", "--scale_lr", "--lora_alpha 1"),
-    *("--optimizer_args maximize=true", "--lr_scheduler_args warmup=0.5", "--mixed_precision bf16"),
-    *("--base_precision fp8", "--base_precision int8", "--base_precision nf4", "--caption_dropout_p 1"),
-]
-
-
-def test_flags_that_change_the_result_and_flags_that_must_not(train):
+def test_flags_that_must_not_change_the_result(train):
     plain = weights(train("--train_batch_size 2"))
-    for more in CHANGES:
-        assert not identical(weights(train(f"--train_batch_size 2 {more}")), plain), more
     for more in ("--gradient_checkpointing", "--recompute selective", "--offload_activations", "--blocks_to_swap 2"):
         torch.testing.assert_close(weights(train(f"--train_batch_size 2 {more}")), plain, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("more", "changes"),
+    [
+        ("", {}),
+        ("--beta1 0.5 --beta2 0.25", {"betas": (0.5, 0.25)}),
+        ("--weight_decay 30 --epsilon 1e-3", {"weight_decay": 30, "eps": 1e-3}),
+        ("--scale_lr", {"lr": 2e-3}),
+        ("--optimizer_args maximize=true", {"maximize": True}),
+        ("--max_grad_norm 1e-6", {"clip": 1e-6}),
+        ("--lora_alpha 1", {"alpha": 1}),
+        ("--seed 1", {"seed": 1}),
+        ("--lr_scheduler_args warmup=0.5", {"factors": (0.5, 0.75)}),
+    ],
+)
+def test_optimizer_flags_give_the_weights_of_a_loop_written_by_hand(more, changes, train, model, monkeypatch):
+    batches = record_batches(monkeypatch)
+    out = train(f"--train_batch_size 2 {more}")
+    options = {"lr": 1e-3, "betas": (0.9, 0.95), "weight_decay": 1e-4} | changes
+    clip, alpha, seed = options.pop("clip", 1), options.pop("alpha", 4), options.pop("seed", 0)
+    factors, base = options.pop("factors", (1, 1)), open_base(str(model()))
+    stock = adapted(base, stock=True, alpha=alpha)
+    params = named_trainable(stock)
+    stock.load_state_dict(initial_lora(params, seed), strict=False)
+    start = {name: p.detach().clone() for name, p in params.items()}
+    optimizer = torch.optim.AdamW(params.values(), **options)
+    for batch, factor in zip(batches, factors, strict=True):
+        gradients(base, stock, batch)
+        torch.nn.utils.clip_grad_norm_(params.values(), clip)
+        optimizer.param_groups[0]["lr"] = factor * options["lr"]
+        optimizer.step()
+    assert error(read_plain_state(out / "checkpoint-2")["weights"], params, start) < 2e-3
+
+
+def record_batches(monkeypatch):
+    batches, real = [], train_cogvideox_lora.batches_at
+    monkeypatch.setattr(train_cogvideox_lora, "batches_at", lambda *a: (batches.append(b) or b for b in real(*a)))
+    return batches
+
+
+def test_data_flags_reach_the_batches(train, model, monkeypatch):
+    batches = record_batches(monkeypatch)
+
+    def first(more):
+        train(f"--train_batch_size 10 --max_train_steps 1 {more}")
+        return batches[-1]
+
+    plain, text_encoder = first(""), diffusers.CogVideoXPipeline.from_pretrained(model())
+    assert sorted((plain.timesteps // 100).tolist()) == list(range(10))
+    assert len(set((first("--no-stratified").timesteps // 100).tolist())) < 10
+    narrow = first("--timestep_sampler log_normal --timestep_sampler_args scale=1e-6")  # sigma 1 is alpha_bar 1/2
+    assert open_base(str(model())).alphas_cumprod[narrow.timesteps].tolist() == pytest.approx([0.5] * 10, abs=2e-3)
+    assert abs(torch.cosine_similarity(first("--seed 1").noise.flatten(), plain.noise.flatten(), dim=0)) < 0.05
+    for more, caption in (("--id_token X", f"X {plain.samples[0].caption}"), ("--caption_dropout_p 1", "")):
+        expected = text_encoder.encode_prompt(caption, do_classifier_free_guidance=False)[0]
+        torch.testing.assert_close(first(more).text[:1], expected)
+
+
+@pytest.mark.parametrize(
+    ("more", "stored", "computed"),
+    [
+        ("--mixed_precision bf16", torch.bfloat16, torch.bfloat16),
+        ("--base_precision fp8", torch.float8_e4m3fn, torch.float32),
+        ("--base_precision int8", torch.int8, torch.float32),
+        ("--base_precision nf4", torch.uint8, torch.float32),
+    ],
+)
+def test_precision_flags_reach_the_weights(more, stored, computed, train, monkeypatch):
+    def note(run, model):
+        layer = model.transformer_blocks[1].ff.net[2]
+        seen.add((layer.packed[0] if hasattr(layer, "packed") else layer.weight).dtype)
+        model.proj_out.register_forward_hook(lambda module, args, out: seen.add(out.dtype))
+
+    seen = set()
+    monkeypatch.setattr(train_cogvideox_lora, "print_summary", note)
+    train(more)
+    assert seen == {stored, computed}
+
+
+def test_the_manuals_table_has_every_flag_and_the_defaults_that_the_parser_has():
+    page = (ROOT / "docs/flags.md").read_text()
+    defaults = vars(make_parser(False).parse_known_args([])[0])
+    assert set(defaults) - {"config"} <= set(re.findall(r"`(?:--)?([a-z_0-9]+)`", page))
+    table = page.partition("## By group")[2].partition("\n## ")[0]
+    stated = re.findall(r"`(\w+)`(?:/`\w+`)? \(([0-9][0-9.e-]*)[);s ]", table)
+    checked = {name: float(value) for name, value in stated if defaults[name] is not None}
+    assert len(checked) >= 20 and checked == {name: defaults[name] for name in checked}
 
 
 def test_schedule_and_ema_flags_reach_the_loop(train):
@@ -200,9 +284,3 @@ def test_a_command_line_for_diffusers_script_runs(model, clips, tmp_path):
         --latent_cache_dir {tmp_path}/cache --num_inference_steps 2"""
     train_cogvideox_lora.main(shlex.split(command))
     assert column(tmp_path / "out", "lr") == pytest.approx([0, 5e-6, 1e-5, 1.5e-5])
-
-
-def test_every_flag_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    names = {action.dest for action in make_parser(True)._actions} - {"help"}
-    assert [name for name in sorted(names) if name not in manual] == []

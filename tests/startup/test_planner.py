@@ -152,7 +152,7 @@ def test_a_real_out_of_memory_error_gets_advice(train, monkeypatch):
     def fail(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(train_cogvideox_lora, "make_inputs", fail)
+    monkeypatch.setattr(train_cogvideox_lora, "mean_losses", fail)
     with pytest.raises(RunError, match="out of memory.*--memory_budget.*fit"):
         train()
 
