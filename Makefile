@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install smoke smoke-fsdp demo test test-slow lint bench gpu-check
+.PHONY: install smoke smoke-fsdp demo test test-slow test-oldest lint bench gpu-check
 
 install: $(READY)
 
@@ -26,6 +26,13 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow
+
+# The same tests with every lower bound of requirements.txt as an exact version, in an environment of their own.
+test-oldest:
+	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
+	sed -n 's/>=/==/p' requirements.txt > .venv-oldest/bounds.txt
+	.venv-oldest/bin/python -m pip install -r requirements-dev.txt -c .venv-oldest/bounds.txt
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile
 
 lint: $(READY)
 	$(BIN)/ruff check .

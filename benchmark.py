@@ -142,7 +142,11 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
         if stock:
             model, optimizer = stock_model(source, rank, mode == "full", compiled)
         else:
-            modes = choose_modes(base, job, budget)[0] if mode == "auto" else [mode] * base.transformer["num_layers"]
+            modes = (
+                choose_modes(base, job, budget, device.type == "cuda")[0]
+                if mode == "auto"
+                else [mode] * base.transformer["num_layers"]
+            )
             model, optimizer = our_model(source, rank, modes, compiled)
             result["predicted_gib"] = trace_step(base, job, modes).peak / GIB
         step = make_step(base, job, device, model, optimizer, stock)

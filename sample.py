@@ -8,41 +8,62 @@ Size, rate and the I2V image scale default to those that the adapter or the weig
 import argparse
 import itertools
 import tempfile
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from common.checkpointing import move
+from common.checkpointing import move, named_trainable
 from common.dataset.encoding import tokenize
-from common.device import best_device, check_device, free_memory_gib
+from common.device import GIB, best_device, check_device
+from common.engine.frozen_weights import PRECISIONS
 from common.engine.precision import place_model
-from common.formats.lora_files import has_lora_file, module_key, with_one_rank
+from common.engine.recompute import tune_blocks
+from common.formats.lora_files import Adapter, has_lora_file, module_key, with_one_rank
 from common.formats.lora_reading import find_adapter, read_adapter
 from common.formats.video import read_picture, write_video
 from common.formats.weights import read_metadata, weight_files
 from common.model.cogvideox import Base, Shape, check_shape
-from common.model.exports import find_extra_weights, load_extra_weights, sort_extra_weights
+from common.model.exports import (
+    EXTRA_FILE,
+    find_extra_weights,
+    load_extra_weights,
+    sort_extra_weights,
+    warn_if_outdated,
+)
 from common.model.loading import (
     check_task,
     empty_transformer,
     fetch_weights,
-    load_text_encoder,
     load_tokenizer,
     load_transformer,
     load_vae,
     open_base,
     release_memory,
 )
-from common.model.lora import check_adapter
-from common.model.pipeline import decode_latents, generate_latents, make_pipeline
-from common.startup.budget import text_encoder_fits
+from common.model.lora import add_lora, check_adapter, initial_lora
+from common.model.pipeline import CalledThrough, decode_latents, generate_latents, make_pipeline
+from common.model.text_encoder import load_text_encoder
+from common.startup.budget import host_memory_budget, memory_budget, text_encoder_fits, usable
 from common.startup.derived import DTYPES
 from common.startup.flag_types import Parser, number, parse_shape
+from common.startup.hardware import (
+    announce_device,
+    find_card_problem,
+    lacks_bf16,
+    refuse_old_card,
+    refuse_the_cpu_by_accident,
+)
 from common.startup.model_card import sampling_flags
-from common.startup.notices import warn_if_file
-from common.system.console import warn
-from common.system.errors import UserError, first_few, user_input
+from common.startup.notices import warn_if_file, warn_of_prompts
+from common.startup.sample_plan import SamplePlan, plan_sampling, sampling_job
+from common.system.console import say, warn
+from common.system.errors import RunError, UserError, first_few, user_input
 from common.system.process import run_script
+
+_CACHE = Path(".cache/cogtune")
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -68,28 +89,39 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="(50)")
     add("--guidance_scale", type=number(float, 0), default=6.0, help="(6)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
-    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU, else the checkpoint's type)")
+    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU; the checkpoint's type, or fp16)")
+    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="(what the device has free)")
+    add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="for swapped blocks (what is free)")
+    add("--base_precision", choices=PRECISIONS, default="native", help="of the blocks' weights; lossy (native)")
+    add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay on the host (as few as fit)")
+    add("--dry_run", action="store_true", help="plan the memory for a CUDA card, from the configs alone, and stop")
     args = parser.parse_args(argv)
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
     return args
 
 
-def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
-    """Any of the formats, as the state dict that `load_lora_weights` takes."""
+def _read_adapter(path: Path, base: Base, strength: float) -> Adapter:
     layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
     adapter = read_adapter(path, layers)
     check_adapter(adapter, layers)
+    return {module: (down, up * strength) for module, (down, up) in with_one_rank(adapter).items()}
+
+
+def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
+    """Any of the formats, as the state dict that `load_lora_weights` takes."""
     return {
         f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
-        for module, (down, up) in with_one_rank(adapter).items()
-        for side, tensor in (("A", down), ("B", up * strength))
+        for module, (down, up) in _read_adapter(path, base, strength).items()
+        for side, tensor in (("A", down), ("B", up))
     }
 
 
 def find_transformer(folder: Path, base: Base) -> Path:
     folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
     if not (folder / "config.json").is_file():
-        raise UserError(f"--transformer: {folder} has no config.json; give the folder of a full fine-tune")
+        raise UserError(
+            f"--transformer: {folder} has no config.json; give a full fine-tune, or what export.py makes of one"
+        )
     from diffusers import CogVideoXTransformer3DModel
 
     config = CogVideoXTransformer3DModel.load_config(folder)
@@ -102,7 +134,7 @@ def find_transformer(folder: Path, base: Base) -> Path:
     return folder
 
 
-def check_extra_weights(path: Path, base: Base) -> None:
+def _check_extra_weights(path: Path, base: Base) -> None:
     """Refuse weights that only their training script can run. Name those that the stock model can do without."""
     fitting, resized, foreign = sort_extra_weights(path, base)
     if resized or (not fitting and not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()):
@@ -114,14 +146,16 @@ def check_extra_weights(path: Path, base: Base) -> None:
         warn(f"sampling without {first_few(foreign)} in {path}: only the training script has those modules")
 
 
-def check_output(args: argparse.Namespace) -> None:
+def _check_output(args: argparse.Namespace) -> None:
     """Before the minutes of sampling."""
     if args.output.is_dir():
         raise UserError(f"--output {args.output} is a folder: name the mp4 file")
     if args.output.exists() and (
-        args.output.suffix.lower() != ".mp4" or args.image and args.output.samefile(args.image)
+        args.output.suffix.lower() != ".mp4" or (args.image and args.output.samefile(args.image))
     ):
-        raise UserError(f"--output would replace {args.output}, which is not an earlier sample")
+        raise UserError(f"--output would replace {args.output}, which cannot be an earlier sample")
+    if args.output.suffix.lower() != ".mp4":
+        warn(f"{args.output} will be an mp4 file, whatever its name")
     args.output.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=args.output.parent).close()
     if args.lora_scale != 1 and not args.lora:
@@ -130,54 +164,145 @@ def check_output(args: argparse.Namespace) -> None:
 
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
-    args, device = parse_args(argv), best_device()
+    card_problem, args, device = find_card_problem(), parse_args(argv), best_device()
+    announce_device()
+    if card_problem:
+        warn(card_problem)
+    refuse_old_card()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
     warn_if_file("--prompt", [args.prompt])
-    dtype = DTYPES[args.mixed_precision or "no"] if args.mixed_precision or device.type == "cpu" else base.native_dtype
-    tuned = find_transformer(args.transformer, base) if args.transformer else None
-    extra = find_extra_weights(Path(args.lora or args.transformer)) if args.lora or args.transformer else None
-    if extra:
-        check_extra_weights(extra, base)
-    has_adapter = args.lora and (not extra or has_lora_file(extra.parent))
-    lora = find_adapter(args.lora, Path(".cache/cogtune/downloads")) if has_adapter else None
-    lora_state = read_lora(lora, base, args.lora_scale) if lora else None
-    with user_input():
-        check_device(device, dtype)
-        source = lora or (tuned and weight_files(tuned)[0]) or extra
-        trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
 
-    usual = parse_shape(trained["shape"]) if "shape" in trained else base.native_shape
-    shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
-    check_shape(base, shape)
-    if base.takes_image != bool(args.image):
-        raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
-    if args.image:
-        with user_input(f"--image: {args.image} "):
-            read_picture(args.image, shape.height, shape.width)
-    check_output(args)
+    tuned = find_transformer(args.transformer, base) if args.transformer else None
+    extras = dict.fromkeys(filter(None, (find_extra_weights(Path(path)) for path in (tuned, args.lora) if path)))
+    for path in filter(None, (args.lora, args.transformer)):
+        warn_if_outdated(Path(path))
+    for extra in extras:
+        _check_extra_weights(extra, base)
+    is_only_extra = args.lora and Path(args.lora, EXTRA_FILE).is_file() and not has_lora_file(Path(args.lora))
+    lora = find_adapter(args.lora, _CACHE / "downloads") if args.lora and not is_only_extra else None
+    adapter = _read_adapter(lora, base, args.lora_scale) if lora else None
+    with user_input():
+        source = lora or (tuned and weight_files(tuned)[0]) or next(iter(extras), None)
+        trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
+    shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
+    plan, budget = _plan(args, base, shape, dtype, adapter, device)
+    if args.dry_run:
+        return
+    refuse_the_cpu_by_accident(card_problem, base)
+    _check_inputs(args, base, shape, device, dtype)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
-    # T5 comes and goes before the transformer loads, so the card never holds both.
-    encoder = load_text_encoder(base, device, dtype, not text_encoder_fits(base, dtype, free_memory_gib(device)))
+    # T5, the transformer and the VAE take turns on the card.
+    encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
     tokens = [tokenize(load_tokenizer(base), base, text).to(device) for text in (args.prompt, args.negative_prompt)]
     text, negative = (encoder(tokens[0])[0].to(dtype), encoder(tokens[1])[0].to(dtype))
     del encoder
     release_memory()
 
-    vae = load_vae(base, device, dtype, tiling=True)
+    model = _make_model(base, tuned, list(extras), adapter)
+    place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
+    tune_blocks(model, ["none"] * len(model.transformer_blocks))
+    vae = load_vae(base, device if base.takes_image else torch.device("cpu"), dtype, tiling=True)
     scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    transformer = load_transformer(base, folder=tuned)
-    if extra:
-        load_extra_weights(transformer, extra)
-    place_model(transformer, device, dtype)
+    transformer = CalledThrough(partial(_predict, model), model, base, plan.split_guidance)
     pipeline = make_pipeline(base, transformer, vae, device, scale)
-    if lora_state:
-        pipeline.load_lora_weights(lora_state)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     latents = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
-    fps = args.fps or float(trained.get("fps", base.native_fps))
-    frames = decode_latents(base, vae, latents, shape)
+    del model, transformer, pipeline
+    release_memory()
+    if not latents.isfinite().all():
+        raise RunError(f"the sample is not finite in {dtype}: try a lower --lora_scale or another --mixed_precision")
+
+    vae.to(device).enable_tiling(*plan.decode_tile or ())
+    _write(args, decode_latents(base, vae, latents, shape), args.fps or float(trained.get("fps", base.native_fps)))
+
+
+def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:
+    usual = base.native_shape
+    with suppress(KeyError, argparse.ArgumentTypeError):  # another trainer's header may mean something else by it
+        usual = parse_shape(trained["shape"])
+    shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
+    check_shape(base, shape)
+    return shape
+
+
+def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) -> torch.dtype:
+    if args.mixed_precision:
+        return DTYPES[args.mixed_precision]
+    if device.type == "cpu" and not args.dry_run:
+        return torch.float32
+    return torch.float16 if lacks_bf16() else base.native_dtype
+
+
+def _plan(
+    args: argparse.Namespace,
+    base: Base,
+    shape: Shape,
+    dtype: torch.dtype,
+    adapter: Adapter | None,
+    device: torch.device,
+) -> tuple[SamplePlan, float]:
+    """The plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
+    budget, on_cuda = memory_budget(args, device), args.dry_run or device.type == "cuda"
+    if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
+        raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
+    if not (on_cuda or args.memory_budget):
+        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
+    if args.dry_run:
+        budget = args.memory_budget or (budget if device.type == "cuda" else 22.5)
+    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
+
+    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
+        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": _CACHE}
+        job = sampling_job(base, shape, dtype, adapter, **options)
+        return plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+
+    plan = plan_for(args.base_precision, args.blocks_to_swap)
+    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
+    say(f"{'plan':11}{dtype}: {needs} on the host")
+    if plan.peak <= room and plan.host <= host_room:
+        return plan, budget
+    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
+    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
+    mend = "lower --height, --width or --num_frames"
+    if fitting:
+        mend = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
+    raise UserError(f"with the safety margin, that is over the device's budget or the host's: {mend}")
+
+
+def _check_inputs(args: argparse.Namespace, base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
+    with user_input():
+        check_device(device, dtype)
+    if base.takes_image != bool(args.image):
+        raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
+    if args.image:
+        with user_input(f"--image: {args.image} "):
+            read_picture(args.image, shape.height, shape.width)
+    warn_of_prompts(base, "the prompt", [args.prompt, args.negative_prompt])
+    if args.image_latent_scale and not base.takes_image:
+        warn(f"--image_latent_scale: no effect on {base.kind}, which takes no image")
+    if args.negative_prompt and args.guidance_scale <= 1:
+        warn("--negative_prompt: no effect unless --guidance_scale is above 1")
+    _check_output(args)
+
+
+def _make_model(base: Base, tuned: Path | None, extras: list[Path], adapter: Adapter | None) -> Any:
+    model = load_transformer(base, folder=tuned)
+    for extra in extras:
+        load_extra_weights(model, extra)
+    if adapter:
+        rank = len(next(iter(adapter.values()))[0])
+        add_lora(model, rank, rank, list(adapter))
+        model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
+    return model.eval()
+
+
+def _predict(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs).sample
+
+
+def _write(args: argparse.Namespace, frames: torch.Tensor, fps: float) -> None:
     if args.output_is_usual and args.output.exists():  # nobody asked for the last sample to be replaced
         earlier = next(path for n in itertools.count(1) if not (path := Path(f"sample-{n}.mp4")).exists())
         move(args.output, earlier)

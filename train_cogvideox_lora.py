@@ -36,6 +36,7 @@ from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
 from common.startup.derived import schedule_for
+from common.startup.retrying import leaner_attempts
 from common.startup.run import Run, is_due
 from common.startup.script import Script, Setup
 from common.startup.settings import read_settings
@@ -69,9 +70,10 @@ def main(argv: list[str] | None = None, script: Script | None = None) -> None:
     args, base = read_settings(argv, sharded=False, add_flags=script.add_flags)
     if stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
         return
-    # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone before the transformer arrives.
-    with start_run(args, base, script) as run:
-        train(run)
+    for attempt in leaner_attempts(args):  # one, unless the card runs out of memory
+        # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone when it returns.
+        with attempt, start_run(args, base, script) as run:
+            train(run)
 
 
 def train(run: Run) -> None:

@@ -11,6 +11,8 @@ learning_rate: 1e-4
 max_train_steps: 1500
 noised_image_dropout: 0.05  # share of samples trained without their image
 lora_formats: [diffusers, comfyui]
+# ComfyUI's factor on the encoded image; diffusers' is 1 / 0.7. sample.py and the model card follow the one trained with.
+image_latent_scale: 0.7
 
 checkpointing_steps: 250
 eval_steps: 100

@@ -72,6 +72,8 @@ def no_weights(monkeypatch):
 
     for cls in (diffusers.ModelMixin, transformers.PreTrainedModel):
         monkeypatch.setattr(cls, "from_pretrained", classmethod(fail))
+    for module in ("loading", "text_encoder"):
+        monkeypatch.setattr(f"common.model.{module}.mapped_weights", lambda *args: pytest.fail(f"{args} was loaded"))
 
 
 @pytest.fixture

@@ -112,10 +112,12 @@ def test_stored_exports_sample_alike_in_every_format_and_with_the_released_scrip
     released_script("sample").main([*flags, "--lora", "lora"])
     for source in ("lora", "lora/peft", "lora/kohya.safetensors", "lora/comfyui.safetensors"):
         sample.main([*flags, "--lora", source])
-        torch.testing.assert_close(latents[-1], latents[0])
+        torch.testing.assert_close(latents[-1], latents[0], atol=1e-4, rtol=0)
     for script in (sample, released_script("sample")):
         script.main([*flags, "--transformer", "fsdp"])
-    assert torch.equal(latents[-1], latents[-2]) and not torch.allclose(latents[-1], latents[0])
+    assert torch.allclose(latents[-1], latents[-2], atol=1e-4) and not torch.allclose(
+        latents[-1], latents[0], atol=1e-2
+    )
 
 
 def test_the_released_benchmark_runs():

@@ -2,7 +2,7 @@
 
     python -m tools.card 5b runs/card --memory_budget 11 --base_precision fp8
 
-It encodes two clips, samples, and takes three steps. Then it prints the planned peak beside the measured one.
+It encodes two clips and takes two steps. The script prints its plan, and this then prints the measured peak.
 Other flags go to the script. The model is written once, into the folder; its T5 has two layers.
 """
 
@@ -12,16 +12,13 @@ from pathlib import Path
 
 import torch
 
+import sample
 import train_cogvideox_lora
-from common.device import GIB
+from common.device import GIB, best_device, peak_memory_gib
 from common.formats.metrics_file import read_metrics
 from common.model.architectures import KINDS, published_configs
 from common.model.loading import base_from_configs, release_memory
 from common.model.tiny import make_clips, make_tiny_model
-from common.startup.planner import describe_modes
-from common.startup.script import Script
-from common.startup.settings import read_settings
-from common.startup.start import start_run
 from common.system.process import run_script
 
 
@@ -30,7 +27,7 @@ def write_full_size_model(folder: Path, kind: str) -> None:
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
     text_encoder = configs["text_encoder"] | {"d_kv": 64, "num_layers": 2}
     torch.set_default_dtype(base.native_dtype)
-    with torch.device("cuda"):
+    with best_device():
         make_tiny_model(folder / "model", kind, transformer=base.transformer, vae=base.vae, text_encoder=text_encoder)
     torch.set_default_dtype(torch.float32)
     release_memory()
@@ -42,28 +39,26 @@ def main() -> None:
     parser.add_argument("kind", choices=[kind for kind in KINDS if "I2V" not in kind])
     parser.add_argument("folder", type=Path)
     parser.add_argument("--memory_budget", type=float, help="without it, only write the model")
+    parser.add_argument("--sample", action="store_true", help="run sample.py instead")
     args, more = parser.parse_known_args()
     folder = args.folder / args.kind
     if not (folder / "clips").exists():
         write_full_size_model(folder, args.kind)
     if not args.memory_budget:
         return
-    torch.cuda.set_per_process_memory_fraction(args.memory_budget * GIB / torch.cuda.mem_get_info()[1])
+    device, out = best_device(), Path(tempfile.mkdtemp(dir=folder))
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(args.memory_budget * GIB / torch.cuda.mem_get_info()[1])
+    flags = f"--pretrained_model_name_or_path {folder / 'model'} --memory_budget {args.memory_budget}"
+    flags += " --num_inference_steps 1"
+    if args.sample:
+        sample.main([*f"{flags} --prompt cat --output {out / 'sample.mp4'}".split(), *more])
+        return print(f"measured {peak_memory_gib(device):.2f} GiB")
 
-    out = Path(tempfile.mkdtemp(dir=folder))
-    flags = f"--pretrained_model_name_or_path {folder / 'model'} --data_root {folder / 'clips'} --output_dir {out}"
-    flags += f" --latent_cache_dir {folder / 'cache'} --memory_budget {args.memory_budget} --rank 64"
-    flags += " --max_train_steps 3 --validation_prompt cat --num_inference_steps 1"
-    settings, base = read_settings([*flags.split(), *more], sharded=False)
-    script = Script(train_cogvideox_lora.make_model, train_cogvideox_lora.step_loss)
-    with start_run(settings, base, script) as run:
-        train_cogvideox_lora.train(run)
+    flags += f" --data_root {folder / 'clips'} --output_dir {out} --latent_cache_dir {folder / 'cache'}"
+    train_cogvideox_lora.main([*f"{flags} --rank 64 --max_train_steps 2".split(), *more])
     last = read_metrics(out / "metrics.csv")[-1]
-    print(
-        f"{args.kind}, budget {args.memory_budget:g} {' '.join(more)}: planned {run.plan.trace.peak / GIB:.2f} GiB, "
-        f"measured {float(last['peak_memory_gib']):.2f}; {float(last['step_time']):.2f} s a step; "
-        + describe_modes(run.plan)
-    )
+    print(f"measured {float(last['peak_memory_gib']):.2f} GiB and {float(last['step_time']):.2f} s in the last step")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 python -m tools.measure data        # cold and warm starts at 1,000 and 10,000 clips
 python -m tools.measure sharding    # memory per rank while a 1 GB model loads and saves, at 1, 2 and 4 ranks
+python -m tools.measure loading     # the private memory that casting and packing a 1 GB model add
 python -m tools.measure gradients   # the error of each lossy option
 """
 
@@ -11,22 +12,27 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 import train_full_fsdp
 from common.checkpointing import named_trainable
 from common.device import peak_memory_gib, reset_peak_memory
 from common.engine.frozen_weights import pack_blocks
+from common.engine.precision import place_model
 from common.engine.recompute import tune_blocks
 from common.formats.video import write_video
-from common.model.cogvideox import Shape, make_inputs, random_batch
+from common.formats.weights import mapped_weights
+from common.model.cogvideox import Base, Shape, make_inputs, random_batch
 from common.model.loading import load_transformer, open_base, release_memory
 from common.model.lora import add_lora
+from common.model.text_encoder import load_text_encoder
 from common.model.tiny import make_clips, make_tiny_model, moving_square
 from common.startup.prepare_data import encode_once, examine_data
 from common.startup.settings import read_settings
@@ -95,6 +101,52 @@ def one_run(flags: list[str]) -> None:
     train_full_fsdp.main(flags)
 
 
+def loading(folder: Path) -> None:
+    size = {"num_layers": 16, "num_attention_heads": 16, "attention_head_dim": 64, "time_embed_dim": 256}
+    text = {"d_model": 1024, "d_ff": 4096, "d_kv": 64, "num_heads": 16, "num_layers": 16}
+    model = make_tiny_model(folder, "5b", transformer=size, text_encoder=text)
+    for what in ("native", "fp8", "int8", "nf4", "t5", "streamed-t5"):
+        in_new_process("one-load", model, what)
+
+
+def one_load(arguments: list[str]) -> None:
+    """Stored in fp32, loaded for bf16. Private memory leaves out the files' pages, which the system can drop."""
+    base, what = open_base(arguments[0]), arguments[1]
+
+    def load(base: Base) -> Any:
+        if "t5" in what:
+            encoder = load_text_encoder(base, CPU, torch.bfloat16, streamed=what != "t5")
+            encoder(torch.zeros(1, 8, dtype=torch.long))
+            return encoder
+        model = load_transformer(base)
+        place_model(model, CPU, torch.bfloat16, what)
+        return model
+
+    def private() -> int:
+        memory = psutil.Process().memory_info()
+        return memory.rss - memory.shared
+
+    def watch() -> None:
+        while not done.wait(0.001):
+            seen.append(private())
+
+    with tempfile.TemporaryDirectory() as folder:  # so that what the libraries take at their first use is not counted
+        load(open_base(str(make_tiny_model(Path(folder), "5b"))))
+    seen, done = [private()], threading.Event()
+    threading.Thread(target=watch).start()
+    model = load(base)
+    done.set()
+    tensors = [*model.parameters(), *(t for module in model.modules() for t in getattr(module, "packed", ()))]
+    kept = 0 if what == "streamed-t5" else sum(t.nbytes for t in tensors)
+    stored = mapped_weights(base.folder / ("text_encoder" if "t5" in what else "transformer")).values()
+    sizes = (sum(t.nbytes for t in stored), max(t.nbytes for t in stored), kept, max(seen) - seen[0])
+    print(
+        "  {}: {:.0f} MB stored, largest tensor {:.0f}; kept {:.0f}, added {:.0f}".format(
+            what, *(n / 1e6 for n in sizes)
+        )
+    )
+
+
 def gradients(folder: Path) -> None:
     size = {"num_layers": 8, "num_attention_heads": 8, "attention_head_dim": 64}
     base = open_base(str(make_tiny_model(folder, "5b", transformer=size)))
@@ -120,10 +172,10 @@ def gradients(folder: Path) -> None:
 
 
 def main() -> None:
-    inner = {"one-start": one_start, "one-run": one_run}
+    inner = {"one-start": one_start, "one-run": one_run, "one-load": one_load}
     if sys.argv[1:2] and sys.argv[1] in inner:
         return inner[sys.argv[1]](sys.argv[2:])
-    measurements = {function.__name__: function for function in (data, sharding, gradients)}
+    measurements = {function.__name__: function for function in (data, sharding, loading, gradients)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     measure = measurements[parser.parse_args().what]

@@ -52,15 +52,18 @@ def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: 
             continue
         passed_over.add(real)
         outputs = run_outputs(folder, [*children, *files])
-        children[:] = sorted(name for name in children if not _is_clutter(name) and name not in outputs)
+        children[:] = sorted(name for name in children if not is_clutter(name) and name not in outputs)
         for name in sorted(files):
             path = os.path.join(folder, name)
-            if not (path in used or name in outputs or _is_clutter(name) or os.path.join(real, name) in passed_over):
+            if not (path in used or name in outputs or is_clutter(name) or os.path.join(real, name) in passed_over):
                 yield path
 
 
-def _is_clutter(name: str) -> bool:
-    return is_litter(name) or bool(_CLUTTER.fullmatch(name))
+def is_clutter(name: str) -> bool:
+    is_hidden_media = (
+        re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
+    )
+    return (is_litter(name) and not is_hidden_media) or bool(_CLUTTER.fullmatch(name))  # as in `...and then.mp4`
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -77,6 +80,8 @@ def _name(path: str, root: Path) -> str:
 
 def _guess(path: str) -> str:
     suffix = os.path.splitext(path)[1].lower()
+    if os.path.basename(path).startswith("."):
+        return "are hidden, as their names begin with a dot"
     if suffix in _CAPTION_SUFFIXES:
         return CAPTION_LIKE
     kind = mimetypes.guess_type(f"a{suffix}")[0] or ""

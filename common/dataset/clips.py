@@ -20,7 +20,7 @@ MAX_CAPTION_CHARACTERS = 20_000
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 _RUN_OUTPUT = re.compile(
-    r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|logs|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
+    r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
     r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
 )
 _NEVER_MEDIA = (
@@ -101,6 +101,9 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
     outputs = {name for name in names if name in ("data_report.html", "data_findings.txt", "plan.json")}
     if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
         outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
+    outputs |= {
+        name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
+    }
     if os.path.basename(folder) == "samples":
         outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
     return outputs
@@ -129,7 +132,7 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
 def _with_final_caption(clip: Clip, id_token: str | None) -> Clip:
     caption, fault = f"{id_token or ''} {clip.caption}".strip(), None
     if not caption:
-        fault = "has no caption: give it one, or pass --id_token"
+        fault = "has no caption: give it one (a .txt beside it has its very name, case and all), or pass --id_token"
     elif len(caption) > MAX_CAPTION_CHARACTERS:
         fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
     return replace(clip, caption=caption[:MAX_CAPTION_CHARACTERS], fault=clip.fault or fault)
@@ -186,7 +189,10 @@ def _from_table(
             raise UserError(f"{path} has the columns {' and '.join(found)}, which both fit: choose with {flag}")
         if rows and not found and (given or usual is VIDEO_COLUMNS or len(columns) > 1):
             wanted = given or " or ".join(usual)
-            raise UserError(f"{path} has no column {wanted}, only {', '.join(columns)}: name one with {flag}")
+            mend = f"name one with {flag}"
+            if os.path.splitext(columns[0] if columns else "")[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
+                mend = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
+            raise UserError(f"{path} has no column {wanted}, only {first_few(columns, 20)}: {mend}")
         return found
 
     def cell(line: int, row: dict[str, object], names: list[str]) -> str:

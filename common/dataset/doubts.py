@@ -13,8 +13,9 @@ from .inspection import Source
 Doubt = tuple[str, str]  # a clip's or a file's name, and the doubt
 
 _ODD_CAPTIONS = {
-    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|nan|NaN|None|null|NULL|N/A|undefined)$",
+    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
     "markup or code": r'^(\{\\rtf|<\?xml|<!DOCTYPE|<html|<think>|```|\{\s*"|\[\s*[{"\']|WEBVTT)|\d\d:\d\d[,.]\d+ -->',
+    "several rows of a table, joined by a stray quote": r"\.(?i:mp4|mov|mkv|webm|png|jpe?g)[,;]\S",
     "a file's name or an address": r"^(https?://\S+|\S+\.(?i:txt|mp4|mov|mkv|png|jpe?g|webp))$",
     "text that an earlier program decoded wrongly": "\ufffd|â€|[ÃÂ][\xa0-\xbf]|\\?{4}",
 }
@@ -26,7 +27,7 @@ def clip_doubts(sources: Sequence[Source], fps: float, id_token: str | None, is_
     doubts = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption)]
+        found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption, id_token)]
         doubts += [(source.clip.name, doubt) for doubt in found]
     first_with: dict[str, str] = {}
     for source in sources:
@@ -70,7 +71,9 @@ def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
         yield "are all black or of one flat colour (transparency is laid over black)"
 
 
-def _caption_doubts(caption: str) -> Iterator[str]:
+def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
+    if id_token and f"{caption} ".startswith(f"{id_token} "):
+        yield "have a caption that begins with --id_token already, so they get it twice"
     if not caption:
         yield "have no caption, and train on --id_token alone"
     for what, pattern in _ODD_CAPTIONS.items():
@@ -81,10 +84,12 @@ def _caption_doubts(caption: str) -> Iterator[str]:
 def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
     """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
     stems = Counter(os.path.splitext(source.clip.name)[0] for source in sources)
+    names = Counter(stem.rpartition("/")[2] for stem in stems)
     for source in sources:
         stem = os.path.splitext(source.clip.name)[0]
         is_twin = stems[stem] > 1 and source.frames_seen == 1
-        shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.\w{{3,4}})$", "", stem, flags=re.I)
-        is_in_folder = re.search(rf"(^|/)({_DERIVED})s?/", stem, flags=re.I)
+        shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.(mp4|mov|mkv|webm))$", "", stem, flags=re.I)
+        has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
+        is_in_folder = has_namesake and re.search(rf"(^|/)({_DERIVED})s?/", stem, flags=re.I)
         if is_twin or is_in_folder or (shorter != stem and shorter in stems):
             yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"

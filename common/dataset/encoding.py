@@ -13,7 +13,8 @@ from torch import Tensor
 from ..formats.video import cover_size, crop, read_frames, read_picture
 from ..formats.weights import weight_files
 from ..model.cogvideox import Base
-from ..model.loading import load_text_encoder, load_tokenizer, load_vae
+from ..model.loading import load_tokenizer, load_vae
+from ..model.text_encoder import load_text_encoder
 from ..samplers import keyed_generator
 from ..system.console import progress
 from ..system.errors import UserError, user_input

@@ -54,10 +54,41 @@ def _add_gated(video: Tensor, text: Tensor, joint: Tensor, gates: Tensor) -> tup
 
 
 def _activate(layer: Any, x: Tensor) -> Tensor:
-    if not (torch.compiler.is_compiling() and getattr(layer, "approximate", None) == "tanh"):
+    if getattr(layer, "approximate", None) != "tanh" or "forward" in vars(layer):
         return layer(x)
+    if not torch.compiler.is_compiling():
+        return _GeluForward.apply(_GeluBackward.apply(layer.proj(x)))
     h = layer.proj(x)  # the same GELU, as (1 + tanh(u)) / 2 = sigmoid(2u): compiled, it takes half the time on a CPU
     return h * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (h + 0.044715 * h * h * h))
+
+
+class _GeluBackward(torch.autograd.Function):
+    """GELU's gradient, written over the one that arrives: a block's memory peaks here, with tensors of four widths.
+
+    It is apart from GELU's value so that a recompute, which stops at the last saved tensor, does not make that again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            return torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+        return torch.ops.aten.gelu_backward.grad_input(grad, x, approximate="tanh", grad_input=grad)
+
+
+class _GeluForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def _attention(attn: Any, x: Tensor, turns: Tensor | None) -> Tensor:

@@ -14,9 +14,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..model.parts import learns
+from .pinning import Slabs
 
 PRECISIONS = ("native", "fp8", "int8", "nf4")
 _NF4_BLOCK = 64
+_BYTES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 
 
 def pack_blocks(
@@ -33,6 +35,7 @@ def pack_blocks(
     The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first;
     `check` sees each before it is packed.
     """
+    slabs = Slabs()
     for index, block in enumerate(model.transformer_blocks):
         swapped = index < blocks_to_swap
         if precision == "native" and not swapped:
@@ -42,19 +45,28 @@ def pack_blocks(
             is_watched = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
             if learns(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
                 continue
-            linear.weight.data = linear.weight.data.to(device, dtype or linear.weight.dtype)
             if check:
+                linear.weight.data = linear.weight.data.to(device)
                 check({f"transformer_blocks.{index}.{name}.weight": linear.weight})
-            block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None))
+            block.set_submodule(name, PackedLinear(linear, precision, device, host if swapped else None, slabs, dtype))
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, linear: nn.Linear, precision: str, device: torch.device, host: str | None) -> None:
+    def __init__(
+        self,
+        linear: nn.Linear,
+        precision: str,
+        device: torch.device,
+        host: str | None,
+        slabs: Slabs | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
         self.precision, self.shape, self.bias = precision, tuple(linear.weight.shape), linear.bias
-        packed = _pack(linear.weight.detach().to(device), precision)
+        packed = _pack(linear.weight.detach().to(device), precision, dtype or linear.weight.dtype)
         if host:
-            packed = [t.to(host).pin_memory() if device.type == "cuda" else t.to(host) for t in packed]
+            packed = [(slabs or Slabs()).pin(t) if device.type == "cuda" else t.to(host) for t in packed]
+        self.is_swapped = host is not None
         self.packed = packed  # not buffers, which `model.to` would move and cast
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,17 +91,39 @@ class _PackedMatmul(torch.autograd.Function):
         return grad @ weight, None, None, None, None, None
 
 
-def _pack(weight: Tensor, precision: str) -> list[Tensor]:
+def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
+    """On the host it goes a few rows at a time, since quantising takes several copies in fp32."""
     if precision == "native":
-        return [weight]
+        return [weight.to(dtype)]
+    (rows, width), device = weight.shape, weight.device
     if precision == "nf4":
         import bitsandbytes  # noqa: F401  (registers its operators)
 
-        return list(torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8))
+        values = torch.empty(-(-rows * width // 2), 1, dtype=torch.uint8, device=device)
+        scale = torch.empty(-(-rows * width // _NF4_BLOCK), device=device)
+    else:
+        values, scale = (
+            torch.empty(rows, width, dtype=_BYTES[precision], device=device),
+            torch.empty(rows, 1, device=device),
+        )
+    if weight.is_meta:  # the planner's
+        return [values, scale]
+    first_value = first_scale = 0
+    for part in weight.split(_NF4_BLOCK if weight.is_cpu else rows):
+        some_values, some_scales = _quantise(part.to(dtype), precision)
+        values[first_value : first_value + len(some_values)] = some_values
+        scale[first_scale : first_scale + len(some_scales)] = some_scales
+        first_value, first_scale = first_value + len(some_values), first_scale + len(some_scales)
+    return [values, scale]
+
+
+def _quantise(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    if precision == "nf4":
+        return torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8)
     # A scale per row: unscaled, most weights would fall among fp8's subnormals.
-    scale = weight.float().abs().amax(dim=1, keepdim=True).clamp(min=1e-12) / (448 if precision == "fp8" else 127)
-    scaled = weight.float() / scale
-    return [scaled.to(torch.float8_e4m3fn) if precision == "fp8" else scaled.round().to(torch.int8), scale]
+    scale = weight.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / (448 if precision == "fp8" else 127)
+    scaled = weight / scale
+    return (scaled if precision == "fp8" else scaled.round_()).to(_BYTES[precision]), scale
 
 
 def _unpack(values: Tensor, scale: Any, precision: str, shape: Any, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,8 +12,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from ..system.errors import UserError
+from .pinning import pinned_size
 
 HOST = "meta"  # stands for the host while the CPU stands for the card
+
+
+class Piece(NamedTuple):
+    """A stretch of a trace. Bytes are on the device, then on the host, and relative to those in use at its start."""
+
+    rise: tuple[int, ...]  # to its peak
+    change: tuple[int, ...]  # by its end
+    flop: int
+    traffic: int
+
+    def then(self, later: "Piece") -> "Piece":
+        return Piece(
+            rise=tuple(max(rise, change + more) for rise, change, more in zip(self.rise, self.change, later.rise)),
+            change=tuple(change + more for change, more in zip(self.change, later.change)),
+            flop=self.flop + later.flop,
+            traffic=self.traffic + later.traffic,
+        )
 
 
 class Counter(TorchDispatchMode):
@@ -25,17 +43,28 @@ class Counter(TorchDispatchMode):
         self.faked, self.met = faked, dict[int, Tensor]()
         self.live, self.peak = {"device": 0, "host": 0}, {"device": 0, "host": 0}
         self.flop = self.traffic = 0
+        self._at_cut = dict(self.live)
+
+    def cut(self) -> Piece:
+        """What has happened since the last cut. The peak and the work count from here again."""
+        rise, change = (tuple(now[place] - self._at_cut[place] for place in now) for now in (self.peak, self.live))
+        piece = Piece(rise, change, self.flop, self.traffic)
+        self._at_cut, self.peak, self.flop, self.traffic = dict(self.live), dict(self.live), 0, 0
+        return piece
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op is torch.ops.prim.device.default and isinstance(args[0], FakeTensor):
+            return args[0].fake_device  # over half of all calls, so it is answered here
         if op.namespace == "prim":
             return op(*args, **(kwargs or {}))
-        inputs = _tensors(args)
+        inputs = _tensors([*args, *(kwargs or {}).values()])
         if self.faked:
             if op is torch.ops.aten._local_scalar_dense.default:  # `.item()`, or a test of a tensor
                 return 1.0 if args[0].is_floating_point() else 1
             for tensor in inputs:
                 self._meet(tensor)
-        out = op(*args, **(kwargs or {}))
+        is_fetch = self.faked and op is torch.ops.aten.copy_.default and args[0].device != args[1].device
+        out = args[0] if is_fetch else op(*args, **(kwargs or {}))  # nothing can be copied out of the meta device
         if op.is_view:
             return out
         outputs = _tensors(out)
@@ -87,11 +116,6 @@ def measure_peak(work: Callable[[], object], device: torch.device) -> int:
         work()
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
     return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
-
-
-def pinned_size(size: int) -> int:
-    """torch rounds every pinned allocation up to a power of two."""
-    return 1 << (size - 1).bit_length()
 
 
 def _tensors(values: Any) -> list[Tensor]:

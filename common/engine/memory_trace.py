@@ -1,33 +1,35 @@
 """Count the memory and work of a step by running the real code on tensors that have shapes but no data."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..checkpointing import named_trainable
 from ..model.batch import Batch
 from ..model.cogvideox import Base, Shape, make_inputs, random_batch
 from ..model.lora import DEFAULT_TARGETS
-from ..model.parts import all_blocks, replace_buffers, replace_parameters
+from ..model.parts import all_blocks
 from ..model.plain_step import plain_loss, plain_model
-from ..rope import forget_tables, rotary_tables
-from .blocks import joint_turns
+from ..rope import rotary_tables
 from .context_parallel import split_tokens
-from .frozen_weights import pack_blocks
-from .memory_counter import HOST, Counter, pinned_size
+from .count_cache import counted
+from .fake_model import faked
+from .memory_counter import HOST, Counter, Piece
+from .pinning import Slabs, pinned_size
 from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
+from .repeated_blocks import BlockCost, RepeatedBlocks
 from .sharding import unsharded_parameters
 
 _CPU = torch.device("cpu")
-_traces: dict[object, "Trace"] = {}  # a full-size trace takes seconds, and a search asks for some twice
+_block_costs: dict[object, dict[object, BlockCost]] = {}
+_traces: dict[object, "Trace"] = {}  # a search asks for some twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,8 @@ class Step:
     loss: Callable[[Any, Batch], Tensor]
     denoise: Callable[[Any, Batch], object]  # one step of a sample
     idle: list[str] = field(default_factory=list)  # after a trace: the trainable parameters that got no gradient
+    columns: set[str] = field(default_factory=set)  # and the table's columns that were read
+    key: str | None = None  # changes when the step does; without one, its traces are not stored
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,7 @@ class Job:
     shape: Shape
     dtype: torch.dtype
     batch_size: int = 1
-    rank: int | None = None  # None trains all weights
+    rank: int | None = None  # None trains all weights, and 0 none
     targets: tuple[str, ...] = DEFAULT_TARGETS
     optimizer: str = "adamw"
     ema: bool = False
@@ -62,6 +66,7 @@ class Job:
     shards_on_host: bool = False
     context_parallel: int = 1
     step: Step | None = None  # without one, the stock model with the adapter above, and the plain loss
+    cache: Path | None = None  # where counts are kept between runs
 
 
 class Trace(NamedTuple):
@@ -89,7 +94,13 @@ def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True
     """One micro-batch, forward and backward; or, when not `training`, one denoising step of a sample."""
     key = (json.dumps(base.transformer), job, tuple(modes), training)
     if key not in _traces:
-        _traces[key] = _trace_step(base, job, modes, training)
+        step = job.step or _plain_step(base, job)
+        stored_key = [key[0], step.key, repr(replace(job, step=None, cache=None)), *key[2:]]
+        found = counted(job.cache if step.key else None, stored_key, lambda: _count(base, job, step, modes, training))
+        if training:
+            step.idle[:] = found["idle"]
+        step.columns.update(found["columns"])
+        _traces[key] = Trace(*found["trace"])
     return _traces[key]
 
 
@@ -97,12 +108,18 @@ def count_blocks(base: Base, job: Job) -> int:
     return job.step.blocks if job.step else base.transformer["num_layers"]
 
 
-def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
+def trace_vae(
+    base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool, cache: Path | None = None
+) -> int:
     """Peak bytes of the VAE, weights included. It works tile by tile and 8 frames at a time, so 17 show the peak."""
+    return counted(cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode))
+
+
+def _count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
     vae = _empty_vae(base, dtype)
     height, width = map(min, shape[1:], tile or shape[1:])
     frames = min(shape.frames, 17)
-    with _faked(vae, lambda p: dtype), torch.no_grad(), Counter() as counter:
+    with faked(vae, lambda p: dtype), torch.no_grad(), Counter() as counter:
         if decode:
             vae.decode(
                 torch.empty(1, base.vae["latent_channels"], (frames + 3) // 4, height // 8, width // 8, dtype=dtype)
@@ -110,7 +127,7 @@ def trace_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int
         else:
             vae.encode(torch.empty(1, 3, frames, height, width, dtype=dtype))
     clip = 3 * shape.frames * shape.height * shape.width * dtype.itemsize
-    return _size(vae.parameters()) + counter.peak["device"] + clip * (4 if decode else 1)  # tiles, rows, the whole
+    return vae_size(base, dtype) + counter.peak["device"] + clip * (4 if decode else 1)  # tiles, rows, the whole
 
 
 def vae_size(base: Base, dtype: torch.dtype) -> int:
@@ -124,23 +141,27 @@ def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
         return nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
 
 
-def _trace_step(base: Base, job: Job, modes: Sequence[str], training: bool) -> Trace:
-    step = job.step or _plain_step(base, job)
+def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: bool) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]):
         model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size)
         rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
         # FSDP hands the blocks all their weights in the compute type.
-        with _faked(model, lambda p: parameter_dtype(p, job.dtype) if not job.shards else job.dtype):
+        dtype_of = (lambda p: job.dtype) if job.shards else partial(parameter_dtype, dtype=job.dtype)
+        with faked(model, dtype_of, job.base_precision, job.blocks_to_swap):
             _tune(model, job, modes)
-            trainable = named_trainable(model)
-            with Counter(faked=True) as counter, torch.set_grad_enabled(training):
+            trainable, counter, reached = named_trainable(model), Counter(faked=True), set[str]()
+            key = (json.dumps(base.transformer), job, training)
+            blocks = RepeatedBlocks(model, counter, _block_costs.pop(key, {}))
+            with counter, torch.set_grad_enabled(training):
                 if training:
                     reached = _follow_gradients(trainable, job)
                     step.loss(model, batch).backward()
-                    step.idle[:] = [name for name in trainable if name not in reached]
                 else:
                     step.denoise(model.eval(), batch)
-    return _add_up(model, job, counter)
+            trace = _add_up(model, job, blocks.total())
+            _block_costs[key] = blocks.costs  # only from a trace that reached its end
+            idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
+    return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
 
 
 def _plain_step(base: Base, job: Job) -> Step:
@@ -150,11 +171,11 @@ def _plain_step(base: Base, job: Job) -> Step:
         make_batch=lambda shape, size: random_batch(base, shape, size),
         loss=lambda model, batch: plain_loss(base, model, batch, _CPU, job.dtype),
         denoise=lambda model, batch: model(**make_inputs(base, batch, _CPU, job.dtype)[0]),
+        key="plain",
     )
 
 
 def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
-    pack_blocks(model, job.base_precision, job.blocks_to_swap, _CPU, HOST)
     if not job.shards:
         compute_in(model, job.dtype)
     tune_blocks(model, modes, host=HOST)
@@ -162,7 +183,7 @@ def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
         split_tokens(model, 0, job.context_parallel, lambda flat, receive, send: flat[:1].repeat(sum(receive)))
 
 
-def _add_up(model: Any, job: Job, counter: Counter) -> Trace:
+def _add_up(model: Any, job: Job, whole_step: Piece) -> Trace:
     """The trace has counted what a step allocates. What stays between steps follows from the model."""
     shards = job.shards or 1
     trainable = [p for p in model.parameters() if p.requires_grad]
@@ -172,7 +193,11 @@ def _add_up(model: Any, job: Job, counter: Counter) -> Trace:
     count = sum(p.numel() for p in trainable) // shards
     weights = 4 * count + _size(frozen) // shards + _size(t for t in packed if t.device.type != HOST)
     optimizer, ema = int(count * _state_bytes(job.optimizer)), 4 * count if job.ema else 0
-    host = counter.peak["host"] + sum(pinned_size(t.nbytes) for t in packed if t.device.type == HOST)
+    slabs = Slabs()
+    for tensor in packed:
+        if tensor.device.type == HOST:
+            slabs.reserve(tensor.nbytes)
+    activations, host = whole_step.rise[0], whole_step.rise[1] + slabs.size
     if job.shards_on_host or job.optimizer_on_host:  # the weights and gradients that it steps are there too
         host += optimizer + sum(2 * pinned_size(4 * p.numel() // shards) for p in trainable)
         optimizer = 0
@@ -185,10 +210,10 @@ def _add_up(model: Any, job: Job, counter: Counter) -> Trace:
         optimizer=optimizer,
         ema=ema,
         buffers=_fsdp_buffers(model, job) if job.shards else buffers,
-        activations=counter.peak["device"],
+        activations=activations,
         host=host,
-        flop=counter.flop,
-        traffic=counter.traffic,
+        flop=whole_step.flop,
+        traffic=whole_step.traffic,
     )
 
 
@@ -231,25 +256,8 @@ def _fsdp_buffers(model: Any, job: Job) -> int:
 def _state_bytes(optimizer: str) -> float:
     """Per parameter. Unknown classes are taken to be like Adam."""
     low_bit = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128}  # two codes, and two scales a block
-    return low_bit.get(optimizer[-4:]) or {"prodigy": 16, "came": 4}.get(optimizer, 8)
+    return low_bit.get(optimizer[-4:], {"prodigy": 16, "came": 4, "none": 0}.get(optimizer, 8))
 
 
 def _size(tensors: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors)
-
-
-@contextmanager
-def _faked(model: nn.Module, dtype_of: Callable[[Tensor], torch.dtype]) -> Iterator[None]:
-    """Give a model fake CPU tensors: on the meta device, attention would take the quadratic path."""
-
-    def fake(tensor: Tensor) -> Tensor:
-        return torch.empty(tensor.shape, dtype=dtype_of(tensor) if tensor.is_floating_point() else tensor.dtype)
-
-    try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            replace_parameters(model, fake)
-            replace_buffers(model, fake)
-            yield
-    finally:  # or a real step could be handed a fake table
-        forget_tables()
-        joint_turns.cache_clear()

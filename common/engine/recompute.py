@@ -15,6 +15,7 @@ from ..system.console import warn_once
 from ..system.errors import UserError
 from .block_changes import as_it_is_now, check_processor, find_change
 from .blocks import block_end, block_forward, block_start, joint_turns
+from .pinning import OnHost
 
 # From the most memory to the least. What a block keeps for its backward pass:
 MODES = (
@@ -136,11 +137,4 @@ def _full(
 
 
 def _saved_on(host: str | None) -> AbstractContextManager[Any]:
-    def to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        return tensor.detach().to(host, copy=True, non_blocking=tensor.is_cuda), tensor.device  # non-blocking pins it
-
-    def to_device(saved: tuple[Tensor, torch.device]) -> Tensor:
-        tensor, device = saved
-        return tensor.to(device, non_blocking=device.type == "cuda")
-
-    return torch.autograd.graph.saved_tensors_hooks(to_host, to_device) if host else nullcontext()
+    return torch.autograd.graph.saved_tensors_hooks(partial(OnHost, host=host), OnHost.fetch) if host else nullcontext()

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..checkpointing import atomic_file
+from ..checkpointing import atomic_file, list_checkpoints
 from ..system.console import warn
 from ..system.errors import UserError
 from .lora_files import LORA_FILES, Adapter, module_key
@@ -31,7 +31,12 @@ def find_adapter(source: str, download_dir: Path) -> Path:
     for candidate in (path, *(path / name for name in (*LORA_FILES.values(), *_OTHER_FILES))):
         if candidate.is_file():
             return candidate
-    raise UserError(f"there is no adapter at {source}: give a .safetensors file, or the folder of a run")
+    mend = "give a .safetensors file, or the folder of a run"
+    if (path / "transformer").is_dir() or (path / "shards").is_dir():
+        mend = "it holds a full fine-tune, which sample.py takes as --transformer (from a checkpoint, after export.py)"
+    elif checkpoints := list_checkpoints(path):
+        mend = f"that run has not finished, so give one of its checkpoints, such as {checkpoints[-1]}"
+    raise UserError(f"there is no adapter at {source}: {mend}")
 
 
 def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:

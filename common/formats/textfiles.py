@@ -131,6 +131,8 @@ def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]
         )
     skipped, delimiter, header = max(fitting, key=lambda found: (len(found[2]) > 1, -found[0], len(found[2])))
     header = [name.strip('"') for name in header]
+    if any(re.search(r"\.(mp4|mov|mkv|webm|png|jpe?g)\b", line, re.I) for line in top[:skipped]):
+        warn_once(f"{path} names a file above its header. Those lines are taken for a title, and are not used")
     while not header[-1]:  # after a last delimiter there is no column, or it would swallow half a caption
         header.pop()
     if repeated := next((name for name in header if name and header.count(name) > 1), None):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ..system.console import warn
 from ..system.errors import RunError, UserError, first_few
 
 _SHARD = r"(-\d+-of-\d+)?"
+_CHECKSUM = "cogtune_crc32"
 _MAPPED_BYTES = 2**27
 
 
@@ -110,6 +113,9 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
     if broken := _not_finite(tensors):
         raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
+    recorded = None if is_torch else read_metadata(path).get(_CHECKSUM)
+    if recorded and recorded != _checksum(tensors):  # a tool may have edited it and kept the header, so it is used
+        warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
@@ -119,7 +125,14 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str])
             f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
             "for that type, run export.py on the last checkpoint with --save_dtype fp32"
         )
-    save_file(tensors, path, header)
+    save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
 def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:

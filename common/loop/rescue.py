@@ -11,7 +11,8 @@ from ..startup.run import Run
 from ..system.console import never_fatal, say
 from ..system.errors import Diverged, SharedError
 from ..system.parallel import rank, world_size
-from .saving import Tensors, prune, save_checkpoint
+from .pruning import looks_healthy, prune
+from .saving import Tensors, save_checkpoint
 
 
 @contextmanager
@@ -40,7 +41,7 @@ def save_on_error(
         if done and done > run.steps.start and not isinstance(error, Diverged):
             _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
         raise
-    if was_sound and rank() == 0:
+    if was_sound and rank() == 0 and looks_healthy(params):
         prune(run, last_sound=math.inf)
 
 

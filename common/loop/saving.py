@@ -3,7 +3,6 @@
 import math
 import shutil
 from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,10 @@ from torch import Tensor
 from ..checkpointing import (
     atomic_file,
     atomic_folder,
-    checkpoint_step,
-    list_checkpoints,
     load_state,
-    prune_checkpoints,
     save_state,
 )
-from ..formats.metrics_file import BASELINE_FILE, read_metrics
+from ..formats.metrics_file import BASELINE_FILE
 from ..model.exports import Layout, Weight, describe_model, exports_in, live_weights, recorded_layout, write_exports
 from ..optimizers import stepped_parameters
 from ..startup.derived import DTYPES, export_notes
@@ -30,6 +26,7 @@ from ..startup.run import Run
 from ..system.console import never_fatal, say
 from ..system.errors import Diverged, UserError, first_few, user_input
 from ..system.parallel import barrier, from_leader, rank, total, wait_for_leader
+from .pruning import last_sound_step, looks_healthy, own_parts, prune
 
 Tensors = Mapping[str, Tensor]
 
@@ -65,30 +62,18 @@ def save_checkpoint(
                 ):
                     shutil.copyfile(run.folder / name, copy)
     if rank() == 0:
-        last_sound = _last_sound_step(run, step)
-        prune(run, math.inf if last_sound == run.steps.stop else last_sound)
+        last_sound = last_sound_step(run, step)
+        prune(run, math.inf if last_sound == run.steps.stop and looks_healthy(params) else last_sound)
     if not alone:
         barrier()
-
-
-def prune(run: Run, last_sound: float) -> None:
-    """Keep to --checkpoints_total_limit, but spare the last checkpoints that may be healthy.
-
-    An update can ruin the weights, and only the next step shows it. So the newest checkpoint from before the last
-    sound step stays, and so does that step's own.
-    """
-    with never_fatal("old checkpoints could not be removed"):
-        found = list_checkpoints(run.folder)
-        proven = [path for path in found if checkpoint_step(path) < last_sound]
-        spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
-        prune_checkpoints(run.folder, run.args.checkpoints_total_limit, spare)
 
 
 def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
     """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it."""
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     frozen = live_weights(model.state_dict())
-    written = _write(run, folder, params, layout, run.args.lora_formats, frozen)
+    origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]} if folder == run.folder else {}
+    written = _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)
     if ema:
         written += [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"]
     # What an earlier part of the run exported, and this one does not, would pass for current.
@@ -105,24 +90,15 @@ def _write(
     layout: Layout,
     formats: list[str],
     frozen: Mapping[str, Weight] | None = None,
+    origin: dict[str, str] | None = None,
 ) -> list[Path]:
-    dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args)
+    dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args) | (origin or {})
     return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
 
 
 def _are_finite(params: Tensors, alone: bool = False) -> bool:
-    own = (p.to_local() if hasattr(p, "to_local") else p for p in params.values())
-    is_broken = not torch.stack([p.detach().isfinite().all() for p in own]).all().item()
+    is_broken = not torch.stack([p.isfinite().all() for p in own_parts(params)]).all().item()
     return not (is_broken if alone else total(is_broken)[0])
-
-
-def _last_sound_step(run: Run, step: int) -> int:
-    skipped = set()
-    with suppress(OSError):
-        skipped = {int(row["step"]) for row in read_metrics(run.folder / "metrics.csv") if row.get("skipped") == "1"}
-    while step in skipped:
-        step -= 1
-    return step
 
 
 def _check_optimizer(optimizer: Any, params: Tensors) -> None:

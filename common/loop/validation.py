@@ -97,7 +97,8 @@ def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
 
 def _generate(run: Run, step: int, model: Any) -> None:
     args = run.args
-    vae = load_vae(run.base, run.device, run.dtype, args.enable_tiling)
+    # Unless an image must be encoded first, the VAE waits on the host until the latents are made.
+    vae = load_vae(run.base, run.device if run.base.takes_image else torch.device("cpu"), run.dtype, args.enable_tiling)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     finished = []
     for sample, counts in even_share(_samples(run), args.context_parallel):
@@ -108,6 +109,7 @@ def _generate(run: Run, step: int, model: Any) -> None:
         latents = generate_latents(pipeline, shape, text, empty, sample.image, sample.seed, **options)
         if counts:
             finished.append((sample, latents, shape))
+    vae.to(run.device)
     if run.plan.decode_tile:
         vae.enable_tiling(*run.plan.decode_tile)
     for sample, latents, shape in finished:
@@ -117,7 +119,8 @@ def _generate(run: Run, step: int, model: Any) -> None:
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:
     """What the pipeline calls, and the sample's shape. A script's `predict` gets the batch of the prompt's clip."""
     if not (run.script and run.script.predict):
-        return model, sample_shape(run.args)
+        plain = CalledThrough(lambda inputs: model(**inputs).sample, model, run.base, run.plan.split_guidance)
+        return plain, sample_shape(run.args)
     predict, source = run.script.predict, sample_sources(run.args, run.footage)[sample.prompt_index]
     one = fixed_batch(run.feed, source, QUANTILES[0]).replace(step=step)
 
@@ -125,7 +128,7 @@ def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[A
         batch = join_batches([one] * len(inputs["hidden_states"]))  # both halves of guidance get the same extras
         return predict(run.setup, model, inputs, batch)
 
-    return CalledThrough(call, model, run.base), source.shape
+    return CalledThrough(call, model, run.base, run.plan.split_guidance), source.shape
 
 
 def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:

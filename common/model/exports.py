@@ -7,6 +7,7 @@ A full fine-tune becomes `transformer/`, and an adapter its usual files. Whateve
 import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
@@ -16,9 +17,18 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..checkpointing import atomic_file, atomic_folder, named_trainable, read_plain_state, shard_reader
+from ..checkpointing import (
+    atomic_file,
+    atomic_folder,
+    checkpoint_step,
+    list_checkpoints,
+    named_trainable,
+    read_plain_state,
+    shard_reader,
+)
 from ..formats.lora_files import LORA_FILES, write_adapter
 from ..formats.weights import read_metadata, read_tensors, save_tensors, stored_dtype, weight_readers, write_weights
+from ..system.console import warn
 from ..system.errors import UserError, first_few, user_input
 from ..system.parallel import rank
 from .cogvideox import Base
@@ -129,6 +139,26 @@ def write_exports(
 def exports_in(folder: Path) -> list[Path]:
     names = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
     return [folder / name for name in names if (folder / name).exists()]
+
+
+def export_header(folder: Path) -> dict[str, str]:
+    """The notes in the header of the export in a folder, if it has one."""
+    for path in [folder / LORA_FILES["diffusers"], folder / EXTRA_FILE, *folder.glob("transformer/*.safetensors")]:
+        with suppress(ValueError):
+            return read_metadata(path)
+    return {}
+
+
+def exported_step(folder: Path) -> int | None:
+    step = export_header(folder).get("step", "")
+    return int(step) if step.isdecimal() else None
+
+
+def warn_if_outdated(folder: Path) -> None:
+    """A run that was stopped leaves the export of the last time that it finished."""
+    step, checkpoints = exported_step(folder), list_checkpoints(folder)
+    if step is not None and checkpoints and checkpoint_step(checkpoints[-1]) > step:
+        warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
 
 
 def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:

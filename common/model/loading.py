@@ -31,6 +31,11 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
         inside = (folder.absolute().parent / "transformer/config.json").is_file()
         mend = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
         raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {mend}")
+    if not (folder / "vae").exists() and (folder / "config.yaml").is_file():
+        raise UserError(
+            f"{name} is a fine-tune, with no VAE or T5: give its base model here, and it as --transformer to sample.py "
+            "or as --init_lora to train_full_fsdp.py"
+        )
     transformer = _read_config(folder / "transformer/config.json", "CogVideoXTransformer3DModel")
     vae = _read_config(folder / "vae/config.json", "AutoencoderKLCogVideoX")
     scheduler = _read_config(folder / "scheduler/scheduler_config.json", "CogVideoX")
@@ -192,17 +197,6 @@ def load_tokenizer(base: Base) -> Any:
 def _check_tokenizer(base: Base) -> None:
     if not any((base.folder / "tokenizer" / file).is_file() for file in ("spiece.model", "tokenizer.json")):
         raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
-
-
-def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
-    """T5. `streamed` keeps its weights on the host and sends each layer to the device as it runs."""
-    from accelerate import cpu_offload
-    from transformers import T5EncoderModel
-
-    with _no_progress_bars():
-        encoder = T5EncoderModel.from_pretrained(base.folder / "text_encoder", variant=base.variant, dtype=dtype)
-    encoder.requires_grad_(False)
-    return cpu_offload(encoder, device) if streamed else encoder.to(device)
 
 
 def release_memory() -> None:

@@ -39,8 +39,9 @@ def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor])
     for module in model.modules():
         for name, p in list(module.named_parameters(recurse=False)):
             if p not in made:
-                made[p] = nn.Parameter(make(p), p.requires_grad)
-            setattr(module, name, made[p])
+                new = make(p)
+                made[p] = new if isinstance(new, nn.Parameter) else nn.Parameter(new, p.requires_grad)
+            module._parameters[name] = made[p]
 
 
 def replace_buffers(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:

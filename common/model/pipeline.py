@@ -16,13 +16,19 @@ from .cogvideox import Base, Shape
 class CalledThrough(nn.Module):
     """Stands in a pipeline for a model that a function must call, and shows the base's config."""
 
-    def __init__(self, call: Callable[[dict[str, Any]], Tensor], model: Any, base: Base) -> None:
+    def __init__(self, call: Callable[[dict[str, Any]], Tensor], model: Any, base: Base, split: bool = False) -> None:
+        """With `split`, the two halves of guidance run one after the other, in half the memory."""
         super().__init__()
+        self.split = split
         self.call, self.cache_context, self.config = call, model.cache_context, SimpleNamespace(**base.transformer)
 
     def forward(self, return_dict: bool = False, **inputs: Any) -> tuple[Tensor]:
         inputs.pop("attention_kwargs", None)  # the pipeline has none, and a script may pass its own
-        return (self.call(inputs),)
+        if not self.split:
+            return (self.call(inputs),)
+        batched = ("hidden_states", "encoder_hidden_states", "timestep")
+        rows = range(len(inputs["hidden_states"]))
+        return (torch.cat([self.call(inputs | {name: inputs[name][i : i + 1] for name in batched}) for i in rows]),)
 
 
 def make_pipeline(

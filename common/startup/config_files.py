@@ -1,6 +1,7 @@
 """Config files: read one as flag tokens, and write the one that repeats a run."""
 
 import argparse
+import re
 import tomllib
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -136,6 +137,8 @@ def _literal(value: Any) -> str:
 
 def _read(path: Path) -> dict[str, Any]:
     text = read_text(path, MAX_CONFIG_BYTES)
+    if path.suffix.lower() != ".toml" and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
+        warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")
     if is_encoding_guessed(path):
         warn_once(f"{path} is not UTF-8, and was read as Windows-1252: save it as UTF-8 if that is wrong")
     try:

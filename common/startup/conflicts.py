@@ -6,11 +6,14 @@ from argparse import Namespace
 
 import torch
 
+from ..device import best_device
 from ..engine.deepspeed_zero import uses_deepspeed
 from ..model.cogvideox import Base, count_tokens
 from ..model.lora import DEFAULT_TARGETS
 from ..system.errors import UserError
+from ..system.parallel import world_size
 from .derived import rank_count, split_list, training_shapes
+from .hardware import lacks_bf16
 
 
 def refuse(conflicts: dict[str, object]) -> None:
@@ -103,5 +106,27 @@ def model_conflicts(args: Namespace, base: Base) -> dict[str, object]:
         ),
         f"{len(images)} validation images for {len(prompts)} prompts: give one image, or one per prompt": (
             prompts and len(images) not in (0, 1, len(prompts))
+        ),
+    }
+
+
+def platform_conflicts(args: Namespace) -> dict[str, object]:
+    """What this card or this operating system cannot do."""
+    device = best_device().type
+    return {
+        "train_full_fsdp.py computes in bf16, which this card lacks (it came with the RTX 30 series and the A100). "
+        "Train an adapter with train_cogvideox_lora.py, which uses fp16 here": (
+            args.sharded and args.mixed_precision != "no" and lacks_bf16()
+        ),
+        "FSDP and several cards need NCCL, which this build of torch lacks, as all for Windows do: "
+        "use WSL 2, or train_cogvideox_lora.py on one card": (
+            device == "cuda" and (args.sharded or world_size() > 1) and not torch.distributed.is_nccl_available()
+        ),
+        "FSDP and several processes do not run on Apple's GPU: use train_cogvideox_lora.py in one process": (
+            device == "mps" and (args.sharded or world_size() > 1)
+        ),
+        "Apple's GPU has no fp8: use --base_precision int8": device == "mps" and args.base_precision == "fp8",
+        "--compile on a card needs Triton, which torch for Windows comes without: drop the flag, or use WSL 2": (
+            device == "cuda" and args.compile and not importlib.util.find_spec("triton")
         ),
     }

@@ -1,6 +1,7 @@
 """--dry_run: the plan for a CUDA card, from the configs alone."""
 
 import json
+import math
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from ..model.cogvideox import Base, count_tokens
 from ..system.console import say
 from ..system.parallel import rank
 from .advice import check_plan
-from .budget import fits
 from .derived import rank_count, training_shapes
 from .planner import describe_modes, make_plan
 
@@ -29,9 +29,11 @@ def dry_run(args: Namespace, base: Base, step: Step | None = None) -> None:
     sizes |= {"sampling": plan.sample_peak, "peak": plan.peak, "host": trace.host}
     figures = {f"{name}_gib": size / GIB for name, size in sizes.items()}
     figures |= {"budget_gib": plan.budget, "tflop_per_step": trace.flop * per_step / 1e12}
+    if math.isfinite(plan.host_budget):
+        figures["host_budget_gib"] = plan.host_budget
     figures |= {"traffic_gb_per_step": trace.traffic * per_step / 1e9}
     choices = {
-        "fits": fits(plan.peak, plan.budget),
+        "fits": plan.holds(plan.peak, trace.host),
         "model": base.kind,
         "shape": str(job.shape),
         "tokens": count_tokens(base, job.shape),

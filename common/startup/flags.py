@@ -138,6 +138,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("recompute", ("auto", "none", "selective", "full"), None, "(auto: the least work that fits the budget)")
     flag("gradient_checkpointing", bool, False, "means --recompute full")
     flag("memory_budget", positive, None, "per process (what the device has free)", metavar="GIB")
+    flag("host_memory_budget", positive, None, "what a plan may keep on the host (what is free, less 2)", metavar="GIB")
     flag("compile", bool, False, "compile each block")
     flag("offload_activations", bool, False, "recompute every block, and keep its input on the host")
     flag("base_precision", PRECISIONS, "native", "of the frozen weights; lossy", only=not sharded)

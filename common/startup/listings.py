@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from ..dataset.accounting import is_clutter
 from ..dataset.clips import Clip, find_clips
 from ..dataset.extras import Extra
 from ..dataset.pairing import pair_clips, source_kind
 from ..model.loading import download
+from ..system.console import warn
 from ..system.errors import UserError
 
 
@@ -23,7 +25,9 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
             listings = download(args.dataset_name, "dataset", **hub)
         if config and not (listings := listings / config).is_dir():
             raise UserError(f"--dataset_config_name names a folder of the dataset, and it has no folder {config}")
-        has_listing = any(path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") for path in listings.iterdir())
+        has_listing = any(_may_list_clips(path) for path in listings.iterdir())
+        if args.instance_data_root and not has_listing and not (listings / "train").is_dir():
+            warn(f"beside --data_root, only the listing of --dataset_name counts, and {listings} has none")
         if (listings / "train").is_dir() and not has_listing:
             listings /= "train"  # the Hub's convention for splits
         root = root if args.instance_data_root else listings
@@ -33,6 +37,10 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
         table = inside if inside.is_file() else Path(args.dataset_file)
         root = root if args.instance_data_root or args.dataset_name else table.parent
     return _paired_clips(args, extras, root, listings, table), root
+
+
+def _may_list_clips(path: Path) -> bool:
+    return path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") and not is_clutter(path.name)
 
 
 def _paired_clips(

@@ -6,6 +6,7 @@ from argparse import Namespace
 from html import escape
 from pathlib import Path
 
+import torch
 import yaml
 
 from ..checkpointing import atomic_file
@@ -108,6 +109,9 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
         lines += ["from huggingface_hub import hf_hub_download"] if repository else []
         lines.append("from safetensors.torch import load_file")
     lines += ["", f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
+    if base.native_dtype == torch.bfloat16:
+        lines.append("if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):")
+        lines.append("    dtype = torch.float16")
     if is_whole:
         lines.append(
             f"model = CogVideoXTransformer3DModel.from_pretrained({location!r}, "

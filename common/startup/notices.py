@@ -1,17 +1,21 @@
 """Settings that run, but do not do what they seem to. Each gets a warning, and the command keeps working."""
 
 import inspect
+import math
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ..dataset.doubts import token_doubts
 from ..device import best_device
 from ..model.cogvideox import Base
+from ..model.loading import load_tokenizer
 from ..optimizers import optimizer_class
 from ..system.console import say, warn
 from .derived import split_list, training_shapes, was_given
 
+_COMFYUI_SCALE = 0.7
 _WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
 _SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
 _SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg"
@@ -25,6 +29,15 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
+    if (
+        "comfyui" in args.lora_formats
+        and base.takes_image
+        and not math.isclose(args.image_latent_scale, _COMFYUI_SCALE)
+    ):
+        warn(
+            f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, and this run by {args.image_latent_scale:.3g}: "
+            f"to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
+        )
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:
         warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
     if "rank" in args._typed and was_given(args, "lora_alpha") and "lora_alpha" not in args._typed:
@@ -48,6 +61,12 @@ def warn_of_length(args: Namespace, total_steps: int) -> None:
         )
 
 
+def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
+    limit = base.transformer["max_text_seq_length"]
+    for prompt, doubt in token_doubts(load_tokenizer(base), limit, dict(zip(prompts, prompts))) if prompts else ():
+        warn(f"{flag} {prompt[:30]!r} is a text{doubt.removeprefix('have a caption')}")
+
+
 def warn_if_file(flag: str, texts: Sequence[str]) -> None:
     for text in texts:
         if os.path.isfile(os.path.expanduser(text)):
@@ -63,6 +82,10 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield "lr_num_cycles", schedule
     if args.lr_scheduler not in ("polynomial", "inverse") and args.lr_power != 1:
         yield "lr_power", schedule
+    for option in args.lr_scheduler_args.keys() & {"power", "num_cycles"}:
+        yield f"lr_{option}", f"beside --lr_scheduler_args {option}"
+    if args.dataset_layout == "beside" and not args.dataset_file:
+        yield "video_column caption_column", "with --dataset_layout beside"
     if args.max_train_steps:
         yield "num_train_epochs", "beside --max_train_steps"
     if not args.use_ema:

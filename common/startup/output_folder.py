@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from ..checkpointing import list_checkpoints, move, read_checkpoint_info
 from ..formats.metrics_file import BASELINE_FILE, read_metrics, write_metrics
-from ..model.exports import exports_in
+from ..model.exports import export_header, exported_step, exports_in
 from ..system.console import never_fatal, say, warn
 from ..system.errors import UserError, first_few
 from ..system.parallel import from_leader
@@ -50,8 +50,10 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
     rows = read_metrics(folder / "metrics.csv") if continues else []
     # What comes after the checkpoint belongs to a future that is being left: `latest` and pruning must not see it.
-    old = [path for path in _numbered(folder) if path != checkpoint and (not continues or _number(path) > step)]
-    if any(path.name.startswith("checkpoint") for path in old) or not continues:
+    old = [path for path in _numbered(folder) if not continues or _is_left_behind(path, checkpoint, step)]
+    old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
+    is_rewound = any(path.name.startswith("checkpoint") for path in old) or _exported_step(folder) > step
+    if is_rewound or not continues:
         old += exports_in(folder)
         old += [
             folder / name for name in _RECORDS if (folder / name).exists() and (name != BASELINE_FILE or not continues)
@@ -84,6 +86,23 @@ def _numbered(folder: Path) -> list[Path]:
     return sorted(ours, key=_number, reverse=True)
 
 
+def _is_left_behind(path: Path, checkpoint: Path | None, step: int) -> bool:
+    if path.name != f"checkpoint-{step}" or checkpoint is None:
+        return _number(path) > step
+    try:  # the same step of another branch of the run
+        return read_checkpoint_info(path).get("files") != read_checkpoint_info(checkpoint).get("files")
+    except ValueError:
+        return True
+
+
+def _exported_step(folder: Path) -> int:
+    """As far as can be told: the first release's exports do not say, but the metrics show how far their run came."""
+    steps = [exported_step(folder) or 0]
+    if exports_in(folder) and not steps[0]:
+        steps += [int(row["step"]) for row in read_metrics(folder / "metrics.csv")]
+    return max(steps)
+
+
 def _number(path: Path) -> int:
     return int(path.name.split("-")[1])
 
@@ -96,7 +115,8 @@ def _continues(folder: Path, checkpoint: Path | None) -> bool:
     for path in list_checkpoints(folder):
         with suppress(ValueError):
             run_ids.add(str(read_checkpoint_info(path).get("run_id")))
-    return read_checkpoint_info(checkpoint)["run_id"] in run_ids
+    run_id = read_checkpoint_info(checkpoint)["run_id"]
+    return run_id in run_ids or run_id == export_header(folder).get("run_id")
 
 
 def _write_config(args: Namespace, folder: Path) -> None:
@@ -121,6 +141,11 @@ def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[d
 def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
     """Refuse a folder that holds the results of a run which this one does not continue."""
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    if folder.resolve() == Path(args.pretrained_model_name_or_path).expanduser().resolve():
+        raise UserError(f"{folder} is the base model's folder: pass another --output_dir")
+    is_data = args.instance_data_root and folder.resolve() == Path(args.instance_data_root).resolve()
+    if is_data and not (folder / "config.yaml").exists() and (clashes := exports_in(folder)):
+        raise UserError(f"{clashes[0]} is in the data folder, and has an export's name: pass another --output_dir")
     if args.overwrite_output_dir or _continues(folder, checkpoint):
         return
     other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"

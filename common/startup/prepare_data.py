@@ -24,6 +24,7 @@ from ..system.parallel import barrier, from_leader, local_world_size, rank, worl
 from .budget import check_vae_fits, memory_budget, text_encoder_fits
 from .derived import compute_dtype, global_batch, training_shapes, validation_inputs
 from .listings import held_out_clips, training_clips
+from .notices import warn_of_prompts
 
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
@@ -94,7 +95,7 @@ def _doubts(args: Namespace, base: Base, clips: list[Clip], train: list[Source],
     if not args.caption_encoding:
         doubts += encoding_doubts([clip for clip in clips if not clip.fault])
     captions = {source.clip.name: source.clip.caption for source in [*held_out, *train]}
-    captions |= {f"--validation_prompt {prompt[:30]!r}": prompt for prompt, _ in validation_inputs(args)}
+    warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
     doubts += token_doubts(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
 
     trained = {source.digest for source in train}

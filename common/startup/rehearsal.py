@@ -10,18 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dataset.cache import make_key
 from ..dataset.clips import Clip
 from ..dataset.extra_encoding import example_extra
+from ..dataset.fingerprints import fingerprint
 from ..dataset.inspection import Source
+from ..engine.count_cache import counted
 from ..engine.memory_trace import Step
 from ..model.batch import Batch, Sample, join_batches
 from ..model.cogvideox import Base, Shape, make_inputs, random_batch
 from ..samplers import keyed_generator
-from ..system.console import warn
-from .derived import compute_dtype, was_given
+from ..system.console import say, warn
+from .derived import compute_dtype, stored_settings, was_given
 from .script import Script, Setup, extras_of, script_losses, script_model
 
 _CPU = torch.device("cpu")  # in a trace, it stands for the card
+_NOT_OF_THE_STEP = ("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute")
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
@@ -46,8 +50,17 @@ def rehearsal(
 ) -> Step:
     """`sources` lend their columns and the sizes of their tensor files. Columns that the script reads join `read`."""
     setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args))
-    extras, model = extras_of(script, args), script_model(script.make_model, setup)
-    _check_adapter_is_there(args, model)
+    extras, key = extras_of(script, args), _step_key(script, args, sources)
+    make_model = cache(lambda: script_model(script.make_model, setup))
+
+    def look_at_model() -> tuple[int, bool]:
+        model = make_model()
+        return len(model.transformer_blocks), any(hasattr(module, "lora_A") for module in model.modules())
+
+    say("planning memory: the first time, that takes a few seconds")
+    blocks, has_adapter = counted(Path(args.latent_cache_dir), [base.transformer, key], look_at_model)
+    if not has_adapter and (flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]):
+        warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
 
     @cache
     def example_extras(shape: Shape, source: Source | None) -> dict[str, Tensor]:
@@ -77,16 +90,20 @@ def rehearsal(
         return script.predict(setup, model, inputs, batch) if script.predict else model(**inputs)
 
     return Step(
-        blocks=len(model.transformer_blocks),
-        make_model=lambda: script_model(script.make_model, setup),
+        blocks=blocks,
+        make_model=make_model,
         make_batch=make_batch,
         loss=lambda model, batch: script_losses(script, setup, model, batch)["loss"],
         denoise=denoise,
+        columns=read,
+        key=key,
     )
 
 
-def _check_adapter_is_there(args: Namespace, model: Any) -> None:
-    if args.rank and not any(hasattr(module, "lora_A") for module in model.modules()):
-        flags = [f"--{name}" for name in _ADAPTER_FLAGS if was_given(args, name)]
-        if flags:
-            warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
+def _step_key(script: Script, args: Namespace, sources: Sequence[Source]) -> str:
+    """The script's functions, every flag that they could read, and what the data lends to the example batch."""
+    flags = {name: value for name, value in stored_settings(args).items() if name not in _NOT_OF_THE_STEP}
+    examples = {source.shape: source for source in reversed(sources)}.values()
+    lent = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
+    extras = {name: extra.key for name, extra in extras_of(script, args).items()}
+    return make_key(fingerprint(list(vars(script).values())), flags, lent, extras)

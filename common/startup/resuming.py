@@ -56,6 +56,8 @@ def find_resume(args: Namespace) -> Path | None:
             verified_info(checkpoint)
         _warn_of_later_damage(folder, checkpoint)
     check_folder_is_free(args, checkpoint)
+    if args.overwrite_output_dir and wanted == "latest" and checkpoint:
+        warn("--overwrite_output_dir: no effect, since --resume_from_checkpoint latest has found a checkpoint")
     if wanted and not checkpoint:
         say(f"no checkpoint in {folder}: starting afresh")
     return checkpoint
@@ -65,12 +67,15 @@ def _newest_sound(folder: Path, may_start_afresh: bool) -> Path | None:
     faults = []
     for path in reversed(checkpoint_folders(folder)):
         try:
-            verified_info(path)
+            step = verified_info(path)["step"]
         except DamagedCheckpoint as error:
             faults.append(str(error))
             continue
         except ValueError as error:  # a later release's, which is not ours to pass over
             raise UserError(str(error)) from error
+        if step != checkpoint_step(path):
+            faults.append(f"{path} holds step {step}, and is someone's copy")
+            continue
         for fault in faults:
             warn(f"skipping a checkpoint: {fault}")
         return path
@@ -92,6 +97,10 @@ def _warn_of_later_damage(folder: Path, checkpoint: Path) -> None:
 
 
 def verified_info(checkpoint: Path) -> dict[str, Any]:
+    if not (checkpoint / "checkpoint.json").exists() and (inside := list_checkpoints(checkpoint)):
+        raise DamagedCheckpoint(f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}")
+    if not checkpoint.is_dir():
+        raise DamagedCheckpoint(f"there is no folder {checkpoint}")
     info = verify_checkpoint(checkpoint)
     expected = {"run_id": str, "fixed": dict, "data": str, "settings": dict}
     if not all(isinstance(info.get(key), kind) for key, kind in expected.items()):
@@ -105,8 +114,9 @@ def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
     with user_input(f"the settings in {checkpoint} are damaged: "):
         tokens = entry_tokens({name: settings.get(name) for name in _FOR_EXPORTS}, parser, "checkpoint.json")
         args = parser.parse_known_args(tokens)[0]
-        if not args.pretrained_model_name_or_path or (args.rank and not args.lora_alpha):
-            raise ValueError("they lack the base model or the adapter's alpha")
+        needed = [args.pretrained_model_name_or_path, args.max_num_frames, args.height, args.width]
+        if not all(needed) or (args.rank and not args.lora_alpha):
+            raise ValueError("they lack the base model, the size or the adapter's alpha")
     return args
 
 
@@ -139,7 +149,8 @@ def run_notes(
             "or start a new run from its weights (for an adapter, with --init_lora)"
         )
     for change in _changes(saved["settings"], stored_settings(args)):
-        say(f"resuming with --{change}")
+        unused = ", which a resumed run does not read" if change.startswith("init_lora") else ""
+        say(f"resuming with --{change}{unused}")
     if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
     if code_digest and saved.get("code") not in (None, code_digest):

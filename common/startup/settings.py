@@ -13,10 +13,12 @@ from ..model.cogvideox import Base, check_shape
 from ..model.loading import open_base
 from ..optimizers import OPTIMIZERS, optimizer_name
 from ..samplers import timesteps_from_uniforms
+from ..system.console import warn
 from ..system.errors import UserError, user_input
 from .command_line import parse_flags
-from .conflicts import flag_conflicts, model_conflicts, refuse
+from .conflicts import flag_conflicts, model_conflicts, platform_conflicts, refuse
 from .derived import optimizer_for, schedule_for, stored_settings, training_shapes
+from .hardware import announce_device, find_card_problem, lacks_bf16, refuse_old_card, refuse_the_cpu_by_accident
 from .notices import warn_of_settings
 from .other_trainers import join_factory_buckets
 
@@ -39,6 +41,7 @@ def read_settings(
     argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None
 ) -> tuple[Namespace, Base]:
     """The resolved flags, and the base checkpoint's configs. No weights or data are read."""
+    card_problem = find_card_problem()
     args = parse_flags(argv, sharded, add_flags)
     args.sharded = sharded
     for name in _PATHS:
@@ -49,10 +52,19 @@ def read_settings(
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     refuse(flag_conflicts(args))
+    needs_device = not (args.dry_run or args.check_data)
+    if card_problem:
+        announce_device()
+        warn(card_problem)
+    if needs_device:
+        refuse_old_card()
+        refuse(platform_conflicts(args))
     if uses_deepspeed():
         read_zero_config()
     hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
+    if needs_device:
+        refuse_the_cpu_by_accident(card_problem, base)
     join_factory_buckets(args, base.native_shape)
     _fill_defaults(args, base)
     resolved = stored_settings(args)
@@ -70,15 +82,18 @@ def read_settings(
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
+    if not card_problem:
+        announce_device()
     warn_of_settings(args, base)
     return args, base
 
 
 def _try_optimizer(args: Namespace) -> None:
-    weight = torch.ones(2, 2, device=best_device(), requires_grad=True)
+    is_known = args.optimizer in OPTIMIZERS
+    weight = torch.ones(2, 2, device="cpu" if is_known else best_device(), requires_grad=True)
     with user_input("--optimizer_args: "):
         optimizer = optimizer_for(args, [weight], offload=False)
-    if args.optimizer in OPTIMIZERS:
+    if is_known:
         return
     if hasattr(optimizer, "train") and hasattr(optimizer, "eval") and args.optimizer_args.get("use_schedulefree", True):
         raise UserError(
@@ -111,9 +126,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("ema_inv_gamma", args.ema_power and 1.0)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
-    device = best_device()
-    if device.type == "cpu" and not args.dry_run:
+    if best_device().type == "cpu" and not args.dry_run:
         default("mixed_precision", "no")
-    old_card = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-    half = (base.native_dtype == torch.float16 or old_card) and not args.sharded and not uses_deepspeed()
+    half = (base.native_dtype == torch.float16 or lacks_bf16()) and not args.sharded and not uses_deepspeed()
     default("mixed_precision", "fp16" if half else "bf16")

@@ -25,7 +25,7 @@ from ..formats.lora_reading import find_adapter, read_adapter
 from ..formats.video import read_picture
 from ..formats.weights import check_weights, mapped_weights, read_tensors, weight_files
 from ..model.cogvideox import Base, count_tokens
-from ..model.exports import find_extra_weights
+from ..model.exports import find_extra_weights, warn_if_outdated
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
 from ..system.console import forgiving_output, never_fatal, say, warn
@@ -105,6 +105,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         with advice_on_out_of_memory(args, base, plan):
             feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
+        with advice_on_out_of_memory(args, base, plan, may_retry=True):
             epoch = steps_per_epoch(feed.shapes, feed.global_batch)
             total = args.max_train_steps or args.num_train_epochs * epoch
             warn_of_length(args, total)
@@ -171,7 +172,8 @@ def _starting_weights(
     """The adapter that --init_lora names, and the other weights that were exported there."""
     if not args.init_lora:
         return None, None
-    extra = find_extra_weights(Path(args.init_lora).expanduser())
+    warn_if_outdated(Path(args.init_lora))
+    extra = find_extra_weights(Path(args.init_lora))
     if extra and not script:
         warn(f"{extra} is not loaded: this script builds its model without `build_model`")
     whole = Path(args.init_lora) / "transformer"
@@ -186,7 +188,10 @@ def _starting_weights(
     if extra and not has_lora_file(extra.parent):
         return None, read_tensors(extra)
     if not args.rank:
-        raise UserError("--init_lora names an adapter, and adapters need --rank")
+        raise UserError(
+            "--init_lora takes an adapter, with --rank; or the folder that holds a full fine-tune's transformer/, "
+            "which export.py makes from a checkpoint"
+        )
     model = empty_transformer(base)
     with user_input("--init_lora: "):
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
@@ -203,6 +208,8 @@ def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, 
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=is_tight, step=step)
     check_plan(args, base, plan)
     warn_of_unread_columns(args, footage, read)
+    if step:
+        step.make_model.cache_clear()  # type: ignore[attr-defined]  # its stand-in holds a real adapter
     return plan
 
 

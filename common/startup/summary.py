@@ -4,11 +4,10 @@ import math
 from collections import Counter
 from typing import Any
 
-from ..device import GIB, count_parameters, describe_device
+from ..device import GIB, count_parameters
 from ..engine.frozen_weights import PackedLinear
 from ..model.cogvideox import count_tokens
 from ..system.console import say
-from ..system.parallel import world_size
 from .planner import describe_modes
 from .run import Run
 
@@ -19,7 +18,7 @@ def print_summary(run: Run, model: Any) -> None:
     share = count.trainable / (count.total + packed)
     resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
     _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
-    _line("device", f"{world_size()} x {describe_device(run.device)}, {run.dtype}, {run.attention} attention")
+    _line("compute", f"{run.dtype}, {run.attention} attention")
     _line("data", f"{len(run.feed.sources)} clips, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
     if names := ", ".join(name for name, _ in run.feed.recipe.extras):
         is_unused = run.args.validation_prompt and not (run.script and run.script.predict)

@@ -16,7 +16,7 @@ _MOVED = {
     "pages": "formats.html_page",
     "cogvideox": "model.cogvideox model.batch",
     "architectures": "model.architectures",
-    "loading": "model.loading",
+    "loading": "model.loading model.text_encoder",
     "lora": "model.lora",
     "tiny": "model.tiny",
     "sampling": "model.pipeline",

@@ -1,6 +1,8 @@
 """The processes of a run, and the few things that they say to each other. Everything here also works alone."""
 
 import os
+import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -35,8 +37,8 @@ def process_group(device: torch.device, timeout: int, even_alone: bool = False) 
     if dist.is_initialized() or not (even_alone or world_size() > 1):
         yield
         return
-    alone: dict[str, Any] = {} if world_size() > 1 else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    alone: dict[str, Any] = {} if world_size() > 1 else {"store": _local_store(), "rank": 0, "world_size": 1}
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
     dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **alone)
     try:
         if device.type == "cuda":  # NCCL takes its buffers now, before the memory plan asks what is free
@@ -120,3 +122,9 @@ def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
     groups, (group, place) = world_size() // group_size, divmod(rank(), group_size)
     indices = range(group, -(-len(jobs) // groups) * groups, groups)
     return [(jobs[i % len(jobs)], i < len(jobs) and place == 0) for i in indices]
+
+
+def _local_store() -> Any:
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    return dist.FileStore(os.path.join(tempfile.gettempdir(), f"cogtune-{uuid.uuid4().hex}"), 1)  # Windows

@@ -20,7 +20,7 @@ _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` without the libraries' chatter, and turn the expected failures into a message and an exit status."""
     _quiet_libraries()
-    if "PYTORCH_ALLOC_CONF" not in os.environ:  # keeps fragmentation within the memory plan's margin
+    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         with forgiving_output():

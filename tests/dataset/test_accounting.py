@@ -55,6 +55,7 @@ def test_clips_are_found_by_trying_them(data, check):
     pillow_heif.from_pillow(picture()).save(data / "c.HEIC", quality=95)
     picture("green").save(data / "d.jfif", "JPEG")
     shutil.copy(data / "c.HEIC", data / "a.heic")  # a live photo's still
+    shutil.copy(data / "a.mp4", data / "...and then.mp4")
     (data / "e.xyz").write_bytes(b"nothing")
     for name in "bcde":
         (data / f"{name}.{'caption' if name == 'd' else 'txt'}").write_text(name)
@@ -62,8 +63,8 @@ def test_clips_are_found_by_trying_them(data, check):
         (data / name).touch()
     captions, said = check()
     assert captions == {"a.mp4": "a cat", "b.vob": "b", "c.HEIC": "c", "d.jfif": "d"}
-    assert "3 files in the data folder are not used" in said and all(
-        name in said for name in ("a.heic", "e.xyz", "e.txt")
+    assert "4 files in the data folder are not used" in said and all(
+        name in said for name in ("a.heic", "...and then", "e.xyz", "e.txt")
     )
     assert (read_picture(data / "c.HEIC", 32, 48)[0].float() - moving_square("red", "left")[0]).abs().mean() < 5
     assert "e.xyz" in (data.parent / "out/data_report.html").read_text()
@@ -126,6 +127,8 @@ def test_a_guessed_encoding_is_said_and_can_be_named(caption, encoding, data, ch
         ("nan", "empty value"),
         (r"{\rtf1\ansi a cat}", "markup"),
         ('{"caption": "a cat"}', "markup"),
+        ("TOK a cat", "get it twice"),
+        ("a cat b.mp4,a dog", "stray quote"),
         ("captions/a.txt", "file's name"),
         ("Itâ€™s a cat", "decoded wrongly"),
     ],

@@ -5,10 +5,12 @@ import torch
 from helpers import adapted, column, error, gradients, weights
 
 from common.engine.frozen_weights import pack_blocks
+from common.engine.pinning import OnHost, Slabs
 from common.engine.recompute import MODES, tune_blocks
 from common.model.cogvideox import make_inputs, random_batch
-from common.model.loading import load_text_encoder, open_base
-from common.model.tiny import TINY_SHAPE
+from common.model.loading import open_base, release_memory
+from common.model.text_encoder import load_text_encoder
+from common.model.tiny import TINY_SHAPE, make_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = torch.device("cuda", 0)
@@ -74,3 +76,23 @@ def test_a_streamed_text_encoder_gives_the_same_text(model):
     base, tokens = open_base(str(model())), torch.arange(20, device=CUDA)[None]
     whole, streamed = (load_text_encoder(base, CUDA, torch.bfloat16, streamed)(tokens)[0] for streamed in (False, True))
     assert torch.equal(whole, streamed)
+
+
+def test_large_tensors_are_pinned_in_pieces_and_in_slabs():
+    tensor = torch.randn(44880, 96, device=CUDA).bfloat16()
+    held, slabs = OnHost(tensor, "cpu"), Slabs()
+    assert torch.equal(held.fetch(), tensor) and all(piece.is_pinned() for piece in held.pieces)
+    first, second = slabs.pin(tensor), slabs.pin(-tensor)
+    assert second.is_pinned() and torch.equal(first, tensor.cpu()) and torch.equal(second, -first)
+
+
+def test_a_real_lack_of_memory_leads_to_a_leaner_plan(train, tmp_path, capsys):
+    deep = make_tiny_model(tmp_path / "deep", "5b", transformer={"num_layers": 24})
+    more = f"--pretrained_model_name_or_path {deep} --height 512 --width 768 --train_batch_size 8"
+    peak = column(train(more), "peak_memory_gib")[-1]
+    release_memory()
+    torch.cuda.set_per_process_memory_fraction(0.9 * peak * 2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        assert column(train(more), "step") == [1, 2] and "leaner plan" in capsys.readouterr().err
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

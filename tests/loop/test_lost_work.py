@@ -174,3 +174,52 @@ def test_sample_keeps_the_last_sample_and_other_files(model, tmp_path, monkeypat
     Path("notes.txt").write_text("mine")
     with pytest.raises(UserError, match="would replace notes.txt"):
         sample.main([*line, "--output", "notes.txt"])
+
+
+def test_a_ruinous_last_step_does_not_remove_the_checkpoint_before_it(train):
+    out = train()
+    train(f"{LATEST} --max_train_steps 3 --learning_rate 1e15 --checkpoints_total_limit 1", out=out)
+    assert checkpoints(out) == [2, 3]
+
+
+def test_an_export_outlives_going_back_though_its_checkpoint_is_gone(train):
+    out = train("--max_train_steps 4 --checkpointing_steps 2")
+    final = weights(out)
+    shutil.rmtree(out / "checkpoint-4")
+    train(f"{LATEST} --max_train_steps 3", out=out)
+    assert identical(weights(out / "replaced-1"), final) and column(out / "replaced-1", "step") == [1, 2, 3, 4]
+
+
+def test_damaged_and_renamed_checkpoints_do_not_push_out_sound_ones(train):
+    out = train("--max_train_steps 4 --checkpointing_steps 1")
+    (out / "checkpoint-3/state.pt").write_bytes(b"")
+    shutil.copytree(out / "checkpoint-1", out / "checkpoint-9999")
+    train(f"{LATEST} --max_train_steps 4 --checkpoints_total_limit 2", out=out)
+    assert checkpoints(out) == [2, 3, 4] and (out / "replaced-1/checkpoint-9999").is_dir()
+
+
+def test_going_back_to_another_branch_sticks_and_a_renamed_checkpoint_resumes(train):
+    out = train("--checkpointing_steps 1")
+    first = weights(out)
+    train("--resume_from_checkpoint checkpoint-1 --learning_rate 0.5", out=out)
+    train("--resume_from_checkpoint replaced-1/checkpoint-2 --max_train_steps 3", out=out)
+    assert identical(weights(out), weights(train("--max_train_steps 3"))) and checkpoints(out) == [1, 3]
+    other = train()
+    (other / "checkpoint-2").rename(other / "best")
+    assert identical(weights(train("--resume_from_checkpoint best", out=other)), first)
+
+
+def test_the_models_folder_is_no_output_folder(train, model):
+    with pytest.raises(UserError, match="base model's folder"):
+        train("--overwrite_output_dir", out=model("5b"))
+
+
+def test_an_outdated_or_damaged_export_is_named(train, capsys):
+    out = train()
+    with in_step(1, lambda: os.kill(os.getpid(), signal.SIGTERM)):
+        train(f"{LATEST} --max_train_steps 9", out=out)
+    file = out / "pytorch_lora_weights.safetensors"
+    file.write_bytes(file.read_bytes()[:-64] + bytes(64))
+    train(f"--init_lora {out}")
+    said = capsys.readouterr().err
+    assert "those after step 2; " in said and "do not match their checksum" in said

@@ -1,10 +1,12 @@
 """Predictions against the allocator and against closed forms, and the choices made from them."""
 
 import json
+import re
 
 import pytest
 import torch
-from helpers import CPU, column
+import worker
+from helpers import CPU, ROOT, column, edited_script, error, identical, weights
 
 import benchmark
 import train_cogvideox_lora
@@ -16,8 +18,9 @@ from common.engine.recompute import tune_blocks
 from common.model import tiny
 from common.model.architectures import published_configs
 from common.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
-from common.model.loading import base_from_configs, load_text_encoder, load_vae, open_base
+from common.model.loading import base_from_configs, load_vae, open_base
 from common.model.lora import add_lora
+from common.model.text_encoder import load_text_encoder
 from common.optimizers import make_optimizer
 from common.startup import planner
 from common.startup.budget import USABLE, check_vae_fits, text_encoder_fits
@@ -177,3 +180,51 @@ def test_the_benchmark_reports_every_variant(capsys):
     assert len(results) == 5 and results["stock, checkpointing"]["speedup"] == 1
     assert results["ours, full"]["peak_gib"] < results["ours, auto"]["peak_gib"] < results["stock"]["peak_gib"]
     assert capsys.readouterr().out.count("x ") >= 10
+
+
+def test_a_repeated_plan_traces_nothing_and_an_edited_step_is_traced_again(model, tmp_path, monkeypatch):
+    more = f"--latent_cache_dir {tmp_path}/cache --validation_prompt a"
+    first = dry_run(train_cogvideox_lora, model(), tmp_path, more)
+    edited = edited_script(
+        ROOT / "train_cogvideox_lora.py", {"(prediction, ": "(prediction + model(**inputs).sample, "}
+    )
+    assert dry_run(edited, model(), tmp_path, more)["tflop_per_step"] > 1.9 * first["tflop_per_step"]
+    monkeypatch.setattr("common.engine.memory_trace.faked", None)
+    monkeypatch.setattr("common.startup.rehearsal.script_model", None)
+    assert dry_run(train_cogvideox_lora, model(), tmp_path, more) == first
+
+
+def test_an_explicit_mode_survives_a_broken_tracer(train, tmp_path, monkeypatch, capsys):
+    expected = weights(train("--recompute selective"))
+    monkeypatch.setattr("common.engine.fake_model.FakeTensorMode", None)
+    more = f"--recompute selective --memory_budget 5 --latent_cache_dir {tmp_path}/cache"
+    assert identical(weights(train(more)), expected) and "2 selective; memory is not planned" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("step", [1, 3])
+def test_after_running_out_of_memory_auto_goes_on_with_a_leaner_plan(step, train, capsys):
+    def fail(found):
+        raise torch.OutOfMemoryError
+
+    more = "--max_train_steps 4 --height 128 --width 128"
+    with worker.at_call(train_cogvideox_lora, "make_inputs", step, fail):
+        out = train(more)
+    first, second = re.findall(r"recompute +([^;]*)", capsys.readouterr().out)
+    assert first == "2 none" != second and column(out, "step") == [1, 2, 3, 4]
+    assert error(weights(out), weights(train(more))) < 1e-4
+
+
+def test_samples_are_the_same_when_they_are_made_in_less_memory(model, train, tmp_path, monkeypatch, capsys):
+    import sample
+
+    out, seen, real = train("--learning_rate 5e-2"), [], sample.decode_latents
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sample, "decode_latents", lambda *args: seen.append(args[2]) or real(*args))
+    line = f"--pretrained_model_name_or_path {model()} --lora {out} --prompt a --num_inference_steps 2".split()
+    sample.main(line)
+    monkeypatch.setattr("common.startup.sample_plan.trace_vae", lambda *args, **kwargs: 0)  # the tiny VAE is the larger
+    sample.main([*line, "--memory_budget", "0.005"])
+    assert re.search("with [12] blocks", capsys.readouterr().out)
+    torch.testing.assert_close(seen[1], seen[0], atol=1e-4, rtol=0)
+    sample.main([*line, "--base_precision", "int8"])
+    assert 1e-4 < error({"": seen[2]}, {"": seen[0]}) < 0.05

@@ -1,0 +1,69 @@
+"""Host memory that a card copies from without waiting. torch rounds each such allocation up to a power of two, which
+can double it, so large tensors are cut into powers of two, and weights share slabs.
+"""
+
+import torch
+from torch import Tensor
+
+_SMALL = 2**20  # bytes; below this, rounding does not matter
+_SLAB = 2**28
+
+
+def pinned_size(size: int) -> int:
+    """What torch takes for one pinned allocation."""
+    return 1 << (size - 1).bit_length()
+
+
+class OnHost:
+    """A copy of a tensor on the host, in at most three pieces."""
+
+    def __init__(self, tensor: Tensor, host: str) -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.counts = [size // tensor.itemsize for size in _piece_sizes(tensor.nbytes)]
+        pieces = tensor.detach().flatten().split(self.counts)
+        self.pieces = [piece.to(host, copy=True, non_blocking=tensor.is_cuda) for piece in pieces]  # which pins them
+
+    def fetch(self) -> Tensor:
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for part, piece in zip(tensor.view(-1).split(self.counts), self.pieces):
+            part.copy_(piece, non_blocking=tensor.is_cuda)
+        return tensor
+
+
+class Slabs:
+    """Pinned homes for tensors that live as long as the model."""
+
+    def __init__(self) -> None:
+        self.size = 0  # of all that has been set aside
+        self._used: list[int] = []
+        self._slabs: dict[int, Tensor] = {}
+
+    def reserve(self, size: int) -> tuple[int, int] | None:
+        """The slab and the offset for so many bytes, or None where an allocation of their own is as good."""
+        if not _SMALL <= size <= _SLAB:
+            self.size += pinned_size(size)
+            return None
+        index = next((i for i, used in enumerate(self._used) if used + size <= _SLAB), len(self._used))
+        if index == len(self._used):
+            self._used.append(0)
+            self.size += _SLAB
+        offset = self._used[index]
+        self._used[index] += -(-size // 512) * 512
+        return index, offset
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        place = self.reserve(tensor.nbytes)
+        if place is None:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        index, offset = place
+        if index not in self._slabs:
+            self._slabs[index] = torch.empty(_SLAB, dtype=torch.uint8, pin_memory=True)
+        return self._slabs[index][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _piece_sizes(size: int) -> list[int]:
+    sizes: list[int] = []
+    while len(sizes) < 2 and size > _SMALL and pinned_size(size) != size:
+        sizes.append(pinned_size(size) // 2)
+        size -= sizes[-1]
+    return [*sizes, size]

@@ -1,0 +1,69 @@
+"""Pinned memory without its rounding, loading without a copy, and short traces against whole ones."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+from helpers import CPU
+
+from common.engine import repeated_blocks
+from common.engine.memory_trace import Job, trace_step
+from common.engine.pinning import OnHost, Slabs, pinned_size
+from common.model.architectures import published_configs
+from common.model.cogvideox import Shape
+from common.model.loading import base_from_configs, open_base
+from common.model.text_encoder import load_text_encoder
+
+
+def test_a_large_tensor_takes_little_more_than_its_size_and_comes_back_whole():
+    tensor = torch.randn(44880, 96).bfloat16()  # a thirty-second of a block's input in 1.5
+    held = OnHost(tensor, "cpu")
+    assert torch.equal(held.fetch(), tensor) and pinned_size(tensor.nbytes) > 1.9 * tensor.nbytes
+    assert sum(pinned_size(piece.nbytes) for piece in held.pieces) < 1.05 * tensor.nbytes
+
+
+def test_swapped_weights_share_slabs_without_overlapping():
+    slabs, sizes = Slabs(), [2 * 3072 * n for n in (3072, 3072, 3072, 3072, 3072, 12288, 12288, 3072)] * 42
+    places = sorted((*slabs.reserve(size), size) for size in sizes)
+    assert all(a[0] < b[0] or a[1] + a[2] <= b[1] for a, b in pairwise(places))
+    assert sum(sizes) <= slabs.size < 1.05 * sum(sizes) and sum(map(pinned_size, sizes)) > 1.7 * sum(sizes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_text_encoder_is_that_of_transformers(streamed, dtype, model):
+    from transformers import T5EncoderModel
+
+    tokens, stock = torch.arange(20)[None], T5EncoderModel.from_pretrained(model() / "text_encoder", dtype=dtype)
+    stock.requires_grad_(False)  # or its attention takes another kernel
+    ours = load_text_encoder(open_base(str(model())), CPU, dtype, streamed)
+    assert torch.equal(ours(tokens)[0], stock(tokens)[0])
+    assert {p.dtype for p in ours.parameters()} == (
+        {torch.float32} if streamed else {p.dtype for p in stock.parameters()}
+    )
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rank": 8},
+        {"rank": 8, "accumulates": True, "base_precision": "int8", "blocks_to_swap": 3},
+        {"rank": None, "shards": 2, "context_parallel": 2},
+        {"rank": 8, "targets": ("4.attn1.to_q", "5.attn1.to_q", "6.attn1.to_q", "7.ff.net.2")},
+    ],
+    ids=["adapter", "packed", "sharded", "late blocks"],
+)
+def test_a_short_trace_is_the_whole_one(changes, monkeypatch):
+    configs = published_configs("5b")
+    small = {"num_layers": 9, "num_attention_heads": 4, "text_embed_dim": 256, "time_embed_dim": 64}
+    base = base_from_configs(configs["transformer"] | small, configs["vae"], configs["scheduler"])
+    ladders = [["none"] * 9, ["offload"] * 4 + ["full"] * 4 + ["none"], ["full"] * 2 + ["selective"] * 6 + ["none"]]
+
+    def traces(**mark):
+        job = Job(Shape(9, 192, 256), torch.bfloat16, **changes, **mark)
+        return [*(trace_step(base, job, modes) for modes in ladders), trace_step(base, job, ladders[0], training=False)]
+
+    short = traces()
+    monkeypatch.setattr(repeated_blocks.RepeatedBlocks, "_likeness", lambda *args: None)
+    for ours, whole in zip(short, traces(optimizer="adam")):  # another job, so that it is traced again
+        assert ours == pytest.approx(whole, rel=2e-3)
