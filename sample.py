@@ -17,7 +17,7 @@ import torch
 
 from common.checkpointing import move, named_trainable
 from common.dataset.encoding import tokenize
-from common.device import GIB, best_device, check_device
+from common.device import best_device, check_device
 from common.engine.frozen_weights import PRECISIONS
 from common.engine.precision import place_model
 from common.engine.recompute import tune_blocks
@@ -46,7 +46,7 @@ from common.model.loading import (
 from common.model.lora import add_lora, check_adapter, initial_lora
 from common.model.pipeline import CalledThrough, decode_latents, generate_latents, make_pipeline
 from common.model.text_encoder import load_text_encoder
-from common.startup.budget import host_memory_budget, memory_budget, text_encoder_fits, usable
+from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
 from common.startup.flag_types import Parser, number, parse_shape
 from common.startup.hardware import (
@@ -58,8 +58,8 @@ from common.startup.hardware import (
 )
 from common.startup.model_card import sampling_flags
 from common.startup.notices import warn_if_file, warn_of_prompts
-from common.startup.sample_plan import SamplePlan, plan_sampling, sampling_job
-from common.system.console import say, warn
+from common.startup.sample_plan import plan_for_flags
+from common.system.console import warn
 from common.system.errors import RunError, UserError, first_few, user_input
 from common.system.process import run_script
 
@@ -186,7 +186,7 @@ def main(argv: list[str] | None = None) -> None:
         source = lora or (tuned and weight_files(tuned)[0]) or next(iter(extras), None)
         trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
     shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
-    plan, budget = _plan(args, base, shape, dtype, adapter, device)
+    plan, budget = plan_for_flags(args, base, shape, dtype, adapter, device, _CACHE)
     if args.dry_run:
         return
     refuse_the_cpu_by_accident(card_problem, base)
@@ -233,42 +233,6 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
     if device.type == "cpu" and not args.dry_run:
         return torch.float32
     return torch.float16 if lacks_bf16() else base.native_dtype
-
-
-def _plan(
-    args: argparse.Namespace,
-    base: Base,
-    shape: Shape,
-    dtype: torch.dtype,
-    adapter: Adapter | None,
-    device: torch.device,
-) -> tuple[SamplePlan, float]:
-    """The plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
-    budget, on_cuda = memory_budget(args, device), args.dry_run or device.type == "cuda"
-    if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
-        raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
-    if not (on_cuda or args.memory_budget):
-        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
-    if args.dry_run:
-        budget = args.memory_budget or (budget if device.type == "cuda" else 22.5)
-    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
-
-    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
-        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": _CACHE}
-        job = sampling_job(base, shape, dtype, adapter, **options)
-        return plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
-
-    plan = plan_for(args.base_precision, args.blocks_to_swap)
-    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
-    say(f"{'plan':11}{dtype}: {needs} on the host")
-    if plan.peak <= room and plan.host <= host_room:
-        return plan, budget
-    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
-    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
-    mend = "lower --height, --width or --num_frames"
-    if fitting:
-        mend = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
-    raise UserError(f"with the safety margin, that is over the device's budget or the host's: {mend}")
 
 
 def _check_inputs(args: argparse.Namespace, base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:

@@ -103,11 +103,11 @@ def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs
         warn_once(f"a block with {change} runs uncompiled, since a compiled graph would not notice later changes")
     if block.recompute_mode == "none" or not torch.is_grad_enabled():
         return block.untuned_forward(*args, **kwargs)
-    restored = as_it_is_now(block)
+    restored, count, names = as_it_is_now(block), len(args), list(kwargs)
 
-    def run(*values: Any) -> Any:  # all by position, since only those are offloaded
+    def run(*values: Any) -> Any:  # a tensor that it held in any other way would not be offloaded
         with restored():
-            return block.untuned_forward(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
+            return block.untuned_forward(*values[:count], **dict(zip(names, values[count:])))
 
     options: dict[str, Any] = {"context_fn": _KEEP_ATTENTION} if block.recompute_mode == "selective" else {}
     with _saved_on(tuning.host if block.recompute_mode == "offload" else None):

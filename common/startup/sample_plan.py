@@ -1,15 +1,20 @@
 """Fit sampling into a budget: beside a training run's state, or by itself."""
 
 import math
+from argparse import Namespace
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from ..device import GIB
 from ..engine.memory_trace import Job, Trace, count_blocks, trace_step, trace_vae, vae_size
 from ..formats.lora_files import Adapter
 from ..model.cogvideox import Base, Shape
-from .budget import vae_tile
+from ..system.console import say
+from ..system.errors import UserError
+from .budget import host_memory_budget, memory_budget, usable, vae_tile
 
 _SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
 Tile = tuple[int, int] | None
@@ -43,7 +48,7 @@ def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple
     return is_guided and size == 1, trace, trace.peak + vae
 
 
-def plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
+def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
     """For sample.py, whose transformer is gone before it decodes. It swaps as few blocks as it must, if it may."""
     blocks = count_blocks(base, job)
     split, trace, peak = choose_guidance(base, job, is_guided, room)
@@ -58,7 +63,44 @@ def plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: 
     return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host)
 
 
-def sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
+def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
     """The frozen transformer with this adapter, and no optimizer."""
     rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
     return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
+
+
+def plan_for_flags(
+    args: Namespace,
+    base: Base,
+    shape: Shape,
+    dtype: torch.dtype,
+    adapter: Adapter | None,
+    device: torch.device,
+    cache_dir: Path,
+) -> tuple[SamplePlan, float]:
+    """sample.py's plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
+    budget, on_cuda = memory_budget(args, device), args.dry_run or device.type == "cuda"
+    if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
+        raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
+    if not (on_cuda or args.memory_budget):
+        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
+    if args.dry_run:
+        budget = args.memory_budget or (budget if device.type == "cuda" else 22.5)
+    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
+
+    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
+        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
+        job = _sampling_job(base, shape, dtype, adapter, **options)
+        return _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+
+    plan = plan_for(args.base_precision, args.blocks_to_swap)
+    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
+    say(f"{'plan':11}{dtype}: {needs} on the host")
+    if plan.peak <= room and plan.host <= host_room:
+        return plan, budget
+    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
+    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
+    mend = "lower --height, --width or --num_frames"
+    if fitting:
+        mend = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
+    raise UserError(f"with the safety margin, that is over the device's budget or the host's: {mend}")
