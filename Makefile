@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install smoke smoke-fsdp demo test test-slow test-oldest lint bench gpu-check
+.PHONY: install smoke smoke-fsdp demo test test-slow test-oldest test-gpu lint bench gpu-check
 
 install: $(READY)
 
@@ -42,8 +42,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/python benchmark.py
 
-gpu-check: $(READY)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "gpu-check needs a CUDA device")'
-	$(BIN)/python -m tools.smoke
+test-gpu: $(READY)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "test-gpu needs a CUDA device")'
 	COGTUNE_TEST_GPU=1 $(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python benchmark.py --model 5b
+
+# A rented machine often has the packages and no network, so this installs only if it must.
+gpu-check:
+	@if [ ! -e $(READY) ] && $(PYTHON) -c 'import tools.gpu_check, diffusers, peft' 2>/dev/null; then python=$(PYTHON); \
+	else [ -e $(READY) ] || $(MAKE) install || exit; python=$(BIN)/python; fi; \
+	$$python -m tools.gpu_check $(FLAGS)

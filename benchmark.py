@@ -56,6 +56,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=number(int, 1), help="timed steps per variant; default: 15 for small, else 5")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="for auto; default: what is free")
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
+    add("--offload", action="store_true", help="also time the mode that keeps each block's input on the host")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser.parse_args(argv)
 
@@ -125,17 +126,20 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
     # The other variants' adapters and optimizer states wait on the card too: four fp32 copies of 8 matrices a block.
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
-    waiting = (len(STOCK | OURS) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
+    waiting = (len(STOCK | OURS) + args.offload - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
     budget = args.memory_budget or free_memory_gib(device) - waiting
-    with device:
+    with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB card
+        torch.set_default_dtype(job.dtype)
         source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
+        torch.set_default_dtype(torch.float32)
     release_memory()
     frozen = sum(t.nbytes for t in [*source.parameters(), *source.buffers()])
 
     tokens, head_dim = count_tokens(base, shape), base.transformer["attention_head_dim"]
     print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {job.dtype}, on {describe_device(device)}")
     steps, results = {}, {}
-    for name, (mode, compiled) in (STOCK | OURS).items():
+    offloaded = {"ours, offload": ("offload", False)} if args.offload else {}
+    for name, (mode, compiled) in (STOCK | offloaded | OURS).items():
         if compiled and not args.compile:
             continue
         result, stock = {}, name in STOCK

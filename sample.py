@@ -44,7 +44,7 @@ from common.model.loading import (
     release_memory,
 )
 from common.model.lora import add_lora, check_adapter, initial_lora
-from common.model.pipeline import CalledThrough, decode_latents, generate_latents, make_pipeline
+from common.model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
 from common.model.text_encoder import load_text_encoder
 from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
@@ -215,7 +215,9 @@ def main(argv: list[str] | None = None) -> None:
         raise RunError(f"the sample is not finite in {dtype}: try a lower --lora_scale or another --mixed_precision")
 
     vae.to(device).enable_tiling(*plan.decode_tile or ())
-    _write(args, decode_latents(base, vae, latents, shape), args.fps or float(trained.get("fps", base.native_fps)))
+    _write(
+        args, decode_within_memory(base, vae, latents, shape), args.fps or float(trained.get("fps", base.native_fps))
+    )
 
 
 def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:
@@ -238,6 +240,10 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
 def _check_inputs(args: argparse.Namespace, base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
     with user_input():
         check_device(device, dtype)
+    if device.type == "mps" and args.base_precision == "fp8":
+        raise UserError("Apple's GPU has no fp8: use --base_precision int8")
+    if dtype == torch.bfloat16 and lacks_bf16():
+        warn("this card only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
     if base.takes_image != bool(args.image):
         raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
     if args.image:

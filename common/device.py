@@ -1,8 +1,10 @@
 """The device, its memory and its numbers. Imports no sibling, so it can be copied alone."""
 
+import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
@@ -68,7 +70,16 @@ def tf32(enabled: bool) -> Iterator[None]:
 def free_memory_gib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] / GIB
-    return psutil.virtual_memory().available / GIB
+    return min(psutil.virtual_memory().available, _left_in_container()) / GIB
+
+
+def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
+    """Under Docker the system reports the whole machine's memory. Cached files count as free here too."""
+    try:
+        use = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return int((group / "memory.max").read_text()) - int(use["anon"]) - int(use["shmem"])
+    except (OSError, ValueError, KeyError):  # no container, or no limit
+        return math.inf
 
 
 def peak_memory_gib(device: torch.device) -> float:

@@ -57,7 +57,9 @@ def extra(out):
 
 def sampled_latents(monkeypatch, model, *flags):
     found = []
-    monkeypatch.setattr(sample, "decode_latents", lambda base, vae, latents, shape: found.append(latents) or 1 / 0)
+    monkeypatch.setattr(
+        sample, "decode_within_memory", lambda base, vae, latents, shape: found.append(latents) or 1 / 0
+    )
     with pytest.raises(ZeroDivisionError):
         sample.main(
             [*map(str, flags), *f"--pretrained_model_name_or_path {model} --prompt a --num_inference_steps 2".split()]

@@ -151,7 +151,11 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
 
 def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        mend = "try --mixed_precision bf16" if recipe.dtype == torch.float16 else "the encoder's weights may be damaged"
+        mend = (
+            "try --mixed_precision bf16 or no"
+            if recipe.dtype == torch.float16
+            else "the encoder's weights may be damaged"
+        )
         raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {mend}")
     write_entry(recipe.cache, key, tensors)
 

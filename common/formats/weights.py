@@ -48,6 +48,8 @@ def read_metadata(path: Path) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
     except (SafetensorError, OSError) as error:
+        if "1455" in str(error):  # Windows' number
+            raise ValueError(f"{path} cannot be mapped, as Windows' page file is too small: enlarge it") from error
         raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
 
 

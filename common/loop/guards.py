@@ -12,7 +12,7 @@ import torch
 
 from ..dataset.batches import Feed, sources_at
 from ..system.console import warn
-from ..system.errors import Diverged, first_few
+from ..system.errors import Diverged, first_few, must_end
 
 MAX_BAD_STEPS = 5  # in a row
 # Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
@@ -39,6 +39,10 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     try:
         with _announced(numbers):
             yield lambda: bool(received)
+    except Exception as error:
+        if received:
+            must_end(error)
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
@@ -92,7 +96,7 @@ def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Call
             raise Diverged(
                 f"{in_a_row} steps in a row had a non-finite loss or gradient (the last on {clips}). Check those "
                 f"clips, or resume from a checkpoint before step {step + 1 - in_a_row} with a lower --learning_rate "
-                "or --mixed_precision bf16"
+                "or --mixed_precision bf16 (or no, on a card without it)"
             )
         return False
 

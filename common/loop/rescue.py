@@ -9,7 +9,7 @@ from typing import Any
 from ..engine.deepspeed_zero import uses_deepspeed
 from ..startup.run import Run
 from ..system.console import never_fatal, say
-from ..system.errors import Diverged, SharedError
+from ..system.errors import Diverged, SharedError, must_end
 from ..system.parallel import rank, world_size
 from .pruning import looks_healthy, prune
 from .saving import Tensors, save_checkpoint
@@ -24,12 +24,12 @@ def save_on_error(
     Outside it the state is that of a whole number of steps, so an error there is saved before it ends the run.
     """
     done: int | None = run.steps.start
-    was_sound = True
+    was_sound, current = True, run.steps.start
 
     @contextmanager
     def updating(step: int, sound: bool) -> Iterator[None]:
-        nonlocal done, was_sound
-        done = None
+        nonlocal done, was_sound, current
+        done, current = None, step
         yield
         done, was_sound = step + 1, sound
         if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
@@ -40,6 +40,9 @@ def save_on_error(
     except (Exception, SystemExit) as error:  # a second Ctrl-C asks not to wait
         if done and done > run.steps.start and not isinstance(error, Diverged):
             _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
+        taken = current if done is None else done
+        if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
+            must_end(error)  # starting again would drop steps without a word
         raise
     if was_sound and rank() == 0 and looks_healthy(params):
         prune(run, last_sound=math.inf)

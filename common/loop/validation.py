@@ -19,11 +19,11 @@ from ..formats.video import write_video
 from ..model.batch import join_batches
 from ..model.cogvideox import Shape
 from ..model.loading import load_vae, release_memory
-from ..model.pipeline import CalledThrough, decode_latents, generate_latents, make_pipeline
+from ..model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
 from ..startup.derived import sample_shape, validation_inputs
 from ..startup.prepare_data import sample_sources
 from ..startup.run import Run, is_due
-from ..system.console import say
+from ..system.console import say, warn
 from ..system.parallel import barrier, even_share, rank, read_together
 from .losses import batch_losses, mean_losses
 
@@ -80,8 +80,12 @@ def write_samples(
     """Write each prompt's videos, with the average if there is one, when they are due after `step`."""
     if not (samples_due(run, step) and _samples(run)):
         return {}
-    with ema_weights(ema, params), evaluating(model):
-        _generate(run, step, model)
+    try:
+        with ema_weights(ema, params), evaluating(model):
+            _generate(run, step, model)
+    except torch.OutOfMemoryError:
+        warn(f"the samples after step {step} ran out of memory")
+        raise
     release_memory()
     barrier()
     return {f"samples/{sample.name}": _path(run, step, sample) for sample in _samples(run)}
@@ -113,7 +117,7 @@ def _generate(run: Run, step: int, model: Any) -> None:
     if run.plan.decode_tile:
         vae.enable_tiling(*run.plan.decode_tile)
     for sample, latents, shape in finished:
-        write_video(_path(run, step, sample), decode_latents(run.base, vae, latents, shape), args.fps)
+        write_video(_path(run, step, sample), decode_within_memory(run.base, vae, latents, shape), args.fps)
 
 
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:

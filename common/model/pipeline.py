@@ -1,6 +1,7 @@
 """Generate a video with the stock pipeline, from parts that are already loaded."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,9 @@ from torch import Tensor, nn
 
 from ..formats.video import read_picture, to_pil
 from ..rope import rotary_tables
+from ..system.console import warn
 from .cogvideox import Base, Shape
+from .loading import release_memory
 
 
 class CalledThrough(nn.Module):
@@ -29,6 +32,9 @@ class CalledThrough(nn.Module):
         batched = ("hidden_states", "encoder_hidden_states", "timestep")
         rows = range(len(inputs["hidden_states"]))
         return (torch.cat([self.call(inputs | {name: inputs[name][i : i + 1] for name in batched}) for i in rows]),)
+
+
+SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
 
 
 def make_pipeline(
@@ -77,4 +83,17 @@ def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tenso
     """uint8 (frames, 3, height, width), without 1.5's padding."""
     latents = latents[:, -((shape.frames - 1) // 4 + 1) :].transpose(1, 2) / base.vae["scaling_factor"]
     video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()
+    if not video.isfinite().all():
+        warn(f"the sample is not finite in {vae.dtype}, so its video is blank: try another --mixed_precision")
     return ((video.transpose(0, 1) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+
+
+def decode_within_memory(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
+    """`decode_latents`, again in smaller tiles if the card runs out of memory: the latents have taken minutes."""
+    for tile in SMALLER_TILES:
+        with suppress(torch.OutOfMemoryError):
+            return decode_latents(base, vae, latents, shape)
+        warn(f"out of memory in decoding: trying tiles of {tile[1]}x{tile[0]}")
+        release_memory()
+        vae.enable_tiling(*tile)
+    return decode_latents(base, vae, latents, shape)

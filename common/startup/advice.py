@@ -12,7 +12,7 @@ from ..device import GIB
 from ..engine.deepspeed_zero import uses_deepspeed
 from ..engine.memory_trace import Job, Trace, count_blocks, trace_step
 from ..model.cogvideox import Base
-from ..system.console import warn
+from ..system.console import say, warn
 from ..system.errors import RunError, UserError
 from ..system.parallel import world_size
 from .budget import USABLE, fits, usable
@@ -39,6 +39,7 @@ def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
             need += ", which is this computer's free RAM, as no card is in use"
         # Not where the mode was asked for without a budget, or the card is only assumed.
         is_binding = args.memory_budget or (args.recompute == "auto" and not args.dry_run)
+    say("that is over the budget: counting what would fit")
     message = f"{need}. {_advice(args, base, plan)}"
     if is_binding:
         raise UserError(message)
@@ -57,7 +58,7 @@ def advice_on_out_of_memory(args: Namespace, base: Base, plan: Plan, may_retry: 
             f"out of memory, though {plan.peak / GIB:.3g} GiB was planned (is another program using the card?). "
             f"Aim for --memory_budget {smaller:.3g}. {_advice(args, base, replace(plan, budget=smaller))} "
             "Checkpoints are whole: go on with --resume_from_checkpoint latest",
-            _leaner_peak(args, base, plan) if may_retry else None,
+            _leaner_peak(args, base, plan) if may_retry and not hasattr(error, "must_end") else None,
         ) from error
 
 

@@ -62,6 +62,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
         old.append(folder / "config.yaml")
     move_aside(folder, old)
     _write_config(args, folder)
+    args._has_prepared_folder = True
     if checkpoint:
         with never_fatal("the earlier rows of metrics.csv could not be restored"):
             _restore_metrics(folder, checkpoint, step, rows)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
+import torch
+
 from ..checkpointing import list_checkpoints
 from ..device import GIB
 from ..model.loading import release_memory
@@ -43,5 +45,15 @@ def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
         if not goes_on:
             return
         release_memory()
-        if list_checkpoints(Path(args.output_dir)) or not args.resume_from_checkpoint:
+        _empty_pinned_cache()
+        # Until the folder has been prepared, its latest checkpoint may be one that this run was to leave behind.
+        has_own = list_checkpoints(Path(args.output_dir)) or not args.resume_from_checkpoint
+        if getattr(args, "_has_prepared_folder", False) and has_own:
             args.resume_from_checkpoint = "latest"
+
+
+def _empty_pinned_cache() -> None:
+    """Or the next plan would find that memory taken. torch has named this call only in its later releases."""
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if empty and torch.cuda.is_initialized():
+        empty()

@@ -12,11 +12,11 @@ from ..device import GIB
 from ..engine.memory_trace import Job, Trace, count_blocks, trace_step, trace_vae, vae_size
 from ..formats.lora_files import Adapter
 from ..model.cogvideox import Base, Shape
-from ..system.console import say
+from ..model.pipeline import SMALLER_TILES
+from ..system.console import say, warn
 from ..system.errors import UserError
 from .budget import host_memory_budget, memory_budget, usable, vae_tile
 
-_SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
 Tile = tuple[int, int] | None
 
 
@@ -31,7 +31,7 @@ class SamplePlan:
 
 def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
     """The largest tile with which decoding fits in `room` bytes, or else the smallest; and its peak."""
-    for tile in (vae_tile(base, tiling), *_SMALLER_TILES):
+    for tile in (vae_tile(base, tiling), *SMALLER_TILES):
         peak = trace_vae(base, job.shape, job.dtype, tile, decode=True, cache=job.cache)
         if peak <= room:
             break
@@ -79,13 +79,15 @@ def plan_for_flags(
     cache_dir: Path,
 ) -> tuple[SamplePlan, float]:
     """sample.py's plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
-    budget, on_cuda = memory_budget(args, device), args.dry_run or device.type == "cuda"
+    on_cuda = args.dry_run or device.type == "cuda"
+    if args.dry_run and (args.memory_budget or device.type != "cuda"):
+        budget = args.memory_budget or 22.5  # a 24 GB card
+    else:
+        budget = memory_budget(args, device)
     if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
         raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
     if not (on_cuda or args.memory_budget):
         return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
-    if args.dry_run:
-        budget = args.memory_budget or (budget if device.type == "cuda" else 22.5)
     room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
 
     def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
@@ -93,7 +95,11 @@ def plan_for_flags(
         job = _sampling_job(base, shape, dtype, adapter, **options)
         return _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
 
-    plan = plan_for(args.base_precision, args.blocks_to_swap)
+    try:
+        plan = plan_for(args.base_precision, args.blocks_to_swap)
+    except Exception as error:  # a new torch may break the tracer
+        warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
+        return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
     needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
     say(f"{'plan':11}{dtype}: {needs} on the host")
     if plan.peak <= room and plan.host <= host_room:

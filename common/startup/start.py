@@ -29,7 +29,7 @@ from ..model.exports import find_extra_weights, warn_if_outdated
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
 from ..system.console import forgiving_output, never_fatal, say, warn
-from ..system.errors import UserError, user_input
+from ..system.errors import RunError, UserError, user_input
 from ..system.parallel import from_leader, process_group
 from .advice import advice_on_out_of_memory, check_plan
 from .budget import memory_budget
@@ -103,8 +103,13 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
-        with advice_on_out_of_memory(args, base, plan):
+        try:
             feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "out of memory while encoding (is another program using the card?). A lower --memory_budget makes T5 "
+                "run layer by layer, and --enable_tiling helps the VAE. What has been encoded is kept"
+            ) from error
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
             epoch = steps_per_epoch(feed.shapes, feed.global_batch)
             total = args.max_train_steps or args.num_train_epochs * epoch

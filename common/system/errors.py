@@ -47,3 +47,8 @@ def first_few(names: Sequence[object], count: int = 3) -> str:
     """The start of a list that may be long, for a message."""
     text = ", ".join(map(str, names[:count]))
     return f"{text} and {len(names) - count:,} more" if len(names) > count else text
+
+
+def must_end(error: BaseException) -> None:
+    """Mark an error after which a run must not start again by itself."""
+    vars(error)["must_end"] = True

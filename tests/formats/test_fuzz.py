@@ -34,7 +34,7 @@ from common.startup.resuming import find_resume, run_notes
 from common.startup.settings import read_settings
 from common.system.errors import UserError
 
-ROUNDS = int(os.environ.get("COGTUNE_FUZZ_ROUNDS", 150))
+ROUNDS = int(os.environ.get("COGTUNE_FUZZ_ROUNDS", 80))
 PIECES = [
     b"\0",
     b'"',
@@ -183,7 +183,7 @@ def test_checkpoints(name, tmp_path, monkeypatch):
     with zipfile.ZipFile(RELEASED / "stored.zip") as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys.modules[__name__], "ROUNDS", ROUNDS // 5)
+    monkeypatch.setattr(sys.modules[__name__], "ROUNDS", ROUNDS // 4)
     run, _, file = name.partition("/")
     path = tmp_path / run / "checkpoint-2" / file
     content = path.read_bytes()

@@ -72,7 +72,10 @@ def test_an_error_between_updates_saves_first(failure, fsdp, train, tmp_path):
             raise {"bug": KeyError, "memory": torch.OutOfMemoryError, "exit": SystemExit}[failure]
         shutil.rmtree(tmp_path / "cache")
 
-    more, out = f"--max_train_steps 4 --use_ema --latent_cache_dir {tmp_path}/cache {LATEST}", tmp_path / "out"
+    more, out = (
+        f"--max_train_steps 4 --use_ema --recompute none --latent_cache_dir {tmp_path}/cache {LATEST}",
+        tmp_path / "out",
+    )
     with in_step(2 if failure == "cache" else 3, fail, fsdp), pytest.raises((RunError, KeyError, SystemExit)):
         train(more, out=out, fsdp=fsdp)
     assert checkpoints(out) == [2]

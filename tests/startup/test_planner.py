@@ -1,7 +1,10 @@
 """Predictions against the allocator and against closed forms, and the choices made from them."""
 
 import json
+import math
+import os
 import re
+import signal
 
 import pytest
 import torch
@@ -20,6 +23,7 @@ from common.model.architectures import published_configs
 from common.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
 from common.model.loading import base_from_configs, load_vae, open_base
 from common.model.lora import add_lora
+from common.model.pipeline import decode_latents, decode_within_memory
 from common.model.text_encoder import load_text_encoder
 from common.optimizers import make_optimizer
 from common.startup import planner
@@ -217,9 +221,9 @@ def test_after_running_out_of_memory_auto_goes_on_with_a_leaner_plan(step, train
 def test_samples_are_the_same_when_they_are_made_in_less_memory(model, train, tmp_path, monkeypatch, capsys):
     import sample
 
-    out, seen, real = train("--learning_rate 5e-2"), [], sample.decode_latents
+    out, seen, real = train("--learning_rate 5e-2"), [], sample.decode_within_memory
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sample, "decode_latents", lambda *args: seen.append(args[2]) or real(*args))
+    monkeypatch.setattr(sample, "decode_within_memory", lambda *args: seen.append(args[2]) or real(*args))
     line = f"--pretrained_model_name_or_path {model()} --lora {out} --prompt a --num_inference_steps 2".split()
     sample.main(line)
     monkeypatch.setattr("common.startup.sample_plan.trace_vae", lambda *args, **kwargs: 0)  # the tiny VAE is the larger
@@ -228,3 +232,44 @@ def test_samples_are_the_same_when_they_are_made_in_less_memory(model, train, tm
     torch.testing.assert_close(seen[1], seen[0], atol=1e-4, rtol=0)
     sample.main([*line, "--base_precision", "int8"])
     assert 1e-4 < error({"": seen[2]}, {"": seen[0]}) < 0.05
+
+
+def run_out(found):
+    raise torch.OutOfMemoryError
+
+
+def test_a_leaner_attempt_goes_on_from_the_checkpoint_that_was_asked_for(train):
+    more = "--max_train_steps 3 --checkpointing_steps 1 --height 128 --width 128"
+    out = train(more)
+    with worker.at_call(train_cogvideox_lora, "place_model", 1, run_out):
+        train(f"{more} --resume_from_checkpoint checkpoint-1 --learning_rate 1e-2", out=out)
+    assert column(out, "lr") == [1e-3, 1e-2, 1e-2]
+
+
+@pytest.mark.parametrize("where", ["update_ema", "make_inputs"])
+def test_there_is_no_leaner_attempt_after_unsaved_steps_or_a_request_to_stop(where, train):
+    def fail(found):
+        if where == "make_inputs":
+            os.kill(os.getpid(), signal.SIGTERM)
+        run_out(found)
+
+    with worker.at_call(train_cogvideox_lora, where, 3, fail), pytest.raises(RunError, match="out of memory"):
+        train("--max_train_steps 4 --use_ema --height 128 --width 128")
+
+
+def test_decoding_goes_on_in_smaller_tiles(model):
+    base, shape = open_base(str(model())), Shape(1, 32, 48)
+    vae, latents = load_vae(base, CPU, torch.float32, tiling=False), torch.randn(1, 1, 16, 4, 6)
+    expected = decode_latents(base, vae, latents, shape)
+    with worker.at_call(vae, "decode", 1, run_out):
+        assert torch.equal(decode_within_memory(base, vae, latents, shape), expected)
+    assert vae.use_tiling and vae.tile_sample_min_height == 144
+
+
+def test_a_containers_limit_counts(tmp_path):
+    from common.device import _left_in_container
+
+    (tmp_path / "memory.stat").write_text("anon 300\nfile 5000\nshmem 100\n")
+    for limit, left in (("1000\n", 600), ("max\n", math.inf)):
+        (tmp_path / "memory.max").write_text(limit)
+        assert _left_in_container(tmp_path) == left
