@@ -86,7 +86,7 @@ class Counter(TorchDispatchMode):
         elif packet in flop_registry:
             self.flop += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
         elif made or op._schema.is_mutable:
-            self.traffic += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in inputs + outputs)
+            self.traffic += sum(min(t.nbytes, t.untyped_storage().nbytes()) for t in _tensors(args) + outputs)
         return out
 
     def _meet(self, tensor: Tensor) -> None:
