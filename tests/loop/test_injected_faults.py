@@ -16,6 +16,7 @@ from helpers import column, identical, weights
 from safetensors.torch import load_file, save_file
 
 from common.checkpointing import list_checkpoints, verify_checkpoint
+from common.model.tiny import make_tiny_model
 
 FLAGS = "--max_train_steps 3 --checkpointing_steps 1 --checkpoints_total_limit 2 --use_ema --random_flip --eval_steps 3"
 FLAGS += " --resume_from_checkpoint latest"
@@ -66,7 +67,9 @@ def failing(number, lasting=False):
 
 
 def check_faults(train, tmp_path, fsdp, sampled):
-    more = f"{FLAGS} {SCRIPT_FLAGS[fsdp]}"
+    least = {"num_layers": 1, "num_attention_heads": 1, "max_text_seq_length": 8}  # it runs hundreds of times
+    model = make_tiny_model(tmp_path / "model", "5b", transformer=least)
+    more = f"{FLAGS} {SCRIPT_FLAGS[fsdp]} --pretrained_model_name_or_path {model}"
     straight, earlier = train(more, fsdp=fsdp), train(f"{more} --stop_at_step 1", fsdp=fsdp)
     first_export = weights(earlier)
     with failing(-2) as seen:
