@@ -11,7 +11,7 @@ _SLAB = 2**28
 
 def pinned_size(size: int) -> int:
     """What torch takes for one pinned allocation."""
-    return 1 << (size - 1).bit_length()
+    return 1 << (size - 1).bit_length() if size else 0
 
 
 class OnHost:

@@ -36,6 +36,8 @@ def test_the_text_encoder_is_that_of_transformers(streamed, dtype, model):
 
     tokens, stock = torch.arange(20)[None], T5EncoderModel.from_pretrained(model() / "text_encoder", dtype=dtype)
     stock.requires_grad_(False)  # or its attention takes another kernel
+    if dtype == torch.bfloat16:
+        stock.to(dtype)  # transformers 5.0 leaves some layers in fp32 here too
     ours = load_text_encoder(open_base(str(model())), CPU, dtype, streamed)
     assert torch.equal(ours(tokens)[0], stock(tokens)[0])
     assert {p.dtype for p in ours.parameters()} == (

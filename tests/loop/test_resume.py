@@ -185,7 +185,7 @@ def test_a_non_finite_step_changes_nothing_and_names_its_clip(train, capsys):
 def test_several_non_finite_steps_end_the_run_but_scaler_overflows_do_not(train, monkeypatch):
     real = torch.amp.GradScaler
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **kwargs: real(*args, init_scale=2.0**32, **kwargs))
-    skipped = column(train("--mixed_precision fp16 --max_train_steps 14"), "skipped")
+    skipped = column(train("--mixed_precision fp16 --max_train_steps 22"), "skipped")
     assert skipped[:6] == [1] * 6 and skipped[-1] == 0
     inputs = train_cogvideox_lora.make_inputs
     monkeypatch.setattr(train_cogvideox_lora, "make_inputs", lambda *a: (inputs(*a)[0], inputs(*a)[1] / 0))
