@@ -32,6 +32,7 @@ from common.loop.saving import finish, resume, save_checkpoint
 from common.loop.validation import evaluate, samples_due, write_samples
 from common.model.batch import Batch
 from common.model.cogvideox import make_inputs
+from common.model.conditions import accept_control, masked_mean
 from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
@@ -52,6 +53,8 @@ def make_model(setup: Setup) -> Any:
     """Whatever requires a gradient is optimised, averaged, saved and exported."""
     args = setup.args
     model = load_transformer(setup.base)
+    if setup.has_controls:
+        accept_control(model)
     add_lora(model, args.rank, args.lora_alpha, args.target_modules)
     values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
     model.load_state_dict(values, strict=False)
@@ -62,7 +65,8 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]
     """The loss of one micro-batch. Any other number in the result is logged."""
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     prediction = model(**inputs).sample.float()
-    return {"loss": F.mse_loss(prediction, target)}
+    errors = F.mse_loss(prediction, target, reduction="none")
+    return {"loss": masked_mean(errors, batch.mask)}
 
 
 def main(argv: list[str] | None = None, script: Script | None = None) -> None:

@@ -30,6 +30,7 @@ from common.loop.saving import export, finish, resume, save_checkpoint
 from common.loop.validation import evaluate, samples_due, write_samples
 from common.model.batch import Batch
 from common.model.cogvideox import make_inputs
+from common.model.conditions import accept_control, masked_mean
 from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.optimizers import set_lr
@@ -50,6 +51,8 @@ def make_model(setup: Setup) -> Any:
     """Whatever requires a gradient is optimised, averaged, saved and exported."""
     args = setup.args
     model = load_transformer(setup.base)  # backed by its files, so no rank holds it whole
+    if setup.has_controls:
+        accept_control(model)
     if args.rank:
         add_lora(model, args.rank, args.lora_alpha, args.target_modules)
         values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
@@ -63,7 +66,8 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]
     """The loss of one micro-batch. Any other number in the result is logged."""
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     prediction = model(**inputs).sample.float()
-    return {"loss": F.mse_loss(prediction, target)}
+    errors = F.mse_loss(prediction, target, reduction="none")
+    return {"loss": masked_mean(errors, batch.mask)}
 
 
 def main(argv: list[str] | None = None, script: Script | None = None) -> None:

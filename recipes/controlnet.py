@@ -22,6 +22,7 @@ from common.checkpointing import named_trainable
 from common.dataset.extras import Extra, paired_video
 from common.model.batch import Batch
 from common.model.cogvideox import clean_latents, make_inputs
+from common.model.conditions import masked_mean
 from common.model.loading import load_transformer
 from common.model.lora import add_lora, initial_lora
 from common.startup.command_line import parse_flags
@@ -98,7 +99,8 @@ def predict(setup: Setup, model: Any, inputs: dict[str, Any], batch: Batch) -> T
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
-    return {"loss": F.mse_loss(predict(setup, model, inputs, batch).float(), target)}
+    errors = F.mse_loss(predict(setup, model, inputs, batch).float(), target, reduction="none")
+    return {"loss": masked_mean(errors, batch.mask)}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -18,6 +18,7 @@ import train_cogvideox_lora
 from common.dataset.extras import Extra, encoded
 from common.model.batch import Batch
 from common.model.cogvideox import make_inputs, pad_frames
+from common.model.conditions import masked_mean
 from common.startup.flag_types import number
 from common.startup.script import Script, Setup
 from common.system.errors import UserError
@@ -75,7 +76,7 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     seen: list[Tensor] = []
     with aligned_block(setup.args, model).register_forward_hook(lambda block, args, output: seen.append(output[0])):
-        diffusion = F.mse_loss(model(**inputs).sample.float(), target)
+        diffusion = masked_mean(F.mse_loss(model(**inputs).sample.float(), target, reduction="none"), batch.mask)
 
     features = pad_frames(setup.base, batch.extras["features"].to(setup.device))
     if frames_per_token := model.config.patch_size_t:  # a token of 1.5 covers two latent frames

@@ -346,7 +346,7 @@ def test_each_sample_has_its_own_generator_whatever_the_batch_size(edited):
 
 
 def test_draws_from_the_global_generator_resume_exactly_and_eval_uses_the_scripts_loss(edited, train):
-    edit = {"F.mse_loss(prediction, target)": "3 * F.mse_loss(F.dropout(prediction, 0.5, model.training), target)"}
+    edit = {"F.mse_loss(prediction,": "3 * F.mse_loss(F.dropout(prediction, 0.5, model.training),"}
     more = "--max_train_steps 3 --checkpointing_steps 1"
     straight = edited(LORA, False, edit, f"{more} --eval_steps 1")
     resumed = edited(LORA, False, edit, f"{more} --resume_from_checkpoint {straight}/checkpoint-1")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..formats.video import crop_box
-from ..model.batch import Batch, Sample, join_batches
+from ..model.batch import LAST_IMAGE, MASK, Batch, Sample, join_batches
 from ..model.cogvideox import Base, Shape, latent_shape
 from ..samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .buckets import clips_at
@@ -36,6 +36,8 @@ class Feed:
     sampler: str = "uniform"
     sampler_options: Mapping[str, float] | None = None
     stratified: bool = True
+    unmasked_weight: float = 0.0
+    last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
@@ -61,7 +63,9 @@ def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -
 
 def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
     """The same batch of one at every call, in every run: no augmentation, and noise keyed by the clip's content."""
-    plain = replace(feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0)
+    plain = replace(
+        feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
+    )
     timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
     return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
 
@@ -86,9 +90,15 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
     choices = [view for view in views(recipe, source) if view.flip == (flip < recipe.flip)]
     view = choices[int(place * len(choices))]
     latents, image = sample(**read_entry(recipe.cache, view.video_key)), None
+    image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
     if view.image_key:
-        copies, index = read_entry(recipe.cache, view.image_key), 1 + int(copy * NOISED_IMAGES) if augment else 0
-        image = sample(copies["mean"][index], copies["std"][index]) * (no_image >= feed.image_dropout)
+        copies = read_entry(recipe.cache, view.image_key)
+        image = sample(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
+    extras = read_extras(feed.base, recipe, source, view, key, image_copy)
+    if MASK in extras:
+        extras[MASK] = extras[MASK] + feed.unmasked_weight * (1 - extras[MASK])
+    if LAST_IMAGE in extras:
+        extras[LAST_IMAGE] *= has_image and source.shape.frames > 1 and _uniform(*key, LAST_IMAGE) < feed.last_frame
     about = Sample(
         clip=source.clip.name,
         path=source.clip.path,
@@ -106,5 +116,9 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
         noise=noise,
         timesteps=timestep.view(1),
         samples=[about],
-        extras=read_extras(feed.base, recipe, source, view, key),
+        extras=extras,
     )
+
+
+def _uniform(*key: object) -> float:
+    return torch.rand((), generator=keyed_generator(*key), dtype=torch.float64).item()

@@ -89,7 +89,9 @@ def find_clips(
             readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding)
     if layout in (None, "beside"):
         beside = _beside(root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token))
-        if not readers or any(clip.caption for clip in beside):
+        if readers:  # a file without a caption may be a partner that the table or a list names
+            beside = [clip for clip in beside if clip.caption]
+        if beside or not readers:
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
         raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")

@@ -67,6 +67,8 @@ def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
         yield f"are too short for --fps {fps:g} and will be learned in slow motion"
     if source.shape.frames == 1 < source.frames_seen:
         yield "have under 9 frames, so only their first is used"
+    if any(partner.is_black for _, partner in source.partners):
+        yield "have a mask that is all black, so that no part of them counts (but for --unmasked_weight)"
     if source.blank:
         yield "are all black or of one flat colour (transparency is laid over black)"
 

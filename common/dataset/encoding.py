@@ -129,9 +129,7 @@ def encode_clips(
                     image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
                     if source.clip.image and source.image_digest:
                         check_unchanged(recipe.cache, source.clip.image, source.image_digest)
-                    found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, view.image_key)]
-                    stacked = {name: torch.stack([one[name] for one in found]) for name in found[0]}
-                    store_finite(recipe, view.image_key, stacked, source.clip.name)
+                    store_finite(recipe, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
             bar.update()
 
 
@@ -139,6 +137,12 @@ def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
     """The mean and spread of the latents of `pixels`, which are (frames, 3, height, width) in [-1, 1]."""
     found = vae.encode(pixels.transpose(0, 1)[None].to(vae.device, vae.dtype)).latent_dist
     return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
+
+
+def image_posteriors(vae: Any, image: Tensor, key: str) -> dict[str, Tensor]:
+    """Those of a uint8 picture that conditions an I2V model, and of its noised copies, stacked."""
+    found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
+    return {name: torch.stack([one[name] for one in found]) for name in found[0]}
 
 
 def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:

@@ -9,17 +9,18 @@ from torch import Tensor
 
 from ..formats.tensor_files import read_tensor
 from ..formats.video import cover_size, crop, read_frames
+from ..model.batch import LAST_IMAGE
 from ..model.cogvideox import Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_vae, release_memory
 from ..samplers import keyed_generator
 from ..system.console import progress
 from ..system.errors import UserError, user_input
 from .cache import check_unchanged, has_entry, make_key, read_entry, write_entry
-from .encoding import Recipe, View, posterior, store_finite, views
+from .encoding import Recipe, View, image_posteriors, posterior, store_finite, views
 from .extras import Extra
-from .inspection import Partner, Source
+from .inspection import MASK_NOISE, Partner, Source
 
-_MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
+_THROUGH_THE_VAE = ("video", "image", "last frame")
 _Encoder = Callable[[Tensor], dict[str, Tensor]]
 
 
@@ -36,14 +37,21 @@ def encode_extras(base: Base, recipe: Recipe, sources: Sequence[tuple[Recipe, So
             release_memory()
 
 
-def read_extras(base: Base, recipe: Recipe, source: Source, view: View, key: tuple[object, ...]) -> dict[str, Tensor]:
-    """One sample's extras, each with a batch axis. `key` decides the draws from posteriors."""
+def read_extras(
+    base: Base, recipe: Recipe, source: Source, view: View, key: tuple[object, ...], image_copy: int = 0
+) -> dict[str, Tensor]:
+    """One sample's extras, each with a batch axis. `key` decides the draws from posteriors.
+
+    `image_copy` says which of a last frame's noised copies to take.
+    """
     found = {}
     for name, extra in recipe.extras:
         entry = read_entry(recipe.cache, _key(recipe, name, source, view))
         if "value" in entry:
             found[name] = _for_batch(base, extra, entry["value"])
             continue
+        if extra.kind == "last frame":
+            entry = {part: copies[image_copy] for part, copies in entry.items()}
         latents = entry["mean"].float()
         if extra.sample:
             latents += entry["std"].float() * torch.randn(latents.shape, generator=keyed_generator(*key, "extra", name))
@@ -59,7 +67,7 @@ def example_extra(
     frames, channels, height, width = latent_shape(base, shape)
     if extra.kind == "mask":
         return torch.zeros(1, frames, 1, height, width)
-    if extra.kind in ("video", "image"):
+    if extra.kind in _THROUGH_THE_VAE:
         return torch.zeros(1, (shape.frames + 3) // 4 if extra.kind == "video" else 1, channels, height, width)
     if extra.load:  # only the encoder knows its output's size, so it runs once for each shape
         key = make_key("example", extra.key, shape)
@@ -81,16 +89,18 @@ def example_extra(
 
 
 def _key(recipe: Recipe, name: str, source: Source, view: View) -> str:
-    extra, partner = dict(recipe.extras)[name], _partner(source, name)
+    extra, partner = dict(recipe.extras)[name], partner_of(source, name)
     if extra.kind == "tensor" and extra.follows != "pixels":
         return make_key("extra", extra.key, partner.digest, partner.frames)
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
-    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in ("video", "image") else None
+    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
     return make_key("extra", extra.key, partner.digest, partner.frames, window, vae)
 
 
-def _partner(source: Source, name: str) -> Partner:
-    itself = Partner(source.clip.path, source.digest, source.size, source.frames)
+def partner_of(source: Source, name: str) -> Partner:
+    """The file that is paired with the clip under this name, or else the clip itself."""
+    frames = source.frames[-1:] if name == LAST_IMAGE else source.frames
+    itself = Partner(source.clip.path, source.digest, source.size, frames)
     return dict(source.partners).get(name, itself)
 
 
@@ -99,9 +109,9 @@ def _encode(recipe: Recipe, name: str, jobs: Sequence[tuple[Source, list[View]]]
     extra = dict(recipe.extras)[name]
     with progress(f"encoding {name}", len(jobs)) as bar:
         for source, wanted in jobs:
-            partner = _partner(source, name)
+            partner = partner_of(source, name)
             with user_input(f"{partner.path} "):
-                whole = _read(extra, partner, source)
+                whole = read_partner(extra, partner, source)
             check_unchanged(recipe.cache, partner.path, partner.digest)
             for view in wanted:
                 is_picture = extra.kind != "tensor" or extra.follows == "pixels"
@@ -112,12 +122,12 @@ def _encode(recipe: Recipe, name: str, jobs: Sequence[tuple[Source, list[View]]]
             bar.update()
 
 
-def _read(extra: Extra, partner: Partner, source: Source) -> Tensor:
+def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
     """Scaled to the clip's own size, so that one crop fits both."""
-    height, width = partner.size[-2:] if extra.kind == "image" else source.size
+    height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
     if extra.kind != "tensor":
-        return read_frames(partner.path, partner.frames, size)
+        return read_frames(partner.path, partner.frames, size, smooth=extra.kind != "mask")
     tensor = read_tensor(partner.path)
     if extra.follows:
         tensor = tensor[list(partner.frames)]
@@ -136,6 +146,8 @@ def _encoder(base: Base, recipe: Recipe, extra: Extra, device: torch.device) -> 
     if extra.kind == "encoded":
         return _own_encoder(extra, device)
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    if extra.kind == "last frame":
+        return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
     return lambda pixels: posterior(vae, pixels / 127.5 - 1)
 
 
@@ -155,9 +167,10 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
 def _latent_mask(pixels: Tensor) -> Tensor:
     """A latent covers 8x8 pixels: of one frame at first, and of four after that."""
     grey = pixels.float().mean(dim=1, keepdim=True)
-    grey[grey < _MASK_NOISE] = 0
-    grey[grey > 255 - _MASK_NOISE] = 255
+    grey[grey < MASK_NOISE] = 0
+    grey[grey > 255 - MASK_NOISE] = 255
     small = F.avg_pool2d(grey / 255, 8)
+    small[small < 1 / 65] = 0  # less than one white pixel
     return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
 
 

@@ -19,7 +19,7 @@ from .fingerprints import fingerprint
 class Extra:
     """Made by one of the functions below."""
 
-    kind: str  # video, image, mask, tensor or encoded
+    kind: str  # video, image, last frame, mask, tensor or encoded
     source: str | None  # None is the clip itself
     sample: bool = False
     follows: str | None = None
@@ -30,7 +30,8 @@ class Extra:
     def key(self) -> str:
         """All that decides its values, beside the file and the view."""
         code = fingerprint(self.load) if self.load else None
-        return make_key(self.kind, self.follows, code, [fingerprint(argument) for argument in self.arguments])
+        kind = "unblended mask" if self.kind == "mask" else self.kind  # older caches may hold blended ones
+        return make_key(kind, self.follows, code, [fingerprint(argument) for argument in self.arguments])
 
 
 def paired_video(source: str, sample: bool = False) -> Extra:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..formats.tensor_files import read_tensor
-from ..formats.video import Scan, is_blank, is_still, scan_video
+from ..formats.video import Scan, cover_size, is_blank, is_still, read_frames, scan_video
 from ..model.cogvideox import Shape
 from ..system.console import progress
 from ..system.errors import UserError, user_input
@@ -16,6 +16,8 @@ from .buckets import choose_bucket, frames_at, longest_shape, pick_frames
 from .cache import file_digest, remember
 from .clips import Clip
 from .extras import Extra
+
+MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Partner(NamedTuple):
     digest: str
     size: tuple[int, ...]  # height and width as displayed, or a tensor's shape
     frames: tuple[int, ...]  # its frames at the moments of the clip's
+    is_black: bool = False  # a mask in which nothing counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,16 +130,27 @@ def _with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> 
 
 
 def _video_partner(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
-    if extra.kind == "image":
+    if extra.kind in ("image", "last frame"):
         scan, digest, _ = _scan(path, cache, 0, 0, 0, 0)
         return Partner(path, digest, (scan.height, scan.width), (0,))
     clip_times = _scan(source.clip.path, cache, 0, max(source.frames), 0, 0)[0].times
     moments = [clip_times[index] for index in source.frames]
     scan, digest, _ = _scan(path, cache, moments[-1], 1, 0, 0)
     _check_proportions((scan.height, scan.width), source.size)
-    if len(scan.times) == 1 and extra.kind == "mask":
-        return Partner(path, digest, (scan.height, scan.width), (0,) * len(moments))
-    return Partner(path, digest, (scan.height, scan.width), tuple(frames_at(scan.times, moments)))
+    is_still_mask = extra.kind == "mask" and len(scan.times) == 1
+    frames = (0,) * len(moments) if is_still_mask else tuple(frames_at(scan.times, moments))
+    partner = Partner(path, digest, (scan.height, scan.width), frames)
+    return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
+
+
+def _is_black(mask: Partner, source: Source, cache: Path) -> bool:
+    size = cover_size(source.size, *source.shape[1:])
+
+    def compute() -> bool:  # the first frame settles it for almost every mask
+        tries = (mask.frames[:1], sorted(set(mask.frames)))
+        return all(read_frames(mask.path, frames, size).float().mean(dim=1).max() < MASK_NOISE for frames in tries)
+
+    return remember(cache, mask.path, ("black", mask.frames, size), compute)
 
 
 def _tensor_partner(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:

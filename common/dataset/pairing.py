@@ -13,6 +13,9 @@ from ..system.errors import UserError
 from .clips import Clip, is_litter, locate, normal
 from .extras import Extra
 
+LAST_IMAGE_COLUMNS = ("last_image", "last_frame")
+LAST_IMAGE_LIST = "last_images.txt"
+
 
 def source_kind(source: str, root: Path, listings: Path) -> tuple[str, Path | None]:
     """Whether a source is a list, a folder or a column, with its path. Names are looked for beside the data first."""
@@ -28,6 +31,8 @@ def source_kind(source: str, root: Path, listings: Path) -> tuple[str, Path | No
 def pair_clips(clips: Sequence[Clip], extras: Mapping[str, Extra], root: Path, listings: Path) -> list[Clip]:
     """The clips, each with its partners' paths or a fault. A list file has already been read as a column."""
     for name, extra in extras.items():
+        if extra.kind == "last frame":
+            clips = [_with_last_image(clip, name, root) for clip in clips]
         if not extra.source:
             continue
         kind, place = source_kind(extra.source, root, listings)
@@ -44,6 +49,14 @@ def pair_clips(clips: Sequence[Clip], extras: Mapping[str, Extra], root: Path, l
             raise UserError(f"{extra.source} is no file or folder in {root}, and no column (there are: {columns})")
         clips = [_paired(clip, name, find) for clip in clips]
     return list(clips)
+
+
+def _with_last_image(clip: Clip, name: str, root: Path) -> Clip:
+    """A clip that names no picture gets no partner, and lends its own last frame."""
+    for column, cell in clip.columns.items():
+        if (column in LAST_IMAGE_COLUMNS or column.endswith(LAST_IMAGE_LIST)) and str(cell or "").strip():
+            return _paired(clip, name, partial(_in_column, column, root, root))
+    return clip
 
 
 def _paired(clip: Clip, name: str, find: Callable[[Clip], Path]) -> Clip:

@@ -96,15 +96,18 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
     return max(height, round(source[0] * scale)), max(width, round(source[1] * scale))
 
 
-def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int]) -> Tensor:
-    """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept."""
+def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int], smooth: bool = True) -> Tensor:
+    """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept.
+
+    A mask is not resized `smooth`, which would spread its white beyond its edges.
+    """
     if is_still(path):
-        return _resize(_read_still(path), size).repeat(len(indices), 1, 1, 1)
+        return _resize(_read_still(path), size, smooth).repeat(len(indices), 1, 1, 1)
     wanted, found, converter = set(indices), {}, VideoReformatter()
     with _open(path) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in wanted:
-                found[index] = _resize(_displayed(frame, converter), size)
+                found[index] = _resize(_displayed(frame, converter), size, smooth)
             if len(found) == len(wanted):
                 return torch.stack([found[index] for index in indices])
     raise UserError("has fewer frames than when it was checked")
@@ -265,5 +268,7 @@ def _over_black(pixels: Tensor) -> Tensor:
     return pixels if len(pixels) == 3 else (pixels[:3] * (pixels[3:] / 255)).round().to(torch.uint8)
 
 
-def _resize(pixels: Tensor, size: tuple[int, int]) -> Tensor:
+def _resize(pixels: Tensor, size: tuple[int, int], smooth: bool) -> Tensor:
+    if not smooth:
+        return F.interpolate(pixels[None], size, mode="nearest-exact")[0]
     return F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0]

@@ -20,7 +20,9 @@ from ..model.batch import join_batches
 from ..model.cogvideox import Shape
 from ..model.loading import load_vae, release_memory
 from ..model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
+from ..model.sample_inputs import SampleConditions, encode_conditions
 from ..startup.derived import sample_shape, validation_inputs
+from ..startup.pairs import validation_pair
 from ..startup.prepare_data import sample_sources
 from ..startup.run import Run, is_due
 from ..system.console import say, warn
@@ -107,6 +109,7 @@ def _generate(run: Run, step: int, model: Any) -> None:
     finished = []
     for sample, counts in even_share(_samples(run), args.context_parallel):
         transformer, shape = _sampling_model(run, step, model, sample)
+        transformer.conditions = _conditions(run, vae, sample, shape)
         pipeline = make_pipeline(run.base, transformer, vae, run.device, args.image_latent_scale)
         pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2, disable=rank() > 0)
         text, empty = (read_text_embedding(run.feed.recipe, t).to(run.device, run.dtype) for t in (sample.prompt, ""))
@@ -118,6 +121,16 @@ def _generate(run: Run, step: int, model: Any) -> None:
         vae.enable_tiling(*run.plan.decode_tile)
     for sample, latents, shape in finished:
         write_video(_path(run, step, sample), decode_within_memory(run.base, vae, latents, shape), args.fps)
+
+
+def _conditions(run: Run, vae: Any, sample: _Sample, shape: Shape) -> SampleConditions:
+    control, last_image = validation_pair(run.args, sample.prompt_index, shape)
+    if control is None and last_image is None:
+        return SampleConditions()
+    waits_on = vae.device
+    conditions = encode_conditions(run.base, vae.to(run.device), control, last_image, run.args.image_latent_scale)
+    vae.to(waits_on)
+    return conditions
 
 
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:

@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+# The extras behind --controls, --masks and --last_frame. With their spaces, they clash with no script's names.
+CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -53,11 +56,42 @@ class Batch(_Tensors):
         batch.samples, batch.extras, batch.step = samples, extras or {}, step
         return batch
 
+    @property
+    def control(self) -> Tensor | None:
+        """With --controls: the control video's latents, like `latents`."""
+        return self.extras.get(CONTROL)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """With --masks: how much each latent counts, shaped like a step's target but with one channel."""
+        return self.extras.get(MASK)
+
+    @property
+    def last_image(self) -> Tensor | None:
+        """With --last_frame: one latent frame like `image`, all zeros for a sample that goes without."""
+        return self.extras.get(LAST_IMAGE)
+
     def replace(self, **changes: Any) -> "Batch":
         """A copy with these fields changed."""
         return Batch(**(self._asdict() | vars(self) | changes))
 
     _replace = replace
+
+
+class Watched(dict[str, Any]):
+    """A dict that notes in `read` which of its keys are asked for."""
+
+    def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(entries)
+        self.read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
 
 
 def join_batches(batches: Sequence[Batch]) -> Batch:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..rope import rotary_tables
 from ..system.errors import UserError
-from .batch import Batch
+from .batch import CONTROL, Batch
 
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
@@ -36,10 +36,11 @@ class Base:
     scheduler: dict[str, Any]
     alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
     weightless: bool = False  # the planner's: its parts load as stand-ins, and no weights file is opened
+    takes_control: bool = False  # as CogVideoX-Fun's Pose and Control models do; they are as wide as an I2V model
 
     @property
     def takes_image(self) -> bool:
-        return self.transformer["in_channels"] == 2 * self.vae["latent_channels"]
+        return self.transformer["in_channels"] == 2 * self.vae["latent_channels"] and not self.takes_control
 
     @property
     def has_one_shape(self) -> bool:
@@ -52,6 +53,8 @@ class Base:
         name = "CogVideoX-5b" if rotary else "CogVideoX-2b"
         if is_15:
             name = "CogVideoX1.5-5B"
+        if self.takes_control:
+            return f"{name}-Control"
         return f"{name}-I2V" if self.takes_image else name
 
     @property
@@ -137,8 +140,13 @@ def make_inputs(
 
     if batch.image is not None:
         condition = torch.zeros_like(noisy)
-        condition[:, :1] = send(batch.image) * (image_latent_scale or base.image_latent_scale)
+        image_scale = image_latent_scale or base.image_latent_scale
+        if batch.last_image is not None:
+            condition[:, -1:] = send(batch.last_image) * image_scale
+        condition[:, :1] = send(batch.image) * image_scale
         noisy = torch.cat([noisy, condition], dim=2)
+    if batch.control is not None:
+        noisy = torch.cat([noisy, clean_latents(base, batch.control, device)], dim=2)
     inputs = {
         "hidden_states": noisy.to(dtype),
         "encoder_hidden_states": send(batch.text).to(dtype),
@@ -155,7 +163,9 @@ def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
     latents = torch.randn(size, *latent_shape(base, shape))
     text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
     image = torch.randn_like(latents[:, :1]) if base.takes_image else None
-    return Batch(latents, text, image, torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,)))
+    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
+    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
+    return Batch(latents, text, image, noise, timesteps, extras=extras)
 
 
 def _send(tensor: Tensor, device: torch.device) -> Tensor:

@@ -5,7 +5,7 @@ import gc
 import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -39,27 +39,33 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
     transformer = _read_config(folder / "transformer/config.json", "CogVideoXTransformer3DModel")
     vae = _read_config(folder / "vae/config.json", "AutoencoderKLCogVideoX")
     scheduler = _read_config(folder / "scheduler/scheduler_config.json", "CogVideoX")
-    return base_from_configs(transformer, vae, scheduler, folder, variant)
+    base = base_from_configs(transformer, vae, scheduler, folder, variant)
+    return replace(base, takes_control=_takes_control(base))
 
 
 def check_task(base: Base) -> None:
-    """Refuse a base whose input is neither a video nor a video with its first frame."""
+    """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
     channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
-    pipeline = ""
-    with suppress(OSError, ValueError, AttributeError):
-        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8")).get("_class_name"))
     if channels == 2 * latent + 1:
         kind = "an inpainting model, such as CogVideoX-Fun's InP"
-    elif channels == 2 * latent and "control" in pipeline.lower():
-        kind = f"a model that takes a control video ({pipeline})"
     elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
         kind = "a model with widened layers"
     else:
         return
     raise UserError(
-        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video and image-to-video models work "
-        "as they are; docs/hacking.md shows how a script can feed other channels"
+        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video, image-to-video and control "
+        "models work as they are; docs/hacking.md shows how a script can feed other channels"
     )
+
+
+def _takes_control(base: Base) -> bool:
+    """Only model_index.json tells a control model from an I2V one, by the pipeline that it names."""
+    pipeline = ""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
+    has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
+    names_no_image = pipeline == "CogVideoXPipeline" and not has_i2v_parts
+    return base.takes_image and ("control" in pipeline.lower() or names_no_image)
 
 
 def base_from_configs(
@@ -82,15 +88,15 @@ def base_from_configs(
     return Base(folder, variant, *configs, dict(scheduler), noise.alphas_cumprod.double())
 
 
-def fetch_weights(base: Base, name: str, **hub: Any) -> None:
+def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:
     """Download the weights of a Hub model. For any model, check that they are all there, without loading them."""
     if not Path(name).expanduser().is_dir():
         others = [] if base.variant else ["*.fp16*", "*.bf16*"]
-        wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in _PARTS]
+        wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in parts]
         # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
         download(name, "model", revision=base.folder.name, allow_patterns=wanted, ignore_patterns=others, **hub)
     with user_input():
-        for part in _PARTS:
+        for part in parts:
             check_weights(weight_files(base.folder / part, base.variant))
     _check_tokenizer(base)
 

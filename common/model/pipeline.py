@@ -14,19 +14,30 @@ from ..rope import rotary_tables
 from ..system.console import warn
 from .cogvideox import Base, Shape
 from .loading import release_memory
+from .sample_inputs import SampleConditions
 
 
 class CalledThrough(nn.Module):
     """Stands in a pipeline for a model that a function must call, and shows the base's config."""
 
-    def __init__(self, call: Callable[[dict[str, Any]], Tensor], model: Any, base: Base, split: bool = False) -> None:
+    def __init__(
+        self,
+        call: Callable[[dict[str, Any]], Tensor],
+        model: Any,
+        base: Base,
+        split: bool = False,
+        conditions: SampleConditions | None = None,
+    ) -> None:
         """With `split`, the two halves of guidance run one after the other, in half the memory."""
         super().__init__()
-        self.split = split
+        self.split, self.conditions = split, conditions or SampleConditions()
         self.call, self.cache_context, self.config = call, model.cache_context, SimpleNamespace(**base.transformer)
+        if base.takes_control:  # the pipeline makes the noisy channels, and `conditions` adds the others
+            self.config.in_channels //= 2
 
     def forward(self, return_dict: bool = False, **inputs: Any) -> tuple[Tensor]:
         inputs.pop("attention_kwargs", None)  # the pipeline has none, and a script may pass its own
+        inputs = self.conditions.added_to(inputs)
         if not self.split:
             return (self.call(inputs),)
         batched = ("hidden_states", "encoder_hidden_states", "timestep")

@@ -40,6 +40,7 @@ def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., 
     marked = parser.parse_known_args(argv, Namespace(**dict.fromkeys(vars(args), _UNSET)))[0]
     defaults = vars(parser.parse_known_args([])[0])
     args._flags, args._repeats = list(vars(marked)), repeats
+    args._own = set(parser.own_flags)
     args._typed = {name for name, value in vars(marked).items() if value is not _UNSET}
     args._given = args._typed | {name for name, value in vars(from_file).items() if value != defaults[name]}
     if missing := [action.option_strings[0] for action in required if action.dest not in args._given]:

@@ -4,14 +4,17 @@ import base64
 import io
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from html import escape
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from ..dataset.encoding import is_too_long, source_frames
+from ..dataset.extra_encoding import read_partner
+from ..dataset.extras import Extra
 from ..dataset.inspection import Source
 from ..formats.html_page import table, write_page
 from ..formats.video import cover_size, crop, to_pil
@@ -23,7 +26,7 @@ from .prepare_data import Footage
 _STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
 
 
-def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
+def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
     tokenizer, limit = load_tokenizer(base), base.transformer["max_text_seq_length"]
     sources = [*footage.train, *(footage.eval if args.eval_data_root else ())]
 
@@ -43,8 +46,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
                 if source.hdr:
                     about += marked(", HDR", True)
                 yield (
-                    f'<img alt="frames" loading="lazy" src="data:image/jpeg;base64,{_strip(source)}">'
-                    f'{escape(source.clip.name)} <span class="soft">{about}</span>',
+                    f'{_strips(source, extras or {})}{escape(source.clip.name)} <span class="soft">{about}</span>',
                     escape(source.clip.caption),
                     str(source.shape),
                     marked(f"{cropped:.0%}", cropped > 0.3),
@@ -75,11 +77,20 @@ def write_data_report(args: Namespace, base: Base, footage: Footage) -> None:
     say(f"{summary}: see {path}")
 
 
-def _strip(source: Source) -> str:
+def _strips(source: Source, extras: Mapping[str, Extra]) -> str:
+    """A few of the clip's frames, and under them the same moments of each file that is paired with it."""
     frames, height, width = source.shape
-    shown = torch.linspace(0, frames - 1, min(frames, _STRIP_FRAMES)).round().int().tolist()
-    small = Shape(len(shown), _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height))
-    pixels = source_frames(replace(source, shape=small, frames=tuple(source.frames[i] for i in shown)))
+    small = replace(source, shape=Shape(frames, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
+    strips = {"frames": source_frames(small)}
+    for name, partner in source.partners:
+        if name in extras and extras[name].kind != "tensor":
+            strips[name] = read_partner(extras[name], partner, small)
+    return "".join(_picture(name, crop(pixels, *small.shape[1:])) for name, pixels in strips.items())
+
+
+def _picture(title: str, frames: Tensor) -> str:
+    shown = torch.linspace(0, len(frames) - 1, min(len(frames), _STRIP_FRAMES)).round().int()
     jpeg = io.BytesIO()
-    to_pil(torch.cat(list(crop(pixels, *small[1:])), dim=-1)).save(jpeg, "JPEG", quality=80)
-    return base64.b64encode(jpeg.getvalue()).decode()
+    to_pil(torch.cat(list(frames[shown]), dim=-1)).save(jpeg, "JPEG", quality=80)
+    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
+    return f'<img alt="{escape(title)}" title="{escape(title)}" loading="lazy" src="{source}">'

@@ -42,6 +42,11 @@ def export_notes(args: Namespace) -> dict[str, str]:
     buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
     shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    notes["trigger"] = getattr(args, "id_token", None)
+    if stock_flag(args, "controls"):
+        notes["needs"] = "control video"
+    if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds
+        notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
     return {key: str(value) for key, value in notes.items() if value}
 
 
@@ -69,8 +74,19 @@ def sample_shape(args: Namespace) -> Shape:
 
 def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
     """Each prompt to sample, with its image."""
-    prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
-    return [(text, Path(images[i % len(images)]).expanduser() if images else None) for i, text in enumerate(prompts)]
+    prompts = split_list(args, args.validation_prompt)
+    return [(prompt, per_prompt(args, args.validation_images, index)) for index, prompt in enumerate(prompts)]
+
+
+def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
+    """This prompt's file, of a flag that names one for all prompts or one for each."""
+    names = split_list(args, files)
+    return Path(names[index % len(names)]).expanduser() if names else None
+
+
+def stock_flag(args: Namespace, name: str) -> Any:
+    """A built-in flag's value, or None where the script has a flag of its own by that name."""
+    return None if name in getattr(args, "_own", ()) else getattr(args, name, None)
 
 
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:

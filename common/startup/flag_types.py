@@ -20,6 +20,8 @@ _ONCE = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_d
 
 
 class Parser(argparse.ArgumentParser):
+    own_flags: tuple[str, ...] = ()  # those that a script has declared
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
 
@@ -28,11 +30,15 @@ class Parser(argparse.ArgumentParser):
         words = sys.argv[1:] if args is None else [str(word) for word in args]
         parsed, unknown = self.parse_known_args(words, namespace)
         self.refuse_unknown(unknown)
-        for message in self.check_repeats(words, once=("lora", "transformer", "prompt", "image", "checkpoint")):
+        for message in self.check_repeats(
+            words, once=("lora", "transformer", "prompt", "image", "checkpoint", "control", "compare")
+        ):
             say(message)
         for name, value in vars(parsed).items():
             if isinstance(value, Path) or (isinstance(value, str) and name in ("lora", "cache_dir")):
                 setattr(parsed, name, type(value)(os.path.expanduser(value)))
+            elif isinstance(value, list) and name == "lora":
+                parsed.lora = [os.path.expanduser(source) for source in value]
         return parsed
 
     def refuse_unknown(self, words: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:

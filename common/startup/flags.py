@@ -65,6 +65,14 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
     flag("skip_bad_clips", bool, False, "train on the clips that are usable")
 
+    group("pairs: SOURCE is a column, a list file, or a folder that mirrors the clips' names")
+    flag("controls", str, None, "a control video for each clip, such as its depth or pose", metavar="SOURCE")
+    flag(
+        "masks", str, None, "a still or moving mask for each clip: the loss counts where it is white", metavar="SOURCE"
+    )
+    flag("unmasked_weight", share, 0.0, "how much the black of a mask counts")
+    flag("last_frame", share, 0.0, "I2V: share of samples given their last frame too; alone, 1", nargs="?", const=1.0)
+
     group("encoding")
     flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
     flag("cache_only", bool, False, "encode and stop")
@@ -154,7 +162,9 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("eval_data_root", str, None, "held-out clips for that (a few training clips)", metavar="DIR")
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
     flag("validation_images", str, None, "I2V: one image, or one per prompt")
-    flag("validation_prompt_separator", str, ":::", "between prompts, and between images")
+    flag("validation_last_images", str, None, "with --last_frame: one last frame, or one per prompt")
+    flag("validation_controls", str, None, "with --controls: one control video, or one per prompt")
+    flag("validation_prompt_separator", str, ":::", "between prompts, and between their files")
     flag("validation_steps", count, None, "steps between samples")
     flag("validation_epochs", count, None, "epochs between samples")
     flag("num_validation_videos", few, 1, "per prompt")
@@ -175,6 +185,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         name = name.lstrip("-").replace("-", "_")
         flag(name, kind, default, text.replace("%", "%%"), **more)
         parser.set_defaults(**{name: default})
+        parser.own_flags = (*parser.own_flags, name)
 
     if add_flags:
         group("this script's own")

@@ -8,7 +8,8 @@ from pathlib import Path
 from ..dataset.accounting import is_clutter
 from ..dataset.clips import Clip, find_clips
 from ..dataset.extras import Extra
-from ..dataset.pairing import pair_clips, source_kind
+from ..dataset.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
+from ..model.batch import LAST_IMAGE
 from ..model.loading import download
 from ..system.console import warn
 from ..system.errors import UserError
@@ -48,6 +49,8 @@ def _paired_clips(
 ) -> list[Clip]:
     places = [source_kind(extra.source, root, listings) for extra in extras.values() if extra.source]
     lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
+    if LAST_IMAGE in extras and (listings / LAST_IMAGE_LIST).is_file():
+        lists.append(listings / LAST_IMAGE_LIST)
     columns = (args.video_column, args.caption_column)
     clips = find_clips(
         root, table, *columns, args.id_token, args.dataset_layout, listings, lists, folders, args.caption_encoding

@@ -16,7 +16,7 @@ from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..system.console import warn
 from ..system.errors import first_few
-from .derived import sample_shape, validation_inputs
+from .derived import sample_shape, stock_flag, validation_inputs
 from .output_folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
@@ -62,6 +62,10 @@ def _description(args: Namespace, base: Base, steps: int) -> str:
     notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {sample_shape(args)}, {args.fps:g} fps."]
     if args.id_token:
         notes.append(f"Begin prompts with {_code(args.id_token)}.")
+    if stock_flag(args, "controls"):
+        notes.append("It follows a control video, which `sample.py` takes as `--control`.")
+    if stock_flag(args, "last_frame"):
+        notes.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
     if has_lora_file(folder):
         notes.append("Load it at strength 1: alpha is folded into the weights.")
     if (folder / EXTRA_FILE).is_file():
@@ -79,6 +83,12 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     if is_whole:
         config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
         resized += [key for key in ("in_channels", "out_channels") if config[key] != base.transformer[key]]
+    if stock_flag(args, "controls"):
+        if base.transformer["patch_size_t"]:
+            weights = "--transformer" if is_whole else "--lora"
+            flags = f"--pretrained_model_name_or_path MODEL {weights} OUTPUT_DIR --control VIDEO --prompt TEXT"
+            return [f"The stock control pipeline cannot pad frames as 1.5 needs. Use cogtune's `sample.py {flags}`."]
+        resized = [name for name in resized if name not in ("patch_embed.proj.weight", "in_channels")]
     if resized or not (fitting or is_whole or has_lora_file(folder)):
         return [
             "The stock diffusers pipeline cannot run these weights. They need the model that their training script "
@@ -98,11 +108,16 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
     folder = Path(args.output_dir).resolve()
     location = repository or str(folder)
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
+    has_control = bool(stock_flag(args, "controls"))
+    if has_control:
+        pipeline = "CogVideoXFunControlPipeline"
     source = repr(args.pretrained_model_name_or_path)
     source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(args, name)))
     is_whole = (folder / "transformer").is_dir()
     classes = f"{pipeline}, CogVideoXTransformer3DModel" if is_whole else pipeline
     helpers = "export_to_video, load_image" if base.takes_image else "export_to_video"
+    if has_control:
+        classes, helpers = f"CogVideoXDDIMScheduler, {classes}", "export_to_video, load_video"
     lines = ["import torch", f"from diffusers import {classes}"]
     lines.append(f"from diffusers.utils import {helpers}  # needs imageio[ffmpeg]")
     if has_extra:
@@ -119,6 +134,14 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
         )
         source += ", transformer=model"
     lines.append(f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)")
+    if has_control:
+        lines.append("pipe.scheduler = CogVideoXDDIMScheduler.from_config(pipe.scheduler.config)  # it fails with DPM")
+    if has_control and not (is_whole or base.takes_control):
+        lines += [
+            "layer = pipe.transformer.patch_embed.proj  # make room for the control video's channels",
+            "layer.weight = torch.nn.Parameter(layer.weight.repeat(1, 2, 1, 1))",
+            f"pipe.transformer.register_to_config(in_channels={2 * base.transformer['in_channels']})",
+        ]
     if has_extra:
         file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else repr(str(folder / EXTRA_FILE))
         lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
@@ -129,7 +152,9 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
 
 def _sampling(args: Namespace, base: Base) -> list[str]:
     frames, height, width = sample_shape(args)
-    prompt = next((prompt for prompt, _ in validation_inputs(args)), f"{args.id_token or ''} your prompt".strip())
+    prompt = next((prompt for prompt, _ in validation_inputs(args)), "your prompt")
+    if args.id_token and args.id_token not in prompt:
+        prompt = f"{args.id_token} {prompt}"
     config, lines = base.transformer, []
     if config["patch_size_t"] and (height > 8 * config["sample_height"] or width > 8 * config["sample_width"]):
         side = max(height, width) // 8
@@ -140,10 +165,23 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
             "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
             f"(1, {args.image_latent_scale / base.image_latent_scale!r}))]",
         ]
-    image = "image=load_image('image.png'), " if base.takes_image else ""
-    lines.append(
-        f"video = pipe({image}prompt={prompt!r}, num_frames={frames}, height={height}, width={width}).frames[0]"
-    )
+    if stock_flag(args, "last_frame"):
+        lines += [
+            "prepare_first = pipe.prepare_latents",
+            "def prepare_both(image, *rest):  # the last frame is encoded like the first, and takes the last slot",
+            "    latents, condition = prepare_first(image, *rest)",
+            f"    last = pipe.video_processor.preprocess(load_image('last.png'), {height}, {width}).to(image)",
+            "    condition[:, -1] = prepare_first(last, *rest)[1][:, 0]",
+            "    return latents, condition",
+            "pipe.prepare_latents = prepare_both",
+        ]
+    given = f"num_frames={frames}"
+    if base.takes_image:
+        given = f"image=load_image('image.png'), {given}"
+    if stock_flag(args, "controls"):
+        lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
+        given = "control_video=control"
+    lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
 
 

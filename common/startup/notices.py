@@ -13,19 +13,19 @@ from ..model.cogvideox import Base
 from ..model.loading import load_tokenizer
 from ..optimizers import optimizer_class
 from ..system.console import say, warn
-from .derived import split_list, training_shapes, was_given
+from .derived import split_list, stock_flag, training_shapes, was_given
 
 _COMFYUI_SCALE = 0.7
 _WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
 _SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
-_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg"
+_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation_last_images"
 
 
 def warn_of_settings(args: Namespace, base: Base) -> None:
     for message in getattr(args, "_repeats", ()):
         say(message)
     for names, reason in _idle_flags(args, base):
-        if flags := [f"--{name}" for name in names.split() if was_given(args, name)]:
+        if flags := [f"--{name}" for name in names.split() if was_given(args, name) and name not in args._own]:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
@@ -38,6 +38,8 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, and this run by {args.image_latent_scale:.3g}: "
             f"to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
         )
+    if stock_flag(args, "last_frame") == 1 and args.validation_prompt and not args.validation_last_images:
+        warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:
         warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
     if "rank" in args._typed and was_given(args, "lora_alpha") and "lora_alpha" not in args._typed:
@@ -92,6 +94,8 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
     if not args.validation_prompt:
         yield _SAMPLE_FLAGS, "without --validation_prompt"
+    if not stock_flag(args, "masks"):
+        yield "unmasked_weight", "without --masks"
     if not args.init_lora:
         yield "init_lora_scale", "without --init_lora"
     if not args.push_to_hub:

@@ -22,7 +22,7 @@ from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer, release_memory
 from ..system.parallel import barrier, from_leader, local_world_size, rank, world_size
 from .budget import check_vae_fits, memory_budget, text_encoder_fits
-from .derived import compute_dtype, global_batch, training_shapes, validation_inputs
+from .derived import compute_dtype, global_batch, split_list, stock_flag, training_shapes, validation_inputs
 from .listings import held_out_clips, training_clips
 from .notices import warn_of_prompts
 
@@ -78,7 +78,9 @@ def examine_data(
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
     given = [args.latent_cache_dir, args.output_dir, args.config, args.init_lora, args.eval_data_root, base.folder]
-    not_data = [Path(path) for path in [*given, *(image for _, image in validation_inputs(args))] if path]
+    for files in (args.validation_images, args.validation_last_images, args.validation_controls):
+        given += split_list(args, files)
+    not_data = [Path(path).expanduser() for path in given if path]
     unused = unused_files(root, clips, not_data)
     if args.eval_data_root and not root.samefile(args.eval_data_root):
         more = unused_files(Path(args.eval_data_root), clips, not_data)
@@ -165,6 +167,8 @@ def encode_once(
         sampler=args.timestep_sampler,
         sampler_options=args.timestep_sampler_args,
         stratified=args.stratified,
+        unmasked_weight=args.unmasked_weight,
+        last_frame=stock_flag(args, "last_frame") or 0.0,
     )
 
 

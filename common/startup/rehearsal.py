@@ -1,7 +1,7 @@
 """The script's step with stand-ins for the weights and the data, which the planner traces."""
 
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..dataset.fingerprints import fingerprint
 from ..dataset.inspection import Source
 from ..engine.count_cache import counted
 from ..engine.memory_trace import Step
-from ..model.batch import Batch, Sample, join_batches
+from ..model.batch import Batch, Sample, Watched, join_batches
 from ..model.cogvideox import Base, Shape, make_inputs, random_batch
 from ..samplers import keyed_generator
 from ..system.console import say, warn
@@ -27,22 +27,6 @@ from .script import Script, Setup, extras_of, script_losses, script_model
 _CPU = torch.device("cpu")  # in a trace, it stands for the card
 _NOT_OF_THE_STEP = ("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute")
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
-
-
-class _WatchedColumns(dict[str, Any]):
-    """A row of the table that notes which of its columns are asked for."""
-
-    def __init__(self, row: Mapping[str, Any], read: set[str]) -> None:
-        super().__init__(row)
-        self.read = read
-
-    def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
-        return super().get(name, default)
 
 
 def rehearsal(
@@ -74,7 +58,7 @@ def rehearsal(
             clip=clip.name,
             path=clip.path,
             caption=clip.caption,
-            columns=_WatchedColumns(clip.columns, read),
+            columns=Watched(clip.columns, read),
             frames=tuple(range(shape.frames)),
             crop=(0, 0, shape.height, shape.width),
             flip=False,

@@ -18,7 +18,7 @@ from ..checkpointing import (
 from ..system.console import say, warn
 from ..system.errors import UserError, bullets, first_few, user_input
 from .config_files import entry_tokens
-from .derived import global_batch, stored_settings
+from .derived import export_notes, global_batch, stock_flag, stored_settings
 from .flags import make_parser
 from .output_folder import check_folder_is_free
 
@@ -37,6 +37,7 @@ _FOR_EXPORTS = (
     "width",
     "fps",
     "image_latent_scale",
+    "id_token",
 )
 
 
@@ -131,6 +132,7 @@ def run_notes(
         "--lora_alpha": args.lora_alpha,
         "--target_modules": sorted(args.target_modules),
         "--optimizer": args.optimizer,
+        "--controls": "given" if stock_flag(args, "controls") else "not given",
         "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
     }
     notes: dict[str, Any] = {
@@ -139,7 +141,7 @@ def run_notes(
         "data": data_digest,
         "settings": stored_settings(args),
     }
-    notes["code"] = code_digest
+    notes |= {"code": code_digest, "export_notes": export_notes(args)}
     if checkpoint is None:
         return notes
     saved = read_checkpoint_info(checkpoint)

@@ -10,10 +10,12 @@ from torch import Tensor
 
 from ..dataset.extras import Extra
 from ..formats.lora_files import Adapter
-from ..model.batch import Batch
+from ..model.batch import Batch, Watched
 from ..model.cogvideox import Base
 from ..model.parts import added_modules, learns
 from ..system.errors import UserError
+from .derived import stock_flag
+from .pairs import FLAG_OF, pair_extras
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
 
@@ -27,6 +29,11 @@ class Setup:
     device: torch.device
     dtype: torch.dtype  # of frozen weights and activations
     init_lora: Adapter | None = None
+
+    @property
+    def has_controls(self) -> bool:
+        """Whether --controls has put a control video into each batch, and so into what `make_inputs` returns."""
+        return bool(stock_flag(self.args, "controls"))
 
 
 @dataclass(frozen=True)
@@ -42,7 +49,8 @@ class Script:
 
 
 def extras_of(script: Script | None, args: Namespace) -> dict[str, Extra]:
-    return dict(script.clip_extras(args)) if script and script.clip_extras else {}
+    """What the flags and the script load with each clip."""
+    return pair_extras(args) | dict(script.clip_extras(args) if script and script.clip_extras else {})
 
 
 def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
@@ -54,6 +62,8 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
         raise UserError("make_model must return the transformer. Set other modules on it, as in `model.head = ...`")
     if not learns(model):
         raise UserError("nothing in the model from make_model requires a gradient, so there is nothing to train")
+    if setup.has_controls and model.config.in_channels == setup.base.vae["latent_channels"]:
+        raise UserError("--controls needs a wider model: call accept_control(model) in this script's make_model")
     model.train()
     for module in added_modules(model).values():
         if not learns(module):
@@ -68,7 +78,11 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
     """The script's loss under the name `loss`, with any other numbers that it returns."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         _seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
-    found = script.step_loss(setup, model, batch)
+    read: set[str] = set()
+    found = script.step_loss(setup, model, batch.replace(extras=Watched(batch.extras, read)))
+    for name, flag in FLAG_OF.items():
+        if name in batch.extras and name not in read:
+            raise UserError(f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}")
     numbers = dict(found) if isinstance(found, Mapping) else {"loss": found}
     if not isinstance(numbers.get("loss"), Tensor):
         raise UserError('step_loss must return the loss, or a dict of numbers with the loss under "loss"')

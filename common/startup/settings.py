@@ -21,6 +21,7 @@ from .derived import optimizer_for, schedule_for, stored_settings, training_shap
 from .hardware import announce_device, find_card_problem, lacks_bf16, refuse_old_card, refuse_the_cpu_by_accident
 from .notices import warn_of_settings
 from .other_trainers import join_factory_buckets
+from .pairs import pair_conflicts
 
 _PATHS = (
     "instance_data_root",
@@ -74,7 +75,7 @@ def read_settings(
     }
     for shape in training_shapes(args):
         check_shape(base, shape)
-    refuse(model_conflicts(args, base))
+    refuse(model_conflicts(args, base) | dict.fromkeys(pair_conflicts(args, base), True))
 
     # Build each part once on stand-ins, so that a bad option fails now and not after the encoding.
     _try_optimizer(args)

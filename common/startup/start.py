@@ -17,6 +17,7 @@ from ..dataset.cache import files_digest, make_key
 from ..dataset.extras import Extra
 from ..dataset.fingerprints import fingerprint
 from ..dataset.inspection import Source
+from ..dataset.pairing import LAST_IMAGE_COLUMNS
 from ..device import GIB, best_device, check_device, tf32
 from ..engine.attention_kernel import fastest_attention
 from ..engine.memory_trace import Job, trace_step
@@ -24,6 +25,7 @@ from ..formats.lora_files import Adapter, has_lora_file, module_key
 from ..formats.lora_reading import find_adapter, read_adapter
 from ..formats.video import read_picture
 from ..formats.weights import check_weights, mapped_weights, read_tensors, weight_files
+from ..model.batch import LAST_IMAGE
 from ..model.cogvideox import Base, count_tokens
 from ..model.exports import find_extra_weights, warn_if_outdated
 from ..model.loading import check_task, empty_transformer, fetch_weights
@@ -36,11 +38,12 @@ from .budget import memory_budget
 from .command_line import restore_script_settings
 from .data_report import write_data_report
 from .data_verdict import accept_data, warn_of_unread_columns
-from .derived import compute_dtype, sample_shape, validation_inputs
+from .derived import compute_dtype, sample_shape, stock_flag, validation_inputs, was_given
 from .dry_run import dry_run
 from .hub import create_repository
 from .notices import warn_of_length
 from .output_folder import claim_folder, prepare_folder
+from .pairs import FLAG_OF, validation_pair
 from .planner import Plan, make_plan
 from .prepare_data import Footage, encode_once, examine_data
 from .rehearsal import rehearsal
@@ -63,7 +66,7 @@ def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bo
         with _connected(args) as device:
             footage = examine_data(args, base, extras)
             if args.check_data:
-                from_leader(lambda: write_data_report(args, base, footage))
+                from_leader(lambda: write_data_report(args, base, footage, extras))
             accept_data(args, footage)
             read = _source_names(args, script)
             if script and len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
@@ -91,6 +94,8 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         for image in {image for _, image in validation_inputs(args) if image}:
             with user_input(f"--validation_images: {image} "):
                 read_picture(image, *sample_shape(args)[1:])
+        for index in range(len(validation_inputs(args))):
+            validation_pair(args, index)
         footage = accept_data(args, examine_data(args, base, extras))
         repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
 
@@ -164,6 +169,8 @@ def _check_adapter_flags(args: Namespace, base: Base) -> None:
     if not args.rank:
         return
     layers = target_layers(empty_transformer(base), args.target_modules)
+    if stock_flag(args, "controls") and not base.takes_control and "patch_embed.proj" in layers:
+        raise UserError("--controls trains all of patch_embed.proj: leave it out of --target_modules")
     for name, lora_format in itertools.product(layers, args.lora_formats):
         module_key(name, lora_format)
     size = 4 * args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
@@ -219,14 +226,22 @@ def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, 
 
 
 def _source_names(args: Namespace, script: Script | None) -> set[str]:
-    return {extra.source for extra in extras_of(script, args).values() if extra.source}
+    extras = extras_of(script, args)
+    names = {extra.source for extra in extras.values() if extra.source}
+    return names | set(LAST_IMAGE_COLUMNS) if LAST_IMAGE in extras else names
 
 
 def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[str, Extra]:
     """Returns what the script asks for with each clip."""
     restore_script_settings(args)
+    if not script:  # a copy from before `Script`: it may have parsed a flag of one of these names by itself
+        args._own = {*args._own, *(name for name in FLAG_OF.values() if not was_given(args, name))}
+        if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
+            raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
     if not (script and (script.clip_extras or script.predict)):  # such a script may know what the model takes
         check_task(base)
+        if base.takes_control and not stock_flag(args, "controls"):
+            raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
     return extras_of(script, args)
 
 

@@ -8,6 +8,7 @@ from ..device import GIB, count_parameters
 from ..engine.frozen_weights import PackedLinear
 from ..model.cogvideox import count_tokens
 from ..system.console import say
+from .pairs import FLAG_OF
 from .planner import describe_modes
 from .run import Run
 
@@ -21,8 +22,11 @@ def print_summary(run: Run, model: Any) -> None:
     _line("compute", f"{run.dtype}, {run.attention} attention")
     _line("data", f"{len(run.feed.sources)} clips, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
     if names := ", ".join(name for name, _ in run.feed.recipe.extras):
-        is_unused = run.args.validation_prompt and not (run.script and run.script.predict)
-        _line("extras", f"{names}; samples are made without, as the script has no `predict`" if is_unused else names)
+        has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
+        is_unused = has_own and run.args.validation_prompt and not (run.script and run.script.predict)
+        _line(
+            "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
+        )
     _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
     _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
 

@@ -13,7 +13,7 @@ from helpers import column, error, identical, launch, weights
 
 import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, verify_checkpoint
-from common.formats.video import read_frames
+from common.formats.video import read_frames, write_video
 from common.model import tiny
 
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
@@ -23,6 +23,8 @@ COMMON += " --max_grad_norm 0.1 --use_ema --ema_decay 0.5 --checkpointing_steps 
 LORA = "--rank 4 --lora_alpha 8"
 ODD = "--video_resolution_buckets 9x48x48"  # 27 video tokens
 WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
+CONTROLS = "--controls {one}/../pairs --masks {one}/../pairs --random_flip --eval_steps 3"
+LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
 # name: (script, kind, flags for all, flags for the launch, flags for the one process)
@@ -35,6 +37,13 @@ TWO = {
     "fsdp-watched": ("fsdp", "5b", WATCHED, "--recompute full --cpu_offload", "--train_batch_size 2"),
     "context-watched": ("fsdp", "5b", f"{WATCHED} {ODD}", "--context_parallel 2 --recompute selective", ""),
     "fsdp-adapter": ("fsdp", "5b", LORA, "--gradient_accumulation_steps 2", "--train_batch_size 4"),
+    "ddp-controls": ("lora", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
+    "ddp-last-frame": ("lora", "5b-I2V", f"{LORA} {LAST_FRAME}", "", "--train_batch_size 2"),
+    "fsdp-controls": ("fsdp", "2b", CONTROLS, "", "--train_batch_size 2"),
+    "fsdp-adapter-controls": ("fsdp", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
+    "fsdp-last-frame": ("fsdp", "1.5-5B-I2V", LAST_FRAME, "", "--train_batch_size 2"),
+    "context-controls": ("fsdp", "1.5-5B", CONTROLS, "--context_parallel 2", ""),
+    "context-last-frame": ("fsdp", "5b-I2V", LAST_FRAME, "--context_parallel 2", ""),
     "fsdp-low-bit": ("fsdp", "5b", LOW_BIT, "", "--train_batch_size 2"),
 }
 FOUR = {
@@ -43,12 +52,15 @@ FOUR = {
     "context-uneven-heads": ("fsdp", "5b", "--train_batch_size 2", "--context_parallel 4 --recompute full", ""),
 }
 RESUMED = {"ddp": "ddp-resumed", "fsdp-2b": "fsdp-resumed", "fsdp-low-bit": "low-bit-resumed"}
+RESUMED |= {"ddp-last-frame": "last-frame-resumed", "fsdp-controls": "controls-resumed"}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny.make_clips(folder / "one", 1)
+    for index in range(5):
+        write_video(folder / f"pairs/{index:03}.mp4", tiny.moving_square("yellow", "left", level=index / 4), 8)
     return folder
 
 
@@ -87,7 +99,7 @@ def four(job, folder):
 def alone(name, train, folder, more=""):
     script, kind, shared, _, single = (TWO | FOUR)[name]
     # An adapter over the sharded base is held to the other script.
-    fsdp = script == "fsdp" and name != "fsdp-adapter"
+    fsdp = script == "fsdp" and not name.startswith("fsdp-adapter")
     return train(f"{COMMON} {shared} {single} {more}".format(one=folder / "one"), kind, fsdp=fsdp)
 
 
