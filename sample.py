@@ -1,14 +1,17 @@
 """Generate an mp4 with the stock pipeline: a base model, with an adapter or fine-tuned weights if you have them.
 
     python sample.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --lora cogvideox-lora --prompt "a cat"
+    python sample.py ... --lora my-character my-style --lora_scale 1 0.6 --prompt "a cat"
+    python sample.py ... --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
 
 Size, rate and the I2V image scale default to those that the adapter or the weights were trained with.
 """
 
 import argparse
 import itertools
-import tempfile
-from contextlib import suppress
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,25 +20,24 @@ import torch
 
 from common.checkpointing import move, named_trainable
 from common.dataset.encoding import tokenize
-from common.device import best_device, check_device
+from common.device import best_device
 from common.engine.frozen_weights import PRECISIONS
 from common.engine.precision import place_model
 from common.engine.recompute import tune_blocks
-from common.formats.lora_files import Adapter, has_lora_file, module_key, with_one_rank
-from common.formats.lora_reading import find_adapter, read_adapter
-from common.formats.video import read_picture, write_video
-from common.formats.weights import read_metadata, weight_files
+from common.formats.lora_files import Adapter, module_key
+from common.formats.video import write_video
+from common.formats.video_grid import cell_size, labelled, video_grid
+from common.formats.weights import weight_files
 from common.model.cogvideox import Base, Shape, check_shape
+from common.model.conditions import accept_control
 from common.model.exports import (
     EXTRA_FILE,
     find_extra_weights,
     load_extra_weights,
-    sort_extra_weights,
     warn_if_outdated,
 )
 from common.model.loading import (
     check_task,
-    empty_transformer,
     fetch_weights,
     load_tokenizer,
     load_transformer,
@@ -43,8 +45,11 @@ from common.model.loading import (
     open_base,
     release_memory,
 )
-from common.model.lora import add_lora, check_adapter, initial_lora
+from common.model.lora import add_lora, initial_lora
+from common.model.parts import stock_name
 from common.model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
+from common.model.sample_inputs import encode_conditions
+from common.model.stacking import Stack, joint_adapter, joint_extras, joint_notes
 from common.model.text_encoder import load_text_encoder
 from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
@@ -57,7 +62,10 @@ from common.startup.hardware import (
     refuse_the_cpu_by_accident,
 )
 from common.startup.model_card import sampling_flags
-from common.startup.notices import warn_if_file, warn_of_prompts
+from common.startup.notices import warn_if_file
+from common.startup.pairs import read_pair
+from common.startup.sample_cells import Cell, sample_cells
+from common.startup.sample_checks import check_conditions, check_extra_weights, check_inputs, warn_of_trigger
 from common.startup.sample_plan import plan_for_flags
 from common.system.console import warn
 from common.system.errors import RunError, UserError, first_few, user_input
@@ -73,12 +81,15 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
     add("--cache_dir", help="where Hub downloads go")
-    add("--lora", help="an adapter in any of the four formats: a file, a run's folder or a URL")
-    add("--lora_scale", type=number(float), default=1.0, help="its strength (1, as trained)")
+    add("--lora", nargs="+", default=[], help="adapters to stack, in any format: files, runs' folders or URLs")
+    add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
+    add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
     add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
-    add("--prompt", required=True)
+    add("--prompt", nargs="+", required=True, help="one text; with --compare, several")
     add("--negative_prompt", default="")
     add("--image", type=Path, help="I2V: the first frame")
+    add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
+    add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
     add("--output", type=Path, help="(sample.mp4; an earlier one is then kept as sample-N.mp4)")
     add("--num_frames", "--max_num_frames", type=count, help="8k+1")
@@ -97,26 +108,21 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--dry_run", action="store_true", help="plan the memory for a CUDA card, from the configs alone, and stop")
     args = parser.parse_args(argv)
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
+    args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
+    args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
     return args
-
-
-def _read_adapter(path: Path, base: Base, strength: float) -> Adapter:
-    layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
-    adapter = read_adapter(path, layers)
-    check_adapter(adapter, layers)
-    return {module: (down, up * strength) for module, (down, up) in with_one_rank(adapter).items()}
 
 
 def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
     """Any of the formats, as the state dict that `load_lora_weights` takes."""
     return {
         f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
-        for module, (down, up) in _read_adapter(path, base, strength).items()
+        for module, (down, up) in joint_adapter(base, Stack(((path, strength),), (), {})).items()
         for side, tensor in (("A", down), ("B", up))
     }
 
 
-def find_transformer(folder: Path, base: Base) -> Path:
+def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Path:
     folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
     if not (folder / "config.json").is_file():
         raise UserError(
@@ -125,41 +131,16 @@ def find_transformer(folder: Path, base: Base) -> Path:
     from diffusers import CogVideoXTransformer3DModel
 
     config = CogVideoXTransformer3DModel.load_config(folder)
+    if has_control and config.get("in_channels") == 2 * base.vae["latent_channels"]:
+        config["in_channels"] = base.transformer["in_channels"]
     for key in ("in_channels", "out_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
         if config.get(key) != base.transformer[key]:
             raise UserError(
                 f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it. "
+                "If it was trained with --controls, pass --control. "
                 f"If a changed script trained it, sample with that: {sampling_flags(str(folder.parent))}"
             )
     return folder
-
-
-def _check_extra_weights(path: Path, base: Base) -> None:
-    """Refuse weights that only their training script can run. Name those that the stock model can do without."""
-    fitting, resized, foreign = sort_extra_weights(path, base)
-    if resized or (not fitting and not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()):
-        raise UserError(
-            f"sample.py cannot apply {path}: only its training script has layers for {first_few(resized or foreign)}. "
-            f"Sample with that script: {sampling_flags(str(path.parent))}"
-        )
-    if foreign:
-        warn(f"sampling without {first_few(foreign)} in {path}: only the training script has those modules")
-
-
-def _check_output(args: argparse.Namespace) -> None:
-    """Before the minutes of sampling."""
-    if args.output.is_dir():
-        raise UserError(f"--output {args.output} is a folder: name the mp4 file")
-    if args.output.exists() and (
-        args.output.suffix.lower() != ".mp4" or (args.image and args.output.samefile(args.image))
-    ):
-        raise UserError(f"--output would replace {args.output}, which cannot be an earlier sample")
-    if args.output.suffix.lower() != ".mp4":
-        warn(f"{args.output} will be an mp4 file, whatever its name")
-    args.output.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=args.output.parent).close()
-    if args.lora_scale != 1 and not args.lora:
-        warn("--lora_scale: no effect without --lora")
 
 
 @torch.no_grad()
@@ -171,53 +152,131 @@ def main(argv: list[str] | None = None) -> None:
     refuse_old_card()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
-    warn_if_file("--prompt", [args.prompt])
+    warn_if_file("--prompt", args.prompts)
 
-    tuned = find_transformer(args.transformer, base) if args.transformer else None
-    extras = dict.fromkeys(filter(None, (find_extra_weights(Path(path)) for path in (tuned, args.lora) if path)))
-    for path in filter(None, (args.lora, args.transformer)):
-        warn_if_outdated(Path(path))
-    for extra in extras:
-        _check_extra_weights(extra, base)
-    is_only_extra = args.lora and Path(args.lora, EXTRA_FILE).is_file() and not has_lora_file(Path(args.lora))
-    lora = find_adapter(args.lora, _CACHE / "downloads") if args.lora and not is_only_extra else None
-    adapter = _read_adapter(lora, base, args.lora_scale) if lora else None
-    with user_input():
-        source = lora or (tuned and weight_files(tuned)[0]) or next(iter(extras), None)
-        trained = read_metadata(source) if source and source.suffix == ".safetensors" else {}
+    grid = sample_cells(args, _CACHE / "downloads")
+    cells = [cell for row in grid for cell in row]
+    prompts = list(dict.fromkeys(cell.prompt for cell in cells))
+    tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
+    trained = _check_weights(args, base, tuned, cells)
+    largest = _covering_adapter(base, cells)
     shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
-    plan, budget = plan_for_flags(args, base, shape, dtype, adapter, device, _CACHE)
+    plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
     if args.dry_run:
         return
     refuse_the_cpu_by_accident(card_problem, base)
-    _check_inputs(args, base, shape, device, dtype)
+    fps = args.fps or float(trained.get("fps", base.native_fps))
+    control, last_image = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
+    check_inputs(args, base, shape, prompts, device, dtype)
+    warn_of_trigger(trained, prompts)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
     # T5, the transformer and the VAE take turns on the card.
     encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
-    tokens = [tokenize(load_tokenizer(base), base, text).to(device) for text in (args.prompt, args.negative_prompt)]
-    text, negative = (encoder(tokens[0])[0].to(dtype), encoder(tokens[1])[0].to(dtype))
+    tokenizer, texts = load_tokenizer(base), {}
+    for prompt in [*prompts, args.negative_prompt]:
+        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0].to(dtype)
     del encoder
     release_memory()
 
-    model = _make_model(base, tuned, list(extras), adapter)
+    vae = load_vae(base, device if base.takes_image or args.control else torch.device("cpu"), dtype, tiling=True)
+    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
+    conditions = encode_conditions(base, vae, control, last_image, scale)
+    vae.to(device if base.takes_image else "cpu")
+
+    model = _make_model(args, base, tuned, cells, largest)
     place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
     tune_blocks(model, ["none"] * len(model.transformer_blocks))
-    vae = load_vae(base, device if base.takes_image else torch.device("cpu"), dtype, tiling=True)
-    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    transformer = CalledThrough(partial(_predict, model), model, base, plan.split_guidance)
+    transformer = CalledThrough(partial(_predict, model), model, base, plan.split_guidance, conditions)
     pipeline = make_pipeline(base, transformer, vae, device, scale)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
-    latents = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
+    latents = {}
+    for place, cell in enumerate(dict.fromkeys(cells), 1):
+        if args.compare is not None:
+            print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
+        with _applied(base, model, cell, swaps_extras=args.compare is not None):
+            text, negative = texts[cell.prompt], texts[args.negative_prompt]
+            latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
     del model, transformer, pipeline
     release_memory()
-    if not latents.isfinite().all():
+    if not any(found.isfinite().all() for found in latents.values()):
         raise RunError(f"the sample is not finite in {dtype}: try a lower --lora_scale or another --mixed_precision")
 
     vae.to(device).enable_tiling(*plan.decode_tile or ())
-    _write(
-        args, decode_within_memory(base, vae, latents, shape), args.fps or float(trained.get("fps", base.native_fps))
-    )
+    if args.compare is None:
+        return _write(args, decode_within_memory(base, vae, latents[cells[0]], shape), fps)
+    size, videos = cell_size(len(grid), len(grid[0]), shape.height, shape.width), {}
+    for cell, found in latents.items():
+        videos[cell] = labelled(decode_within_memory(base, vae, found, shape), [cell.name, cell.prompt], size)
+    _write(args, video_grid([[videos[cell] for cell in row] for row in grid]), fps)
+
+
+def _check_weights(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
+    """Returns what their headers say about sampling."""
+    extras = list(dict.fromkeys([*_extras_of(tuned), *(path for cell in cells for path in cell.stack.extras)]))
+    adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
+    with user_input():
+        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
+    if args.transformer:
+        warn_if_outdated(args.transformer)
+    check_conditions(args, base, trained)
+    widened = [path for path in extras if check_extra_weights(path, base, bool(args.control))]
+    if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):
+        raise UserError(
+            f"--control: {base.kind} takes none by itself, and these weights do not widen it. Give a control model "
+            f"as the base, or the folder of a run with --controls, which holds {EXTRA_FILE}"
+        )
+    return trained
+
+
+def _extras_of(tuned: Path | None) -> list[Path]:
+    found = find_extra_weights(tuned) if tuned else None
+    return [found] if found else []
+
+
+def _is_wider(tuned: Path, base: Base) -> bool:
+    return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
+
+
+def _covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
+    """One with every layer and the highest rank that any of the cells needs."""
+    covering: Adapter = {}
+    for stack in dict.fromkeys(cell.stack for cell in cells):
+        for module, pair in joint_adapter(base, stack).items():
+            covering[module] = max(covering.get(module, pair), pair, key=lambda found: len(found[0]))
+    return covering
+
+
+def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
+    """With room for the adapter. In a comparison, extra weights come with each cell."""
+    model = load_transformer(base, folder=tuned)
+    if args.control:
+        accept_control(model)
+    for path in _extras_of(tuned):
+        load_extra_weights(model, path)
+    if args.compare is None:
+        load_extra_weights(model, joint_extras(cells[0].stack))
+    if adapter:
+        rank = max(len(down) for down, _ in adapter.values())
+        add_lora(model, rank, rank, list(adapter))
+    return model.eval()
+
+
+@contextmanager
+def _applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
+    """The model with this cell's weights. Layers that its adapter does not cover get none."""
+    adapter = joint_adapter(base, cell.stack, cell.strength)
+    model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
+    extras = joint_extras(cell.stack) if swaps_extras else {}
+    params = {stock_name(name): p for name, p in model.named_parameters() if stock_name(name) in extras}
+    if packed := [name for name in extras if name.startswith("transformer_blocks.") and name not in params]:
+        raise UserError(f"--compare cannot change {first_few(packed)} in blocks that are quantised or on the host")
+    before = {name: p.data for name, p in params.items()}
+    for name, p in params.items():
+        p.data = extras[name].to(p)
+    yield
+    for name, p in params.items():
+        p.data = before[name]
 
 
 def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:
@@ -235,37 +294,6 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
     if device.type == "cpu" and not args.dry_run:
         return torch.float32
     return torch.float16 if lacks_bf16() else base.native_dtype
-
-
-def _check_inputs(args: argparse.Namespace, base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -> None:
-    with user_input():
-        check_device(device, dtype)
-    if device.type == "mps" and args.base_precision == "fp8":
-        raise UserError("Apple's GPU has no fp8: use --base_precision int8")
-    if dtype == torch.bfloat16 and lacks_bf16():
-        warn("this card only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
-    if base.takes_image != bool(args.image):
-        raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
-    if args.image:
-        with user_input(f"--image: {args.image} "):
-            read_picture(args.image, shape.height, shape.width)
-    warn_of_prompts(base, "the prompt", [args.prompt, args.negative_prompt])
-    if args.image_latent_scale and not base.takes_image:
-        warn(f"--image_latent_scale: no effect on {base.kind}, which takes no image")
-    if args.negative_prompt and args.guidance_scale <= 1:
-        warn("--negative_prompt: no effect unless --guidance_scale is above 1")
-    _check_output(args)
-
-
-def _make_model(base: Base, tuned: Path | None, extras: list[Path], adapter: Adapter | None) -> Any:
-    model = load_transformer(base, folder=tuned)
-    for extra in extras:
-        load_extra_weights(model, extra)
-    if adapter:
-        rank = len(next(iter(adapter.values()))[0])
-        add_lora(model, rank, rank, list(adapter))
-        model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
-    return model.eval()
 
 
 def _predict(model: Any, inputs: dict[str, Any]) -> torch.Tensor:

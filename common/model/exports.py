@@ -129,11 +129,15 @@ def write_exports(
     if adapter and rank() == 0:
         write_adapter(folder, adapter, formats, dtype, notes)
     if extra and rank() == 0:
-        with atomic_file(folder / EXTRA_FILE) as partial:
-            save_tensors(extra, partial, {"format": "pt", **(notes or {})})
+        write_extra_weights(folder, extra, notes)
     written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
     written += [name for name, content in (("transformer", layout.config), (EXTRA_FILE, extra)) if content]
     return [folder / name for name in written]
+
+
+def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None) -> None:
+    with atomic_file(folder / EXTRA_FILE) as partial:
+        save_tensors(tensors, partial, {"format": "pt", **(notes or {})})
 
 
 def exports_in(folder: Path) -> list[Path]:
