@@ -4,8 +4,7 @@ Decode in threads, never in forked workers: PyAV's converters keep worker thread
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,15 +19,12 @@ from torch import Tensor
 
 from ..checkpointing import atomic_file
 from ..system.errors import UserError
+from .decoding import MAX_PIXELS as MAX_PIXELS
+from .decoding import check_size, displayed_pixels, displayed_size, is_cut_off, open_video, over_black
 
 VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts m2ts flv wmv ogv 3gp mxf y4m".split()}  # noqa: SIM905
 STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
-MAX_PIXELS = 8192 * 8192
-# Containers only. A playlist, whatever its name, could make FFmpeg open other files or URLs.
-_CONTAINERS = "mov,matroska,avi,gif,mpeg,mpegts,flv,asf,ogg,mxf,yuv4mpegpipe,ivf,nut,wav,mp3,dv,rm,wtv"
-_HDR_TRANSFERS, _UNTAGGED = (16, 18), 2  # FFmpeg's codes: PQ and HLG; no colour matrix given
-# Before version 19, PyAV must be told to accept tags that are not UTF-8. From 19 on it does, and has no such option.
-_LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+_HDR_TRANSFERS = (16, 18)  # FFmpeg's codes for PQ and HLG
 
 
 class Scan(NamedTuple):
@@ -67,8 +63,8 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
         raise UserError("is missing")
     if is_still(path):
         return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
-    with _open(path) as (container, stream):
-        if _is_cut_off(path, container, stream):
+    with open_video(path) as (container, stream):
+        if is_cut_off(path, container, stream):
             raise UserError("is cut off: it is shorter than its header says")
         times: list[float] = []
         size, hdr = None, False
@@ -76,7 +72,7 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
         for frame in container.decode(stream):
             if frame.is_corrupt:
                 raise UserError(f"is damaged at frame {len(times)}")
-            size = size or _displayed_size(frame, stream)
+            size = size or displayed_size(frame, stream)
             hdr = hdr or frame.color_trc in _HDR_TRANSFERS
             times.append(frame.time if frame.pts is not None else times[-1] + gap if times else 0.0)
             kept = len(times) - skip_start - skip_end
@@ -104,10 +100,10 @@ def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int], smoot
     if is_still(path):
         return _resize(_read_still(path), size, smooth).repeat(len(indices), 1, 1, 1)
     wanted, found, converter = set(indices), {}, VideoReformatter()
-    with _open(path) as (container, stream):
+    with open_video(path) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in wanted:
-                found[index] = _resize(_displayed(frame, converter), size, smooth)
+                found[index] = _resize(displayed_pixels(frame, converter), size, smooth)
             if len(found) == len(wanted):
                 return torch.stack([found[index] for index in indices])
     raise UserError("has fewer frames than when it was checked")
@@ -152,89 +148,6 @@ def write_video(path: Path, frames: Tensor, fps: float) -> None:
         container.mux(stream.encode())
 
 
-@contextmanager
-def _open(path: Path) -> Iterator[tuple[Any, Any]]:
-    if path.stat().st_size == 0:
-        raise UserError("is empty (0 bytes)")
-    try:
-        options = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
-        with av.open(f"file:{path.absolute()}", container_options=options, **_LENIENT_TAGS) as container:
-            stream: Any = container.streams.best("video")
-            if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
-                raise UserError("has no video stream" + (", only audio" if container.streams.audio else ""))
-            if stream.codec_context is None:
-                raise UserError("is in a codec that PyAV cannot decode: convert it to H.264")
-            codec = stream.codec_context
-            _check_size(codec.height, codec.width)
-            if codec.height * codec.width > 640 * 360:  # below that, starting threads costs more than it saves
-                codec.thread_type = "AUTO"
-            yield container, stream
-    except av.FFmpegError as error:
-        if isinstance(error, MemoryError):
-            raise UserError("could not be decoded for lack of memory") from error
-        raise UserError(f"is cut off, damaged or not a video ({error.strerror})") from error
-
-
-def _is_cut_off(path: Path, container: Any, stream: Any) -> bool:
-    """Whether the file is shorter than its own structure says. Durations and counts are too often wrong to go by."""
-    size = path.stat().st_size
-    if container.format.name.startswith("mov"):
-        index = stream.index_entries
-        return len(index) > 0 and index[-1].pos + index[-1].size > size
-    with open(path, "rb") as file:
-        head = file.read(256)
-        file.seek(max(0, size - 4096))
-        tail = file.read()
-    if container.format.name == "gif":
-        return b"\0;" not in tail  # the trailer
-    if container.format.name == "avi":
-        return size < int.from_bytes(head[4:8], "little") < 2**32 - 1
-    if container.format.name.startswith("matroska") and (segment := head.partition(b"\x18\x53\x80\x67")[2]):
-        width = 9 - segment[0].bit_length()  # its length follows, in 1 to 8 bytes; all ones means unknown
-        unknown = 2 ** (7 * width) - 1
-        return size < int.from_bytes(segment[:width]) & unknown < unknown
-    return False
-
-
-def _check_size(height: int, width: int) -> None:
-    if height * width > MAX_PIXELS or max(height, width) > 32 * min(height, width):
-        raise UserError(f"is {width}x{height}; the limits are {MAX_PIXELS:,} pixels a frame and proportions of 32 to 1")
-
-
-def _orientation(frame: Any) -> tuple[bool, list[int]]:
-    """Whether the display matrix swaps the axes, and which axes it then reverses."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
-    swapped = abs(b) > abs(a)
-    across, down = (c, b) if swapped else (a, d)
-    return swapped, [axis for axis, sign in ((-1, across), (-2, down)) if sign < 0]
-
-
-def _displayed_size(frame: Any, stream: Any) -> tuple[int, int]:
-    height, width = frame.height, max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
-    _check_size(height, width)
-    return (width, height) if _orientation(frame)[0] else (height, width)
-
-
-def _displayed(frame: Any, converter: VideoReformatter) -> Tensor:
-    # Players take untagged HD for BT.709, where FFmpeg's converter would assume BT.601.
-    is_hd = frame.width >= 1280 or frame.height > 576
-    matrix: Any = "ITU709" if frame.colorspace == _UNTAGGED and is_hd and not frame.format.is_rgb else None
-    has_alpha = frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
-    precise = av.video.reformatter.Interpolation
-    converted = converter.reformat(
-        frame,
-        format="rgba" if has_alpha else "rgb24",
-        src_colorspace=matrix,
-        interpolation=precise.BILINEAR | precise.ACCURATE_RND | precise.FULL_CHR_H_INT,
-        threads=1,
-    )
-    pixels = _over_black(torch.from_numpy(converted.to_ndarray()).permute(2, 0, 1))
-    swapped, reversed_axes = _orientation(frame)
-    pixels = pixels.transpose(1, 2) if swapped else pixels
-    return pixels.flip(reversed_axes) if reversed_axes else pixels
-
-
 def _open_picture(path: Path) -> Any:
     with open(path, "rb") as file:
         head = file.read(12)
@@ -249,23 +162,19 @@ def _open_picture(path: Path) -> Any:
 def _read_still(path: Path) -> Tensor:
     try:
         with _open_picture(path) as file:
-            _check_size(file.height, file.width)
+            check_size(file.height, file.width)
             if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
                 raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return _over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
+            return over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
     except PermissionError:
         raise
     except UserError:
         raise
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UserError(f"is cut off, damaged or not an image ({error})") from error
-
-
-def _over_black(pixels: Tensor) -> Tensor:
-    return pixels if len(pixels) == 3 else (pixels[:3] * (pixels[3:] / 255)).round().to(torch.uint8)
 
 
 def _resize(pixels: Tensor, size: tuple[int, int], smooth: bool) -> Tensor:
