@@ -6,6 +6,7 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 
+import gc
 import itertools
 import shlex
 from functools import cache
@@ -81,6 +82,13 @@ def eager():
     """torchao's optimizers would compile for a minute."""
     with torch.compiler.set_stance("force_eager"):
         yield
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A run collects garbage several times, and would walk all that the libraries have imported each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

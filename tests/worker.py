@@ -1,5 +1,6 @@
 """What the ranks of a test launch run: a list of [script, flags, fault] jobs, in one process group."""
 
+import gc
 import importlib
 import json
 import os
@@ -113,6 +114,7 @@ def main():
                 special(Path(flags))
                 continue
             script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}.get(name) or importlib.import_module(name)
+            gc.freeze()  # or each collection would walk all that has been imported
             with inject(script, fault[0] if fault else None):
                 script.main(flags)
 

@@ -14,7 +14,7 @@ from ..dataset.cache import make_key
 from ..dataset.clips import Clip
 from ..dataset.extra_encoding import example_extra
 from ..dataset.fingerprints import fingerprint
-from ..dataset.inspection import Source
+from ..dataset.sources import Source
 from ..engine.count_cache import counted
 from ..engine.memory_trace import Step
 from ..model.batch import Batch, Sample, Watched, join_batches
@@ -25,7 +25,12 @@ from .derived import compute_dtype, stored_settings, was_given
 from .script import Script, Setup, extras_of, script_losses, script_model
 
 _CPU = torch.device("cpu")  # in a trace, it stands for the card
-_NOT_OF_THE_STEP = ("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute")
+# A change to a flag that begins so leaves the counts of a step as they are.
+_NOT_OF_THE_STEP = (
+    *("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute", "instance_data_root", "seed"),
+    *("learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_", "max_grad_norm", "ema_decay", "checkpoint"),
+    *("eval_steps", "eval_data_root", "validation_", "num_inference_steps", "random_flip", "caption_dropout_p"),
+)
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
@@ -86,7 +91,11 @@ def rehearsal(
 
 def _step_key(script: Script, args: Namespace, sources: Sequence[Source]) -> str:
     """The script's functions, every flag that they could read, and what the data lends to the example batch."""
-    flags = {name: value for name, value in stored_settings(args).items() if name not in _NOT_OF_THE_STEP}
+    flags = {
+        name: value
+        for name, value in stored_settings(args).items()
+        if name in args._own or not name.startswith(_NOT_OF_THE_STEP)
+    }
     examples = {source.shape: source for source in reversed(sources)}.values()
     lent = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
     extras = {name: extra.key for name, extra in extras_of(script, args).items()}
