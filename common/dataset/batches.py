@@ -3,8 +3,10 @@
 Nothing depends on the rank, so batch size, accumulation and processes can be traded without changing the inputs.
 """
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
 
 import torch
@@ -14,11 +16,11 @@ from ..formats.video import crop_box
 from ..model.batch import LAST_IMAGE, MASK, Batch, Sample, join_batches
 from ..model.cogvideox import Base, Shape, latent_shape
 from ..samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
-from .buckets import clips_at
+from .buckets import clips_at, steps_per_epoch
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, Recipe, text_key, views
 from .extra_encoding import read_extras
-from .inspection import Source
+from .sources import Source
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Feed:
     stratified: bool = True
     unmasked_weight: float = 0.0
     last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
+    regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
+    class_share: float = 0.0
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
@@ -45,12 +49,18 @@ class Feed:
 
 
 def sources_at(feed: Feed, step: int) -> list[Source]:
-    return [feed.sources[i] for i in clips_at(feed.shapes, feed.global_batch, feed.seed, step)]
+    feed, turn = _whose_turn(feed, step)
+    return [feed.sources[i] for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
+
+
+def epoch_length(feed: Feed) -> int:
+    """The steps in which every training clip comes up, with the regularisation steps between them."""
+    return math.ceil(steps_per_epoch(feed.shapes, feed.global_batch) / (1 - _class_share(feed)))
 
 
 def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
     """This rank's micro-batches of the step (from 0)."""
-    sources = sources_at(feed, step)
+    sources, feed = sources_at(feed, step), _whose_turn(feed, step)[0]
     u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
     short_side = min(sources[0].shape[1:])
     timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
@@ -78,6 +88,19 @@ def read_text_embedding(recipe: Recipe, caption: str) -> Tensor:
     return read_entry(recipe.cache, text_key(recipe, caption))["text"][None].float()
 
 
+def _whose_turn(feed: Feed, step: int) -> tuple[Feed, int]:
+    """The clips that this step draws from, and how many earlier steps drew from them.
+
+    A step holds one shape, so the two kinds take whole steps, spread evenly.
+    """
+    before, after = (math.floor(count * _class_share(feed)) for count in (step, step + 1))
+    return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
+
+
+def _class_share(feed: Feed) -> Fraction:
+    return Fraction(str(feed.class_share)) if feed.regular else Fraction(0)
+
+
 def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
     generator, recipe = keyed_generator(*key), feed.recipe
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
@@ -99,13 +122,21 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
         extras[MASK] = extras[MASK] + feed.unmasked_weight * (1 - extras[MASK])
     if LAST_IMAGE in extras:
         extras[LAST_IMAGE] *= has_image and source.shape.frames > 1 and _uniform(*key, LAST_IMAGE) < feed.last_frame
+    caption = source.clip.caption
+    if source.clip.variants and augment:
+        caption = source.clip.variants[int(_uniform(*key, "caption") * len(source.clip.variants))]
+    if no_caption < feed.caption_dropout:
+        caption = ""
+    extras |= {name: read_text_embedding(recipe, x.rewrite(caption)) for name, x in recipe.extras if x.rewrite}
+    top, left, height, width = crop_box(source.size, *source.shape[1:], view.position)
+    row_left, row_top = source.clip.crop[2:] if source.clip.crop else (0, 0)
     about = Sample(
         clip=source.clip.name,
         path=source.clip.path,
-        caption="" if no_caption < feed.caption_dropout else source.clip.caption,
+        caption=caption,
         columns=source.clip.columns,
         frames=source.frames,
-        crop=crop_box(source.size, *source.shape[1:], view.position),
+        crop=(row_top + top, row_left + left, height, width),
         flip=view.flip,
         generator=keyed_generator(*key, "script"),
     )

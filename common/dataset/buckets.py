@@ -12,6 +12,8 @@ from ..model.cogvideox import Shape
 from ..samplers import keyed_generator
 from ..system.errors import UserError
 
+_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
+
 
 def longest_shape(frame_count: int, limit: Shape) -> Shape:
     """With no buckets: the longest 8k+1 count, up to the limit's, that the clip has frames for."""
@@ -36,6 +38,22 @@ def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequen
         return mismatch, length, enlarges, bucket.height if enlarges else -bucket.height
 
     return min(possible, key=preference)
+
+
+def natural_shape(times: Sequence[float], size: tuple[int, int], limit: Shape, fps: float) -> Shape:
+    """For --auto_buckets: as many frames as the clip fills at its true speed, in about its own proportions."""
+    filled = int((times[-1] + _slack(times)) * fps + 1e-6) + 1
+    frames = longest_shape(min(len(times), max(filled, 9)), limit).frames
+    ratios = [limit.width / limit.height, limit.height / limit.width, *_RATIOS, *(1 / ratio for ratio in _RATIOS)]
+    ratio = min(ratios, key=lambda ratio: round(abs(math.log(ratio * size[0] / size[1])), 6))
+    return Shape(frames, *_sides(ratio, limit.height * limit.width))
+
+
+@lru_cache
+def _sides(ratio: float, area: int) -> tuple[int, int]:
+    """Multiples of 16 within the area. Cropping a share of the picture costs twice as much as leaving it unused."""
+    sides = [(height, width) for height in range(16, area // 16 + 1, 16) for width in range(16, area // height + 1, 16)]
+    return min(sides, key=lambda s: 2 * abs(math.log(s[1] / s[0] / ratio)) + math.log(area / (s[0] * s[1])))
 
 
 def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
@@ -82,9 +100,13 @@ def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) 
     return [batches[i] for i in torch.randperm(len(batches), generator=generator).tolist()]
 
 
+def usual_gap(times: Sequence[float]) -> float:
+    return statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
+
+
 def _slack(times: Sequence[float]) -> float:
     """Just under half the usual gap: the nearest frame at a steady rate, and the one on screen during a long hold."""
-    return 0.49 * statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
+    return 0.49 * usual_gap(times)
 
 
 def _fills(times: Sequence[float], count: int, fps: float) -> bool:

@@ -12,6 +12,7 @@ from typing import Any
 from ..formats.textfiles import column_name, read_lines, read_table, read_text
 from ..formats.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 from ..system.errors import UserError, first_few
+from .row_options import OPTION_COLUMNS, row_options
 
 LAYOUTS = ("lists", "table", "beside")
 VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
@@ -50,6 +51,16 @@ class Clip:
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
     partners: tuple[tuple[str, Path], ...] = ()  # the files that a script pairs with it, by the extra's name
     listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
+    start: float | None = None  # its row's range, in seconds from the file's first frame
+    end: float | None = None
+    crop: tuple[int, ...] | None = None  # its row's: width, height, left and top
+    repeats: int = 1  # how often it comes up in an epoch
+    variants: tuple[str, ...] = ()  # its captions, where it has several; `caption` is the first
+
+    @property
+    def label(self) -> str:
+        """Its name, with its start if it is one of a file's several rows."""
+        return self.name if self.start is None else f"{self.name} (from {self.start:g} s)"
 
 
 def find_clips(
@@ -63,12 +74,15 @@ def find_clips(
     more_lists: Sequence[Path] = (),
     not_clips: Sequence[Path] = (),
     encoding: str | None = None,
+    variants: bool = False,
+    usual_caption: str | None = None,
 ) -> list[Clip]:
     """The clips under `root`, sorted by name so that every layout trains alike.
 
     List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
     `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
-    `encoding` is for text files that are not Unicode.
+    `encoding` is for text files that are not Unicode. With `variants`, each line of a caption is a caption.
+    A clip without one gets `usual_caption`.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -86,16 +100,19 @@ def find_clips(
         readers["--dataset_layout lists"] = partial(_from_lists, root, listings, *columns, more_lists, encoding)
     if layout in (None, "table"):
         for table in [dataset_file] if dataset_file else _present(listings, _TABLES):
-            readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding)
+            readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding, variants)
     if layout in (None, "beside"):
-        beside = _beside(root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token))
+        beside = _beside(
+            root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token or usual_caption)
+        )
         if readers:  # a file without a caption may be a partner that the table or a list names
             beside = [clip for clip in beside if clip.caption]
         if beside or not readers:
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
         raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")
-    return [_with_final_caption(clip, id_token) for clip in _agreed_clips(root, readers)]
+    clips = [replace(clip, caption=clip.caption or _tidy(usual_caption or "")) for clip in _agreed_clips(root, readers)]
+    return [_with_final_caption(clip, id_token, variants) for clip in clips]
 
 
 def run_outputs(folder: str, names: Collection[str]) -> set[str]:
@@ -115,14 +132,16 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
     """The clips that every layout in the folder gives. Each reader is keyed by the flag that would choose it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
     try:
-        first, *others = (sorted(read(), key=lambda clip: (clip.name, clip.caption)) for read in readers.values())
+        found = [sorted(read(), key=lambda clip: (*_gist(clip), clip.start or 0)) for read in readers.values()]
     except UserError as error:
         raise UserError(f"{choice}. One of them fails: {error}" if len(readers) > 1 else str(error)) from error
+    # A table of ranges, as prepare.py writes, was made from the other layouts, which cannot say as much.
+    first, *others = [clips for clips in found if any("start_seconds" in c.columns for c in clips)] or found
     for other in others:
-        if [(c.name, c.caption) for c in other] != [(c.name, c.caption) for c in first]:
+        if list(map(_gist, other)) != list(map(_gist, first)):
             raise UserError(f"{choice} (they give different clips or captions)")
         first = [
-            replace(clip, listed_in=clip.listed_in + twin.listed_in, columns={**twin.columns, **clip.columns})
+            replace(_with_row(clip, {**twin.columns, **clip.columns}), listed_in=clip.listed_in + twin.listed_in)
             for clip, twin in zip(first, other)
         ]
     if not first:
@@ -131,13 +150,27 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
     return first
 
 
-def _with_final_caption(clip: Clip, id_token: str | None) -> Clip:
-    caption, fault = f"{id_token or ''} {clip.caption}".strip(), None
+def _gist(clip: Clip) -> tuple[str, str]:
+    return clip.name, clip.caption.replace("\n", " ")
+
+
+def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
+    try:
+        return replace(clip, columns=row, **row_options(row))
+    except UserError as error:
+        return replace(clip, columns=row, fault=clip.fault or str(error))
+
+
+def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
+    lines = clip.caption.split("\n") if variants else [_gist(clip)[1]]
+    captions = [f"{id_token or ''} {line}".strip() for line in lines]
+    caption, fault = max(captions, key=len), None
     if not caption:
         fault = "has no caption: give it one (a .txt beside it has its very name, case and all), or pass --id_token"
     elif len(caption) > MAX_CAPTION_CHARACTERS:
         fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
-    return replace(clip, caption=caption[:MAX_CAPTION_CHARACTERS], fault=clip.fault or fault)
+    several = tuple(captions) if len(captions) > 1 else ()
+    return replace(clip, caption=captions[0][:MAX_CAPTION_CHARACTERS], variants=several, fault=clip.fault or fault)
 
 
 def _from_lists(
@@ -179,7 +212,7 @@ def _from_lists(
 
 
 def _from_table(
-    root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None
+    root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None, variants: bool
 ) -> list[Clip]:
     rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS, encoding)
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
@@ -189,7 +222,7 @@ def _from_table(
         # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
         if any(len({str(row[name]) for name in found if row.get(name)}) > 1 for _, row in rows):
             raise UserError(f"{path} has the columns {' and '.join(found)}, which both fit: choose with {flag}")
-        if rows and not found and (given or usual is VIDEO_COLUMNS or len(columns) > 1):
+        if rows and not found and (given or usual is VIDEO_COLUMNS or len(set(columns) - set(OPTION_COLUMNS)) > 1):
             wanted = given or " or ".join(usual)
             mend = f"name one with {flag}"
             if os.path.splitext(columns[0] if columns else "")[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
@@ -200,6 +233,8 @@ def _from_table(
     def cell(line: int, row: dict[str, object], names: list[str]) -> str:
         value = next((row[name] for name in names if row.get(name) not in (None, "")), "")
         value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if variants and names is captions and isinstance(value, list) and all(isinstance(v, str) for v in value):
+            value = "\n".join(value)
         if not isinstance(value, str | int | float):
             raise UserError(f"{path}, line {line}: {names[0]} should be one piece of text, not {str(value)[:60]}")
         return str(value).strip()
@@ -215,7 +250,7 @@ def _from_table(
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
         elif not is_litter(listed):
             cells = {name: row.get(name) for name in columns}
-            clips.append(replace(_listed_clip(root, listed, caption), columns=cells, listed_in=(path,)))
+            clips.append(replace(_with_row(_listed_clip(root, listed, caption), cells), listed_in=(path,)))
     return clips
 
 
@@ -305,4 +340,5 @@ def normal(text: str) -> str:
 
 def _tidy(caption: str) -> str:
     caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
-    return normal(" ".join(caption.split())).encode("utf-8", "replace").decode()  # JSON can hold half a character
+    lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
+    return normal("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..formats.textfiles import is_encoding_guessed
 from .clips import Clip
-from .inspection import Source
+from .sources import Source
 
 Doubt = tuple[str, str]  # a clip's or a file's name, and the doubt
 
@@ -28,12 +28,21 @@ def clip_doubts(sources: Sequence[Source], fps: float, id_token: str | None, is_
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
         found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption, id_token)]
-        doubts += [(source.clip.name, doubt) for doubt in found]
-    first_with: dict[str, str] = {}
+        doubts += [(source.label, doubt) for doubt in found]
+    first_with: dict[object, str] = {}
     for source in sources:
-        if first_with.setdefault(source.digest, source.clip.name) != source.clip.name:
-            doubts.append((source.clip.name, "are exact copies of other clips, which therefore count twice"))
+        if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
+            doubts.append((source.label, "are exact copies of other clips, which therefore count twice"))
     return doubts if is_listed else doubts + list(_companions(sources))
+
+
+def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
+    """How much is trained on, of how much the clips hold: their files, or the ranges that their rows name."""
+    offered = {}
+    for source in sources:
+        end = min(source.clip.end or source.file_seconds, source.file_seconds)
+        offered[source.clip] = end - (source.clip.start or 0)
+    return sum(source.span[1] - source.span[0] for source in sources), sum(offered.values())
 
 
 def encoding_doubts(clips: Sequence[Clip]) -> list[Doubt]:
@@ -69,6 +78,8 @@ def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
         yield "have under 9 frames, so only their first is used"
     if any(partner.is_black for _, partner in source.partners):
         yield "have a mask that is all black, so that no part of them counts (but for --unmasked_weight)"
+    if source.file_seconds and (source.clip.end or 0) > source.file_seconds + 0.5:
+        yield "have an end_seconds beyond the end of their file"
     if source.blank:
         yield "are all black or of one flat colour (transparency is laid over black)"
 
@@ -85,7 +96,7 @@ def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
 
 def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
     """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
-    stems = Counter(os.path.splitext(source.clip.name)[0] for source in sources)
+    stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
     names = Counter(stem.rpartition("/")[2] for stem in stems)
     for source in sources:
         stem = os.path.splitext(source.clip.name)[0]

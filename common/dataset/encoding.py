@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..formats.video import cover_size, crop, read_frames, read_picture
+from ..formats.seeking import read_moments
+from ..formats.video import cover_size, crop, read_picture
 from ..formats.weights import weight_files
 from ..model.cogvideox import Base
 from ..model.loading import load_tokenizer, load_vae
@@ -20,7 +21,7 @@ from ..system.console import progress
 from ..system.errors import UserError, user_input
 from .cache import check_unchanged, files_digest, has_entry, make_key, write_entry
 from .extras import Extra
-from .inspection import Source
+from .sources import Source
 
 RANDOM_CROPS = 4  # cached per clip, as are the next
 NOISED_IMAGES = 4
@@ -71,7 +72,9 @@ def views(recipe: Recipe, source: Source) -> list[View]:
     found = []
     for position in positions:
         for flip in flips:
-            how = (recipe.vae, recipe.dtype, recipe.tiling, height, width, position, flip)
+            how: tuple[object, ...] = (recipe.vae, recipe.dtype, recipe.tiling, height, width, position, flip)
+            if source.region or source.stamps:
+                how += (source.region, bool(source.stamps))
             picture = source.image_digest or (source.digest, source.frames[0])
             image_key = make_key("image", picture, how) if recipe.takes_image else None
             found.append(View(position, flip, make_key("video", source.digest, source.frames, how), image_key))
@@ -87,8 +90,9 @@ def missing_views(recipe: Recipe, source: Source) -> list[View]:
 
 def source_frames(source: Source) -> Tensor:
     """The clip's chosen frames, scaled to cover its shape but not yet cropped."""
-    with user_input(f"{source.clip.name} "):
-        return read_frames(source.clip.path, source.frames, cover_size(source.size, *source.shape[1:]))
+    size = cover_size(source.size, *source.shape[1:])
+    with user_input(f"{source.label} "):
+        return read_moments(source.clip.path, source.frames, source.stamps, size, source.region)
 
 
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:

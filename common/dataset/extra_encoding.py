@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..formats.seeking import read_moments
 from ..formats.tensor_files import read_tensor
-from ..formats.video import cover_size, crop, read_frames
+from ..formats.video import cover_size, crop
 from ..model.batch import LAST_IMAGE
 from ..model.cogvideox import Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_vae, release_memory
@@ -18,7 +19,8 @@ from ..system.errors import UserError, user_input
 from .cache import check_unchanged, has_entry, make_key, read_entry, write_entry
 from .encoding import Recipe, View, image_posteriors, posterior, store_finite, views
 from .extras import Extra
-from .inspection import MASK_NOISE, Partner, Source
+from .partners import MASK_NOISE
+from .sources import Partner, Source
 
 _THROUGH_THE_VAE = ("video", "image", "last frame")
 _Encoder = Callable[[Tensor], dict[str, Tensor]]
@@ -29,6 +31,8 @@ def encode_extras(base: Base, recipe: Recipe, sources: Sequence[tuple[Recipe, So
     for name, extra in recipe.extras:
         jobs = []
         for how, source in sources:
+            if extra.kind == "caption" or name not in dict(how.extras):  # captions are T5's work
+                continue
             wanted = [view for view in views(how, source) if not has_entry(how.cache, _key(how, name, source, view))]
             if wanted:
                 jobs.append((source, wanted))
@@ -46,6 +50,8 @@ def read_extras(
     """
     found = {}
     for name, extra in recipe.extras:
+        if extra.kind == "caption":
+            continue
         entry = read_entry(recipe.cache, _key(recipe, name, source, view))
         if "value" in entry:
             found[name] = _for_batch(base, extra, entry["value"])
@@ -65,6 +71,8 @@ def example_extra(
 ) -> Tensor:
     """Zeros of the size and type that a batch of one will hold, for the planner."""
     frames, channels, height, width = latent_shape(base, shape)
+    if extra.kind == "caption":
+        return torch.zeros(1, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
     if extra.kind == "mask":
         return torch.zeros(1, frames, 1, height, width)
     if extra.kind in _THROUGH_THE_VAE:
@@ -94,13 +102,17 @@ def _key(recipe: Recipe, name: str, source: Source, view: View) -> str:
         return make_key("extra", extra.key, partner.digest, partner.frames)
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
     vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
-    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae)
+    part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
+    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
 
 
 def partner_of(source: Source, name: str) -> Partner:
     """The file that is paired with the clip under this name, or else the clip itself."""
-    frames = source.frames[-1:] if name == LAST_IMAGE else source.frames
-    itself = Partner(source.clip.path, source.digest, source.size, frames)
+    taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
+    stamps = source.stamps and source.stamps[taken]
+    itself = Partner(
+        source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
+    )
     return dict(source.partners).get(name, itself)
 
 
@@ -127,12 +139,15 @@ def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
     height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
     if extra.kind != "tensor":
-        return read_frames(partner.path, partner.frames, size, smooth=extra.kind != "mask")
+        return read_moments(
+            partner.path, partner.frames, partner.stamps, size, partner.region, smooth=extra.kind != "mask"
+        )
     tensor = read_tensor(partner.path)
     if extra.follows:
         tensor = tensor[list(partner.frames)]
     if extra.follows != "pixels":
         return tensor
+    tensor = partner.region.of(tensor) if partner.region else tensor
     if tensor.is_floating_point():
         return F.interpolate(tensor.float(), size, mode="bilinear", antialias=True).to(tensor.dtype)
     return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended

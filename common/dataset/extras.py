@@ -19,12 +19,13 @@ from .fingerprints import fingerprint
 class Extra:
     """Made by one of the functions below."""
 
-    kind: str  # video, image, last frame, mask, tensor or encoded
+    kind: str  # video, image, last frame, mask, tensor, encoded or caption
     source: str | None  # None is the clip itself
     sample: bool = False
     follows: str | None = None
     load: Callable[..., Callable[[Tensor], Tensor]] | None = None
     arguments: tuple[Any, ...] = ()
+    rewrite: Callable[[str], str] | None = None
 
     @cached_property
     def key(self) -> str:
@@ -67,6 +68,11 @@ def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, so
     flipped. It is called only if the cache lacks something. The cache is keyed by its code and its arguments.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
+
+
+def rewritten_caption(rewrite: Callable[[str], str]) -> Extra:
+    """Like `batch.text`, for what `rewrite` makes of the sample's caption."""
+    return Extra("caption", None, rewrite=rewrite)
 
 
 def _required(source: str | None) -> str:

@@ -70,7 +70,7 @@ def check_size(height: int, width: int) -> None:
         raise UserError(f"is {width}x{height}; the limits are {MAX_PIXELS:,} pixels a frame and proportions of 32 to 1")
 
 
-def _orientation(frame: Any) -> tuple[bool, list[int]]:
+def orientation(frame: Any) -> tuple[bool, list[int]]:
     """Whether the display matrix swaps the axes, and which axes it then reverses."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist() if matrix else (1, 0, 0, 0, 1)
@@ -82,7 +82,7 @@ def _orientation(frame: Any) -> tuple[bool, list[int]]:
 def displayed_size(frame: Any, stream: Any) -> tuple[int, int]:
     height, width = frame.height, max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
     check_size(height, width)
-    return (width, height) if _orientation(frame)[0] else (height, width)
+    return (width, height) if orientation(frame)[0] else (height, width)
 
 
 def displayed_pixels(frame: Any, converter: VideoReformatter) -> Tensor:
@@ -99,7 +99,7 @@ def displayed_pixels(frame: Any, converter: VideoReformatter) -> Tensor:
         threads=1,
     )
     pixels = over_black(torch.from_numpy(converted.to_ndarray()).permute(2, 0, 1))
-    swapped, reversed_axes = _orientation(frame)
+    swapped, reversed_axes = orientation(frame)
     pixels = pixels.transpose(1, 2) if swapped else pixels
     return pixels.flip(reversed_axes) if reversed_axes else pixels
 

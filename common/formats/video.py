@@ -34,6 +34,21 @@ class Scan(NamedTuple):
     hdr: bool
 
 
+class Region(NamedTuple):
+    """A part of the picture, in shares of its height and width, so that it fits any resolution."""
+
+    top: float
+    left: float
+    height: float
+    width: float
+
+    def of(self, pixels: Tensor) -> Tensor:
+        rows, columns = pixels.shape[-2:]
+        top, left = min(round(self.top * rows), rows - 1), min(round(self.left * columns), columns - 1)
+        height, width = max(1, round(self.height * rows)), max(1, round(self.width * columns))
+        return pixels[..., top : top + height, left : left + width]
+
+
 def is_still(path: Path) -> bool:
     """By its ending where that is a usual one, and otherwise by trying it."""
     if path.suffix.lower() in STILL_SUFFIXES | VIDEO_SUFFIXES:
@@ -47,11 +62,12 @@ def is_still(path: Path) -> bool:
 
 def is_blank(path: Path, indices: Sequence[int]) -> bool:
     """Whether these frames are all of one flat colour. The first one settles that for almost every file."""
-    for wanted in (indices[:1], indices[1:]):
-        pixels = read_frames(path, wanted, (64, 64)).transpose(0, 1).flatten(1) if wanted else torch.zeros(3, 1)
-        if (pixels.amax(dim=1) - pixels.amin(dim=1)).max() > 3:
-            return False
-    return True
+    return all(is_flat(read_frames(path, wanted, (64, 64))) for wanted in (indices[:1], indices[1:]) if wanted)
+
+
+def is_flat(frames: Tensor) -> bool:
+    pixels = frames.transpose(0, 1).flatten(1)
+    return bool((pixels.amax(dim=1) - pixels.amin(dim=1)).max() <= 3)
 
 
 def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0) -> Scan:
@@ -92,18 +108,20 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
     return max(height, round(source[0] * scale)), max(width, round(source[1] * scale))
 
 
-def read_frames(path: Path, indices: Sequence[int], size: tuple[int, int], smooth: bool = True) -> Tensor:
+def read_frames(
+    path: Path, indices: Sequence[int], size: tuple[int, int], smooth: bool = True, region: Region | None = None
+) -> Tensor:
     """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept.
 
     A mask is not resized `smooth`, which would spread its white beyond its edges.
     """
     if is_still(path):
-        return _resize(_read_still(path), size, smooth).repeat(len(indices), 1, 1, 1)
+        return resize(_read_still(path), size, smooth, region).repeat(len(indices), 1, 1, 1)
     wanted, found, converter = set(indices), {}, VideoReformatter()
     with open_video(path) as (container, stream):
         for index, frame in enumerate(container.decode(stream)):
             if index in wanted:
-                found[index] = _resize(displayed_pixels(frame, converter), size, smooth)
+                found[index] = resize(displayed_pixels(frame, converter), size, smooth, region)
             if len(found) == len(wanted):
                 return torch.stack([found[index] for index in indices])
     raise UserError("has fewer frames than when it was checked")
@@ -177,7 +195,9 @@ def _read_still(path: Path) -> Tensor:
         raise UserError(f"is cut off, damaged or not an image ({error})") from error
 
 
-def _resize(pixels: Tensor, size: tuple[int, int], smooth: bool) -> Tensor:
+def resize(pixels: Tensor, size: tuple[int, int], smooth: bool = True, region: Region | None = None) -> Tensor:
+    """One frame, or this region of it."""
+    pixels = region.of(pixels) if region else pixels
     if not smooth:
         return F.interpolate(pixels[None], size, mode="nearest-exact")[0]
     return F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0]

@@ -39,6 +39,9 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
             args.plan_ranks and not args.dry_run
         ),
         "--dataset_config_name needs --dataset_name": args.dataset_config_name and not args.dataset_name,
+        "--class_prompt needs --class_data_dir; recipes/preserve.py works without such clips": (
+            args.class_prompt and not args.class_data_dir
+        ),
         "--validation_prompt_separator cannot be empty": not args.validation_prompt_separator,
         "--optimizer_args cannot set lr, which the schedule drives: use --learning_rate": "lr" in args.optimizer_args,
         f"--report_to {args.report_to} needs a package: pip install {' '.join(missing)}": (
@@ -96,6 +99,10 @@ def model_conflicts(args: Namespace, base: Base) -> dict[str, object]:
     return {
         "fp16 needs a loss scaler, which is not set up for FSDP, DeepSpeed or an offloaded optimizer: "
         "use --mixed_precision bf16": half and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer),
+        f"{base.kind} takes only one shape: drop --auto_buckets": args.auto_buckets and base.has_one_shape,
+        "--auto_buckets chooses the buckets: drop it, or the buckets that you named": (
+            args.auto_buckets and args.video_resolution_buckets
+        ),
         f"--blocks_to_swap can be at most {config['num_layers']}": args.blocks_to_swap > config["num_layers"],
         f"--context_parallel can be at most {widest}: each rank needs a head and a video token": (
             args.context_parallel > widest

@@ -15,7 +15,7 @@ from torch import Tensor
 from ..dataset.encoding import is_too_long, source_frames
 from ..dataset.extra_encoding import read_partner
 from ..dataset.extras import Extra
-from ..dataset.inspection import Source
+from ..dataset.sources import Source
 from ..formats.html_page import table, write_page
 from ..formats.video import cover_size, crop, to_pil
 from ..model.cogvideox import Base, Shape

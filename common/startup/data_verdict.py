@@ -8,7 +8,8 @@ from pathlib import Path
 from ..checkpointing import atomic_file
 from ..dataset.accounting import CAPTION_LIKE
 from ..dataset.clips import CAPTION_COLUMNS, VIDEO_COLUMNS
-from ..dataset.doubts import Doubt
+from ..dataset.doubts import Doubt, footage_seconds
+from ..dataset.row_options import OPTION_COLUMNS
 from ..formats.textfiles import column_name
 from ..system.console import never_fatal, warn
 from ..system.errors import UserError, bullets, first_few
@@ -26,11 +27,19 @@ def accept_data(args: Namespace, footage: Footage) -> Footage:
         if any(reason == CAPTION_LIKE for _, reason in footage.unused):
             warn("to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root")
     warn_of_doubts(footage.doubts)
+    used, offered = footage_seconds(footage.train)
+    if used < offered / 2:
+        warn(
+            f"only {used:,.0f} of the {offered:,.0f} seconds of footage are used ({used / offered:.0%}). prepare.py "
+            "cuts long videos into shots, and --windows 0 takes as many windows of each clip as fit"
+        )
 
     listing = whole + ":" + bullets([f"{name}: {reason}" for name, reason in footage.faults], _LISTED)
     if not footage.train or (args.eval_data_root and not footage.eval):
         which = "held-out clips" if footage.train else "clips"
         raise UserError(f"none of the {which} can be used{listing}")
+    if args.class_data_dir and not footage.regular:
+        raise UserError(f"none of the regularisation clips can be used{listing}")
     if footage.faults and not args.skip_bad_clips:
         raise UserError(
             f"{len(footage.faults)} clips cannot be used{listing}\n"
@@ -50,7 +59,7 @@ def warn_of_unread_columns(args: Namespace, footage: Footage, read: Collection[s
     """`read` holds the columns that the script has asked for."""
     files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
     captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
-    known = {*files, *captions, *read, *(column_name(name) for name in read)}
+    known = {*files, *captions, *OPTION_COLUMNS, *read, *(column_name(name) for name in read)}
     columns = dict.fromkeys(name for source in footage.train for name in source.clip.columns)
     lists = {str(path) for path in footage.train[0].clip.listed_in}
     if unread := [name for name in columns if name not in known and name not in lists]:

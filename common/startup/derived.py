@@ -68,7 +68,7 @@ def training_shapes(args: Namespace) -> tuple[Shape, ...]:
 
 def sample_shape(args: Namespace) -> Shape:
     """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
-    shapes = training_shapes(args)
+    shapes = getattr(args, "_found_shapes", None) or training_shapes(args)  # --auto_buckets finds them in the data
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
 
 

@@ -16,7 +16,8 @@ from ..system.console import say
 from ..system.errors import UserError, suggest
 
 # Each names one input, so a second would push the first out.
-_ONCE = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
+_ONCE: tuple[str, ...] = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
+_ONCE += ("class_data_dir", "controls", "masks")
 
 
 class Parser(argparse.ArgumentParser):
@@ -101,6 +102,12 @@ def text_encoding(name: str) -> str:
     except (LookupError, ValueError):
         raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as cp1250 or gbk") from None
     return name
+
+
+def glob_repeats(text: str) -> str:
+    if not re.fullmatch(r".+=[0-9]{1,4}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=N with N from 0 to 9999, such as 'close-ups/*=3'")
+    return text
 
 
 def parse_shape(text: str) -> Shape:

@@ -10,7 +10,7 @@ from ..model.lora import DEFAULT_TARGETS
 from ..optimizers import OPTIMIZERS
 from ..samplers import DENSITIES
 from ..schedules import SCHEDULES
-from .flag_types import Parser, add_flag, number, parse_shape, text_encoding
+from .flag_types import Parser, add_flag, glob_repeats, number, parse_shape, text_encoding
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -55,6 +55,13 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("video_resolution_buckets", parse_shape, None, "several shapes in one run", nargs="+", metavar="FxHxW")
     for name in ("frame", "height", "width"):
         flag(f"{name}_buckets", count, None, "cogvideox-factory's: every combination is a bucket", nargs="+")
+    flag("auto_buckets", bool, False, "give each clip its own length and proportions, within those limits")
+    flag("windows", whole, 1, "take up to this many windows of each clip, spread over it; 0 is as many as fit")
+    flag("repeats", glob_repeats, None, "clips whose names match come up N times an epoch", nargs="+", metavar="GLOB=N")
+    flag("caption_variants", bool, False, "each line of a caption is a caption, and one is drawn for each sample")
+    flag("class_data_dir", str, None, "regularisation clips, which get no --id_token", metavar="DIR")
+    flag("class_prompt", str, None, "the caption of those that have none")
+    flag("class_share", number(float, above=0, below=1), 0.5, "their share of the samples")
     flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
     flag("skip_frames_start", whole, 0, "source frames to drop from the start")
     flag("skip_frames_end", whole, 0, "source frames to drop from the end")

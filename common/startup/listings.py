@@ -1,18 +1,20 @@
 """From the flags to the training clips and the held-out ones, with their partners."""
 
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from ..dataset.accounting import is_clutter
-from ..dataset.clips import Clip, find_clips
+from ..dataset.clips import Clip, find_clips, normal
 from ..dataset.extras import Extra
 from ..dataset.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
-from ..model.batch import LAST_IMAGE
+from ..model.batch import LAST_IMAGE, MASK
 from ..model.loading import download
 from ..system.console import warn
-from ..system.errors import UserError
+from ..system.errors import UserError, first_few
+from .derived import stock_flag
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
@@ -37,7 +39,27 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
         inside = listings / args.dataset_file
         table = inside if inside.is_file() else Path(args.dataset_file)
         root = root if args.instance_data_root or args.dataset_name else table.parent
-    return _paired_clips(args, extras, root, listings, table), root
+    return _with_repeats(_paired_clips(args, extras, root, listings, table), stock_flag(args, "repeats") or ()), root
+
+
+def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
+    """A rule overrules the table, and a later rule an earlier one."""
+    for rule in rules:
+        glob, _, count = rule.rpartition("=")
+        pattern = normal(glob).replace("\\", "/").removeprefix("./").rstrip("/")
+        matching = {clip.name for clip in clips if _matches(clip.name, pattern)}
+        if not matching:
+            names = first_few(list(dict.fromkeys(clip.name for clip in clips)))
+            raise UserError(f"--repeats {rule} matches no clip. Names start at the data folder, as in {names}")
+        clips = [replace(clip, repeats=int(count)) if clip.name in matching else clip for clip in clips]
+    return clips
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """The whole name, the file's own, or that of a folder above it."""
+    parts = name.split("/")
+    candidates = [parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1))]
+    return any(part == pattern or fnmatchcase(part, pattern) for part in candidates)
 
 
 def _may_list_clips(path: Path) -> bool:
@@ -45,29 +67,58 @@ def _may_list_clips(path: Path) -> bool:
 
 
 def _paired_clips(
-    args: Namespace, extras: Mapping[str, Extra], root: Path, listings: Path, table: Path | None
+    args: Namespace,
+    extras: Mapping[str, Extra],
+    root: Path,
+    listings: Path,
+    table: Path | None,
+    usual_caption: str | None = None,
 ) -> list[Clip]:
     places = [source_kind(extra.source, root, listings) for extra in extras.values() if extra.source]
     lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
     if LAST_IMAGE in extras and (listings / LAST_IMAGE_LIST).is_file():
         lists.append(listings / LAST_IMAGE_LIST)
-    columns = (args.video_column, args.caption_column)
     clips = find_clips(
-        root, table, *columns, args.id_token, args.dataset_layout, listings, lists, folders, args.caption_encoding
+        root,
+        dataset_file=table,
+        video_column=args.video_column,
+        caption_column=args.caption_column,
+        id_token=args.id_token,
+        layout=args.dataset_layout,
+        listing_root=listings,
+        more_lists=lists,
+        not_clips=[*folders, Path(args.class_data_dir)] if args.class_data_dir else folders,
+        encoding=args.caption_encoding,
+        variants=args.caption_variants,
+        usual_caption=usual_caption,
     )
     return pair_clips(clips, extras, root, listings)
 
 
 def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
+    return _other_clips(args, extras, Path(args.eval_data_root))
+
+
+def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
+    """The regularisation clips. They get no token, and count whole, so they need no masks."""
+    root, data = Path(args.class_data_dir), args.instance_data_root
+    if data and root.is_dir() and root.samefile(data):
+        raise UserError("--class_data_dir is the training clips' own folder: give the regularisation clips another")
+    unmasked = {name: extra for name, extra in extras.items() if name != MASK}
+    clips = _other_clips(Namespace(**vars(args) | {"id_token": None}), unmasked, root, args.class_prompt)
+    advice = "has no caption: give it one, or pass --class_prompt"
+    return [clip if clip.caption else replace(clip, fault=advice) for clip in clips]
+
+
+def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, caption: str | None = None) -> list[Clip]:
     """Laid out like the training set, or else in any layout that is found by itself."""
-    root = Path(args.eval_data_root)
     table = root / Path(args.dataset_file).name if args.dataset_file else None
     extras = {name: _held_out_extra(extra, root) for name, extra in extras.items()}
     try:
-        return _paired_clips(args, extras, root, root, table)
+        return _paired_clips(args, extras, root, root, table, caption)
     except UserError:
         unnamed = Namespace(**vars(args) | dict.fromkeys(["video_column", "caption_column", "dataset_layout"]))
-        return _paired_clips(unnamed, extras, root, root, None)
+        return _paired_clips(unnamed, extras, root, root, None, caption)
 
 
 def _held_out_extra(extra: Extra, root: Path) -> Extra:
@@ -76,5 +127,5 @@ def _held_out_extra(extra: Extra, root: Path) -> Extra:
         return extra
     own = root / Path(extra.source).name
     if not own.exists():
-        raise UserError(f"the held-out clips need a {own} of their own, as the training clips have {extra.source}")
+        raise UserError(f"the clips in {root} need a {own} of their own, as the training clips have {extra.source}")
     return replace(extra, source=str(own.absolute()))

@@ -96,6 +96,8 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield _SAMPLE_FLAGS, "without --validation_prompt"
     if not stock_flag(args, "masks"):
         yield "unmasked_weight", "without --masks"
+    if not args.class_data_dir:
+        yield "class_share", "without --class_data_dir"
     if not args.init_lora:
         yield "init_lora_scale", "without --init_lora"
     if not args.push_to_hub:

@@ -17,13 +17,16 @@ from ..dataset.doubts import Doubt, clip_doubts, encoding_doubts, token_doubts
 from ..dataset.encoding import Recipe, encode_captions, encode_clips, encoder_digests, missing_views, text_key
 from ..dataset.extra_encoding import encode_extras
 from ..dataset.extras import Extra
-from ..dataset.inspection import Fault, Framing, Source, survey
+from ..dataset.inspection import Fault, Framing, survey
+from ..dataset.sources import Source
+from ..model.batch import MASK
 from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer, release_memory
+from ..system.console import warn
 from ..system.parallel import barrier, from_leader, local_world_size, rank, world_size
 from .budget import check_vae_fits, memory_budget, text_encoder_fits
 from .derived import compute_dtype, global_batch, split_list, stock_flag, training_shapes, validation_inputs
-from .listings import held_out_clips, training_clips
+from .listings import class_clips, held_out_clips, training_clips
 from .notices import warn_of_prompts
 
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
@@ -36,10 +39,11 @@ class Footage:
     faults: list[Fault]
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
     doubts: list[Doubt] = field(default_factory=list)
+    regular: list[Source] = field(default_factory=list)  # of --class_data_dir
 
     @property
     def shapes(self) -> set[Shape]:
-        return {source.shape for source in self.train}
+        return {source.shape for source in [*self.train, *self.regular]}
 
 
 def examine_data(
@@ -49,10 +53,18 @@ def examine_data(
     extras = extras or {}
     bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
     framing = Framing(
-        training_shapes(args), bucketed, args.fps, args.skip_frames_start, args.skip_frames_end, base.has_one_shape
+        shapes=training_shapes(args),
+        bucketed=bucketed,
+        fps=args.fps,
+        skip_start=args.skip_frames_start,
+        skip_end=args.skip_frames_end,
+        only_shape=base.has_one_shape,
+        windows=1 if stock_flag(args, "windows") is None else args.windows,
+        auto_buckets=args.auto_buckets,
     )
 
     def examine(clips: list[Clip]) -> tuple[list[Source], list[Fault]]:
+        clips = [clip for clip in clips if clip.repeats]
         clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
         options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
         if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
@@ -67,41 +79,56 @@ def examine_data(
     if args.eval_data_root:
         evaluated, more = examine(held_out[:limit])
         faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
+    for_class = class_clips(args, extras) if args.class_data_dir else []
+    regular, more = examine(for_class[:limit])
+    faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
+    if args.auto_buckets:  # samples and exports take the commonest proportions, at their longest
+        sizes = Counter(source.shape[1:] for source in train)
+        args._found_shapes = sorted({s.shape for s in train}, key=lambda s: (-sizes[s[1:]], -s.frames, s))
     if args.train_batch_size > 1:
         train, more = _with_stackable_tensors(train, extras)
         faults += more
     if limit:
-        return Footage(train, evaluated, faults)
-    doubts = _doubts(args, base, [*clips, *held_out], train, evaluated if held_out else [])
-    return Footage(train, evaluated, faults, _unused(args, base, root, [*clips, *held_out]), doubts)
+        return Footage(train, evaluated, faults, regular=regular)
+    listed = [*clips, *held_out, *for_class]
+    doubts = _doubts(args, base, listed, train, evaluated if held_out else [], regular)
+    return Footage(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular)
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
     given = [args.latent_cache_dir, args.output_dir, args.config, args.init_lora, args.eval_data_root, base.folder]
+    given.append(args.class_data_dir)
     for files in (args.validation_images, args.validation_last_images, args.validation_controls):
         given += split_list(args, files)
     not_data = [Path(path).expanduser() for path in given if path]
     unused = unused_files(root, clips, not_data)
-    if args.eval_data_root and not root.samefile(args.eval_data_root):
-        more = unused_files(Path(args.eval_data_root), clips, not_data)
-        unused += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
+    for other in (args.eval_data_root, args.class_data_dir):
+        if other and not root.samefile(other):
+            unused += [(f"{other}/{name}", reason) for name, reason in unused_files(Path(other), clips, not_data)]
     return unused
 
 
-def _doubts(args: Namespace, base: Base, clips: list[Clip], train: list[Source], held_out: list[Source]) -> list[Doubt]:
+def _doubts(
+    args: Namespace, base: Base, clips: list[Clip], train: list[Source], held_out: list[Source], regular: list[Source]
+) -> list[Doubt]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
     doubts = [
         *clip_doubts(train, args.fps, args.id_token, is_listed),
         *clip_doubts(held_out, args.fps, args.id_token, True),
+        *clip_doubts(regular, args.fps, None, True),
+        *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
     ]
     if not args.caption_encoding:
         doubts += encoding_doubts([clip for clip in clips if not clip.fault])
-    captions = {source.clip.name: source.clip.caption for source in [*held_out, *train]}
+    captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
+    if args.caption_variants and not any(clip.variants for clip in clips):
+        warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
     doubts += token_doubts(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
 
-    trained = {source.digest for source in train}
-    doubts += [(s.clip.name, "are held out, but are training clips too") for s in held_out if s.digest in trained]
+    trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
+    seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]
+    doubts += [(source.label, "are held out, but are training clips too") for source in seen]
     if base.takes_image:
         stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
         doubts += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
@@ -135,11 +162,15 @@ def encode_once(
         extras=tuple((extras or {}).items()),
     )
     plain = without_augmentation(recipe)
-    clips = list(dict.fromkeys([*((recipe, s) for s in footage.train), *((plain, s) for s in footage.eval)]))
+    unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
+    groups = ((recipe, footage.train), (plain, footage.eval), (unmasked, footage.regular))
+    clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
     if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, in its plain view
         clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
-    captions = list(dict.fromkeys(["", *prompts, *(source.clip.caption for _, source in clips)]))
+    captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
+    captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
+    captions = list(dict.fromkeys([*captions, *prompts]))
 
     shares = [slice(rank(), None, world_size())]
     if local_world_size() < world_size():  # nodes that do not share the cache's disk still lack the others' part
@@ -155,10 +186,10 @@ def encode_once(
             release_memory()
         encode_extras(base, recipe, clips[share], device)
         barrier()
-    return Feed(
+    feed = Feed(
         base,
         recipe,
-        footage.train,
+        _repeated(footage.train),
         seed=args.seed,
         batch_size=args.train_batch_size,
         global_batch=global_batch(args),
@@ -170,6 +201,14 @@ def encode_once(
         unmasked_weight=args.unmasked_weight,
         last_frame=stock_flag(args, "last_frame") or 0.0,
     )
+    if not footage.regular:
+        return feed
+    regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
+    return replace(feed, regular=regular, class_share=args.class_share)
+
+
+def _repeated(sources: list[Source]) -> list[Source]:
+    return [source for source in sources for _ in range(source.clip.repeats)]
 
 
 def sample_sources(args: Namespace, footage: Footage) -> list[Source]:

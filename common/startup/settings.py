@@ -27,6 +27,7 @@ _PATHS = (
     "instance_data_root",
     "dataset_file",
     "eval_data_root",
+    "class_data_dir",
     "latent_cache_dir",
     "output_dir",
     "cache_dir",

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ..checkpointing import read_checkpoint_info
-from ..dataset.buckets import steps_per_epoch
+from ..dataset.batches import epoch_length
 from ..dataset.cache import files_digest, make_key
 from ..dataset.extras import Extra
 from ..dataset.fingerprints import fingerprint
-from ..dataset.inspection import Source
 from ..dataset.pairing import LAST_IMAGE_COLUMNS
+from ..dataset.sources import Source
 from ..device import GIB, best_device, check_device, tf32
 from ..engine.attention_kernel import fastest_attention
 from ..engine.memory_trace import Job, trace_step
@@ -102,7 +102,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         plan = _plan(args, base, script, footage, device)
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
-        data = make_key([_identity(source) for source in footage.train])
+        data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         code = make_key(fingerprint([script.make_model, script.step_loss])) if script else None
         weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code))
@@ -116,7 +116,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
                 "run layer by layer, and --enable_tiling helps the VAE. What has been encoded is kept"
             ) from error
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
-            epoch = steps_per_epoch(feed.shapes, feed.global_batch)
+            epoch = epoch_length(feed)
             total = args.max_train_steps or args.num_train_epochs * epoch
             warn_of_length(args, total)
             first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
@@ -247,4 +247,5 @@ def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[st
 
 def _identity(source: Source) -> tuple[object, ...]:
     partners = [partner.digest for _, partner in source.partners]
-    return source.digest, source.clip.caption, source.shape, source.frames, *partners
+    options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
+    return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)

@@ -8,6 +8,7 @@ from ..device import GIB, count_parameters
 from ..engine.frozen_weights import PackedLinear
 from ..model.cogvideox import count_tokens
 from ..system.console import say
+from ..system.errors import first_few
 from .pairs import FLAG_OF
 from .planner import describe_modes
 from .run import Run
@@ -20,7 +21,15 @@ def print_summary(run: Run, model: Any) -> None:
     resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
     _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
     _line("compute", f"{run.dtype}, {run.attention} attention")
-    _line("data", f"{len(run.feed.sources)} clips, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    clips = f"{len(run.footage.train)} clips"
+    if len(run.feed.sources) > len(run.footage.train):
+        clips += f" ({len(run.feed.sources)} with repeats)"
+    if run.footage.regular:
+        clips += f" and {len(run.footage.regular)} for regularisation"
+    _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    if run.args.auto_buckets:
+        counts = Counter(source.shape for source in run.footage.train).most_common()
+        _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
     if names := ", ".join(name for name, _ in run.feed.recipe.extras):
         has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
         is_unused = has_own and run.args.validation_prompt and not (run.script and run.script.predict)

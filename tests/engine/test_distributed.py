@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
+from reels import time_coded
 
 import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, verify_checkpoint
@@ -25,6 +26,8 @@ ODD = "--video_resolution_buckets 9x48x48"  # 27 video tokens
 WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
 CONTROLS = "--controls {one}/../pairs --masks {one}/../pairs --random_flip --eval_steps 3"
 LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
+FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_variants --repeats a*=2"
+FOOTAGE += " --class_data_dir {one} --class_share 0.4"
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
 # name: (script, kind, flags for all, flags for the launch, flags for the one process)
@@ -38,6 +41,7 @@ TWO = {
     "context-watched": ("fsdp", "5b", f"{WATCHED} {ODD}", "--context_parallel 2 --recompute selective", ""),
     "fsdp-adapter": ("fsdp", "5b", LORA, "--gradient_accumulation_steps 2", "--train_batch_size 4"),
     "ddp-controls": ("lora", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
+    "ddp-footage": ("lora", "5b", f"{LORA} {FOOTAGE}", "", "--train_batch_size 2"),
     "ddp-last-frame": ("lora", "5b-I2V", f"{LORA} {LAST_FRAME}", "", "--train_batch_size 2"),
     "fsdp-controls": ("fsdp", "2b", CONTROLS, "", "--train_batch_size 2"),
     "fsdp-adapter-controls": ("fsdp", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
@@ -59,6 +63,9 @@ RESUMED |= {"ddp-last-frame": "last-frame-resumed", "fsdp-controls": "controls-r
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     tiny.make_clips(folder / "one", 1)
+    time_coded(folder / "footage/a.mp4", [index / 25 for index in range(150)], (64, 96))
+    rows = 'a.mp4,0.5,3,,"one\ntwo"\na.mp4,3,6,32:48:8:8,three\n'
+    (folder / "footage/metadata.csv").write_text(f"file_name,start_seconds,end_seconds,crop,caption\n{rows}")
     for index in range(5):
         write_video(folder / f"pairs/{index:03}.mp4", tiny.moving_square("yellow", "left", level=index / 4), 8)
     return folder
