@@ -13,9 +13,9 @@ import train_cogvideox_lora
 from common.engine.memory_counter import measure_peak
 from common.formats.video import write_video
 from common.model.tiny import DIRECTIONS, make_tiny_model, moving_square
-from recipes import controlnet, dpo, repa
+from recipes import controlnet, dpo, preserve, repa
 
-RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo}
+RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 BUSY = (
     "--max_train_steps 3 --checkpointing_steps 1 --use_ema --ema_decay 0.5 --random_flip --epsilon 1e-5 --eval_steps 3"
 )
@@ -44,6 +44,7 @@ def line(flags, data, tmp_path_factory):
     encoder = tmp_path_factory.mktemp("encoder")
     Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(encoder)
     own = {"controlnet": "--controls twin", "repa": f"--rank 8 --encoder {encoder}", "dpo": "--rank 8 --rejected twin"}
+    own["preserve"] = "--rank 8 --id_token zxq"
     return lambda name, out, more="", kind="5b": flags(
         out, f"--data_root {data} --dataset_file paired.csv {own[name]} {more}", kind
     )
@@ -109,6 +110,16 @@ def test_dpo_starts_at_ln_2_and_comes_to_prefer_the_right_clips(run):
     out = run("dpo", "--max_train_steps 30 --eval_steps 30")
     assert [baseline(out)["eval_loss"], column(out, "loss")[0]] == pytest.approx([math.log(2)] * 2)
     assert column(out, "eval_accuracy")[0] > 0.9 and column(out, "eval_loss")[0] < 0.5
+
+
+def test_preserve_holds_the_plain_captions_output_to_the_base(run, train, data):
+    more = "--max_train_steps 12 --eval_steps 12 --learning_rate 5e-3"
+    held, free = (run("preserve", f"{more} --preserve_weight {weight}") for weight in (20, 1e-9))
+    plain = train(f"{more} --data_root {data} --dataset_file paired.csv --id_token zxq --rank 8")
+    assert baseline(held)["eval_drift"] == 0 and column(free, "learning") == pytest.approx(
+        column(plain, "loss"), rel=1e-3
+    )
+    assert column(held, "eval_drift")[0] < column(free, "eval_drift")[0] / 5
 
 
 @pytest.mark.parametrize("job", JOBS)
