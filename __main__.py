@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 SCRIPTS = {
+    "prepare": "prepare.py",
     "lora": "train_cogvideox_lora.py",
     "fsdp": "train_full_fsdp.py",
     "sample": "sample.py",

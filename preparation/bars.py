@@ -1,0 +1,51 @@
+"""Black bars: where they end in one frame, and the crop that removes them from a whole shot."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+Bars = tuple[int, ...]  # their thickness at the top, bottom, left and right
+NO_BARS = (0, 0, 0, 0)
+_SLACK = 4  # pixels
+
+
+class Edges(NamedTuple):
+    dark: Bars  # how far the picture is black from each side
+    is_sharp: tuple[bool, ...]  # whether it then begins along a straight line, as it does after a bar
+
+
+def find_edges(brightness: np.ndarray) -> Edges:
+    corner = brightness[:4, :4]
+    black = 16 if corner.min() >= 15 and corner.max() <= 17 else 0  # bars that were stored with the wrong range
+    rows, columns = (np.abs(part.astype(np.int16) - black) > 4 for part in (brightness[:, ::4], brightness[::4]))
+    across, down = rows.mean(axis=1), columns.mean(axis=0)
+    sides = [_edge(lit) for lit in (across, across[::-1], down, down[::-1])]
+    return Edges(tuple(dark for dark, _ in sides), tuple(is_sharp for _, is_sharp in sides))
+
+
+def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
+    """A bar is black in every frame, and has a sharp edge in some. A shot too dark to show one takes the `usual`."""
+    bars = []
+    for side in range(4):
+        dark = min((found.dark[side] for found in edges), default=usual[side])
+        sharp = sum(found.is_sharp[side] and found.dark[side] <= dark + _SLACK for found in edges)
+        if dark > 2 and sharp >= max(1, len(edges) / 2):
+            bars.append(usual[side] if abs(dark - usual[side]) <= _SLACK and usual[side] else dark + dark % 2)
+        else:
+            bars.append(usual[side] if dark >= usual[side] - _SLACK else 0)
+    return tuple(bars)
+
+
+def crop_text(bars: Bars, size: tuple[int, int]) -> str:
+    """As the table has it. It is empty for no bars, and for bars that would leave hardly any picture."""
+    top, bottom, left, right = bars
+    height, width = size[0] - top - bottom, size[1] - left - right
+    return f"{width}:{height}:{left}:{top}" if any(bars) and min(height / size[0], width / size[1]) > 0.2 else ""
+
+
+def _edge(lit: np.ndarray) -> tuple[int, bool]:
+    """From the share of each line that is not black. A logo or subtitles in a bar light only a little of it."""
+    dark = int(np.argmax(lit >= 0.35 * lit.max()))
+    is_clean = dark <= _SLACK or np.median(lit[: dark - _SLACK]) < 0.02
+    return dark, bool(is_clean and lit[min(dark + _SLACK, len(lit) - 1)] >= 0.7 * lit.max())

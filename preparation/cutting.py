@@ -1,0 +1,172 @@
+"""Give each new file of the folder its rows in the table. A file that has been looked at is never touched again."""
+
+import base64
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import cv2
+from tqdm import tqdm
+
+from common.dataset.accounting import unused_files
+from common.dataset.clips import Clip, find_clips
+from common.formats.seeking import header_seconds
+from common.formats.video import is_still, read_frames, scan_video
+from common.system.console import progress, say, warn
+from common.system.errors import UserError, bullets, first_few
+
+from .bars import crop_text, find_edges, shot_bars
+from .shots import Stretch, find_stretches, is_repeat
+from .table import TABLE, Row, add_to_record, name_of, new_row, read_record, read_rows, write_rows
+from .watching import THUMBNAIL, is_black, watch
+
+_SAVE_EVERY = 2  # seconds
+
+
+def cut_new_files(root: Path, seconds: float, encoding: str | None = None) -> list[str]:
+    """Returns a line for each file that could not be read. Those are tried again the next time."""
+    record, rows = read_record(root), read_rows(root, encoding)
+    clips = _footage(root, encoding)
+    has_ranges = {name_of(root, row) for row in rows if row["start_seconds"] or row["end_seconds"]}
+    new = [clip for clip in clips if clip.name not in record and clip.name not in has_ranges]
+    _warn_of_changes(root, clips, record, seconds)
+
+    known = _Signatures(record)
+    found: dict[str, list[Row]] = {}
+    entries: list[dict[str, Any]] = []
+    faults, saved_at = [], time.monotonic()
+
+    def save() -> None:
+        if found:
+            _add_rows(root, found, encoding)
+            add_to_record(root, entries)  # second, so that no file is recorded without its rows
+            found.clear()
+            entries.clear()
+
+    sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]
+    with progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False) as bar:
+        try:
+            for clip, size in zip(new, sizes):
+                done = bar.n
+                try:
+                    stretches = _stretches(clip, seconds, partial(_advance, bar, done, size))
+                except (UserError, OSError) as error:
+                    faults.append(f"{clip.name} {getattr(error, 'strerror', None) or error}")
+                    continue
+                finally:
+                    _advance(bar, done, size, 1)
+                stretches = [known.checked(clip.name, stretch) for stretch in stretches]
+                found[clip.name] = _rows(clip, stretches)
+                entries.append(_entry(clip, size, seconds, stretches))
+                say(_describe(clip, stretches))
+                if time.monotonic() > saved_at + _SAVE_EVERY:
+                    save()
+                    saved_at = time.monotonic()
+        finally:
+            save()
+    return faults
+
+
+def _advance(bar: tqdm, done: int, size: int, share: float) -> None:
+    bar.update(done + int(size * share) - bar.n)
+
+
+class _Signatures:
+    """The windows that have been kept, by their brightness, so that a new one is compared with only a few."""
+
+    def __init__(self, record: dict[str, dict[str, Any]]) -> None:
+        self.kept: dict[int, list[tuple[str, bytes]]] = defaultdict(list)
+        for name, entry in record.items():
+            for start, text in entry["signatures"]:
+                self._keep(name, start, base64.b64decode(text))
+
+    def checked(self, name: str, stretch: Stretch) -> Stretch:
+        if stretch.problem:
+            return stretch
+        level = sum(stretch.signature) // len(stretch.signature)
+        for where, earlier in (pair for near in range(level - 2, level + 3) for pair in self.kept[near]):
+            if is_repeat(stretch.signature, earlier):
+                return stretch._replace(problem=f"a repeat of {where}")
+        self._keep(name, stretch.start, stretch.signature)
+        return stretch
+
+    def _keep(self, name: str, start: float, signature: bytes) -> None:
+        self.kept[sum(signature) // len(signature)].append((f"{name} at {start:.1f} s" if start else name, signature))
+
+
+def _footage(root: Path, encoding: str | None) -> list[Clip]:
+    """Every video and still, with the caption that a file beside it, a list or a JSON table gives it."""
+    clips = find_clips(root, layout="beside", encoding=encoding, variants=True)
+    listed = [] if (root / TABLE).exists() else find_clips(root, encoding=encoding, variants=True)
+    if ranged := next((clip for clip in listed if "start_seconds" in clip.columns), None):
+        raise UserError(f"{ranged.listed_in[0]} names its own ranges already: train from it as it is")
+    by_name = {clip.name: clip for clip in [*clips, *listed]}
+    if unread := [clip.fault for clip in clips if clip.fault and not clip.fault.startswith("has no caption")]:
+        raise UserError(f"these captions cannot be read:{bullets(unread)}")
+    if unused := [name for name, _ in unused_files(root, by_name.values(), [root / TABLE])]:
+        warn(f"{len(unused)} files are neither footage nor its captions: {first_few(unused, 5)}")
+    return list(by_name.values())
+
+
+def _warn_of_changes(root: Path, clips: list[Clip], record: dict[str, dict[str, Any]], seconds: float) -> None:
+    earlier = [clip for clip in clips if clip.name in record and clip.path.is_file()]
+    afresh = f"To cut a file again, delete its rows and rename it; or delete {root / TABLE} to cut them all"
+    if changed := [clip.name for clip in earlier if clip.path.stat().st_size != record[clip.name]["bytes"]]:
+        warn(f"these have changed since they were cut, and keep their rows: {first_few(changed)}. {afresh}")
+    if other := [clip.name for clip in earlier if record[clip.name]["seconds"] != seconds and not is_still(clip.path)]:
+        warn(f"these were cut with another --seconds, and keep their rows: {first_few(other)}. {afresh}")
+
+
+def _stretches(clip: Clip, seconds: float, on_progress: Callable[[float], object]) -> list[Stretch]:
+    scan = scan_video(clip.path, seconds=0)
+    if len(scan.times) > 1:
+        length = header_seconds(clip.path) or float("inf")
+        return find_stretches(watch(clip.path, lambda time: on_progress(min(1, time / length))), seconds)
+    pixels = read_frames(clip.path, [0], (scan.height, scan.width))[0].permute(1, 2, 0).contiguous().numpy()
+    crop = crop_text(shot_bars([find_edges(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))]), (scan.height, scan.width))
+    small = cv2.resize(pixels, THUMBNAIL, interpolation=cv2.INTER_AREA)
+    return [Stretch(0, 0, "black" if is_black(pixels) else "", crop, small.tobytes())]
+
+
+def _rows(clip: Clip, stretches: list[Stretch]) -> list[Row]:
+    caption = {"caption": "\n".join(clip.variants or [clip.caption])}
+    kept = [stretch for stretch in stretches if not stretch.problem]
+    return [new_row(clip.name, s.start, s.end, s.crop) | caption for s in kept]
+
+
+def _add_rows(root: Path, found: dict[str, list[Row]], encoding: str | None) -> None:
+    """To the table as it is now. A row for a whole file hands its caption and its other cells to the windows."""
+    rows, waiting = [], dict(found)
+    for row in read_rows(root, encoding):
+        name = name_of(root, row)
+        if not found.get(name) or row["start_seconds"] or row["end_seconds"]:
+            rows.append(row)
+        else:
+            rows += [window | {column: cell for column, cell in row.items() if cell} for window in found[name]]
+        waiting.pop(name, None)
+    write_rows(root, [*rows, *(row for windows in waiting.values() for row in windows)], encoding)
+
+
+def _entry(clip: Clip, size: int, seconds: float, stretches: list[Stretch]) -> dict[str, Any]:
+    return {
+        "name": clip.name,
+        "bytes": size,
+        "seconds": seconds,
+        "signatures": [(s.start, base64.b64encode(s.signature).decode()) for s in stretches if not s.problem],
+        "left_out": [(round(s.start, 2), round(s.end, 2), s.problem) for s in stretches if s.problem],
+    }
+
+
+def _describe(clip: Clip, stretches: list[Stretch]) -> str:
+    kept = [stretch for stretch in stretches if not stretch.problem]
+    crops = "".join(f", cropped to {crop}" for crop in dict.fromkeys(s.crop for s in kept) if crop)
+    if not stretches[-1].end:
+        return f"{clip.name}: a still{crops}" if kept else f"{clip.name}: left out, as it is {stretches[0].problem}"
+    used = sum(stretch.end - stretch.start for stretch in kept)
+    lines = [f"left out {s.start:.1f} to {s.end:.1f} s: {s.problem}" for s in stretches if s.problem]
+    summary = f"{clip.name}: {len(kept)} windows, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
+    return summary + bullets(lines, len(lines))

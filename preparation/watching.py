@@ -1,0 +1,102 @@
+"""Decode a video once, and keep only small facts about some of its frames."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from scenedetect import AdaptiveDetector, FrameTimecode
+
+from common.formats.decoding import displayed_size, open_video, orientation
+from common.system.errors import UserError
+
+from .bars import Edges, find_edges
+
+THUMBNAIL = (16, 9)
+_SMALL = (64, 36)  # what cuts and motion are judged on
+_LOOK_EVERY = 0.079  # seconds. The one or two frames between two looks are dropped at a cut
+_BARS_EVERY = 0.9
+
+
+@dataclass
+class Seen:
+    """All but `times`, `cuts` and `edges` have an entry for each frame that was looked at."""
+
+    size: tuple[int, int] = (0, 0)  # height and width, as displayed
+    times: list[float] = field(default_factory=list)  # of every frame, in seconds from the first
+    frames: list[int] = field(default_factory=list)
+    thumbnails: bytearray = field(default_factory=bytearray)
+    is_black: list[bool] = field(default_factory=list)
+    has_moved: list[bool] = field(default_factory=list)
+    cuts: set[int] = field(default_factory=set)  # the looks that begin a new shot
+    edges: dict[int, Edges] = field(default_factory=dict)  # by look
+
+    @property
+    def pictures(self) -> np.ndarray:
+        return np.frombuffer(self.thumbnails, np.uint8).reshape(len(self.frames), -1)
+
+
+def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
+    """`on_progress` is given the seconds that have been seen."""
+    seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
+    to_small, to_full = VideoReformatter(), VideoReformatter()
+    still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
+    for look, (frame, time) in enumerate(_looks(path, seen)):
+        small = to_small.reformat(frame, *_SMALL, "bgr24", interpolation="AREA", threads=1).to_ndarray()
+        seen.thumbnails += cv2.resize(small, THUMBNAIL, interpolation=cv2.INTER_AREA).tobytes()
+        seen.is_black.append(is_black(small))
+        seen.has_moved.append(still is None or _differs(small, still))
+        if seen.has_moved[-1]:
+            still, moved_at = small.copy(), time
+        # Animation holds each drawing for a few frames, which would make every new drawing look like a cut.
+        if seen.has_moved[-1] or time > moved_at + 0.3:
+            seen.cuts.update(cut.frame_num for cut in detector.process_frame(FrameTimecode(look, 1.0), small))
+        if time >= measured_at + _BARS_EVERY and not seen.is_black[-1]:
+            seen.edges[look], measured_at = find_edges(_as_displayed(frame, to_full, seen.size)), time
+            on_progress(time)
+    seen.times = sorted(time - min(seen.times[:32]) for time in seen.times)
+    return seen
+
+
+def is_black(pixels: np.ndarray) -> bool:
+    """A dark scene has something in it. Black that was stored with the wrong range is a flat dark grey."""
+    brightest = int(pixels.max())
+    return brightest <= 10 or (brightest < 30 and brightest - int(pixels.min()) <= 4)
+
+
+def _looks(path: Path, seen: Seen) -> Iterator[tuple[Any, float]]:
+    """The frames to look at, with the last one. It notes the time of every frame."""
+    times, looked_at, frame = seen.times, -np.inf, None
+    with open_video(path) as (container, stream):
+        gap = 1 / float(stream.guessed_rate or 25)
+        for index, frame in enumerate(container.decode(stream)):
+            if frame.is_corrupt:
+                raise UserError(f"is damaged at frame {index}")
+            if index == 0:
+                seen.size = displayed_size(frame, stream)
+            times.append(frame.time if frame.pts is not None else times[-1] + gap if times else 0.0)
+            if abs(times[-1] - looked_at) >= _LOOK_EVERY:
+                looked_at = times[-1]
+                seen.frames.append(index)
+                yield frame, looked_at - times[0]
+        if frame is None:
+            raise UserError("has no frames")
+        if seen.frames[-1] < len(times) - 1:
+            seen.frames.append(len(times) - 1)
+            yield frame, times[-1] - times[0]
+
+
+def _differs(now: np.ndarray, before: np.ndarray) -> bool:
+    """By more than compression would, in a picture of this contrast."""
+    return cv2.norm(now, before, cv2.NORM_INF) > min(6, max(2, int(now.max()) // 8))
+
+
+def _as_displayed(frame: Any, converter: VideoReformatter, size: tuple[int, int]) -> np.ndarray:
+    """Its brightness, with 0 for black."""
+    swapped, reversed_axes = orientation(frame)
+    width, height = size if swapped else size[::-1]
+    pixels = converter.reformat(frame, width, height, "gray", dst_color_range=2, threads=1).to_ndarray()
+    return np.flip(pixels.T if swapped else pixels, tuple(reversed_axes))
