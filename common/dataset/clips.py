@@ -24,6 +24,7 @@ _RUN_OUTPUT = re.compile(
     r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
     r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
 )
+_CHECK_OUTPUTS = ("data_report.html", "data_report_files", "data_findings.txt", "plan.json")
 _NEVER_MEDIA = (
     ".txt",
     ".caption",
@@ -117,7 +118,7 @@ def find_clips(
 
 def run_outputs(folder: str, names: Collection[str]) -> set[str]:
     """Those of a folder's entries that a run has written there."""
-    outputs = {name for name in names if name in ("data_report.html", "data_findings.txt", "plan.json")}
+    outputs = {name for name in names if name in _CHECK_OUTPUTS}
     if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
         outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
     outputs |= {

@@ -3,6 +3,7 @@
 import json
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..startup.run import Run
 from ..system.console import never_fatal, progress
 from ..system.errors import UserError
 from ..system.parallel import rank
-from .report import write_report
+from .report import Pace, write_report
 from .trackers import open_trackers
 from .validation import sample_files
 
@@ -35,7 +36,8 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
     if rank() > 0:
         yield lambda step, **values: None
         return
-    table, average, reported = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
+    table, average, next_report = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
+    step_ends: deque[float] = deque(maxlen=1000)
     with never_fatal(_NO_METRICS):
         table.write()
     with (
@@ -43,11 +45,16 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         progress("training", run.total_steps, initial=run.steps.start) as bar,
     ):
 
-        def refresh_report() -> None:
-            nonlocal reported
+        def refresh_report(is_running: bool = True) -> None:
+            nonlocal next_report
+            started, seconds = time.monotonic(), None
+            if len(step_ends) > 1:
+                seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
             with never_fatal("report.html could not be written"):
-                write_report(run.folder, run.notes["settings"], sample_files(run))
-            reported = time.monotonic()
+                pace = Pace(run.total_steps, is_running, seconds)
+                write_report(run.folder, run.notes["settings"], sample_files(run), pace)
+            # A long run's report takes a while to write, and must not slow it by more than a hundredth.
+            next_report = started + max(_REPORT_SECONDS, 100 * (time.monotonic() - started))
 
         def log(step: int, videos: dict[str, Path] | None = None, **values: Any) -> None:
             nonlocal average
@@ -60,10 +67,11 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
                     average = smooth(average, numbers["loss"], step - run.steps.start - 1)
                     bar.set_postfix(loss=f"{average:.4f}", lr=f"{numbers.get('lr', math.nan):.2e}", refresh=False)
                 bar.update()
+                step_ends.append(time.monotonic())
             with never_fatal(_NO_METRICS):
                 _record(run, table, step, numbers)
             track(step, numbers, videos or {})
-            if videos or time.monotonic() - reported > _REPORT_SECONDS:
+            if videos or time.monotonic() > next_report:
                 refresh_report()
             reset_peak_memory(run.device)
 
@@ -74,7 +82,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             if table.size < 0:
                 with never_fatal(_NO_METRICS):
                     table.write()
-            refresh_report()
+            refresh_report(is_running=False)
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,5 +1,6 @@
 """Keep to --checkpoints_total_limit without ever removing the last checkpoint that can be trusted."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
@@ -14,7 +15,7 @@ from ..system.console import never_fatal, warn
 
 
 def prune(run: Run, last_sound: float) -> None:
-    """Keep to --checkpoints_total_limit, but spare the last checkpoints that may be healthy.
+    """Keep to --checkpoints_total_limit, but spare the best checkpoint and the last ones that may be healthy.
 
     An update can ruin the weights, and only the next step shows it. So the newest checkpoint from before the last
     sound step stays, and so does that step's own.
@@ -23,12 +24,27 @@ def prune(run: Run, last_sound: float) -> None:
         found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
         proven = [path for path in found if checkpoint_step(path) < last_sound]
         spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
+        if best := best_checkpoint(run.folder):
+            spare.append(best[0])
         # Nor do those count that an earlier process left and that have been damaged since, or given another name.
         if limit and len(found) > limit:
             spare += [path for path in found if not _counts(run, path)]
             counted_ones = [path for path in found if _counts(run, path)]
             spare += counted_ones[-limit:]
         prune_checkpoints(run.folder, limit, spare)
+
+
+def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
+    """The one with the lowest eval loss, and that loss. Of equals it is the later."""
+    losses = {}
+    for row in read_metrics(folder / "metrics.csv"):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(float(row["eval_loss"])):
+                losses[int(row["step"])] = float(row["eval_loss"])
+    found = [
+        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
+    ]
+    return min(reversed(found), key=lambda pair: pair[1], default=None)
 
 
 def looks_healthy(params: Mapping[str, Tensor]) -> bool:

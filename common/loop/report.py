@@ -1,17 +1,21 @@
-"""report.html: the curves from metrics.csv, each prompt's samples over the steps, and the settings."""
+"""report.html: how far the run is, its best checkpoint, its curves, each prompt's samples, and the settings."""
 
 import json
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from ..formats.charts import COLOURS, Points, line_chart
 from ..formats.html_page import table, write_page
+from ..formats.lora_files import LORA_FILES, has_lora_file
 from ..formats.metrics_file import BASELINE_FILE, read_metrics
+from .pruning import best_checkpoint
 
 _CHARTS = {
     "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
@@ -22,10 +26,20 @@ _CHARTS = {
 }
 _UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
 _MAX_POINTS = 300  # longer curves are averaged in equal bins
-Points = list[tuple[float, float]]
 
 
-def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tuple[str, Mapping[int, Path]]]) -> None:
+class Pace(NamedTuple):
+    total_steps: int
+    is_running: bool
+    seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
+
+
+def write_report(
+    folder: Path,
+    settings: Mapping[str, Any],
+    samples: Sequence[tuple[str, Mapping[int, Path]]],
+    pace: Pace | None = None,
+) -> None:
     """`samples` holds each prompt with its videos by step."""
     rows = read_metrics(folder / "metrics.csv")
     with suppress(OSError, ValueError):
@@ -42,7 +56,8 @@ def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tu
         return [(part[-1][0], fmean(y for _, y in part)) for part in bins]
 
     def body() -> Iterator[str]:
-        yield f'<p class="soft">After step {rows[-1]["step"] if rows else 0}. Reload to see more.</p>'
+        yield _progress(int(rows[-1]["step"]) if rows else 0, pace)
+        yield _best(folder, curve("eval_loss"), bool(settings.get("eval_data_root")))
         yield '<div class="charts">'
         for title, columns in _charts(rows).items():
             if curves := {column: points for column in columns if (points := curve(column))}:
@@ -54,14 +69,16 @@ def write_report(folder: Path, settings: Mapping[str, Any], samples: Sequence[tu
             yield f'<h3>{escape(prompt)}</h3><div class="strip">'
             for step, path in sorted(videos.items()):
                 source = quote(path.relative_to(folder).as_posix())
-                yield f'<figure><video src="{source}" controls autoplay loop muted playsinline></video>'
+                yield f'<figure><video src="{source}" controls loop muted playsinline preload="auto"></video>'
                 yield f"<figcaption>step {step}</figcaption></figure>"
             yield "</div>"
         yield "<h2>Settings</h2>"
         given = ((name, escape(str(value))) for name, value in settings.items() if value not in (None, {}))
         yield from table(("Flag", "Value"), given)
 
-    write_page(folder / "report.html", f"Training report: {folder.resolve().name}", body())
+    write_page(
+        folder / "report.html", f"Training report: {folder.resolve().name}", body(), bool(pace and pace.is_running)
+    )
 
 
 def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
@@ -72,25 +89,49 @@ def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
     return _CHARTS | {name: (name, f"{name}_ema") for name in own}
 
 
-def _chart(title: str, curves: Mapping[str, Points]) -> str:
-    xs, ys = zip(*(point for points in curves.values() for point in points))
-    low, high = (min(ys), max(ys)) if max(ys) > min(ys) else (0, 2 * ys[0] or 1)
+def _progress(step: int, pace: Pace | None) -> str:
+    if pace is None:
+        return f"<p>After step {step:,}.</p>"
+    state = "The run has finished." if step >= pace.total_steps else "The run has stopped."
+    if pace.is_running:
+        state = f"This page was written at {time.strftime('%H:%M')}, and reloads by itself."
+        if pace.seconds_a_step:
+            state = f"About {_duration((pace.total_steps - step) * pace.seconds_a_step)} to go at this pace. {state}"
+    done = f"<b>Step {step:,} of {pace.total_steps:,} ({step / pace.total_steps:.0%}).</b>"
+    return f'<p>{done} {state}</p><progress value="{step}" max="{pace.total_steps}"></progress>'
 
-    def place(x: float, y: float) -> str:
-        return f"{62 + 328 * x / (max(xs) or 1):.1f},{175 - 165 * (y - low) / (high - low):.1f}"
 
-    shapes = [f'<text x="62" y="194">0</text><text x="390" y="194" text-anchor="end">step {max(xs):.0f}</text>']
-    for share in (0, 0.5, 1):
-        y, value = 175 - 165 * share, low + share * (high - low)
-        shapes.append(
-            f'<line x1="62" x2="390" y1="{y}" y2="{y}"/><text x="56" y="{y + 4}" text-anchor="end">{value:.4g}</text>'
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
+
+
+def _best(folder: Path, eval_curve: Points, is_held_out: bool) -> str:
+    if not eval_curve:
+        return '<p class="soft">With --eval_steps, this page shows whether it learns, and the best checkpoint.</p>'
+    if not (best := best_checkpoint(folder)):
+        return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
+    path, loss = best
+    text = f"<b>The best checkpoint is {path.name}</b>, with an eval loss of {loss:.4g}"
+    text += f" against {eval_curve[0][1]:.4g} before training. " if eval_curve[0][0] == 0 else ". "
+    if has_lora_file(path):
+        text += f"Its weights are in <code>{escape(str(path / LORA_FILES['diffusers']))}</code>."
+    else:
+        text += (
+            f"For its weights, run <code>python export.py --checkpoint {escape(str(path))} --output_dir best</code>."
         )
+    if not is_held_out:
+        text += (
+            ' <span class="soft">That loss is on training clips, so it cannot show overfitting. Look at samples.</span>'
+        )
+    return f"<p>{text}</p>"
+
+
+def _chart(title: str, curves: Mapping[str, Points]) -> str:
     legend = ""
-    for (name, points), colour in zip(curves.items(), ("var(--line)", "var(--second)")):
-        path = " ".join(place(*point) for point in [points[0], *points])  # a lone point shows as a dot
-        shapes.append(f'<polyline stroke="{colour}" points="{path}"/>')
+    for (name, points), colour in zip(curves.items(), COLOURS):
         label = f"{escape(name)} " if len(curves) > 1 else ""
         legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
-    return (
-        f'<figure><b>{escape(title)}</b>{legend}<svg viewBox="0 0 400 200" role="img">{"".join(shapes)}</svg></figure>'
-    )
+    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>"

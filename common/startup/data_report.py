@@ -1,20 +1,23 @@
-"""data_report.html: every clip as the model will get it, and every file that cannot be used."""
+"""data_report.html: what is wrong first, then how much of each file is used, then every clip as the model gets it."""
 
 import base64
 import io
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from html import escape
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..dataset.encoding import is_too_long, source_frames
-from ..dataset.extra_encoding import read_partner
+from ..dataset.extra_encoding import partner_of, read_partner
 from ..dataset.extras import Extra
+from ..dataset.flaws import find_flaws
 from ..dataset.sources import Source
 from ..formats.html_page import table, write_page
 from ..formats.video import cover_size, crop, to_pil
@@ -24,73 +27,138 @@ from ..system.console import progress, say
 from .prepare_data import Footage
 
 _STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
+_INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
+_PICTURES = "data_report_files"
+
+
+class _Look(NamedTuple):
+    source: Source
+    role: str
+    pictures: dict[str, bytes]  # JPEG strips of the clip and of its partners
+    problems: list[str]
 
 
 def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
-    tokenizer, limit = load_tokenizer(base), base.transformer["max_text_seq_length"]
-    sources = [*footage.train, *(footage.eval if args.eval_data_root else ())]
-
-    def marked(text: str, doubtful: bool) -> str:
-        return f'<span class="flag">{text}</span>' if doubtful else text
-
-    def rows() -> Iterator[tuple[str, ...]]:
-        with progress("reporting", len(sources), delay=2, leave=False) as bar:
-            for index, source in enumerate(sources):
-                _, height, width = source.shape
-                covered = cover_size(source.size, height, width)
-                cropped = 1 - height * width / (covered[0] * covered[1])
-                long = is_too_long(tokenizer, base, source.clip.caption)
-                about = f"{source.size[1]}x{source.size[0]}"
-                if index >= len(footage.train):
-                    about += ", held out"
-                if source.hdr:
-                    about += marked(", HDR", True)
-                yield (
-                    f'{_strips(source, extras or {})}{escape(source.clip.name)} <span class="soft">{about}</span>',
-                    escape(source.clip.caption),
-                    str(source.shape),
-                    marked(f"{cropped:.0%}", cropped > 0.3),
-                    marked(f"{source.slowdown:.2f}x", abs(source.slowdown - 1) > 0.1),
-                    marked("yes, cut" if long else "no", long),
-                )
-                bar.update()
-
+    folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
+    looks.sort(key=lambda look: -len(look.problems))
     counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
     summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
+    if flagged := sum(bool(look.problems) for look in looks):
+        summary += f", {flagged} flagged"
     if footage.unused:
         summary += f", {len(footage.unused)} other files not used"
 
     def body() -> Iterator[str]:
-        yield f'<p>{summary}. <span class="soft">Frames at {args.fps:g} fps, shown with the centre crop.</span></p>'
-        if footage.faults:
-            yield "<h2>Unusable</h2>"
-            yield from table(("File", "Reason"), ((escape(name), escape(why)) for name, why in footage.faults))
-        for title, findings in (("Doubtful", footage.doubts), ("Not used", footage.unused)):
+        yield f'<p>{summary}. <span class="soft">Click a heading of a table to sort by it.</span></p>'
+        for title, heading, findings in (
+            ("Unusable", "Reason", footage.faults),
+            ("Doubtful", "Among those that", footage.doubts),
+            ("Not used", "Among those that", footage.unused),
+        ):
             if findings:
                 yield f"<h2>{title}</h2>"
-                yield from table(("File", "Among those that"), ((escape(name), escape(why)) for name, why in findings))
-        yield "<h2>Usable</h2>"
-        yield from table(("Clip", "Caption", "Bucket", "Cropped", "Slow-down", f"Over {limit} tokens"), rows())
+                yield from table(("File", heading), ((escape(name), escape(why)) for name, why in findings))
+        yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {args.fps:g} fps, with the centre crop.</p>'
+        header = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
+        yield from table(header, (_row(look, index, folder) for index, look in enumerate(looks)))
+        yield from _shares(footage.train)
 
-    path = Path(args.output_dir) / "data_report.html"
-    write_page(path, "Data report", body())
-    say(f"{summary}: see {path}")
-
-
-def _strips(source: Source, extras: Mapping[str, Extra]) -> str:
-    """A few of the clip's frames, and under them the same moments of each file that is paired with it."""
-    frames, height, width = source.shape
-    small = replace(source, shape=Shape(frames, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
-    strips = {"frames": source_frames(small)}
-    for name, partner in source.partners:
-        if name in extras and extras[name].kind != "tensor":
-            strips[name] = read_partner(extras[name], partner, small)
-    return "".join(_picture(name, crop(pixels, *small.shape[1:])) for name, pixels in strips.items())
+    write_page(folder / "data_report.html", "Data report", body())
+    say(f"{summary}: see {folder / 'data_report.html'}")
 
 
-def _picture(title: str, frames: Tensor) -> str:
+def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_Look]:
+    held_out = footage.eval if args.eval_data_root else []
+    groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
+    jobs = [(source, role) for role, sources in groups.items() for source in sources]
+    tokenizer, looks = load_tokenizer(base), []
+    with (
+        ThreadPoolExecutor(max(1, args.dataloader_num_workers)) as pool,
+        progress("reporting", len(jobs), delay=2, leave=False) as bar,
+    ):
+        for start in range(0, len(jobs), 64):  # in parts, so that Ctrl-C need not wait for the whole set
+            for look in pool.map(lambda job: _look_at(job[0], job[1], extras), jobs[start : start + 64]):
+                clip = look.source.clip
+                if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
+                    look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
+                looks.append(look)
+                bar.update()
+    return looks
+
+
+def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _Look:
+    count, height, width = source.shape
+    small = replace(source, shape=Shape(count, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
+    frames = crop(source_frames(small), *small.shape[1:])
+    pictures = {"frames": _strip(frames)}
+    for name, extra in extras.items():
+        if extra.kind != "tensor" and name in dict(source.partners):
+            pictures[name] = _strip(crop(read_partner(extra, partner_of(source, name), small), *small.shape[1:]))
+    problems = find_flaws(frames)
+    for problem, applies in (
+        ("HDR", source.hdr),
+        ("much is cropped", _cropped(source) > 0.3),
+        ("not at its true speed", abs(source.slowdown - 1) > 0.1),
+        ("its mask is all black", any(partner.is_black for _, partner in source.partners)),
+    ):
+        if applies:
+            problems.append(problem)
+    return _Look(source, role, pictures, problems)
+
+
+def _row(look: _Look, index: int, folder: Path) -> tuple[str, ...]:
+    source, images = look.source, ""
+    for number, (name, jpeg) in enumerate(look.pictures.items()):
+        address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        if index >= _INSIDE_THE_PAGE:
+            address = f"{_PICTURES}/{index}-{number}.jpg"
+            (folder / _PICTURES).mkdir(exist_ok=True)
+            (folder / address).write_bytes(jpeg)
+        images += f'<img alt="{escape(name)}" title="{escape(name)}" loading="lazy" src="{address}">'
+    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", look.role]))
+    return (
+        f'{images}{escape(source.label)} <span class="soft">{about}</span>',
+        f'<span class="flag">{"<br>".join(look.problems)}</span>',
+        "<br>".join(map(escape, source.clip.variants or [source.clip.caption])),
+        str(source.shape),
+        f"{_cropped(source):.0%}",
+        f"{source.slowdown:.2f}x",
+        str(source.clip.repeats),
+    )
+
+
+def _shares(sources: Sequence[Source]) -> Iterator[str]:
+    """How much of each video is trained on, the least first."""
+    by_file = defaultdict(list)
+    for source in sources:
+        if source.file_seconds:
+            by_file[source.clip.name].append(source)
+    files = [(name, len(own), _covered(own), own[0].file_seconds) for name, own in by_file.items()]
+    if not files:
+        return
+    used, whole = sum(file[2] for file in files), sum(file[3] for file in files)
+    yield f"<h2>Share of each video that is used</h2><p>{used:,.0f} of {whole:,.0f} seconds ({used / whole:.0%}).</p>"
+    files.sort(key=lambda file: file[2] / file[3])
+    rows = ((escape(name), str(n), f"{own:.1f}", f"{total:.1f}", f"{own / total:.0%}") for name, n, own, total in files)
+    yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
+
+
+def _covered(sources: Sequence[Source]) -> float:
+    """Seconds that two rows share count once."""
+    seconds = reached = 0.0
+    for start, end in sorted(source.span for source in sources):
+        seconds, reached = seconds + max(0, end - max(start, reached)), max(reached, end)
+    return seconds
+
+
+def _cropped(source: Source) -> float:
+    _, height, width = source.shape
+    covered = cover_size(source.size, height, width)
+    return 1 - height * width / (covered[0] * covered[1])
+
+
+def _strip(frames: Tensor) -> bytes:
     shown = torch.linspace(0, len(frames) - 1, min(len(frames), _STRIP_FRAMES)).round().int()
     jpeg = io.BytesIO()
     to_pil(torch.cat(list(frames[shown]), dim=-1)).save(jpeg, "JPEG", quality=80)
-    source = f"data:image/jpeg;base64,{base64.b64encode(jpeg.getvalue()).decode()}"
-    return f'<img alt="{escape(title)}" title="{escape(title)}" loading="lazy" src="{source}">'
+    return jpeg.getvalue()

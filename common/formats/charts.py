@@ -1,0 +1,51 @@
+"""Line charts as SVG, with round numbers on their axes. In a page, pointing at one shows its values."""
+
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+
+Points = Sequence[tuple[float, float]]
+COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
+
+
+def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool = True) -> str:
+    xs, ys = zip(*(point for points in curves.values() for point in points))
+    across, down = _ticks(0, max(max(xs), 4 if x_name == "step" else 0)), _ticks(min(ys), max(ys))
+
+    def left(x: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * x / across[-1], 1)
+
+    def top(y: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (y - down[0]) / (down[-1] - down[0]), 1)
+
+    shapes = [f'<text x="{(_LEFT + _RIGHT) / 2}" y="212" text-anchor="middle">{escape(x_name)}</text>']
+    shapes += [f'<text x="{left(x)}" y="196" text-anchor="middle">{x:,.10g}</text>' for x in across]
+    for y in down:
+        shapes.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{top(y)}" y2="{top(y)}" stroke="#8884"/>')
+        shapes.append(f'<text x="{_LEFT - 6}" y="{top(y) + 4}" text-anchor="end">{y:.6g}</text>')
+    for points, colour in zip(curves.values(), COLOURS):
+        path = " ".join(f"{left(x)},{top(y)}" for x, y in points)
+        shapes.append(f'<polyline stroke="{colour}" stroke-width="1.6" fill="none" points="{path}"/>')
+        if len(points) <= 30:
+            shapes += [f'<circle cx="{left(x)}" cy="{top(y)}" r="2.2" fill="{colour}"/>' for x, y in points]
+
+    places, values = sorted(set(xs)) if hover else [], [dict(points) for points in curves.values()]
+    edges = [_LEFT, *((left(a) + left(b)) / 2 for a, b in zip(places, places[1:])), _RIGHT]
+    for x, begin, end in zip(places, edges, edges[1:]):
+        text = f"{x_name} {x:,.10g}: " + ", ".join(f"{curve[x]:.5g}" for curve in values if x in curve)
+        shapes.append(
+            f'<g class="hover"><rect x="{begin:.1f}" width="{end - begin:.2f}" height="{_BOTTOM}" fill="transparent"/>'
+            f'<path d="M{left(x)} {_TOP}V{_BOTTOM}" stroke="#888"/><text x="{_LEFT}" y="12">{escape(text)}</text></g>'
+        )
+    style = 'fill="#888" font-size="11" font-family="sans-serif"'
+    return f'<svg viewBox="0 0 410 216" role="img" {style}>{"".join(shapes)}</svg>'
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """About five round numbers that span the range."""
+    if high - low <= 1e-6 * abs(high):
+        low, high = sorted([0, 2 * high or 1])
+    unit = 10 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= (high - low) / 5)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]

@@ -1,0 +1,75 @@
+"""Both reports answer a person's questions, with the right numbers."""
+
+import re
+
+import pytest
+from helpers import column
+from reels import barred, shot, write
+
+from common.checkpointing import list_checkpoints
+from common.formats.charts import line_chart
+from common.loop import metrics
+from common.loop.report import Pace, write_report
+
+
+def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
+    losses = iter([0.9, 0.5, 0.2, 0.4, 0.3, 0.6])
+    monkeypatch.setattr("common.loop.validation._eval_losses", lambda *args: {"loss": next(losses)})
+    pages, real = [], metrics.write_report
+    monkeypatch.setattr(
+        metrics, "write_report", lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text())
+    )
+    out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
+    assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-5"]
+    assert column(out, "eval_loss")[1] == 0.2 and 'http-equiv="refresh"' in pages[0] and "refresh" not in pages[-1]
+    for words in (
+        "Step 5 of 5 (100%).</b> The run has finished.",
+        "checkpoint-2</b>, with an eval loss of 0.2 against 0.9 before",
+        f"{out}/checkpoint-2/pytorch_lora_weights.safetensors",
+        ">step 0: 0.9<",
+    ):
+        assert words in pages[-1]
+
+
+def test_the_time_to_go(tmp_path):
+    (tmp_path / "metrics.csv").write_text("step,loss\n500,0.1\n")
+    write_report(tmp_path, {"id_token": "<b>"}, [], Pace(2000, True, 3.0))
+    page = (tmp_path / "report.html").read_text()
+    assert "Step 500 of 2,000 (25%).</b> About 1 h 15 min to go" in page and "&lt;b&gt;" in page
+    assert not re.search("https?:|fetch", page)
+
+
+@pytest.mark.parametrize(
+    ("values", "ticks"),
+    [
+        ([0.213, 0.587], "0.2 0.3 0.4 0.5 0.6"),
+        ([1e-4, 1e-4], "0 5e-05 0.0001 0.00015 0.0002"),
+        ([-3, -3], "-6 -4 -2 0"),
+    ],
+)
+def test_axes_have_round_numbers(values, ticks):
+    labels = re.findall(r'text-anchor="(\w+)">([^<]*)<', line_chart({"a": list(zip([10, 1900], values))}))
+    assert " ".join(text for anchor, text in labels if anchor == "end") == ticks
+    assert " ".join(text for anchor, text in labels if anchor == "middle") == "step 0 500 1,000 1,500 2,000"
+
+
+def test_the_data_report_flags_cuts_bars_and_black_and_gives_each_files_share(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("common.startup.data_report._INSIDE_THE_PAGE", 3)
+    size, data = (64, 96), tmp_path / "data"
+    write(data / "a-fine.mp4", shot(0, 4.5, size, speed=3))
+    write(data / "a-dark.mp4", shot(1, 1.2, size, gain=0.15))
+    write(data / "bars.mp4", barred(shot(2, 1.2, (48, 96)), 8, 8, 0, 0))
+    write(data / "cut.mp4", shot(3, 0.56, size) + shot(4, 0.6, size))
+    write(data / "late.mp4", [0 * frame for frame in shot(5, 0.3, size)] + shot(5, 1, size))
+    for _ in range(2):  # its own pictures are not taken for clips
+        page = (train(f"--data_root {data} --id_token a --check_data", out=data) / "data_report.html").read_text()
+    rows = re.findall(r'>([\w-]+)\.mp4 <span class="soft">.*?<span class="flag">(.*?)</span>', page)
+    assert rows == [
+        ("bars", "black bars"),
+        ("cut", "a cut at frame 6"),
+        ("late", "3 black frames"),
+        ("a-dark", ""),
+        ("a-fine", ""),
+    ]
+    assert "<td>a-fine.mp4</td><td>1</td><td>1.1</td><td>4.5</td><td>25%</td>" in page and "5 usable" in page
+    assert [(data / name).is_file() for name in re.findall(r'src="(data_report_files/[^"]*)"', page)] == [True, True]
