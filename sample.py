@@ -21,6 +21,7 @@ import torch
 from common.checkpointing import move, named_trainable
 from common.dataset.encoding import tokenize
 from common.device import best_device
+from common.engine.copying import copies_ahead
 from common.engine.frozen_weights import PRECISIONS
 from common.engine.precision import place_model
 from common.engine.recompute import tune_blocks
@@ -194,7 +195,7 @@ def main(argv: list[str] | None = None) -> None:
     for place, cell in enumerate(dict.fromkeys(cells), 1):
         if args.compare is not None:
             print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
-        with _applied(base, model, cell, swaps_extras=args.compare is not None):
+        with _applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
             text, negative = texts[cell.prompt], texts[args.negative_prompt]
             latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
     del model, transformer, pipeline

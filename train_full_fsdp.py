@@ -89,7 +89,7 @@ def train(run: Run) -> None:
     # From make_model. It is sharded without its weights; then each rank reads only its own rows.
     model = build_model(run, make_model)
     set_weights_aside(model)
-    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)
+    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1, by_size=run.plan.by_size)
     parallelize_context(model, device, args.context_parallel)
     shard_model(model, make_mesh(device, args.dp_replicate), run.dtype, args.cpu_offload)
     load_shards(model, run.base, device, args.cpu_offload)

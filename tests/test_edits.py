@@ -193,7 +193,8 @@ def test_context_parallel_refuses_what_would_see_a_share_of_the_tokens(call, mod
 
 @both
 def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
-    line = "    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1)\n"
+    line = "    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1"
+    line += ")\n" if released else ", by_size=run.plan.by_size)\n"
     for edits, said in (
         ({line: ""}, "2 none"),
         ({line: "    model.enable_gradient_checkpointing()\n"}, "2 full"),

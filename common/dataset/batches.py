@@ -42,6 +42,7 @@ class Feed:
     last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
     regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
+    sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
@@ -49,8 +50,9 @@ class Feed:
 
 
 def sources_at(feed: Feed, step: int) -> list[Source]:
+    scale = next((scale for scale, end in feed.sizes if step < end), 1)
     feed, turn = _whose_turn(feed, step)
-    return [feed.sources[i] for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
+    return [feed.sources[i].scaled(scale) for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
 
 
 def epoch_length(feed: Feed) -> int:

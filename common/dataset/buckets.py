@@ -56,6 +56,11 @@ def _sides(ratio: float, area: int) -> tuple[int, int]:
     return min(sides, key=lambda s: 2 * abs(math.log(s[1] / s[0] / ratio)) + math.log(area / (s[0] * s[1])))
 
 
+def scaled_shape(shape: Shape, scale: float) -> Shape:
+    """For --size_schedule: as many frames, with each side scaled and rounded to a multiple of 16."""
+    return Shape(shape.frames, *(16 * max(1, round(side * scale / 16)) for side in shape[1:]))
+
+
 def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
     """The indices of `count` frames at `fps`, and how many times slower than life they will play."""
     if count == 1:

@@ -1,11 +1,12 @@
 """What the check of the data finds out about a usable clip, and about the files that are paired with it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from ..formats.video import Region
 from ..model.cogvideox import Shape
+from .buckets import scaled_shape
 from .clips import Clip
 
 
@@ -41,6 +42,10 @@ class Source:
     region: Region | None = None  # its row's crop
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
+
+    def scaled(self, scale: float) -> "Source":
+        """The same frames, to be encoded smaller."""
+        return replace(self, shape=scaled_shape(self.shape, scale))
 
     @property
     def full_size(self) -> tuple[int, int]:

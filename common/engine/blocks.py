@@ -15,8 +15,35 @@ def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: 
 
 def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
     """Everything before the last projection. That one needs no activation for its backward pass while it is frozen."""
-    joint, gates = _modulate(block.norm1, video, text, temb)
-    video, text = _add_gated(video, text, _attention(block.attn1, joint, turns), gates)
+    video, text = add_attention(block, video, text, *attend(*attention_inputs(block, video, text, temb, turns)))
+    return feed_forward_start(block, video, text, temb)
+
+
+def attention_inputs(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    """The queries, keys and values, and the gates for the result."""
+    attn, (joint, gates) = block.attn1, _modulate(block.norm1, video, text, temb)
+    # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
+    q, k, v = (project(joint).unflatten(2, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
+    q, k = attn.norm_q(q), attn.norm_k(k)
+    if turns is not None:
+        q, k = _rotate(q, turns), _rotate(k, turns)
+    if split := getattr(attn, "token_split", None):  # set by context_parallel
+        q, k, v = split.to_heads(q), split.to_heads(k), split.to_heads(v)
+    return q, k, v, gates
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return out.transpose(1, 2), gates
+
+
+def add_attention(block: Any, video: Tensor, text: Tensor, out: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    if split := getattr(block.attn1, "token_split", None):
+        out = split.to_tokens(out)
+    return _add_gated(video, text, block.attn1.to_out[0](out.flatten(2)), gates)
+
+
+def feed_forward_start(block: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, ...]:
     joint, gates = _modulate(block.norm2, video, text, temb)
     return video, text, _activate(block.ff.net[0], joint), gates
 
@@ -89,19 +116,6 @@ class _GeluForward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         return grad
-
-
-def _attention(attn: Any, x: Tensor, turns: Tensor | None) -> Tensor:
-    # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
-    q, k, v = (project(x).unflatten(2, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
-    q, k = attn.norm_q(q), attn.norm_k(k)
-    if turns is not None:
-        q, k = _rotate(q, turns), _rotate(k, turns)
-    split = getattr(attn, "token_split", None)  # set by context_parallel
-    if split:
-        q, k, v = split.to_heads(q), split.to_heads(k), split.to_heads(v)
-    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
-    return attn.to_out[0]((split.to_tokens(out) if split else out).flatten(2))
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:

@@ -19,7 +19,11 @@ _CPU, _META = torch.device("cpu"), torch.device("meta")
 
 @contextmanager
 def faked(
-    model: nn.Module, dtype_of: Callable[[Tensor], torch.dtype], precision: str = "native", blocks_to_swap: int = 0
+    model: nn.Module,
+    dtype_of: Callable[[Tensor], torch.dtype],
+    precision: str = "native",
+    blocks_to_swap: int = 0,
+    matmul: str = "native",
 ) -> Iterator[None]:
     """The tensors claim to be on the CPU: on the meta device, attention would take the quadratic path.
 
@@ -42,7 +46,7 @@ def faked(
     try:
         replace_parameters(model, meta)
         if hasattr(model, "transformer_blocks"):
-            pack_blocks(model, precision, blocks_to_swap, _META, HOST)
+            pack_blocks(model, precision, blocks_to_swap, _META, HOST, matmul=matmul)
         replace_parameters(model, fake)
         replace_buffers(model, lambda buffer: fake(meta(buffer)))
         for layer in model.modules():

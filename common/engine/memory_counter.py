@@ -83,6 +83,8 @@ class Counter(TorchDispatchMode):
             self.flop += (10 if backward else 4) * query.numel() * key.shape[2]
             if backward and query.dtype != torch.float32:  # CUDA's kernels sum the query's gradient in fp32
                 self.peak["device"] = max(self.peak["device"], self.live["device"] + 4 * query.numel())
+        elif packet is torch.ops.aten._int_mm:
+            self.flop += 2 * args[0].numel() * args[1].shape[1]
         elif packet in flop_registry:
             self.flop += flop_registry[packet](*args, **(kwargs or {}), out_val=out)
         elif made or op._schema.is_mutable:

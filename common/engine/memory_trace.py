@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..checkpointing import named_trainable
 from ..model.batch import Batch
-from ..model.cogvideox import Base, Shape, make_inputs, random_batch
+from ..model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
 from ..model.lora import DEFAULT_TARGETS
 from ..model.parts import all_blocks
 from ..model.plain_step import plain_loss, plain_model
@@ -67,6 +67,8 @@ class Job:
     context_parallel: int = 1
     step: Step | None = None  # without one, the stock model with the adapter above, and the plain loss
     cache: Path | None = None  # where counts are kept between runs
+    matmul: str = "native"
+    copies_ahead: bool = False  # which takes room for what is on its way
 
 
 class Trace(NamedTuple):
@@ -147,7 +149,7 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
         rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
         # FSDP hands the blocks all their weights in the compute type.
         dtype_of = (lambda p: job.dtype) if job.shards else partial(parameter_dtype, dtype=job.dtype)
-        with faked(model, dtype_of, job.base_precision, job.blocks_to_swap):
+        with faked(model, dtype_of, job.base_precision, job.blocks_to_swap, job.matmul):
             _tune(model, job, modes)
             trainable, counter, reached = named_trainable(model), Counter(faked=True), set[str]()
             key = (json.dumps(base.transformer), job, training)
@@ -159,6 +161,7 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
                 else:
                     step.denoise(model.eval(), batch)
             trace = _add_up(model, job, blocks.total())
+            trace = trace._replace(buffers=trace.buffers + job.copies_ahead * _on_their_way(base, model, job, modes))
             _block_costs[key] = blocks.costs  # only from a trace that reached its end
             idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
     return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
@@ -215,6 +218,15 @@ def _add_up(model: Any, job: Job, whole_step: Piece) -> Trace:
         flop=whole_step.flop,
         traffic=whole_step.traffic,
     )
+
+
+def _on_their_way(base: Base, model: Any, job: Job, modes: Sequence[str]) -> int:
+    """The bytes that copies hold while they run ahead: one more block's stash, and one more swapped layer."""
+    width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
+    tokens = job.batch_size * count_tokens(base, job.shape) // job.context_parallel
+    stash = max({"offload": 1, "selective_offload": 2}.get(mode, 0) for mode in modes) * tokens * width
+    swapped = [_size(layer.packed) for layer in model.modules() if getattr(layer, "is_swapped", False)]
+    return stash * job.dtype.itemsize + max(swapped, default=0)
 
 
 def _follow_gradients(trainable: Mapping[str, nn.Parameter], job: Job) -> set[str]:

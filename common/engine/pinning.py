@@ -2,8 +2,12 @@
 can double it, so large tensors are cut into powers of two, and weights share slabs.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
+
+from .copying import Copy
 
 _SMALL = 2**20  # bytes; below this, rounding does not matter
 _SLAB = 2**28
@@ -15,19 +19,31 @@ def pinned_size(size: int) -> int:
 
 
 class OnHost:
-    """A copy of a tensor on the host, in at most three pieces."""
+    """A copy of a tensor on the host, in at most three pieces. It comes back laid out as it was."""
 
     def __init__(self, tensor: Tensor, host: str) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.layout = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         self.counts = [size // tensor.itemsize for size in _piece_sizes(tensor.nbytes)]
-        pieces = tensor.detach().flatten().split(self.counts)
-        self.pieces = [piece.to(host, copy=True, non_blocking=tensor.is_cuda) for piece in pieces]  # which pins them
+        self.pieces = [torch.empty(n, dtype=self.dtype, device=host, pin_memory=tensor.is_cuda) for n in self.counts]
+        self.sent = Copy(self.pieces, self._split(tensor.detach()))
+        self.coming: tuple[Tensor, Copy] | None = None
+
+    def start_fetch(self) -> None:
+        if self.coming is None:
+            self.sent.wait()
+            tensor = torch.empty_permuted(self.shape, self.layout, dtype=self.dtype, device=self.device)
+            self.coming = tensor, Copy(self._split(tensor), self.pieces)
 
     def fetch(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device=self.device)
-        for part, piece in zip(tensor.view(-1).split(self.counts), self.pieces):
-            part.copy_(piece, non_blocking=tensor.is_cuda)
+        self.start_fetch()
+        assert self.coming
+        (tensor, copy), self.coming = self.coming, None
+        copy.wait()
         return tensor
+
+    def _split(self, tensor: Tensor) -> Sequence[Tensor]:
+        return tensor.permute(self.layout).flatten().split(self.counts)
 
 
 class Slabs:

@@ -15,10 +15,15 @@ from .frozen_weights import pack_blocks
 
 
 def place_model(
-    model: Any, device: torch.device, dtype: torch.dtype, precision: str = "native", blocks_to_swap: int = 0
+    model: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    precision: str = "native",
+    blocks_to_swap: int = 0,
+    matmul: str = "native",
 ) -> None:
-    """Tensor by tensor, so that the host never holds a second copy. See `pack_blocks` for the last two arguments."""
-    pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, check=check_finite)
+    """Tensor by tensor, so that the host never holds a second copy. See `pack_blocks` for the last three arguments."""
+    pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, check=check_finite, matmul=matmul)
     for p in model.parameters():
         p.data = p.data.to(device, parameter_dtype(p, dtype), copy=p.requires_grad)
     replace_buffers(model, lambda buffer: buffer.to(device, dtype if buffer.is_floating_point() else None))

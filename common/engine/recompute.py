@@ -1,8 +1,9 @@
 """Run each block in the way that the plan chose for it: kept, recomputed or offloaded, and compiled or not."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cache, partial
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -14,25 +15,41 @@ from ..model.parts import all_blocks, learns
 from ..system.console import warn_once
 from ..system.errors import UserError
 from .block_changes import as_it_is_now, check_processor, find_change
-from .blocks import block_end, block_forward, block_start, joint_turns
-from .pinning import OnHost
+from .blocks import (
+    add_attention,
+    attend,
+    attention_inputs,
+    block_end,
+    block_forward,
+    block_start,
+    feed_forward_start,
+    joint_turns,
+)
+from .stash import Stash, is_attention
 
-# From the most memory to the least. What a block keeps for its backward pass:
+# What a block keeps for its backward pass:
 MODES = (
     "none",  # everything
     "selective",  # its input and its attention's output
     "full",  # its input
     "offload",  # its input, on the host
+    "selective_offload",  # its input and its attention's output, on the host
 )
 _ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 
 
 def tune_blocks(
-    model: Any, modes: Sequence[str], compile: bool = False, many_shapes: bool = False, host: str = "cpu"
+    model: Any,
+    modes: Sequence[str],
+    compile: bool = False,
+    many_shapes: bool = False,
+    host: str = "cpu",
+    by_size: Mapping[tuple[int, int, int], Sequence[str]] | None = None,
 ) -> None:
     """Give each block the lean forward pass and its entry of `modes`. Parameter names stay as they are.
 
     Blocks in added modules take the first mode. With `many_shapes`, one compiled graph serves every token count.
+    Latents whose frames, height and width are in `by_size` get the modes there.
     A block that the script changes, now or later, runs through its own modules instead, in the same mode.
     """
     if unknown := set(modes) - set(MODES):
@@ -41,17 +58,30 @@ def tune_blocks(
         raise ValueError(f"{len(modes)} recompute modes for {len(model.transformer_blocks)} blocks")
     if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    for index, block in enumerate(all_blocks(model)):
+    blocks, lean = all_blocks(model), cache(partial(_lean, compile=compile, host=host))
+    tuning = _Tuning(lean, compile, dynamic=compile and many_shapes, host=host)
+    for block in blocks:
         if not hasattr(block, "untuned_forward"):
             block.has_own_forward, block.untuned_forward = "forward" in vars(block), block.forward
-        block.recompute_mode = modes[index] if index < len(modes) else modes[0]
-        lean = {body: _lean(body, block.recompute_mode, compile, host) for body in (block_start, block_forward)}
-        tuning = _Tuning(lean, compile, dynamic=compile and many_shapes, host=host)
         block.forward = MethodType(partial(_forward, tuning), block)
+
+    def set_modes(chosen: Sequence[str]) -> None:
+        for index, block in enumerate(blocks):
+            block.recompute_mode = chosen[index] if index < len(chosen) else chosen[0]
+
+    def choose_modes(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        _, frames, _, height, width = (args[0] if args else kwargs["hidden_states"]).shape
+        set_modes((by_size or {}).get((frames, height, width), modes))
+
+    set_modes(modes)
+    if earlier := vars(model).pop("modes_hook", None):
+        earlier.remove()
+    if by_size:
+        model.modes_hook = model.register_forward_pre_hook(choose_modes, with_kwargs=True)
 
 
 class _Tuning(NamedTuple):
-    lean: dict[Callable[..., Any], Callable[..., Any]]  # each of the two bodies, as the mode runs it
+    lean: Callable[..., Any]  # from one of the two bodies and a mode, to that body as the mode runs it
     compiled: bool
     dynamic: bool
     host: str
@@ -63,6 +93,9 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str) -> Call
         return prepare(body)
     if mode == "selective":
         return partial(prepare(_selective), body)
+    if mode == "selective_offload":
+        rest = _rest_of_block if body is block_forward else _rest_of_start
+        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), host)
     return partial(_full, prepare(body), host if mode == "offload" else None)
 
 
@@ -91,8 +124,8 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
     # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
     end_learns = temb.requires_grad or learns(block.ff.net[2]) or learns(block.norm2.linear)
     if block.recompute_mode == "none" or end_learns:
-        return tuning.lean[block_forward](block, video, text, temb, turns)
-    return block_end(block, *tuning.lean[block_start](block, video, text, temb, turns))
+        return tuning.lean(block_forward, block.recompute_mode)(block, video, text, temb, turns)
+    return block_end(block, *tuning.lean(block_start, block.recompute_mode)(block, video, text, temb, turns))
 
 
 def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -109,14 +142,16 @@ def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs
         with restored():
             return block.untuned_forward(*values[:count], **dict(zip(names, values[count:])))
 
-    options: dict[str, Any] = {"context_fn": _KEEP_ATTENTION} if block.recompute_mode == "selective" else {}
-    with _saved_on(tuning.host if block.recompute_mode == "offload" else None):
+    stash = Stash(tuning.host) if "offload" in block.recompute_mode else None
+    options: dict[str, Any] = {}
+    if "selective" in block.recompute_mode:
+        options["context_fn"] = stash.attention_modes if stash else _KEEP_ATTENTION
+    with stash.saved_tensors() if stash else nullcontext():
         return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)
 
 
 def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    fused_attention = "_scaled_dot_product" in str(op)  # every fused kernel, on every device
-    return CheckpointPolicy.MUST_SAVE if fused_attention else CheckpointPolicy.PREFER_RECOMPUTE
+    return CheckpointPolicy.MUST_SAVE if is_attention(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 _KEEP_ATTENTION = partial(create_selective_checkpoint_contexts, _keep_attention)
@@ -132,9 +167,39 @@ def _full(
     def run(video: Tensor, text: Tensor) -> Any:
         return body(block, video, text, temb, turns)
 
-    with _saved_on(host):
+    with Stash(host).saved_tensors() if host else nullcontext():
         return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
 
 
-def _saved_on(host: str | None) -> AbstractContextManager[Any]:
-    return torch.autograd.graph.saved_tensors_hooks(partial(OnHost, host=host), OnHost.fetch) if host else nullcontext()
+def _selective_offload(
+    before: Callable[..., Any],
+    after: Callable[..., Any],
+    host: str,
+    block: Any,
+    video: Tensor,
+    text: Tensor,
+    temb: Tensor,
+    turns: Any,
+) -> Any:
+    """Attention runs between two parts that may be compiled, since a compiled graph could not send it to the host."""
+    stash = Stash(host)
+    keeping, replaying = stash.attention_modes()
+    modes = itertools.chain([keeping], itertools.repeat(replaying))
+
+    def run(video: Tensor, text: Tensor) -> Any:
+        inputs = before(block, video, text, temb, turns)
+        with next(modes):
+            out, gates = attend(*inputs)
+        del inputs
+        return after(block, video, text, temb, out, gates)
+
+    with stash.saved_tensors():
+        return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
+
+
+def _rest_of_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:
+    return feed_forward_start(block, *add_attention(block, video, text, out, gates), temb)
+
+
+def _rest_of_block(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:
+    return block_end(block, *_rest_of_start(block, video, text, temb, out, gates))

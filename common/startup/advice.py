@@ -17,7 +17,8 @@ from ..system.errors import RunError, UserError
 from ..system.parallel import world_size
 from .budget import USABLE, fits, usable
 from .derived import rank_count
-from .planner import Plan, modes_within, plan_within
+from .ladder import modes_within
+from .planner import Plan, plan_within
 from .retrying import OutOfMemory
 
 
@@ -29,7 +30,7 @@ def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
             f"the plan keeps {plan.trace.host / GIB:.3g} GiB on the host, which is over the {plan.host_budget:.3g} GiB"
         )
         need += " of --host_memory_budget" if args.host_memory_budget else " that it can spare (--host_memory_budget)"
-        is_our_choice = "offload" in plan.modes and not args.offload_activations
+        is_our_choice = any("offload" in mode for mode in plan.modes) and not args.offload_activations
         is_binding = args.host_memory_budget or (is_our_choice and not args.dry_run)
     else:
         what = "the step" if plan.peak == plan.trace.peak else "sampling for --validation_prompt"

@@ -12,7 +12,7 @@ from ..model.cogvideox import Base, count_tokens
 from ..model.lora import DEFAULT_TARGETS
 from ..system.errors import UserError
 from ..system.parallel import world_size
-from .derived import rank_count, split_list, training_shapes
+from .derived import rank_count, size_stages, split_list, training_shapes, with_smaller_shapes
 from .hardware import lacks_bf16
 
 
@@ -50,8 +50,8 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
         "--gradient_checkpointing means --recompute full: pass one of them": (
             args.gradient_checkpointing and args.recompute not in (None, "full")
         ),
-        "--offload_activations moves the inputs of fully recomputed blocks: use --recompute auto or full": (
-            args.offload_activations and args.recompute in ("none", "selective")
+        "--offload_activations moves what recomputed blocks keep: use --recompute auto, selective or full": (
+            args.offload_activations and args.recompute == "none"
         ),
         # The offloaded optimizer takes each gradient the moment that it appears.
         "--offload_gradients needs --use_cpu_offload_optimizer": args.offload_gradients and not offload,
@@ -81,6 +81,9 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
         "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py; here use more ranks or --cpu_offload": (
             sharded and (args.base_precision != "native" or args.blocks_to_swap)
         ),
+        "--matmul_precision is for train_cogvideox_lora.py, whose frozen layers are whole on each card": (
+            sharded and args.matmul_precision != "native"
+        ),
         "--lora_alpha, --target_modules and --lora_formats need --rank; without it there is no adapter": (
             not args.rank and (adapter_flags or args.target_modules != list(DEFAULT_TARGETS))
         ),
@@ -94,12 +97,18 @@ def flag_conflicts(args: Namespace) -> dict[str, object]:
 def model_conflicts(args: Namespace, base: Base) -> dict[str, object]:
     config, half = base.transformer, args.mixed_precision == "fp16"
     prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
-    fewest = min(count_tokens(base, shape) for shape in training_shapes(args)) - config["max_text_seq_length"]
+    shapes, shares = with_smaller_shapes(args, training_shapes(args)), [share for _, share in size_stages(args)]
+    fewest = min(count_tokens(base, shape) for shape in shapes) - config["max_text_seq_length"]
     widest = min(config["num_attention_heads"], fewest)
     return {
         "fp16 needs a loss scaler, which is not set up for FSDP, DeepSpeed or an offloaded optimizer: "
         "use --mixed_precision bf16": half and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer),
-        f"{base.kind} takes only one shape: drop --auto_buckets": args.auto_buckets and base.has_one_shape,
+        f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule": (
+            base.has_one_shape and (args.auto_buckets or shares)
+        ),
+        "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8": (
+            shares != sorted(set(shares))
+        ),
         "--auto_buckets chooses the buckets: drop it, or the buckets that you named": (
             args.auto_buckets and args.video_resolution_buckets
         ),

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..dataset.buckets import scaled_shape
 from ..model.cogvideox import Shape
 from ..optimizers import make_optimizer
 from ..schedules import make_schedule
@@ -70,6 +71,17 @@ def sample_shape(args: Namespace) -> Shape:
     """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
     shapes = getattr(args, "_found_shapes", None) or training_shapes(args)  # --auto_buckets finds them in the data
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
+
+
+def size_stages(args: Namespace) -> list[tuple[float, float]]:
+    """--size_schedule's scales, each with the share of the steps until which it holds."""
+    stages = (stage.split(":") for stage in stock_flag(args, "size_schedule") or ())
+    return [(float(scale), float(share)) for scale, share in stages]
+
+
+def with_smaller_shapes(args: Namespace, shapes: Iterable[Shape]) -> set[Shape]:
+    """These, and what --size_schedule makes of them."""
+    return {scaled_shape(shape, scale) for shape in shapes for scale, _ in [(1, 1), *size_stages(args)]}
 
 
 def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:

@@ -110,6 +110,18 @@ def glob_repeats(text: str) -> str:
     return text
 
 
+def size_stage(text: str) -> str:
+    scale, _, share = text.partition(":")
+    try:
+        for part in (scale, share):
+            number(float, above=0, most=1)(part)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not SCALE:SHARE, both above 0 and at most 1, such as 0.5:0.5"
+        ) from None
+    return text
+
+
 def parse_shape(text: str) -> Shape:
     if not re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text.lower()):
         raise argparse.ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH, such as 49x480x720")

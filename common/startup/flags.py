@@ -4,13 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..dataset.clips import LAYOUTS
-from ..engine.frozen_weights import PRECISIONS
+from ..engine.frozen_weights import MATMULS, PRECISIONS
 from ..formats.lora_files import LORA_FILES
 from ..model.lora import DEFAULT_TARGETS
 from ..optimizers import OPTIMIZERS
 from ..samplers import DENSITIES
 from ..schedules import SCHEDULES
-from .flag_types import Parser, add_flag, glob_repeats, number, parse_shape, text_encoding
+from .flag_types import Parser, add_flag, glob_repeats, number, parse_shape, size_stage, text_encoding
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -155,8 +155,17 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("memory_budget", positive, None, "per process (what the device has free)", metavar="GIB")
     flag("host_memory_budget", positive, None, "what a plan may keep on the host (what is free, less 2)", metavar="GIB")
     flag("compile", bool, False, "compile each block")
-    flag("offload_activations", bool, False, "recompute every block, and keep its input on the host")
+    flag("offload_activations", bool, False, "keep what each recomputed block saves on the host")
     flag("base_precision", PRECISIONS, "native", "of the frozen weights; lossy", only=not sharded)
+    flag("matmul_precision", MATMULS, "native", "of the frozen layers' matmuls; lossy", only=not sharded)
+    flag(
+        "size_schedule",
+        size_stage,
+        None,
+        "train smaller until that share of the steps; lossy",
+        nargs="+",
+        metavar="SCALE:SHARE",
+    )
     flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay on the host", only=not sharded)
     flag("dry_run", bool, False, "plan memory and work for a CUDA card, from the configs alone, and stop")
     flag("plan_ranks", count, None, "the number of cards for --dry_run")

@@ -7,13 +7,14 @@ from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ..dataset.buckets import scaled_shape
 from ..dataset.doubts import token_doubts
 from ..device import best_device
 from ..model.cogvideox import Base
 from ..model.loading import load_tokenizer
 from ..optimizers import optimizer_class
 from ..system.console import say, warn
-from .derived import split_list, stock_flag, training_shapes, was_given
+from .derived import size_stages, split_list, stock_flag, training_shapes, was_given
 
 _COMFYUI_SCALE = 0.7
 _WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
@@ -38,6 +39,11 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, and this run by {args.image_latent_scale:.3g}: "
             f"to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
         )
+    for scale, share in size_stages(args):
+        if scale < 1 and share == 1:
+            warn("--size_schedule never reaches full size, at which the eval loss and samples are made")
+        if scale < 1 and all(scaled_shape(shape, scale) == shape for shape in training_shapes(args)):
+            warn(f"--size_schedule: no effect from a scale of {scale:g}, since sides round to multiples of 16")
     if stock_flag(args, "last_frame") == 1 and args.validation_prompt and not args.validation_last_images:
         warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:

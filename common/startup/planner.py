@@ -5,19 +5,18 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..device import GIB, best_device
 from ..engine.memory_trace import Job, Step, Trace, count_blocks, trace_step
-from ..engine.recompute import MODES
-from ..model.cogvideox import Base, Shape, count_tokens
+from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..system.console import warn
 from ..system.errors import UserError
 from .budget import fits, host_memory_budget, usable, vae_tile
 from .derived import compute_dtype, rank_count, sample_shape
+from .ladder import modes_within
 from .sample_plan import choose_guidance, choose_tile
 
 
@@ -32,11 +31,19 @@ class Plan:
     on_cuda: bool = False  # which takes a wider margin
     host_budget: float = math.inf  # GiB
     split_guidance: bool = False  # for samples
+    shapes: tuple[Shape, ...] = ()  # all that the run has, largest first
+    smaller: Mapping[Shape, tuple[list[str], Trace]] = field(default_factory=dict)  # the modes of those that differ
+    by_size: Mapping[tuple[int, int, int], list[str]] = field(default_factory=dict)  # the same, for `tune_blocks`
 
     @property
     def peak(self) -> int:
         """0 when the step could not be counted."""
-        return max(self.trace.peak, self.sample_peak)
+        return max(self.trace.peak, self.sample_peak, *(trace.peak for _, trace in self.smaller.values()))
+
+    @property
+    def host_room(self) -> float:
+        """Bytes for what is on the host only to save work. Where the host is the device, that would save no memory."""
+        return self.host_budget * GIB if self.on_cuda or math.isfinite(self.host_budget) else 0
 
     def holds(self, peak: int, host: int) -> bool:
         """Whether so many bytes on the device and on the host are within the budgets."""
@@ -48,40 +55,13 @@ def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> 
     return modes_within(base, job, usable(budget, on_cuda))
 
 
-def modes_within(base: Base, job: Job, room: float) -> tuple[list[str], Trace]:
-    """The first rung of the ladder that fits in `room` bytes, or else its last.
-
-    The ladder moves one block at a time to the next mode. Selective recompute frees a dozen tensors for about the
-    work that full recompute then spends on one, so every block takes a step before any takes the next.
-    """
-    blocks = count_blocks(base, job)
-    span = max(blocks - 1, 1)  # the last block's activations are needed at once, so recomputing it saves nothing
-
-    def rung(index: int) -> list[str]:
-        level, moved = divmod(index, span)
-        return [MODES[level + (i < moved)] if i < span else "none" for i in range(blocks)]
-
-    def excess(index: int) -> float:
-        return trace_step(base, job, rung(index)).peak - room
-
-    low, high = next(
-        ((low, high) for low, high in pairwise([-1, *range(0, 4 * span, span)]) if excess(high) <= 0),
-        (3 * span - 1, 3 * span),
-    )
-    while high - low > 1:  # the peak is nearly linear between corners, so interpolation needs few traces
-        guess = low + int((high - low) * excess(low) / (excess(low) - excess(high)))
-        guess = min(max(guess, low + 1), high - 1)
-        low, high = (low, guess) if excess(guess) <= 0 else (guess, high)
-    return rung(high), trace_step(base, job, rung(high))
-
-
 def make_plan(
     args: Namespace, base: Base, shapes: Collection[Shape], budget: float, count_samples: bool, step: Step | None = None
 ) -> Plan:
-    """The plan for the largest of `shapes`. It may not fit: see `check_plan`."""
-    ranks = rank_count(args)
+    """The plan for the largest of `shapes`, and leaner modes for the others. It may not fit: see `check_plan`."""
+    ranks, by_tokens = rank_count(args), sorted(sorted(shapes), key=lambda shape: -count_tokens(base, shape))
     job = Job(
-        max(sorted(shapes), key=lambda shape: count_tokens(base, shape)),
+        by_tokens[0],
         compute_dtype(args),
         batch_size=args.train_batch_size,
         rank=args.rank,
@@ -98,6 +78,7 @@ def make_plan(
         context_parallel=args.context_parallel,
         step=step,
         cache=Path(args.latent_cache_dir),
+        matmul=getattr(args, "_matmul", args.matmul_precision),
     )
     device = best_device()
     blank = Plan(
@@ -109,6 +90,7 @@ def make_plan(
         sample_peak=0,
         on_cuda=args.dry_run or device.type == "cuda",
         host_budget=host_memory_budget(args, device),
+        shapes=tuple(by_tokens),
     )
     try:
         return plan_within(args, base, blank, getattr(args, "_peak_limit", math.inf), count_samples)
@@ -124,12 +106,18 @@ def make_plan(
 
 def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_samples: bool) -> Plan:
     """The plan for the same job and budgets, with a peak of at most `limit` bytes if that can be had."""
-    job, room = plan.job, min(limit, usable(plan.budget, plan.on_cuda))
-    if _asked_mode(args):
-        plan = replace(plan, trace=trace_step(base, job, plan.modes))
-    else:
-        modes, trace = modes_within(base, job, room)
-        plan = replace(plan, modes=modes, trace=trace)
+    room = min(limit, usable(plan.budget, plan.on_cuda))
+    for ahead in dict.fromkeys([plan.on_cuda, False]):  # copies run ahead, unless only their room is lacking
+        job = replace(plan.job, copies_ahead=ahead)
+        if _asked_mode(args):
+            modes, trace = plan.modes, trace_step(base, job, plan.modes)
+        else:
+            modes, trace = modes_within(base, job, room, plan.host_room)
+        if trace.peak <= room and trace.host <= plan.host_budget * GIB:
+            break
+    plan = replace(plan, job=job, modes=modes, trace=trace, smaller={}, by_size={})
+    if not _asked_mode(args) and trace.peak <= room and set(modes) != {"none"}:
+        plan = _with_smaller_shapes(base, plan, room)
     if not (args.validation_prompt and count_samples):
         return plan
     sample = replace(job, shape=sample_shape(args))
@@ -139,14 +127,35 @@ def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_sam
     return replace(plan, decode_tile=tile, split_guidance=split, sample_peak=peak)
 
 
+def _with_smaller_shapes(base: Base, plan: Plan, room: float) -> Plan:
+    """A shape of nearly the size of the last one that was planned takes its modes, since planning takes seconds."""
+    smaller, found, planned_tokens = {}, (plan.modes, plan.trace), count_tokens(base, plan.job.shape)
+    host_left = plan.host_room - plan.trace.host  # torch keeps pinned memory for each size apart
+    for shape in plan.shapes[1:]:
+        if count_tokens(base, shape) < 0.8 * planned_tokens and set(found[0]) != {"none"}:
+            job = replace(plan.job, shape=shape)
+            swapped = trace_step(base, job, ["none"] * len(plan.modes)).host
+            modes, trace = modes_within(base, job, room, max(0, swapped + host_left))
+            if trace.peak <= room and trace.host - swapped <= max(0, host_left):
+                found, host_left = (modes, trace), host_left - (trace.host - swapped)
+            planned_tokens = count_tokens(base, shape)
+        if found[0] != plan.modes:
+            smaller[shape] = found
+    sizes = {shape: latent_shape(base, shape) for shape in smaller}
+    by_size = {(size[0], size[2], size[3]): smaller[shape][0] for shape, size in sizes.items()}
+    return replace(plan, smaller=smaller, by_size=by_size)
+
+
 def _asked_mode(args: Namespace) -> str | None:
     if args.offload_activations:
-        return "offload"
+        return "selective_offload" if args.recompute == "selective" else "offload"
     return None if args.recompute == "auto" else args.recompute
 
 
 def describe_modes(plan: Plan) -> str:
     text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
+    if plan.smaller:
+        text += f", and less for {len(plan.smaller)} smaller shapes"
     return text + (f"; needs {plan.trace.host / GIB:.3g} GiB of host memory" if plan.trace.host else "")
 
 

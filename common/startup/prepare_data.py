@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from ..dataset.accounting import unused_files
-from ..dataset.batches import Feed, without_augmentation
+from ..dataset.batches import Feed, epoch_length, without_augmentation
+from ..dataset.buckets import scaled_shape
 from ..dataset.cache import has_entry
 from ..dataset.clips import Clip
 from ..dataset.doubts import Doubt, clip_doubts, encoding_doubts, token_doubts
@@ -25,7 +26,15 @@ from ..model.loading import load_tokenizer, release_memory
 from ..system.console import warn
 from ..system.parallel import barrier, from_leader, local_world_size, rank, world_size
 from .budget import check_vae_fits, memory_budget, text_encoder_fits
-from .derived import compute_dtype, global_batch, split_list, stock_flag, training_shapes, validation_inputs
+from .derived import (
+    compute_dtype,
+    global_batch,
+    size_stages,
+    split_list,
+    stock_flag,
+    training_shapes,
+    validation_inputs,
+)
 from .listings import class_clips, held_out_clips, training_clips
 from .notices import warn_of_prompts
 
@@ -40,10 +49,12 @@ class Footage:
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
     doubts: list[Doubt] = field(default_factory=list)
     regular: list[Source] = field(default_factory=list)  # of --class_data_dir
+    scales: tuple[float, ...] = ()  # of --size_schedule
 
     @property
     def shapes(self) -> set[Shape]:
-        return {source.shape for source in [*self.train, *self.regular]}
+        full = {source.shape for source in [*self.train, *self.regular]}
+        return {scaled_shape(shape, scale) for shape in full for scale in (1, *self.scales)}
 
 
 def examine_data(
@@ -92,7 +103,8 @@ def examine_data(
         return Footage(train, evaluated, faults, regular=regular)
     listed = [*clips, *held_out, *for_class]
     doubts = _doubts(args, base, listed, train, evaluated if held_out else [], regular)
-    return Footage(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular)
+    scales = tuple(scale for scale, _ in size_stages(args))
+    return Footage(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular, scales)
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
@@ -163,7 +175,9 @@ def encode_once(
     )
     plain = without_augmentation(recipe)
     unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
-    groups = ((recipe, footage.train), (plain, footage.eval), (unmasked, footage.regular))
+    groups = [(plain, footage.eval)]
+    for how, sources in ((recipe, footage.train), (unmasked, footage.regular)):
+        groups.append((how, [source.scaled(scale) for source in sources for scale in (1, *footage.scales)]))
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
     if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, in its plain view
@@ -201,10 +215,14 @@ def encode_once(
         unmasked_weight=args.unmasked_weight,
         last_frame=stock_flag(args, "last_frame") or 0.0,
     )
-    if not footage.regular:
-        return feed
-    regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
-    return replace(feed, regular=regular, class_share=args.class_share)
+    if footage.regular:
+        regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
+        feed = replace(feed, regular=regular, class_share=args.class_share)
+    return replace(feed, sizes=[(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)])
+
+
+def run_length(args: Namespace, feed: Feed) -> int:
+    return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
 
 
 def _repeated(sources: list[Source]) -> list[Source]:

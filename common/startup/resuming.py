@@ -141,7 +141,7 @@ def run_notes(
         "data": data_digest,
         "settings": stored_settings(args),
     }
-    notes |= {"code": code_digest, "export_notes": export_notes(args)}
+    notes |= {"code": code_digest, "export_notes": export_notes(args), "matmul": getattr(args, "_matmul", "native")}
     if checkpoint is None:
         return notes
     saved = read_checkpoint_info(checkpoint)

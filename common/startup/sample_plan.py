@@ -27,6 +27,7 @@ class SamplePlan:
     decode_tile: Tile
     peak: int  # bytes on the device, and on the host
     host: int
+    copies_ahead: bool = False
 
 
 def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
@@ -60,7 +61,7 @@ def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap:
             _, trace, peak = choose_guidance(base, job, is_guided=False, room=room)
             swaps += 1
     tile, decoding = choose_tile(base, job, tiling=True, room=room)
-    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host)
+    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
 
 
 def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
@@ -92,8 +93,12 @@ def plan_for_flags(
 
     def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
         options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
-        job = _sampling_job(base, shape, dtype, adapter, **options)
-        return _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+        for ahead in dict.fromkeys([on_cuda, False]):  # copies run ahead, unless only their room is lacking
+            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=ahead, **options)
+            plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+            if plan.peak <= room:
+                break
+        return plan
 
     try:
         plan = plan_for(args.base_precision, args.blocks_to_swap)

@@ -20,6 +20,7 @@ from ..dataset.pairing import LAST_IMAGE_COLUMNS
 from ..dataset.sources import Source
 from ..device import GIB, best_device, check_device, tf32
 from ..engine.attention_kernel import fastest_attention
+from ..engine.copying import copies_ahead
 from ..engine.memory_trace import Job, trace_step
 from ..formats.lora_files import Adapter, has_lora_file, module_key
 from ..formats.lora_reading import find_adapter, read_adapter
@@ -41,11 +42,12 @@ from .data_verdict import accept_data, warn_of_unread_columns
 from .derived import compute_dtype, sample_shape, stock_flag, validation_inputs, was_given
 from .dry_run import dry_run
 from .hub import create_repository
+from .matmul_choice import choose_matmul
 from .notices import warn_of_length
 from .output_folder import claim_folder, prepare_folder
 from .pairs import FLAG_OF, validation_pair
 from .planner import Plan, make_plan
-from .prepare_data import Footage, encode_once, examine_data
+from .prepare_data import Footage, encode_once, examine_data, run_length
 from .rehearsal import rehearsal
 from .resuming import find_resume, run_notes
 from .run import Run
@@ -99,6 +101,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         footage = accept_data(args, examine_data(args, base, extras))
         repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
 
+        args._matmul = choose_matmul(args, base, device, checkpoint)
         plan = _plan(args, base, script, footage, device)
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
@@ -116,8 +119,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
                 "run layer by layer, and --enable_tiling helps the VAE. What has been encoded is kept"
             ) from error
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
-            epoch = epoch_length(feed)
-            total = args.max_train_steps or args.num_train_epochs * epoch
+            epoch, total = epoch_length(feed), run_length(args, feed)
             warn_of_length(args, total)
             first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
@@ -125,7 +127,8 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
                 say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
             if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
                 from_leader(lambda: prepare_folder(args, None))
-            with fastest_attention(device, dtype, head_dim, tokens) as attention:
+            runs_ahead = plan.job.copies_ahead and device.type == "cuda"
+            with fastest_attention(device, dtype, head_dim, tokens) as attention, copies_ahead(runs_ahead):
                 torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
                 yield Run(
                     args=args,

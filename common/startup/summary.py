@@ -4,10 +4,11 @@ import math
 from collections import Counter
 from typing import Any
 
+from ..dataset.buckets import scaled_shape
 from ..device import GIB, count_parameters
 from ..engine.frozen_weights import PackedLinear
 from ..model.cogvideox import count_tokens
-from ..system.console import say
+from ..system.console import say, warn
 from ..system.errors import first_few
 from .pairs import FLAG_OF
 from .planner import describe_modes
@@ -17,6 +18,8 @@ from .run import Run
 def print_summary(run: Run, model: Any) -> None:
     count, shape = count_parameters(model), run.plan.job.shape
     packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
+    if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
+        warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
     share = count.trainable / (count.total + packed)
     resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
     _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
@@ -27,6 +30,9 @@ def print_summary(run: Run, model: Any) -> None:
     if run.footage.regular:
         clips += f" and {len(run.footage.regular)} for regularisation"
     _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    if run.feed.sizes:
+        stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
+        _line("sizes", ", ".join([*stages, f"then {shape}"]))
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))

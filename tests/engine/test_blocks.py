@@ -87,7 +87,7 @@ def test_bf16_is_as_near_to_fp32_as_the_stock_step_is(model):
     assert error(gradients(base, ours, batch, torch.bfloat16), exact) < 1.5 * error(stock, exact)
 
 
-@pytest.mark.parametrize(("mode", "attentions"), [("none", 2), ("selective", 2), ("full", 4)])
+@pytest.mark.parametrize(("mode", "attentions"), [("none", 2), ("selective", 2), ("selective_offload", 2), ("full", 4)])
 def test_what_is_recomputed_and_that_nothing_waits_for_the_device(mode, attentions, model):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -108,6 +108,7 @@ def test_the_fastest_kernel_is_chosen_and_the_quadratic_one_is_announced(monkeyp
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "flash"
     times = {SDPBackend.FLASH_ATTENTION: 2.0, SDPBackend.EFFICIENT_ATTENTION: 1.0}
+    monkeypatch.setattr(attention, "_error", lambda *args: 0)
     monkeypatch.setattr(attention, "_seconds", lambda kernel, *rest: times.get(kernel))
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "efficient" and not torch.backends.cuda.cudnn_sdp_enabled()

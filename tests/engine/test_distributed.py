@@ -27,7 +27,8 @@ WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
 CONTROLS = "--controls {one}/../pairs --masks {one}/../pairs --random_flip --eval_steps 3"
 LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
 FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_variants --repeats a*=2"
-FOOTAGE += " --class_data_dir {one} --class_share 0.4"
+FOOTAGE += " --class_data_dir {one} --class_share 0.4 --size_schedule 0.5:0.4"
+ON_HOST = "--recompute selective --offload_activations"
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
 # name: (script, kind, flags for all, flags for the launch, flags for the one process)
@@ -43,10 +44,10 @@ TWO = {
     "ddp-controls": ("lora", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
     "ddp-footage": ("lora", "5b", f"{LORA} {FOOTAGE}", "", "--train_batch_size 2"),
     "ddp-last-frame": ("lora", "5b-I2V", f"{LORA} {LAST_FRAME}", "", "--train_batch_size 2"),
-    "fsdp-controls": ("fsdp", "2b", CONTROLS, "", "--train_batch_size 2"),
-    "fsdp-adapter-controls": ("fsdp", "5b", f"{LORA} {CONTROLS}", "", "--train_batch_size 2"),
+    "fsdp-controls": ("fsdp", "2b", CONTROLS, ON_HOST, "--train_batch_size 2"),
+    "fsdp-adapter-controls": ("fsdp", "5b", f"{LORA} {CONTROLS}", ON_HOST, "--train_batch_size 2"),
     "fsdp-last-frame": ("fsdp", "1.5-5B-I2V", LAST_FRAME, "", "--train_batch_size 2"),
-    "context-controls": ("fsdp", "1.5-5B", CONTROLS, "--context_parallel 2", ""),
+    "context-controls": ("fsdp", "1.5-5B", CONTROLS, f"--context_parallel 2 {ON_HOST}", ""),
     "context-last-frame": ("fsdp", "5b-I2V", LAST_FRAME, "--context_parallel 2", ""),
     "fsdp-low-bit": ("fsdp", "5b", LOW_BIT, "", "--train_batch_size 2"),
 }

@@ -4,6 +4,7 @@ import pytest
 import torch
 from helpers import adapted, column, error, gradients, weights
 
+from common.engine.copying import copies_ahead
 from common.engine.frozen_weights import pack_blocks
 from common.engine.pinning import OnHost, Slabs
 from common.engine.recompute import MODES, tune_blocks
@@ -23,8 +24,11 @@ def test_bf16_modes_with_swapped_weights_give_the_fp32_gradients(mode, compiled,
     batch, ours = random_batch(base, TINY_SHAPE), adapted(base, torch.bfloat16)
     pack_blocks(ours, "native", 1, CUDA)
     tune_blocks(ours, [mode, mode], compiled)
-    found = gradients(base, ours.to(CUDA), batch, torch.bfloat16, CUDA)
-    assert error(found, gradients(base, adapted(base, stock=True), batch)) < 0.05
+    expected = gradients(base, adapted(base, stock=True), batch)
+    for runs_ahead in (False, True):
+        with copies_ahead(runs_ahead):
+            for _ in range(2):
+                assert error(gradients(base, ours.to(CUDA), batch, torch.bfloat16, CUDA), expected) < 0.05
     assert ours.transformer_blocks[0].ff.net[2].packed[0].is_pinned()
 
 

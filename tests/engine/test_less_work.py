@@ -1,0 +1,214 @@
+"""Attention kept on the host, a plan per shape, the race of kernels, smaller frames and low-precision matmuls."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from helpers import CPU, adapted, column, error, gradients, identical, weights
+from torch.nn import attention as flash
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import train_cogvideox_lora
+from common.dataset.batches import batches_at
+from common.engine import attention_kernel
+from common.engine.frozen_weights import pack_blocks
+from common.engine.memory_trace import Job, trace_step
+from common.engine.recompute import tune_blocks
+from common.model.cogvideox import Shape, random_batch
+from common.model.loading import open_base
+from common.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
+from common.startup import matmul_choice
+from common.startup.ladder import modes_within
+from common.system.errors import UserError
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts[op.name()] += 1
+        return op(*args, **(kwargs or {}))
+
+
+def attention_calls(work):
+    """The profiler sees into compiled graphs. A call that is only replayed shows there too, but makes no tensor."""
+    with torch.profiler.profile() as profile:
+        work()
+    calls = [event for event in profile.events() if event.name == "aten::_scaled_dot_product_flash_attention_for_cpu"]
+    return sum("aten::empty" in [child.name for child in event.cpu_children] for event in calls)
+
+
+@pytest.fixture
+def plan(tmp_path, flags):
+    def make(kind, more):
+        model = write_published_configs(tmp_path / kind, kind)
+        line = f"--pretrained_model_name_or_path {model} --rank 64 --dry_run --output_dir {tmp_path}/out {more}"
+        train_cogvideox_lora.main([*line.split(), "--latent_cache_dir", str(tmp_path / "cache")])
+        return json.loads((tmp_path / "out/plan.json").read_text())
+
+    return make
+
+
+@pytest.mark.parametrize(("kind", "budgets", "most"), [("5b", (14.5, 12), 1050), ("1.5-5B", (22.5, 26), 4950)])
+def test_small_cards_do_not_recompute_attention(kind, budgets, most, plan):
+    found = plan(kind, "--memory_budget {} --host_memory_budget {}".format(*budgets))
+    assert found["fits"] and found["copies_ahead"] and found["tflop_per_step"] <= most
+    assert set(found["recompute"]) <= {"selective_offload", "selective", "none"}
+
+
+def test_with_less_host_memory_the_plan_degrades_block_by_block(tmp_path):
+    base = open_base(str(make_tiny_model(tmp_path, "5b", transformer={"num_layers": 7})))
+    job = Job(Shape(9, 128, 128), torch.float32, rank=4)
+    roomy = trace_step(base, job, ["selective_offload"] * 4 + ["selective"] * 2 + ["none"])
+    recomputed = []
+    for share in (1, 0.8, 0.55, 0.3, 0.01):
+        modes, trace = modes_within(base, job, roomy.peak, share * roomy.host)
+        assert trace.peak <= roomy.peak and (trace.host <= share * roomy.host or share < 0.25)
+        recomputed.append(modes.count("full") + modes.count("offload"))
+    assert recomputed[0] == 0 and recomputed[-1] == 6 and recomputed == sorted(recomputed) and len(set(recomputed)) > 3
+
+
+@pytest.mark.parametrize("trains_all", [False, True])
+def test_compiled_the_host_mode_gives_the_stock_gradients_and_repeats_no_attention(trains_all, model, monkeypatch):
+    torch._dynamo.reset()
+    if trains_all:
+        real = torch.compile
+        monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
+    base = open_base(str(model("5b")))
+    ours, stock = (
+        adapted(base, stock=stock).requires_grad_(True) if trains_all else adapted(base, stock=stock)
+        for stock in (False, True)
+    )
+    tune_blocks(ours, ["selective_offload"] * 2, compile=True, many_shapes=trains_all)
+    for shape in [TINY_SHAPE, Shape(17, 32, 32), Shape(1, 64, 64)][: 1 + 2 * trains_all]:
+        batch = random_batch(base, shape)
+        assert error(gradients(base, ours, batch), gradients(base, stock, batch)) < 1e-5
+    assert attention_calls(lambda: gradients(base, ours, batch)) == 2
+    tune_blocks(ours, ["full"] * 2)
+    assert attention_calls(lambda: gradients(base, ours, batch)) == 4
+
+
+def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
+    more = "--height 256 --width 256 --size_schedule 0.25:0.5 --mixed_precision no"
+    needed = json.loads((train(f"{more} --dry_run --recompute selective") / "plan.json").read_text())["peak_gib"]
+    seen, real = [], train_cogvideox_lora.batch_losses
+
+    def noting(run, model, batch):
+        losses = real(run, model, batch)
+        seen.append((batch.latents.shape[-1], model.transformer_blocks[0].recompute_mode))
+        return losses
+
+    monkeypatch.setattr(train_cogvideox_lora, "batch_losses", noting)
+    tight = train(f"{more} --memory_budget {needed / 0.93}")
+    assert [(width, mode == "none") for width, mode in seen] == [(8, True), (32, False)]
+    assert error(weights(tight), weights(train(more))) < 1e-4
+
+
+def test_the_size_schedule_follows_the_step_and_resumes_exactly(train, monkeypatch):
+    more = "--height 64 --width 96 --size_schedule 0.5:0.4 0.75:0.8 --max_train_steps 5 --checkpointing_steps 1"
+    more += " --eval_steps 5 --random_flip"
+    sizes = []
+    monkeypatch.setattr(train_cogvideox_lora, "batches_at", lambda *a: sizes.append(list(batches_at(*a))) or sizes[-1])
+    straight = train(more)
+    assert [tuple(8 * side for side in batch.noise.shape[-2:]) for (batch,) in sizes] == [(32, 48)] * 2 + [
+        (48, 64)
+    ] * 2 + [(64, 96)]
+    resumed = train(f"{more} --resume_from_checkpoint {straight}/checkpoint-1")
+    assert identical(weights(resumed), weights(straight)) and column(resumed, "loss") == column(straight, "loss")
+    plain = train("--height 64 --width 96 --eval_steps 5 --max_train_steps 1")
+    assert (plain / "baseline.json").read_text() == (straight / "baseline.json").read_text()  # both at full size
+
+
+@pytest.mark.parametrize(
+    ("more", "kind", "fsdp", "message"),
+    [
+        ("--size_schedule 0.5:0.5", "5b-I2V", False, "takes only one shape"),
+        ("--size_schedule 0.5:0.8 0.75:0.5", "5b", False, "must rise"),
+        ("--size_schedule 2:0.5", "5b", False, "is not SCALE:SHARE"),
+        ("--size_schedule 0.5", "5b", True, "is not SCALE:SHARE"),
+        ("--matmul_precision int8", "5b", True, "is for train_cogvideox_lora.py"),
+    ],
+)
+def test_refusals(more, kind, fsdp, message, train, no_weights):
+    with pytest.raises(UserError, match=message):
+        train(more, kind, fsdp=fsdp)
+
+
+@pytest.mark.parametrize(
+    ("matmul", "stored", "compiled", "most"),
+    [
+        ("int8", "native", False, 0.03),
+        ("int8", "int8", True, 0.03),
+        ("fp8", "fp8", False, 0.1),
+        ("int8", "nf4", False, 0.3),
+    ],
+)
+def test_low_precision_matmuls_run_both_ways_within_their_error(
+    matmul, stored, compiled, most, base_of_few_tokens, monkeypatch
+):
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
+    monkeypatch.setattr("common.engine.low_matmul._ROWS_AT_ONCE", 40)
+    base = base_of_few_tokens
+    batch, ours = random_batch(base, TINY_SHAPE, 2), adapted(base)
+    pack_blocks(ours, stored, 1, CPU, matmul=matmul)
+    tune_blocks(ours, ["none", "selective_offload"], compile=compiled)
+    assert 1e-3 < error(gradients(base, ours, batch), gradients(base, adapted(base, stock=True), batch)) < most
+    tune_blocks(ours, ["none", "none"])
+    with Calls() as calls:
+        gradients(base, ours, batch)
+    # Six layers in two blocks, both ways and in two parts; no gradient goes back through the first three.
+    assert calls.counts["aten::_int_mm" if matmul == "int8" else "aten::_scaled_mm"] == 2 * (24 - 3)
+
+
+@pytest.fixture(scope="module")
+def base_of_few_tokens(tmp_path_factory):
+    return open_base(str(make_tiny_model(tmp_path_factory.mktemp("few"), "5b", transformer={"max_text_seq_length": 8})))
+
+
+def test_the_low_matmul_is_used_only_where_it_wins_and_a_resume_keeps_the_choice(train, monkeypatch, capsys):
+    def run(low_seconds, more=""):
+        seconds = iter([1, low_seconds])
+        monkeypatch.setattr(matmul_choice, "best_seconds", lambda *args: next(seconds))
+        return train(f"--matmul_precision int8 --checkpointing_steps 1 {more}"), capsys.readouterr()
+
+    plain, (won, printed) = train(), run(0.5)
+    assert "int8: 2.00x as fast" in printed.out and 0 < abs(column(won, "loss")[0] - column(plain, "loss")[0]) < 0.01
+    assert identical(weights(run(2, f"--resume_from_checkpoint {won}/checkpoint-1")[0]), weights(won))
+    lost, printed = run(2)
+    assert "runs at 0.50x" in printed.err and identical(weights(lost), weights(plain))
+    real = torch._int_mm
+    for broken, message in ((lambda a, b: 2 * real(a, b), "off the plain"), (lambda a, b: real(a, a), "does not run")):
+        monkeypatch.setattr(torch, "_int_mm", broken)
+        assert message in run(0.5, "--max_train_steps 1")[1].err
+
+
+def test_a_flash_version_wins_only_if_it_is_faster_and_right(monkeypatch, capsys):
+    real = torch.nn.functional.scaled_dot_product_attention
+
+    def activate(version):
+        if version == "missing":
+            raise ModuleNotFoundError(version)
+        active.append(version)
+
+    active, times = [], {None: 3, "slow": 4, "fast": 2, "wrong": 1}
+    monkeypatch.setattr(flash, "activate_flash_attention_impl", activate)
+    monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
+    monkeypatch.setattr(attention_kernel, "_flash_versions", lambda device: ["missing", "slow", "wrong", "fast"])
+    monkeypatch.setattr(
+        attention_kernel, "best_seconds", lambda work, device: work() and times[next(iter(active), None)]
+    )
+
+    def attend(q, k, v):
+        return real(q, k, v, scale=0.1 if active == ["wrong"] and not torch.backends.cuda.math_sdp_enabled() else None)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    with attention_kernel.fastest_attention(CPU, torch.float32, 32, 128) as name:
+        assert name == "fast" and active == ["fast"]
+    assert not active and "kernel wrong is" in capsys.readouterr().err
+    for dtype in (torch.bfloat16, torch.float16):  # rounding alone stays well within the limits
+        found = attention_kernel._error(flash.SDPBackend.FLASH_ATTENTION, CPU, dtype, 64)
+        assert found < attention_kernel._MOST_ERROR[dtype] / 3
