@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install smoke smoke-fsdp demo test test-slow test-oldest test-gpu lint bench gpu-check
+.PHONY: install smoke smoke-fsdp demo test test-slow test-oldest test-gpu lint bench quality gpu-check
 
 install: $(READY)
 
@@ -40,7 +40,10 @@ lint: $(READY)
 	$(BIN)/mypy
 
 bench: $(READY)
-	$(BIN)/python benchmark.py
+	$(BIN)/python benchmark.py --matmuls int8
+
+quality: $(READY)
+	$(BIN)/python -m tools.quality
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "test-gpu needs a CUDA device")'

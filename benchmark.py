@@ -9,14 +9,16 @@ import json
 import statistics
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from common.checkpointing import named_trainable
+from common.dataset.buckets import scaled_shape
 from common.device import (
     GIB,
     autocast,
@@ -27,6 +29,8 @@ from common.device import (
     synchronize,
 )
 from common.engine.attention_kernel import fastest_attention
+from common.engine.copying import copies_ahead
+from common.engine.frozen_weights import MATMULS, pack_blocks
 from common.engine.memory_counter import measure_peak
 from common.engine.memory_trace import Job, trace_step
 from common.engine.recompute import tune_blocks
@@ -47,6 +51,31 @@ OURS = {f"ours, {mode}": (mode, False) for mode in ("full", "selective", "auto")
 OURS["ours, auto, compiled"] = ("auto", True)
 
 
+class Variant(NamedTuple):
+    mode: str
+    compiled: bool = False
+    matmul: str = "native"
+    swaps: bool = False  # every block's frozen weights
+    ahead: bool = True  # copies, on a card
+    scale: float = 1  # of the frames, as in --size_schedule
+
+
+def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
+    found = {name: Variant(*how) for name, how in (STOCK | OURS).items()}
+    found["ours, selective_offload"] = Variant("selective_offload")
+    if args.offload:
+        found["ours, offload"] = Variant("offload")
+        found["ours, full, swapped"] = Variant("full", swaps=True)
+    if args.offload and on_cuda:
+        found["ours, selective_offload, in turn"] = Variant("selective_offload", ahead=False)
+        found["ours, full, swapped, in turn"] = Variant("full", swaps=True, ahead=False)
+    for matmul in args.matmuls:
+        found[f"lossy, {matmul}"] = Variant("auto", matmul=matmul)
+        found[f"lossy, {matmul}, compiled"] = Variant("auto", compiled=True, matmul=matmul)
+    found |= {f"lossy, size {scale:g}": Variant("auto", scale=scale) for scale in args.sizes}
+    return {name: variant for name, variant in found.items() if args.compile or not variant.compiled}
+
+
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
@@ -56,7 +85,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=number(int, 1), help="timed steps per variant; default: 15 for small, else 5")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="for auto; default: what is free")
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
-    add("--offload", action="store_true", help="also time the mode that keeps each block's input on the host")
+    add("--offload", action="store_true", help="also time the other ways of keeping things on the host")
+    add("--matmuls", nargs="+", choices=MATMULS[1:], default=[], help="also time these, as in --matmul_precision")
+    add("--sizes", nargs="*", type=number(float, above=0, most=1), default=[0.5], help="scales of the frames (0.5)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser.parse_args(argv)
 
@@ -86,10 +117,13 @@ def stock_model(source: Any, rank: int, checkpointing: bool, compiled: bool) -> 
     return model, torch.optim.AdamW(named_trainable(model).values(), lr=1e-4)
 
 
-def our_model(source: Any, rank: int, modes: list[str], compiled: bool) -> tuple[Any, torch.optim.Optimizer]:
+def our_model(
+    source: Any, rank: int, modes: list[str], compiled: bool, blocks_to_swap: int = 0, matmul: str = "native"
+) -> tuple[Any, torch.optim.Optimizer]:
     model = share_weights(source)
     add_lora(model, rank, rank)
     model.load_state_dict(initial_lora(named_trainable(model), seed=0), strict=False)
+    pack_blocks(model, "native", blocks_to_swap, source.device, matmul=matmul)
     tune_blocks(model, modes, compiled)
     return model, make_optimizer("adamw", model, lr=1e-4)
 
@@ -124,9 +158,10 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     check_shape(base, shape)
     rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
     job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
+    chosen, blocks = variants(args, device.type == "cuda"), base.transformer["num_layers"]
     # The other variants' adapters and optimizer states wait on the card too: four fp32 copies of 8 matrices a block.
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
-    waiting = (len(STOCK | OURS) + args.offload - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
+    waiting = (len(chosen) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
     budget = args.memory_budget or free_memory_gib(device) - waiting
     with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB card
         torch.set_default_dtype(job.dtype)
@@ -137,25 +172,28 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
 
     tokens, head_dim = count_tokens(base, shape), base.transformer["attention_head_dim"]
     print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {job.dtype}, on {describe_device(device)}")
+
+    def as_in_training(name: str) -> AbstractContextManager[object]:
+        return nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens)
+
     steps, results = {}, {}
-    offloaded = {"ours, offload": ("offload", False)} if args.offload else {}
-    for name, (mode, compiled) in (STOCK | offloaded | OURS).items():
-        if compiled and not args.compile:
-            continue
-        result, stock = {}, name in STOCK
+    for name, variant in chosen.items():
+        result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
+        own = replace(job, shape=scaled_shape(shape, variant.scale), blocks_to_swap=blocks * variant.swaps)
+        own = replace(own, matmul=variant.matmul, copies_ahead=ahead)
         if stock:
-            model, optimizer = stock_model(source, rank, mode == "full", compiled)
+            model, optimizer = stock_model(source, rank, variant.mode == "full", variant.compiled)
         else:
-            modes = (
-                choose_modes(base, job, budget, device.type == "cuda")[0]
-                if mode == "auto"
-                else [mode] * base.transformer["num_layers"]
-            )
-            model, optimizer = our_model(source, rank, modes, compiled)
-            result["predicted_gib"] = trace_step(base, job, modes).peak / GIB
-        step = make_step(base, job, device, model, optimizer, stock)
+            modes = [variant.mode] * blocks
+            if variant.mode == "auto":
+                modes = choose_modes(base, own, budget, device.type == "cuda")[0]
+            model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul)
+            # The weights that it swaps are on the device all the same, for the other variants.
+            swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
+            result["predicted_gib"] = (trace_step(base, own, modes).peak + swapped) / GIB
+        step = make_step(base, own, device, model, optimizer, stock)
         try:
-            with nullcontext() if stock else fastest_attention(device, job.dtype, head_dim, tokens):
+            with as_in_training(name), copies_ahead(ahead):
                 step()  # compiles, and makes the optimizer's state
                 state = [t for state in optimizer.state.values() for t in state.values()]
                 held = frozen + sum(t.nbytes for t in [*named_trainable(model).values(), *state])
@@ -163,6 +201,10 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
             steps[name], results[name] = step, result
         except torch.OutOfMemoryError:
             print(f"{name}: out of memory")
+        except RuntimeError as error:
+            if variant.matmul == "native":
+                raise
+            print(f"{name}: does not run here ({str(error).splitlines()[0]})")
         del model, optimizer, step
         release_memory()
 
@@ -170,7 +212,9 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     with progress("timing", rounds) as bar:
         for _ in range(rounds):  # interleaved, so that drift in the machine's speed falls on all alike
             for name, step in steps.items():
-                with nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens):
+                with as_in_training(name), copies_ahead(chosen[name].ahead and device.type == "cuda"):
+                    if chosen[name].swaps:
+                        step()  # from which it learns the order of the weights
                     started = time.perf_counter()
                     step()
                     times[name].append(time.perf_counter() - started)
@@ -183,7 +227,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
 
 def report(times: dict[str, list[float]], results: dict[str, dict[str, float]]) -> None:
     """Add each variant's median time and speed-ups to `results`, and print them."""
-    print(f"{'':31}{'s/step':>8}{'range':>16}{'vs checkpointing':>18}{'vs stock':>10}{'peak GiB':>10}{'predicted':>11}")
+    print(f"{'':33}{'s/step':>8}{'range':>16}{'vs checkpointing':>18}{'vs stock':>10}{'peak GiB':>10}{'predicted':>11}")
     for name, result in results.items():
         result |= {"seconds": statistics.median(times[name]), "fastest": min(times[name]), "slowest": max(times[name])}
         for key, other in (("speedup", REFERENCE), ("speedup_uncheckpointed", UNCHECKPOINTED)):
@@ -199,7 +243,7 @@ def report(times: dict[str, list[float]], results: dict[str, dict[str, float]]) 
             )
         ]
         spread = f"{result['fastest']:.3f}-{result['slowest']:.3f}"
-        print(f"{name:31}{result['seconds']:8.3f}{spread:>16}{''.join(cells)}")
+        print(f"{name:33}{result['seconds']:8.3f}{spread:>16}{''.join(cells)}")
 
 
 if __name__ == "__main__":

@@ -27,11 +27,14 @@ import sample
 import train_cogvideox_lora
 from common.checkpointing import atomic_file, named_trainable, read_plain_state
 from common.device import GIB, autocast, best_device, describe_device, free_memory_gib
+from common.engine.attention_kernel import race_kernels
+from common.engine.copying import copies_ahead
+from common.engine.frozen_weights import MATMULS
 from common.engine.precision import place_model
 from common.engine.recompute import MODES
 from common.formats.lora_files import has_lora_file
 from common.formats.video import read_frames
-from common.model.cogvideox import Base, Shape, make_inputs, random_batch
+from common.model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
 from common.model.loading import fetch_weights, load_transformer, open_base, release_memory
 from common.model.tiny import make_clips
 from common.samplers import keyed_generator
@@ -105,18 +108,39 @@ def parity(base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -
     theirs = gradient(benchmark.stock_model(source, 8, checkpointing=True, compiled=False)[0], stock=True)
     errors = {}
     for mode in MODES:
-        ours = gradient(benchmark.our_model(source, 8, [mode] * base.transformer["num_layers"], False)[0], stock=False)
+        model = benchmark.our_model(source, 8, [mode] * base.transformer["num_layers"], False, blocks_to_swap=2)[0]
+        with copies_ahead(device.type == "cuda"):
+            gradient(model, stock=False)  # from which it learns the order of the swapped weights
+            ours = gradient(model, stock=False)
         errors[mode] = ((ours - theirs).norm() / theirs.norm()).item()
     text = f"At {shape} in {dtype}, our gradient differs from the stock step's by: "
     text += ", ".join(f"{error:.2%} ({mode})" for mode, error in errors.items())
     if not all(error < (1e-4 if dtype == torch.float32 else 0.1) for error in errors.values()):
         raise RunError(f"{text}, which is more than rounding")
+    for matmul in MATMULS[1:]:
+        model = benchmark.our_model(source, 8, ["full"] * base.transformer["num_layers"], False, matmul=matmul)[0]
+        try:
+            text += f". With {matmul} matmuls: {(gradient(model, stock=False) - theirs).norm() / theirs.norm():.2%}"
+        except RuntimeError:
+            text += f". There are no {matmul} matmuls here"
     return text
+
+
+def attention_race(base: Base, device: torch.device, dtype: torch.dtype) -> str:
+    tokens = count_tokens(base, base.native_shape)
+    times = race_kernels(device, dtype, base.transformer["attention_head_dim"], tokens, times_a_lone_one=True)
+    lines = [
+        f"- {version or kernel.name.lower()}: {1000 * seconds:.2f} ms" for (kernel, version), seconds in times.items()
+    ]
+    return f"Those that run and agree with the reference, both ways for 8 heads of {tokens:,} tokens:\n\n" + "\n".join(
+        lines
+    )
 
 
 def speed_and_memory(base: Base, device: torch.device, compiled: bool) -> str:
     """The benchmark, on the model's architecture. Its weights are random, which changes neither."""
     flags = ["--rounds", "2", "--offload", "--compile" if compiled else "--no-compile"]
+    flags += ["--matmuls", "int8", "fp8"] if device.type == "cuda" else []
     if base.transformer["num_layers"] < 30:
         flags += ["--shape", str(base.native_shape)]
     else:
@@ -183,6 +207,7 @@ def main(argv: list[str] | None = None) -> None:
         ),
         "A resume": lambda: resume(model, shape, work),
         "A sample": lambda: make_sample(model, shape, work),
+        "Attention kernels": lambda: attention_race(base, device, dtype),
         "Speed, and predicted beside measured memory": lambda: speed_and_memory(base, device, args.compile),
     }
     page, started, failed = args.folder / "gpu-check.md", time.monotonic(), []

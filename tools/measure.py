@@ -1,9 +1,11 @@
-"""The measurements that the manual quotes, other than the benchmark's. Each runs on a CPU with random weights.
+"""The measurements that the manual quotes, other than the benchmark's. Each runs on a CPU.
 
 python -m tools.measure data        # cold and warm starts at 1,000 and 10,000 clips
 python -m tools.measure sharding    # memory per rank while a 1 GB model loads and saves, at 1, 2 and 4 ranks
 python -m tools.measure loading     # the private memory that casting and packing a 1 GB model add
-python -m tools.measure gradients   # the error of each lossy option
+python -m tools.measure gradients   # the error of each lossy option, on random weights and on DINOv2's
+python -m tools.measure preparing   # prepare.py's time and memory, beside decoding
+python -m tools.measure loop        # what the training loop adds to the step
 """
 
 import argparse
@@ -20,18 +22,16 @@ from typing import Any
 
 import psutil
 import torch
+from tools.measure_footage import preparing
+from tools.measure_step import gradients, loop
 
 import train_full_fsdp
-from common.checkpointing import named_trainable
 from common.device import peak_memory_gib, reset_peak_memory
-from common.engine.frozen_weights import pack_blocks
 from common.engine.precision import place_model
-from common.engine.recompute import tune_blocks
 from common.formats.video import write_video
 from common.formats.weights import mapped_weights
-from common.model.cogvideox import Base, Shape, make_inputs, random_batch
+from common.model.cogvideox import Base
 from common.model.loading import load_transformer, open_base, release_memory
-from common.model.lora import add_lora
 from common.model.text_encoder import load_text_encoder
 from common.model.tiny import make_clips, make_tiny_model, moving_square
 from common.startup.prepare_data import encode_once, examine_data
@@ -147,35 +147,11 @@ def one_load(arguments: list[str]) -> None:
     )
 
 
-def gradients(folder: Path) -> None:
-    size = {"num_layers": 8, "num_attention_heads": 8, "attention_head_dim": 64}
-    base = open_base(str(make_tiny_model(folder, "5b", transformer=size)))
-    torch.manual_seed(0)
-    batch = random_batch(base, Shape(9, 96, 128), 2)
-
-    def gradient(precision: str, dtype: torch.dtype) -> torch.Tensor:
-        model = load_transformer(base, dtype)
-        add_lora(model, 16, 16)
-        params = named_trainable(model).values()
-        torch.manual_seed(1)
-        for p in params:
-            torch.nn.init.normal_(p, std=0.02)
-        pack_blocks(model, precision, 0, CPU)
-        tune_blocks(model, ["none"] * size["num_layers"])
-        inputs, target = make_inputs(base, batch, CPU, dtype)
-        loss = torch.nn.functional.mse_loss(model(**inputs).sample.float(), target)
-        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(params))])
-
-    exact = gradient("native", torch.float32)
-    for precision, dtype in [("native", torch.bfloat16), *((name, torch.float32) for name in ("int8", "fp8", "nf4"))]:
-        print(f"{precision} weights, {dtype}: {(gradient(precision, dtype) - exact).norm() / exact.norm():.2%}")
-
-
 def main() -> None:
     inner = {"one-start": one_start, "one-run": one_run, "one-load": one_load}
     if sys.argv[1:2] and sys.argv[1] in inner:
         return inner[sys.argv[1]](sys.argv[2:])
-    measurements = {function.__name__: function for function in (data, sharding, loading, gradients)}
+    measurements = {function.__name__: function for function in (data, sharding, loading, gradients, preparing, loop)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     measure = measurements[parser.parse_args().what]

@@ -1,0 +1,115 @@
+"""Measurements of the step, for tools/measure.py: the error of each lossy option, and what the loop adds."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import benchmark
+import train_cogvideox_lora
+from common.checkpointing import named_trainable
+from common.engine.frozen_weights import pack_blocks
+from common.engine.memory_trace import Job
+from common.model.cogvideox import Shape, make_inputs, random_batch
+from common.model.loading import load_transformer, open_base
+from common.model.lora import add_lora
+from common.model.tiny import make_clips, make_tiny_model
+from tools.textures import PATTERNS, textured_clip
+
+CPU = torch.device("cpu")
+# name: (the compute type, --base_precision, --matmul_precision)
+_OPTIONS = {"--mixed_precision bf16": (torch.bfloat16, "native", "native")}
+_OPTIONS |= {f"--base_precision {name}": (torch.float32, name, "native") for name in ("int8", "fp8", "nf4")}
+_OPTIONS |= {f"--matmul_precision {name}": (torch.float32, "native", name) for name in ("int8", "fp8")}
+Gradient = Callable[[torch.dtype, str, str], Tensor]
+
+
+def gradients(folder: Path) -> None:
+    for title, gradient in (("random weights", _of_random_weights(folder)), ("facebook/dinov2-small", _of_dinov2)):
+        exact = gradient(torch.float32, "native", "native")
+        for name, option in _OPTIONS.items():
+            print(f"{title}, {name}: {(gradient(*option) - exact).norm() / exact.norm():.1%}")
+
+
+def _of_random_weights(folder: Path) -> Gradient:
+    size = {"num_layers": 8, "num_attention_heads": 8, "attention_head_dim": 64}
+    base = open_base(str(make_tiny_model(folder, "5b", transformer=size)))
+    torch.manual_seed(0)
+    batch = random_batch(base, Shape(9, 96, 128))
+
+    def gradient(dtype: torch.dtype, precision: str, matmul: str) -> Tensor:
+        model = load_transformer(base, dtype)
+        add_lora(model, 16, 16)
+        pack_blocks(model, precision, 0, CPU, matmul=matmul)
+        inputs, target = make_inputs(base, batch, CPU, dtype)
+        return _adapter_gradient(model, lambda: F.mse_loss(model(**inputs).sample.float(), target))
+
+    return gradient
+
+
+def _of_dinov2(dtype: torch.dtype, precision: str, matmul: str) -> Tensor:
+    """A really trained transformer, whose activations have outliers. It is to restore the tokens of noised pictures."""
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers import AutoModel
+
+    model = AutoModel.from_pretrained("facebook/dinov2-small").requires_grad_(False)
+    pictures = [textured_clip(Shape(1, 224, 224), "red", pattern, index) for index, pattern in enumerate(PATTERNS)]
+    pixels = torch.cat(pictures) / 57 - 2
+    noise, target = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0)), model(pixels)[0]
+    names = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "attention" in name]
+    inject_adapter_in_model(LoraConfig(r=16, lora_alpha=16, target_modules=names), model.to(dtype))
+    blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
+    pack_blocks(SimpleNamespace(transformer_blocks=blocks), precision, 0, CPU, matmul=matmul)
+    return _adapter_gradient(model, lambda: F.mse_loss(model((pixels + noise).to(dtype))[0].float(), target))
+
+
+def _adapter_gradient(model: Any, loss: Callable[[], Tensor]) -> Tensor:
+    params, generator = list(named_trainable(model).values()), torch.Generator().manual_seed(1)
+    for p in params:
+        p.data = 0.02 * torch.randn(p.shape, generator=generator)
+    return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss(), params)])
+
+
+def loop(folder: Path) -> None:
+    """The script's whole loop, with the benchmark's bare step and the stock one run between its rounds."""
+    size = {"num_layers": 4, "num_attention_heads": 4, "attention_head_dim": 64, "text_embed_dim": 4096}
+    model = make_tiny_model(
+        folder / "model", "5b", transformer=size | {"time_embed_dim": 512}, text_encoder={"d_model": 4096}
+    )
+    base, job = open_base(str(model)), Job(Shape(17, 224, 336), torch.float32, rank=8)
+    source = load_transformer(base, torch.float32)
+    others = {
+        "the bare step": benchmark.make_step(
+            base, job, CPU, *benchmark.our_model(source, 8, ["none"] * 4, False), False
+        ),
+        "the stock step": benchmark.make_step(base, job, CPU, *benchmark.stock_model(source, 8, True, False), True),
+    }
+    times: dict[str, list[float]] = {name: [] for name in ("the loop", *others)}
+    real = train_cogvideox_lora.batches_at
+    ended: list[float] = []
+
+    def between_rounds(*arguments: Any) -> Iterator[Any]:
+        if ended:
+            times["the loop"].append(time.perf_counter() - ended.pop())
+        for name, step in others.items():
+            started = time.perf_counter()
+            step()
+            times[name].append(time.perf_counter() - started)
+        ended.append(time.perf_counter())
+        return real(*arguments)
+
+    flags = f"--pretrained_model_name_or_path {model} --data_root {make_clips(folder / 'clips', 2, job.shape)} --rank 8"
+    flags += f" --video_resolution_buckets {job.shape} --output_dir {folder}/out --latent_cache_dir {folder}/cache"
+    with mock.patch.object(train_cogvideox_lora, "batches_at", between_rounds):
+        train_cogvideox_lora.main([*flags.split(), "--max_train_steps", "31"])
+    for name in others:
+        ratios = [ours / theirs for ours, theirs in zip(times["the loop"][1:], times[name][1:])]
+        low, middle, high = statistics.quantiles(ratios)
+        print(f"a round of the loop takes {middle:.3f} of the time of {name} (quartiles {low:.3f} to {high:.3f})")
