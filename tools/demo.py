@@ -126,12 +126,12 @@ def keep_an_old_word(base: Path) -> tuple[Row, list[str]]:
     common = "--id_token zump --max_train_steps 400 --learning_rate 3e-3 --rank 16"
     runs = {
         "plain": (train_cogvideox_lora, ""),
-        "class clips": (train_cogvideox_lora, f"--class_data_dir {FOLDER}/full-clips"),
+        "class": (train_cogvideox_lora, f"--class_data_dir {FOLDER}/full-clips"),
         "preserve": (preserve, ""),
     }
     row, faults = [], []
     for name, (script, more) in runs.items():
-        folder = f"trigger-{name.split()[0]}"
+        folder = f"trigger-{name}"
         script.main(training_flags(base, folder, clips, f"{common} {more}"))
         pipeline = CogVideoXPipeline.from_pretrained(base)
         pipeline.load_lora_weights(FOLDER / folder)

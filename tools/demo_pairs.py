@@ -17,7 +17,7 @@ from tools.demo_parts import FOLDER, SIDE, Row, generate, random_path, read_colo
 
 COLOURS = ("red", "green", "blue")
 TRAINING_CLIPS, HELD_OUT = 150, 6
-TOLERANCE = 3.0  # pixels, in frames of 48 by 32
+TOLERANCE = SIDE / 4  # pixels
 
 
 def outline(path: Tensor) -> Tensor:

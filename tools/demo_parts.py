@@ -103,7 +103,7 @@ def write_gif(path: Path, rows: list[Row]) -> None:
                 picture = to_pil(video[min(index, len(video) - 1)]).resize((144, 96), Image.Resampling.BICUBIC)
                 sheet.paste(picture, (152 * x + 4, 120 * y + 20))
                 ImageDraw.Draw(sheet).text((152 * x + 4, 120 * y + 5), label, fill="black", font_size=11)
-        frames.append(sheet)
+        frames.append(sheet.quantize(64))
     pause = [125] * (len(frames) - 1) + [700]  # on the last frame, to compare it with the one that was given
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=pause, loop=0)
 
