@@ -7,7 +7,6 @@ python benchmark.py --model 5b      # a published architecture at full size, on 
 import argparse
 import json
 import statistics
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -34,6 +33,7 @@ from common.engine.frozen_weights import MATMULS, pack_blocks
 from common.engine.memory_counter import measure_peak
 from common.engine.memory_trace import Job, trace_step
 from common.engine.recompute import tune_blocks
+from common.engine.timing import best_seconds
 from common.model.architectures import KINDS, published_configs
 from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
 from common.model.loading import base_from_configs, release_memory
@@ -42,6 +42,7 @@ from common.optimizers import make_optimizer
 from common.startup.flag_types import number, parse_shape
 from common.startup.planner import choose_modes
 from common.system.console import progress
+from common.system.errors import RunError
 from common.system.process import run_script
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
@@ -191,6 +192,9 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
             # The weights that it swaps are on the device all the same, for the other variants.
             swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
             result["predicted_gib"] = (trace_step(base, own, modes).peak + swapped) / GIB
+            if trace_step(base, own, modes).host > free_memory_gib(torch.device("cpu")) * GIB / 2:
+                print(f"{name}: needs too much of the host's memory")
+                continue
         step = make_step(base, own, device, model, optimizer, stock)
         try:
             with as_in_training(name), copies_ahead(ahead):
@@ -202,7 +206,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
         except torch.OutOfMemoryError:
             print(f"{name}: out of memory")
         except RuntimeError as error:
-            if variant.matmul == "native":
+            if variant.matmul == "native" and not isinstance(error, RunError):
                 raise
             print(f"{name}: does not run here ({str(error).splitlines()[0]})")
         del model, optimizer, step
@@ -211,13 +215,15 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     times: dict[str, list[float]] = {name: [] for name in steps}
     with progress("timing", rounds) as bar:
         for _ in range(rounds):  # interleaved, so that drift in the machine's speed falls on all alike
-            for name, step in steps.items():
-                with as_in_training(name), copies_ahead(chosen[name].ahead and device.type == "cuda"):
-                    if chosen[name].swaps:
-                        step()  # from which it learns the order of the weights
-                    started = time.perf_counter()
-                    step()
-                    times[name].append(time.perf_counter() - started)
+            for name in list(times):
+                try:
+                    with as_in_training(name), copies_ahead(chosen[name].ahead and device.type == "cuda"):
+                        if chosen[name].swaps:
+                            steps[name]()  # from which it learns the order of the weights
+                        times[name].append(best_seconds(steps[name], device, tries=1))
+                except torch.OutOfMemoryError:  # beside the optimizers of the variants that came after it
+                    print(f"{name}: out of memory")
+                    del times[name], results[name]
             bar.update()
     report(times, results)
     if args.json:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,12 +74,15 @@ def free_memory_gib(device: torch.device) -> float:
 
 
 def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
-    """Under Docker the system reports the whole machine's memory. Cached files count as free here too."""
-    try:
-        use = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        return int((group / "memory.max").read_text()) - int(use["anon"]) - int(use["shmem"])
-    except (OSError, ValueError, KeyError):  # no container, or no limit
-        return math.inf
+    """Under Docker or Slurm the system reports the whole machine's memory. Cached files count as free here too."""
+    left, own = math.inf, Path()
+    with suppress(OSError):  # Slurm's limit is on a group further down, and Docker's on the root
+        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
+    for folder in (group / part for part in (own, *own.parents)):
+        with suppress(OSError, ValueError, KeyError):  # no container, or no limit
+            use = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            left = min(left, int((folder / "memory.max").read_text()) - int(use["anon"]) - int(use["shmem"]))
+    return left
 
 
 def peak_memory_gib(device: torch.device) -> float:

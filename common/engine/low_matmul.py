@@ -9,7 +9,7 @@ _ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memo
 
 def quantise_rows(matrix: Tensor, precision: str) -> tuple[Tensor, Tensor]:
     """The values, and an fp32 scale for each row. Unscaled, most weights would fall among fp8's subnormals."""
-    scale = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-12) / (448 if precision == "fp8" else 127)
+    scale = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / (448 if precision == "fp8" else 127)
     scaled = matrix / scale
     return (scaled if precision == "fp8" else scaled.round_()).to(BYTE_TYPES[precision]), scale
 

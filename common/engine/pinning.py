@@ -1,5 +1,5 @@
 """Host memory that a card copies from without waiting. torch rounds each such allocation up to a power of two, which
-can double it, so large tensors are cut into powers of two, and weights share slabs.
+can double it, and never reuses one size for another. So large tensors go in equal chunks, and weights in slabs.
 """
 
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..system.errors import RunError
 from .copying import Copy
 
 _SMALL = 2**20  # bytes; below this, rounding does not matter
 _SLAB = 2**28
+_CHUNK = 2**23
 
 
 def pinned_size(size: int) -> int:
@@ -19,14 +21,20 @@ def pinned_size(size: int) -> int:
 
 
 class OnHost:
-    """A copy of a tensor on the host, in at most three pieces. It comes back laid out as it was."""
+    """A copy of a tensor on the host, in chunks if it is large. It comes back laid out as it was."""
 
     def __init__(self, tensor: Tensor, host: str) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         self.layout = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
-        self.counts = [size // tensor.itemsize for size in _piece_sizes(tensor.nbytes)]
-        self.pieces = [torch.empty(n, dtype=self.dtype, device=host, pin_memory=tensor.is_cuda) for n in self.counts]
-        self.sent = Copy(self.pieces, self._split(tensor.detach()))
+        parts = self._split(tensor.detach())
+        try:
+            chunks = [
+                torch.empty(len(parts[0]), dtype=self.dtype, device=host, pin_memory=tensor.is_cuda) for _ in parts
+            ]
+        except RuntimeError as error:
+            raise RunError("the system will not pin more memory: go on with a lower --host_memory_budget") from error
+        self.pieces = [chunk[: len(part)] for chunk, part in zip(chunks, parts)]
+        self.sent = Copy(self.pieces, parts)
         self.coming: tuple[Tensor, Copy] | None = None
 
     def start_fetch(self) -> None:
@@ -43,7 +51,7 @@ class OnHost:
         return tensor
 
     def _split(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.permute(self.layout).flatten().split(self.counts)
+        return tensor.permute(self.layout).flatten().split(_CHUNK // tensor.itemsize)
 
 
 class Slabs:
@@ -75,11 +83,3 @@ class Slabs:
         if index not in self._slabs:
             self._slabs[index] = torch.empty(_SLAB, dtype=torch.uint8, pin_memory=True)
         return self._slabs[index][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-
-
-def _piece_sizes(size: int) -> list[int]:
-    sizes: list[int] = []
-    while len(sizes) < 2 and size > _SMALL and pinned_size(size) != size:
-        sizes.append(pinned_size(size) // 2)
-        size -= sizes[-1]
-    return [*sizes, size]

@@ -58,8 +58,8 @@ def tune_blocks(
         raise ValueError(f"{len(modes)} recompute modes for {len(model.transformer_blocks)} blocks")
     if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    blocks, lean = all_blocks(model), cache(partial(_lean, compile=compile, host=host))
-    tuning = _Tuning(lean, compile, dynamic=compile and many_shapes, host=host)
+    blocks, dynamic = all_blocks(model), compile and many_shapes
+    tuning = _Tuning(cache(partial(_lean, compile=compile, host=host, dynamic=dynamic)), compile, dynamic, host)
     for block in blocks:
         if not hasattr(block, "untuned_forward"):
             block.has_own_forward, block.untuned_forward = "forward" in vars(block), block.forward
@@ -87,7 +87,7 @@ class _Tuning(NamedTuple):
     host: str
 
 
-def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str) -> Callable[..., Any]:
+def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic: bool) -> Callable[..., Any]:
     prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
     if mode == "none":
         return prepare(body)
@@ -95,7 +95,7 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str) -> Call
         return partial(prepare(_selective), body)
     if mode == "selective_offload":
         rest = _rest_of_block if body is block_forward else _rest_of_start
-        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), host)
+        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), host, dynamic)
     return partial(_full, prepare(body), host if mode == "offload" else None)
 
 
@@ -175,6 +175,7 @@ def _selective_offload(
     before: Callable[..., Any],
     after: Callable[..., Any],
     host: str,
+    dynamic: bool,
     block: Any,
     video: Tensor,
     text: Tensor,
@@ -191,6 +192,8 @@ def _selective_offload(
         with next(modes):
             out, gates = attend(*inputs)
         del inputs
+        if dynamic:
+            torch._dynamo.maybe_mark_dynamic(out, 1)
         return after(block, video, text, temb, out, gates)
 
     with stash.saved_tensors():

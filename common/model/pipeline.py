@@ -96,7 +96,7 @@ def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tenso
     video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()
     if not video.isfinite().all():
         warn(f"the sample is not finite in {vae.dtype}, so its video is blank: try another --mixed_precision")
-    return ((video.transpose(0, 1) + 1) * 127.5).round().clamp(0, 255).to(torch.uint8)
+    return video.transpose(0, 1).add_(1).mul_(127.5).round_().clamp_(0, 255).to(torch.uint8)  # in place: it is large
 
 
 def decode_within_memory(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:

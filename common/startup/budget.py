@@ -1,6 +1,8 @@
 """How much device memory a run may use, and whether the encoders fit in it."""
 
 import math
+import os
+import platform
 from argparse import Namespace
 from collections.abc import Collection
 
@@ -34,6 +36,17 @@ def host_memory_budget(args: Namespace, device: torch.device) -> float:
         return args.host_memory_budget or math.inf
     free = free_memory_gib(torch.device("cpu")) - _HOST_RESERVE
     return max(0, min(gather(free / local_world_size())))
+
+
+def spare_host_room(args: Namespace, budget: float, on_cuda: bool) -> float:
+    """The bytes of the host's budget that a plan may fill when it need not, to save work."""
+    if args.host_memory_budget:
+        return budget * GIB
+    if not on_cuda:  # the host is the device, so that would save no memory
+        return 0
+    # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
+    is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
+    return budget * GIB * (0.45 if is_windows else 0.75)
 
 
 def usable(budget: float, on_cuda: bool = False) -> float:

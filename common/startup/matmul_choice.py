@@ -11,6 +11,7 @@ from ..checkpointing import read_checkpoint_info
 from ..engine.frozen_weights import PackedLinear
 from ..engine.timing import best_seconds
 from ..model.cogvideox import Base, count_tokens
+from ..model.loading import release_memory
 from ..system.console import say, warn
 from ..system.parallel import gather
 from .derived import compute_dtype, sample_shape
@@ -32,6 +33,7 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
         problem = None if error < _MOST_ERROR else f"is {error:.0%} off the plain matmul"
     except (RuntimeError, NotImplementedError) as failure:  # no such kernel on this card
         error, gain, problem = 0, 0, f"does not run here ({str(failure).strip().splitlines()[0][:200]})"
+    release_memory()  # or the plan would find that much less of the card free
     if not problem and earlier == "native":
         problem = "was not used before this checkpoint"
     elif not problem and not earlier and gain < _LEAST_GAIN:

@@ -14,7 +14,7 @@ from ..engine.memory_trace import Job, Step, Trace, count_blocks, trace_step
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..system.console import warn
 from ..system.errors import UserError
-from .budget import fits, host_memory_budget, usable, vae_tile
+from .budget import fits, host_memory_budget, spare_host_room, usable, vae_tile
 from .derived import compute_dtype, rank_count, sample_shape
 from .ladder import modes_within
 from .sample_plan import choose_guidance, choose_tile
@@ -31,6 +31,7 @@ class Plan:
     on_cuda: bool = False  # which takes a wider margin
     host_budget: float = math.inf  # GiB
     split_guidance: bool = False  # for samples
+    host_room: float = 0  # bytes of that budget that may be used just to save work
     shapes: tuple[Shape, ...] = ()  # all that the run has, largest first
     smaller: Mapping[Shape, tuple[list[str], Trace]] = field(default_factory=dict)  # the modes of those that differ
     by_size: Mapping[tuple[int, int, int], list[str]] = field(default_factory=dict)  # the same, for `tune_blocks`
@@ -39,11 +40,6 @@ class Plan:
     def peak(self) -> int:
         """0 when the step could not be counted."""
         return max(self.trace.peak, self.sample_peak, *(trace.peak for _, trace in self.smaller.values()))
-
-    @property
-    def host_room(self) -> float:
-        """Bytes for what is on the host only to save work. Where the host is the device, that would save no memory."""
-        return self.host_budget * GIB if self.on_cuda or math.isfinite(self.host_budget) else 0
 
     def holds(self, peak: int, host: int) -> bool:
         """Whether so many bytes on the device and on the host are within the budgets."""
@@ -92,6 +88,7 @@ def make_plan(
         host_budget=host_memory_budget(args, device),
         shapes=tuple(by_tokens),
     )
+    blank = replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
     try:
         return plan_within(args, base, blank, getattr(args, "_peak_limit", math.inf), count_samples)
     except UserError:
@@ -130,14 +127,11 @@ def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_sam
 def _with_smaller_shapes(base: Base, plan: Plan, room: float) -> Plan:
     """A shape of nearly the size of the last one that was planned takes its modes, since planning takes seconds."""
     smaller, found, planned_tokens = {}, (plan.modes, plan.trace), count_tokens(base, plan.job.shape)
-    host_left = plan.host_room - plan.trace.host  # torch keeps pinned memory for each size apart
     for shape in plan.shapes[1:]:
         if count_tokens(base, shape) < 0.8 * planned_tokens and set(found[0]) != {"none"}:
-            job = replace(plan.job, shape=shape)
-            swapped = trace_step(base, job, ["none"] * len(plan.modes)).host
-            modes, trace = modes_within(base, job, room, max(0, swapped + host_left))
-            if trace.peak <= room and trace.host - swapped <= max(0, host_left):
-                found, host_left = (modes, trace), host_left - (trace.host - swapped)
+            modes, trace = modes_within(base, replace(plan.job, shape=shape), room, plan.host_room)
+            if trace.peak <= room and trace.host <= max(plan.host_room, plan.trace.host):
+                found = modes, trace
             planned_tokens = count_tokens(base, shape)
         if found[0] != plan.modes:
             smaller[shape] = found

@@ -69,3 +69,11 @@ def test_a_short_trace_is_the_whole_one(changes, monkeypatch):
     monkeypatch.setattr(repeated_blocks.RepeatedBlocks, "_likeness", lambda *args: None)
     for ours, whole in zip(short, traces(optimizer="adam")):  # another job, so that it is traced again
         assert ours == pytest.approx(whole, rel=2e-3)
+
+
+def test_large_tensors_of_any_size_share_one_size_of_chunk_and_come_back_as_they_were():
+    for tokens in (44880, 39600):  # an eighth of a block's input in 1.5, in two buckets
+        tensor = torch.ones(1, tokens, 6, 64, dtype=torch.bfloat16).cumsum(3).transpose(1, 2)
+        held = OnHost(tensor, "cpu")
+        assert torch.equal(held.fetch(), tensor) and held.fetch().stride()[1:] == tensor.stride()[1:]
+        assert [piece.untyped_storage().nbytes() for piece in held.pieces] == [2**23] * -(-tensor.nbytes // 2**23)

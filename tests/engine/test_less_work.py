@@ -13,6 +13,7 @@ import train_cogvideox_lora
 from common.dataset.batches import batches_at
 from common.engine import attention_kernel
 from common.engine.frozen_weights import pack_blocks
+from common.engine.low_matmul import low_linear_gradient, quantise_rows
 from common.engine.memory_trace import Job, trace_step
 from common.engine.recompute import tune_blocks
 from common.model.cogvideox import Shape, random_batch
@@ -167,6 +168,13 @@ def test_low_precision_matmuls_run_both_ways_within_their_error(
 @pytest.fixture(scope="module")
 def base_of_few_tokens(tmp_path_factory):
     return open_base(str(make_tiny_model(tmp_path_factory.mktemp("few"), "5b", transformer={"max_text_seq_length": 8})))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_tiny_gradients_keep_their_precision(precision):
+    weight, grad = 0.02 * torch.randn(64, 32), 1e-14 * torch.randn(40, 64)
+    found = low_linear_gradient(grad, *quantise_rows(weight, precision), precision)
+    assert error({"": found}, {"": grad @ weight}) < 0.06
 
 
 def test_the_low_matmul_is_used_only_where_it_wins_and_a_resume_keeps_the_choice(train, monkeypatch, capsys):
