@@ -89,6 +89,8 @@ def _decode_from(path: Path, stamp: float) -> Iterator[Any]:
         with open_video(path) as (container, stream):
             if margin is not None:
                 try:
+                    # Only the first frame names its encoder, whose old faults the decoder must know to undo.
+                    next(container.decode(stream), None)
                     container.seek(int((stamp - margin + _SAME_TIME) / stream.time_base), stream=stream)
                 except av.FFmpegError:
                     continue

@@ -2,6 +2,8 @@
 
 import shutil
 from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -86,6 +88,20 @@ def test_the_frames_decoded_for_all_windows_grow_with_the_length(examined, data,
         time_coded(data / f"{seconds}.mp4", [index / 30 for index in range(30 * seconds)], **KEYFRAMES)
     assert len([source_frames(source) for source in examined("--windows 0")]) == 13 + 53
     assert decoded["60.mp4"] / decoded["15.mp4"] == pytest.approx(4, rel=0.15) and decoded["60.mp4"] < 4 * 1800
+
+
+def test_the_first_frame_is_decoded_before_a_seek(data, monkeypatch):
+    """It alone names the encoder. Without that, FFmpeg garbles the 4:4:4 video of older versions of x264."""
+    path, seen, real = time_coded(data / "a.mp4", STEADY, **KEYFRAMES), [], seeking.open_video
+
+    @contextmanager
+    def watched(path):
+        with real(path) as (container, stream):
+            decode = lambda stream: (seen.append(frame.time) or frame for frame in container.decode(stream))  # noqa: E731
+            yield SimpleNamespace(decode=decode, seek=container.seek), stream
+
+    monkeypatch.setattr(seeking, "open_video", watched)
+    assert shown_times(seeking.read_moments(path, [300], [10.0], (32, 48))) == [10] and seen[0] == 0 and seen[1] > 8
 
 
 def test_a_partner_gets_the_rows_range_and_crop(examined, data):
