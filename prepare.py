@@ -13,7 +13,7 @@ from pathlib import Path
 
 from common.startup.flag_types import Parser, number, text_encoding
 from common.system.console import say, warn
-from common.system.errors import UserError, bullets
+from common.system.errors import UserError, bullets, plural
 from common.system.process import run_script
 from preparation.advice import NATIVE_SECONDS, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
@@ -52,13 +52,13 @@ def main(argv: list[str] | None = None) -> None:
         faults += caption_rows(root, args.caption_model, args.caption_instruction, args.caption_encoding)
     rows = read_rows(root, args.caption_encoding)
     if not rows:
-        raise UserError(f"nothing in {root} can be trained on{bullets(faults)}")
+        raise UserError(f"nothing in {root} can be trained on: {TABLE} has no rows{bullets(faults)}")
     if faults:
         warn(f"these were passed over, and will be tried again the next time:{bullets(faults, len(faults))}")
 
-    say(f"\n{root / TABLE} has {len(rows)} rows. Open it in a spreadsheet to mend captions and delete rows.")
+    say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to mend captions and delete rows.")
     if missing := sum(not row["caption"] for row in rows):
-        say(f"{missing} rows have no caption, and would train on --id_token alone.")
+        say(f"Rows without a caption ({missing}) would train on --id_token alone.")
     say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows)}")
 
 

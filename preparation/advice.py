@@ -24,8 +24,6 @@ def training_command(root: Path, rows: list[Row]) -> str:
         flags.append("--auto_buckets")
     if any(length >= 2 * NATIVE_SECONDS for length in lengths):
         flags.append("--windows 0")
-    if any("\n" in row["caption"] for row in rows):
-        flags.append("--caption_variants")
     steps = min(4000, max(1000, 250 * round(len(rows) * 30 / 250)))  # each row comes up about 30 times
     flags += ["--rank 64", f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_steps 250"]
     return " ".join(["python train_cogvideox_lora.py", *flags, "--resume_from_checkpoint latest"])

@@ -12,16 +12,16 @@ from typing import Any
 import cv2
 from tqdm import tqdm
 
-from common.dataset.accounting import unused_files
-from common.dataset.clips import Clip, find_clips
+from common.dataset.clips import Clip
 from common.formats.seeking import header_seconds
-from common.formats.video import is_still, read_frames, scan_video
+from common.formats.video import read_frames, scan_video
 from common.system.console import progress, say, warn
-from common.system.errors import UserError, bullets, first_few
+from common.system.errors import UserError, bullets, plural
 
 from .bars import crop_text, find_edges, shot_bars
 from .shots import Stretch, find_stretches, is_repeat
-from .table import TABLE, Row, add_to_record, name_of, new_row, read_record, read_rows, write_rows
+from .stock import caption_of, take_stock
+from .table import COPY_OF, Row, add_to_record, name_of, new_row, read_rows, write_rows
 from .watching import THUMBNAIL, is_black, watch
 
 _SAVE_EVERY = 2  # seconds
@@ -29,11 +29,9 @@ _SAVE_EVERY = 2  # seconds
 
 def cut_new_files(root: Path, seconds: float, encoding: str | None = None) -> list[str]:
     """Returns a line for each file that could not be read. Those are tried again the next time."""
-    record, rows = read_record(root), read_rows(root, encoding)
-    clips = _footage(root, encoding)
-    has_ranges = {name_of(root, row) for row in rows if row["start_seconds"] or row["end_seconds"]}
-    new = [clip for clip in clips if clip.name not in record and clip.name not in has_ranges]
-    _warn_of_changes(root, clips, record, seconds)
+    record, new = take_stock(root, seconds, encoding)
+    if not new:
+        return []
 
     known = _Signatures(record)
     found: dict[str, list[Row]] = {}
@@ -90,35 +88,12 @@ class _Signatures:
         level = sum(stretch.signature) // len(stretch.signature)
         for where, earlier in (pair for near in range(level - 2, level + 3) for pair in self.kept[near]):
             if is_repeat(stretch.signature, earlier):
-                return stretch._replace(problem=f"a repeat of {where}")
+                return stretch._replace(problem=f"{COPY_OF}{where}")
         self._keep(name, stretch.start, stretch.signature)
         return stretch
 
     def _keep(self, name: str, start: float, signature: bytes) -> None:
         self.kept[sum(signature) // len(signature)].append((f"{name} at {start:.1f} s" if start else name, signature))
-
-
-def _footage(root: Path, encoding: str | None) -> list[Clip]:
-    """Every video and still, with the caption that a file beside it, a list or a JSON table gives it."""
-    clips = find_clips(root, layout="beside", encoding=encoding, variants=True)
-    listed = [] if (root / TABLE).exists() else find_clips(root, encoding=encoding, variants=True)
-    if ranged := next((clip for clip in listed if "start_seconds" in clip.columns), None):
-        raise UserError(f"{ranged.listed_in[0]} names its own ranges already: train from it as it is")
-    by_name = {clip.name: clip for clip in [*clips, *listed]}
-    if unread := [clip.fault for clip in clips if clip.fault and not clip.fault.startswith("has no caption")]:
-        raise UserError(f"these captions cannot be read:{bullets(unread)}")
-    if unused := [name for name, _ in unused_files(root, by_name.values(), [root / TABLE])]:
-        warn(f"{len(unused)} files are neither footage nor its captions: {first_few(unused, 5)}")
-    return list(by_name.values())
-
-
-def _warn_of_changes(root: Path, clips: list[Clip], record: dict[str, dict[str, Any]], seconds: float) -> None:
-    earlier = [clip for clip in clips if clip.name in record and clip.path.is_file()]
-    afresh = f"To cut a file again, delete its rows and rename it; or delete {root / TABLE} to cut them all"
-    if changed := [clip.name for clip in earlier if clip.path.stat().st_size != record[clip.name]["bytes"]]:
-        warn(f"these have changed since they were cut, and keep their rows: {first_few(changed)}. {afresh}")
-    if other := [clip.name for clip in earlier if record[clip.name]["seconds"] != seconds and not is_still(clip.path)]:
-        warn(f"these were cut with another --seconds, and keep their rows: {first_few(other)}. {afresh}")
 
 
 def _stretches(clip: Clip, seconds: float, on_progress: Callable[[float], object]) -> list[Stretch]:
@@ -133,7 +108,7 @@ def _stretches(clip: Clip, seconds: float, on_progress: Callable[[float], object
 
 
 def _rows(clip: Clip, stretches: list[Stretch]) -> list[Row]:
-    caption = {"caption": "\n".join(clip.variants or [clip.caption])}
+    caption = {"caption": caption_of(clip)}
     kept = [stretch for stretch in stretches if not stretch.problem]
     return [new_row(clip.name, s.start, s.end, s.crop) | caption for s in kept]
 
@@ -145,6 +120,8 @@ def _add_rows(root: Path, found: dict[str, list[Row]], encoding: str | None) -> 
         name = name_of(root, row)
         if not found.get(name) or row["start_seconds"] or row["end_seconds"]:
             rows.append(row)
+            if name in found and not found[name]:
+                warn(f"{name} has nothing usable, but keeps the row that you gave it")
         else:
             rows += [window | {column: cell for column, cell in row.items() if cell} for window in found[name]]
         waiting.pop(name, None)
@@ -168,5 +145,5 @@ def _describe(clip: Clip, stretches: list[Stretch]) -> str:
         return f"{clip.name}: a still{crops}" if kept else f"{clip.name}: left out, as it is {stretches[0].problem}"
     used = sum(stretch.end - stretch.start for stretch in kept)
     lines = [f"left out {s.start:.1f} to {s.end:.1f} s: {s.problem}" for s in stretches if s.problem]
-    summary = f"{clip.name}: {len(kept)} windows, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
+    summary = f"{clip.name}: {plural(len(kept), 'window')}, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
     return summary + bullets(lines, len(lines))

@@ -55,7 +55,7 @@ def is_repeat(signature: bytes, earlier: bytes) -> bool:
         return False
     ours, theirs = (np.frombuffer(data, np.uint8).reshape(-1, 432).astype(np.float32) for data in (signature, earlier))
     motion = np.abs(ours - ours.mean(axis=0)).mean()
-    return bool(np.abs(ours - theirs).mean() <= 0.25 * motion)
+    return bool(np.abs(ours - theirs).mean() <= (0.25 * motion if len(ours) > 1 else 1))  # a photo may be saved anew
 
 
 def _windows(seen: Seen, start: float, end: float, seconds: float) -> Iterator[Stretch]:
@@ -85,7 +85,8 @@ def _problems(seen: Seen) -> list[str]:
             problems[look], look = "a fade", look + step
     moves = [*np.flatnonzero(seen.has_moved).tolist(), count]
     for first, stop in itertools.pairwise(moves):
-        if seen.times[seen.frames[stop - 1]] - seen.times[seen.frames[first]] >= _FROZEN_SECONDS:
+        end = seen.times[min(seen.frames[stop - 1] + 1, len(seen.times) - 1)]
+        if end - seen.times[seen.frames[first]] >= _FROZEN_SECONDS:
             problems[first:stop] = [problem or "frozen" for problem in problems[first:stop]]
     return problems
 

@@ -13,6 +13,7 @@ from common.system.errors import UserError
 
 TABLE, RECORD = "metadata.csv", ".prepared.jsonl"
 COLUMNS = ("file_name", "start_seconds", "end_seconds", "crop", "caption")
+COPY_OF = "a copy of "  # how the record names a window that another file has too
 Row = dict[str, str]
 
 

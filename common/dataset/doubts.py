@@ -94,6 +94,11 @@ def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
             yield f"have a caption that looks like {what}"
 
 
+def partner_folder(name: str) -> bool:
+    """Whether the file lies in a folder with a name such as masks or depth."""
+    return bool(re.search(rf"(^|/)({_DERIVED})s?/", name, flags=re.I))
+
+
 def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
     """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
     stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
@@ -103,6 +108,6 @@ def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
         is_twin = stems[stem] > 1 and source.frames_seen == 1
         shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.(mp4|mov|mkv|webm))$", "", stem, flags=re.I)
         has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
-        is_in_folder = has_namesake and re.search(rf"(^|/)({_DERIVED})s?/", stem, flags=re.I)
+        is_in_folder = has_namesake and partner_folder(stem)
         if is_twin or is_in_folder or (shorter != stem and shorter in stems):
             yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"

@@ -31,7 +31,7 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
         inside = (folder.absolute().parent / "transformer/config.json").is_file()
         mend = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
         raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {mend}")
-    if not (folder / "vae").exists() and (folder / "config.yaml").is_file():
+    if not (folder / "vae").exists() and not (folder / "scheduler").exists():
         raise UserError(
             f"{name} is a fine-tune, with no VAE or T5: give its base model here, and it as --transformer to sample.py "
             "or as --init_lora to train_full_fsdp.py"

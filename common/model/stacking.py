@@ -10,14 +10,14 @@ from torch import Tensor
 from ..formats.lora_files import Adapter, has_lora_file, with_one_rank
 from ..formats.lora_reading import find_adapter, read_adapter
 from ..formats.weights import read_metadata, read_tensors, stored_dtype, weight_readers, write_weights
-from ..system.console import warn
+from ..system.console import warn, warn_once
 from ..system.errors import UserError, first_few, user_input
 from .cogvideox import Base
 from .exports import EXTRA_FILE, find_extra_weights, fitted_config, stock_shapes, warn_if_outdated
 from .loading import empty_transformer
 from .lora import check_adapter
 
-_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger")
+_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on")
 _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
 
 
@@ -66,6 +66,8 @@ def joint_adapter(base: Base, stack: Stack, strength: float = 1.0) -> Adapter:
     for path, scale in stack.adapters:
         adapter = read_adapter(path, layers)
         check_adapter(adapter, layers)
+        if (kind := joint_notes([path]).get("trained_on", base.kind)) != base.kind:
+            warn_once(f"{path} was trained on {kind}, and is applied to {base.kind}")
         for module, (down, up) in adapter.items():
             earlier_down, earlier_up = joint.get(module, (down[:0], up[:, :0]))
             joint[module] = torch.cat([earlier_down, down]), torch.cat([earlier_up, up * scale * strength], dim=1)

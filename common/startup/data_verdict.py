@@ -22,7 +22,10 @@ _LISTED = 20
 def accept_data(args: Namespace, footage: Footage) -> Footage:
     """Refuse bad clips, all in one message, unless they are to be skipped. Warn of what is unused or doubtful."""
     whole = _write_findings(args, footage)
-    if footage.unused:
+    if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
+        names = first_few([name for name, _ in footage.unused], 5)
+        warn(f"only the table's rows and its own captions count, so these files are not used{whole}: {names}")
+    elif footage.unused:
         warn(f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}")
         if any(reason == CAPTION_LIKE for _, reason in footage.unused):
             warn("to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root")

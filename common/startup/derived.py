@@ -43,7 +43,7 @@ def export_notes(args: Namespace) -> dict[str, str]:
     buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
     shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
-    notes["trigger"] = getattr(args, "id_token", None)
+    notes |= {"trigger": getattr(args, "id_token", None), "trained_on": getattr(args, "_base_kind", None)}
     if stock_flag(args, "controls"):
         notes["needs"] = "control video"
     if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds

@@ -1,5 +1,6 @@
 """From the flags to the training clips and the held-out ones, with their partners."""
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,10 +11,10 @@ from ..dataset.accounting import is_clutter
 from ..dataset.clips import Clip, find_clips, normal
 from ..dataset.extras import Extra
 from ..dataset.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
-from ..model.batch import LAST_IMAGE, MASK
+from ..model.batch import CONTROL, LAST_IMAGE, MASK
 from ..model.loading import download
 from ..system.console import warn
-from ..system.errors import UserError, first_few
+from ..system.errors import UserError, first_few, plural
 from .derived import stock_flag
 
 
@@ -92,7 +93,21 @@ def _paired_clips(
         variants=args.caption_variants,
         usual_caption=usual_caption,
     )
-    return pair_clips(clips, extras, root, listings)
+    sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
+    others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]
+    return pair_clips(_outside(clips, [*others, args.class_data_dir]), extras, root, listings)
+
+
+def _outside(clips: list[Clip], folders: Sequence[Path | str | None]) -> list[Clip]:
+    """A table may list all that lies in the data folder, partners and regularisation clips too."""
+    for folder in filter(None, folders):
+        inside = os.path.join(os.path.abspath(folder), "")
+        rest = [clip for clip in clips if not os.path.abspath(clip.path).startswith(inside)]
+        if 0 < len(rest) < len(clips):
+            listed = plural(len(clips) - len(rest), "listed file")
+            warn(f"{listed} in {folder} will serve only as partners or for regularisation")
+            clips = rest
+    return clips
 
 
 def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:

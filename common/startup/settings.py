@@ -67,6 +67,7 @@ def read_settings(
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
     if needs_device:
         refuse_the_cpu_by_accident(card_problem, base)
+    args._base_kind = base.kind
     join_factory_buckets(args, base.native_shape)
     _fill_defaults(args, base)
     resolved = stored_settings(args)

@@ -32,7 +32,7 @@ def print_summary(run: Run, model: Any) -> None:
     _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
     if run.feed.sizes:
         stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
-        _line("sizes", ", ".join([*stages, f"then {shape}"]))
+        _line("sizes", ", ".join([*stages, f"then {shape}"] if run.feed.sizes[-1][1] < run.total_steps else stages))
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))

@@ -22,7 +22,8 @@ def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
     """
     model = script_model(run.script.make_model if run.script else make_model, run.setup)
     if run.init_extra and (left := load_extra_weights(model, run.init_extra)):
-        raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}")
+        hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
+        raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     changed = changed_frozen_weights(model, run.base)
     run.notes.update(layout=asdict(layout), changed_frozen=changed)

@@ -49,6 +49,10 @@ def first_few(names: Sequence[object], count: int = 3) -> str:
     return f"{text} and {len(names) - count:,} more" if len(names) > count else text
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def must_end(error: BaseException) -> None:
     """Mark an error after which a run must not start again by itself."""
     vars(error)["must_end"] = True

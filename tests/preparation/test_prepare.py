@@ -6,6 +6,7 @@ import shlex
 import shutil
 import tracemalloc
 
+import cv2
 import numpy as np
 import pytest
 from helpers import column, python
@@ -77,7 +78,7 @@ def test_a_reel_of_known_shots(seed, tmp_path, capsys):
     printed = capsys.readouterr().out
     print(f"{share:.1%} of the usable time is used")
     assert share > 0.85 and min(share for share, _ in usable) > 0.7
-    assert all(f" s: {why}" in printed for why in ("black", "frozen", "a fade", "a repeat of reel.mp4 at 1.2 s"))
+    assert all(f" s: {why}" in printed for why in ("black", "frozen", "a fade", "a copy of reel.mp4 at 1.2 s"))
     assert hashlib.sha256(path.read_bytes()).digest() == digest
 
 
@@ -181,6 +182,46 @@ def test_the_printed_command_trains_on_the_table(footage, flags, tmp_path, capsy
     assert words[:2] == ["python", "train_cogvideox_lora.py"] and "--auto_buckets" in words
     train_cogvideox_lora.main([*words[2:], *flags(tmp_path / "out", f"--data_root '{footage}' --rank 4")])
     assert column(tmp_path / "out", "step") == [1, 2] and "4 clips" in capsys.readouterr().out
+
+
+def test_renamed_and_removed_files_and_captions_that_come_later(footage, capsys):
+    shutil.copy(footage / "day 2/=é.mp4", footage / "master.mkv")
+    Image.open(footage / "photo.png").resize((192, 128)).save(footage / "photo2.jpg", quality=90)
+    assert {row["file_name"] for row in run(footage)} == {"a.mp4", "day 2/=é.mp4", "photo.png"}
+    (footage / "a.mp4").rename(footage / "dog.mp4")
+    (footage / "day 2/=é.mp4").unlink()
+    (footage / "dog.txt").write_text("a dog")
+    found = [(row["file_name"], row["caption"]) for row in run(footage)]
+    assert found == [("dog.mp4", "a dog")] * 2 + [("day 2/=é.mp4", ""), ("photo.png", ""), ("master.mkv", "")]
+    assert "gone, so delete their rows: day 2/=é.mp4" in capsys.readouterr().err
+
+
+def test_other_layouts_keep_their_columns_and_partners_get_no_rows(footage, flags, tmp_path, capsys):
+    shutil.copytree(footage / "day 2", footage / "depth/day 2")
+    write(footage / "depth/a.mp4", shot(7, 5, (64, 96)))
+    shutil.copy(footage / "photo.png", footage / "depth")
+    for folder in ("class", "class/depth"):
+        write(footage / folder / "b.mp4", shot(8, 2, (64, 96)))
+    (footage / "metadata.jsonl").write_text('{"video": "a.mp4", "text": "mine", "repeats": 3, "crop": "48:32:0:0"}')
+    rows = [(row["file_name"], row["crop"], row["repeats"]) for row in run(footage)]
+    assert rows[:2] == [("a.mp4", "48:32:0:0", "3")] * 2 and not any("depth" in name for name, *_ in rows)
+    more = (
+        f"--data_root '{footage}' --id_token zxq --controls depth --class_data_dir '{footage}/class' --class_prompt b"
+    )
+    train_cogvideox_lora.main(flags(tmp_path / "out", f"{more} --rank 4"))
+    assert "4 clips (8 with repeats) and 1 for regularisation" in capsys.readouterr().out
+
+
+def test_subtitles_do_not_hide_a_bar_and_a_black_ground_is_no_bar(tmp_path):
+    frames = barred(shot(0, 2, (128, 320)), 26, 26, 0, 0)
+    for frame in frames:
+        cv2.putText(frame, "Hello there, my friend", (60, 174), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (255, 255, 255), 2)
+    write(tmp_path / "a.mp4", frames)
+    write(
+        tmp_path / "b.mp4",
+        [barred([frame], 60, 60, 4 * i, 260 - 4 * i)[0] for i, frame in enumerate(shot(1, 2, (60, 60)))],
+    )
+    assert [row["crop"] for row in run(tmp_path)] == ["320:128:0:26", ""]
 
 
 def test_refusals(tmp_path, footage):
