@@ -9,16 +9,14 @@ Size, rate and the I2V image scale default to those that the adapter or the weig
 
 import argparse
 import itertools
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.checkpointing import move, named_trainable
+from common.checkpointing import move
 from common.dataset.encoding import tokenize
 from common.device import best_device
 from common.engine.copying import copies_ahead
@@ -28,14 +26,10 @@ from common.engine.recompute import tune_blocks
 from common.formats.lora_files import Adapter, module_key
 from common.formats.video import write_video
 from common.formats.video_grid import cell_size, labelled, video_grid
-from common.formats.weights import weight_files
 from common.model.cogvideox import Base, Shape, check_shape
 from common.model.conditions import accept_control
 from common.model.exports import (
-    EXTRA_FILE,
-    find_extra_weights,
     load_extra_weights,
-    warn_if_outdated,
 )
 from common.model.loading import (
     check_task,
@@ -46,11 +40,10 @@ from common.model.loading import (
     open_base,
     release_memory,
 )
-from common.model.lora import add_lora, initial_lora
-from common.model.parts import stock_name
+from common.model.lora import add_lora
 from common.model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
 from common.model.sample_inputs import encode_conditions
-from common.model.stacking import Stack, joint_adapter, joint_extras, joint_notes
+from common.model.stacking import Stack, joint_adapter, joint_extras
 from common.model.text_encoder import load_text_encoder
 from common.startup.budget import text_encoder_fits
 from common.startup.derived import DTYPES
@@ -65,11 +58,11 @@ from common.startup.hardware import (
 from common.startup.model_card import sampling_flags
 from common.startup.notices import warn_if_file
 from common.startup.pairs import read_pair
-from common.startup.sample_cells import Cell, sample_cells
-from common.startup.sample_checks import check_conditions, check_extra_weights, check_inputs, warn_of_trigger
+from common.startup.sample_cells import Cell, cell_applied, covering_adapter, sample_cells
+from common.startup.sample_checks import check_inputs, check_sampled_weights, extras_beside, warn_of_trigger
 from common.startup.sample_plan import plan_for_flags
 from common.system.console import warn
-from common.system.errors import RunError, UserError, first_few, user_input
+from common.system.errors import RunError, UserError
 from common.system.process import run_script
 
 _CACHE = Path(".cache/cogtune")
@@ -159,8 +152,8 @@ def main(argv: list[str] | None = None) -> None:
     cells = [cell for row in grid for cell in row]
     prompts = list(dict.fromkeys(cell.prompt for cell in cells))
     tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
-    trained = _check_weights(args, base, tuned, cells)
-    largest = _covering_adapter(base, cells)
+    trained = check_sampled_weights(args, base, tuned, cells)
+    largest = covering_adapter(base, cells)
     shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
     plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
     if args.dry_run:
@@ -195,7 +188,7 @@ def main(argv: list[str] | None = None) -> None:
     for place, cell in enumerate(dict.fromkeys(cells), 1):
         if args.compare is not None:
             print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
-        with _applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
+        with cell_applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
             text, negative = texts[cell.prompt], texts[args.negative_prompt]
             latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
     del model, transformer, pipeline
@@ -212,48 +205,12 @@ def main(argv: list[str] | None = None) -> None:
     _write(args, video_grid([[videos[cell] for cell in row] for row in grid]), fps)
 
 
-def _check_weights(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
-    """Returns what their headers say about sampling."""
-    extras = list(dict.fromkeys([*_extras_of(tuned), *(path for cell in cells for path in cell.stack.extras)]))
-    adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
-    with user_input():
-        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
-    if args.transformer:
-        warn_if_outdated(args.transformer)
-    check_conditions(args, base, trained)
-    widened = [path for path in extras if check_extra_weights(path, base, bool(args.control))]
-    if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):
-        raise UserError(
-            f"--control: {base.kind} takes none by itself, and these weights do not widen it. Give a control model "
-            f"as the base, or the folder of a run with --controls, which holds {EXTRA_FILE}"
-        )
-    return trained
-
-
-def _extras_of(tuned: Path | None) -> list[Path]:
-    found = find_extra_weights(tuned) if tuned else None
-    return [found] if found else []
-
-
-def _is_wider(tuned: Path, base: Base) -> bool:
-    return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
-
-
-def _covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
-    """One with every layer and the highest rank that any of the cells needs."""
-    covering: Adapter = {}
-    for stack in dict.fromkeys(cell.stack for cell in cells):
-        for module, pair in joint_adapter(base, stack).items():
-            covering[module] = max(covering.get(module, pair), pair, key=lambda found: len(found[0]))
-    return covering
-
-
 def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
     """With room for the adapter. In a comparison, extra weights come with each cell."""
     model = load_transformer(base, folder=tuned)
     if args.control:
         accept_control(model)
-    for path in _extras_of(tuned):
+    for path in extras_beside(tuned):
         load_extra_weights(model, path)
     if args.compare is None:
         load_extra_weights(model, joint_extras(cells[0].stack))
@@ -261,23 +218,6 @@ def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells:
         rank = max(len(down) for down, _ in adapter.values())
         add_lora(model, rank, rank, list(adapter))
     return model.eval()
-
-
-@contextmanager
-def _applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
-    """The model with this cell's weights. Layers that its adapter does not cover get none."""
-    adapter = joint_adapter(base, cell.stack, cell.strength)
-    model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
-    extras = joint_extras(cell.stack) if swaps_extras else {}
-    params = {stock_name(name): p for name, p in model.named_parameters() if stock_name(name) in extras}
-    if packed := [name for name in extras if name.startswith("transformer_blocks.") and name not in params]:
-        raise UserError(f"--compare cannot change {first_few(packed)} in blocks that are quantised or on the host")
-    before = {name: p.data for name, p in params.items()}
-    for name, p in params.items():
-        p.data = extras[name].to(p)
-    yield
-    for name, p in params.items():
-        p.data = before[name]
 
 
 def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:

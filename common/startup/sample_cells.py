@@ -1,13 +1,18 @@
 """What sample.py makes: one video, or with --compare a grid of them."""
 
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..checkpointing import list_checkpoints
-from ..formats.lora_files import has_lora_file
-from ..model.stacking import Stack, find_stack
-from ..system.errors import UserError
+from ..checkpointing import list_checkpoints, named_trainable
+from ..formats.lora_files import Adapter, has_lora_file
+from ..model.cogvideox import Base
+from ..model.lora import initial_lora
+from ..model.parts import stock_name
+from ..model.stacking import Stack, find_stack, joint_adapter, joint_extras
+from ..system.errors import UserError, first_few
 
 
 class Cell(NamedTuple):
@@ -53,3 +58,29 @@ def _short_names(sources: list[str]) -> list[str]:
         if len(set(names)) == len(set(sources)):
             return names
     return sources
+
+
+def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
+    """One with every layer and the highest rank that any of the cells needs."""
+    covering: Adapter = {}
+    for stack in dict.fromkeys(cell.stack for cell in cells):
+        for module, pair in joint_adapter(base, stack).items():
+            covering[module] = max(covering.get(module, pair), pair, key=lambda found: len(found[0]))
+    return covering
+
+
+@contextmanager
+def cell_applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
+    """The model with this cell's weights. Layers that its adapter does not cover get none."""
+    adapter = joint_adapter(base, cell.stack, cell.strength)
+    model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
+    extras = joint_extras(cell.stack) if swaps_extras else {}
+    params = {stock_name(name): p for name, p in model.named_parameters() if stock_name(name) in extras}
+    if packed := [name for name in extras if name.startswith("transformer_blocks.") and name not in params]:
+        raise UserError(f"--compare cannot change {first_few(packed)} in blocks that are quantised or on the host")
+    before = {name: p.data for name, p in params.items()}
+    for name, p in params.items():
+        p.data = extras[name].to(p)
+    yield
+    for name, p in params.items():
+        p.data = before[name]

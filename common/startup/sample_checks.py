@@ -1,5 +1,6 @@
 """What sample.py refuses or warns of, before its minutes of work."""
 
+import json
 import tempfile
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
@@ -10,18 +11,21 @@ import torch
 from ..device import check_device
 from ..formats.lora_files import has_lora_file
 from ..formats.video import read_picture
+from ..formats.weights import weight_files
 from ..model.cogvideox import Base, Shape
-from ..model.exports import sort_extra_weights
+from ..model.exports import EXTRA_FILE, find_extra_weights, sort_extra_weights, warn_if_outdated
+from ..model.stacking import joint_notes
 from ..system.console import warn
 from ..system.errors import UserError, first_few, user_input
 from .hardware import lacks_bf16
 from .model_card import sampling_flags
 from .notices import warn_of_prompts
+from .sample_cells import Cell
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
 
 
-def check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
+def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
     """Refuse weights that only their training script can run. Returns whether they take a control video."""
     fitting, resized, foreign = sort_extra_weights(path, base)
     is_widened = has_control and resized == [_INPUT_PROJECTION]
@@ -36,7 +40,7 @@ def check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
     return is_widened
 
 
-def check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -> None:
+def _check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -> None:
     """`trained` holds the notes in the weights' header."""
     if base.takes_image != bool(args.image) and not args.dry_run:
         raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
@@ -90,3 +94,30 @@ def _check_output(args: Namespace) -> None:
         warn(f"{args.output} will be an mp4 file, whatever its name")
     args.output.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=args.output.parent).close()
+
+
+def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
+    """Returns what their headers say about sampling."""
+    extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
+    adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
+    with user_input():
+        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
+    if args.transformer:
+        warn_if_outdated(args.transformer)
+    _check_conditions(args, base, trained)
+    widened = [path for path in extras if _check_extra_weights(path, base, bool(args.control))]
+    if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):
+        raise UserError(
+            f"--control: {base.kind} takes none by itself, and these weights do not widen it. Give a control model "
+            f"as the base, or the folder of a run with --controls, which holds {EXTRA_FILE}"
+        )
+    return trained
+
+
+def extras_beside(tuned: Path | None) -> list[Path]:
+    found = find_extra_weights(tuned) if tuned else None
+    return [found] if found else []
+
+
+def _is_wider(tuned: Path, base: Base) -> bool:
+    return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
