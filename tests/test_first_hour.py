@@ -41,6 +41,7 @@ def test_without_a_network_it_takes_random_weights(tmp_path, monkeypatch):
     write.assert_called_once_with(tmp_path / "2b", "2b")
 
 
+@pytest.mark.slow
 def test_the_notebook_goes_from_clips_to_a_video(model, clips, tmp_path, monkeypatch):
     notebook, names = json.loads((ROOT / "examples/colab.ipynb").read_text()), {}
     settings, *cells = ("".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code")

@@ -6,6 +6,7 @@ python -m tools.measure loading     # the private memory that casting and packin
 python -m tools.measure gradients   # the error of each lossy option, on random weights and on DINOv2's
 python -m tools.measure preparing   # prepare.py's time and memory, beside decoding
 python -m tools.measure loop        # what the training loop adds to the step
+python -m tools.measure baking      # the memory that export.py --merge takes for 5b
 """
 
 import argparse
@@ -22,8 +23,6 @@ from typing import Any
 
 import psutil
 import torch
-from tools.measure_footage import preparing
-from tools.measure_step import gradients, loop
 
 import train_full_fsdp
 from common.device import peak_memory_gib, reset_peak_memory
@@ -39,6 +38,8 @@ from common.startup.settings import read_settings
 from common.system.console import say
 from common.system.parallel import gather
 from common.system.process import run_script
+from tools.measure_footage import preparing
+from tools.measure_step import baking, gradients, loop
 
 CPU = torch.device("cpu")
 
@@ -151,7 +152,9 @@ def main() -> None:
     inner = {"one-start": one_start, "one-run": one_run, "one-load": one_load}
     if sys.argv[1:2] and sys.argv[1] in inner:
         return inner[sys.argv[1]](sys.argv[2:])
-    measurements = {function.__name__: function for function in (data, sharding, loading, gradients, preparing, loop)}
+    measurements = {
+        function.__name__: function for function in (data, sharding, loading, gradients, preparing, loop, baking)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)
     measure = measurements[parser.parse_args().what]

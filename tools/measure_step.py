@@ -1,6 +1,9 @@
-"""Measurements of the step, for tools/measure.py: the error of each lossy option, and what the loop adds."""
+"""Measurements of the model, for tools/measure.py: each lossy option's error, what the loop adds, and baking."""
 
+import resource
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,10 +20,13 @@ import train_cogvideox_lora
 from common.checkpointing import named_trainable
 from common.engine.frozen_weights import pack_blocks
 from common.engine.memory_trace import Job
+from common.formats.lora_files import write_adapter
+from common.formats.weights import write_weights
 from common.model.cogvideox import Shape, make_inputs, random_batch
+from common.model.exports import stock_shapes
 from common.model.loading import load_transformer, open_base
-from common.model.lora import add_lora
-from common.model.tiny import make_clips, make_tiny_model
+from common.model.lora import DEFAULT_TARGETS, add_lora
+from common.model.tiny import make_clips, make_tiny_model, write_published_configs
 from tools.textures import PATTERNS, textured_clip
 
 CPU = torch.device("cpu")
@@ -113,3 +119,19 @@ def loop(folder: Path) -> None:
         ratios = [ours / theirs for ours, theirs in zip(times["the loop"][1:], times[name][1:])]
         low, middle, high = statistics.quantiles(ratios)
         print(f"a round of the loop takes {middle:.3f} of the time of {name} (quartiles {low:.3f} to {high:.3f})")
+
+
+def baking(folder: Path) -> None:
+    """export.py --merge on a model of 5b's size, in a process of its own. It needs 23 GB of disk."""
+    model = write_published_configs(make_tiny_model(folder / "model", "5b"), "5b")
+    config = open_base(str(model)).transformer
+    shapes, shards = stock_shapes(config), model / "transformer"
+    (shards / "diffusion_pytorch_model.safetensors").unlink()
+    write_weights(shards, shapes, lambda name: torch.full(shapes[name], 0.01), config, torch.bfloat16, None, "1GB")
+    layers = [
+        name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f"{t}.weight" for t in DEFAULT_TARGETS))
+    ]
+    write_adapter(folder / "lora", {name: (torch.randn(128, 3072), torch.randn(3072, 128)) for name in layers})
+    flags = f"--pretrained_model_name_or_path {model} --lora {folder}/lora --merge --output_dir {folder}/baked"
+    subprocess.run([sys.executable, "export.py", *flags.split()], check=True)
+    print(f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB resident at the peak")

@@ -8,7 +8,7 @@ from ..checkpointing import atomic_file
 
 _STYLE = """
 :root { color-scheme: light dark; --faint: #8884; --soft: #888 }
-body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 76rem }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 90rem }
 h2 { margin-top: 2rem } h3 { font-size: 1rem } h3, code { overflow-wrap: anywhere }
 table { border-collapse: collapse } td { overflow-wrap: break-word; max-width: 28rem }
 th, td { text-align: left; vertical-align: top; padding: .35rem .9rem .35rem 0; border-bottom: 1px solid var(--faint) }

@@ -153,6 +153,7 @@ def test_a_resume_from_two_ranks_on_one(name, two, folder, train, model, eager):
     assert_close_runs(resumed, folder / name, model(TWO[name][1]), 0.03 if "low-bit" in name else 1e-3)
 
 
+@pytest.mark.slow
 def test_low_bit_state_resumes_on_ranks_that_cut_its_blocks(two, job, folder, model, tmp_path):
     more = f"--resume_from_checkpoint {folder}/fsdp-low-bit/checkpoint-1 --context_parallel 3 --train_batch_size 2"
     result = launch(3, [job("fsdp-low-bit", "three", more)], tmp_path)
@@ -209,7 +210,7 @@ def test_the_sharded_model_starts_as_the_stock_one(kind, train, model):
 
 
 @pytest.mark.parametrize("text_length", [8, pytest.param(226, marks=pytest.mark.slow)])  # text is most of the work
-@pytest.mark.parametrize("kind", ["5b", "1.5-5B"])
+@pytest.mark.parametrize("kind", [pytest.param("5b", marks=pytest.mark.slow), "1.5-5B"])
 def test_the_stock_pipeline_samples_the_clip_that_was_learned(kind, text_length, train, folder, tmp_path):
     base = tiny.make_tiny_model(tmp_path / "base", kind, transformer={"max_text_seq_length": text_length})
     more = "--max_train_steps 400 --learning_rate 2e-3 --lr_scheduler cosine --lr_warmup_steps 20 --train_batch_size 8"
