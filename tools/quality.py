@@ -31,7 +31,6 @@ from common.model.cogvideox import Shape
 from common.model.loading import open_base
 from common.model.tiny import make_tiny_model
 from common.system.process import run_script
-from recipes import tread
 from tools.demo_parts import train_vae
 from tools.textures import COLOURS, NEW_CONCEPT, PATTERNS, textured_clip, write_clips
 
@@ -44,7 +43,6 @@ Curve = list[tuple[float, float]]
 class Way(NamedTuple):
     work: float  # as a share of the long plain run's
     sizes: str = ""  # --size_schedule
-    routes: bool = False
     cosine: bool = False  # otherwise the rate falls late, as a square root does
 
 
@@ -54,7 +52,6 @@ WAYS = {
     "plain, half as long": Way(0.5),
     "0.5:0.5 0.75:0.8": Way(0.5, "0.5:0.5 0.75:0.8"),
     "0.5:0.4 0.75:0.8": Way(0.5, "0.5:0.4 0.75:0.8"),
-    "token routing": Way(0.5, routes=True),
     "cosine: half as long": Way(0.5, cosine=True),
     "cosine: 0.5:0.5 0.75:0.8": Way(0.5, "0.5:0.5 0.75:0.8", cosine=True),
 }
@@ -101,9 +98,6 @@ def flop_a_step(shape: Shape) -> float:
 
 def cost_at(way: Way, share: float) -> float:
     """The counted work of the step that comes when this share of the run is done."""
-    if way.routes and share < 0.8:  # all but two blocks see half of the video's tokens
-        half = flop_a_step(SHAPE._replace(height=SHAPE.height // 2))
-        return (2 * flop_a_step(SHAPE) + (BLOCKS - 2) * half) / BLOCKS
     stages = (map(float, stage.split(":")) for stage in way.sizes.split())
     return flop_a_step(scaled_shape(SHAPE, next((scale for scale, end in stages if share < end), 1)))
 
@@ -112,16 +106,16 @@ def fine_tune(way: Way, rate: float, seed: int) -> Curve:
     """The held-out loss against the work so far, as a share of the long plain run's."""
     whole = STEPS * flop_a_step(SHAPE)
     steps = int(way.work * whole / fmean(cost_at(way, index / 100) for index in range(100))) // 5 * 5
-    out = FOLDER / "runs" / f"{steps} {way.sizes} {way.routes} {rate} {seed}".replace(" ", "_").replace(":", "-")
+    out = FOLDER / "runs" / f"{steps} {way.sizes} {way.cosine} {rate} {seed}".replace(" ", "_").replace(":", "-")
     more = f"--max_train_steps {steps} --learning_rate {rate} --seed {seed} --rank {RANK} --train_batch_size {BATCH}"
     more += f" --lr_warmup_steps 10 --eval_data_root {FOLDER}/held-out --eval_steps {steps // 5}"
     more += f" --size_schedule {way.sizes}" if way.sizes else ""
     if not way.cosine:
-        out, more = out.with_name(f"{out.name}_root"), f"{more} --lr_scheduler polynomial --lr_power 0.5"
+        more += " --lr_scheduler polynomial --lr_power 0.5"
     if not (out / "README.md").exists():
         torch.set_num_threads(1)
         with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            (tread if way.routes else train_cogvideox_lora).main(flags(FOLDER / "base", FOLDER / "new", out, more))
+            train_cogvideox_lora.main(flags(FOLDER / "base", FOLDER / "new", out, more))
     work = list(accumulate((cost_at(way, step / steps) / whole for step in range(steps)), initial=0.0))
     rows = [row for row in read_metrics(out / "metrics.csv") if row["eval_loss"]]
     before = json.loads((out / "baseline.json").read_text())["eval_loss"]
