@@ -1,6 +1,8 @@
 """Decode a video once, and keep only small facts about some of its frames."""
 
+import itertools
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,7 +46,7 @@ def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
     seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
-    for look, (frame, time) in enumerate(_looks(path, seen)):
+    for look, (frame, time) in enumerate(_in_a_thread(_looks(path, seen))):
         small = to_small.reformat(frame, *_SMALL, "bgr24", interpolation="AREA", threads=1).to_ndarray()
         seen.thumbnails += cv2.resize(small, THUMBNAIL, interpolation=cv2.INTER_AREA).tobytes()
         seen.is_black.append(is_black(small))
@@ -87,6 +89,19 @@ def _looks(path: Path, seen: Seen) -> Iterator[tuple[Any, float]]:
         if seen.frames[-1] < len(times) - 1:
             seen.frames.append(len(times) - 1)
             yield frame, times[-1] - times[0]
+
+
+def _in_a_thread(items: Iterator[Any]) -> Iterator[Any]:
+    """The next few frames are decoded while the last few are looked at."""
+
+    def take() -> list[Any]:
+        return list(itertools.islice(items, 6))
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(take)
+        while some := coming.result():
+            coming = pool.submit(take)
+            yield from some
 
 
 def _differs(now: np.ndarray, before: np.ndarray) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import av
 import torch
 
+import preparation.cutting  # noqa: F401  (so that importing it is not timed)
 import prepare
 from common.device import peak_memory_gib, reset_peak_memory
 from common.formats.decoding import open_video
@@ -17,7 +18,7 @@ from tools.textures import PATTERNS, textured_clip
 
 
 def preparing(folder: Path) -> None:
-    for height, width in ((360, 640), (720, 1280)):
+    for height, width in ((192, 288), (360, 540), (720, 1080)):
         shots = [textured_clip(Shape(30, height, width), "red", PATTERNS[index], index) for index in range(3)]
         write_video(folder / "shots.mp4", torch.cat([part for shot in shots for part in (shot, shot.flip(0))]), 30)
         del shots
