@@ -244,7 +244,7 @@ def test_a_trainable_that_the_optimizer_or_the_model_lacks_is_refused(edited):
     with pytest.raises(UserError, match="not in the optimizer: transformer_blocks.0"):
         edited(LORA, True, {"optimizer_for(args, params.values())": "optimizer_for(args, list(params.values())[1:])"})
     with pytest.raises(UserError, match="set its module on the model"):
-        edited(LORA, False, {"(prediction, target)": "(head(prediction), target)"}, head=nn.Linear(6, 6))
+        edited(LORA, False, {"(prediction, target,": "(head(prediction), target,"}, head=nn.Linear(6, 6))
 
 
 @both
@@ -364,12 +364,12 @@ def test_the_plan_counts_a_second_model_and_a_second_pass(edited):
         return json.loads((out / "plan.json").read_text())
 
     plain, size = plan({}), 4 * 1262912 / 2**30
-    twice = plan({"(prediction, target)": "(prediction + model(**inputs).sample, target)"})
+    twice = plan({"(prediction, target,": "(prediction + model(**inputs).sample, target,"})
     assert twice["tflop_per_step"] == pytest.approx(2 * plain["tflop_per_step"], rel=0.01)
     assert twice["activations_gib"] > 1.6 * plain["activations_gib"]
     teacher = plan({"    return model\n": "    model.teacher = load_transformer(setup.base)\n    return model\n"})
     assert teacher["weights_gib"] == pytest.approx(plain["weights_gib"] + size)
-    outside = plan({"(prediction, target)": "(prediction * big.mean(), target)"}, big=torch.ones(2**26))
+    outside = plan({"(prediction, target,": "(prediction * big.mean(), target,"}, big=torch.ones(2**26))
     assert outside["peak_gib"] == pytest.approx(plain["peak_gib"] + 0.25, abs=0.01)
 
 
@@ -395,7 +395,7 @@ def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(nam
 
 
 def test_a_loss_that_needs_real_values_trains_unplanned_and_says_so(edited, capsys):
-    out = edited(LORA, False, {"(prediction, target)": "(prediction[target > 0], target[target > 0])"})
+    out = edited(LORA, False, {"(prediction, target,": "(prediction[target > 0], target[target > 0],"})
     said = capsys.readouterr()
     assert "cannot be counted" in said.err and f"{LORA}.py:" in said.err and "2 full; memory is not planned" in said.out
     assert column(out, "step") == [1, 2]

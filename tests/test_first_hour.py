@@ -17,10 +17,11 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     gpu_check.main(["--model", model(), "--folder", tmp_path])
     page = (tmp_path / "gpu-check.md").read_text()
-    assert page.count("\n## ") == 5 and f"torch {version('torch')}" in page and "end 0.00% of their way" in page
-    assert page.count("0.00% (") == 4 and "wrote sample.mp4: 9x32x48" in page
-    measured, predicted = map(float, re.search(r"ours, full .* (\S+) +(\S+)\n", page).groups())
+    assert page.count("\n## ") == 6 and f"torch {version('torch')}" in page and "end 0.00% of their way" in page
+    assert page.count("0.00% (") == 5 and "wrote sample.mp4: 9x32x48" in page
+    measured, predicted = map(float, re.search(r"ours, full  .* (\S+) +(\S+)\n", page).groups())
     assert predicted == pytest.approx(measured, rel=0.15) and "ours, offload" in page
+    assert all(words in page for words in ("- flash_attention: ", "With int8 matmuls", "swapped", "lossy, size"))
 
 
 def test_a_failed_check_is_recorded_and_the_rest_go_on(model, tmp_path, monkeypatch):

@@ -89,7 +89,9 @@ def test_the_data_report(train, data, tmp_path, no_weights):
         train(f"--data_root {data} --check_data --max_num_frames 17", out=tmp_path / "out")
     page = (tmp_path / "out/data_report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and "&lt;b&gt;gone.mp4" in page
-    assert [page.count(text) for text in ("data:image/jpeg", "<td>17x32x48", "<td>25%", "1.33x", "yes, cut")] == [
+    assert [
+        page.count(text) for text in ("data:image/jpeg", "<td>17x32x48", "<td>25%", "1.33x", "its caption is cut")
+    ] == [
         3,
         3,
         3,

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
 from reels import time_coded
+from safetensors.torch import load_file
 
 import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, verify_checkpoint
@@ -116,8 +117,14 @@ def assert_close_runs(ours, expected, model, tolerance=1e-3):
     for name in ("loss", "grad_norm", "eval_loss", "eval_loss_ema"):
         assert column(ours, name) == pytest.approx(column(expected, name), rel=tolerance / 10)
     origin = weights(model if (expected / "transformer").exists() else expected / "checkpoint-1")
+    name = "patch_embed.proj.weight"
+    if name in origin and origin[name].shape != weights(expected)[name].shape:  # widened for a control video
+        origin[name] = torch.cat([origin[name], 0 * origin[name]], dim=1)
     for part in ("", "ema"):
         assert error(weights(ours / part), weights(expected / part), origin) < tolerance
+    if (expected / "extra_weights.safetensors").exists():
+        found = [load_file(out / "extra_weights.safetensors") for out in (ours, expected, expected / "checkpoint-1")]
+        assert error(*found) < tolerance
 
 
 @pytest.mark.parametrize("name", [*TWO, *FOUR])
@@ -209,8 +216,9 @@ def test_the_sharded_model_starts_as_the_stock_one(kind, train, model):
     assert error(weights(full), weights(model(kind))) < 1e-12
 
 
-@pytest.mark.parametrize("text_length", [8, pytest.param(226, marks=pytest.mark.slow)])  # text is most of the work
-@pytest.mark.parametrize("kind", [pytest.param("5b", marks=pytest.mark.slow), "1.5-5B"])
+@pytest.mark.slow
+@pytest.mark.parametrize("text_length", [8, 226])
+@pytest.mark.parametrize("kind", ["5b", "1.5-5B"])
 def test_the_stock_pipeline_samples_the_clip_that_was_learned(kind, text_length, train, folder, tmp_path):
     base = tiny.make_tiny_model(tmp_path / "base", kind, transformer={"max_text_seq_length": text_length})
     more = "--max_train_steps 400 --learning_rate 2e-3 --lr_scheduler cosine --lr_warmup_steps 20 --train_batch_size 8"

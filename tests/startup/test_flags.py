@@ -45,7 +45,7 @@ REFUSED = {
     "--init_lora missing.safetensors": "no adapter at",
     "--init_lora {model}/vae/diffusion_pytorch_model.safetensors": "not a LoRA",
     "--gradient_checkpointing --recompute none": "means --recompute full",
-    "--offload_activations --recompute selective": "use --recompute auto or full",
+    "--offload_activations --recompute none": "use --recompute auto, selective or full",
     "--offload_gradients": "needs --use_cpu_offload_optimizer",
     "--use_cpu_offload_optimizer": "needs a CUDA device",
     "--use_cpu_offload_optimizer --offload_gradients --gradient_accumulation_steps 2": "only the last micro-batch",

@@ -120,6 +120,7 @@ def test_the_cards_snippet_takes_fp16_there(train):
         assert names["dtype"] == expected
 
 
+@pytest.mark.slow
 def test_a_host_of_12_gb_is_not_asked_to_pin_more(card):
     card(free=11, ram=10.5)
     with pytest.raises(UserError, match=r"keeps [\d.]+ GiB on the host, which is over the 8.5 GiB"):

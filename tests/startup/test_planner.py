@@ -181,7 +181,7 @@ def test_encoding_and_sampling_keep_to_the_budget(model, tmp_path):
 
 def test_the_benchmark_reports_every_variant(capsys):
     results = benchmark.main(["--shape", "9x32x48", "--rounds", "2", "--no-compile"])
-    assert len(results) == 5 and results["stock, checkpointing"]["speedup"] == 1
+    assert len(results) == 7 and results["stock, checkpointing"]["speedup"] == 1
     assert results["ours, full"]["peak_gib"] < results["ours, auto"]["peak_gib"] < results["stock"]["peak_gib"]
     assert capsys.readouterr().out.count("x ") >= 10
 
