@@ -23,8 +23,10 @@ def low_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, pr
     """`F.linear` of a matrix, with the weight `values * scale`."""
 
     def of_rows(rows: Tensor) -> Tensor:
-        out = _product(rows, values.T, precision) * scale.T
-        return (out if bias is None else out.add_(bias)).to(x.dtype)
+        product = _product(rows, values.T, precision)
+        out = product * scale.T if bias is None else torch.addcmul(bias, product, scale.T)
+        # Compiled, torch 2.11 loses the gradient of a result that an operator has passed through as it is.
+        return out if out.dtype == x.dtype else out.to(x.dtype)
 
     return _joined([of_rows(rows) for rows in _parts(x)])
 

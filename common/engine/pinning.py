@@ -51,7 +51,8 @@ class OnHost:
         return tensor
 
     def _split(self, tensor: Tensor) -> Sequence[Tensor]:
-        return tensor.permute(self.layout).flatten().split(_CHUNK // tensor.itemsize)
+        flat = tensor.permute(self.layout).flatten()
+        return flat.split(_CHUNK // tensor.itemsize) if flat.nbytes > _CHUNK else [flat]
 
 
 class Slabs:
