@@ -255,7 +255,8 @@ def test_a_real_captioner_sees_the_colours(tmp_path):
     write_video(tmp_path / "a.mp4", moving_square("red", "left", Shape(17, 128, 192)), 8)
     to_pil(moving_square("blue", "left", Shape(9, 128, 192))[4]).save(tmp_path / "b.png")
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-    result = python("prepare.py", "--data_root", tmp_path, "--caption_model", model, HF_HUB_OFFLINE="0")
+    asked = ["--caption_instruction", "What colour is the square?"]  # asked for a paragraph, it invents a scene
+    result = python("prepare.py", "--data_root", tmp_path, "--caption_model", model, *asked, HF_HUB_OFFLINE="0")
     assert result.returncode == 0, result.stderr
     video, still = (row["caption"].lower() for row in rows_of(tmp_path))
     assert "red" in video and "blue" in still
