@@ -59,6 +59,7 @@ FOUR = {
 }
 RESUMED = {"ddp": "ddp-resumed", "fsdp-2b": "fsdp-resumed", "fsdp-low-bit": "low-bit-resumed"}
 RESUMED |= {"ddp-last-frame": "last-frame-resumed", "fsdp-controls": "controls-resumed"}
+RESUMED |= {name: f"{name}-resumed" for name in ("context-controls", "context-last-frame")}
 
 
 @pytest.fixture(scope="module")
