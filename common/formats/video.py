@@ -155,8 +155,10 @@ def to_pil(frame: Tensor) -> Image.Image:
 
 def write_video(path: Path, frames: Tensor, fps: float) -> None:
     """uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
+    # With AVX-512, x264 would otherwise write different files from the same small frames.
+    options = {"crf": "16", "x264-params": "cpu-independent=1"}
     with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
-        stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), {"crf": "16"})
+        stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         codec = stream.codec_context
         codec.height, codec.width = frames.shape[-2:]
         codec.pix_fmt, codec.colorspace, codec.color_range = "yuv420p", 1, 1

@@ -182,3 +182,14 @@ def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
     write_video(path, moving_square("red", "left"), 8)
     path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandl\xff\xfe"))
     assert len(scan_video(path).times) == 9
+
+
+def test_the_same_frames_always_give_the_same_file(tmp_path):
+    """With AVX-512, x264's result would depend on whatever lay in memory before."""
+    contents = set()
+    for _ in range(60):
+        for power in range(8, 20):
+            torch.randint(256, (2**power,), dtype=torch.uint8)
+        write_video(tmp_path / "a.mp4", moving_square("blue", "right", level=0.87), 8)
+        contents.add((tmp_path / "a.mp4").read_bytes())
+    assert len(contents) == 1
