@@ -41,3 +41,16 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
             path.unlink()
     result = python("train_cogvideox_lora.py", *flags(tmp_path / "lora"), cwd=source)
     assert column(tmp_path / "lora", "step") == [1, 2], result.stderr
+
+
+OFFLINE_IMPORT = """
+import socket, sys
+socket.getaddrinfo = lambda *args, **kwargs: sys.exit("it tried the network")
+import common, bitsandbytes
+"""
+
+
+def test_importing_bitsandbytes_neither_asks_the_hub_nor_prints():
+    """It does both only on a CPU with AVX-512."""
+    result = python("-c", "import os; os.environ.pop('LOCAL_KERNELS')" + OFFLINE_IMPORT, HF_HUB_OFFLINE="0")
+    assert (result.returncode, result.stdout + result.stderr) == (0, "")
