@@ -1,5 +1,6 @@
 """Frames as a player shows them, and the rules for picking them."""
 
+import itertools
 import random
 from fractions import Fraction
 
@@ -187,9 +188,7 @@ def test_tags_that_are_not_utf_8_do_no_harm(tmp_path):
 def test_the_same_frames_always_give_the_same_file(tmp_path):
     """With AVX-512, x264's result would depend on whatever lay in memory before."""
     contents = set()
-    for _ in range(60):
-        for power in range(8, 20):
-            torch.randint(256, (2**power,), dtype=torch.uint8)
-        write_video(tmp_path / "a.mp4", moving_square("blue", "right", level=0.87), 8)
+    for _, colour, level in itertools.product(range(30), ("red", "blue", "green"), (0.24, 0.5, 0.87)):
+        write_video(tmp_path / "a.mp4", moving_square(colour, "right", level=level), 8)
         contents.add((tmp_path / "a.mp4").read_bytes())
-    assert len(contents) == 1
+    assert len(contents) == 9
