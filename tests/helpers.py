@@ -17,7 +17,8 @@ from common.model.loading import load_transformer
 from common.model.lora import add_lora
 
 ROOT = Path(__file__).resolve().parent.parent
-RELEASED = ROOT / "tests/released/fdba23b"
+RELEASES = ROOT / "tests/released"
+FIRST_RELEASE = RELEASES / "fdba23b"
 CPU = torch.device("cpu")
 
 
@@ -32,8 +33,8 @@ def edited_script(path, edits=None):
     return module
 
 
-def released_script(name, edits=None):
-    return edited_script(RELEASED / f"{name}.py", edits)
+def released_script(name, edits=None, release="fdba23b"):
+    return edited_script(RELEASES / release / f"{name}.py", edits)
 
 
 def column(out, name):

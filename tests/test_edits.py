@@ -13,7 +13,19 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
-from helpers import CPU, RELEASED, ROOT, adapted, column, edited_script, error, gradients, identical, python, weights
+from helpers import (
+    CPU,
+    FIRST_RELEASE,
+    ROOT,
+    adapted,
+    column,
+    edited_script,
+    error,
+    gradients,
+    identical,
+    python,
+    weights,
+)
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -43,7 +55,7 @@ def edited(flags, tmp_path):
 
     def run(name, released, edits, more="", out=None, kind="5b", **names):
         out = out or tmp_path / f"edited{next(numbers)}"
-        script = edited_script((RELEASED if released else ROOT) / f"{name}.py", edits)
+        script = edited_script((FIRST_RELEASE if released else ROOT) / f"{name}.py", edits)
         vars(script).update(names)
         script.main(flags(out, f"--rank 4 {more}" if name == LORA else more, kind))
         return out
@@ -209,7 +221,9 @@ def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
 def test_a_reference_pass_in_inference_mode(name, released, edited, train):
     line = "inputs, target = make_inputs("
     old = next(
-        text for text in ((RELEASED if released else ROOT) / f"{name}.py").read_text().splitlines(True) if line in text
+        text
+        for text in ((FIRST_RELEASE if released else ROOT) / f"{name}.py").read_text().splitlines(True)
+        if line in text
     )
     indent = old[: old.index(line)]
     forget_tables()
@@ -316,7 +330,7 @@ def test_a_flag_of_ones_own_round_trips(released, edited, tmp_path, flags):
             "    args, base = read_settings(argv, sharded=False)\n    args.gamma = own.gamma\n",
             "loss = F.mse_loss": "loss = args.gamma * F.mse_loss",
         }
-    script = edited_script((RELEASED if released else ROOT) / f"{LORA}.py", edits)
+    script = edited_script((FIRST_RELEASE if released else ROOT) / f"{LORA}.py", edits)
     script.add_flags, script.parser = lambda flag: flag("gamma", float, 5.0, "100% mine"), argparse.ArgumentParser()
     script.parser.add_argument("--gamma", type=float, default=5.0)
     script.main(flags(tmp_path / "first", "--rank 4 --gamma 2"))

@@ -15,7 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 import yaml
-from helpers import RELEASED, weights
+from helpers import FIRST_RELEASE, weights
 from torch import nn
 
 import export
@@ -180,7 +180,7 @@ def test_adapters(name, tmp_path):
 )
 def test_checkpoints(name, tmp_path, monkeypatch):
     """The first release's, since today's checksums would stop every mutation at the door."""
-    with zipfile.ZipFile(RELEASED / "stored.zip") as archive:
+    with zipfile.ZipFile(FIRST_RELEASE / "stored.zip") as archive:
         archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys.modules[__name__], "ROUNDS", ROUNDS // 4)

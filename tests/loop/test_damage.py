@@ -10,7 +10,7 @@ from unittest import mock
 import av
 import pytest
 import torch
-from helpers import RELEASED, column, identical, weights
+from helpers import FIRST_RELEASE, column, identical, weights
 from safetensors.torch import save_file
 
 import export
@@ -64,7 +64,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_skipped_by_latest(fsdp, tra
 
 @pytest.mark.parametrize("name", ["lora", "fsdp"])
 def test_damage_to_a_released_checkpoint_is_found_without_checksums(name, tmp_path):
-    with zipfile.ZipFile(RELEASED / "stored.zip") as archive:
+    with zipfile.ZipFile(FIRST_RELEASE / "stored.zip") as archive:
         archive.extractall(tmp_path)
     assert "files" not in verify_checkpoint(tmp_path / name / "checkpoint-2")
     zero_some(state_file(tmp_path / name / "checkpoint-2"))

@@ -1,0 +1,256 @@
+"""Time this project's LoRA step beside the stock one, interleaved in one run. Needs no weights.
+
+python benchmark.py                 # a small shape that suits a CPU
+python benchmark.py --model 5b      # a published architecture at full size, on a GPU
+"""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from common.checkpointing import named_trainable
+from common.dataset.buckets import scaled_shape
+from common.device import (
+    GIB,
+    autocast,
+    best_device,
+    clip_gradients,
+    describe_device,
+    free_memory_gib,
+    synchronize,
+)
+from common.engine.attention_kernel import fastest_attention
+from common.engine.copying import copies_ahead
+from common.engine.frozen_weights import MATMULS, pack_blocks
+from common.engine.memory_counter import measure_peak
+from common.engine.memory_trace import Job, trace_step
+from common.engine.recompute import tune_blocks
+from common.engine.timing import best_seconds
+from common.model.architectures import KINDS, published_configs
+from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
+from common.model.loading import base_from_configs, release_memory
+from common.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
+from common.optimizers import make_optimizer
+from common.startup.flag_types import number, parse_shape
+from common.startup.planner import choose_modes
+from common.system.console import progress
+from common.system.errors import RunError
+from common.system.process import run_script
+
+REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
+# name: (recompute, compiled)
+STOCK = {REFERENCE: ("full", False), UNCHECKPOINTED: ("none", False), "stock, checkpointing, compiled": ("full", True)}
+OURS = {f"ours, {mode}": (mode, False) for mode in ("full", "selective", "auto")}
+OURS["ours, auto, compiled"] = ("auto", True)
+
+
+class Variant(NamedTuple):
+    mode: str
+    compiled: bool = False
+    matmul: str = "native"
+    swaps: bool = False  # every block's frozen weights
+    ahead: bool = True  # copies, on a card
+    scale: float = 1  # of the frames, as in --size_schedule
+
+
+def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
+    found = {name: Variant(*how) for name, how in (STOCK | OURS).items()}
+    found["ours, selective_offload"] = Variant("selective_offload")
+    if args.offload:
+        found["ours, offload"] = Variant("offload")
+        found["ours, full, swapped"] = Variant("full", swaps=True)
+    if args.offload and on_cuda:
+        found["ours, selective_offload, in turn"] = Variant("selective_offload", ahead=False)
+        found["ours, full, swapped, in turn"] = Variant("full", swaps=True, ahead=False)
+    for matmul in args.matmuls:
+        found[f"lossy, {matmul}"] = Variant("auto", matmul=matmul)
+        found[f"lossy, {matmul}, compiled"] = Variant("auto", compiled=True, matmul=matmul)
+    found |= {f"lossy, size {scale:g}": Variant("auto", scale=scale) for scale in args.sizes}
+    return {name: variant for name, variant in found.items() if args.compile or not variant.compiled}
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--model", choices=("small", *KINDS), default="small", help="small: 5b with 4 layers and 4 heads of 64")
+    add("--shape", type=parse_shape, metavar="FxHxW", help="default: 17x224x336 for small, else the native shape")
+    add("--rank", type=number(int, 1), help="default: 8 for small, else 64")
+    add("--rounds", type=number(int, 1), help="timed steps per variant; default: 15 for small, else 5")
+    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="for auto; default: what is free")
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
+    add("--offload", action="store_true", help="also time the other ways of keeping things on the host")
+    add("--matmuls", nargs="+", choices=MATMULS[1:], default=[], help="also time these, as in --matmul_precision")
+    add("--sizes", nargs="*", type=number(float, above=0, most=1), default=[0.5], help="scales of the frames (0.5)")
+    add("--json", type=Path, metavar="FILE", help="also write the results here")
+    return parser.parse_args(argv)
+
+
+def share_weights(source: Any) -> Any:
+    """A second model over the same frozen tensors, so that every variant fits on the card at once."""
+    with torch.device("meta"):
+        model = type(source).from_config(source.config)
+    model.load_state_dict(source.state_dict(), assign=True)
+    for name, buffer in source.patch_embed.named_buffers():
+        setattr(model.patch_embed, name, buffer)
+    return model.requires_grad_(False).train()
+
+
+def stock_model(source: Any, rank: int, checkpointing: bool, compiled: bool) -> tuple[Any, torch.optim.Optimizer]:
+    """diffusers' transformer with peft's adapter and torch's AdamW, each as it comes."""
+    from diffusers.training_utils import cast_training_params
+    from peft import LoraConfig
+
+    model = share_weights(source)
+    model.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(DEFAULT_TARGETS)))
+    cast_training_params(model)
+    if checkpointing:
+        model.enable_gradient_checkpointing()
+    for block in model.transformer_blocks if compiled else ():
+        block.compile()
+    return model, torch.optim.AdamW(named_trainable(model).values(), lr=1e-4)
+
+
+def our_model(
+    source: Any, rank: int, modes: list[str], compiled: bool, blocks_to_swap: int = 0, matmul: str = "native"
+) -> tuple[Any, torch.optim.Optimizer]:
+    model = share_weights(source)
+    add_lora(model, rank, rank)
+    model.load_state_dict(initial_lora(named_trainable(model), seed=0), strict=False)
+    pack_blocks(model, "native", blocks_to_swap, source.device, matmul=matmul)
+    tune_blocks(model, modes, compiled)
+    return model, make_optimizer("adamw", model, lr=1e-4)
+
+
+def make_step(
+    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool
+) -> Callable[[], None]:
+    batch = random_batch(base, job.shape)
+
+    def step() -> None:
+        inputs, target = make_inputs(base, batch, device, job.dtype)
+        with autocast(device, job.dtype) if stock else nullcontext():
+            prediction = model(**inputs).sample
+        F.mse_loss(prediction.float(), target).backward()
+        clip_gradients(named_trainable(model).values(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        synchronize(device)
+
+    return step
+
+
+def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
+    args = parse_args(argv)
+    from diffusers import CogVideoXTransformer3DModel
+
+    small, device = args.model == "small", best_device()
+    configs = published_configs("5b" if small else args.model)
+    configs["transformer"] |= {"num_layers": 4, "num_attention_heads": 4} if small else {}
+    base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
+    shape = args.shape or (Shape(17, 224, 336) if small else base.native_shape)
+    check_shape(base, shape)
+    rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
+    job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
+    chosen, blocks = variants(args, device.type == "cuda"), base.transformer["num_layers"]
+    # The other variants' adapters and optimizer states wait on the card too: four fp32 copies of 8 matrices a block.
+    width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
+    waiting = (len(chosen) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
+    budget = args.memory_budget or free_memory_gib(device) - waiting
+    with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB card
+        torch.set_default_dtype(job.dtype)
+        source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
+        torch.set_default_dtype(torch.float32)
+    release_memory()
+    frozen = sum(t.nbytes for t in [*source.parameters(), *source.buffers()])
+
+    tokens, head_dim = count_tokens(base, shape), base.transformer["attention_head_dim"]
+    print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {job.dtype}, on {describe_device(device)}")
+
+    def as_in_training(name: str) -> AbstractContextManager[object]:
+        return nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens)
+
+    steps, results = {}, {}
+    for name, variant in chosen.items():
+        result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
+        own = replace(job, shape=scaled_shape(shape, variant.scale), blocks_to_swap=blocks * variant.swaps)
+        own = replace(own, matmul=variant.matmul, copies_ahead=ahead)
+        if stock:
+            model, optimizer = stock_model(source, rank, variant.mode == "full", variant.compiled)
+        else:
+            modes = [variant.mode] * blocks
+            if variant.mode == "auto":
+                modes = choose_modes(base, own, budget, device.type == "cuda")[0]
+            model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul)
+            # The weights that it swaps are on the device all the same, for the other variants.
+            swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
+            result["predicted_gib"] = (trace_step(base, own, modes).peak + swapped) / GIB
+            if trace_step(base, own, modes).host > free_memory_gib(torch.device("cpu")) * GIB / 2:
+                print(f"{name}: needs too much of the host's memory")
+                continue
+        step = make_step(base, own, device, model, optimizer, stock)
+        try:
+            with as_in_training(name), copies_ahead(ahead):
+                step()  # compiles, and makes the optimizer's state
+                state = [t for state in optimizer.state.values() for t in state.values()]
+                held = frozen + sum(t.nbytes for t in [*named_trainable(model).values(), *state])
+                result["peak_gib"] = (held + measure_peak(step, device)) / GIB
+            steps[name], results[name] = step, result
+        except torch.OutOfMemoryError:
+            print(f"{name}: out of memory")
+        except RuntimeError as error:
+            if variant.matmul == "native" and not isinstance(error, RunError):
+                raise
+            print(f"{name}: does not run here ({str(error).splitlines()[0]})")
+        del model, optimizer, step
+        release_memory()
+
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    with progress("timing", rounds) as bar:
+        for _ in range(rounds):  # interleaved, so that drift in the machine's speed falls on all alike
+            for name in list(times):
+                try:
+                    with as_in_training(name), copies_ahead(chosen[name].ahead and device.type == "cuda"):
+                        if chosen[name].swaps:
+                            steps[name]()  # from which it learns the order of the weights
+                        times[name].append(best_seconds(steps[name], device, tries=1))
+                except torch.OutOfMemoryError:  # beside the optimizers of the variants that came after it
+                    print(f"{name}: out of memory")
+                    del times[name], results[name]
+            bar.update()
+    report(times, results)
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def report(times: dict[str, list[float]], results: dict[str, dict[str, float]]) -> None:
+    """Add each variant's median time and speed-ups to `results`, and print them."""
+    print(f"{'':33}{'s/step':>8}{'range':>16}{'vs checkpointing':>18}{'vs stock':>10}{'peak GiB':>10}{'predicted':>11}")
+    for name, result in results.items():
+        result |= {"seconds": statistics.median(times[name]), "fastest": min(times[name]), "slowest": max(times[name])}
+        for key, other in (("speedup", REFERENCE), ("speedup_uncheckpointed", UNCHECKPOINTED)):
+            if other in times:
+                result[key] = statistics.median(theirs / ours for theirs, ours in zip(times[other], times[name]))
+        cells = [
+            f"{result[key]:{width - len(unit)}.{digits}f}{unit}" if key in result else " " * width
+            for key, width, digits, unit in (
+                ("speedup", 18, 2, "x"),
+                ("speedup_uncheckpointed", 10, 2, "x"),
+                ("peak_gib", 10, 3, ""),
+                ("predicted_gib", 11, 3, ""),
+            )
+        ]
+        spread = f"{result['fastest']:.3f}-{result['slowest']:.3f}"
+        print(f"{name:33}{result['seconds']:8.3f}{spread:>16}{''.join(cells)}")
+
+
+if __name__ == "__main__":
+    run_script(main)

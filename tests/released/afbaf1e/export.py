@@ -1,0 +1,153 @@
+"""Write loadable weights from a checkpoint, or convert, combine and bake adapters. One process; no GPU and no data.
+
+python export.py --checkpoint cogvideox-full/checkpoint-500 --output_dir exported
+python export.py --pretrained_model_name_or_path MODEL --lora A B --lora_scale 1 0.6 --output_dir both
+python export.py --pretrained_model_name_or_path MODEL --lora A --merge --output_dir baked
+"""
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.checkpointing import atomic_folder
+from common.formats.lora_files import LORA_FILES, module_key, write_adapter
+from common.model.cogvideox import Base
+from common.model.exports import (
+    EXTRA_FILE,
+    Weight,
+    check_base,
+    checkpoint_weights,
+    exports_in,
+    recorded_layout,
+    write_exports,
+    write_extra_weights,
+)
+from common.model.loading import fetch_weights, open_base
+from common.model.stacking import Stack, find_stack, joint_adapter, joint_extras, write_merged
+from common.startup.derived import DTYPES, export_notes
+from common.startup.flag_types import Parser, number
+from common.startup.resuming import export_settings, verified_info
+from common.system.errors import UserError, first_few, user_input
+from common.system.process import run_script
+
+_DOWNLOADS = Path(".cache/cogtune/downloads")
+Readers = dict[str, Callable[[], Tensor]]
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--checkpoint", type=Path, help="a checkpoint-N folder of either training script")
+    add("--lora", nargs="+", help="or else adapters to convert or combine: files, runs' folders or URLs")
+    add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
+    add("--merge", action="store_true", help="bake them into the base, as transformer/")
+    add("--output_dir", type=Path, required=True, help="a new or empty folder; the EMA goes to its ema/")
+    add("--lora_formats", nargs="+", choices=tuple(LORA_FILES), help="of an adapter (the run's, or diffusers)")
+    add("--save_dtype", choices=("fp32", "bf16", "fp16"), help="(the run's; or fp32, and the base's for --merge)")
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="the base; a checkpoint knows its own")
+    add("--revision", help="branch, tag or commit of a Hub model")
+    add("--variant", help="variant of the weight files, such as fp16")
+    add("--cache_dir", help="where Hub downloads go")
+    args = parser.parse_args(argv)
+    if bool(args.checkpoint) == bool(args.lora):
+        parser.error("give either --checkpoint or --lora")
+    if args.lora and not args.pretrained_model_name_or_path:
+        parser.error("--lora needs the base model, as --pretrained_model_name_or_path")
+    if args.checkpoint and args.lora_scale != [1]:
+        parser.error("--lora_scale goes with --lora, which takes a checkpoint's folder too")
+    if args.merge and args.lora_formats:
+        parser.error("--merge writes a whole transformer, so --lora_formats does not apply")
+    return args
+
+
+def tensor_readers(checkpoint: Path, sharded: bool, part: str) -> Readers:
+    """By name, a function that reads one whole tensor of the checkpoint's `weights` or `ema`."""
+    return {name: weight.read for name, weight in checkpoint_weights(checkpoint, sharded, part).items()}
+
+
+def export_transformer(folder: Path, readers: Readers, args: argparse.Namespace, run: argparse.Namespace) -> None:
+    weights = {name: Weight(read().shape, read) for name, read in readers.items()}
+    _export(folder, weights, {"settings": vars(run)}, args)
+
+
+def _export(folder: Path, weights: dict[str, Weight], info: dict[str, Any], args: argparse.Namespace) -> None:
+    run, base = export_settings(info["settings"], args.checkpoint), None
+    shapes = {name: weight.shape for name, weight in weights.items()}
+    is_whole = info["layout"]["config"] if "layout" in info else not run.rank
+    if is_whole:  # what did not train comes from the base
+        base = _open_base(args, run, with_weights=True)
+    layout = recorded_layout(info | {"settings": vars(run)}, base.transformer if base else None, shapes)
+    if base and layout.config:
+        check_base(base, layout.config, shapes, info.get("changed_frozen", []))
+    if args.lora_formats and not layout.adapter:
+        raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
+    formats, dtype = args.lora_formats or run.lora_formats, DTYPES.get(args.save_dtype or run.save_dtype)
+    notes = info.get("export_notes") or export_notes(run)
+    if is_whole or not getattr(args, "merge", False):
+        _check_formats(args.lora_formats, shapes, notes)
+        write_exports(folder, weights, layout, base, formats, dtype, notes)
+        return
+    with tempfile.TemporaryDirectory() as adapter:
+        write_exports(Path(adapter), weights, layout, base, notes=notes)
+        _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, run, True), args)
+
+
+def _export_stack(folder: Path, stack: Stack, base: Base, args: argparse.Namespace) -> None:
+    adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
+    if args.merge:
+        if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):
+            raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
+        with atomic_folder(folder / "transformer") as partial:
+            write_merged(partial, base, adapter, extras, dtype, stack.notes)
+        return
+    _check_formats(args.lora_formats, extras, stack.notes)
+    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or ())]))
+    for module, lora_format in itertools.product(adapter, formats):
+        module_key(module, lora_format)  # so that nothing is written if one format has no name for a layer
+    if adapter:
+        write_adapter(folder, adapter, formats, dtype or torch.float32, stack.notes)
+    if extras:
+        write_extra_weights(folder, {name: t.to(dtype or t.dtype) for name, t in extras.items()}, stack.notes)
+
+
+def _check_formats(formats: list[str] | None, names: Collection[str], notes: Mapping[str, str]) -> None:
+    """The programs that read the other formats would load the adapter alone, and never see the control video."""
+    others = [name for name in formats or () if name != "diffusers"]
+    if others and notes.get("needs") == "control video" and "patch_embed.proj.weight" in names:
+        raise UserError(f"the {others[0]} format cannot carry the wider input projection of --controls: use --merge")
+
+
+def _open_base(args: argparse.Namespace, run: argparse.Namespace, with_weights: bool) -> Base:
+    """As the flags name it, or else as the run did."""
+    options = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
+    name, revision, variant, cache_dir = (getattr(args, option, None) or getattr(run, option) for option in options)
+    base = open_base(name, revision, variant, cache_dir=cache_dir)
+    if with_weights:
+        fetch_weights(base, name, cache_dir=cache_dir, parts=["transformer"])
+    return base
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    if args.output_dir.exists() and any(args.output_dir.iterdir()):
+        raise UserError(f"{args.output_dir} is not empty: choose another --output_dir")
+    if args.lora:
+        base = _open_base(args, args, with_weights=args.merge)
+        _export_stack(args.output_dir, find_stack(args.lora, args.lora_scale, _DOWNLOADS), base, args)
+        return print(f"wrote {first_few(exports_in(args.output_dir), 6)}")
+    with user_input():
+        info = verified_info(args.checkpoint)
+        _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)
+        if info["ema"]:
+            _export(args.output_dir / "ema", checkpoint_weights(args.checkpoint, info["sharded"], "ema"), info, args)
+    print(f"weights after step {info['step']} are in {args.output_dir}")
+
+
+if __name__ == "__main__":
+    run_script(main)

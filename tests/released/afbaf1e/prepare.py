@@ -1,0 +1,66 @@
+"""Turn a folder of raw videos and photos into a table that training reads. No source file is ever changed.
+
+    python prepare.py --data_root footage
+
+It finds the shots, cuts them into windows, finds black bars, leaves out what is black, frozen or repeated, and writes a
+caption for each window, all into footage/metadata.csv. Edit that as you like. Run again, it adds only new files and
+missing captions.
+"""
+
+import argparse
+import importlib.util
+from pathlib import Path
+
+from common.startup.flag_types import Parser, number, text_encoding
+from common.system.console import say, warn
+from common.system.errors import UserError, bullets, plural
+from common.system.process import run_script
+from preparation.advice import NATIVE_SECONDS, training_command
+from preparation.captioning import DEFAULT_MODEL, caption_rows
+from preparation.table import TABLE, read_rows
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("--data_root", type=Path, required=True, metavar="DIR", help="the videos and photos, in any depth of folders")
+    add(
+        "--seconds",
+        type=number(float, 0.2),
+        default=NATIVE_SECONDS,
+        help="the longest window (6.125: 49 frames at 8 fps)",
+    )
+    add(
+        "--caption_model", default=DEFAULT_MODEL, metavar="NAME", help=f"a Hub name, a folder or none ({DEFAULT_MODEL})"
+    )
+    add("--caption_instruction", metavar="TEXT", help="what to ask that model, in place of the usual")
+    add("--caption_encoding", type=text_encoding, metavar="NAME", help="of captions that are not Unicode, such as gbk")
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    root, captions = args.data_root, args.caption_model.lower() != "none"
+    if not importlib.util.find_spec("scenedetect"):
+        raise UserError("prepare.py needs more packages than training does: pip install -r requirements-prepare.txt")
+    if args.caption_instruction and not captions:
+        warn("--caption_instruction: no effect with --caption_model none")
+    from preparation.cutting import cut_new_files
+
+    faults = cut_new_files(root, args.seconds, args.caption_encoding)
+    if captions:
+        faults += caption_rows(root, args.caption_model, args.caption_instruction, args.caption_encoding)
+    rows = read_rows(root, args.caption_encoding)
+    if not rows:
+        raise UserError(f"nothing in {root} can be trained on: {TABLE} has no rows{bullets(faults)}")
+    if faults:
+        warn(f"these were passed over, and will be tried again the next time:{bullets(faults, len(faults))}")
+
+    say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to mend captions and delete rows.")
+    if missing := sum(not row["caption"] for row in rows):
+        say(f"Rows without a caption ({missing}) would train on --id_token alone.")
+    say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows)}")
+
+
+if __name__ == "__main__":
+    run_script(main)

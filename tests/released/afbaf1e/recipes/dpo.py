@@ -1,0 +1,66 @@
+"""Diffusion-DPO (Wallace et al. 2023): learn to denoise a preferred clip better than the rejected one beside it.
+
+    python -m recipes.dpo --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips --rejected rejected
+
+The clips are the preferred ones. The reference is the same model with its adapter switched off, so it takes no memory.
+The loss starts at ln 2. `accuracy` is the share of pairs on which the model has moved towards the preferred clip.
+"""
+
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import train_cogvideox_lora
+from common.dataset.extras import Extra, paired_video
+from common.model.batch import Batch
+from common.model.cogvideox import make_inputs
+from common.model.lora import adapter_off
+from common.startup.flag_types import number
+from common.startup.script import Script, Setup
+from common.system.process import run_script
+
+
+def add_flags(flag: Callable[..., None]) -> None:
+    flag("rejected", str, None, "each clip's rejected partner: a column, a list file or a folder", required=True)
+    flag("dpo_beta", number(float, above=0), 500.0, "higher holds the model closer to the reference")
+
+
+def clip_extras(args: Namespace) -> dict[str, Extra]:
+    return {"rejected": paired_video(args.rejected, sample=True)}
+
+
+def denoising_errors(setup: Setup, model: Any, batch: Batch) -> Tensor:
+    """The usual loss, for each sample by itself."""
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    return (model(**inputs).sample.float() - target).square().flatten(1).mean(dim=1)
+
+
+def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+    # Both clips of a pair get the same caption, noise and timestep, so that only the clips differ.
+    preferred, rejected = batch, batch.replace(latents=batch.extras["rejected"])
+
+    with torch.no_grad(), adapter_off(model):
+        reference_gap = denoising_errors(setup, model, rejected) - denoising_errors(setup, model, preferred)
+    preferred_errors = denoising_errors(setup, model, preferred)
+    gap = denoising_errors(setup, model, rejected) - preferred_errors
+
+    margin = gap - reference_gap
+    return {
+        "loss": -F.logsigmoid(setup.args.dpo_beta * margin).mean(),
+        "accuracy": (1 + margin.sign()).mean() / 2,  # a tie counts half
+        "margin": margin.mean(),
+        "preferred_error": preferred_errors.mean(),  # if it climbs, the model wins by getting worse at both
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    script = Script(train_cogvideox_lora.make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras)
+    train_cogvideox_lora.main(argv, script)
+
+
+if __name__ == "__main__":
+    run_script(main)

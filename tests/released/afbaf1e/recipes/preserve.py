@@ -1,0 +1,60 @@
+"""Teach a trigger word without changing what other prompts give. It needs no regularisation clips.
+
+    python -m recipes.preserve --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips --id_token zxq
+
+Each clip is also denoised under its caption without the trigger word, where the adapter is held to the base model's
+output. So name the kind of thing in the captions: "zxq a dog runs" teaches your dog, and keeps "a dog runs" as it was.
+A step makes three forward and two backward passes, in place of one each. `drift` is how far the adapter has strayed.
+"""
+
+import re
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import train_cogvideox_lora
+from common.dataset.extras import Extra, rewritten_caption
+from common.model.batch import Batch
+from common.model.cogvideox import make_inputs
+from common.model.conditions import masked_mean
+from common.model.lora import adapter_off
+from common.startup.flag_types import number
+from common.startup.script import Script, Setup
+from common.system.errors import UserError
+from common.system.process import run_script
+
+
+def add_flags(flag: Callable[..., None]) -> None:
+    flag("preserve_weight", number(float, above=0), 1.0, "how firmly the adapter is held to the base model")
+
+
+def clip_extras(args: Namespace) -> dict[str, Extra]:
+    if not args.id_token:
+        raise UserError("this recipe needs the trigger word, as --id_token")
+    if args.class_data_dir:
+        raise UserError("this recipe takes the place of regularisation clips: drop --class_data_dir")
+    trigger = re.compile(rf"(?<!\w){re.escape(args.id_token)}(?!\w)")  # also where a caption has it again
+    return {"plain_text": rewritten_caption(lambda caption: " ".join(trigger.sub("", caption).split()))}
+
+
+def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    plain_inputs = inputs | {"encoder_hidden_states": batch.extras["plain_text"].to(setup.device, setup.dtype)}
+    with torch.no_grad(), adapter_off(model):
+        original = model(**plain_inputs).sample.float()
+    learning = masked_mean(F.mse_loss(model(**inputs).sample.float(), target, reduction="none"), batch.mask)
+    drift = F.mse_loss(model(**plain_inputs).sample.float(), original)
+    return {"loss": learning + setup.args.preserve_weight * drift, "learning": learning, "drift": drift}
+
+
+def main(argv: list[str] | None = None) -> None:
+    script = Script(train_cogvideox_lora.make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras)
+    train_cogvideox_lora.main(argv, script)
+
+
+if __name__ == "__main__":
+    run_script(main)

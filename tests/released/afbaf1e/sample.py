@@ -1,0 +1,254 @@
+"""Generate an mp4 with the stock pipeline: a base model, with an adapter or fine-tuned weights if you have them.
+
+    python sample.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --lora cogvideox-lora --prompt "a cat"
+    python sample.py ... --lora my-character my-style --lora_scale 1 0.6 --prompt "a cat"
+    python sample.py ... --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
+
+Size, rate and the I2V image scale default to those that the adapter or the weights were trained with.
+"""
+
+import argparse
+import itertools
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from common.checkpointing import move
+from common.dataset.encoding import tokenize
+from common.device import best_device
+from common.engine.copying import copies_ahead
+from common.engine.frozen_weights import PRECISIONS
+from common.engine.precision import place_model
+from common.engine.recompute import tune_blocks
+from common.formats.lora_files import Adapter, module_key
+from common.formats.video import write_video
+from common.formats.video_grid import cell_size, labelled, video_grid
+from common.model.cogvideox import Base, Shape, check_shape
+from common.model.conditions import accept_control
+from common.model.exports import (
+    load_extra_weights,
+)
+from common.model.loading import (
+    check_task,
+    fetch_weights,
+    load_tokenizer,
+    load_transformer,
+    load_vae,
+    open_base,
+    release_memory,
+)
+from common.model.lora import add_lora
+from common.model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
+from common.model.sample_inputs import encode_conditions
+from common.model.stacking import Stack, joint_adapter, joint_extras
+from common.model.text_encoder import load_text_encoder
+from common.startup.budget import text_encoder_fits
+from common.startup.derived import DTYPES
+from common.startup.flag_types import Parser, number, parse_shape
+from common.startup.hardware import (
+    announce_device,
+    find_card_problem,
+    lacks_bf16,
+    refuse_old_card,
+    refuse_the_cpu_by_accident,
+)
+from common.startup.model_card import sampling_flags
+from common.startup.notices import warn_if_file
+from common.startup.pairs import read_pair
+from common.startup.sample_cells import Cell, cell_applied, covering_adapter, sample_cells
+from common.startup.sample_checks import check_inputs, check_sampled_weights, extras_beside, warn_of_trigger
+from common.startup.sample_plan import plan_for_flags
+from common.system.console import warn
+from common.system.errors import RunError, UserError
+from common.system.process import run_script
+
+_CACHE = Path(".cache/cogtune")
+
+
+def parse_args(argv: list[str] | None) -> argparse.Namespace:
+    parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add, count = parser.add_argument, number(int, 1)
+    add("--pretrained_model_name_or_path", required=True, metavar="MODEL", help="the base: a Hub name or a folder")
+    add("--revision", help="branch, tag or commit of a Hub model")
+    add("--variant", help="variant of the weight files, such as fp16")
+    add("--cache_dir", help="where Hub downloads go")
+    add("--lora", nargs="+", default=[], help="adapters to stack, in any format: files, runs' folders or URLs")
+    add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
+    add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
+    add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
+    add("--prompt", nargs="+", required=True, help="one text; with --compare, several")
+    add("--negative_prompt", default="")
+    add("--image", type=Path, help="I2V: the first frame")
+    add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
+    add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
+    add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
+    add("--output", type=Path, help="(sample.mp4; an earlier one is then kept as sample-N.mp4)")
+    add("--num_frames", "--max_num_frames", type=count, help="8k+1")
+    add("--height", type=count, help="a multiple of 16")
+    add("--width", type=count, help="a multiple of 16")
+    add("--fps", type=number(float, 0.01, 1000), help="of the file")
+    add("--seed", type=number(int, 0), default=0, help="(0)")
+    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="(50)")
+    add("--guidance_scale", type=number(float, 0), default=6.0, help="(6)")
+    add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
+    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU; the checkpoint's type, or fp16)")
+    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="(what the device has free)")
+    add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="for swapped blocks (what is free)")
+    add("--base_precision", choices=PRECISIONS, default="native", help="of the blocks' weights; lossy (native)")
+    add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay on the host (as few as fit)")
+    add("--dry_run", action="store_true", help="plan the memory for a CUDA card, from the configs alone, and stop")
+    args = parser.parse_args(argv)
+    args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
+    args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
+    args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
+    return args
+
+
+def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
+    """Any of the formats, as the state dict that `load_lora_weights` takes."""
+    return {
+        f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
+        for module, (down, up) in joint_adapter(base, Stack(((path, strength),), (), {})).items()
+        for side, tensor in (("A", down), ("B", up))
+    }
+
+
+def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Path:
+    folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
+    if not (folder / "config.json").is_file():
+        raise UserError(
+            f"--transformer: {folder} has no config.json; give a full fine-tune, or what export.py makes of one"
+        )
+    from diffusers import CogVideoXTransformer3DModel
+
+    config = CogVideoXTransformer3DModel.load_config(folder)
+    if has_control and config.get("in_channels") == 2 * base.vae["latent_channels"]:
+        config["in_channels"] = base.transformer["in_channels"]
+    for key in ("in_channels", "out_channels", "patch_size_t", "use_rotary_positional_embeddings", "text_embed_dim"):
+        if config.get(key) != base.transformer[key]:
+            raise UserError(
+                f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it. "
+                "If it was trained with --controls, pass --control. "
+                f"If a changed script trained it, sample with that: {sampling_flags(str(folder.parent))}"
+            )
+    return folder
+
+
+@torch.no_grad()
+def main(argv: list[str] | None = None) -> None:
+    card_problem, args, device = find_card_problem(), parse_args(argv), best_device()
+    announce_device()
+    if card_problem:
+        warn(card_problem)
+    refuse_old_card()
+    base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
+    check_task(base)
+    warn_if_file("--prompt", args.prompts)
+
+    grid = sample_cells(args, _CACHE / "downloads")
+    cells = [cell for row in grid for cell in row]
+    prompts = list(dict.fromkeys(cell.prompt for cell in cells))
+    tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
+    trained = check_sampled_weights(args, base, tuned, cells)
+    largest = covering_adapter(base, cells)
+    shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
+    plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
+    if args.dry_run:
+        return
+    refuse_the_cpu_by_accident(card_problem, base)
+    fps = args.fps or float(trained.get("fps", base.native_fps))
+    control, last_image = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
+    check_inputs(args, base, shape, prompts, device, dtype)
+    warn_of_trigger(trained, prompts)
+    fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
+
+    # T5, the transformer and the VAE take turns on the card.
+    encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
+    tokenizer, texts = load_tokenizer(base), {}
+    for prompt in [*prompts, args.negative_prompt]:
+        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0].to(dtype)
+    del encoder
+    release_memory()
+
+    vae = load_vae(base, device if base.takes_image or args.control else torch.device("cpu"), dtype, tiling=True)
+    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
+    conditions = encode_conditions(base, vae, control, last_image, scale)
+    vae.to(device if base.takes_image else "cpu")
+
+    model = _make_model(args, base, tuned, cells, largest)
+    place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
+    tune_blocks(model, ["none"] * len(model.transformer_blocks))
+    transformer = CalledThrough(partial(_predict, model), model, base, plan.split_guidance, conditions)
+    pipeline = make_pipeline(base, transformer, vae, device, scale)
+    options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
+    latents = {}
+    for place, cell in enumerate(dict.fromkeys(cells), 1):
+        if args.compare is not None:
+            print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
+        with cell_applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
+            text, negative = texts[cell.prompt], texts[args.negative_prompt]
+            latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
+    del model, transformer, pipeline
+    release_memory()
+    if not any(found.isfinite().all() for found in latents.values()):
+        raise RunError(f"the sample is not finite in {dtype}: try a lower --lora_scale or another --mixed_precision")
+
+    vae.to(device).enable_tiling(*plan.decode_tile or ())
+    if args.compare is None:
+        return _write(args, decode_within_memory(base, vae, latents[cells[0]], shape), fps)
+    size, videos = cell_size(len(grid), len(grid[0]), shape.height, shape.width), {}
+    for cell, found in latents.items():
+        videos[cell] = labelled(decode_within_memory(base, vae, found, shape), [cell.name, cell.prompt], size)
+    _write(args, video_grid([[videos[cell] for cell in row] for row in grid]), fps)
+
+
+def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
+    """With room for the adapter. In a comparison, extra weights come with each cell."""
+    model = load_transformer(base, folder=tuned)
+    if args.control:
+        accept_control(model)
+    for path in extras_beside(tuned):
+        load_extra_weights(model, path)
+    if args.compare is None:
+        load_extra_weights(model, joint_extras(cells[0].stack))
+    if adapter:
+        rank = max(len(down) for down, _ in adapter.values())
+        add_lora(model, rank, rank, list(adapter))
+    return model.eval()
+
+
+def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:
+    usual = base.native_shape
+    with suppress(KeyError, argparse.ArgumentTypeError):  # another trainer's header may mean something else by it
+        usual = parse_shape(trained["shape"])
+    shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
+    check_shape(base, shape)
+    return shape
+
+
+def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) -> torch.dtype:
+    if args.mixed_precision:
+        return DTYPES[args.mixed_precision]
+    if device.type == "cpu" and not args.dry_run:
+        return torch.float32
+    return torch.float16 if lacks_bf16() else base.native_dtype
+
+
+def _predict(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    return model(**inputs).sample
+
+
+def _write(args: argparse.Namespace, frames: torch.Tensor, fps: float) -> None:
+    if args.output_is_usual and args.output.exists():  # nobody asked for the last sample to be replaced
+        earlier = next(path for n in itertools.count(1) if not (path := Path(f"sample-{n}.mp4")).exists())
+        move(args.output, earlier)
+        print(f"the earlier {args.output} is now {earlier}")
+    write_video(args.output, frames, fps)
+    print(f"wrote {args.output}")
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,150 @@
+"""Train all weights of any of the five CogVideoX checkpoints (or, with --rank, an adapter) with FSDP2.
+
+    torchrun --nproc_per_node 8 train_full_fsdp.py \\
+        --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
+
+`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
+the exports follow whatever you make of them. docs/hacking.md shows how.
+
+The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one
+process is the reference for every layout of ranks. Every rank runs every line: most of them are collectives.
+"""
+
+import time
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from common.checkpointing import named_trainable
+from common.dataset.batches import batches_at
+from common.device import clip_gradients
+from common.ema import ema_decay, init_ema, update_ema
+from common.engine.recompute import tune_blocks
+from common.engine.sharding import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
+from common.loop.guards import stop_requests, update_guard
+from common.loop.losses import batch_losses, mean_losses
+from common.loop.metrics import open_log
+from common.loop.rescue import save_on_error
+from common.loop.saving import export, finish, resume, save_checkpoint
+from common.loop.validation import evaluate, samples_due, write_samples
+from common.model.batch import Batch
+from common.model.cogvideox import make_inputs
+from common.model.conditions import accept_control, masked_mean
+from common.model.loading import load_transformer
+from common.model.lora import add_lora, initial_lora
+from common.optimizers import set_lr
+from common.startup.derived import schedule_for
+from common.startup.retrying import leaner_attempts
+from common.startup.run import Run, is_due
+from common.startup.script import Script, Setup
+from common.startup.settings import read_settings
+from common.startup.start import start_run, stops_early
+from common.startup.summary import print_summary
+from common.startup.training_model import build_model, build_optimizer
+from common.system.console import say
+from common.system.parallel import rank, read_together, total, world_size
+from common.system.process import run_script
+
+
+def make_model(setup: Setup) -> Any:
+    """Whatever requires a gradient is optimised, averaged, saved and exported."""
+    args = setup.args
+    model = load_transformer(setup.base)  # backed by its files, so no rank holds it whole
+    if setup.has_controls:
+        accept_control(model)
+    if args.rank:
+        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
+        model.load_state_dict(values, strict=False)
+    else:
+        model.requires_grad_(True)
+    return model
+
+
+def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+    """The loss of one micro-batch. Any other number in the result is logged."""
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    prediction = model(**inputs).sample.float()
+    errors = F.mse_loss(prediction, target, reduction="none")
+    return {"loss": masked_mean(errors, batch.mask)}
+
+
+def main(argv: list[str] | None = None, script: Script | None = None) -> None:
+    script = script or Script(make_model, step_loss)
+    args, base = read_settings(argv, sharded=True, add_flags=script.add_flags)
+    if stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
+        return
+    for attempt in leaner_attempts(args):  # one, unless the card runs out of memory
+        # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone when it returns.
+        with attempt, start_run(args, base, script) as run:
+            train(run)
+
+
+def train(run: Run) -> None:
+    args, device = run.args, run.device
+    # The ranks of a context-parallel group work on the same samples.
+    data_rank, data_ranks = rank() // args.context_parallel, world_size() // args.context_parallel
+
+    # From make_model. It is sharded without its weights; then each rank reads only its own rows.
+    model = build_model(run, make_model)
+    set_weights_aside(model)
+    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1, by_size=run.plan.by_size)
+    parallelize_context(model, device, args.context_parallel)
+    shard_model(model, make_mesh(device, args.dp_replicate), run.dtype, args.cpu_offload)
+    load_shards(model, run.base, device, args.cpu_offload)
+    print_summary(run, model)
+    params = named_trainable(model)
+
+    # Everything that a checkpoint holds.
+    optimizer = build_optimizer(run, params)
+    ema = init_ema(params) if args.use_ema else None
+    resume(run, params, optimizer, ema)
+
+    lr_at, is_sound = schedule_for(args, run.total_steps), update_guard(run.feed)
+    with (
+        open_log(run) as log,
+        stop_requests() as stop_requested,
+        save_on_error(run, params, optimizer, ema) as updating,
+    ):
+        if not run.checkpoint:
+            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
+
+        for step in run.steps:
+            started, losses = time.perf_counter(), []
+            for batch in read_together(batches_at(run.feed, step, data_rank, data_ranks)):
+                losses.append(batch_losses(run, model, batch))  # calls step_loss
+                # Reduced every time: putting that off would hold whole gradients on each rank.
+                (losses[-1]["loss"] / args.gradient_accumulation_steps).backward()
+
+            norm = clip_gradients(params.values(), args.max_grad_norm).item()
+            numbers = mean_losses(losses)
+            set_lr(optimizer, lr_at(step))
+            sound = is_sound(step, numbers["loss"], norm)
+            with updating(step, sound):  # an error anywhere else is saved before it ends the run
+                if sound:
+                    optimizer.step()
+                    if ema:
+                        update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
+                optimizer.zero_grad()
+
+            done = step + 1
+            numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not sound)}
+            log(done, **numbers, step_time=time.perf_counter() - started)
+            stop = total(stop_requested())[0]
+            if not stop:  # a stop may come with a deadline
+                log(done, **evaluate(run, done, model, params, ema))
+            # Saved before sampling, so that nothing is lost if that fails.
+            if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+                save_checkpoint(run, done, params, optimizer, ema)
+            if stop:
+                return say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
+            if args.export_steps and done % args.export_steps == 0:
+                export(run, run.folder / f"export-{done}", model, params, ema)
+            log(done, videos=write_samples(run, done, model, params, ema))
+
+    finish(run, model, params, ema)
+
+
+if __name__ == "__main__":
+    run_script(main)
