@@ -24,7 +24,7 @@ def main() -> None:
         usage = f"usage: cogtune COMMAND [--help] [flags]\ncommands: {', '.join(SCRIPTS | recipes)}"
         print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
-    sys.path.insert(0, str(root))  # for its `from common import ...`
+    sys.path.insert(0, str(root))  # for its imports of `common` and `trainer`
     del sys.argv[1 : 1 + len(words)]
     runpy.run_path(str(root / script), run_name="__main__")
 

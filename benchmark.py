@@ -17,7 +17,6 @@ import torch
 import torch.nn.functional as F
 
 from common.checkpointing import named_trainable
-from common.dataset.buckets import scaled_shape
 from common.device import (
     GIB,
     autocast,
@@ -27,23 +26,22 @@ from common.device import (
     free_memory_gib,
     synchronize,
 )
-from common.engine.attention_kernel import fastest_attention
-from common.engine.copying import copies_ahead
-from common.engine.frozen_weights import MATMULS, pack_blocks
-from common.engine.memory_counter import measure_peak
-from common.engine.memory_trace import Job, trace_step
-from common.engine.recompute import tune_blocks
-from common.engine.timing import best_seconds
-from common.model.architectures import KINDS, published_configs
-from common.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
-from common.model.loading import base_from_configs, release_memory
-from common.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
 from common.optimizers import make_optimizer
-from common.startup.flag_types import number, parse_shape
-from common.startup.planner import choose_modes
-from common.system.console import progress
-from common.system.errors import RunError
-from common.system.process import run_script
+from trainer.console import progress, run_script
+from trainer.data.frames import scaled_shape
+from trainer.engine.attention import best_seconds, fastest_attention
+from trainer.engine.counter import measure_peak
+from trainer.engine.offload import copies_ahead
+from trainer.engine.precision import MATMULS, pack_blocks
+from trainer.engine.recompute import tune_blocks
+from trainer.engine.trace import Job, trace_step
+from trainer.errors import RunError
+from trainer.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
+from trainer.model.loading import base_from_configs, release_memory
+from trainer.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
+from trainer.model.tiny import KINDS, published_configs
+from trainer.run.planner import choose_modes
+from trainer.settings.flags import number, parse_shape
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 # name: (recompute, compiled)

@@ -16,25 +16,29 @@ import torch
 from torch import Tensor
 
 from common.checkpointing import atomic_folder
-from common.formats.lora_files import LORA_FILES, module_key, write_adapter
-from common.model.cogvideox import Base
-from common.model.exports import (
+from trainer.console import run_script
+from trainer.errors import UserError, first_few, user_input
+from trainer.model.cogvideox import Base
+from trainer.model.exports import (
     EXTRA_FILE,
+    Stack,
     Weight,
     check_base,
     checkpoint_weights,
     exports_in,
+    find_stack,
+    joint_adapter,
+    joint_extras,
     recorded_layout,
     write_exports,
     write_extra_weights,
+    write_merged,
 )
-from common.model.loading import fetch_weights, open_base
-from common.model.stacking import Stack, find_stack, joint_adapter, joint_extras, write_merged
-from common.startup.derived import DTYPES, export_notes
-from common.startup.flag_types import Parser, number
-from common.startup.resuming import export_settings, verified_info
-from common.system.errors import UserError, first_few, user_input
-from common.system.process import run_script
+from trainer.model.loading import fetch_weights, open_base
+from trainer.model.lora import LORA_FILES, module_key, write_adapter
+from trainer.run.folder import export_settings, verified_info
+from trainer.settings.derived import DTYPES, export_notes
+from trainer.settings.flags import Parser, number
 
 _DOWNLOADS = Path(".cache/cogtune/downloads")
 Readers = dict[str, Callable[[], Tensor]]

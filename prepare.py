@@ -11,13 +11,12 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from common.startup.flag_types import Parser, number, text_encoding
-from common.system.console import say, warn
-from common.system.errors import UserError, bullets, plural
-from common.system.process import run_script
 from preparation.advice import NATIVE_SECONDS, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
 from preparation.table import TABLE, read_rows
+from trainer.console import run_script, say, warn
+from trainer.errors import UserError, bullets, plural
+from trainer.settings.flags import Parser, number, text_encoding
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:

@@ -17,53 +17,57 @@ from typing import Any
 import torch
 
 from common.checkpointing import move
-from common.dataset.encoding import tokenize
 from common.device import best_device
-from common.engine.copying import copies_ahead
-from common.engine.frozen_weights import PRECISIONS
-from common.engine.precision import place_model
-from common.engine.recompute import tune_blocks
-from common.formats.lora_files import Adapter, module_key
-from common.formats.video import write_video
-from common.formats.video_grid import cell_size, labelled, video_grid
-from common.model.cogvideox import Base, Shape, check_shape
-from common.model.conditions import accept_control
-from common.model.exports import (
-    load_extra_weights,
-)
-from common.model.loading import (
+from trainer.console import run_script, warn
+from trainer.data.encoding import tokenize
+from trainer.engine.offload import copies_ahead
+from trainer.engine.precision import PRECISIONS, place_model
+from trainer.engine.recompute import tune_blocks
+from trainer.errors import RunError, UserError
+from trainer.model.cogvideox import Base, Shape, accept_control, check_shape
+from trainer.model.exports import Stack, joint_adapter, joint_extras, load_extra_weights
+from trainer.model.loading import (
     check_task,
     fetch_weights,
+    load_text_encoder,
     load_tokenizer,
     load_transformer,
     load_vae,
     open_base,
     release_memory,
 )
-from common.model.lora import add_lora
-from common.model.pipeline import CalledThrough, decode_within_memory, generate_latents, make_pipeline
-from common.model.sample_inputs import encode_conditions
-from common.model.stacking import Stack, joint_adapter, joint_extras
-from common.model.text_encoder import load_text_encoder
-from common.startup.budget import text_encoder_fits
-from common.startup.derived import DTYPES
-from common.startup.flag_types import Parser, number, parse_shape
-from common.startup.hardware import (
+from trainer.model.lora import Adapter, add_lora, module_key
+from trainer.model.sampling import (
+    CalledThrough,
+    decode_within_memory,
+    encode_conditions,
+    generate_latents,
+    make_pipeline,
+)
+from trainer.run.hub import sampling_flags
+from trainer.run.planner import plan_for_flags, text_encoder_fits
+from trainer.run.sample import (
+    Cell,
+    cell_applied,
+    check_inputs,
+    check_sampled_weights,
+    covering_adapter,
+    extras_beside,
+    sample_cells,
+    warn_of_trigger,
+)
+from trainer.run.script import read_pair
+from trainer.settings.checks import warn_if_file
+from trainer.settings.derived import DTYPES
+from trainer.settings.flags import Parser, number, parse_shape
+from trainer.settings.hardware import (
     announce_device,
     find_card_problem,
     lacks_bf16,
     refuse_old_card,
     refuse_the_cpu_by_accident,
 )
-from common.startup.model_card import sampling_flags
-from common.startup.notices import warn_if_file
-from common.startup.pairs import read_pair
-from common.startup.sample_cells import Cell, cell_applied, covering_adapter, sample_cells
-from common.startup.sample_checks import check_inputs, check_sampled_weights, extras_beside, warn_of_trigger
-from common.startup.sample_plan import plan_for_flags
-from common.system.console import warn
-from common.system.errors import RunError, UserError
-from common.system.process import run_script
+from trainer.video import cell_size, labelled, video_grid, write_video
 
 _CACHE = Path(".cache/cogtune")
 

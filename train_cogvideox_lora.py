@@ -19,34 +19,25 @@ import torch
 import torch.nn.functional as F
 
 from common.checkpointing import named_trainable
-from common.dataset.batches import batches_at
 from common.ema import ema_decay, init_ema, update_ema
-from common.engine.accelerator import LossModule, accelerate_model
-from common.engine.precision import place_model
-from common.engine.recompute import tune_blocks
-from common.loop.guards import stop_requests, update_guard
-from common.loop.losses import batch_losses, mean_losses
-from common.loop.metrics import open_log
-from common.loop.rescue import save_on_error
-from common.loop.saving import finish, resume, save_checkpoint
-from common.loop.validation import evaluate, samples_due, write_samples
-from common.model.batch import Batch
-from common.model.cogvideox import make_inputs
-from common.model.conditions import accept_control, masked_mean
-from common.model.loading import load_transformer
-from common.model.lora import add_lora, initial_lora
 from common.optimizers import effective_lr, set_lr, stepped_parameters
-from common.startup.derived import schedule_for
-from common.startup.retrying import leaner_attempts
-from common.startup.run import Run, is_due
-from common.startup.script import Script, Setup
-from common.startup.settings import read_settings
-from common.startup.start import start_run, stops_early
-from common.startup.summary import print_summary
-from common.startup.training_model import build_model, build_optimizer
-from common.system.console import say
-from common.system.parallel import rank, read_together, total, world_size
-from common.system.process import run_script
+from trainer.console import run_script, say
+from trainer.data.batches import batches_at
+from trainer.distributed import rank, read_together, total, world_size
+from trainer.engine.ddp import LossModule, accelerate_model
+from trainer.engine.precision import place_model
+from trainer.engine.recompute import tune_blocks
+from trainer.model.cogvideox import Batch, accept_control, make_inputs, masked_mean
+from trainer.model.loading import load_transformer
+from trainer.model.lora import add_lora, initial_lora
+from trainer.run.advice import leaner_attempts
+from trainer.run.logs import open_log
+from trainer.run.saving import finish, resume, save_checkpoint, save_on_error, stop_requests, update_guard
+from trainer.run.script import Script, Setup
+from trainer.run.start import Run, build_model, build_optimizer, is_due, print_summary, start_run, stops_early
+from trainer.run.validation import batch_losses, evaluate, mean_losses, samples_due, write_samples
+from trainer.settings.derived import schedule_for
+from trainer.settings.read import read_settings
 
 
 def make_model(setup: Setup) -> Any:

@@ -5,10 +5,9 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from common.dataset.clips import locate
-from common.dataset.row_options import row_options
-from common.formats.video import scan_video
-from common.system.errors import UserError
+from trainer.data.clips import locate, row_options
+from trainer.errors import UserError
+from trainer.video import scan_video
 
 from .table import Row
 

@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.dataset.clips import locate
-from common.dataset.row_options import row_options
-from common.dataset.windows import frames_in_range
 from common.device import best_device
-from common.formats.seeking import read_moments, read_timeline
-from common.formats.video import Region, read_frames, scan_video
-from common.startup.hardware import lacks_bf16
-from common.system.console import progress, warn
-from common.system.errors import RunError, UserError
+from trainer.console import progress, warn
+from trainer.data.clips import locate, row_options
+from trainer.data.frames import frames_in_range
+from trainer.errors import RunError, UserError
+from trainer.settings.hardware import lacks_bf16
+from trainer.video import Region, read_frames, read_moments, read_timeline, scan_video
 
 from .table import Row, read_rows, write_rows
 

@@ -12,11 +12,10 @@ from typing import Any
 import cv2
 from tqdm import tqdm
 
-from common.dataset.clips import Clip
-from common.formats.seeking import header_seconds
-from common.formats.video import read_frames, scan_video
-from common.system.console import progress, say, warn
-from common.system.errors import UserError, bullets, plural
+from trainer.console import progress, say, warn
+from trainer.data.clips import Clip
+from trainer.errors import UserError, bullets, plural
+from trainer.video import header_seconds, read_frames, scan_video
 
 from .bars import crop_text, find_edges, shot_bars
 from .shots import Stretch, find_stretches, is_repeat

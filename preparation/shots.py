@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.dataset.buckets import usual_gap
+from trainer.data.frames import usual_gap
 
 from .bars import NO_BARS, crop_text, shot_bars
 from .watching import Seen

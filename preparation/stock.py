@@ -6,13 +6,12 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from common.dataset.accounting import unused_files
-from common.dataset.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, Clip, find_clips
-from common.dataset.doubts import partner_folder
-from common.dataset.pairing import LAST_IMAGE_LIST
-from common.formats.video import is_still
-from common.system.console import say, warn
-from common.system.errors import UserError, bullets, first_few
+from trainer.console import say, warn
+from trainer.data.checks import partner_folder, unused_files
+from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, Clip, find_clips
+from trainer.data.pairing import LAST_IMAGE_LIST
+from trainer.errors import UserError, bullets, first_few
+from trainer.video import is_still
 
 from .table import COLUMNS, COPY_OF, RECORD, TABLE, Row, add_to_record, name_of, read_record, read_rows, write_rows
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpointing import atomic_file
-from common.dataset.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normal
-from common.formats.textfiles import read_table, read_text
-from common.system.errors import UserError
+from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normal
+from trainer.errors import UserError
+from trainer.text import read_table, read_text
 
 TABLE, RECORD = "metadata.csv", ".prepared.jsonl"
 COLUMNS = ("file_name", "start_seconds", "end_seconds", "crop", "caption")

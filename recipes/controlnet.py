@@ -19,16 +19,14 @@ from torch import Tensor, nn
 import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import named_trainable
-from common.dataset.extras import Extra, paired_video
-from common.model.batch import Batch
-from common.model.cogvideox import clean_latents, make_inputs
-from common.model.conditions import masked_mean
-from common.model.loading import load_transformer
-from common.model.lora import add_lora, initial_lora
-from common.startup.command_line import parse_flags
-from common.startup.flag_types import number
-from common.startup.script import Script, Setup
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.data.extras import Extra, paired_video
+from trainer.model.cogvideox import Batch, clean_latents, make_inputs, masked_mean
+from trainer.model.loading import load_transformer
+from trainer.model.lora import add_lora, initial_lora
+from trainer.run.script import Script, Setup
+from trainer.settings.flags import number
+from trainer.settings.read import parse_flags
 
 
 def add_flags(flag: Callable[..., None]) -> None:

@@ -15,13 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from common.dataset.extras import Extra, paired_video
-from common.model.batch import Batch
-from common.model.cogvideox import make_inputs
-from common.model.lora import adapter_off
-from common.startup.flag_types import number
-from common.startup.script import Script, Setup
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.data.extras import Extra, paired_video
+from trainer.model.cogvideox import Batch, make_inputs
+from trainer.model.lora import adapter_off
+from trainer.run.script import Script, Setup
+from trainer.settings.flags import number
 
 
 def add_flags(flag: Callable[..., None]) -> None:

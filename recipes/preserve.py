@@ -17,15 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from common.dataset.extras import Extra, rewritten_caption
-from common.model.batch import Batch
-from common.model.cogvideox import make_inputs
-from common.model.conditions import masked_mean
-from common.model.lora import adapter_off
-from common.startup.flag_types import number
-from common.startup.script import Script, Setup
-from common.system.errors import UserError
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.data.extras import Extra, rewritten_caption
+from trainer.errors import UserError
+from trainer.model.cogvideox import Batch, make_inputs, masked_mean
+from trainer.model.lora import adapter_off
+from trainer.run.script import Script, Setup
+from trainer.settings.flags import number
 
 
 def add_flags(flag: Callable[..., None]) -> None:

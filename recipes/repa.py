@@ -15,14 +15,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import train_cogvideox_lora
-from common.dataset.extras import Extra, encoded
-from common.model.batch import Batch
-from common.model.cogvideox import make_inputs, pad_frames
-from common.model.conditions import masked_mean
-from common.startup.flag_types import number
-from common.startup.script import Script, Setup
-from common.system.errors import UserError
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.data.extras import Extra, encoded
+from trainer.errors import UserError
+from trainer.model.cogvideox import Batch, make_inputs, masked_mean, pad_frames
+from trainer.run.script import Script, Setup
+from trainer.settings.flags import number
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 

@@ -16,7 +16,7 @@ import torch
 
 import train_cogvideox_lora
 import train_full_fsdp
-from common.model import tiny
+from trainer.model import tiny
 
 
 @pytest.fixture(scope="session")
@@ -73,8 +73,7 @@ def no_weights(monkeypatch):
 
     for cls in (diffusers.ModelMixin, transformers.PreTrainedModel):
         monkeypatch.setattr(cls, "from_pretrained", classmethod(fail))
-    for module in ("loading", "text_encoder"):
-        monkeypatch.setattr(f"common.model.{module}.mapped_weights", lambda *args: pytest.fail(f"{args} was loaded"))
+    monkeypatch.setattr("trainer.model.loading.mapped_weights", lambda *args: pytest.fail(f"{args} was loaded"))
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import load_file
 
 from common.checkpointing import named_trainable
-from common.formats.weights import read_weights
-from common.model.cogvideox import make_inputs
-from common.model.loading import load_transformer
-from common.model.lora import add_lora
+from trainer.model.cogvideox import make_inputs
+from trainer.model.loading import load_transformer
+from trainer.model.lora import add_lora
+from trainer.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ROOT / "tests/released"

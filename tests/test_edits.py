@@ -32,15 +32,15 @@ from torch import Tensor, nn
 import export
 import sample
 from common.checkpointing import named_trainable, read_checkpoint_info
-from common.engine.context_parallel import split_tokens
-from common.engine.recompute import MODES, tune_blocks
-from common.model.cogvideox import make_inputs, random_batch
-from common.model.loading import load_vae, open_base
-from common.model.lora import adapter_off
-from common.model.tiny import TINY_SHAPE
 from common.rope import forget_tables
-from common.startup.flags import make_parser
-from common.system.errors import UserError
+from trainer.engine.fsdp import split_tokens
+from trainer.engine.recompute import MODES, tune_blocks
+from trainer.errors import UserError
+from trainer.model.cogvideox import make_inputs, random_batch
+from trainer.model.loading import load_vae, open_base
+from trainer.model.lora import adapter_off
+from trainer.model.tiny import TINY_SHAPE
+from trainer.settings.flags import make_parser
 
 LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"
 ADD_LORA = "    add_lora(model, args.rank, args.lora_alpha, args.target_modules)\n"

@@ -8,9 +8,9 @@ from unittest import mock
 import pytest
 from helpers import CPU, ROOT, column
 
-from common.formats.video import scan_video
-from common.system.errors import RunError
 from tools import gpu_check
+from trainer.errors import RunError
+from trainer.video import scan_video
 
 
 def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
@@ -25,7 +25,7 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
 
 
 def test_a_failed_check_is_recorded_and_the_rest_go_on(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.engine.blocks._rotate", lambda x, turns: -x.flip(-1) * x)
+    monkeypatch.setattr("trainer.engine.block._rotate", lambda x, turns: -x.flip(-1) * x)
     for name in ("resume", "make_sample", "speed_and_memory"):
         monkeypatch.setattr(gpu_check, name, lambda *args: "went on")
     with pytest.raises(RunError, match="what failed: Parity"):

@@ -9,9 +9,9 @@ from PIL import Image
 from reels import barred, shot, write
 from safetensors.torch import load_file
 
-from common.formats.video import scan_video
-from common.formats.weights import read_metadata
 from preparation import captioning
+from trainer.video import scan_video
+from trainer.weights import read_metadata
 
 
 def test_the_guide_goes_from_footage_to_a_file_for_comfyui(model, tmp_path, monkeypatch):

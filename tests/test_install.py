@@ -1,4 +1,4 @@
-"""Outside the checkout: installed from a wheel, and as a script copied with common/."""
+"""Outside the checkout: installed from a wheel, and as a script copied with common/ and trainer/."""
 
 import shutil
 import zipfile
@@ -8,7 +8,7 @@ from helpers import ROOT, column, python
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("common", "preparation", "recipes"):
+    for folder in ("common", "trainer", "preparation", "recipes"):
         shutil.copytree(ROOT / folder, source / folder)
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
         shutil.copy(path, source)

@@ -1,46 +1,60 @@
-"""What `ls common` shows, what each folder may import, and the paths from before the folders."""
+"""What `ls common` shows, what each part may import, and the paths of earlier releases."""
 
 import ast
 import importlib
-import re
+from unittest import mock
 
 import pytest
 from helpers import ROOT
 
 TOOLBOX = ["checkpointing", "device", "ema", "optimizers", "rope", "samplers", "schedules"]
-FOLDERS = ["system", "formats", "model", "dataset", "engine", "startup", "loop"]
+FOLDERS = ["model", "data", "engine", "settings", "run"]
 
 
-def imports(path):
-    return [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+def imported(path):
+    """The modules that a file imports, by their full names."""
+    package = ".".join(path.relative_to(ROOT).parent.parts)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and path.name != "toolbox.py":
+            yield importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+        elif isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
 
 
-def test_common_holds_the_toolbox_and_the_folders():
-    assert sorted(path.stem for path in (ROOT / "common").glob("[!_]*")) == sorted(TOOLBOX + FOLDERS)
+def ours(path):
+    return {name for name in imported(path) if name.partition(".")[0] in ("common", "trainer")}
 
 
-def test_each_folder_imports_only_the_toolbox_and_the_folders_before_it():
-    for name in TOOLBOX:
-        assert not [node for node in imports(ROOT / f"common/{name}.py") if node.level or "common" in node.module]
-    for index, folder in enumerate(FOLDERS):
-        for path in (ROOT / "common" / folder).glob("*.py"):
-            reached = {node.module.partition(".")[0] for node in imports(path) if node.level == 2}
-            assert reached <= {*TOOLBOX, *FOLDERS[:index]}, path
-            assert not [node for node in imports(path) if not node.level and node.module.startswith("common")], path
+def test_common_holds_the_toolbox_alone():
+    assert sorted(path.stem for path in (ROOT / "common").glob("[!_]*")) == TOOLBOX
 
 
-def test_recipes_use_public_names_only():
-    for path in (ROOT / "recipes").glob("[!_]*.py"):
-        assert not re.findall(r"[. ]_[a-z]\w*", path.read_text()), path
-        assert len(path.read_text().splitlines()) <= 125
+@pytest.mark.parametrize("name", TOOLBOX)
+def test_a_toolbox_file_imports_nothing_of_ours(name):
+    assert not ours(ROOT / f"common/{name}.py")
 
 
-def test_an_old_path_is_the_same_module():
-    from common import packing, parallel
-    from common.engine import frozen_weights
-    from common.system import console
+@pytest.mark.parametrize("folder", ["", *FOLDERS])
+def test_a_folder_imports_only_the_folders_before_it(folder):
+    later = FOLDERS[FOLDERS.index(folder) + 1 :] if folder else FOLDERS
+    for path in (ROOT / "trainer" / folder).glob("[!_]*.py"):
+        assert not [name for name in ours(path) if name.startswith(("common", *(f"trainer.{f}." for f in later)))], path
 
-    assert packing is frozen_weights and parallel.say is console.say
-    assert frozen_weights.__name__ == frozen_weights.__spec__.name == "common.engine.frozen_weights"
+
+def test_both_old_paths_give_one_module_that_reaches_todays():
+    from common import guards, parallel
+    from common.loop import guards as later
+    from trainer import console
+    from trainer.run import saving
+
+    assert guards is later
+    assert guards.__name__ == "common.loop.guards"
+    assert parallel.say is console.say
+    with mock.patch.object(guards, "MAX_BAD_STEPS", 50):
+        assert saving.MAX_BAD_STEPS == 50
+    assert saving.MAX_BAD_STEPS == 5
+
+
+def test_a_path_that_never_was_is_not_found():
     with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("common.nothing")
+        importlib.import_module("common.loop.nothing")

@@ -10,8 +10,8 @@ from helpers import ROOT, column, edited_script, weights
 from PIL import Image
 from safetensors.torch import load_file
 
-from common.formats.video import read_frames, write_video
-from common.model.tiny import moving_square
+from trainer.model.tiny import moving_square
+from trainer.video import read_frames, write_video
 
 SECTIONS = dict(
     re.findall(r"\n## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import export
 import prepare
 import sample
-from common.startup.flags import make_parser
+from trainer.settings.flags import make_parser
 
 FIRST, SECOND = "fdba23b", "afbaf1e"
 INTERFACES = {name: json.loads((RELEASES / name / "interface.json").read_text()) for name in (FIRST, SECOND)}
@@ -71,6 +71,7 @@ def assert_still_callable(name, then, now):
 @pytest.mark.parametrize("release, path", MODULES)
 def test_every_name_is_there_and_takes_its_arguments(release, path):
     module = importlib.import_module(path)
+    assert set(getattr(module, "__all__", vars(module))) >= INTERFACES[release]["modules"][path].keys()
     for name, then in INTERFACES[release]["modules"][path].items():
         value = getattr(module, name)
         assert_still_callable(name, then, describe(value))

@@ -18,8 +18,8 @@ import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.optimizers import make_optimizer
-from common.system.parallel import process_group, wait_for_leader
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.distributed import process_group, wait_for_leader
 
 
 def at_call(owner, name, number, action):

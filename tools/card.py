@@ -15,11 +15,10 @@ import torch
 import sample
 import train_cogvideox_lora
 from common.device import GIB, best_device, peak_memory_gib
-from common.formats.metrics_file import read_metrics
-from common.model.architectures import KINDS, published_configs
-from common.model.loading import base_from_configs, release_memory
-from common.model.tiny import make_clips, make_tiny_model
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.metrics import read_metrics
+from trainer.model.loading import base_from_configs, release_memory
+from trainer.model.tiny import KINDS, make_clips, make_tiny_model, published_configs
 
 
 def write_full_size_model(folder: Path, kind: str) -> None:

@@ -16,10 +16,6 @@ from torch import Tensor
 
 import train_cogvideox_lora
 import train_full_fsdp
-from common.formats.video import write_video
-from common.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
-from common.system.errors import RunError
-from common.system.process import run_script
 from recipes import preserve
 from tools.demo_pairs import end_on_last_frames, follow_controls
 from tools.demo_parts import (
@@ -35,6 +31,10 @@ from tools.demo_parts import (
     training_flags,
     write_gif,
 )
+from trainer.console import run_script
+from trainer.errors import RunError
+from trainer.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
+from trainer.video import write_video
 
 KNOWN = {"red": "red", "green": "green", "blue": "blue"}  # the word in the prompt, and the colour in the clip
 NEW = {"zump": "yellow"}

@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common.device import best_device
-from common.formats.video import to_pil
-from common.model.tiny import COLOURS, TINY_SHAPE
-from common.system.console import progress
+from trainer.console import progress
+from trainer.model.tiny import COLOURS, TINY_SHAPE
+from trainer.video import to_pil
 
 FOLDER = Path("runs/demo")
 TEXT_LENGTH = 40  # at the usual 226 tokens, text would be nine tenths of the work

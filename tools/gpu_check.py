@@ -27,22 +27,21 @@ import sample
 import train_cogvideox_lora
 from common.checkpointing import atomic_file, named_trainable, read_plain_state
 from common.device import GIB, autocast, best_device, describe_device, free_memory_gib
-from common.engine.attention_kernel import race_kernels
-from common.engine.copying import copies_ahead
-from common.engine.frozen_weights import MATMULS
-from common.engine.precision import place_model
-from common.engine.recompute import MODES
-from common.formats.lora_files import has_lora_file
-from common.formats.video import read_frames
-from common.model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
-from common.model.loading import fetch_weights, load_transformer, open_base, release_memory
-from common.model.tiny import make_clips
 from common.samplers import keyed_generator
-from common.startup.flag_types import Parser, number
-from common.startup.hardware import find_card_problem, lacks_bf16
-from common.system.errors import RunError, UserError
-from common.system.process import run_script
 from tools.card import write_full_size_model
+from trainer.console import run_script
+from trainer.engine.attention import race_kernels
+from trainer.engine.offload import copies_ahead
+from trainer.engine.precision import MATMULS, place_model
+from trainer.engine.recompute import MODES
+from trainer.errors import RunError, UserError
+from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
+from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
+from trainer.model.lora import has_lora_file
+from trainer.model.tiny import make_clips
+from trainer.settings.flags import Parser, number
+from trainer.settings.hardware import find_card_problem, lacks_bf16
+from trainer.video import read_frames
 
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")
 _SMALL = Shape(9, 240, 368)  # for the checks whose answer does not depend on the size

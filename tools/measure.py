@@ -26,20 +26,18 @@ import torch
 
 import train_full_fsdp
 from common.device import peak_memory_gib, reset_peak_memory
-from common.engine.precision import place_model
-from common.formats.video import write_video
-from common.formats.weights import mapped_weights
-from common.model.cogvideox import Base
-from common.model.loading import load_transformer, open_base, release_memory
-from common.model.text_encoder import load_text_encoder
-from common.model.tiny import make_clips, make_tiny_model, moving_square
-from common.startup.prepare_data import encode_once, examine_data
-from common.startup.settings import read_settings
-from common.system.console import say
-from common.system.parallel import gather
-from common.system.process import run_script
 from tools.measure_footage import preparing
 from tools.measure_step import baking, gradients, loop
+from trainer.console import run_script, say
+from trainer.distributed import gather
+from trainer.engine.precision import place_model
+from trainer.model.cogvideox import Base
+from trainer.model.loading import load_text_encoder, load_transformer, open_base, release_memory
+from trainer.model.tiny import make_clips, make_tiny_model, moving_square
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
+from trainer.video import write_video
+from trainer.weights import mapped_weights
 
 CPU = torch.device("cpu")
 

@@ -11,10 +11,9 @@ import torch
 import preparation.cutting  # noqa: F401  (so that importing it is not timed)
 import prepare
 from common.device import peak_memory_gib, reset_peak_memory
-from common.formats.decoding import open_video
-from common.formats.video import write_video
-from common.model.cogvideox import Shape
 from tools.textures import PATTERNS, textured_clip
+from trainer.model.cogvideox import Shape
+from trainer.video import open_video, write_video
 
 
 def preparing(folder: Path) -> None:

@@ -18,16 +18,15 @@ from torch import Tensor
 import benchmark
 import train_cogvideox_lora
 from common.checkpointing import named_trainable
-from common.engine.frozen_weights import pack_blocks
-from common.engine.memory_trace import Job
-from common.formats.lora_files import write_adapter
-from common.formats.weights import write_weights
-from common.model.cogvideox import Shape, make_inputs, random_batch
-from common.model.exports import stock_shapes
-from common.model.loading import load_transformer, open_base
-from common.model.lora import DEFAULT_TARGETS, add_lora
-from common.model.tiny import make_clips, make_tiny_model, write_published_configs
 from tools.textures import PATTERNS, textured_clip
+from trainer.engine.precision import pack_blocks
+from trainer.engine.trace import Job
+from trainer.model.cogvideox import Shape, make_inputs, random_batch
+from trainer.model.exports import stock_shapes
+from trainer.model.loading import load_transformer, open_base
+from trainer.model.lora import DEFAULT_TARGETS, add_lora, write_adapter
+from trainer.model.tiny import make_clips, make_tiny_model, write_published_configs
+from trainer.weights import write_weights
 
 CPU = torch.device("cpu")
 # name: (the compute type, --base_precision, --matmul_precision)

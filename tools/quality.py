@@ -22,17 +22,17 @@ import torch
 
 import train_cogvideox_lora
 import train_full_fsdp
-from common.dataset.buckets import scaled_shape
-from common.engine.memory_trace import Job, trace_step
-from common.formats import charts
-from common.formats.charts import line_chart
-from common.formats.metrics_file import read_metrics
-from common.model.cogvideox import Shape
-from common.model.loading import open_base
-from common.model.tiny import make_tiny_model
-from common.system.process import run_script
 from tools.demo_parts import train_vae
 from tools.textures import COLOURS, NEW_CONCEPT, PATTERNS, textured_clip, write_clips
+from trainer import html
+from trainer.console import run_script
+from trainer.data.frames import scaled_shape
+from trainer.engine.trace import Job, trace_step
+from trainer.html import line_chart
+from trainer.metrics import read_metrics
+from trainer.model.cogvideox import Shape
+from trainer.model.loading import open_base
+from trainer.model.tiny import make_tiny_model
 
 FOLDER = Path("runs/quality")
 SHAPE, BLOCKS, RANK, BATCH = Shape(9, 128, 192), 6, 16, 2
@@ -138,7 +138,7 @@ def write_figure(curves: dict[str, Curve]) -> None:
         {name: curve[1:] for name, curve in curves.items()}, "work, as a share of the plain run's", False
     )
     legend = ['<text x="4" y="12" fill="#555">held-out loss at full size, mean of three seeds</text>']
-    for index, (name, colour) in enumerate(zip(curves, charts.COLOURS)):
+    for index, (name, colour) in enumerate(zip(curves, html.COLOURS)):
         legend.append(f'<text x="386" y="{34 + 13 * index}" text-anchor="end" fill="{colour}">{name}</text>')
     opening = '<svg xmlns="http://www.w3.org/2000/svg" width="720" style="background: white" '
     (FOLDER / "quality.svg").write_text(chart.replace("<svg ", opening).replace("</svg>", "".join(legend) + "</svg>"))

@@ -16,10 +16,10 @@ import torch
 
 import train_cogvideox_lora
 from common.device import best_device
-from common.formats.video import write_video
-from common.model.tiny import make_clips, make_tiny_model
-from common.system.errors import RunError
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.errors import RunError
+from trainer.model.tiny import make_clips, make_tiny_model
+from trainer.video import write_video
 
 
 def main() -> None:

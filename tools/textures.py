@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.formats.video import write_video
-from common.model.cogvideox import Shape
 from common.samplers import keyed_generator
+from trainer.model.cogvideox import Shape
+from trainer.video import write_video
 
 COLOURS = {"red": (0.9, 0.2, 0.2), "green": (0.2, 0.8, 0.2), "blue": (0.2, 0.3, 0.9)}
 PATTERNS = ("stripes", "checks", "dots")

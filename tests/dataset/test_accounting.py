@@ -13,12 +13,12 @@ from helpers import column
 from PIL import Image
 
 import train_cogvideox_lora
-from common.formats.video import read_picture, to_pil, write_video
-from common.model.cogvideox import Shape
-from common.model.tiny import moving_square
-from common.startup.prepare_data import examine_data
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.model.cogvideox import Shape
+from trainer.model.tiny import moving_square
+from trainer.run.dataset import examine_data
+from trainer.settings.read import read_settings
+from trainer.video import read_picture, to_pil, write_video
 
 
 @pytest.fixture

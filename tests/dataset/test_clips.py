@@ -7,8 +7,8 @@ import unicodedata
 
 import pytest
 
-from common.dataset.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, find_clips
-from common.system.errors import UserError
+from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, find_clips
+from trainer.errors import UserError
 
 PAIRS = [("cats/001.mp4", 'a café; "quiet", warm'), ("dogs/001.MP4", "a dog’s day"), ("né e.png", "a still")]
 FILES, CAPTIONS = ("\n".join(column) + "\n" for column in zip(*PAIRS))

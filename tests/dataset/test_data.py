@@ -16,15 +16,15 @@ from helpers import CPU, column, identical, weights
 from PIL import Image
 
 import train_cogvideox_lora
-from common.dataset import cache, encoding
-from common.dataset.batches import batches_at, fixed_batch, read_text_embedding
-from common.formats.video import read_frames, write_video
-from common.model import tiny
-from common.model.cogvideox import Shape
-from common.model.loading import load_vae
-from common.startup.prepare_data import encode_once, examine_data
-from common.startup.settings import read_settings
-from common.system.errors import RunError, UserError
+from trainer.data import cache, encoding
+from trainer.data.batches import batches_at, fixed_batch, read_text_embedding
+from trainer.errors import RunError, UserError
+from trainer.model import tiny
+from trainer.model.cogvideox import Shape
+from trainer.model.loading import load_vae
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
+from trainer.video import read_frames, write_video
 
 
 @pytest.fixture

@@ -9,14 +9,14 @@ import torch
 from helpers import CPU
 from PIL import Image
 
-from common.dataset.batches import batches_at
-from common.dataset.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
-from common.formats.video import write_video
-from common.model.tiny import make_clips
-from common.startup.data_verdict import accept_data
-from common.startup.prepare_data import encode_once, examine_data
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer.data.batches import batches_at
+from trainer.data.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
+from trainer.errors import UserError
+from trainer.model.tiny import make_clips
+from trainer.run.data_report import accept_data
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
+from trainer.video import write_video
 
 
 def timed(path, fps, seconds, size=(64, 96)):

@@ -12,19 +12,19 @@ from helpers import CPU, column, identical, weights
 from PIL import Image
 from reels import shown_times, time_coded, write
 
-from common.dataset.batches import batches_at, epoch_length, sources_at
-from common.dataset.buckets import natural_shape
-from common.dataset.encoding import source_frames
-from common.dataset.extras import encoded, paired_mask
-from common.formats import seeking
-from common.formats.video import write_video
-from common.formats.weights import read_metadata
-from common.model.cogvideox import Shape
-from common.model.tiny import make_clips, moving_square
-from common.startup.data_verdict import accept_data
-from common.startup.prepare_data import encode_once, examine_data
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer import video as seeking
+from trainer.data.batches import batches_at, epoch_length, sources_at
+from trainer.data.encoding import source_frames
+from trainer.data.extras import encoded, paired_mask
+from trainer.data.frames import natural_shape
+from trainer.errors import UserError
+from trainer.model.cogvideox import Shape
+from trainer.model.tiny import make_clips, moving_square
+from trainer.run.data_report import accept_data
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
+from trainer.video import write_video
+from trainer.weights import read_metadata
 
 STEADY = [index / 30 for index in range(600)]
 VARIABLE = np.concatenate([np.arange(0, 5, 1 / 50), np.arange(5, 9, 1 / 10), np.arange(9, 20, 1 / 24)]).tolist()

@@ -7,13 +7,12 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from common.engine import attention_kernel as attention
-from common.engine.frozen_weights import pack_blocks
-from common.engine.precision import place_model
-from common.engine.recompute import MODES, tune_blocks
-from common.model.cogvideox import Shape, random_batch
-from common.model.loading import load_transformer, open_base
-from common.model.tiny import TINY_SHAPE
+from trainer.engine import attention
+from trainer.engine.precision import pack_blocks, place_model
+from trainer.engine.recompute import MODES, tune_blocks
+from trainer.model.cogvideox import Shape, random_batch
+from trainer.model.loading import load_transformer, open_base
+from trainer.model.tiny import TINY_SHAPE
 
 WIDE = ("to_q", "ff.net.0.proj", "ff.net.2", "norm2.linear", "time_embedding.linear_1", "proj_out")
 

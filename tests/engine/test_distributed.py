@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, verify_checkpoint
-from common.formats.video import read_frames, write_video
-from common.model import tiny
+from trainer.model import tiny
+from trainer.video import read_frames, write_video
 
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
 # A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.
@@ -94,7 +94,7 @@ def two(job, folder):
     jobs += [
         ["pipeline", folder],
         ["wait", folder],
-        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.loop.saving.save_state", 2]],
+        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
     assert (folder / "killed/checkpoint-1").exists() and signal.SIGKILL.name in result.stderr, result.stderr[-5000:]

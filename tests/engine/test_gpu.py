@@ -4,14 +4,12 @@ import pytest
 import torch
 from helpers import adapted, column, error, gradients, weights
 
-from common.engine.copying import copies_ahead
-from common.engine.frozen_weights import pack_blocks
-from common.engine.pinning import OnHost, Slabs
-from common.engine.recompute import MODES, tune_blocks
-from common.model.cogvideox import make_inputs, random_batch
-from common.model.loading import open_base, release_memory
-from common.model.text_encoder import load_text_encoder
-from common.model.tiny import TINY_SHAPE, make_tiny_model
+from trainer.engine.offload import OnHost, Slabs, copies_ahead
+from trainer.engine.precision import pack_blocks
+from trainer.engine.recompute import MODES, tune_blocks
+from trainer.model.cogvideox import make_inputs, random_batch
+from trainer.model.loading import load_text_encoder, open_base, release_memory
+from trainer.model.tiny import TINY_SHAPE, make_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = torch.device("cuda", 0)

@@ -6,13 +6,12 @@ import pytest
 import torch
 from helpers import CPU
 
-from common.engine import repeated_blocks
-from common.engine.memory_trace import Job, trace_step
-from common.engine.pinning import OnHost, Slabs, pinned_size
-from common.model.architectures import published_configs
-from common.model.cogvideox import Shape
-from common.model.loading import base_from_configs, open_base
-from common.model.text_encoder import load_text_encoder
+from trainer.engine.counter import RepeatedBlocks
+from trainer.engine.offload import OnHost, Slabs, pinned_size
+from trainer.engine.trace import Job, trace_step
+from trainer.model.cogvideox import Shape
+from trainer.model.loading import base_from_configs, load_text_encoder, open_base
+from trainer.model.tiny import published_configs
 
 
 def test_a_large_tensor_takes_little_more_than_its_size_and_comes_back_whole():
@@ -66,7 +65,7 @@ def test_a_short_trace_is_the_whole_one(changes, monkeypatch):
         return [*(trace_step(base, job, modes) for modes in ladders), trace_step(base, job, ladders[0], training=False)]
 
     short = traces()
-    monkeypatch.setattr(repeated_blocks.RepeatedBlocks, "_likeness", lambda *args: None)
+    monkeypatch.setattr(RepeatedBlocks, "_likeness", lambda *args: None)
     for ours, whole in zip(short, traces(optimizer="adam")):  # another job, so that it is traced again
         assert ours == pytest.approx(whole, rel=2e-3)
 

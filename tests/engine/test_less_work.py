@@ -10,18 +10,17 @@ from torch.nn import attention as flash
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_cogvideox_lora
-from common.dataset.batches import batches_at
-from common.engine import attention_kernel
-from common.engine.frozen_weights import pack_blocks
-from common.engine.low_matmul import low_linear_gradient, quantise_rows
-from common.engine.memory_trace import Job, trace_step
-from common.engine.recompute import tune_blocks
-from common.model.cogvideox import Shape, random_batch
-from common.model.loading import open_base
-from common.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
-from common.startup import matmul_choice
-from common.startup.ladder import modes_within
-from common.system.errors import UserError
+from trainer.data.batches import batches_at
+from trainer.engine import attention
+from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
+from trainer.engine.recompute import tune_blocks
+from trainer.engine.trace import Job, trace_step
+from trainer.errors import UserError
+from trainer.model.cogvideox import Shape, random_batch
+from trainer.model.loading import open_base
+from trainer.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
+from trainer.run.planner import modes_within
+from trainer.settings import hardware
 
 
 class Calls(TorchDispatchMode):
@@ -152,7 +151,7 @@ def test_low_precision_matmuls_run_both_ways_within_their_error(
 ):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
-    monkeypatch.setattr("common.engine.low_matmul._ROWS_AT_ONCE", 40)
+    monkeypatch.setattr("trainer.engine.precision._ROWS_AT_ONCE", 40)
     base = base_of_few_tokens
     batch, ours = random_batch(base, TINY_SHAPE, 2), adapted(base)
     pack_blocks(ours, stored, 1, CPU, matmul=matmul)
@@ -180,7 +179,7 @@ def test_tiny_gradients_keep_their_precision(precision):
 def test_the_low_matmul_is_used_only_where_it_wins_and_a_resume_keeps_the_choice(train, monkeypatch, capsys):
     def run(low_seconds, more=""):
         seconds = iter([1, low_seconds])
-        monkeypatch.setattr(matmul_choice, "best_seconds", lambda *args: next(seconds))
+        monkeypatch.setattr(hardware, "best_seconds", lambda *args: next(seconds))
         return train(f"--matmul_precision int8 --checkpointing_steps 1 {more}"), capsys.readouterr()
 
     plain, (won, printed) = train(), run(0.5)
@@ -205,18 +204,16 @@ def test_a_flash_version_wins_only_if_it_is_faster_and_right(monkeypatch, capsys
     active, times = [], {None: 3, "slow": 4, "fast": 2, "wrong": 1}
     monkeypatch.setattr(flash, "activate_flash_attention_impl", activate)
     monkeypatch.setattr(flash, "restore_flash_attention_impl", active.clear)
-    monkeypatch.setattr(attention_kernel, "_flash_versions", lambda device: ["missing", "slow", "wrong", "fast"])
-    monkeypatch.setattr(
-        attention_kernel, "best_seconds", lambda work, device: work() and times[next(iter(active), None)]
-    )
+    monkeypatch.setattr(attention, "_flash_versions", lambda device: ["missing", "slow", "wrong", "fast"])
+    monkeypatch.setattr(attention, "best_seconds", lambda work, device: work() and times[next(iter(active), None)])
 
     def attend(q, k, v):
         return real(q, k, v, scale=0.1 if active == ["wrong"] and not torch.backends.cuda.math_sdp_enabled() else None)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
-    with attention_kernel.fastest_attention(CPU, torch.float32, 32, 128) as name:
+    with attention.fastest_attention(CPU, torch.float32, 32, 128) as name:
         assert name == "fast" and active == ["fast"]
     assert not active and "kernel wrong is" in capsys.readouterr().err
     for dtype in (torch.bfloat16, torch.float16):  # rounding alone stays well within the limits
-        found = attention_kernel._error(flash.SDPBackend.FLASH_ATTENTION, CPU, dtype, 64)
-        assert found < attention_kernel._MOST_ERROR[dtype] / 3
+        found = attention._error(flash.SDPBackend.FLASH_ATTENTION, CPU, dtype, 64)
+        assert found < attention._MOST_ERROR[dtype] / 3

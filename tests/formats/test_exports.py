@@ -16,13 +16,13 @@ from safetensors.torch import load_file, save_file
 import export
 import sample
 from common.checkpointing import read_plain_state
-from common.formats.lora_files import LORA_FILES
-from common.formats.video import read_frames, read_picture, scan_video, to_pil
-from common.formats.weights import read_metadata, read_weights, write_weights
-from common.model.cogvideox import make_inputs, random_batch
-from common.model.loading import load_transformer, open_base
-from common.model.tiny import TINY_SHAPE
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.model.cogvideox import make_inputs, random_batch
+from trainer.model.loading import load_transformer, open_base
+from trainer.model.lora import LORA_FILES
+from trainer.model.tiny import TINY_SHAPE
+from trainer.video import read_frames, read_picture, scan_video, to_pil
+from trainer.weights import read_metadata, read_weights, write_weights
 
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 ALL = f"--lora_formats peft kohya comfyui --target_modules {' '.join(TARGETS)} --learning_rate 2e-2"

@@ -19,20 +19,17 @@ from helpers import FIRST_RELEASE, weights
 from torch import nn
 
 import export
-from common.formats.lora_files import LORA_FILES, write_adapter
-from common.formats.lora_reading import read_adapter
-from common.formats.metrics_file import read_metrics
-from common.formats.video import write_video
-from common.loop.report import write_report
-from common.model.lora import check_adapter
-from common.model.tiny import moving_square
-from common.startup.command_line import parse_flags
-from common.startup.config_files import is_written_by_a_run
-from common.startup.data_verdict import accept_data
-from common.startup.prepare_data import examine_data
-from common.startup.resuming import find_resume, run_notes
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.metrics import read_metrics
+from trainer.model.lora import LORA_FILES, check_adapter, read_adapter, write_adapter
+from trainer.model.tiny import moving_square
+from trainer.run.data_report import accept_data
+from trainer.run.dataset import examine_data
+from trainer.run.folder import find_resume, run_notes
+from trainer.run.logs import write_report
+from trainer.settings.config_file import is_written_by_a_run
+from trainer.settings.read import parse_flags, read_settings
+from trainer.video import write_video
 
 ROUNDS = int(os.environ.get("COGTUNE_FUZZ_ROUNDS", 80))
 PIECES = [

@@ -5,9 +5,9 @@ import torch
 from helpers import weights
 from safetensors.torch import save_file
 
-from common.formats.lora_reading import read_adapter
-from common.model.loading import load_transformer, open_base
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.model.loading import load_transformer, open_base
+from trainer.model.lora import read_adapter
 
 MODULE = "transformer_blocks.0.attn1.to_q"
 FLAT = MODULE.replace(".", "_")

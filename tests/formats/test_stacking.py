@@ -8,11 +8,11 @@ from safetensors.torch import load_file
 
 import export
 import sample
-from common.formats.lora_files import LORA_FILES, write_adapter
-from common.formats.video import read_frames, scan_video
-from common.formats.weights import read_metadata
-from common.model.exports import write_extra_weights
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.model.exports import write_extra_weights
+from trainer.model.lora import LORA_FILES, write_adapter
+from trainer.video import read_frames, scan_video
+from trainer.weights import read_metadata
 
 SCALES = [0.8, -0.5]
 
@@ -64,10 +64,10 @@ def test_stacked_combined_and_baked_adapters_equal_set_adapters(two, model, tmp_
 
 
 def test_baking_holds_one_shard_at_a_time(two, model, tmp_path, monkeypatch):
-    from common.formats import weights as files
+    from trainer import weights as files
 
     held, real = [], files.save_tensors
-    monkeypatch.setattr("common.model.stacking._SHARD_SIZE", "1MB")
+    monkeypatch.setattr("trainer.model.exports._SHARD_SIZE", "1MB")
     monkeypatch.setattr(
         files, "save_tensors", lambda t, *a: held.append(sum(x.nbytes for x in t.values())) or real(t, *a)
     )

@@ -10,11 +10,11 @@ import pytest
 import torch
 from PIL import Image
 
-from common.dataset.buckets import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
-from common.formats.video import read_frames, scan_video, write_video
-from common.model.cogvideox import Shape
-from common.model.tiny import moving_square
-from common.system.errors import UserError
+from trainer.data.frames import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
+from trainer.errors import UserError
+from trainer.model.cogvideox import Shape
+from trainer.model.tiny import moving_square
+from trainer.video import read_frames, scan_video, write_video
 
 
 def encode(path, pictures, times=None, codec="libx264", pixels="yuv420p", setup=None, convert=None, options=None):

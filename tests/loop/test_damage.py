@@ -15,11 +15,11 @@ from safetensors.torch import save_file
 
 import export
 from common.checkpointing import DamagedCheckpoint, verify_checkpoint
-from common.dataset.cache import file_digest
-from common.formats.lora_files import write_adapter
-from common.formats.video import write_video
-from common.model.tiny import make_clips, moving_square
-from common.system.errors import RunError, UserError
+from trainer.data.cache import file_digest
+from trainer.errors import RunError, UserError
+from trainer.model.lora import write_adapter
+from trainer.model.tiny import make_clips, moving_square
+from trainer.video import write_video
 
 LATEST = "--resume_from_checkpoint latest"
 
@@ -82,7 +82,7 @@ def test_latest_never_starts_afresh_over_damaged_checkpoints(train):
 def test_nothing_is_moved_before_the_checkpoint_has_loaded(train, monkeypatch):
     out = train("--checkpointing_steps 1")
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    monkeypatch.setattr("common.loop.saving.load_state", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("trainer.run.saving.load_state", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("--resume_from_checkpoint checkpoint-1", out=out)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
@@ -125,7 +125,7 @@ def test_a_clip_that_is_replaced_after_its_check_is_noticed(train, tmp_path, mon
     original = clip.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="000.mp4 was changed"):
         patch.setattr(
-            "common.startup.start.warn_of_unread_columns",
+            "trainer.run.start.warn_of_unread_columns",
             lambda *_: write_video(clip, moving_square("blue", "left"), 8),
         )
         train(more)

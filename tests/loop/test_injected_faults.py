@@ -16,7 +16,7 @@ from helpers import column, identical, weights
 from safetensors.torch import load_file, save_file
 
 from common.checkpointing import list_checkpoints, verify_checkpoint
-from common.model.tiny import make_tiny_model
+from trainer.model.tiny import make_tiny_model
 
 FLAGS = "--max_train_steps 3 --checkpointing_steps 1 --checkpoints_total_limit 2 --use_ema --random_flip --eval_steps 3"
 FLAGS += " --resume_from_checkpoint latest"
@@ -59,7 +59,7 @@ def failing(number, lasting=False):
             patch.setattr(owner, "open", opening)
         for name, kind in (("replace", "rename"), ("rename", "rename"), ("fsync", "sync")):
             patch.setattr(os, name, counted(kind, getattr(os, name)))
-        patch.setattr("common.formats.weights.save_file", counted("write", save_file))
+        patch.setattr("trainer.weights.save_file", counted("write", save_file))
         patch.setattr("common.checkpointing._RETRY_SECONDS", (0,))
         patch.setattr(sys, "stdout", Stream())
         patch.setattr(sys, "stderr", Stream())

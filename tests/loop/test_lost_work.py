@@ -18,8 +18,8 @@ import sample
 import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import checkpoint_step, list_checkpoints
-from common.system.console import warn_once
-from common.system.errors import RunError, UserError
+from trainer.console import warn_once
+from trainer.errors import RunError, UserError
 
 LATEST = "--resume_from_checkpoint latest"
 both = pytest.mark.parametrize("fsdp", [False, True])

@@ -7,17 +7,17 @@ from helpers import column
 from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
-from common.formats.charts import line_chart
-from common.loop import metrics
-from common.loop.report import Pace, write_report
+from trainer.html import line_chart
+from trainer.run import logs
+from trainer.run.logs import Pace, write_report
 
 
 def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     losses = iter([0.9, 0.5, 0.2, 0.4, 0.3, 0.6])
-    monkeypatch.setattr("common.loop.validation._eval_losses", lambda *args: {"loss": next(losses)})
-    pages, real = [], metrics.write_report
+    monkeypatch.setattr("trainer.run.validation._eval_losses", lambda *args: {"loss": next(losses)})
+    pages, real = [], logs.write_report
     monkeypatch.setattr(
-        metrics, "write_report", lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text())
+        logs, "write_report", lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text())
     )
     out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
     assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-5"]
@@ -54,7 +54,7 @@ def test_axes_have_round_numbers(values, ticks):
 
 
 def test_the_data_report_flags_cuts_bars_and_black_and_gives_each_files_share(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("common.startup.data_report._INSIDE_THE_PAGE", 3)
+    monkeypatch.setattr("trainer.run.data_report._INSIDE_THE_PAGE", 3)
     size, data = (64, 96), tmp_path / "data"
     write(data / "a-fine.mp4", shot(0, 4.5, size, speed=3))
     write(data / "a-dark.mp4", shot(1, 1.2, size, gain=0.15))

@@ -15,11 +15,11 @@ from helpers import ROOT, column, error, identical, python, weights
 
 import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, read_plain_state
-from common.loop import saving
 from common.optimizers import OPTIMIZERS
-from common.startup.output_folder import claim_folder
-from common.system.errors import RunError, UserError
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.errors import RunError, UserError
+from trainer.run import saving
+from trainer.run.folder import claim_folder
 
 BUSY = "--use_ema --ema_power 0.7 --gradient_accumulation_steps 2 --caption_dropout_p 0.3 --random_flip"
 BUSY += " --lr_scheduler cosine --lr_warmup_steps 1 --max_train_steps 4"
@@ -53,11 +53,11 @@ def test_a_copied_checkpoint_resumes_alone_with_the_fp16_scaler(train, tmp_path)
 KILLS = [
     ("torch.save", 2),  # the state is written, its description is not
     ("common.checkpointing._sync", 14),
-    ("common.loop.saving.save_state", 1),
-    ("common.loop.saving.prune_checkpoints", 2),
+    ("trainer.run.saving.save_state", 1),
+    ("trainer.run.saving.prune_checkpoints", 2),
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
-    ("common.formats.weights.save_file", 3),
-    ("common.formats.weights.save_file", 5),  # the final export
+    ("trainer.weights.save_file", 3),
+    ("trainer.weights.save_file", 5),  # the final export
     ("train_cogvideox_lora.make_inputs", 1),
     ("train_cogvideox_lora.make_inputs", 6),
     ("train_cogvideox_lora.update_ema", 3),

@@ -7,9 +7,9 @@ from helpers import column, identical, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from common.checkpointing import list_checkpoints
-from common.formats.video import read_picture, to_pil
-from common.loop import validation
-from common.model import tiny
+from trainer.model import tiny
+from trainer.run import validation
+from trainer.video import read_picture, to_pil
 
 SAMPLED = "--num_inference_steps 2 --validation_prompt"
 ALIKE = "a very long prompt that begins just like the other one and ends <i>"

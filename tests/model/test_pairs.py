@@ -14,15 +14,14 @@ from safetensors.torch import load_file
 import export
 import sample
 import train_cogvideox_lora
-from common.dataset.batches import batches_at, fixed_batch
-from common.formats.video import read_frames, to_pil, write_video
-from common.formats.weights import read_metadata
-from common.model.cogvideox import make_inputs
-from common.model.conditions import accept_control, masked_mean
-from common.model.loading import load_vae, open_base
-from common.model.tiny import moving_square
-from common.system.errors import UserError
 from recipes import dpo
+from trainer.data.batches import batches_at, fixed_batch
+from trainer.errors import UserError
+from trainer.model.cogvideox import accept_control, make_inputs, masked_mean
+from trainer.model.loading import load_vae, open_base
+from trainer.model.tiny import moving_square
+from trainer.video import read_frames, to_pil, write_video
+from trainer.weights import read_metadata
 
 
 @pytest.fixture(scope="module")

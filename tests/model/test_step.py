@@ -7,16 +7,16 @@ import pytest
 import torch
 from helpers import CPU
 
-from common.dataset.batches import fixed_batch
-from common.formats.video import read_picture, to_pil
-from common.model import tiny
-from common.model.architectures import KINDS, published_configs
-from common.model.cogvideox import Shape, check_shape, count_tokens, make_inputs, random_batch
-from common.model.loading import base_from_configs, empty_transformer, open_base
 from common.rope import rotary_tables
-from common.startup.prepare_data import encode_once, examine_data
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer.data.batches import fixed_batch
+from trainer.errors import UserError
+from trainer.model import tiny
+from trainer.model.cogvideox import Shape, check_shape, count_tokens, make_inputs, random_batch
+from trainer.model.loading import base_from_configs, empty_transformer, open_base
+from trainer.model.tiny import KINDS, published_configs
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
+from trainer.video import read_picture, to_pil
 
 
 def published(kind):

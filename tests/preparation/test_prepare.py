@@ -15,10 +15,10 @@ from reels import FPS, barred, blend, shot, write
 
 import prepare
 import train_cogvideox_lora
-from common.system.errors import UserError
 from preparation import captioning, cutting
 from preparation.shots import find_stretches
 from preparation.watching import watch
+from trainer.errors import UserError
 
 BLACK = np.zeros((180, 320, 3), np.uint8)
 
@@ -248,9 +248,9 @@ def test_training_imports_nothing_of_it():
 
 @pytest.mark.slow
 def test_a_real_captioner_sees_the_colours(tmp_path):
-    from common.formats.video import to_pil, write_video
-    from common.model.cogvideox import Shape
-    from common.model.tiny import moving_square
+    from trainer.model.cogvideox import Shape
+    from trainer.model.tiny import moving_square
+    from trainer.video import to_pil, write_video
 
     write_video(tmp_path / "a.mp4", moving_square("red", "left", Shape(17, 128, 192)), 8)
     to_pil(moving_square("blue", "left", Shape(9, 128, 192))[4]).save(tmp_path / "b.png")

@@ -10,10 +10,10 @@ from helpers import CPU, column, error, identical, launch, python, weights
 from safetensors.torch import load_file
 
 import train_cogvideox_lora
-from common.engine.memory_counter import measure_peak
-from common.formats.video import write_video
-from common.model.tiny import DIRECTIONS, make_tiny_model, moving_square
 from recipes import controlnet, dpo, preserve, repa
+from trainer.engine.counter import measure_peak
+from trainer.model.tiny import DIRECTIONS, make_tiny_model, moving_square
+from trainer.video import write_video
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 BUSY = (

@@ -12,13 +12,12 @@ from helpers import ROOT, adapted, column, error, gradients, identical, python, 
 
 import train_cogvideox_lora
 from common.checkpointing import named_trainable, read_plain_state
-from common.model.loading import open_base
-from common.model.lora import initial_lora
-from common.startup.command_line import parse_flags
-from common.startup.derived import optimizer_for
-from common.startup.flags import make_parser
-from common.startup.settings import read_settings
-from common.system.errors import UserError
+from trainer.errors import UserError
+from trainer.model.loading import open_base
+from trainer.model.lora import initial_lora
+from trainer.settings.derived import optimizer_for
+from trainer.settings.flags import make_parser
+from trainer.settings.read import parse_flags, read_settings
 
 REFUSED = {
     "--max_num_frames 48": "41 or 49",

@@ -17,7 +17,7 @@ from helpers import identical, weights
 from PIL import Image
 
 import sample
-from common.system.errors import UserError
+from trainer.errors import UserError
 
 COMMIT = "a" * 40
 

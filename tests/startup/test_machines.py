@@ -19,16 +19,15 @@ from helpers import ROOT, identical, weights
 
 import sample
 from common.device import GIB, best_device
-from common.model.loading import open_base
-from common.model.tiny import write_published_configs
-from common.startup.advice import check_plan
-from common.startup.budget import check_vae_fits, memory_budget
-from common.startup.derived import training_shapes
-from common.startup.hardware import find_card_problem
-from common.startup.planner import make_plan
-from common.startup.settings import read_settings
-from common.system.console import warn_once
-from common.system.errors import UserError
+from trainer.console import warn_once
+from trainer.errors import UserError
+from trainer.model.loading import open_base
+from trainer.model.tiny import write_published_configs
+from trainer.run.advice import check_plan
+from trainer.run.planner import check_vae_fits, make_plan, memory_budget
+from trainer.settings.derived import training_shapes
+from trainer.settings.hardware import find_card_problem
+from trainer.settings.read import read_settings
 
 
 @pytest.fixture
@@ -44,8 +43,8 @@ def card(monkeypatch):
             **vars(torch.cuda) | {name: mock.Mock(return_value=v) for name, v in answers.items()}
         )
         ours = SimpleNamespace(**vars(torch) | {"cuda": stand_in})  # torch itself must not believe it
-        for module in ("device", "startup.hardware", "startup.dry_run"):
-            monkeypatch.setattr(f"common.{module}.torch", ours)
+        for module in ("common.device", "trainer.settings.hardware", "trainer.run.advice"):
+            monkeypatch.setattr(f"{module}.torch", ours)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=ram * GIB, total=ram * GIB))
 
     return pretend

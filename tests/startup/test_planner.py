@@ -14,21 +14,20 @@ from helpers import CPU, ROOT, column, edited_script, error, identical, weights
 import benchmark
 import train_cogvideox_lora
 import train_full_fsdp
-from common.engine.frozen_weights import pack_blocks
-from common.engine.memory_counter import measure_peak
-from common.engine.memory_trace import Job, trace_step, trace_vae
-from common.engine.recompute import tune_blocks
-from common.model import tiny
-from common.model.architectures import published_configs
-from common.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
-from common.model.loading import base_from_configs, load_vae, open_base
-from common.model.lora import add_lora
-from common.model.pipeline import decode_latents, decode_within_memory
-from common.model.text_encoder import load_text_encoder
 from common.optimizers import make_optimizer
-from common.startup import planner
-from common.startup.budget import USABLE, check_vae_fits, text_encoder_fits
-from common.system.errors import RunError, UserError
+from trainer.engine.counter import measure_peak
+from trainer.engine.precision import pack_blocks
+from trainer.engine.recompute import tune_blocks
+from trainer.engine.trace import Job, trace_step, trace_vae
+from trainer.errors import RunError, UserError
+from trainer.model import tiny
+from trainer.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
+from trainer.model.loading import base_from_configs, load_text_encoder, load_vae, open_base
+from trainer.model.lora import add_lora
+from trainer.model.sampling import decode_latents, decode_within_memory
+from trainer.model.tiny import published_configs
+from trainer.run import planner
+from trainer.run.planner import USABLE, check_vae_fits, text_encoder_fits
 
 SHAPE = Shape(9, 192, 256)
 
@@ -148,7 +147,7 @@ def test_when_nothing_fits_the_flags_that_it_names_do(train, model, tmp_path):
 
 
 def test_a_dry_run_refuses_only_a_budget_that_was_given(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("common.startup.dry_run._DRY_RUN_BUDGET", 1e-4)
+    monkeypatch.setattr("trainer.run.advice._DRY_RUN_BUDGET", 1e-4)
     assert not dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none")["fits"]
     assert "over the budget" in capsys.readouterr().err
     with pytest.raises(UserError, match="over the budget"):
@@ -193,14 +192,14 @@ def test_a_repeated_plan_traces_nothing_and_an_edited_step_is_traced_again(model
         ROOT / "train_cogvideox_lora.py", {"(prediction, ": "(prediction + model(**inputs).sample, "}
     )
     assert dry_run(edited, model(), tmp_path, more)["tflop_per_step"] > 1.9 * first["tflop_per_step"]
-    monkeypatch.setattr("common.engine.memory_trace.faked", None)
-    monkeypatch.setattr("common.startup.rehearsal.script_model", None)
+    monkeypatch.setattr("trainer.engine.trace.faked", None)
+    monkeypatch.setattr("trainer.run.script.script_model", None)
     assert dry_run(train_cogvideox_lora, model(), tmp_path, more) == first
 
 
 def test_an_explicit_mode_survives_a_broken_tracer(train, tmp_path, monkeypatch, capsys):
     expected = weights(train("--recompute selective"))
-    monkeypatch.setattr("common.engine.fake_model.FakeTensorMode", None)
+    monkeypatch.setattr("trainer.engine.counter.FakeTensorMode", None)
     more = f"--recompute selective --memory_budget 5 --latent_cache_dir {tmp_path}/cache"
     assert identical(weights(train(more)), expected) and "2 selective; memory is not planned" in capsys.readouterr().out
 
@@ -226,7 +225,7 @@ def test_samples_are_the_same_when_they_are_made_in_less_memory(model, train, tm
     monkeypatch.setattr(sample, "decode_within_memory", lambda *args: seen.append(args[2]) or real(*args))
     line = f"--pretrained_model_name_or_path {model()} --lora {out} --prompt a --num_inference_steps 2".split()
     sample.main(line)
-    monkeypatch.setattr("common.startup.sample_plan.trace_vae", lambda *args, **kwargs: 0)  # the tiny VAE is the larger
+    monkeypatch.setattr("trainer.run.planner.trace_vae", lambda *args, **kwargs: 0)  # the tiny VAE is the larger
     sample.main([*line, "--memory_budget", "0.005"])
     assert re.search("with [12] blocks", capsys.readouterr().out)
     torch.testing.assert_close(seen[1], seen[0], atol=1e-4, rtol=0)

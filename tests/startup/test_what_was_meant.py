@@ -15,15 +15,15 @@ from helpers import ROOT
 import sample
 import train_cogvideox_lora
 import train_full_fsdp
-from common.formats.video import scan_video
-from common.formats.weights import read_metadata
-from common.model.exports import exports_in
-from common.model.loading import open_base
-from common.model.tiny import make_tiny_model
-from common.startup.derived import training_shapes, validation_inputs
-from common.startup.settings import read_settings
-from common.system.errors import UserError
-from common.system.process import run_script
+from trainer.console import run_script
+from trainer.errors import UserError
+from trainer.model.exports import exports_in
+from trainer.model.loading import open_base
+from trainer.model.tiny import make_tiny_model
+from trainer.settings.derived import training_shapes, validation_inputs
+from trainer.settings.read import read_settings
+from trainer.video import scan_video
+from trainer.weights import read_metadata
 
 
 def settings(*words, sharded=False):

@@ -1,1 +1,0 @@
-"""What the loop calls between steps: guards, saving, evaluation and logs."""

@@ -1,1 +1,0 @@
-"""From the command line to a `Run`: everything that is settled before the first step."""

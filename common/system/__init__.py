@@ -1,1 +1,0 @@
-"""Processes, the console, and how a script ends."""

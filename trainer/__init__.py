@@ -1,0 +1,1 @@
+"""Everything that the full training scripts add to the toolbox in `common/`."""

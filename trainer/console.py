@@ -1,0 +1,187 @@
+"""Messages, progress bars and exit statuses. Only rank 0 prints, and a failure to print never ends a run."""
+
+import errno
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import cache
+from typing import Any, NoReturn
+
+from tqdm import tqdm
+
+from .distributed import rank
+from .errors import RunError, UserError
+
+
+def say(message: str) -> None:
+    """Print once, clear of any progress bar."""
+    _print(message, sys.stdout)
+
+
+def warn(message: str) -> None:
+    _print(f"warning: {message}", sys.stderr)
+
+
+@cache
+def warn_once(message: str) -> None:
+    warn(message)
+
+
+def progress(label: str, total: int, **options: Any) -> tqdm:
+    stream = _Forgiving(sys.stderr)
+    interval = 0.1 if stream.isatty() else 10  # a log file needs no animation
+    options |= {"file": stream, "disable": rank() > 0, "mininterval": interval, "dynamic_ncols": True}
+    return tqdm(desc=label, total=total, **options)
+
+
+@contextmanager
+def never_fatal(consequence: str) -> Iterator[None]:
+    """For work that a run can do without, such as a report. A failure is said once, and the run goes on."""
+    try:
+        yield
+    except Exception as error:
+        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
+        warn_once(f"{consequence} ({reason or type(error).__name__})")
+
+
+@contextmanager
+def forgiving_output() -> Iterator[None]:
+    """Let anyone's `print` outlive a closed pipe or terminal, as when Ctrl-C ends `tee` first."""
+    with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):  # type: ignore[type-var]
+        yield
+
+
+def _print(message: str, stream: Any) -> None:
+    if rank() == 0:
+        stream = _Forgiving(stream)
+        with tqdm.external_write_mode(stream):
+            stream.write(f"{message}\n")
+            stream.flush()
+
+
+class _Forgiving:
+    """A text stream that drops what it cannot write."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream._stream if isinstance(stream, _Forgiving) else stream  # type: ignore[has-type]
+
+    def write(self, text: str) -> int:
+        with suppress(OSError, ValueError, AttributeError):  # broken, closed, or not there at all
+            try:
+                self._stream.write(text)
+            except UnicodeEncodeError:
+                self._stream.write(text.encode("ascii", "backslashreplace").decode())
+        return len(text)
+
+    def flush(self) -> None:
+        with suppress(OSError, ValueError, AttributeError):
+            self._stream.flush()
+
+    def isatty(self) -> bool:
+        with suppress(OSError, ValueError, AttributeError):
+            return self._stream.isatty()
+        return False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def __eq__(self, other: object) -> bool:  # tqdm clears the bars whose stream equals the one written to
+        return self._stream is getattr(other, "_stream", other)
+
+    def __hash__(self) -> int:
+        return id(self._stream)
+
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
+_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+def run_script(main: Callable[[], object]) -> None:
+    """Run `main` without the libraries' chatter, and turn the expected failures into a message and an exit status."""
+    _quiet_libraries()
+    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    try:
+        with forgiving_output():
+            main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, RunError) as error:
+        _end(str(error), 2 if isinstance(error, UserError) else 1)
+    except SystemExit:
+        raise
+    except BaseException as error:  # torch.distributed.checkpoint raises one that is no Exception
+        _explain(error)
+        raise
+    finally:
+        _drop_broken_streams()
+
+
+def system_error(error: BaseException | None) -> OSError | None:
+    """The operating system's error behind a library's. Those written in Rust only quote its number."""
+    while error:
+        if isinstance(error, OSError) and error.errno and error.errno > 0:
+            return error
+        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
+            return OSError(int(quoted[1]), os.strerror(int(quoted[1])))
+        error = error.__cause__ or error.__context__
+    return None
+
+
+def _explain(error: BaseException) -> None:
+    """End with a message if the cause lies in the machine. A traceback is for the rest."""
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
+        first_line = str(error).strip().partition("\n")[0][-160:]
+        _end(f"out of memory ({first_line}): free some, or ask for a smaller size, batch or rank", 1)
+    cause = system_error(error)
+    if cause is None:
+        return
+    if cause.errno in _DISK_FULL:
+        sys.exit(
+            f"error: the disk is full ({cause.strerror}). Earlier checkpoints and cached encodings are whole: "
+            "free some space and run again with --resume_from_checkpoint latest"
+        )
+    path = cause.filename2 or cause.filename
+    if path and str(path).endswith(".partial"):
+        path = os.path.dirname(path)
+    is_mendable = cause.errno not in (errno.EIO, errno.ESTALE, errno.EPIPE)
+    _end(f"cannot use {path or 'a file'}: {cause.strerror}", 2 if is_mendable else 1)
+
+
+def _end(message: str, status: int) -> NoReturn:
+    with forgiving_output():
+        print(f"error: {message}", file=sys.stderr)
+    sys.exit(status)
+
+
+def _drop_broken_streams() -> None:
+    """Python would fail to flush them as it exits, and report that in the exit status."""
+    for stream in (sys.__stdout__, sys.__stderr__):
+        try:
+            if stream and not stream.closed:
+                stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # type: ignore[union-attr]
+
+
+def _quiet_libraries() -> None:
+    """Only the libraries: a script's own logging and warnings are printed as in any program."""
+    if os.environ.get("COGTUNE_VERBOSE"):
+        return
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("WANDB_QUIET", "true")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+    for name in list(logging.root.manager.loggerDict):
+        if (
+            name.startswith("torch.") and "TORCH_LOGS" not in os.environ
+        ):  # torch gives many of its loggers a level of their own
+            logging.getLogger(name).setLevel(logging.ERROR)
+    for name in _LIBRARIES:
+        logging.getLogger(name).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=rf"({'|'.join(_LIBRARIES)})\b")

@@ -1,0 +1,1 @@
+"""The way from files on disk to the batches of a step."""

@@ -1,0 +1,155 @@
+"""From a step to its micro-batches: a pure function of the seed, the step and each sample's place in the global batch.
+
+Nothing depends on the rank, so batch size, accumulation and processes can be traded without changing the inputs.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join_batches, latent_shape
+from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
+from ..video import crop_box
+from .cache import read_entry
+from .encoding import NOISED_IMAGES, Recipe, read_extras, text_key, views
+from .frames import clips_at, steps_per_epoch
+from .scan import Source
+
+
+@dataclass(frozen=True)
+class Feed:
+    """The encoded clips, and the rules for drawing from them."""
+
+    base: Base
+    recipe: Recipe
+    sources: Sequence[Source]
+    seed: int = 0
+    batch_size: int = 1
+    global_batch: int = 1
+    caption_dropout: float = 0.0
+    image_dropout: float = 0.0
+    sampler: str = "uniform"
+    sampler_options: Mapping[str, float] | None = None
+    stratified: bool = True
+    unmasked_weight: float = 0.0
+    last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
+    regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
+    class_share: float = 0.0
+    sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
+
+    @cached_property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(source.shape for source in self.sources)
+
+
+def sources_at(feed: Feed, step: int) -> list[Source]:
+    scale = next((scale for scale, end in feed.sizes if step < end), 1)
+    feed, turn = _whose_turn(feed, step)
+    return [feed.sources[i].scaled(scale) for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
+
+
+def epoch_length(feed: Feed) -> int:
+    """The steps in which every training clip comes up, with the regularisation steps between them."""
+    return math.ceil(steps_per_epoch(feed.shapes, feed.global_batch) / (1 - _class_share(feed)))
+
+
+def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
+    """This rank's micro-batches of the step (from 0)."""
+    sources, feed = sources_at(feed, step), _whose_turn(feed, step)[0]
+    u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
+    short_side = min(sources[0].shape[1:])
+    timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
+    share = feed.global_batch // data_ranks
+    for first in range(data_rank * share, (data_rank + 1) * share, feed.batch_size):
+        places = range(first, first + feed.batch_size)
+        drawn = [_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places]
+        yield join_batches(drawn).replace(step=step)
+
+
+def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
+    """The same batch of one at every call, in every run: no augmentation, and noise keyed by the clip's content."""
+    plain = replace(
+        feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
+    )
+    timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
+    return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
+
+
+def without_augmentation(recipe: Recipe) -> Recipe:
+    return replace(recipe, random_crop=False, flip=0.0)
+
+
+def read_text_embedding(recipe: Recipe, caption: str) -> Tensor:
+    return read_entry(recipe.cache, text_key(recipe, caption))["text"][None].float()
+
+
+def _whose_turn(feed: Feed, step: int) -> tuple[Feed, int]:
+    """The clips that this step draws from, and how many earlier steps drew from them.
+
+    A step holds one shape, so the two kinds take whole steps, spread evenly.
+    """
+    before, after = (math.floor(count * _class_share(feed)) for count in (step, step + 1))
+    return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
+
+
+def _class_share(feed: Feed) -> Fraction:
+    return Fraction(str(feed.class_share)) if feed.regular else Fraction(0)
+
+
+def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
+    generator, recipe = keyed_generator(*key), feed.recipe
+    # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
+    flip, place, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
+    noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
+
+    def sample(mean: Tensor, std: Tensor) -> Tensor:
+        return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
+
+    choices = [view for view in views(recipe, source) if view.flip == (flip < recipe.flip)]
+    view = choices[int(place * len(choices))]
+    latents, image = sample(**read_entry(recipe.cache, view.video_key)), None
+    image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
+    if view.image_key:
+        copies = read_entry(recipe.cache, view.image_key)
+        image = sample(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
+    extras = read_extras(feed.base, recipe, source, view, key, image_copy)
+    if MASK in extras:
+        extras[MASK] = extras[MASK] + feed.unmasked_weight * (1 - extras[MASK])
+    if LAST_IMAGE in extras:
+        extras[LAST_IMAGE] *= has_image and source.shape.frames > 1 and _uniform(*key, LAST_IMAGE) < feed.last_frame
+    caption = source.clip.caption
+    if source.clip.variants and augment:
+        caption = source.clip.variants[int(_uniform(*key, "caption") * len(source.clip.variants))]
+    if no_caption < feed.caption_dropout:
+        caption = ""
+    extras |= {name: read_text_embedding(recipe, x.rewrite(caption)) for name, x in recipe.extras if x.rewrite}
+    top, left, height, width = crop_box(source.size, *source.shape[1:], view.position)
+    row_left, row_top = source.clip.crop[2:] if source.clip.crop else (0, 0)
+    about = Sample(
+        clip=source.clip.name,
+        path=source.clip.path,
+        caption=caption,
+        columns=source.clip.columns,
+        frames=source.frames,
+        crop=(row_top + top, row_left + left, height, width),
+        flip=view.flip,
+        generator=keyed_generator(*key, "script"),
+    )
+    return Batch(
+        latents=latents,
+        text=read_text_embedding(recipe, about.caption),
+        image=image,
+        noise=noise,
+        timesteps=timestep.view(1),
+        samples=[about],
+        extras=extras,
+    )
+
+
+def _uniform(*key: object) -> float:
+    return torch.rand((), generator=keyed_generator(*key), dtype=torch.float64).item()

@@ -1,0 +1,123 @@
+"""The store on disk: encodings under the hash of all that made them, and facts about files that have not changed.
+
+Every write is a rename, and two runs write the same bytes under a key, so runs can share it without a lock.
+"""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from ..errors import RunError, UserError
+from ..toolbox import atomic_file
+
+_VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
+
+
+def make_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:40]
+
+
+def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
+    """`compute()`, or its earlier (JSON) result while the file's path, size and times are the same.
+
+    An error is never remembered, since its cause may pass.
+    Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
+    """
+    stamp = _stamp(path)
+    note = _place(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
+    try:
+        with open(note, "rb") as file:
+            known = json.load(file)
+        if known["stamp"] == stamp[:2] and known.get("changed", stamp[2]) == stamp[2]:
+            return known["value"]
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    value = compute()
+    if _stamp(path) == stamp:  # or it was being written as it was read
+        with suppress(OSError), atomic_file(Path(note), sync=False) as partial:  # a full cache may be read-only
+            partial.write_text(json.dumps({"stamp": stamp[:2], "changed": stamp[2], "value": value}))
+    return value
+
+
+def file_digest(cache: Path, path: Path) -> str:
+    def compute() -> str:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    return remember(cache, path, "sha256", compute)
+
+
+def check_unchanged(cache: Path, path: Path, digest: str) -> None:
+    """Call it after reading a file, or its new content could be stored under the old one's key."""
+    if not os.path.isfile(path) or file_digest(cache, path) != digest:
+        raise UserError(f"{path} was changed or removed after it was checked: run again")
+
+
+def files_digest(cache: Path, paths: Iterable[Path]) -> str:
+    return make_key([file_digest(cache, path) for path in paths])
+
+
+def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
+    content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with atomic_file(Path(_entry(cache, key))) as partial:
+        partial.write_bytes(save(content | {"checksum": _checksum(content)}))
+    remember(cache, _entry(cache, key), "sound", lambda: True)  # or the next start would read the whole cache
+
+
+def has_entry(cache: Path, key: str) -> bool:
+    """Whether the entry is there and sound. It is read only if it has changed since it was last found sound."""
+    path = _entry(cache, key)
+
+    def confirm() -> bool:
+        if _read(path) is None:
+            raise FileNotFoundError(path)
+        return True
+
+    try:
+        return remember(cache, path, "sound", confirm)
+    except FileNotFoundError:
+        return False
+
+
+def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
+    path = _entry(cache, key)
+    if (content := _read(path)) is None:
+        with suppress(OSError):
+            os.unlink(path)
+        raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
+    return content
+
+
+def _stamp(path: Path | str) -> list[int]:
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy can keep the first two, but not the last
+
+
+def _read(path: str) -> dict[str, Tensor] | None:
+    try:
+        content = load(Path(path).read_bytes())
+        return content if torch.equal(content.pop("checksum"), _checksum(content)) else None
+    except (FileNotFoundError, SafetensorError, KeyError):
+        return None
+
+
+def _checksum(content: Mapping[str, Tensor]) -> Tensor:
+    return torch.tensor([zlib.crc32(content[name].view(torch.uint8).numpy().data) for name in sorted(content)])
+
+
+def _entry(cache: Path, key: str) -> str:
+    return _place(cache, "encodings", key, ".safetensors")
+
+
+def _place(cache: Path, kind: str, key: str, suffix: str) -> str:
+    return os.path.join(cache, _VERSION, kind, key[:2], key + suffix)  # pathlib is slow at 100,000 look-ups

@@ -1,0 +1,238 @@
+"""Find what deserves a warning in a dataset: unused files, odd captions, and cuts or black bars in a clip."""
+
+import itertools
+import mimetypes
+import os
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..text import is_encoding_guessed
+from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
+from .clips import Clip, is_litter, run_outputs
+from .scan import Source
+
+CAPTION_LIKE = "seem to hold captions"
+_CAPTION_SUFFIXES: tuple[str, ...] = (
+    ".txt",
+    ".caption",
+    ".captions",
+    ".cap",
+    ".csv",
+    ".tsv",
+    ".json",
+    ".jsonl",
+    ".ndjson",
+    ".rtf",
+)
+_CAPTION_SUFFIXES += (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".doc", ".docx", ".prompt", ".tags")
+_CLUTTER = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|__pycache__|.*\.(xmp|aae|thm|lrv|lrf|pyc)", re.I)
+_MOST_FILES = 100_000  # a table's folder may be someone's whole home
+
+
+def unused_files(root: Path, clips: Iterable[Clip], not_data: Collection[Path] = ()) -> list[tuple[str, str]]:
+    """What lies under `root` and belongs to none of the clips, each with what it seems to be."""
+    used = {os.path.abspath(path) for clip in clips for path in _files_of(clip)}
+    passed_over = {os.path.realpath(path) for path in not_data} - {os.path.realpath(root)}
+    unreadable: list[OSError] = []
+    candidates = list(itertools.islice(_other_files(root, used, passed_over, unreadable), _MOST_FILES))
+    # A link, or another case or form of accents, names the same file.
+    identities = {_identity(path) for path in used} - {None} if candidates else set()
+    found = [(_name(error.filename, root), "are folders that cannot be read") for error in unreadable]
+    return found + [(_name(path, root), _guess(path)) for path in candidates if _identity(path) not in identities]
+
+
+def _files_of(clip: Clip) -> list[Path]:
+    return [clip.path, *clip.listed_in, *(path for _, path in clip.partners), *([clip.image] if clip.image else [])]
+
+
+def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: list[OSError]) -> Iterator[str]:
+    for folder, children, files in os.walk(os.path.abspath(root), followlinks=True, onerror=unreadable.append):
+        real = os.path.realpath(folder)
+        if real in passed_over:
+            children.clear()
+            continue
+        passed_over.add(real)
+        outputs = run_outputs(folder, [*children, *files])
+        children[:] = sorted(name for name in children if not is_clutter(name) and name not in outputs)
+        for name in sorted(files):
+            path = os.path.join(folder, name)
+            if not (path in used or name in outputs or is_clutter(name) or os.path.join(real, name) in passed_over):
+                yield path
+
+
+def is_clutter(name: str) -> bool:
+    is_hidden_media = (
+        re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
+    )
+    return (is_litter(name) and not is_hidden_media) or bool(_CLUTTER.fullmatch(name))  # as in `...and then.mp4`
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return (status.st_dev, status.st_ino) if status.st_ino else None
+
+
+def _name(path: str, root: Path) -> str:
+    return Path(os.path.relpath(path, root)).as_posix()
+
+
+def _guess(path: str) -> str:
+    suffix = os.path.splitext(path)[1].lower()
+    if os.path.basename(path).startswith("."):
+        return "are hidden, as their names begin with a dot"
+    if suffix in _CAPTION_SUFFIXES:
+        return CAPTION_LIKE
+    kind = mimetypes.guess_type(f"a{suffix}")[0] or ""
+    if suffix in VIDEO_SUFFIXES | STILL_SUFFIXES or kind.startswith(("video/", "image/")):
+        return "seem to be videos or pictures, but are not listed, have no caption or do not open"
+    return "are not clips with a caption"
+
+
+Doubt = tuple[str, str]  # a clip's or a file's name, and the doubt
+
+_ODD_CAPTIONS = {
+    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
+    "markup or code": r'^(\{\\rtf|<\?xml|<!DOCTYPE|<html|<think>|```|\{\s*"|\[\s*[{"\']|WEBVTT)|\d\d:\d\d[,.]\d+ -->',
+    "several rows of a table, joined by a stray quote": r"\.(?i:mp4|mov|mkv|webm|png|jpe?g)[,;]\S",
+    "a file's name or an address": r"^(https?://\S+|\S+\.(?i:txt|mp4|mov|mkv|png|jpe?g|webp))$",
+    "text that an earlier program decoded wrongly": "\ufffd|â€|[ÃÂ][\xa0-\xbf]|\\?{4}",
+}
+_DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(nail)?|poster|preview|cover|proxy"
+
+
+def clip_doubts(sources: Sequence[Source], fps: float, id_token: str | None, is_listed: bool) -> list[Doubt]:
+    """`is_listed`: the user has named each clip, so none is there by accident."""
+    doubts = []
+    for source in sources:
+        own_caption = source.clip.caption.removeprefix(id_token or "").strip()
+        found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption, id_token)]
+        doubts += [(source.label, doubt) for doubt in found]
+    first_with: dict[object, str] = {}
+    for source in sources:
+        if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
+            doubts.append((source.label, "are exact copies of other clips, which therefore count twice"))
+    return doubts if is_listed else doubts + list(_companions(sources))
+
+
+def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
+    """How much is trained on, of how much the clips hold: their files, or the ranges that their rows name."""
+    offered = {}
+    for source in sources:
+        end = min(source.clip.end or source.file_seconds, source.file_seconds)
+        offered[source.clip] = end - (source.clip.start or 0)
+    return sum(source.span[1] - source.span[0] for source in sources), sum(offered.values())
+
+
+def encoding_doubts(clips: Sequence[Clip]) -> list[Doubt]:
+    files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
+    doubt = (
+        "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
+        "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
+    )
+    return [(str(path), doubt) for path in files if is_encoding_guessed(path)]
+
+
+def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str]) -> list[Doubt]:
+    """What T5 will not see of each caption, by its clip's name."""
+    doubts, names = [], list(captions)
+    for start in range(0, len(names), 1024):
+        part = names[start : start + 1024]
+        for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
+            if len(tokens) > limit:
+                doubts.append((name, f"have a caption that is cut at {limit} tokens"))
+            if tokenizer.unk_token_id in tokens:
+                doubts.append(
+                    (name, "have a caption with characters that T5 reads as one unknown token (it knows English)")
+                )
+    return doubts
+
+
+def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
+    if source.hdr:
+        yield "are HDR and are used without tone mapping, so they will look washed out"
+    if source.slowdown > 1.1:
+        yield f"are too short for --fps {fps:g} and will be learned in slow motion"
+    if source.shape.frames == 1 < source.frames_seen:
+        yield "have under 9 frames, so only their first is used"
+    if any(partner.is_black for _, partner in source.partners):
+        yield "have a mask that is all black, so that no part of them counts (but for --unmasked_weight)"
+    if source.file_seconds and (source.clip.end or 0) > source.file_seconds + 0.5:
+        yield "have an end_seconds beyond the end of their file"
+    if source.blank:
+        yield "are all black or of one flat colour (transparency is laid over black)"
+
+
+def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
+    if id_token and f"{caption} ".startswith(f"{id_token} "):
+        yield "have a caption that begins with --id_token already, so they get it twice"
+    if not caption:
+        yield "have no caption, and train on --id_token alone"
+    for what, pattern in _ODD_CAPTIONS.items():
+        if re.search(pattern, caption):
+            yield f"have a caption that looks like {what}"
+
+
+def partner_folder(name: str) -> bool:
+    """Whether the file lies in a folder with a name such as masks or depth."""
+    return bool(re.search(rf"(^|/)({_DERIVED})s?/", name, flags=re.I))
+
+
+def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
+    """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
+    stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
+    names = Counter(stem.rpartition("/")[2] for stem in stems)
+    for source in sources:
+        stem = os.path.splitext(source.clip.name)[0]
+        is_twin = stems[stem] > 1 and source.frames_seen == 1
+        shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.(mp4|mov|mkv|webm))$", "", stem, flags=re.I)
+        has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
+        is_in_folder = has_namesake and partner_folder(stem)
+        if is_twin or is_in_folder or (shorter != stem and shorter in stems):
+            yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"
+
+
+_BLACK = 10  # of 255
+
+
+def find_flaws(frames: Tensor) -> list[str]:
+    """From small uint8 frames (frames, 3, height, width), as training picks and crops them."""
+    brightness = frames.amax(dim=1)
+    is_black = brightness.flatten(1).amax(dim=1) <= _BLACK
+    if is_black.all():
+        return ["all black"]
+    flaws = [f"{int(is_black.sum())} black frames"] if is_black.any() else []
+    lit = (brightness.amax(dim=0) > _BLACK + 8).float()  # in any frame
+    if _has_bars(lit.mean(dim=1)) or _has_bars(lit.mean(dim=0)):
+        flaws.append("black bars")
+    return flaws + [f"a cut at frame {index + 1}" for index in _cuts(frames[~is_black])]
+
+
+def _has_bars(lit: Tensor) -> bool:
+    """From the share of each line that is not black: both ends are, and the picture then begins at once."""
+
+    def is_bar(lines: Tensor) -> bool:
+        dark = int((lines > 0.1).int().argmax())
+        return dark > 0 and bool(lines[dark : dark + 3].max() > 0.6)
+
+    return is_bar(lit) and is_bar(lit.flip(0))
+
+
+def _cuts(frames: Tensor) -> list[int]:
+    """Frames that differ from the one before far more than their neighbours do, in their pixels or in their colours."""
+    pixels, found = frames.float().flatten(2)[..., ::3], set()
+    for values, least in ((pixels, 15), (pixels.sort(dim=2).values, 8)):
+        change = values.diff(dim=0).abs().mean(dim=(1, 2))
+        for index in torch.nonzero(change > least).flatten().tolist():
+            around = torch.cat([change[max(0, index - 3) : index], change[index + 1 : index + 4]])
+            if len(around) and change[index] > 3 * around.max():
+                found.add(index + 1)
+    return sorted(found)

@@ -1,0 +1,388 @@
+"""From a dataset's layout to its clips: which file has which caption. No clip is decoded here."""
+
+import math
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..errors import UserError, first_few
+from ..text import column_name, read_lines, read_table, read_text
+from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
+
+OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats")
+MAX_REPEATS = 10_000
+
+
+def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Fields for its `Clip`. An empty cell sets nothing."""
+    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
+    start, end = (read_seconds(name, cells[name]) for name in ("start_seconds", "end_seconds"))
+    if end is not None and end <= (start or 0):
+        raise UserError(f"its end_seconds ({end:g}) is not after its start_seconds ({start or 0:g})")
+    return {"start": start, "end": end, "crop": _crop(cells["crop"]), "repeats": _repeats(cells["repeats"])}
+
+
+def read_seconds(name: str, text: str) -> float | None:
+    """A number, with a point or with the comma that many spreadsheets write; or hours:minutes:seconds."""
+    if not text:
+        return None
+    if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?", text):
+        hours, minutes, seconds = map(float, text.replace(",", ".").split(":"))
+        return 3600 * hours + 60 * minutes + seconds
+    if re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", text):
+        seconds = float(text.replace(",", "."))
+        if math.isfinite(seconds):
+            return seconds
+    raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5")
+
+
+def _crop(text: str) -> tuple[int, ...] | None:
+    if not text:
+        return None
+    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
+    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
+        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
+    return tuple(map(int, numbers.groups()))
+
+
+def _repeats(text: str) -> int:
+    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text or "1")
+    if not whole or int(whole[1]) > MAX_REPEATS:
+        raise UserError(f"its repeats is {text[:40]!r}, which is not a whole number from 0 to {MAX_REPEATS:,}")
+    return int(whole[1])
+
+
+LAYOUTS = ("lists", "table", "beside")
+VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+MAX_CAPTION_CHARACTERS = 20_000
+_VIDEO_LISTS = ("videos.txt", "video.txt")
+_CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+_RUN_OUTPUT = re.compile(
+    r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
+    r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
+)
+_CHECK_OUTPUTS = ("data_report.html", "data_report_files", "data_findings.txt", "plan.json")
+_NEVER_MEDIA = (
+    ".txt",
+    ".caption",
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".md",
+    ".npy",
+    ".npz",
+    ".pt",
+    ".safetensors",
+    ".thm",
+    ".lrv",
+)
+_TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json")
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    name: str  # for messages: relative to the dataset, with forward slashes
+    path: Path
+    caption: str
+    image: Path | None = None  # an I2V condition to use in place of the first frame
+    fault: str | None = None  # why it cannot be used
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
+    partners: tuple[tuple[str, Path], ...] = ()  # the files that a script pairs with it, by the extra's name
+    listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
+    start: float | None = None  # its row's range, in seconds from the file's first frame
+    end: float | None = None
+    crop: tuple[int, ...] | None = None  # its row's: width, height, left and top
+    repeats: int = 1  # how often it comes up in an epoch
+    variants: tuple[str, ...] = ()  # its captions, where it has several; `caption` is the first
+
+    @property
+    def label(self) -> str:
+        """Its name, with its start if it is one of a file's several rows."""
+        return self.name if self.start is None else f"{self.name} (from {self.start:g} s)"
+
+
+def find_clips(
+    root: Path,
+    dataset_file: Path | None = None,
+    video_column: str | None = None,
+    caption_column: str | None = None,
+    id_token: str | None = None,
+    layout: str | None = None,
+    listing_root: Path | None = None,
+    more_lists: Sequence[Path] = (),
+    not_clips: Sequence[Path] = (),
+    encoding: str | None = None,
+    variants: bool = False,
+    usual_caption: str | None = None,
+) -> list[Clip]:
+    """The clips under `root`, sorted by name so that every layout trains alike.
+
+    List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
+    `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
+    `encoding` is for text files that are not Unicode. With `variants`, each line of a caption is a caption.
+    A clip without one gets `usual_caption`.
+    """
+    listings = listing_root or root
+    if not root.is_dir():
+        raise UserError(f"there is no data folder {root}")
+    named = [column for column in (video_column, caption_column) if column]
+    if dataset_file:
+        layout = "table"
+    elif named and not layout:
+        is_list = any(name.lower().endswith(".txt") or (listings / name).is_file() for name in named)
+        layout = "lists" if is_list else "table"
+
+    columns = (video_column, caption_column)
+    readers: dict[str, Callable[[], list[Clip]]] = {}
+    if layout == "lists" or (not layout and _present(listings, _VIDEO_LISTS)):
+        readers["--dataset_layout lists"] = partial(_from_lists, root, listings, *columns, more_lists, encoding)
+    if layout in (None, "table"):
+        for table in [dataset_file] if dataset_file else _present(listings, _TABLES):
+            readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding, variants)
+    if layout in (None, "beside"):
+        beside = _beside(
+            root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token or usual_caption)
+        )
+        if readers:  # a file without a caption may be a partner that the table or a list names
+            beside = [clip for clip in beside if clip.caption]
+        if beside or not readers:
+            readers["--dataset_layout beside"] = lambda: beside
+    if not readers:
+        raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")
+    clips = [replace(clip, caption=clip.caption or _tidy(usual_caption or "")) for clip in _agreed_clips(root, readers)]
+    return [_with_final_caption(clip, id_token, variants) for clip in clips]
+
+
+def run_outputs(folder: str, names: Collection[str]) -> set[str]:
+    """Those of a folder's entries that a run has written there."""
+    outputs = {name for name in names if name in _CHECK_OUTPUTS}
+    if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
+        outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
+    outputs |= {
+        name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
+    }
+    if os.path.basename(folder) == "samples":
+        outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
+    return outputs
+
+
+def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -> list[Clip]:
+    """The clips that every layout in the folder gives. Each reader is keyed by the flag that would choose it."""
+    choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
+    try:
+        found = [sorted(read(), key=lambda clip: (*_gist(clip), clip.start or 0)) for read in readers.values()]
+    except UserError as error:
+        raise UserError(f"{choice}. One of them fails: {error}" if len(readers) > 1 else str(error)) from error
+    # A table of ranges, as prepare.py writes, was made from the other layouts, which cannot say as much.
+    first, *others = [clips for clips in found if any("start_seconds" in c.columns for c in clips)] or found
+    for other in others:
+        if list(map(_gist, other)) != list(map(_gist, first)):
+            raise UserError(f"{choice} (they give different clips or captions)")
+        first = [
+            replace(_with_row(clip, {**twin.columns, **clip.columns}), listed_in=clip.listed_in + twin.listed_in)
+            for clip, twin in zip(first, other)
+        ]
+    if not first:
+        there = first_few(sorted(name for name in os.listdir(root) if not is_litter(name)), 5) or "nothing"
+        raise UserError(f"found no clips in {root}, which holds {there}: it needs videos with captions (docs/data.md)")
+    return first
+
+
+def _gist(clip: Clip) -> tuple[str, str]:
+    return clip.name, clip.caption.replace("\n", " ")
+
+
+def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
+    try:
+        return replace(clip, columns=row, **row_options(row))
+    except UserError as error:
+        return replace(clip, columns=row, fault=clip.fault or str(error))
+
+
+def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
+    lines = clip.caption.split("\n") if variants else [_gist(clip)[1]]
+    captions = [f"{id_token or ''} {line}".strip() for line in lines]
+    caption, fault = max(captions, key=len), None
+    if not caption:
+        fault = "has no caption: give it one (a .txt beside it has its very name, case and all), or pass --id_token"
+    elif len(caption) > MAX_CAPTION_CHARACTERS:
+        fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
+    several = tuple(captions) if len(captions) > 1 else ()
+    return replace(clip, caption=captions[0][:MAX_CAPTION_CHARACTERS], variants=several, fault=clip.fault or fault)
+
+
+def _from_lists(
+    root: Path,
+    listings: Path,
+    video_list: str | None,
+    caption_list: str | None,
+    more_lists: Sequence[Path],
+    encoding: str | None,
+) -> list[Clip]:
+    def choose(given: str | None, usual: Sequence[str], flag: str) -> Path | None:
+        found = [listings / given] if given else _present(listings, usual)
+        if len(found) > 1:
+            raise UserError(f"{listings} has both {found[0].name} and {found[1].name}: choose with {flag}")
+        return found[0] if found else None
+
+    videos = choose(video_list, _VIDEO_LISTS, "--video_column") or listings / _VIDEO_LISTS[0]
+    captions = choose(caption_list, _CAPTION_LISTS, "--caption_column")
+    images = next((path for path in _present(listings, ["images.txt"]) if path != videos), None)
+    columns = {path: read_lines(path, encoding) for path in (videos, captions, images, *more_lists) if path}
+    count = len(columns[videos])
+    for path, lines in columns.items():
+        if len(lines) != count:
+            longer, line = path if len(lines) > count else videos, min(count, len(lines)) + 1
+            raise UserError(
+                f"{videos} has {count} lines but {path.name} has {len(lines)}: line {line} of {longer.name} "
+                f"({columns[longer][line - 1][:60]!r}) has no partner. Each clip needs exactly one line in each file"
+            )
+    clips = []
+    for i, listed in enumerate(columns[videos]):
+        caption, image = (columns[path][i] if path else "" for path in (captions, images))
+        if not listed and caption:
+            raise UserError(f"{videos}, line {i + 1} is blank, but that line has a caption: the files are out of step")
+        is_title = i == 0 and column_name(listed).removesuffix("s") in VIDEO_COLUMNS
+        if listed and not is_title and not is_litter(listed):
+            clip = replace(_listed_clip(root, listed, caption), columns={str(p): columns[p][i] for p in more_lists})
+            clips.append(replace(clip, image=locate(root, image) if image else None, listed_in=tuple(columns)))
+    return clips
+
+
+def _from_table(
+    root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None, variants: bool
+) -> list[Clip]:
+    rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS, encoding)
+    columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
+
+    def choose(given: str | None, usual: Sequence[str], flag: str) -> list[str]:
+        found = [name for name in ([column_name(given)] if given else usual) if name in columns]
+        # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
+        if any(len({str(row[name]) for name in found if row.get(name)}) > 1 for _, row in rows):
+            raise UserError(f"{path} has the columns {' and '.join(found)}, which both fit: choose with {flag}")
+        if rows and not found and (given or usual is VIDEO_COLUMNS or len(set(columns) - set(OPTION_COLUMNS)) > 1):
+            wanted = given or " or ".join(usual)
+            mend = f"name one with {flag}"
+            if os.path.splitext(columns[0] if columns else "")[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
+                mend = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
+            raise UserError(f"{path} has no column {wanted}, only {first_few(columns, 20)}: {mend}")
+        return found
+
+    def cell(line: int, row: dict[str, object], names: list[str]) -> str:
+        value = next((row[name] for name in names if row.get(name) not in (None, "")), "")
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        if variants and names is captions and isinstance(value, list) and all(isinstance(v, str) for v in value):
+            value = "\n".join(value)
+        if not isinstance(value, str | int | float):
+            raise UserError(f"{path}, line {line}: {names[0]} should be one piece of text, not {str(value)[:60]}")
+        return str(value).strip()
+
+    files = choose(video_column, VIDEO_COLUMNS, "--video_column")
+    captions = choose(caption_column, CAPTION_COLUMNS, "--caption_column")
+    clips = []
+    for line, row in rows:
+        listed, caption = cell(line, row, files), cell(line, row, captions)
+        if listed.startswith('"'):  # every cell is in a second pair of quotes, as diffusers' example shows
+            caption = _unquote(caption)
+        if not listed:
+            clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
+        elif not is_litter(listed):
+            cells = {name: row.get(name) for name in columns}
+            clips.append(replace(_with_row(_listed_clip(root, listed, caption), cells), listed_in=(path,)))
+    return clips
+
+
+def _beside(
+    root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, has_token: bool
+) -> list[Clip]:
+    """Beside a table or lists, only the usual endings count: a file of another kind is no reason to refuse those."""
+    clips, seen = [], {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
+    for folder, children, files in os.walk(root, followlinks=True):
+        is_run = "config.yaml" in files and "metrics.csv" in files and Path(folder) != root  # its samples are not data
+        if is_run or os.path.realpath(folder) in seen:
+            children.clear()
+            continue
+        seen.add(os.path.realpath(folder))
+        outputs = run_outputs(folder, [*children, *files])
+        children[:] = sorted(child for child in children if not is_litter(child) and child not in outputs)
+        files = [name for name in files if not is_litter(name) and name not in outputs]
+        texts: dict[str, str] = {}
+        for ending in (".caption", ".txt") if is_only_layout else (".txt",):  # the later one wins
+            texts |= {normal(name[: -len(ending)]): name for name in files if name.lower().endswith(ending)}
+        usual = {name for name in files if os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES}
+        taken = {os.path.splitext(name)[0] for name in usual}
+        for name in files:
+            stem, path = os.path.splitext(name)[0], Path(folder, name)
+            text = texts.get(normal(name)) or texts.get(normal(stem))
+            may_be_clip = is_only_layout and (text or has_token) and stem not in taken
+            if name in usual or (may_be_clip and _opens(path)):
+                clips.append(_captioned(root, path, Path(folder, text) if text else None, encoding))
+    return clips
+
+
+def _opens(path: Path) -> bool:
+    if path.suffix.lower() in _NEVER_MEDIA:
+        return False
+    try:
+        return bool(scan_video(path, seconds=0))
+    except (UserError, OSError):
+        return False
+
+
+def _captioned(root: Path, path: Path, text: Path | None, encoding: str | None) -> Clip:
+    clip = Clip(normal(path.relative_to(root).as_posix()), path, "", listed_in=(text,) if text else ())
+    try:
+        return replace(clip, caption=_tidy(read_text(text, 2**20, encoding))) if text else clip
+    except (UserError, PermissionError) as error:
+        return replace(clip, fault=str(error))
+
+
+def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
+    if "://" in listed:
+        return Clip(listed, root, _tidy(caption), fault="is a URL: download it and list the local file")
+    path = locate(root, listed)
+    name = path.relative_to(root) if path.is_relative_to(root) else path
+    return Clip(normal(name.as_posix()), path, _tidy(caption))
+
+
+def locate(root: Path, listed: str) -> Path:
+    """macOS and Windows spell the same name with other accents' forms, other slashes and other extensions' case."""
+    if os.path.exists(root / listed):
+        return root / listed
+    plain = _unquote(listed).replace("\\", "/")
+    stem, suffix = os.path.splitext(plain)
+    spellings = (
+        root / unicodedata.normalize(form, stem + ending)
+        for form in ("NFC", "NFD")
+        for ending in (suffix, suffix.lower(), suffix.upper())
+    )
+    return next((path for path in spellings if os.path.exists(path)), root / plain)
+
+
+def _present(folder: Path, names: Collection[str]) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if name.lower() in names]
+
+
+def is_litter(path: str) -> bool:
+    name = path.replace("\\", "/").rpartition("/")[2]
+    return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+
+
+def normal(text: str) -> str:
+    return unicodedata.normalize("NFC", text)
+
+
+def _tidy(caption: str) -> str:
+    caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
+    lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
+    return normal("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character

@@ -1,0 +1,355 @@
+"""Encode clips, captions and extras into the cache. A model is loaded only if something is missing there."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..console import progress
+from ..errors import UserError, user_input
+from ..model.cogvideox import LAST_IMAGE, Base, Shape, latent_shape, pad_frames
+from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
+from ..toolbox import keyed_generator
+from ..video import cover_size, crop, read_moments, read_picture
+from ..weights import read_tensor, weight_files
+from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
+from .extras import Extra
+from .scan import MASK_NOISE, Partner, Source
+
+RANDOM_CROPS = 4  # cached per clip, as are the next
+NOISED_IMAGES = 4
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides an encoding, beside the clip or caption itself."""
+
+    cache: Path
+    vae: str  # digests of the weights and configs
+    text_encoder: str
+    dtype: torch.dtype
+    tiling: bool  # it changes the latents
+    takes_image: bool
+    random_crop: bool = False
+    flip: float = 0.0
+    extras: tuple[tuple[str, Extra], ...] = ()  # what the script asks for, by name
+
+
+class View(NamedTuple):
+    """One way of seeing a clip. Each is encoded, because a latent cannot be cropped or flipped after the fact."""
+
+    position: float
+    flip: bool
+    video_key: str
+    image_key: str | None
+
+
+def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
+    vae, text = (weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
+    text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
+    vae += [base.folder / "vae/config.json"]
+    return files_digest(cache, vae), make_key(files_digest(cache, text), _text_length(base))
+
+
+def text_key(recipe: Recipe, caption: str) -> str:
+    return make_key("text", recipe.text_encoder, recipe.dtype, caption)
+
+
+def views(recipe: Recipe, source: Source) -> list[View]:
+    _, height, width = source.shape
+    positions = [0.5]
+    if recipe.random_crop and cover_size(source.size, height, width) != (height, width):
+        offset = int(source.digest[:8], 16) / 16**8  # from the content, so that runs with other seeds share them
+        positions = [(i + offset) / RANDOM_CROPS for i in range(RANDOM_CROPS)]
+    flips = [bool(recipe.flip)] if recipe.flip in (0, 1) else [False, True]
+    found = []
+    for position in positions:
+        for flip in flips:
+            how: tuple[object, ...] = (recipe.vae, recipe.dtype, recipe.tiling, height, width, position, flip)
+            if source.region or source.stamps:
+                how += (source.region, bool(source.stamps))
+            picture = source.image_digest or (source.digest, source.frames[0])
+            image_key = make_key("image", picture, how) if recipe.takes_image else None
+            found.append(View(position, flip, make_key("video", source.digest, source.frames, how), image_key))
+    return found
+
+
+def missing_views(recipe: Recipe, source: Source) -> list[View]:
+    def is_cached(view: View) -> bool:
+        return all(has_entry(recipe.cache, key) for key in (view.video_key, view.image_key) if key)
+
+    return [view for view in views(recipe, source) if not is_cached(view)]
+
+
+def source_frames(source: Source) -> Tensor:
+    """The clip's chosen frames, scaled to cover its shape but not yet cropped."""
+    size = cover_size(source.size, *source.shape[1:])
+    with user_input(f"{source.label} "):
+        return read_moments(source.clip.path, source.frames, source.stamps, size, source.region)
+
+
+def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
+    options = {"padding": "max_length", "max_length": _text_length(base), "truncation": True}
+    return tokenizer(caption, return_tensors="pt", **options).input_ids
+
+
+def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
+    return len(tokenizer(caption, verbose=False).input_ids) > _text_length(base)
+
+
+@torch.no_grad()
+def encode_captions(base: Base, recipe: Recipe, captions: Sequence[str], device: torch.device, streamed: bool) -> None:
+    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
+    with progress("encoding captions", len(captions)) as bar:
+        for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
+            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
+            store_finite(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
+            bar.update()
+
+
+@torch.no_grad()
+def encode_clips(
+    base: Base, recipe: Recipe, jobs: Sequence[tuple[Source, list[View]]], device: torch.device, workers: int
+) -> None:
+    """Store each view's posterior, not a sample of it, so that every step can draw a fresh one."""
+    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    with progress("encoding clips", len(jobs)) as bar:
+        for (source, wanted), frames in zip(jobs, _ahead(source_frames, (job[0] for job in jobs), workers)):
+            check_unchanged(recipe.cache, source.clip.path, source.digest)
+            for view in wanted:
+                window = (*source.shape[1:], view.position, view.flip)
+                pixels = crop(frames, *window)
+                if not has_entry(recipe.cache, view.video_key):
+                    store_finite(recipe, view.video_key, posterior(vae, pixels / 127.5 - 1), source.clip.name)
+                if view.image_key and not has_entry(recipe.cache, view.image_key):
+                    # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
+                    image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
+                    if source.clip.image and source.image_digest:
+                        check_unchanged(recipe.cache, source.clip.image, source.image_digest)
+                    store_finite(recipe, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
+            bar.update()
+
+
+def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
+    """The mean and spread of the latents of `pixels`, which are (frames, 3, height, width) in [-1, 1]."""
+    found = vae.encode(pixels.transpose(0, 1)[None].to(vae.device, vae.dtype)).latent_dist
+    return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
+
+
+def image_posteriors(vae: Any, image: Tensor, key: str) -> dict[str, Tensor]:
+    """Those of a uint8 picture that conditions an I2V model, and of its noised copies, stacked."""
+    found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
+    return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+
+
+def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
+    """The image itself, then copies with the pixel noise that CogVideoX's I2V models were trained with."""
+    yield image
+    generator = keyed_generator(key)
+    for sigma in torch.empty(NOISED_IMAGES).log_normal_(-3.0, 0.5, generator=generator):
+        yield image + sigma * torch.randn(image.shape, generator=generator)
+
+
+def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        mend = (
+            "try --mixed_precision bf16 or no"
+            if recipe.dtype == torch.float16
+            else "the encoder's weights may be damaged"
+        )
+        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {mend}")
+    write_entry(recipe.cache, key, tensors)
+
+
+def _ahead(work: Callable[[Source], Tensor], items: Iterable[Source], workers: int) -> Iterator[Tensor]:
+    """`map`, with up to `workers` results being made in threads while the caller uses the last one."""
+    pending: deque[Future[Tensor]] = deque()
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _text_length(base: Base) -> int:
+    return base.transformer["max_text_seq_length"]
+
+
+_THROUGH_THE_VAE = ("video", "image", "last frame")
+_Encoder = Callable[[Tensor], dict[str, Tensor]]
+
+
+def encode_extras(base: Base, recipe: Recipe, sources: Sequence[tuple[Recipe, Source]], device: torch.device) -> None:
+    """Fill in what the cache lacks, for each source in the views of its own recipe. One encoder is held at a time."""
+    for name, extra in recipe.extras:
+        jobs = []
+        for how, source in sources:
+            if extra.kind == "caption" or name not in dict(how.extras):  # captions are T5's work
+                continue
+            wanted = [view for view in views(how, source) if not has_entry(how.cache, _key(how, name, source, view))]
+            if wanted:
+                jobs.append((source, wanted))
+        if jobs:
+            _encode(recipe, name, jobs, _encoder(base, recipe, extra, device))
+            release_memory()
+
+
+def read_extras(
+    base: Base, recipe: Recipe, source: Source, view: View, key: tuple[object, ...], image_copy: int = 0
+) -> dict[str, Tensor]:
+    """One sample's extras, each with a batch axis. `key` decides the draws from posteriors.
+
+    `image_copy` says which of a last frame's noised copies to take.
+    """
+    found = {}
+    for name, extra in recipe.extras:
+        if extra.kind == "caption":
+            continue
+        entry = read_entry(recipe.cache, _key(recipe, name, source, view))
+        if "value" in entry:
+            found[name] = _for_batch(base, extra, entry["value"])
+            continue
+        if extra.kind == "last frame":
+            entry = {part: copies[image_copy] for part, copies in entry.items()}
+        latents = entry["mean"].float()
+        if extra.sample:
+            latents += entry["std"].float() * torch.randn(latents.shape, generator=keyed_generator(*key, "extra", name))
+        found[name] = latents[None]
+    return found
+
+
+@torch.no_grad()
+def example_extra(
+    base: Base, extra: Extra, shape: Shape, partner: Partner | None, cache: Path, device: torch.device
+) -> Tensor:
+    """Zeros of the size and type that a batch of one will hold, for the planner."""
+    frames, channels, height, width = latent_shape(base, shape)
+    if extra.kind == "caption":
+        return torch.zeros(1, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    if extra.kind == "mask":
+        return torch.zeros(1, frames, 1, height, width)
+    if extra.kind in _THROUGH_THE_VAE:
+        return torch.zeros(1, (shape.frames + 3) // 4 if extra.kind == "video" else 1, channels, height, width)
+    if extra.load:  # only the encoder knows its output's size, so it runs once for each shape
+        key = make_key("example", extra.key, shape)
+        if not has_entry(cache, key):
+            blank = torch.zeros(shape.frames, 3, shape.height, shape.width, dtype=torch.uint8)
+            write_entry(cache, key, _own_encoder(extra, device)(blank))
+            release_memory()
+        return torch.zeros_like(_for_batch(base, extra, read_entry(cache, key)["value"]))
+    if partner is None:
+        raise UserError(
+            "the size of the script's tensor files is known only from the data: give a --data_root with usable clips"
+        )
+    size = list(partner.size)
+    if extra.follows:
+        size[0] = shape.frames
+    if extra.follows == "pixels":
+        size[2:] = shape.height, shape.width
+    return _for_batch(base, extra, torch.zeros(1, *size, dtype=read_tensor(partner.path).dtype))
+
+
+def _key(recipe: Recipe, name: str, source: Source, view: View) -> str:
+    extra, partner = dict(recipe.extras)[name], partner_of(source, name)
+    if extra.kind == "tensor" and extra.follows != "pixels":
+        return make_key("extra", extra.key, partner.digest, partner.frames)
+    window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
+    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
+    part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
+    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
+
+
+def partner_of(source: Source, name: str) -> Partner:
+    """The file that is paired with the clip under this name, or else the clip itself."""
+    taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
+    stamps = source.stamps and source.stamps[taken]
+    itself = Partner(
+        source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
+    )
+    return dict(source.partners).get(name, itself)
+
+
+@torch.no_grad()
+def _encode(recipe: Recipe, name: str, jobs: Sequence[tuple[Source, list[View]]], encoder: _Encoder) -> None:
+    extra = dict(recipe.extras)[name]
+    with progress(f"encoding {name}", len(jobs)) as bar:
+        for source, wanted in jobs:
+            partner = partner_of(source, name)
+            with user_input(f"{partner.path} "):
+                whole = read_partner(extra, partner, source)
+            check_unchanged(recipe.cache, partner.path, partner.digest)
+            for view in wanted:
+                is_picture = extra.kind != "tensor" or extra.follows == "pixels"
+                seen = crop(whole, *source.shape[1:], view.position, view.flip) if is_picture else whole
+                store_finite(
+                    recipe, _key(recipe, name, source, view), encoder(seen), f"the {name} of {source.clip.name}"
+                )
+            bar.update()
+
+
+def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
+    """Scaled to the clip's own size, so that one crop fits both."""
+    height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
+    size = cover_size((height, width), *source.shape[1:])
+    if extra.kind != "tensor":
+        return read_moments(
+            partner.path, partner.frames, partner.stamps, size, partner.region, smooth=extra.kind != "mask"
+        )
+    tensor = read_tensor(partner.path)
+    if extra.follows:
+        tensor = tensor[list(partner.frames)]
+    if extra.follows != "pixels":
+        return tensor
+    tensor = partner.region.of(tensor) if partner.region else tensor
+    if tensor.is_floating_point():
+        return F.interpolate(tensor.float(), size, mode="bilinear", antialias=True).to(tensor.dtype)
+    return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
+
+
+def _encoder(base: Base, recipe: Recipe, extra: Extra, device: torch.device) -> _Encoder:
+    if extra.kind == "tensor":
+        return lambda tensor: {"value": tensor[None]}
+    if extra.kind == "mask":
+        return lambda pixels: {"value": _latent_mask(pixels)[None]}
+    if extra.kind == "encoded":
+        return _own_encoder(extra, device)
+    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    if extra.kind == "last frame":
+        return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
+    return lambda pixels: posterior(vae, pixels / 127.5 - 1)
+
+
+def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
+    assert extra.load
+    encode = extra.load(device, *extra.arguments)
+
+    def checked(pixels: Tensor) -> dict[str, Tensor]:
+        value = encode(pixels)
+        if not isinstance(value, Tensor):
+            raise UserError(f"the script's encoder must return one tensor, not a {type(value).__name__}")
+        return {"value": value[None]}
+
+    return checked
+
+
+def _latent_mask(pixels: Tensor) -> Tensor:
+    """A latent covers 8x8 pixels: of one frame at first, and of four after that."""
+    grey = pixels.float().mean(dim=1, keepdim=True)
+    grey[grey < MASK_NOISE] = 0
+    grey[grey > 255 - MASK_NOISE] = 255
+    small = F.avg_pool2d(grey / 255, 8)
+    small[small < 1 / 65] = 0  # less than one white pixel
+    return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
+
+
+def _for_batch(base: Base, extra: Extra, value: Tensor) -> Tensor:
+    value = value.float() if value.is_floating_point() else value
+    return pad_frames(base, value) if extra.kind == "mask" else value

@@ -1,0 +1,145 @@
+"""Choose a clip's shape (its bucket), its frames and its windows, and the clips that make up each step."""
+
+import math
+import statistics
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+
+from ..errors import UserError
+from ..model.cogvideox import Shape
+from ..toolbox import keyed_generator
+
+_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
+
+
+def longest_shape(frame_count: int, limit: Shape) -> Shape:
+    """With no buckets: the longest 8k+1 count, up to the limit's, that the clip has frames for."""
+    return limit._replace(frames=(min(frame_count, limit.frames) - 1) // 8 * 8 + 1)
+
+
+def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequence[Shape], fps: float) -> Shape:
+    """The nearest proportions; of those the longest that the clip fills, else the shortest that it has frames for."""
+    still = len(times) == 1
+    possible = [b for b in buckets if (b.frames == 1) == still and b.frames <= len(times)]
+    if not possible:
+        if still:
+            raise UserError(f"is a still, and no bucket has one frame (such as {buckets[0]._replace(frames=1)})")
+        lengths = [bucket.frames for bucket in buckets if bucket.frames > 1]
+        needed = f"needs at least {min(lengths)}" if lengths else "one-frame buckets are for stills"
+        raise UserError(f"has {len(times)} frames, and {needed}")
+
+    def preference(bucket: Shape) -> tuple[float, ...]:
+        mismatch = round(abs(math.log(bucket.height / bucket.width * size[1] / size[0])), 6)
+        length = -bucket.frames if _fills(times, bucket.frames, fps) else bucket.frames
+        enlarges = bucket.height > size[0] or bucket.width > size[1]
+        return mismatch, length, enlarges, bucket.height if enlarges else -bucket.height
+
+    return min(possible, key=preference)
+
+
+def natural_shape(times: Sequence[float], size: tuple[int, int], limit: Shape, fps: float) -> Shape:
+    """For --auto_buckets: as many frames as the clip fills at its true speed, in about its own proportions."""
+    filled = int((times[-1] + _slack(times)) * fps + 1e-6) + 1
+    frames = longest_shape(min(len(times), max(filled, 9)), limit).frames
+    ratios = [limit.width / limit.height, limit.height / limit.width, *_RATIOS, *(1 / ratio for ratio in _RATIOS)]
+    ratio = min(ratios, key=lambda ratio: round(abs(math.log(ratio * size[0] / size[1])), 6))
+    return Shape(frames, *_sides(ratio, limit.height * limit.width))
+
+
+@lru_cache
+def _sides(ratio: float, area: int) -> tuple[int, int]:
+    """Multiples of 16 within the area. Cropping a share of the picture costs twice as much as leaving it unused."""
+    sides = [(height, width) for height in range(16, area // 16 + 1, 16) for width in range(16, area // height + 1, 16)]
+    return min(sides, key=lambda s: 2 * abs(math.log(s[1] / s[0] / ratio)) + math.log(area / (s[0] * s[1])))
+
+
+def scaled_shape(shape: Shape, scale: float) -> Shape:
+    """For --size_schedule: as many frames, with each side scaled and rounded to a multiple of 16."""
+    return Shape(shape.frames, *(16 * max(1, round(side * scale / 16)) for side in shape[1:]))
+
+
+def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
+    """The indices of `count` frames at `fps`, and how many times slower than life they will play."""
+    if count == 1:
+        return [0], 1.0
+    if len(times) > count and _fills(times, count, fps):
+        slack = _slack(times)
+        return [bisect_right(times, k / fps + slack) - 1 for k in range(count)], 1.0
+    indices = [round(k * (len(times) - 1) / (count - 1)) for k in range(count)]
+    return indices, (count - 1) / fps / max(times[-1], 1e-3)
+
+
+def frames_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
+    """The index of the frame that belongs to each moment. The last frame lasts as long as the others do."""
+    slack = _slack(times)
+    if moments[-1] > times[-1] + slack / 0.49:
+        raise UserError(f"ends at {times[-1]:.2f} s, and the clip is read up to {moments[-1]:.2f} s")
+    return [bisect_right(times, moment + slack) - 1 for moment in moments]
+
+
+def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:
+    return len(_epoch(tuple(shapes), global_batch, 0, 0))
+
+
+def clips_at(shapes: Sequence[Shape], global_batch: int, seed: int, step: int) -> list[int]:
+    """The indices of the clips in this step's global batch. They share one shape."""
+    epoch, index = divmod(step, steps_per_epoch(shapes, global_batch))
+    return _epoch(tuple(shapes), global_batch, seed, epoch)[index]
+
+
+@lru_cache(maxsize=4)
+def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) -> list[list[int]]:
+    """Every clip comes up in every epoch: a bucket's last batch is filled with repeats, not dropped."""
+    generator = keyed_generator(seed, "order", epoch)
+    members: dict[Shape, list[int]] = {}
+    for index in torch.randperm(len(shapes), generator=generator).tolist():
+        members.setdefault(shapes[index], []).append(index)
+    batches = [
+        [clips[(start + i) % len(clips)] for i in range(global_batch)]
+        for clips in members.values()
+        for start in range(0, len(clips), global_batch)
+    ]
+    return [batches[i] for i in torch.randperm(len(batches), generator=generator).tolist()]
+
+
+def usual_gap(times: Sequence[float]) -> float:
+    return statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
+
+
+def _slack(times: Sequence[float]) -> float:
+    """Just under half the usual gap: the nearest frame at a steady rate, and the one on screen during a long hold."""
+    return 0.49 * usual_gap(times)
+
+
+def _fills(times: Sequence[float], count: int, fps: float) -> bool:
+    return (count - 1) / fps <= times[-1] + _slack(times)
+
+
+def frames_in_range(times: Sequence[float], start: float | None, end: float | None) -> range:
+    """From the frame that belongs to `start`, up to but without the one that belongs to `end`."""
+    near = bisect_left(times, start or 0)
+    slack = 0.49 * usual_gap(times[max(0, near - 50) : near + 50])
+    if (start or 0) > times[-1] + slack:
+        raise UserError(f"ends at {times[-1]:.2f} s, before its start_seconds ({start:g})")
+    first = bisect_right(times, (start or 0) + slack) - 1
+    return range(first, len(times) if end is None else max(first + 1, bisect_left(times, end - slack)))
+
+
+def spread_windows(times: Sequence[float], frames: int, fps: float, most: int) -> list[tuple[list[int], float]]:
+    """The indices of each window's frames, and its slow-down. They do not overlap; `most` 0 is as many as fit."""
+    latest_start = times[-1] - (frames - 1) / fps
+    fitting = int((latest_start + 1e-4) // (frames / fps)) + 1
+    count = min(most or fitting, fitting)
+    if count < 2:
+        return [pick_frames(times, frames, fps)]
+    starts = (latest_start * index / (count - 1) for index in range(count))
+    return [(indices_at(times, [start + k / fps for k in range(frames)]), 1.0) for start in starts]
+
+
+def indices_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
+    """As `frames_at`, in time that does not grow with the length of the file."""
+    first, last = max(0, bisect_left(times, moments[0]) - 8), bisect_right(times, moments[-1]) + 8
+    return [first + index for index in frames_at(times[first:last], moments)]

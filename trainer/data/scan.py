@@ -1,0 +1,346 @@
+"""Open every clip and its paired files before any weights load, to choose its frames or say why it is unusable."""
+
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from ..console import progress
+from ..errors import UserError, user_input
+from ..model.cogvideox import Shape
+from ..video import (
+    Region,
+    Scan,
+    Timeline,
+    check_size,
+    cover_size,
+    header_seconds,
+    is_blank,
+    is_flat,
+    is_still,
+    read_moments,
+    read_timeline,
+    scan_video,
+)
+from ..weights import read_tensor
+from .cache import file_digest, remember
+from .clips import Clip
+from .extras import Extra
+from .frames import (
+    choose_bucket,
+    frames_at,
+    frames_in_range,
+    indices_at,
+    longest_shape,
+    natural_shape,
+    pick_frames,
+    scaled_shape,
+    spread_windows,
+    usual_gap,
+)
+
+
+class Partner(NamedTuple):
+    """A usable file that is paired with a clip."""
+
+    path: Path
+    digest: str
+    size: tuple[int, ...]  # height and width as displayed, or a tensor's shape
+    frames: tuple[int, ...]  # its frames at the moments of the clip's
+    is_black: bool = False  # a mask in which nothing counts
+    stamps: tuple[float, ...] | None = None  # as a source's
+    region: Region | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A usable clip, or one window of it."""
+
+    clip: Clip
+    digest: str
+    image_digest: str | None
+    size: tuple[int, int]  # height and width as displayed, after its row's crop
+    shape: Shape
+    frames: tuple[int, ...]
+    frames_seen: int  # all that it has, unless it is longer than any shape needs
+    slowdown: float
+    hdr: bool
+    partners: tuple[tuple[str, Partner], ...] = ()
+    blank: bool = False  # of one flat colour throughout
+    is_window: bool = False  # its frames were chosen from the timeline of the whole file
+    stamps: tuple[float, ...] | None = None  # their timestamps, if they are reached by seeking
+    region: Region | None = None  # its row's crop
+    span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
+    file_seconds: float = 0.0  # 0 for a still
+
+    def scaled(self, scale: float) -> "Source":
+        """The same frames, to be encoded smaller."""
+        return replace(self, shape=scaled_shape(self.shape, scale))
+
+    @property
+    def full_size(self) -> tuple[int, int]:
+        """Before its row's crop."""
+        if not self.region:
+            return self.size
+        return round(self.size[0] / self.region.height), round(self.size[1] / self.region.width)
+
+    @property
+    def label(self) -> str:
+        """Its name, with its seconds if it is a window."""
+        return f"{self.clip.name} ({self.span[0]:.1f} to {self.span[1]:.1f} s)" if self.is_window else self.clip.name
+
+
+def check_readable(path: Path) -> None:
+    if not os.path.isfile(path):
+        raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
+    if not os.access(path, os.R_OK):
+        raise UserError("cannot be read: permission denied")
+
+
+def scan_start(
+    path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
+) -> tuple[Scan, str, bool]:
+    """The scan, the file's digest and whether it is blank. They share a note, which a warm start opens once."""
+
+    def compute() -> tuple[Scan, str, bool]:
+        digest = file_digest(cache, path)
+        scan = scan_video(path, seconds, frames, skip_start, skip_end)
+        return scan, digest, is_blank(path, _five_of(range(skip_start, skip_start + len(scan.times))))
+
+    check_readable(path)
+    scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
+    return Scan(*scan), digest, blank
+
+
+def timeline_of(path: Path, cache: Path) -> Timeline:
+    return _timeline(path, cache, file_digest(cache, path))
+
+
+def stated_seconds(path: Path, cache: Path) -> float:
+    return remember(cache, path, "seconds", lambda: header_seconds(path))
+
+
+def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
+    """It decodes the whole window, and so finds any damage in it."""
+
+    def compute() -> bool:
+        return is_flat(read_moments(path, _five_of(frames), stamps and _five_of(stamps), (64, 64)))
+
+    return remember(cache, path, ("window is blank", frames), compute)
+
+
+@lru_cache(maxsize=16)  # all the windows of a file share it
+def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
+    return Timeline(*remember(cache, path, "timeline", lambda: read_timeline(path)))
+
+
+def _five_of(items: Sequence) -> list:
+    return sorted({items[(len(items) - 1) * k // 4] for k in range(5)})
+
+
+MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
+
+
+def with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
+    partners = []
+    for name, path in source.clip.partners:
+        with user_input(f"its {name} {path} "):
+            examine = {"tensor": _tensor, "image": _picture, "last frame": _picture}.get(extras[name].kind, _video)
+            partners.append((name, examine(source, extras[name], path, cache)))
+    return replace(source, partners=tuple(partners))
+
+
+def _picture(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+    """One with the proportions of the clip's whole frame gets the row's crop too."""
+    scan, digest, _ = scan_start(path, cache)
+    if source.region and _is_proportional((scan.height, scan.width), source.full_size):
+        return Partner(path, digest, source.size, (0,), region=source.region)
+    return Partner(path, digest, (scan.height, scan.width), (0,))
+
+
+def _video(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+    stamps = None
+    if source.is_window:
+        clip_times = timeline_of(source.clip.path, cache).times
+    else:
+        clip_times = scan_start(source.clip.path, cache, 0, max(source.frames))[0].times
+    moments = [clip_times[index] for index in source.frames]
+    scan, digest, _ = scan_start(path, cache, 0 if source.is_window else moments[-1], 1)
+    _check_proportions((scan.height, scan.width), source.full_size)
+    if extra.kind == "mask" and len(scan.times) == 1:
+        frames = [0] * len(moments)
+    elif source.is_window and not is_still(path):
+        timeline = timeline_of(path, cache)
+        frames = indices_at(timeline.times, moments)
+        stamps = timeline.stamps(frames)
+        is_window_blank(path, cache, frames, stamps)  # for the damage that it finds
+    else:
+        frames = frames_at(scan.times, moments)
+    partner = Partner(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
+    return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
+
+
+def _is_black(mask: Partner, source: Source, cache: Path) -> bool:
+    size = cover_size(source.size, *source.shape[1:])
+
+    def are_black(count: int) -> bool:
+        stamps = mask.stamps and mask.stamps[:count]
+        pixels = read_moments(mask.path, mask.frames[:count], stamps, size, mask.region, smooth=False)
+        return all(frame.float().mean(dim=0).max() < MASK_NOISE for frame in pixels)
+
+    def compute() -> bool:  # the first frame settles it for almost every mask
+        return are_black(1) and are_black(len(mask.frames))
+
+    return remember(cache, mask.path, ("black", mask.frames, size, mask.region), compute)
+
+
+def _tensor(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+    check_readable(path)
+    size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
+    if extra.follows == "pixels":
+        if len(size) != 4:
+            raise UserError(f"has the shape {list(size)}, not (frames, channels, height, width)")
+        _check_proportions(size[2:], source.full_size)
+    if extra.follows and (not size or size[0] <= max(source.frames)):
+        raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
+    return Partner(path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region)
+
+
+def _is_proportional(size: tuple[int, ...], clip_size: tuple[int, int]) -> bool:
+    """Within a pixel of rounding on each side, or 2%."""
+    mismatch = abs(size[0] / size[1] * clip_size[1] / clip_size[0] - 1)
+    return mismatch <= max(0.02, 1 / size[0] + 1 / size[1])
+
+
+def _check_proportions(size: tuple[int, ...], clip_size: tuple[int, int]) -> None:
+    if not _is_proportional(size, clip_size):
+        raise UserError(f"is {size[1]}x{size[0]}, which has other proportions than {clip_size[1]}x{clip_size[0]}")
+
+
+@dataclass(frozen=True)
+class Framing:
+    """The rules that turn a file into frames."""
+
+    shapes: tuple[Shape, ...]
+    bucketed: bool  # otherwise there is one shape, and its frame count is a limit
+    fps: float
+    skip_start: int = 0
+    skip_end: int = 0
+    only_shape: bool = False  # the model takes no other
+    windows: int = 1  # at most so many of each clip; 0 is as many as fit
+    auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
+
+
+Fault = tuple[str, str]  # a clip's name, and what is wrong with it
+
+
+def survey(
+    clips: Sequence[Clip], framing: Framing, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
+) -> tuple[list[Source], list[Fault]]:
+    sources: list[Source] = []
+    faults = []
+
+    def examine(clip: Clip) -> list[Source] | Fault:
+        try:
+            return [with_partners(source, extras or {}, cache) for source in _examine(clip, framing, cache)]
+        except UserError as error:
+            return clip.label, str(error)
+        except (OSError, MemoryError) as error:
+            return clip.label, f"could not be read this time ({getattr(error, 'strerror', None) or 'out of memory'})"
+
+    with ThreadPoolExecutor(max(workers, 1)) as pool, progress("checking", len(clips), delay=2, leave=False) as bar:
+        for start in range(0, len(clips), 256):  # in parts, so that Ctrl-C need not wait for the whole set
+            for result in (pool.map if workers > 1 else map)(examine, clips[start : start + 256]):
+                if isinstance(result, list):
+                    sources += result
+                else:
+                    faults.append(result)
+                bar.update()
+    return sources, faults
+
+
+def _examine(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
+    if clip.fault:
+        raise UserError(clip.fault)
+    check_readable(clip.path)
+    has_range = bool(clip.start) or clip.end is not None
+    if (has_range or framing.windows != 1) and not is_still(clip.path):
+        return _windows(clip, framing, cache)
+    if clip.start:
+        raise UserError("is a still, which has no start_seconds")
+    skips = (framing.skip_start, framing.skip_end)
+    if any(skips) and is_still(clip.path):
+        skips = (0, 0)
+    longest = max(shape.frames for shape in framing.shapes)
+    scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
+    source = _framed(clip, framing, scan, digest, cache)
+    indices, slowdown = pick_frames(scan.times, source.shape.frames, framing.fps)
+    seconds = scan.times[-1] + usual_gap(scan.times)
+    if scan.times[-1] > longest / framing.fps:  # the scan may have stopped before the end
+        seconds = max(seconds, stated_seconds(clip.path, cache))
+    span = (0.0, min(seconds, scan.times[indices[-1]] + 1 / framing.fps))
+    frames = tuple(index + skips[0] for index in indices)
+    return [replace(source, frames=frames, slowdown=slowdown, blank=blank, span=span, file_seconds=seconds)]
+
+
+def _windows(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
+    """Within its row's range. Only those frames are decoded."""
+    scan, digest, _ = scan_start(clip.path, cache)
+    timeline = timeline_of(clip.path, cache)
+    inside = frames_in_range(timeline.times, clip.start, clip.end)
+    kept = inside[framing.skip_start : max(0, len(inside) - framing.skip_end)]
+    if not kept:
+        raise UserError(f"has {len(inside)} frames, and --skip_frames_start and --skip_frames_end leave none")
+    start = max(timeline.times[kept[0]], clip.start or 0)  # its first frame may have been on screen for a while
+    times = [max(0, time - start) for time in timeline.times[kept.start : kept.stop]]
+    whole = _framed(clip, framing, scan._replace(times=times), digest, cache)
+    seconds, sources = timeline.times[-1] + usual_gap(timeline.times[-20:]), []
+    for indices, slowdown in spread_windows(times, whole.shape.frames, framing.fps, framing.windows):
+        frames = tuple(kept[index] for index in indices)
+        stamps = timeline.stamps(frames)
+        end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
+        source = replace(whole, frames=frames, slowdown=slowdown, is_window=True, stamps=stamps, file_seconds=seconds)
+        blank = is_window_blank(clip.path, cache, frames, stamps)
+        sources.append(replace(source, blank=blank, span=(start + times[indices[0]], end)))
+    return sources
+
+
+def _framed(clip: Clip, framing: Framing, scan: Scan, digest: str, cache: Path) -> Source:
+    """The clip with its size and shape, before its frames are chosen."""
+    size, region = (scan.height, scan.width), None
+    if clip.crop:
+        width, height, left, top = clip.crop
+        if left + width > scan.width or top + height > scan.height:
+            raise UserError(
+                f"is {scan.width}x{scan.height}, and its crop {width}:{height}:{left}:{top} reaches outside"
+            )
+        check_size(height, width)
+        region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
+        size = (height, width)
+    limit = framing.shapes[0]
+    if framing.only_shape and len(scan.times) < limit.frames:
+        found = "is a still" if len(scan.times) == 1 else f"has {len(scan.times)} frames"
+        raise UserError(f"{found}, and needs at least {limit.frames} frames: this model takes no other length")
+    if framing.auto_buckets:
+        shape = natural_shape(scan.times, size, limit, framing.fps)
+    elif framing.bucketed:
+        shape = choose_bucket(scan.times, size, framing.shapes, framing.fps)
+    else:
+        shape = longest_shape(len(scan.times), limit)
+    with user_input(f"its image {clip.image} "):
+        image_digest = scan_start(clip.image, cache)[1] if clip.image else None
+    return Source(
+        clip=clip,
+        digest=digest,
+        image_digest=image_digest,
+        size=size,
+        shape=shape,
+        frames=(),
+        frames_seen=len(scan.times),
+        slowdown=1.0,
+        hdr=scan.hdr,
+        region=region,
+    )

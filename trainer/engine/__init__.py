@@ -1,0 +1,1 @@
+"""What makes a step fit and run fast: recomputation, offloading, quantisation and sharding."""

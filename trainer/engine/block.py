@@ -1,0 +1,220 @@
+"""A faster forward pass for diffusers' CogVideoXBlock, and the check for edits that it would skip."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..console import warn_once
+from ..errors import UserError
+
+
+def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    return block_end(block, *block_start(block, video, text, temb, turns))
+
+
+def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    """Everything before the last projection. That one needs no activation for its backward pass while it is frozen."""
+    video, text = add_attention(block, video, text, *attend(*attention_inputs(block, video, text, temb, turns)))
+    return feed_forward_start(block, video, text, temb)
+
+
+def attention_inputs(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    """The queries, keys and values, and the gates for the result."""
+    attn, (joint, gates) = block.attn1, _modulate(block.norm1, video, text, temb)
+    # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
+    q, k, v = (project(joint).unflatten(2, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
+    q, k = attn.norm_q(q), attn.norm_k(k)
+    if turns is not None:
+        q, k = _rotate(q, turns), _rotate(k, turns)
+    if split := getattr(attn, "token_split", None):  # set by context_parallel
+        q, k, v = split.to_heads(q), split.to_heads(k), split.to_heads(v)
+    return q, k, v, gates
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    out = F.scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    return out.transpose(1, 2), gates
+
+
+def add_attention(block: Any, video: Tensor, text: Tensor, out: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    if split := getattr(block.attn1, "token_split", None):
+        out = split.to_tokens(out)
+    return _add_gated(video, text, block.attn1.to_out[0](out.flatten(2)), gates)
+
+
+def feed_forward_start(block: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, ...]:
+    joint, gates = _modulate(block.norm2, video, text, temb)
+    return video, text, _activate(block.ff.net[0], joint), gates
+
+
+def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    return _add_gated(video, text, block.ff.net[2](hidden), gates)
+
+
+@lru_cache(maxsize=4)  # tensors hash by identity, so all blocks of a pass share one table
+@torch.inference_mode(False)  # a table that a reference pass made is used in training too
+def joint_turns(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
+    """(cos, sin) pairs for text and video together. Text turns by zero, so no block has to slice it out."""
+    turns = torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1)
+    still = torch.zeros_like(turns[:1])
+    still[..., 0] = 1
+    return torch.cat([still.expand(text_length, -1, -1), turns])[:, None]
+
+
+def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
+    """Text and video normalised, scaled, shifted and joined; and the gates, (batch, 2, width), video's first."""
+    shifts, scales, gates = norm.linear(F.silu(temb)).unflatten(1, (2, 3, -1)).unbind(2)
+    layer, pieces = norm.norm, []
+    for x, shift, scale in zip((video, text), shifts.unbind(1), (1 + scales).unbind(1)):
+        if len(x) == 1 and layer.bias is not None:  # one sample's modulation folds into the norm's own affine
+            weight, bias = layer.weight * scale[0], torch.addcmul(shift[0], layer.bias, scale[0])
+            pieces.append(F.layer_norm(x, layer.normalized_shape, weight.to(x.dtype), bias.to(x.dtype), layer.eps))
+        else:
+            pieces.append(torch.addcmul(shift[:, None], layer(x), scale[:, None]))
+    return torch.cat(pieces[::-1], dim=1), gates
+
+
+def _add_gated(video: Tensor, text: Tensor, joint: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    text_part, video_part = joint.split([text.shape[1], video.shape[1]], dim=1)
+    return torch.addcmul(video, video_part, gates[:, :1]), torch.addcmul(text, text_part, gates[:, 1:])
+
+
+def _activate(layer: Any, x: Tensor) -> Tensor:
+    if getattr(layer, "approximate", None) != "tanh" or "forward" in vars(layer):
+        return layer(x)
+    if not torch.compiler.is_compiling():
+        return _GeluForward.apply(_GeluBackward.apply(layer.proj(x)))
+    h = layer.proj(x)  # the same GELU, as (1 + tanh(u)) / 2 = sigmoid(2u): compiled, it takes half the time on a CPU
+    return h * torch.sigmoid(2 * math.sqrt(2 / math.pi) * (h + 0.044715 * h * h * h))
+
+
+class _GeluBackward(torch.autograd.Function):
+    """GELU's gradient, written over the one that arrives: a block's memory peaks here, with tensors of four widths.
+
+    It is apart from GELU's value so that a recompute, which stops at the last saved tensor, does not make that again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (x,) = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            return torch.ops.aten.gelu_backward(grad, x, approximate="tanh")
+        return torch.ops.aten.gelu_backward.grad_input(grad, x, approximate="tanh", grad_input=grad)
+
+
+class _GeluForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return F.gelu(x, approximate="tanh")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def _rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """In fp32, as the stock block. One complex product when eager; the compiler wants real numbers, and fuses them."""
+    pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():
+        (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
+        turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
+    return turned.flatten(-2).to(x.dtype)
+
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# What a script may set for one call and undo before the backward pass.
+_SWITCHES = (
+    *(*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
+    *("processor", "scaling", "_disable_adapters", "_active_adapter"),
+)
+
+
+def find_change(block: Any) -> str | None:
+    """Why the block must run through its own modules, or None if the lean forward pass gives the same."""
+    from diffusers.models.attention import FeedForward
+    from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
+    from diffusers.models.normalization import CogVideoXLayerNormZero
+    from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
+
+    if type(block).forward is not CogVideoXBlock.forward:
+        return "a forward method of its own"
+    skipped = {"norm1": CogVideoXLayerNormZero, "attn1": Attention, "norm2": CogVideoXLayerNormZero, "ff": FeedForward}
+    for name, stock in skipped.items():
+        if type(getattr(block, name)) is not stock or "forward" in vars(getattr(block, name)):
+            return f"its own {name}"
+    if type(block.attn1.processor) is not CogVideoXAttnProcessor2_0:
+        return "an attention processor"
+    dropouts = [block.attn1.to_out[1], *block.ff.net[1::2]]
+    is_stock = [type(block.norm1.norm), type(block.norm2.norm)] == [nn.LayerNorm] * 2 and len(block.ff.net) <= 4
+    if not is_stock or any(type(layer) is not nn.Dropout for layer in dropouts):
+        return "other layers"
+    for module in block.modules():
+        if module is not block and any(getattr(module, hooks) for hooks in _HOOKS):
+            return "a hook inside it"
+        if isinstance(module, nn.Dropout) and module.p > 0:
+            return "dropout"
+        if torch.is_grad_enabled() and _is_adapter_switched(module):
+            return "a scaled or disabled adapter"
+    return None
+
+
+def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
+    """diffusers gives a processor only the arguments that its `__call__` names, and drops the others."""
+    processor = getattr(getattr(block, "attn1", None), "processor", None)
+    if processor is None or type(processor).__module__.startswith("diffusers."):
+        return
+    name, named = type(processor).__name__, inspect.signature(processor.__call__).parameters
+    if arguments.get("image_rotary_emb") is not None and "image_rotary_emb" not in named:
+        raise UserError(f"{name} would get no positions: its __call__ (not forward) must name image_rotary_emb")
+    if dropped := [key for key in arguments.get("attention_kwargs") or () if key not in named]:
+        warn_once(f"{name} does not get {', '.join(dropped)} from attention_kwargs: its __call__ must name each")
+
+
+def as_it_is_now(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """A context in which the block's hooks, processor and adapter are as they are at this call, for its recompute."""
+    inside = [module for module in block.modules() if module is not block]
+    now = [(m, name, _snapshot(getattr(m, name))) for m in inside for name in _SWITCHES if hasattr(m, name)]
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        later = [(module, name, getattr(module, name)) for module, name, _ in now]
+        try:
+            for module, name, value in now:
+                _set(module, name, value)
+            yield
+        finally:
+            for module, name, value in later:
+                _set(module, name, value)
+
+    return restored
+
+
+def _is_adapter_switched(layer: Any) -> bool:
+    if "trained_scaling" not in vars(layer):  # set by add_lora
+        return False
+    is_scaled = not math.isclose(layer.scaling["default"], layer.trained_scaling)
+    return is_scaled or layer.disable_adapters or layer.active_adapters != ["default"]
+
+
+def _snapshot(value: Any) -> Any:
+    return value.copy() if isinstance(value, dict | list) else value
+
+
+def _set(module: nn.Module, name: str, value: Any) -> None:
+    if getattr(module, name) is not value:
+        delattr(module, name)  # a processor may be a module one time and not the next
+        setattr(module, name, value)

@@ -1,0 +1,199 @@
+"""Shard the transformer's weights with FSDP2, and each sample's tokens with Ulysses context parallelism."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from ..distributed import world_size
+from ..errors import UserError
+from ..model.cogvideox import Base, added_modules, all_blocks, learns, replace_parameters, stock_name
+from ..weights import weight_readers
+from .precision import check_finite, parameter_dtype
+
+
+def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
+    """Each of `replicas` copies is sharded over neighbouring ranks, context-parallel ones included."""
+    mesh = init_device_mesh(device.type, (replicas, world_size() // replicas), mesh_dim_names=("replicate", "shard"))
+    return mesh if replicas > 1 else mesh["shard"]
+
+
+def parallelize_context(model: Any, device: torch.device, size: int) -> None:
+    """Split each sample's tokens over `size` neighbouring ranks."""
+    if size > 1:
+        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))
+        split_tokens(model, mesh.get_local_rank("context"), size, group_all_to_all(mesh.get_group("context")))
+
+
+def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
+    """Shard a model without weights, block by block: fp32 masters, `dtype` for compute, and fp32 reduction."""
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    replace_parameters(model, lambda p: p.to(parameter_dtype(p, dtype)))  # frozen weights need no master copy
+    # Casting the inputs would round the rotary tables to bf16.
+    precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
+    # The root reshards too: a gathered copy that outlived sampling would hide the EMA's swap.
+    options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
+    for module in dict.fromkeys([*all_blocks(model), *_added_units(added_modules(model).values())]):
+        fully_shard(module, mesh=mesh, **options)
+    fully_shard(model, mesh=mesh, ignored_params=unsharded_parameters(model) or None, **options)
+    for module in [model, *_added_units(added_modules(model).values())]:
+        _run_outside_inference_mode(module)
+
+
+def unsharded_parameters(model: Any) -> set[nn.Parameter]:
+    """Those of frozen added modules with no blocks in them, such as a VAE: its methods would go round FSDP's hooks."""
+    blocks = set(all_blocks(model))
+    whole = [m for m in added_modules(model).values() if not learns(m) and blocks.isdisjoint(m.modules())]
+    return {p for module in whole for p in module.parameters()}
+
+
+@torch.no_grad()
+def load_shards(
+    model: Any, base: Base, device: torch.device, cpu_offload: bool = False, values: Mapping[str, Tensor] | None = None
+) -> None:
+    """Give a sharded model its memory, and weights: `values`, else those that were set aside, else the base's."""
+    files = weight_readers(base.folder / "transformer", base.variant)
+    given = vars(model).pop("weights_set_aside", {}) | dict(values or {})
+
+    def read(name: str, rows: Any) -> Tensor:
+        if name in given:
+            return given.pop(name)[rows]  # dropped at once, and with it the pages of its file
+        if stock_name(name) not in files:
+            raise UserError(f"the base model has no tensor {name}: if the script added it, pass it in `values`")
+        return files[stock_name(name)](rows)
+
+    buffers = dict(model.named_buffers())  # `to_empty` would leave garbage in 2b's position table
+    model.to_empty(device="cpu" if cpu_offload else device)
+    for name, computed in buffers.items():
+        owner, _, attribute = name.rpartition(".")
+        value = read(name, ...) if name in given or name in files else computed
+        value = value.float() if value.dtype == torch.float64 else value
+        setattr(model.get_submodule(owner), attribute, value.to(device))
+    for name, p in model.named_parameters():
+        if not hasattr(p, "to_local"):
+            p.data = read(name, ...).to(device, p.dtype)
+            continue
+        local = p.to_local()
+        first = p.device_mesh.get_coordinate()[-1] * -(-len(p) // p.device_mesh.shape[-1])  # as torch.chunk cuts
+        rows = read(name, slice(first, first + len(local)))
+        if rows.shape != local.shape:
+            raise UserError(f"{name} has another shape than the base model's: pass its starting value in `values`")
+        check_finite({name: local.copy_(rows)})
+    if added_modules(model):  # or one that is called before the transformer would take itself for FSDP's root
+        model._get_fsdp_state()._lazy_init()
+
+
+def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """Each added module is gathered when it is called, so a loss can use it outside the transformer's forward pass."""
+    for module in modules:
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            yield from _added_units(module.children())
+        elif learns(module) or any(hasattr(inner, "recompute_mode") for inner in module.modules()):
+            yield module
+
+
+def set_weights_aside(model: Any) -> None:
+    """Leave the model without weights, for `shard_model`. `load_shards` takes each rank's rows of them back."""
+    model.weights_set_aside = {name: t.detach() for name, t in [*model.named_parameters(), *model.named_buffers()]}
+    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
+
+
+def _run_outside_inference_mode(module: nn.Module) -> None:
+    """FSDP cannot gather weights in inference mode. Such a call runs without gradients instead, to the same effect."""
+    contexts = ExitStack()
+
+    def enter(*_: object) -> None:
+        if torch.is_inference_mode_enabled():
+            contexts.enter_context(torch.inference_mode(False))
+            contexts.enter_context(torch.no_grad())
+
+    module.register_forward_pre_hook(enter, prepend=True)
+    module.register_forward_hook(lambda *_: contexts.close(), always_call=True)
+
+
+# (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
+AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
+
+
+@dataclass
+class _TokenSplit:
+    """Slices may differ in size, so nothing is padded and no mask is needed."""
+
+    rank: int
+    all_to_all: AllToAll
+    heads: list[int]  # per rank, as are the next two
+    video: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # text and video
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        return self.exchange(x, 2, self.heads, 1, self.tokens)
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        return self.exchange(x, 1, self.tokens, 2, self.heads)
+
+    def exchange(self, x: Tensor, cut_dim: int, cuts: list[int], join_dim: int, joins: list[int]) -> Tensor:
+        """Send each rank its cut of `x`, and join what arrives."""
+        pieces = x.split(cuts, cut_dim)
+        mine = pieces[self.rank]
+        sizes = [mine.numel() // mine.shape[join_dim] * length for length in joins]
+        flat = self.all_to_all(torch.cat([p.flatten() for p in pieces]), sizes, [p.numel() for p in pieces])
+        shape = [-1 if dim == join_dim else size for dim, size in enumerate(mine.shape)]
+        return torch.cat([piece.view(shape) for piece in flat.split(sizes)], join_dim)
+
+
+def group_all_to_all(group: Any) -> AllToAll:
+    from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+
+    return lambda flat, receive, send: wait_tensor(all_to_all_single_autograd(flat, receive, send, group))
+
+
+def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None:
+    """Run the blocks (after `tune_blocks`) on this rank's tokens. The model's inputs and output stay whole.
+
+    Tokens are rotated before they are exchanged, and attention does not depend on their order. Every rank computes the
+    whole loss, so the mean of the ranks' gradients, which FSDP takes, is the true gradient.
+    """
+
+    def shares(count: int) -> list[int]:
+        return [count // size + (i < count % size) for i in range(size)]
+
+    split = _TokenSplit(rank, all_to_all, shares(model.config.num_attention_heads))
+
+    def slice_tables(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tables = kwargs.get("image_rotary_emb")
+        return args, kwargs | {"image_rotary_emb": tables and tuple(t.tensor_split(size)[rank] for t in tables)}
+
+    def slice_tokens(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        _refuse_what_needs_all_tokens(model)
+        video, text = kwargs["hidden_states"], kwargs["encoder_hidden_states"]
+        split.video = shares(video.shape[1])
+        split.tokens = [v + t for v, t in zip(split.video, shares(text.shape[1]))]
+        mine = [x.tensor_split(size, dim=1)[rank] for x in (video, text)]
+        return args, kwargs | {"hidden_states": mine[0], "encoder_hidden_states": mine[1]}
+
+    def join_output(module: Any, args: Any, out: Tensor) -> Tensor:
+        return split.exchange(out.repeat(size, 1, 1), 0, [len(out)] * size, 1, split.video)
+
+    model.register_forward_pre_hook(slice_tables, with_kwargs=True)
+    model.transformer_blocks[0].register_forward_pre_hook(slice_tokens, with_kwargs=True)
+    model.proj_out.register_forward_hook(join_output)
+    for block in model.transformer_blocks:
+        block.attn1.token_split = split
+
+
+def _refuse_what_needs_all_tokens(model: Any) -> None:
+    """From the first block to the output projection, a module gets one rank's tokens. Only our blocks allow for it."""
+    blocks = {f"block {index}": block for index, block in enumerate(model.transformer_blocks)}
+    if model.is_gradient_checkpointing or not all(hasattr(block, "recompute_mode") for block in blocks.values()):
+        raise UserError("--context_parallel needs the blocks as tune_blocks leaves them")
+    after = {name: getattr(model, name) for name in ("norm_final", "norm_out", "proj_out")}
+    for name, module in (blocks | after).items():
+        for hook in [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]:
+            if not getattr(hook, "__module__", "").startswith((__name__, "torch.distributed")):
+                raise UserError(f"a hook on {name} would see only one rank's tokens: drop --context_parallel")

@@ -1,0 +1,245 @@
+"""Keep activations and frozen weights in pinned CPU RAM, and prefetch them on a second CUDA stream.
+
+All memory belongs to the main stream. A copy holds its tensors until that stream has waited for it, so none is reused
+too early. Outside `copies_ahead`, each copy simply runs in its turn.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import detect_fake_mode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from ..errors import RunError
+
+
+@dataclass
+class Lane:
+    """The side stream, and what is known of the copies to come."""
+
+    streams: Any  # torch.cuda
+    stream: Any
+    last_stash: Any = None  # a weak reference to what the block before has kept on the host
+    uses: tuple[int, ...] = (0, 0)  # the last two weights that were fetched
+    followers: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)  # what came after each such pair
+    coming: tuple[int, list[Tensor], "Copy"] | None = None
+
+
+_lanes: list[Lane] = []
+
+
+@contextmanager
+def copies_ahead(is_on: bool, streams: Any = torch.cuda) -> Iterator[None]:
+    if is_on:
+        _lanes.append(Lane(streams, streams.Stream()))
+    try:
+        yield
+    finally:
+        if is_on:
+            _lanes.pop()
+
+
+def current_lane() -> Lane | None:
+    """There is none in the planner's traces, whose tensors have no data."""
+    return _lanes[-1] if _lanes and detect_fake_mode() is None else None
+
+
+class Copy:
+    """Starts at once. Call `wait` before the main stream touches a target."""
+
+    def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+        self.event, lane = None, current_lane()
+        if lane is None:
+            _copy(targets, sources)
+            return
+        streams, stream = lane.streams, lane.stream
+        stream.wait_stream(streams.current_stream())  # until the sources are made, and the targets' memory is free
+        with streams.stream(stream):
+            _copy(targets, sources)
+        self.streams, self.event, self.held = streams, stream.record_event(), [*targets, *sources]
+
+    def wait(self) -> None:
+        if self.event is not None:
+            self.streams.current_stream().wait_event(self.event)
+            self.event, self.held = None, []
+
+    __del__ = wait  # one that was never needed may still be writing
+
+
+def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
+    """A swapped layer's tensors on the device. It also starts on those that came next the last time.
+
+    Steps repeat their order, so from the second step on the guess is right. A wrong one only wastes a copy.
+    """
+    lane = current_lane()
+    if lane is None:
+        return packed
+
+    def start(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor], Copy]:
+        with _disable_current_modes():  # selective recompute would expect the very copies of its forward pass again
+            targets = [torch.empty_like(tensor, device=device) for tensor in tensors]
+            return tensors[0].data_ptr(), targets, Copy(targets, tensors)
+
+    key = packed[0].data_ptr()
+    _, fetched, copy = lane.coming if lane.coming and lane.coming[0] == key else start(packed)
+    lane.followers[lane.uses], lane.uses = packed, (lane.uses[1], key)
+    following = lane.followers.get(lane.uses)
+    lane.coming = start(following) if following else None
+    copy.wait()
+    return fetched
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources):
+        target.copy_(source, non_blocking=target.is_cuda or source.is_cuda)
+
+
+_SMALL = 2**20  # bytes; below this, rounding does not matter
+_SLAB = 2**28
+_CHUNK = 2**23
+
+
+def pinned_size(size: int) -> int:
+    """What torch takes for one pinned allocation."""
+    return 1 << (size - 1).bit_length() if size else 0
+
+
+class OnHost:
+    """A copy of a tensor on the host, in chunks if it is large. It comes back laid out as it was."""
+
+    def __init__(self, tensor: Tensor, host: str) -> None:
+        self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
+        self.layout = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+        parts = self._split(tensor.detach())
+        try:
+            chunks = [
+                torch.empty(len(parts[0]), dtype=self.dtype, device=host, pin_memory=tensor.is_cuda) for _ in parts
+            ]
+        except RuntimeError as error:
+            raise RunError("the system will not pin more memory: go on with a lower --host_memory_budget") from error
+        self.pieces = [chunk[: len(part)] for chunk, part in zip(chunks, parts)]
+        self.sent = Copy(self.pieces, parts)
+        self.coming: tuple[Tensor, Copy] | None = None
+
+    def start_fetch(self) -> None:
+        if self.coming is None:
+            self.sent.wait()
+            tensor = torch.empty_permuted(self.shape, self.layout, dtype=self.dtype, device=self.device)
+            self.coming = tensor, Copy(self._split(tensor), self.pieces)
+
+    def fetch(self) -> Tensor:
+        self.start_fetch()
+        assert self.coming
+        (tensor, copy), self.coming = self.coming, None
+        copy.wait()
+        return tensor
+
+    def _split(self, tensor: Tensor) -> Sequence[Tensor]:
+        flat = tensor.permute(self.layout).flatten()
+        return flat.split(_CHUNK // tensor.itemsize) if flat.nbytes > _CHUNK else [flat]
+
+
+class Slabs:
+    """Pinned homes for tensors that live as long as the model."""
+
+    def __init__(self) -> None:
+        self.size = 0  # of all that has been set aside
+        self._used: list[int] = []
+        self._slabs: dict[int, Tensor] = {}
+
+    def reserve(self, size: int) -> tuple[int, int] | None:
+        """The slab and the offset for so many bytes, or None where an allocation of their own is as good."""
+        if not _SMALL <= size <= _SLAB:
+            self.size += pinned_size(size)
+            return None
+        index = next((i for i, used in enumerate(self._used) if used + size <= _SLAB), len(self._used))
+        if index == len(self._used):
+            self._used.append(0)
+            self.size += _SLAB
+        offset = self._used[index]
+        self._used[index] += -(-size // 512) * 512
+        return index, offset
+
+    def pin(self, tensor: Tensor) -> Tensor:
+        place = self.reserve(tensor.nbytes)
+        if place is None:
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        index, offset = place
+        if index not in self._slabs:
+            self._slabs[index] = torch.empty(_SLAB, dtype=torch.uint8, pin_memory=True)
+        return self._slabs[index][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def is_attention(op: Any) -> bool:
+    return "_scaled_dot_product" in str(op)  # every fused kernel, on every device
+
+
+class Stash:
+    """Blocks are needed again in reverse order, so fetching from one stash starts the fetch of the one before."""
+
+    def __init__(self, host: str) -> None:
+        self.host, self.earlier, self.is_fetching = host, None, False
+        self.items: list[OnHost] = []
+        if lane := current_lane():
+            self.earlier, lane.last_stash = lane.last_stash, weakref.ref(self)
+        for item in self._earlier_items():  # they have had a block's time to leave, and their memory is wanted
+            item.sent.wait()
+
+    def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Returns the function that brings it back."""
+        self.items.append(OnHost(tensor, self.host))
+        return partial(self._fetch, self.items[-1])
+
+    def saved_tensors(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self.keep, lambda fetch: fetch())
+
+    def attention_modes(self) -> tuple[TorchDispatchMode, TorchDispatchMode]:
+        """Under the first, attention runs and its results are kept. Under the second, they are only fetched."""
+        results: list[Any] = []
+        return _Keeping(self, results), _Replaying(results)
+
+    def _fetch(self, wanted: OnHost) -> Tensor:
+        if current_lane() and not self.is_fetching:
+            self.is_fetching = True
+            for item in [*self.items, *self._earlier_items()]:
+                item.start_fetch()
+        return wanted.fetch()
+
+    def _earlier_items(self) -> list[OnHost]:
+        earlier = self.earlier and self.earlier()
+        return earlier.items if earlier and not earlier.is_fetching else []
+
+
+class _Keeping(TorchDispatchMode):
+    def __init__(self, stash: Stash, results: list[Any]) -> None:
+        super().__init__()
+        self.stash, self.results = stash, results
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = op(*args, **(kwargs or {}))
+        if is_attention(op):
+            self.results.append([self._keep(value) for value in out])
+        return out
+
+    def _keep(self, value: Any) -> Callable[[], Any]:
+        if isinstance(value, Tensor) and value.ndim > 2 and value.numel():
+            return self.stash.keep(value)
+        return value.detach if isinstance(value, Tensor) else lambda: value  # a seed, a length or the like
+
+
+class _Replaying(TorchDispatchMode):
+    def __init__(self, results: list[Any]) -> None:
+        super().__init__()
+        self.results, self.calls = results, 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_attention(op):
+            return op(*args, **(kwargs or {}))
+        self.calls += 1
+        return tuple(fetch() for fetch in self.results[(self.calls - 1) % len(self.results)])

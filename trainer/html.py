@@ -1,0 +1,138 @@
+"""Pages, tables and line charts for the two HTML reports. A page fetches nothing from the network."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from html import escape
+from pathlib import Path
+
+from .toolbox import atomic_file
+
+_STYLE = """
+:root { color-scheme: light dark; --faint: #8884; --soft: #888 }
+body { font: 15px/1.45 system-ui, sans-serif; margin: 2rem auto; padding: 0 1rem; max-width: 90rem }
+h2 { margin-top: 2rem } h3 { font-size: 1rem } h3, code { overflow-wrap: anywhere }
+table { border-collapse: collapse } td { overflow-wrap: break-word; max-width: 28rem }
+th, td { text-align: left; vertical-align: top; padding: .35rem .9rem .35rem 0; border-bottom: 1px solid var(--faint) }
+th { cursor: pointer } th[aria-sort=ascending]::after { content: " ▲" }
+th[aria-sort=descending]::after { content: " ▼" }
+td img { display: block; width: 28rem; height: 72px; object-fit: contain; object-position: left }
+figure { margin: 0 } figcaption, .soft { color: var(--soft) } .flag { color: #d9480f; font-weight: 600 }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(22rem, 1fr)); gap: 1.5rem }
+.strip { display: flex; gap: .6rem; overflow-x: auto } video { width: 17rem; display: block; cursor: pointer }
+.hover { opacity: 0 } .hover:hover { opacity: 1 } .hover text { fill: CanvasText; pointer-events: none }
+progress { width: 100% } input, button { font: inherit; margin: .5rem .5rem .5rem 0 }
+"""
+
+_SCRIPT = """
+for (const strip of document.querySelectorAll(".strip")) {  // a row of samples plays in step, and a click pauses it
+  const videos = [...strip.querySelectorAll("video")];
+  let isPaused = false;
+  for (const video of videos) video.loop = video.controls = false;
+  strip.onclick = () => {
+    isPaused = !isPaused;
+    const time = Math.max(...videos.map(video => video.currentTime));
+    for (const video of videos) { video.currentTime = time; isPaused ? video.pause() : video.play(); }
+  };
+  setInterval(() => {
+    const sound = videos.filter(video => !video.error);
+    if (isPaused || !sound.every(video => video.readyState >= 2 && (video.paused || video.ended))) return;
+    for (const video of sound) { video.currentTime = 0; video.play(); }
+  }, 100);
+}
+for (const table of document.querySelectorAll("table")) {  // a click on a header sorts; a long table shows in parts
+  const rows = [...table.tBodies[0].rows], search = document.createElement("input");
+  const more = document.createElement("button");
+  let limit = 100;
+  const show = () => {
+    const words = search.value.toLowerCase();
+    const found = rows.filter(row => row.textContent.toLowerCase().includes(words));
+    table.tBodies[0].replaceChildren(...found.slice(0, limit));
+    more.textContent = `Show more (${found.length - limit} left)`;
+    more.hidden = found.length <= limit;
+  };
+  const order = new Intl.Collator("en", {numeric: true});
+  for (const header of table.tHead.rows[0].cells) header.onclick = () => {
+    const sign = header.ariaSort === "ascending" ? -1 : 1;
+    for (const other of table.tHead.rows[0].cells) other.ariaSort = null;
+    header.ariaSort = sign > 0 ? "ascending" : "descending";
+    const keys = new Map(rows.map(row => [row, row.cells[header.cellIndex].textContent]));
+    rows.sort((a, b) => sign * order.compare(keys.get(a), keys.get(b)));
+    show();
+  };
+  search.placeholder = "Search";
+  search.oninput = show;
+  more.onclick = () => { limit += 300; show(); };
+  if (rows.length > 20) table.before(search);
+  table.after(more);
+  show();
+  table.hidden = false;
+}
+"""
+
+
+def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = False) -> None:
+    """`body` is HTML: whatever in it came from a user must have gone through `escape`."""
+    with atomic_file(path, sync=False) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
+        file.write('<!doctype html><html lang="en"><meta charset="utf-8">')
+        file.write('<meta name="viewport" content="width=device-width">')
+        if reloads:
+            file.write('<meta http-equiv="refresh" content="30">')
+        file.write(f"<title>{escape(title)}</title><style>{_STYLE}</style>")
+        file.write(f"<noscript><style>table {{ display: table }}</style></noscript><h1>{escape(title)}</h1>\n")
+        file.writelines(body)
+        file.write(f'<script type="module">{_SCRIPT}</script>')
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    """It is hidden until the script has shortened it, since laying out 10,000 rows would take a browser seconds."""
+    yield "<table hidden><thead><tr>" + "".join(f"<th>{name}</th>" for name in header) + "</tr></thead><tbody>\n"
+    for row in rows:
+        yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>\n"
+    yield "</tbody></table>\n"
+
+
+Points = Sequence[tuple[float, float]]
+COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
+
+
+def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool = True) -> str:
+    xs, ys = zip(*(point for points in curves.values() for point in points))
+    across, down = _ticks(0, max(max(xs), 4 if x_name == "step" else 0)), _ticks(min(ys), max(ys))
+
+    def left(x: float) -> float:
+        return round(_LEFT + (_RIGHT - _LEFT) * x / across[-1], 1)
+
+    def top(y: float) -> float:
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (y - down[0]) / (down[-1] - down[0]), 1)
+
+    shapes = [f'<text x="{(_LEFT + _RIGHT) / 2}" y="212" text-anchor="middle">{escape(x_name)}</text>']
+    shapes += [f'<text x="{left(x)}" y="196" text-anchor="middle">{x:,.10g}</text>' for x in across]
+    for y in down:
+        shapes.append(f'<line x1="{_LEFT}" x2="{_RIGHT}" y1="{top(y)}" y2="{top(y)}" stroke="#8884"/>')
+        shapes.append(f'<text x="{_LEFT - 6}" y="{top(y) + 4}" text-anchor="end">{y:.6g}</text>')
+    for points, colour in zip(curves.values(), COLOURS):
+        path = " ".join(f"{left(x)},{top(y)}" for x, y in points)
+        shapes.append(f'<polyline stroke="{colour}" stroke-width="1.6" fill="none" points="{path}"/>')
+        if len(points) <= 30:
+            shapes += [f'<circle cx="{left(x)}" cy="{top(y)}" r="2.2" fill="{colour}"/>' for x, y in points]
+
+    places, values = sorted(set(xs)) if hover else [], [dict(points) for points in curves.values()]
+    edges = [_LEFT, *((left(a) + left(b)) / 2 for a, b in zip(places, places[1:])), _RIGHT]
+    for x, begin, end in zip(places, edges, edges[1:]):
+        text = f"{x_name} {x:,.10g}: " + ", ".join(f"{curve[x]:.5g}" for curve in values if x in curve)
+        shapes.append(
+            f'<g class="hover"><rect x="{begin:.1f}" width="{end - begin:.2f}" height="{_BOTTOM}" fill="transparent"/>'
+            f'<path d="M{left(x)} {_TOP}V{_BOTTOM}" stroke="#888"/><text x="{_LEFT}" y="12">{escape(text)}</text></g>'
+        )
+    style = 'fill="#888" font-size="11" font-family="sans-serif"'
+    return f'<svg viewBox="0 0 410 216" role="img" {style}>{"".join(shapes)}</svg>'
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """About five round numbers that span the range."""
+    if high - low <= 1e-6 * abs(high):
+        low, high = sorted([0, 2 * high or 1])
+    unit = 10 ** math.floor(math.log10((high - low) / 5))
+    step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= (high - low) / 5)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step - 1e-9) + 1)]

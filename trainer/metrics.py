@@ -1,0 +1,58 @@
+"""metrics.csv: one row a step, and a column for every number that has been logged."""
+
+import csv
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from .toolbox import atomic_file
+
+BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
+
+
+class MetricsFile:
+    """The rows are kept in memory too, so a file that was moved, locked or widened is simply written again."""
+
+    def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.path, self.size = path, -1
+        rows = read_metrics(path)
+        self.columns = list(dict.fromkeys([*columns, *(name for row in rows for name in row)]))
+        self.rows = {int(row["step"]): row for row in rows}
+
+    def add(self, step: int, numbers: Mapping[str, float]) -> None:
+        new_columns = [name for name in numbers if name not in self.columns]
+        is_next = step > next(reversed(self.rows), -1)
+        self.columns += new_columns
+        self.rows.setdefault(step, {"step": str(step)}).update({name: str(value) for name, value in numbers.items()})
+        if not is_next:
+            self.rows = dict(sorted(self.rows.items()))
+        if new_columns or not is_next or not self.path.is_file() or self.path.stat().st_size != self.size:
+            return self.write()
+        self.size = -1  # until the row is known to be there
+        with open(self.path, "a", newline="", encoding="utf-8") as file:
+            csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        self.size = self.path.stat().st_size
+
+    def write(self) -> None:
+        self.size = -1
+        write_metrics(self.path, list(self.rows.values()), self.columns)
+        self.size = self.path.stat().st_size
+
+
+def write_metrics(path: Path, rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ("step",)) -> None:
+    with atomic_file(path, sync=False) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys([*columns, *(name for row in rows for name in row)])))
+        writer.writeheader()
+        writer.writerows(rows)
+
+
+def read_metrics(path: Path) -> list[dict[str, str]]:
+    """The rows that have a step. A missing file has none."""
+    if not path.is_file():
+        return []
+    rows: list[dict[str, str]] = []
+    with open(path, newline="", encoding="utf-8-sig", errors="replace") as file, suppress(csv.Error):
+        rows.extend(csv.DictReader(line.replace("\0", "") for line in file))
+    whole = [row for row in rows if re.fullmatch("[0-9]{1,18}", row.get("step") or "")]
+    return [{name: value or "" for name, value in row.items() if name} for row in whole]

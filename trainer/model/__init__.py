@@ -1,0 +1,1 @@
+"""CogVideoX itself: its configs and inputs, loading, adapters, exports and sampling."""

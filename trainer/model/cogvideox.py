@@ -1,0 +1,345 @@
+"""CogVideoX as training sees it: the checkpoint's configs, a batch, and the transformer's inputs and parts."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import UserError
+from ..toolbox import rotary_tables
+
+# The extras behind --controls, --masks and --last_frame. With their spaces, they clash with no script's names.
+CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Where one row of a batch came from, and how it was drawn."""
+
+    clip: str  # its name, relative to the data folder
+    path: Path
+    caption: str  # as encoded: with the token before it, or empty if it was dropped
+    columns: Mapping[str, Any]  # its row of the table, by lower-case column name
+    frames: tuple[int, ...]  # the file's frames that were taken
+    crop: tuple[float, float, float, float]  # top, left, height and width, in the file's pixels as displayed
+    flip: bool  # mirrored after the crop
+    generator: torch.Generator  # the script's own: a function of the seed, the step and the place in the global batch
+
+
+class _Tensors(NamedTuple):
+    latents: Tensor  # (batch, frames, 16, height / 8, width / 8), as the VAE gives them
+    text: Tensor  # (batch, 226, 4096)
+    image: Tensor | None  # I2V: one latent frame
+    noise: Tensor  # like the latents, but it covers 1.5's padding too
+    timesteps: Tensor  # (batch,)
+
+
+class Batch(_Tensors):
+    """It unpacks as its five tensors; `samples`, `extras` and `step` are attributes."""
+
+    samples: Sequence[Sample] = ()
+    extras: Mapping[str, Tensor] = {}  # what the script asked for, by name, each with the batch's axis first
+    step: int = 0  # from 0
+
+    def __new__(
+        cls,
+        latents: Tensor,
+        text: Tensor,
+        image: Tensor | None,
+        noise: Tensor,
+        timesteps: Tensor,
+        samples: Sequence[Sample] = (),
+        extras: Mapping[str, Tensor] | None = None,
+        step: int = 0,
+    ) -> "Batch":
+        batch = super().__new__(cls, latents, text, image, noise, timesteps)
+        batch.samples, batch.extras, batch.step = samples, extras or {}, step
+        return batch
+
+    @property
+    def control(self) -> Tensor | None:
+        """With --controls: the control video's latents, like `latents`."""
+        return self.extras.get(CONTROL)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """With --masks: how much each latent counts, shaped like a step's target but with one channel."""
+        return self.extras.get(MASK)
+
+    @property
+    def last_image(self) -> Tensor | None:
+        """With --last_frame: one latent frame like `image`, all zeros for a sample that goes without."""
+        return self.extras.get(LAST_IMAGE)
+
+    def replace(self, **changes: Any) -> "Batch":
+        """A copy with these fields changed."""
+        return Batch(**(self._asdict() | vars(self) | changes))
+
+    _replace = replace
+
+
+class Watched(dict[str, Any]):
+    """A dict that notes in `read` which of its keys are asked for."""
+
+    def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(entries)
+        self.read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    first = batches[0]
+    return Batch(
+        latents=torch.cat([batch.latents for batch in batches]),
+        text=torch.cat([batch.text for batch in batches]),
+        image=None if first.image is None else torch.cat([batch.image for batch in batches]),  # type: ignore[misc]
+        noise=torch.cat([batch.noise for batch in batches]),
+        timesteps=torch.cat([batch.timesteps for batch in batches]),
+        samples=[sample for batch in batches for sample in batch.samples],
+        extras={name: torch.cat([batch.extras[name] for batch in batches]) for name in first.extras},
+        step=first.step,
+    )
+
+
+MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
+MAX_SIDE = 8192
+
+
+class Shape(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+@dataclass(frozen=True)
+class Base:
+    """A base checkpoint, known by its configs. No weights are held here."""
+
+    folder: Path
+    variant: str | None
+    transformer: dict[str, Any]
+    vae: dict[str, Any]
+    scheduler: dict[str, Any]
+    alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
+    weightless: bool = False  # the planner's: its parts load as stand-ins, and no weights file is opened
+    takes_control: bool = False  # as CogVideoX-Fun's Pose and Control models do; they are as wide as an I2V model
+
+    @property
+    def takes_image(self) -> bool:
+        return self.transformer["in_channels"] == 2 * self.vae["latent_channels"] and not self.takes_control
+
+    @property
+    def has_one_shape(self) -> bool:
+        """5b-I2V stores a position table for one shape; diffusers swaps it, in silence, for other frame counts."""
+        return self.transformer["use_learned_positional_embeddings"]
+
+    @property
+    def kind(self) -> str:
+        rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
+        name = "CogVideoX-5b" if rotary else "CogVideoX-2b"
+        if is_15:
+            name = "CogVideoX1.5-5B"
+        if self.takes_control:
+            return f"{name}-Control"
+        return f"{name}-I2V" if self.takes_image else name
+
+    @property
+    def native_shape(self) -> Shape:
+        config = self.transformer
+        if config["patch_size_t"]:  # 1.5's sample size has changed between revisions and says nothing
+            return Shape(81, 768, 1360)
+        return Shape(config["sample_frames"], 8 * config["sample_height"], 8 * config["sample_width"])
+
+    @property
+    def native_fps(self) -> int:
+        return 16 if self.transformer["patch_size_t"] else 8
+
+    @property
+    def native_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.transformer["use_rotary_positional_embeddings"] else torch.float16
+
+    @property
+    def image_latent_scale(self) -> float:
+        """What the stock pipeline multiplies an encoded image by."""
+        factor = self.vae["scaling_factor"]
+        return 1 / factor if self.vae["invert_scale_latents"] else factor
+
+
+def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
+    """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
+    frames = (shape.frames - 1) // 4 + 1
+    frames += -frames % (base.transformer["patch_size_t"] or 1)
+    return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
+
+
+def count_tokens(base: Base, shape: Shape) -> int:
+    frames, _, height, width = latent_shape(base, shape)
+    config = base.transformer
+    patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
+    return config["max_text_seq_length"] + frames * height * width // patch
+
+
+def check_shape(base: Base, shape: Shape) -> None:
+    if base.has_one_shape and shape != base.native_shape:
+        raise UserError(f"{base.kind} takes only {base.native_shape} (frames x height x width), not {shape}")
+    faults = []
+    for name, value, step, offset in zip(Shape._fields, shape, (8, 16, 16), (1, 0, 0)):
+        below = value - (value - offset) % step
+        if below != value or value < 1:
+            nearest = " or ".join(str(v) for v in (below, max(below + step, offset or step)) if v > 0)
+            rule = "8k+1" if offset else "a multiple of 16"
+            faults.append(f"{name} must be {rule}, not {value} (nearest: {nearest})")
+    if faults:
+        raise UserError(f"{base.kind} cannot take {shape}: " + "; ".join(faults))
+    if max(shape) > MAX_SIDE or count_tokens(base, shape) > MAX_TOKENS:
+        raise UserError(
+            f"{shape} is {count_tokens(base, shape):,} tokens per sample; the limits are {MAX_TOKENS:,} tokens and "
+            f"{MAX_SIDE} frames or pixels a side. The native shape is {base.native_shape}"
+        )
+
+
+def pad_frames(base: Base, tensor: Tensor) -> Tensor:
+    """1.5 takes an even number of latent frames (axis 1). The first is repeated, because its pipeline drops that."""
+    missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
+    return torch.cat([tensor[:, :missing], tensor], dim=1)
+
+
+def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
+    """The VAE's latents as the transformer sees them: on the device, scaled and padded."""
+    return pad_frames(base, _send(latents, device) * base.vae["scaling_factor"])
+
+
+def make_inputs(
+    base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
+) -> tuple[dict[str, Any], Tensor]:
+    """The keyword arguments that the stock pipeline would pass to the transformer, and the fp32 v target.
+
+    Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
+    used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
+    """
+    send = partial(_send, device=device)
+    clean, noise = clean_latents(base, batch.latents, device), send(batch.noise)
+    frames, _, height, width = noise.shape[1:]
+    alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
+    signal, sigma = send(alpha_bar.sqrt().to(noise.dtype)), send((1 - alpha_bar).sqrt().to(noise.dtype))
+    noisy, target = signal * clean + sigma * noise, signal * noise - sigma * clean
+
+    if batch.image is not None:
+        condition = torch.zeros_like(noisy)
+        image_scale = image_latent_scale or base.image_latent_scale
+        if batch.last_image is not None:
+            condition[:, -1:] = send(batch.last_image) * image_scale
+        condition[:, :1] = send(batch.image) * image_scale
+        noisy = torch.cat([noisy, condition], dim=2)
+    if batch.control is not None:
+        noisy = torch.cat([noisy, clean_latents(base, batch.control, device)], dim=2)
+    inputs = {
+        "hidden_states": noisy.to(dtype),
+        "encoder_hidden_states": send(batch.text).to(dtype),
+        "timestep": send(batch.timesteps),
+        "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),
+    }
+    if base.transformer["ofs_embed_dim"]:
+        inputs["ofs"] = torch.full((1,), 2.0, device=device, dtype=dtype)
+    return inputs, target
+
+
+def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
+    """A batch of the right sizes with no data behind it, for planning and benchmarks."""
+    latents = torch.randn(size, *latent_shape(base, shape))
+    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
+    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
+    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
+    return Batch(latents, text, image, noise, timesteps, extras=extras)
+
+
+def _send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        return tensor.pin_memory().to(device, non_blocking=True)  # from pinned memory it does not wait for the device
+    return tensor.to(device)
+
+
+def accept_control(model: Any) -> None:
+    """Give a text-to-video model 16 more input channels, and train its input projection.
+
+    The new columns are zero, so it starts as the base model. One that takes a control video already is left as it is.
+    """
+    if model.config.in_channels != model.config.out_channels:
+        return
+    layer = model.patch_embed.proj  # a convolution, or in 1.5 a linear layer; in both the channels vary slowest
+    layer.weight = nn.Parameter(torch.cat([layer.weight, torch.zeros_like(layer.weight)], dim=1))
+    setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", layer.weight.shape[1])
+    layer.requires_grad_(True)
+    model.register_to_config(in_channels=2 * model.config.in_channels)
+
+
+def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of each sample's errors where its mask is white. No mask, or a full one, gives the plain mean.
+
+    Each sample is normalised by itself, so the result does not depend on how a batch is split over ranks.
+    """
+    if mask is None:
+        return errors.mean()
+    weights = mask.to(errors.device)
+    area = weights.flatten(1).mean(dim=1).clamp(min=1e-12)  # an all-black mask gives 0, not NaN
+    return ((weights * errors).flatten(1).mean(dim=1) / area).mean()
+
+
+_STOCK_PARTS = (
+    *("patch_embed", "embedding_dropout", "time_proj", "time_embedding", "ofs_proj", "ofs_embedding"),
+    *("transformer_blocks", "norm_final", "norm_out", "proj_out"),
+)
+
+
+def added_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that a script has set on the transformer, such as `model.head`."""
+    return {name: child for name, child in model.named_children() if name not in _STOCK_PARTS}
+
+
+def all_blocks(model: Any) -> list[Any]:
+    """The transformer's blocks, then those in added modules: a copied branch's, or a second model's."""
+    from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
+
+    inside = [module for added in added_modules(model).values() for module in added.modules()]
+    return list(dict.fromkeys([*model.transformer_blocks, *(m for m in inside if isinstance(m, CogVideoXBlock))]))
+
+
+def learns(module: nn.Module) -> bool:
+    return any(p.requires_grad for p in module.parameters())
+
+
+def stock_name(name: str) -> str:
+    """A parameter's name without the level that an adapter puts above the layer that it adapts."""
+    return name.replace(".base_layer.", ".")
+
+
+def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
+    """Put `make(p)` in the place of each parameter. Tied parameters stay tied."""
+    made: dict[Tensor, nn.Parameter] = {}
+    for module in model.modules():
+        for name, p in list(module.named_parameters(recurse=False)):
+            if p not in made:
+                new = make(p)
+                made[p] = new if isinstance(new, nn.Parameter) else nn.Parameter(new, p.requires_grad)
+            module._parameters[name] = made[p]
+
+
+def replace_buffers(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    for module in model.modules():
+        for name, buffer in list(module.named_buffers(recurse=False)):
+            setattr(module, name, make(buffer))

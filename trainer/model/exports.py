@@ -1,0 +1,384 @@
+"""Turn trained weights into loadable files, and combine adapters or merge them into the base model.
+
+A full fine-tune becomes `transformer/`, and an adapter its usual files. Whatever else was trained goes to
+`extra_weights.safetensors` beside them, by parameter name.
+"""
+
+import json
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from ..console import warn, warn_once
+from ..distributed import rank
+from ..errors import UserError, first_few, user_input
+from ..toolbox import (
+    atomic_file,
+    atomic_folder,
+    checkpoint_step,
+    list_checkpoints,
+    named_trainable,
+    read_plain_state,
+    shard_reader,
+)
+from ..weights import read_metadata, read_tensors, save_tensors, stored_dtype, weight_readers, write_weights
+from .cogvideox import Base, learns, stock_name
+from .loading import empty_transformer
+from .lora import (
+    LORA_FILES,
+    Adapter,
+    check_adapter,
+    find_adapter,
+    has_lora_file,
+    read_adapter,
+    with_one_rank,
+    write_adapter,
+)
+
+EXTRA_FILE = "extra_weights.safetensors"
+_DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+
+
+class Weight(NamedTuple):
+    """A tensor that is read, or gathered from all ranks, only when its turn comes."""
+
+    shape: torch.Size
+    read: Callable[[], Tensor]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What an export needs to know of the model beside its trained weights. Checkpoints record it."""
+
+    adapter: dict[str, float]  # the layers whose adapter a stock loader takes, each with its alpha / rank
+    config: dict[str, Any] | None  # of a full fine-tune, which is written whole
+
+
+def describe_model(model: Any, base: Base, may_be_whole: bool) -> Layout:
+    """The live model's layout. Only the FSDP script's models `may_be_whole`."""
+    stock = stock_shapes(base.transformer)
+    adapter, is_adapted = {}, False
+    for name, layer in model.named_modules():
+        if "default" in getattr(layer, "lora_A", ()):
+            is_adapted = True
+            fits_base = stock.get(f"{name}.weight") == (layer.out_features, layer.in_features)
+            if fits_base and learns(layer.lora_A) and learns(layer.lora_B):
+                adapter[name] = layer.scaling["default"]
+    trains_base = any(name in stock for name in named_trainable(model))
+    if not may_be_whole or is_adapted or not trains_base:
+        return Layout(adapter, None)
+    shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    config = fitted_config({key: model.config.get(key, value) for key, value in base.transformer.items()}, shapes)
+    config["num_layers"] = len(model.transformer_blocks)
+    is_loadable = all(shapes.get(name) == shape for name, shape in stock_shapes(config).items())
+    return Layout(adapter, config if is_loadable else None)
+
+
+def recorded_layout(
+    notes: Mapping[str, Any], base_config: Mapping[str, Any] | None, shapes: Mapping[str, torch.Size]
+) -> Layout:
+    """The layout in a checkpoint's notes. A script that records none is taken at its flags and its tensors' shapes."""
+    if "layout" in notes:
+        return Layout(**notes["layout"])
+    settings = notes["settings"]
+    if not settings["rank"]:
+        return Layout({}, fitted_config(base_config, shapes) if base_config else None)
+    layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
+    whole = [name for name in layers if name + _UP in shapes]
+    return Layout({name: settings["lora_alpha"] / shapes[name + _DOWN][0] for name in whole}, None)
+
+
+def fitted_config(config: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
+    """`config` with the channels that these tensors have, which a script may have changed without a word."""
+    fitted = dict(config)
+    patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
+    if shape := shapes.get("patch_embed.proj.weight"):
+        fitted["in_channels"] = shape[1:].numel() // patch  # type: ignore[attr-defined]
+    if shape := shapes.get("proj_out.weight"):
+        fitted["out_channels"] = shape[0] // patch
+    return fitted
+
+
+def stock_shapes(config: Mapping[str, Any]) -> dict[str, torch.Size]:
+    """The tensors that diffusers' transformer stores with this config."""
+    return _stock_shapes(json.dumps(dict(config)))
+
+
+def write_exports(
+    folder: Path,
+    trained: Mapping[str, Weight],
+    layout: Layout,
+    base: Base | None,
+    formats: Sequence[str] = ("diffusers",),
+    dtype: torch.dtype | None = None,
+    notes: Mapping[str, str] | None = None,
+    frozen: Mapping[str, Weight] | None = None,
+) -> list[Path]:
+    """Every rank calls it, and rank 0 writes. Returns what was written, as `exports_in` lists it.
+
+    `base` and the live model's `frozen` tensors serve a full fine-tune.
+    """
+    rest = dict(trained)
+    pairs = {name: (rest.pop(name + _DOWN), rest.pop(name + _UP)) for name in layout.adapter}
+    whole = {name: rest.pop(name) for name in stock_shapes(layout.config) if name in rest} if layout.config else {}
+    if layout.config and base:
+        _write_transformer(folder / "transformer", whole, frozen or {}, layout.config, base, dtype, notes)
+
+    dtype = dtype or torch.float32
+    adapter = {name: (down.read(), up.read() * layout.adapter[name]) for name, (down, up) in pairs.items()}
+    extra = {stock_name(name): weight.read().to(dtype).contiguous() for name, weight in rest.items()}
+    if adapter and rank() == 0:
+        write_adapter(folder, adapter, formats, dtype, notes)
+    if extra and rank() == 0:
+        write_extra_weights(folder, extra, notes)
+    written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
+    written += [name for name, content in (("transformer", layout.config), (EXTRA_FILE, extra)) if content]
+    return [folder / name for name in written]
+
+
+def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None) -> None:
+    with atomic_file(folder / EXTRA_FILE) as partial:
+        save_tensors(tensors, partial, {"format": "pt", **(notes or {})})
+
+
+def exports_in(folder: Path) -> list[Path]:
+    names = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
+    return [folder / name for name in names if (folder / name).exists()]
+
+
+def export_header(folder: Path) -> dict[str, str]:
+    """The notes in the header of the export in a folder, if it has one."""
+    for path in [folder / LORA_FILES["diffusers"], folder / EXTRA_FILE, *folder.glob("transformer/*.safetensors")]:
+        with suppress(ValueError):
+            return read_metadata(path)
+    return {}
+
+
+def exported_step(folder: Path) -> int | None:
+    step = export_header(folder).get("step", "")
+    return int(step) if step.isdecimal() else None
+
+
+def warn_if_outdated(folder: Path) -> None:
+    """A run that was stopped leaves the export of the last time that it finished."""
+    step, checkpoints = exported_step(folder), list_checkpoints(folder)
+    if step is not None and checkpoints and checkpoint_step(checkpoints[-1]) > step:
+        warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
+
+
+def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+    """A live model's tensors, plain or sharded."""
+
+    def read(tensor: Any) -> Tensor:
+        tensor = tensor.detach()
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.full_tensor()
+        return tensor.cpu()
+
+    return {name: Weight(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
+
+
+def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, Weight]:
+    """A checkpoint's `weights` or `ema`, for one process."""
+    if not sharded:
+        return live_weights(read_plain_state(checkpoint)[part])
+    import torch.distributed.checkpoint as dcp
+
+    def read(key: str, size: torch.Size) -> Tensor:
+        state = {key: torch.empty(size)}
+        with warnings.catch_warnings(action="ignore"):  # that there is no process group
+            dcp.load(state, storage_reader=shard_reader(checkpoint), no_dist=True)
+        return state[key]
+
+    entries = shard_reader(checkpoint).read_metadata().state_dict_metadata
+    sizes = {key: entry.size for key, entry in entries.items() if key.startswith(f"{part}.")}
+    return {key.removeprefix(f"{part}."): Weight(size, partial(read, key, size)) for key, size in sizes.items()}
+
+
+def check_base(
+    base: Base, config: Mapping[str, Any], trained: Mapping[str, torch.Size], changed: Sequence[str]
+) -> None:
+    """Refuse to complete a checkpoint's weights from a base that does not have the rest of them."""
+    if changed:
+        raise UserError(
+            f"the training script changed frozen weights ({first_few(changed)}), which no checkpoint holds. "
+            "Export with that script: resume from the checkpoint with --stop_at_step at its step"
+        )
+    stored = stock_shapes(base.transformer)
+    expected = stock_shapes(config).items()
+    if any(trained.get(name, stored.get(name)) != shape for name, shape in expected):
+        raise UserError(f"{base.folder} is not the base model of this checkpoint")
+
+
+def find_extra_weights(path: Path) -> Path | None:
+    """The extra weights that belong with an export: its folder, one of its adapter files, or its transformer/."""
+    folder = path if path.is_dir() else path.parent
+    if path.is_file() and path.name not in {EXTRA_FILE, *(Path(name).name for name in LORA_FILES.values())}:
+        return None  # some other file that lies in the same folder
+    if folder.name in ("peft", "transformer") and not (folder / EXTRA_FILE).is_file():
+        folder = folder.parent
+    return folder / EXTRA_FILE if (folder / EXTRA_FILE).is_file() else None
+
+
+def sort_extra_weights(path: Path, base: Base) -> tuple[list[str], list[str], list[str]]:
+    """The file's names: those that fit the stock transformer, those of another shape, and those that it lacks."""
+    stock = stock_shapes(base.transformer)
+    with user_input():
+        read_metadata(path)
+    with safe_open(path, "pt") as file:
+        shapes = {name: torch.Size(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    fitting = [name for name in shapes if stock.get(name) == shapes[name]]
+    resized = [name for name in shapes if name in stock and name not in fitting]
+    return fitting, resized, [name for name in shapes if name not in stock]
+
+
+@torch.no_grad()
+def load_extra_weights(model: nn.Module, source: Path | Mapping[str, Tensor]) -> list[str]:
+    """Give the model those of the file's tensors that it has a place for, and return the names of the others."""
+    params = {stock_name(name): p for name, p in [*model.named_parameters(), *model.named_buffers()]}
+    left = []
+    for name, value in (source if isinstance(source, Mapping) else read_tensors(Path(source))).items():
+        if name in params and params[name].shape == value.shape:
+            params[name].data = value.to(params[name].device)
+        else:
+            left.append(name)
+    return left
+
+
+@lru_cache(maxsize=8)
+def _stock_shapes(config: str) -> dict[str, torch.Size]:
+    from diffusers import CogVideoXTransformer3DModel
+
+    with torch.device("meta"):
+        model = CogVideoXTransformer3DModel(**json.loads(config))
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+
+def _write_transformer(
+    folder: Path,
+    trained: Mapping[str, Weight],
+    frozen: Mapping[str, Weight],
+    config: Mapping[str, Any],
+    base: Base,
+    dtype: torch.dtype | None,
+    notes: Mapping[str, str] | None,
+) -> None:
+    source = base.folder / "transformer"
+    stored = weight_readers(source, base.variant)
+
+    def fetch(name: str) -> Tensor:
+        if name in trained:
+            return trained[name].read()
+        if name not in frozen:
+            return stored[name](...)
+        live = frozen[name].read()
+        if rank() > 0 or name not in stored:
+            return live
+        original = stored[name](...)  # unless the script changed it, it leaves as it came, not as rounded to compute
+        return original if torch.equal(original.to(live.dtype), live) else live
+
+    with atomic_folder(folder, all_ranks=True) as partial:
+        target = partial if rank() == 0 else None
+        write_weights(target, stock_shapes(config), fetch, config, dtype or stored_dtype(source, base.variant), notes)
+
+
+_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on")
+_SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    """Files that apply together. They are read only when they are needed, since a comparison may have many."""
+
+    adapters: tuple[tuple[Path, float], ...]  # each with its strength
+    extras: tuple[Path, ...]  # the weights that were trained beside them, which no strength changes
+    notes: Mapping[str, str]  # what their headers say about sampling
+
+
+def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> Stack:
+    """`sources` are files, runs' folders or URLs. One strength serves them all."""
+    if len(scales) not in (1, len(sources)):
+        raise UserError(f"--lora_scale has {len(scales)} strengths for {len(sources)} adapters: give one for each")
+    adapters, extras = [], []
+    for source, scale in zip(sources, list(scales) * len(sources)):
+        warn_if_outdated(Path(source))
+        if extra := find_extra_weights(Path(source)):
+            extras.append(extra)
+        if not Path(source, EXTRA_FILE).is_file() or has_lora_file(Path(source)):
+            adapters.append((find_adapter(source, downloads), scale))
+    extras = list(dict.fromkeys(extras))
+    return Stack(tuple(adapters), tuple(extras), joint_notes([*(path for path, _ in adapters), *extras]))
+
+
+def joint_notes(files: Sequence[Path]) -> dict[str, str]:
+    """The first file's word counts, but every trigger word is kept."""
+    with user_input():
+        headers = [read_metadata(path) for path in files if path.suffix == ".safetensors"]
+    notes = {}
+    for name in _CARRIED_NOTES:
+        values = list(dict.fromkeys(header[name] for header in headers if name in header))
+        if values:
+            notes[name] = " ".join(values) if name == "trigger" else values[0]
+        if name == "image_latent_scale" and len(values) > 1:
+            warn(f"these were trained with different image scales ({first_few(values)}): the first is used")
+    return notes
+
+
+def joint_adapter(base: Base, stack: Stack, strength: float = 1.0) -> Adapter:
+    """Their exact sum, whose rank is the sum of theirs. It is empty if there are none."""
+    layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
+    joint: Adapter = {}
+    for path, scale in stack.adapters:
+        adapter = read_adapter(path, layers)
+        check_adapter(adapter, layers)
+        if (kind := joint_notes([path]).get("trained_on", base.kind)) != base.kind:
+            warn_once(f"{path} was trained on {kind}, and is applied to {base.kind}")
+        for module, (down, up) in adapter.items():
+            earlier_down, earlier_up = joint.get(module, (down[:0], up[:, :0]))
+            joint[module] = torch.cat([earlier_down, down]), torch.cat([earlier_up, up * scale * strength], dim=1)
+    return with_one_rank(joint) if joint else {}
+
+
+def joint_extras(stack: Stack) -> dict[str, Tensor]:
+    joint: dict[str, Tensor] = {}
+    for path in stack.extras:
+        tensors = read_tensors(path)
+        if both := [name for name in tensors if name in joint and not torch.equal(joint[name], tensors[name])]:
+            raise UserError(f"{path} and an earlier adapter both replace {first_few(both)}, so they cannot be stacked")
+        joint |= tensors
+    return joint
+
+
+def write_merged(
+    folder: Path,
+    base: Base,
+    adapter: Adapter,
+    extras: Mapping[str, Tensor],
+    dtype: torch.dtype | None,
+    notes: Mapping[str, str],
+) -> None:
+    """The base's transformer with these baked in. It is read, summed in fp32 and written a tensor at a time."""
+    config = fitted_config(base.transformer, {name: tensor.shape for name, tensor in extras.items()})
+    shapes, source = stock_shapes(config), base.folder / "transformer"
+    if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:
+        raise UserError(f"a stock transformer has no place for {first_few(foreign)}: only the training script has")
+    stored, dtype = weight_readers(source, base.variant), dtype or stored_dtype(source, base.variant)
+
+    def fetch(name: str) -> Tensor:
+        weight = extras[name] if name in extras else stored[name](...)
+        if name.removesuffix(".weight") not in adapter:
+            return weight
+        down, up = adapter[name.removesuffix(".weight")]
+        if weight.shape != (len(up), down.shape[1]):
+            raise UserError(f"one adapter widens {name} and another adapts it, so they cannot be merged")
+        return torch.addmm(weight.float(), up, down)
+
+    write_weights(folder, shapes, fetch, config, dtype, notes, _SHARD_SIZE)

@@ -1,0 +1,289 @@
+"""Find a base checkpoint, in a folder or on the Hub, and load its transformer, VAE and T5 one at a time."""
+
+import errno
+import gc
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..console import system_error
+from ..errors import UserError, user_input
+from ..weights import check_weights, mapped_weights, weight_files, weight_readers
+from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
+
+_PARTS = ("transformer", "vae", "text_encoder")
+
+
+def open_base(name: str, revision: str | None = None, variant: str | None = None, **hub: Any) -> Base:
+    """Read a checkpoint's configs. From the Hub only small files are fetched; see `fetch_weights`."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        folder = download(name, "model", revision=revision, allow_patterns=["*.json", "tokenizer/*"], **hub)
+    if not (folder / "transformer/config.json").is_file():
+        inside = (folder.absolute().parent / "transformer/config.json").is_file()
+        mend = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
+        raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {mend}")
+    if not (folder / "vae").exists() and not (folder / "scheduler").exists():
+        raise UserError(
+            f"{name} is a fine-tune, with no VAE or T5: give its base model here, and it as --transformer to sample.py "
+            "or as --init_lora to train_full_fsdp.py"
+        )
+    transformer = _read_config(folder / "transformer/config.json", "CogVideoXTransformer3DModel")
+    vae = _read_config(folder / "vae/config.json", "AutoencoderKLCogVideoX")
+    scheduler = _read_config(folder / "scheduler/scheduler_config.json", "CogVideoX")
+    base = base_from_configs(transformer, vae, scheduler, folder, variant)
+    return replace(base, takes_control=_takes_control(base))
+
+
+def check_task(base: Base) -> None:
+    """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
+    channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
+    if channels == 2 * latent + 1:
+        kind = "an inpainting model, such as CogVideoX-Fun's InP"
+    elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
+        kind = "a model with widened layers"
+    else:
+        return
+    raise UserError(
+        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video, image-to-video and control "
+        "models work as they are; docs/hacking.md shows how a script can feed other channels"
+    )
+
+
+def _takes_control(base: Base) -> bool:
+    """Only model_index.json tells a control model from an I2V one, by the pipeline that it names."""
+    pipeline = ""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
+    has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
+    names_no_image = pipeline == "CogVideoXPipeline" and not has_i2v_parts
+    return base.takes_image and ("control" in pipeline.lower() or names_no_image)
+
+
+def base_from_configs(
+    transformer: Mapping[str, Any],
+    vae: Mapping[str, Any],
+    scheduler: Mapping[str, Any],
+    folder: Path = Path(),
+    variant: str | None = None,
+) -> Base:
+    from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
+
+    def complete(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:  # older configs lack the newer keys
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        return {p.name: config.get(p.name, p.default) for p in parameters}
+
+    noise = CogVideoXDDIMScheduler.from_config(dict(scheduler))
+    if noise.config.prediction_type != "v_prediction":
+        raise UserError(f"the scheduler in {folder} predicts {noise.config.prediction_type}; CogVideoX predicts v")
+    configs = complete(CogVideoXTransformer3DModel, transformer), complete(AutoencoderKLCogVideoX, vae)
+    return Base(folder, variant, *configs, dict(scheduler), noise.alphas_cumprod.double())
+
+
+def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:
+    """Download the weights of a Hub model. For any model, check that they are all there, without loading them."""
+    if not Path(name).expanduser().is_dir():
+        others = [] if base.variant else ["*.fp16*", "*.bf16*"]
+        wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in parts]
+        # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
+        download(name, "model", revision=base.folder.name, allow_patterns=wanted, ignore_patterns=others, **hub)
+    with user_input():
+        for part in parts:
+            check_weights(weight_files(base.folder / part, base.variant))
+    _check_tokenizer(base)
+
+
+def download(name: str, repo_type: str, **options: Any) -> Path:
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).exists():
+        raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(name, repo_type=repo_type, **options))
+    except Exception as error:  # the client has a class for each HTTP and network failure
+        reason, cause = str(error).strip().partition("\n")[0], system_error(error)
+        if cause and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+            raise UserError(
+                f"{name} cannot be downloaded to this disk ({cause.strerror}): free some space, or choose another "
+                "place with --cache_dir. What has arrived is kept"
+            ) from error
+        raise UserError(
+            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({reason}). "
+            "Check the spelling and the connection, and log in if it is private"
+        ) from error
+
+
+def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Any:
+    """The frozen transformer, on the CPU. `folder` gives fine-tuned weights in place of the base's.
+
+    Without a `dtype` its weights are as stored, and backed by their files: they take no memory until they are placed.
+    """
+    source, variant = (Path(folder), None) if folder else (base.folder / "transformer", base.variant)
+    if folder:
+        config = _read_config(source / "config.json", "CogVideoXTransformer3DModel")
+        base = replace(base, transformer={key: config.get(key, value) for key, value in base.transformer.items()})
+    model = empty_transformer(base, real_buffers=not base.weightless).requires_grad_(False).eval()
+    if base.weightless:
+        return _stand_in(model, dtype or base.native_dtype)
+    with user_input():
+        check_weights(weight_files(source, variant))
+    weights = mapped_weights(source, variant)
+    for name, expected in model.state_dict().items():
+        if name not in weights or weights[name].shape != expected.shape:
+            raise UserError(f"{source} has no {name} of the right shape: it does not match its config.json")
+    model.load_state_dict(weights, strict=False, assign=True)
+    # 2b's position table is computed in float64, and would be cast in every forward pass.
+    replace_buffers(model, lambda buffer: buffer.to(dtype or torch.float32))
+    for p in model.parameters():
+        p.data = p.data.to(dtype or p.dtype)
+        if not folder:
+            p.loaded_as = (p.data_ptr(), p._version)  # see changed_frozen_weights
+    return model
+
+
+def changed_frozen_weights(model: Any, base: Base) -> list[str]:
+    """The stock weights that do not train, and yet are no longer the base's. Only those that were touched are read."""
+    stored, changed = weight_readers(base.folder / "transformer", base.variant), []
+    for name, p in model.named_parameters():
+        is_untouched = getattr(p, "loaded_as", None) == (p.data_ptr(), p._version)
+        if p.requires_grad or is_untouched or p.is_meta or stock_name(name) not in stored:
+            continue
+        if not torch.equal(stored[stock_name(name)](...).to(p.device, p.dtype), p):
+            changed.append(stock_name(name))
+    return changed
+
+
+def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
+    """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
+    from accelerate import init_empty_weights
+    from diffusers import CogVideoXTransformer3DModel
+
+    with init_empty_weights() if real_buffers else torch.device("meta"), torch.random.fork_rng(devices=[]):
+        return CogVideoXTransformer3DModel(**base.transformer)
+
+
+def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> Any:
+    from diffusers import AutoencoderKLCogVideoX
+
+    if base.weightless:
+        with torch.device("meta"):
+            vae = AutoencoderKLCogVideoX(**base.vae)
+        _stand_in(vae, dtype)
+    else:
+        with _no_progress_bars():
+            vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
+    if tiling:
+        vae.enable_tiling()
+    return vae.requires_grad_(False).to(device)
+
+
+def _stand_in(model: Any, dtype: torch.dtype) -> Any:
+    """Give a meta model real tensors, which a script can edit as usual, but which all share one piece of memory."""
+    shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
+    replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
+    replace_buffers(model, lambda buffer: shared[: buffer.numel()].view(buffer.shape))
+    return model
+
+
+def load_tokenizer(base: Base) -> Any:
+    from transformers import T5Tokenizer
+
+    _check_tokenizer(base)
+    return T5Tokenizer.from_pretrained(base.folder / "tokenizer")
+
+
+def _check_tokenizer(base: Base) -> None:
+    if not any((base.folder / "tokenizer" / file).is_file() for file in ("spiece.model", "tokenizer.json")):
+        raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
+
+
+def release_memory() -> None:
+    """Hand back what models that have gone out of scope still hold."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+        found = str(config.get("_class_name", expected_class))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is missing or is not a config: download the model again") from error
+    if not found.startswith(expected_class):
+        raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
+    return config
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    from diffusers.utils import logging as diffusers_logging
+    from transformers.utils import logging as transformers_logging
+
+    shown = [library for library in (diffusers_logging, transformers_logging) if library.is_progress_bar_enabled()]
+    for library in shown:
+        library.disable_progress_bar()
+    try:
+        yield
+    finally:
+        for library in shown:
+            library.enable_progress_bar()
+
+
+def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
+    """T5, cast and moved tensor by tensor. `streamed` does that for each layer only while it runs."""
+    folder, encoder = base.folder / "text_encoder", empty_text_encoder(base).requires_grad_(False).eval()
+    weights = mapped_weights(folder, base.variant)
+    embedding = weights.get("shared.weight", weights.get("encoder.embed_tokens.weight"))
+    del encoder.shared  # a second name for the embedding, which the forward pass does not use
+    for name, expected in encoder.state_dict().items():
+        weight = embedding if name == "encoder.embed_tokens.weight" else weights.get(name)
+        if weight is None or weight.shape != expected.shape:
+            raise UserError(f"{folder} has no {name} of the right shape: it does not match its config.json")
+        weights[name] = weight
+    encoder.load_state_dict(weights, strict=False, assign=True)
+    weights.clear()  # so that each file's pages go as its tensors are moved
+
+    stack = encoder.encoder
+    for layer in [stack.embed_tokens, *stack.block, stack.final_layer_norm]:
+        if streamed:
+            _send_while_it_runs(layer, device, dtype)
+        else:
+            _send(layer, device, dtype)
+    return encoder
+
+
+def empty_text_encoder(base: Base) -> Any:
+    from transformers import T5Config, T5EncoderModel
+
+    with torch.device("meta"):
+        return T5EncoderModel(T5Config.from_pretrained(base.folder / "text_encoder"))
+
+
+def text_weight_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
+    """T5's output projections overflow in fp16, so they stay in fp32 there, as transformers keeps them."""
+    return torch.float32 if dtype == torch.float16 and ".wo." in name else dtype
+
+
+def _send(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    for name, p in layer.named_parameters():
+        p.data = p.data.to(device, text_weight_dtype(name, dtype))
+
+
+def _send_while_it_runs(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    stored = [(p, p.data) for p in layer.parameters()]
+
+    def take_back(*_: object) -> None:
+        for p, data in stored:
+            p.data = data
+
+    layer.register_forward_pre_hook(lambda *_: _send(layer, device, dtype))
+    layer.register_forward_hook(take_back, always_call=True)

@@ -1,0 +1,348 @@
+"""LoRA: add an adapter to the transformer, write it in four formats, and read other trainers' files."""
+
+import hashlib
+import json
+import math
+import re
+import shutil
+import urllib.request
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import MethodType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..console import warn
+from ..errors import UserError, suggest
+from ..text import read_text
+from ..toolbox import atomic_file, keyed_generator, list_checkpoints
+from ..weights import read_metadata, read_tensors, save_tensors
+from .cogvideox import added_modules
+
+# Module name to (down, up), with alpha / rank folded into `up`: the layer gains up @ down. Loaders differ in whether
+# they honour an alpha, so every file says alpha = rank and none of them can get the strength wrong.
+Adapter = dict[str, tuple[Tensor, Tensor]]
+
+LORA_FILES = {
+    "diffusers": "pytorch_lora_weights.safetensors",
+    "peft": "peft/adapter_model.safetensors",
+    "kohya": "kohya.safetensors",
+    "comfyui": "comfyui.safetensors",
+}
+_COMFYUI = {
+    "attn1.to_q": "q",
+    "attn1.to_k": "k",
+    "attn1.to_v": "v",
+    "attn1.to_out.0": "attn_out",
+    "ff.net.0.proj": "ff_proj",
+    "ff.net.2": "ff_out",
+}
+
+
+def module_key(module: str, lora_format: str) -> str:
+    """What a format calls a module."""
+    if lora_format == "kohya":
+        return "lora_unet_" + module.replace(".", "_")
+    if lora_format != "comfyui":
+        return ("transformer." if lora_format == "diffusers" else "base_model.model.") + module
+    match = re.fullmatch(r"transformer_blocks\.(\d+)\.(.+)", module)
+    if not match or match[2] not in _COMFYUI:
+        raise UserError(f"the comfyui format has no name for {module}: it covers {', '.join(_COMFYUI)}")
+    return f"diffusion_model.blocks.{match[1]}.{_COMFYUI[match[2]]}"
+
+
+def with_one_rank(adapter: Adapter) -> Adapter:
+    """The same effect with every layer padded to the highest rank, since loaders assume that there is one."""
+    rank = max(len(down) for down, _ in adapter.values())
+    return {
+        module: (F.pad(down, (0, 0, 0, rank - len(down))), F.pad(up, (0, rank - len(down))))
+        for module, (down, up) in adapter.items()
+    }
+
+
+def write_adapter(
+    folder: Path,
+    adapter: Adapter,
+    formats: Iterable[str] = ("diffusers",),
+    dtype: torch.dtype = torch.float32,
+    notes: Mapping[str, str] | None = None,
+) -> None:
+    """Write one file per format into `folder`. `notes` go into each file's header."""
+    adapter = with_one_rank(adapter)
+    rank = len(next(iter(adapter.values()))[0])
+    config = {"r": rank, "lora_alpha": rank, "target_modules": sorted(adapter)}
+    for lora_format in formats:
+        tensors, header = {}, {"format": "pt", **(notes or {})}
+        for module, pair in adapter.items():
+            key = module_key(module, lora_format)
+            for side, tensor in zip(("down", "up") if lora_format == "kohya" else "AB", pair):
+                tensors[f"{key}.lora_{side}.weight"] = tensor.to(dtype).contiguous()
+            if lora_format in ("kohya", "comfyui"):
+                tensors[f"{key}.alpha"] = torch.tensor(float(rank))
+        if lora_format == "diffusers":
+            header["lora_adapter_metadata"] = json.dumps({f"transformer.{k}": v for k, v in config.items()})
+        with atomic_file(folder / LORA_FILES[lora_format]) as partial:
+            save_tensors(tensors, partial, header)
+        if lora_format == "peft":
+            with atomic_file(folder / "peft/adapter_config.json") as partial:
+                partial.write_text(json.dumps({"peft_type": "LORA"} | config, indent=2))
+
+
+def has_lora_file(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in LORA_FILES.values())
+
+
+_OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
+
+
+def find_adapter(source: str, download_dir: Path) -> Path:
+    """The file behind a path, a folder that holds an export, or a URL that may end in `#sha256=...`."""
+    if re.match(r"https?://", source):
+        return _download(source, download_dir)
+    path = Path(source).expanduser()
+    for candidate in (path, *(path / name for name in (*LORA_FILES.values(), *_OTHER_FILES))):
+        if candidate.is_file():
+            return candidate
+    mend = "give a .safetensors file, or the folder of a run"
+    if (path / "transformer").is_dir() or (path / "shards").is_dir():
+        mend = "it holds a full fine-tune, which sample.py takes as --transformer (from a checkpoint, after export.py)"
+    elif checkpoints := list_checkpoints(path):
+        mend = f"that run has not finished, so give one of its checkpoints, such as {checkpoints[-1]}"
+    raise UserError(f"there is no adapter at {source}: {mend}")
+
+
+def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
+    """Read an adapter in any known format, whatever its alpha. `modules` are the names of the model's linear layers."""
+    tensors = read_tensors(path)
+    parts, config = _by_module(path, tensors, modules), _stored_config(path)
+    if config.get("use_dora"):
+        raise UserError(f"{path} is a DoRA, whose magnitudes a plain LoRA cannot hold")
+    if "lora_alpha" not in config and not any("alpha" in part for part in parts.values()):
+        config = config | _unrecorded_alpha(path, tensors)
+    adapter = {}
+    for module, part in parts.items():
+        down, up = part["down"], part["up"]
+        if down.ndim != 2 or up.ndim != 2 or not 0 < len(down) == up.shape[1]:
+            raise UserError(f"{path} is not a whole LoRA: the two matrices of {module} do not fit each other")
+        rank = len(down)
+        try:
+            alpha = float(part.get("alpha", _alpha_of(module, config, rank)))
+        except (TypeError, ValueError, RuntimeError, AttributeError, OverflowError, re.error):
+            alpha = math.nan
+        if not abs(alpha) < 1e30:
+            raise UserError(f"{path} gives {module} an alpha that is not a number")
+        adapter[module] = (down, up * alpha / (rank**0.5 if config.get("use_rslora") else rank))
+    return adapter
+
+
+def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]) -> dict[str, dict[str, Tensor]]:
+    """Each module's `down`, `up` and perhaps `alpha`. A tensor that is none of these is refused, by what it is."""
+    names: dict[str, str] = {}
+    for module in modules:
+        keys = [module, f"diffusion_model.{module}", "lora_unet__" + module.replace(".", "_")]  # the last: VideoX-Fun
+        with suppress(UserError):
+            keys.extend(module_key(module, lora_format) for lora_format in LORA_FILES)
+        names |= dict.fromkeys(keys, module)
+
+    parts: dict[str, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        plain = re.sub(r"_orig_mod[._]|^module\.|(?<=^transformer\.)module\.", "", key)  # compiled or wrapped models
+        match = re.fullmatch(r"(.+)\.(?:lora[._](A|B|down|up)(?:\.default)?\.weight|alpha)", plain)
+        if not match or match[1] not in names:
+            raise UserError(f"{path} {_what_it_is(key)}")
+        role = {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
+        parts.setdefault(names[match[1]], {})[role] = tensor.float()
+    if not parts or any(not {"down", "up"} <= part.keys() for part in parts.values()):
+        raise UserError(f"{path} is not a whole LoRA: each layer needs both of its matrices")
+    return parts
+
+
+def _what_it_is(key: str) -> str:
+    if re.search("magnitude_vector|dora_scale", key):
+        return f"is a DoRA, whose magnitudes a plain LoRA cannot hold ({key})"
+    if re.match("lora_te|text_encoder", key):
+        return (
+            f"also adapts the text encoder ({key}), which is never adapted here: remove those tensors to use the rest"
+        )
+    if re.search("hada_|lokr_|oft_", key):
+        return f"is a LoHa, LoKr or OFT adapter, which is not a LoRA ({key})"
+    if re.search("lora_[AB].*bias|modules_to_save", key):
+        return f"holds trained weights beside its LoRA ({key}), which an adapter here cannot hold"
+    return f"is not a LoRA for this model: nothing in the model matches its key {key}"
+
+
+def _stored_config(path: Path) -> dict[str, Any]:
+    """peft's config: in the file beside it, or in the header as diffusers, finetrainers or kohya put it there."""
+    header = {}
+    with suppress(ValueError):  # torch's own format has none
+        header = read_metadata(path)
+    beside = path.with_name("adapter_config.json")
+    text = header.get("lora_adapter_metadata") or header.get("lora_config") or "{}"
+    if path.stem == "adapter_model" and beside.is_file():
+        text = read_text(beside)
+    try:
+        config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
+    except (ValueError, AttributeError, RecursionError) as error:
+        raise UserError(f"the settings stored with {path} are damaged, so its strength is not known") from error
+    if re.fullmatch(r"[0-9]+(\.[0-9]*)?", header.get("ss_network_alpha", "")):
+        config.setdefault("lora_alpha", header["ss_network_alpha"])
+    return config
+
+
+def _alpha_of(module: str, config: Mapping[str, Any], rank: int) -> Any:
+    for pattern, alpha in (config.get("alpha_pattern") or {}).items():
+        if re.fullmatch(rf"(.*\.)?({pattern})", module):
+            return alpha
+    return config.get("lora_alpha", rank)
+
+
+def _unrecorded_alpha(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    has_bare_keys = all(key.startswith("transformer_blocks.") for key in tensors)
+    has_rank_128 = all(128 in tensor.shape for tensor in tensors.values())
+    if path.name == "adapter_model.safetensors" and has_bare_keys and has_rank_128:
+        warn(f"{path} records no alpha. It is laid out as CogKit's, so it is read with CogKit's alpha of 64")
+        return {"lora_alpha": 64}
+    warn(
+        f"{path} records no alpha, so alpha = rank is assumed. If it was trained with another, give alpha / rank as "
+        "--lora_scale or --init_lora_scale (0.5 with the defaults of zai-org/CogVideo and CogKit)"
+    )
+    return {}
+
+
+def _download(source: str, folder: Path) -> Path:
+    url, _, fragment = source.partition("#")
+    if fragment and not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", fragment):
+        raise UserError(f"{source}: after the # should come sha256= and 64 hex digits")
+    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.safetensors"
+    if not (fragment and path.is_file()):  # without a checksum, the file behind the URL may have changed
+        with atomic_file(path) as partial:
+            try:
+                with urllib.request.urlopen(url, timeout=60) as response, open(partial, "wb") as file:
+                    shutil.copyfileobj(response, file)
+            except OSError as error:
+                raise UserError(f"cannot download {url}: {error}") from error
+            with open(partial, "rb") as file:
+                found = hashlib.file_digest(file, "sha256").hexdigest()
+            if fragment and found != fragment[7:].lower():
+                raise UserError(f"{url} has sha256 {found}, not {fragment[7:]}")
+    return path
+
+
+DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
+
+
+def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Linear]:
+    """The linear layers whose names end in one of `targets`. A target that matches none is an error."""
+    added = tuple(f"{name}." for name in added_modules(model))
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    linears = {name: layer for name, layer in linears.items() if not name.startswith(added)} or linears
+    found = set()
+    for target in targets:
+        matches = {name for name in linears if f".{name}".endswith(f".{target}")}
+        if not matches:
+            known = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in linears})
+            raise UserError(
+                f"--target_modules {target} matches no linear layer{suggest(target, known)}. "
+                f"Give one of these, or its ending: {' '.join(known)}"
+            )
+        found |= matches
+    return {name: layer for name, layer in linears.items() if name in found}
+
+
+def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS) -> None:
+    """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet.
+
+    What the script has already added or unfrozen stays trainable.
+    """
+    from peft import LoraConfig
+
+    names = list(target_layers(model, targets))
+    chosen = [p for p in model.parameters() if p.requires_grad]
+    if len(chosen) == len(list(model.parameters())):  # a new model, in which nothing has been chosen
+        chosen = [p for module in added_modules(model).values() for p in module.parameters()]
+    model.requires_grad_(False)
+    with torch.random.fork_rng(devices=[]):
+        model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False))
+    for name in names:
+        layer = model.get_submodule(name)
+        for linear in (layer.lora_A["default"], layer.lora_B["default"]):
+            linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.float32))
+        layer.forward, layer.trained_scaling = MethodType(_forward, layer), layer.scaling["default"]
+    for p in chosen:
+        p.requires_grad_(True)
+
+
+@contextmanager
+def adapter_off(model: nn.Module) -> Iterator[None]:
+    """Run as the base model. peft's own switch would also freeze the adapter, in the middle of a step."""
+    before = {layer: layer._disable_adapters for layer in model.modules() if hasattr(layer, "lora_A")}
+    try:
+        for layer in before:
+            layer._disable_adapters = True  # type: ignore[assignment]
+        yield
+    finally:
+        for layer, value in before.items():
+            layer._disable_adapters = value
+
+
+def initial_lora(
+    params: Mapping[str, Tensor], seed: int, scale: float = 1.0, start: Adapter | None = None
+) -> dict[str, Tensor]:
+    """The adapter's starting values by name: peft's usual ones, or those with the effect of `start` at `scale`."""
+    values = {}
+    for name, p in params.items():
+        module, _, rest = name.partition(".lora_")
+        if not rest.startswith(("A.", "B.")):
+            continue  # any other trainable weight keeps the value that it has
+        if rest.startswith("A"):
+            bound = p.shape[1] ** -0.5
+            values[name] = torch.empty(p.shape).uniform_(-bound, bound, generator=keyed_generator(seed, name))
+        else:
+            values[name] = torch.zeros(p.shape)
+        if start and module in start:
+            down, up = start[module]
+            if rest.startswith("A"):
+                values[name][: len(down)] = down
+            else:
+                values[name][:, : len(down)] = up / scale
+    return values
+
+
+def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int | None = None) -> None:
+    """Refuse an adapter of which any part would be dropped or would not fit."""
+    for name, (down, up) in adapter.items():
+        if name not in layers:
+            raise UserError(f"the adapter covers {name}, which is not in this model or not in --target_modules")
+        if (len(up), down.shape[1]) != (layers[name].out_features, layers[name].in_features):
+            raise UserError(f"the adapter's {name} has another width than this model's: it is for another base model")
+    highest = max(len(down) for down, _ in adapter.values())  # layers of a lower rank are filled up
+    if rank is not None and highest != rank:
+        raise UserError(f"the adapter has rank {highest}, not {rank}: pass --rank {highest}")
+
+
+def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:
+    """Trained weights by parameter name, as an adapter of strength 1."""
+    suffix = ".lora_A.default.weight"
+    return {
+        name.removesuffix(suffix): (
+            down.detach().cpu(),
+            weights[name.replace("lora_A", "lora_B")].detach().cpu() * scale,
+        )
+        for name, down in weights.items()
+        if name.endswith(suffix)
+    }
+
+
+def _forward(layer: Any, x: Tensor) -> Tensor:
+    """peft's result in fewer passes: the small weights are cast, not the activations, and the sum is in the matmul."""
+    if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
+        return type(layer).forward(layer, x)
+    down, up = layer.lora_A["default"].weight.to(x.dtype), layer.lora_B["default"].weight.to(x.dtype)
+    rows = x.flatten(0, -2)
+    out = layer.base_layer(rows)
+    low = rows @ down.T
+    return out.addmm_(low, up.T.to(low.dtype), alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])

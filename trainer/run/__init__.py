@@ -1,0 +1,1 @@
+"""What happens before the first step, between steps and after the last."""

@@ -1,0 +1,247 @@
+"""Tell the user what the check of the data found: in warnings, in data_findings.txt and in data_report.html."""
+
+import base64
+import io
+from argparse import Namespace
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..console import never_fatal, progress, say, warn
+from ..data.checks import CAPTION_LIKE, Doubt, find_flaws, footage_seconds
+from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
+from ..data.encoding import is_too_long, partner_of, read_partner, source_frames
+from ..data.extras import Extra
+from ..data.scan import Source
+from ..distributed import rank
+from ..errors import UserError, bullets, first_few
+from ..html import table, write_page
+from ..model.cogvideox import Base, Shape
+from ..model.loading import load_tokenizer
+from ..text import column_name
+from ..toolbox import atomic_file
+from ..video import cover_size, crop, to_pil
+from .dataset import Footage
+
+_LISTED = 20
+
+
+def accept_data(args: Namespace, footage: Footage) -> Footage:
+    """Refuse bad clips, all in one message, unless they are to be skipped. Warn of what is unused or doubtful."""
+    whole = _write_findings(args, footage)
+    if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
+        names = first_few([name for name, _ in footage.unused], 5)
+        warn(f"only the table's rows and its own captions count, so these files are not used{whole}: {names}")
+    elif footage.unused:
+        warn(f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}")
+        if any(reason == CAPTION_LIKE for _, reason in footage.unused):
+            warn("to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root")
+    warn_of_doubts(footage.doubts)
+    used, offered = footage_seconds(footage.train)
+    if used < offered / 2:
+        warn(
+            f"only {used:,.0f} of the {offered:,.0f} seconds of footage are used ({used / offered:.0%}). prepare.py "
+            "cuts long videos into shots, and --windows 0 takes as many windows of each clip as fit"
+        )
+
+    listing = whole + ":" + bullets([f"{name}: {reason}" for name, reason in footage.faults], _LISTED)
+    if not footage.train or (args.eval_data_root and not footage.eval):
+        which = "held-out clips" if footage.train else "clips"
+        raise UserError(f"none of the {which} can be used{listing}")
+    if args.class_data_dir and not footage.regular:
+        raise UserError(f"none of the regularisation clips can be used{listing}")
+    if footage.faults and not args.skip_bad_clips:
+        raise UserError(
+            f"{len(footage.faults)} clips cannot be used{listing}\n"
+            f"Mend them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
+        )
+    if footage.faults:
+        warn(f"skipping {len(footage.faults)} clips{listing}")
+    return footage
+
+
+def warn_of_doubts(doubts: Sequence[Doubt]) -> None:
+    for doubt, names in _by_reason(doubts).items():
+        warn(f"{len(names)} {'text files' if '--caption_encoding' in doubt else 'clips'} {doubt}: {first_few(names)}")
+
+
+def warn_of_unread_columns(args: Namespace, footage: Footage, read: Collection[str]) -> None:
+    """`read` holds the columns that the script has asked for."""
+    files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
+    captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
+    known = {*files, *captions, *OPTION_COLUMNS, *read, *(column_name(name) for name in read)}
+    columns = dict.fromkeys(name for source in footage.train for name in source.clip.columns)
+    lists = {str(path) for path in footage.train[0].clip.listed_in}
+    if unread := [name for name in columns if name not in known and name not in lists]:
+        warn(f"nothing reads these columns of the table: {first_few(unread, _LISTED)}")
+
+
+def _by_reason(findings: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name, reason in findings:
+        names[reason].append(name)
+    return names
+
+
+def _grouped(unused: Sequence[tuple[str, str]]) -> str:
+    return bullets([f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in _by_reason(unused).items()])
+
+
+def _write_findings(args: Namespace, footage: Footage) -> str:
+    """If a list is too long to print, write all findings to a file, and return the words that point to it."""
+    longest = max(map(len, _by_reason([*footage.unused, *footage.doubts]).values()), default=0)
+    if len(footage.faults) <= _LISTED and longest <= 3:
+        return ""
+    path = Path(args.output_dir) / "data_findings.txt"
+    lines = [f"unusable\t{name}\t{reason}\n" for name, reason in footage.faults]
+    lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
+    lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.doubts]
+    if rank() == 0:
+        with never_fatal(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
+            partial.write_text("".join(lines), encoding="utf-8", errors="replace")
+    return f" (all are listed in {path})"
+
+
+_STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
+_INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
+_PICTURES = "data_report_files"
+
+
+class _Look(NamedTuple):
+    source: Source
+    role: str
+    pictures: dict[str, bytes]  # JPEG strips of the clip and of its partners
+    problems: list[str]
+
+
+def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
+    folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
+    looks.sort(key=lambda look: -len(look.problems))
+    counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
+    summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
+    if flagged := sum(bool(look.problems) for look in looks):
+        summary += f", {flagged} flagged"
+    if footage.unused:
+        summary += f", {len(footage.unused)} other files not used"
+
+    def body() -> Iterator[str]:
+        yield f'<p>{summary}. <span class="soft">Click a heading of a table to sort by it.</span></p>'
+        for title, heading, findings in (
+            ("Unusable", "Reason", footage.faults),
+            ("Doubtful", "Among those that", footage.doubts),
+            ("Not used", "Among those that", footage.unused),
+        ):
+            if findings:
+                yield f"<h2>{title}</h2>"
+                yield from table(("File", heading), ((escape(name), escape(why)) for name, why in findings))
+        yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {args.fps:g} fps, with the centre crop.</p>'
+        header = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
+        yield from table(header, (_row(look, index, folder) for index, look in enumerate(looks)))
+        yield from _shares(footage.train)
+
+    write_page(folder / "data_report.html", "Data report", body())
+    say(f"{summary}: see {folder / 'data_report.html'}")
+
+
+def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_Look]:
+    held_out = footage.eval if args.eval_data_root else []
+    groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
+    jobs = [(source, role) for role, sources in groups.items() for source in sources]
+    tokenizer, looks = load_tokenizer(base), []
+    with (
+        ThreadPoolExecutor(max(1, args.dataloader_num_workers)) as pool,
+        progress("reporting", len(jobs), delay=2, leave=False) as bar,
+    ):
+        for start in range(0, len(jobs), 64):  # in parts, so that Ctrl-C need not wait for the whole set
+            for look in pool.map(lambda job: _look_at(job[0], job[1], extras), jobs[start : start + 64]):
+                clip = look.source.clip
+                if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
+                    look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
+                looks.append(look)
+                bar.update()
+    return looks
+
+
+def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _Look:
+    count, height, width = source.shape
+    small = replace(source, shape=Shape(count, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
+    frames = crop(source_frames(small), *small.shape[1:])
+    pictures = {"frames": _strip(frames)}
+    for name, extra in extras.items():
+        if extra.kind != "tensor" and name in dict(source.partners):
+            pictures[name] = _strip(crop(read_partner(extra, partner_of(source, name), small), *small.shape[1:]))
+    problems = find_flaws(frames)
+    for problem, applies in (
+        ("HDR", source.hdr),
+        ("much is cropped", _cropped(source) > 0.3),
+        ("not at its true speed", abs(source.slowdown - 1) > 0.1),
+        ("its mask is all black", any(partner.is_black for _, partner in source.partners)),
+    ):
+        if applies:
+            problems.append(problem)
+    return _Look(source, role, pictures, problems)
+
+
+def _row(look: _Look, index: int, folder: Path) -> tuple[str, ...]:
+    source, images = look.source, ""
+    for number, (name, jpeg) in enumerate(look.pictures.items()):
+        address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        if index >= _INSIDE_THE_PAGE:
+            address = f"{_PICTURES}/{index}-{number}.jpg"
+            (folder / _PICTURES).mkdir(exist_ok=True)
+            (folder / address).write_bytes(jpeg)
+        images += f'<img alt="{escape(name)}" title="{escape(name)}" loading="lazy" src="{address}">'
+    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", look.role]))
+    return (
+        f'{images}{escape(source.label)} <span class="soft">{about}</span>',
+        f'<span class="flag">{"<br>".join(look.problems)}</span>',
+        "<br>".join(map(escape, source.clip.variants or [source.clip.caption])),
+        str(source.shape),
+        f"{_cropped(source):.0%}",
+        f"{source.slowdown:.2f}x",
+        str(source.clip.repeats),
+    )
+
+
+def _shares(sources: Sequence[Source]) -> Iterator[str]:
+    """How much of each video is trained on, the least first."""
+    by_file = defaultdict(list)
+    for source in sources:
+        if source.file_seconds:
+            by_file[source.clip.name].append(source)
+    files = [(name, len(own), _covered(own), own[0].file_seconds) for name, own in by_file.items()]
+    if not files:
+        return
+    used, whole = sum(file[2] for file in files), sum(file[3] for file in files)
+    yield f"<h2>Share of each video that is used</h2><p>{used:,.0f} of {whole:,.0f} seconds ({used / whole:.0%}).</p>"
+    files.sort(key=lambda file: file[2] / file[3])
+    rows = ((escape(name), str(n), f"{own:.1f}", f"{total:.1f}", f"{own / total:.0%}") for name, n, own, total in files)
+    yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
+
+
+def _covered(sources: Sequence[Source]) -> float:
+    """Seconds that two rows share count once."""
+    seconds = reached = 0.0
+    for start, end in sorted(source.span for source in sources):
+        seconds, reached = seconds + max(0, end - max(start, reached)), max(reached, end)
+    return seconds
+
+
+def _cropped(source: Source) -> float:
+    _, height, width = source.shape
+    covered = cover_size(source.size, height, width)
+    return 1 - height * width / (covered[0] * covered[1])
+
+
+def _strip(frames: Tensor) -> bytes:
+    shown = torch.linspace(0, len(frames) - 1, min(len(frames), _STRIP_FRAMES)).round().int()
+    jpeg = io.BytesIO()
+    to_pil(torch.cat(list(frames[shown]), dim=-1)).save(jpeg, "JPEG", quality=80)
+    return jpeg.getvalue()

@@ -1,0 +1,385 @@
+"""From the flags to encoded data: find the clips, check them, and fill the cache, sharing the work among the ranks."""
+
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import torch
+
+from ..console import warn
+from ..data.batches import Feed, epoch_length, without_augmentation
+from ..data.cache import has_entry
+from ..data.checks import Doubt, clip_doubts, encoding_doubts, is_clutter, token_doubts, unused_files
+from ..data.clips import Clip, find_clips, normal
+from ..data.encoding import (
+    Recipe,
+    encode_captions,
+    encode_clips,
+    encode_extras,
+    encoder_digests,
+    missing_views,
+    text_key,
+)
+from ..data.extras import Extra
+from ..data.frames import scaled_shape
+from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
+from ..data.scan import Fault, Framing, Source, survey
+from ..distributed import barrier, from_leader, local_world_size, rank, world_size
+from ..errors import UserError, first_few, plural
+from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK, Base, Shape
+from ..model.loading import download, load_tokenizer, release_memory
+from ..settings.checks import warn_of_prompts
+from ..settings.derived import (
+    compute_dtype,
+    global_batch,
+    size_stages,
+    split_list,
+    stock_flag,
+    training_shapes,
+    validation_inputs,
+)
+from .planner import check_vae_fits, memory_budget, text_encoder_fits
+
+_EVAL_CLIPS = 4  # of the training clips, when none are held out
+
+
+@dataclass(frozen=True)
+class Footage:
+    train: list[Source]
+    eval: list[Source]
+    faults: list[Fault]
+    unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
+    doubts: list[Doubt] = field(default_factory=list)
+    regular: list[Source] = field(default_factory=list)  # of --class_data_dir
+    scales: tuple[float, ...] = ()  # of --size_schedule
+
+    @property
+    def shapes(self) -> set[Shape]:
+        full = {source.shape for source in [*self.train, *self.regular]}
+        return {scaled_shape(shape, scale) for shape in full for scale in (1, *self.scales)}
+
+
+def examine_data(
+    args: Namespace, base: Base, extras: Mapping[str, Extra] | None = None, limit: int | None = None
+) -> Footage:
+    """Check the clips, or the first `limit` of them, with the files that `extras` pair them with."""
+    extras = extras or {}
+    bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
+    framing = Framing(
+        shapes=training_shapes(args),
+        bucketed=bucketed,
+        fps=args.fps,
+        skip_start=args.skip_frames_start,
+        skip_end=args.skip_frames_end,
+        only_shape=base.has_one_shape,
+        windows=1 if stock_flag(args, "windows") is None else args.windows,
+        auto_buckets=args.auto_buckets,
+    )
+
+    def examine(clips: list[Clip]) -> tuple[list[Source], list[Fault]]:
+        clips = [clip for clip in clips if clip.repeats]
+        clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
+        options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
+        if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
+            survey(clips[rank() :: world_size()], *options)
+            barrier()
+        return survey(clips, *options)
+
+    clips, root = training_clips(args, extras)
+    held_out = held_out_clips(args, extras) if args.eval_data_root else []
+    train, faults = examine(clips[:limit])
+    evaluated = train[:: max(1, len(train) // _EVAL_CLIPS)][:_EVAL_CLIPS] if args.eval_steps else []
+    if args.eval_data_root:
+        evaluated, more = examine(held_out[:limit])
+        faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
+    for_class = class_clips(args, extras) if args.class_data_dir else []
+    regular, more = examine(for_class[:limit])
+    faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
+    if args.auto_buckets:  # samples and exports take the commonest proportions, at their longest
+        sizes = Counter(source.shape[1:] for source in train)
+        args._found_shapes = sorted({s.shape for s in train}, key=lambda s: (-sizes[s[1:]], -s.frames, s))
+    if args.train_batch_size > 1:
+        train, more = _with_stackable_tensors(train, extras)
+        faults += more
+    if limit:
+        return Footage(train, evaluated, faults, regular=regular)
+    listed = [*clips, *held_out, *for_class]
+    doubts = _doubts(args, base, listed, train, evaluated if held_out else [], regular)
+    scales = tuple(scale for scale, _ in size_stages(args))
+    return Footage(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular, scales)
+
+
+def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
+    given = [args.latent_cache_dir, args.output_dir, args.config, args.init_lora, args.eval_data_root, base.folder]
+    given.append(args.class_data_dir)
+    for files in (args.validation_images, args.validation_last_images, args.validation_controls):
+        given += split_list(args, files)
+    not_data = [Path(path).expanduser() for path in given if path]
+    unused = unused_files(root, clips, not_data)
+    for other in (args.eval_data_root, args.class_data_dir):
+        if other and not root.samefile(other):
+            unused += [(f"{other}/{name}", reason) for name, reason in unused_files(Path(other), clips, not_data)]
+    return unused
+
+
+def _doubts(
+    args: Namespace, base: Base, clips: list[Clip], train: list[Source], held_out: list[Source], regular: list[Source]
+) -> list[Doubt]:
+    is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
+    doubts = [
+        *clip_doubts(train, args.fps, args.id_token, is_listed),
+        *clip_doubts(held_out, args.fps, args.id_token, True),
+        *clip_doubts(regular, args.fps, None, True),
+        *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
+    ]
+    if not args.caption_encoding:
+        doubts += encoding_doubts([clip for clip in clips if not clip.fault])
+    captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
+    if args.caption_variants and not any(clip.variants for clip in clips):
+        warn("--caption_variants: no effect, since no caption has more than one line")
+    warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
+    doubts += token_doubts(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
+
+    trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
+    seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]
+    doubts += [(source.label, "are held out, but are training clips too") for source in seen]
+    if base.takes_image:
+        stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
+        doubts += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
+    else:
+        doubts += [
+            (clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image
+        ]
+    return doubts
+
+
+def encode_once(
+    args: Namespace,
+    base: Base,
+    footage: Footage,
+    device: torch.device,
+    extras: Mapping[str, Extra] | None = None,
+    with_sample_clips: bool = False,
+) -> Feed:
+    """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
+    cache, dtype, budget = Path(args.latent_cache_dir), compute_dtype(args), memory_budget(args, device)
+    digests = from_leader(lambda: encoder_digests(base, cache))
+    recipe = Recipe(
+        cache=cache,
+        vae=digests[0],
+        text_encoder=digests[1],
+        dtype=dtype,
+        tiling=args.enable_tiling,
+        takes_image=base.takes_image,
+        random_crop=args.video_reshape_mode != "center",
+        flip=args.random_flip,
+        extras=tuple((extras or {}).items()),
+    )
+    plain = without_augmentation(recipe)
+    unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
+    groups = [(plain, footage.eval)]
+    for how, sources in ((recipe, footage.train), (unmasked, footage.regular)):
+        groups.append((how, [source.scaled(scale) for source in sources for scale in (1, *footage.scales)]))
+    clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
+    prompts = [prompt for prompt, _ in validation_inputs(args)]
+    if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, in its plain view
+        clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
+    captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
+    captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
+    captions = list(dict.fromkeys([*captions, *prompts]))
+
+    shares = [slice(rank(), None, world_size())]
+    if local_world_size() < world_size():  # nodes that do not share the cache's disk still lack the others' part
+        shares.append(slice(int(os.environ.get("LOCAL_RANK", 0)), None, local_world_size()))
+    for share in shares:
+        if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
+            encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
+            release_memory()
+        if jobs := [(source, wanted) for how, source in clips[share] if (wanted := missing_views(how, source))]:
+            if args.memory_budget or device.type == "cuda":
+                check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
+            encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
+            release_memory()
+        encode_extras(base, recipe, clips[share], device)
+        barrier()
+    feed = Feed(
+        base,
+        recipe,
+        _repeated(footage.train),
+        seed=args.seed,
+        batch_size=args.train_batch_size,
+        global_batch=global_batch(args),
+        caption_dropout=args.caption_dropout_p,
+        image_dropout=args.noised_image_dropout,
+        sampler=args.timestep_sampler,
+        sampler_options=args.timestep_sampler_args,
+        stratified=args.stratified,
+        unmasked_weight=args.unmasked_weight,
+        last_frame=stock_flag(args, "last_frame") or 0.0,
+    )
+    if footage.regular:
+        regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
+        feed = replace(feed, regular=regular, class_share=args.class_share)
+    return replace(feed, sizes=[(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)])
+
+
+def run_length(args: Namespace, feed: Feed) -> int:
+    return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
+
+
+def _repeated(sources: list[Source]) -> list[Source]:
+    return [source for source in sources for _ in range(source.clip.repeats)]
+
+
+def sample_sources(args: Namespace, footage: Footage) -> list[Source]:
+    """The clip that lends each validation prompt its extras: the one with that caption, else the next in turn."""
+    sources = footage.eval if args.eval_data_root else footage.train
+    by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
+    prompts = [prompt for prompt, _ in validation_inputs(args)]
+    return [by_caption.get(prompt, sources[index % len(sources)]) for index, prompt in enumerate(prompts)]
+
+
+def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) -> tuple[list[Source], list[Fault]]:
+    """The clips of a batch need tensors of one size. Those that differ from most in their bucket are faults."""
+
+    def sizes(source: Source) -> tuple[tuple[int, ...], ...]:
+        kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
+        return tuple(p.size[kept[extras[n].follows]] for n, p in source.partners if extras[n].kind == "tensor")
+
+    counts = Counter((source.shape, sizes(source)) for source in sources)
+    usual = dict(reversed([key for key, _ in counts.most_common()]))
+    odd = [source for source in sources if sizes(source) != usual[source.shape]]
+    faults = [(s.clip.name, f"its tensors are {sizes(s)}, and cannot share a batch with {usual[s.shape]}") for s in odd]
+    return [source for source in sources if sizes(source) == usual[source.shape]], faults
+
+
+def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
+    """The clips, and the folder that they are in."""
+    root = listings = Path(args.instance_data_root or ".")
+    if args.dataset_name:
+        listings, config = Path(args.dataset_name), args.dataset_config_name
+        if not listings.is_dir():
+            only = [f"{config}/*"] if config else None
+            hub = {"cache_dir": args.cache_dir, "token": args.hub_token, "allow_patterns": only}
+            listings = download(args.dataset_name, "dataset", **hub)
+        if config and not (listings := listings / config).is_dir():
+            raise UserError(f"--dataset_config_name names a folder of the dataset, and it has no folder {config}")
+        has_listing = any(_may_list_clips(path) for path in listings.iterdir())
+        if args.instance_data_root and not has_listing and not (listings / "train").is_dir():
+            warn(f"beside --data_root, only the listing of --dataset_name counts, and {listings} has none")
+        if (listings / "train").is_dir() and not has_listing:
+            listings /= "train"  # the Hub's convention for splits
+        root = root if args.instance_data_root else listings
+    table = None
+    if args.dataset_file:
+        inside = listings / args.dataset_file
+        table = inside if inside.is_file() else Path(args.dataset_file)
+        root = root if args.instance_data_root or args.dataset_name else table.parent
+    return _with_repeats(_paired_clips(args, extras, root, listings, table), stock_flag(args, "repeats") or ()), root
+
+
+def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
+    """A rule overrules the table, and a later rule an earlier one."""
+    for rule in rules:
+        glob, _, count = rule.rpartition("=")
+        pattern = normal(glob).replace("\\", "/").removeprefix("./").rstrip("/")
+        matching = {clip.name for clip in clips if _matches(clip.name, pattern)}
+        if not matching:
+            names = first_few(list(dict.fromkeys(clip.name for clip in clips)))
+            raise UserError(f"--repeats {rule} matches no clip. Names start at the data folder, as in {names}")
+        clips = [replace(clip, repeats=int(count)) if clip.name in matching else clip for clip in clips]
+    return clips
+
+
+def _matches(name: str, pattern: str) -> bool:
+    """The whole name, the file's own, or that of a folder above it."""
+    parts = name.split("/")
+    candidates = [parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1))]
+    return any(part == pattern or fnmatchcase(part, pattern) for part in candidates)
+
+
+def _may_list_clips(path: Path) -> bool:
+    return path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") and not is_clutter(path.name)
+
+
+def _paired_clips(
+    args: Namespace,
+    extras: Mapping[str, Extra],
+    root: Path,
+    listings: Path,
+    table: Path | None,
+    usual_caption: str | None = None,
+) -> list[Clip]:
+    places = [source_kind(extra.source, root, listings) for extra in extras.values() if extra.source]
+    lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
+    if LAST_IMAGE in extras and (listings / LAST_IMAGE_LIST).is_file():
+        lists.append(listings / LAST_IMAGE_LIST)
+    clips = find_clips(
+        root,
+        dataset_file=table,
+        video_column=args.video_column,
+        caption_column=args.caption_column,
+        id_token=args.id_token,
+        layout=args.dataset_layout,
+        listing_root=listings,
+        more_lists=lists,
+        not_clips=[*folders, Path(args.class_data_dir)] if args.class_data_dir else folders,
+        encoding=args.caption_encoding,
+        variants=args.caption_variants,
+        usual_caption=usual_caption,
+    )
+    sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
+    others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]
+    return pair_clips(_outside(clips, [*others, args.class_data_dir]), extras, root, listings)
+
+
+def _outside(clips: list[Clip], folders: Sequence[Path | str | None]) -> list[Clip]:
+    """A table may list all that lies in the data folder, partners and regularisation clips too."""
+    for folder in filter(None, folders):
+        inside = os.path.join(os.path.abspath(folder), "")
+        rest = [clip for clip in clips if not os.path.abspath(clip.path).startswith(inside)]
+        if 0 < len(rest) < len(clips):
+            listed = plural(len(clips) - len(rest), "listed file")
+            warn(f"{listed} in {folder} will serve only as partners or for regularisation")
+            clips = rest
+    return clips
+
+
+def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
+    return _other_clips(args, extras, Path(args.eval_data_root))
+
+
+def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
+    """The regularisation clips. They get no token, and count whole, so they need no masks."""
+    root, data = Path(args.class_data_dir), args.instance_data_root
+    if data and root.is_dir() and root.samefile(data):
+        raise UserError("--class_data_dir is the training clips' own folder: give the regularisation clips another")
+    unmasked = {name: extra for name, extra in extras.items() if name != MASK}
+    clips = _other_clips(Namespace(**vars(args) | {"id_token": None}), unmasked, root, args.class_prompt)
+    advice = "has no caption: give it one, or pass --class_prompt"
+    return [clip if clip.caption else replace(clip, fault=advice) for clip in clips]
+
+
+def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, caption: str | None = None) -> list[Clip]:
+    """Laid out like the training set, or else in any layout that is found by itself."""
+    table = root / Path(args.dataset_file).name if args.dataset_file else None
+    extras = {name: _held_out_extra(extra, root) for name, extra in extras.items()}
+    try:
+        return _paired_clips(args, extras, root, root, table, caption)
+    except UserError:
+        unnamed = Namespace(**vars(args) | dict.fromkeys(["video_column", "caption_column", "dataset_layout"]))
+        return _paired_clips(unnamed, extras, root, root, None, caption)
+
+
+def _held_out_extra(extra: Extra, root: Path) -> Extra:
+    """A list or folder from elsewhere belongs to the training clips, whose names the held-out ones may share."""
+    if not extra.source or not Path(extra.source).expanduser().exists():
+        return extra
+    own = root / Path(extra.source).name
+    if not own.exists():
+        raise UserError(f"the clips in {root} need a {own} of their own, as the training clips have {extra.source}")
+    return replace(extra, source=str(own.absolute()))

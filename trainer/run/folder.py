@@ -1,0 +1,318 @@
+"""The output folder: lock it, find the checkpoint to resume from, and move aside what a run would overwrite."""
+
+import itertools
+import re
+import shutil
+import uuid
+from argparse import Namespace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..console import never_fatal, say, warn
+from ..distributed import from_leader
+from ..errors import UserError, bullets, first_few, user_input
+from ..metrics import BASELINE_FILE, read_metrics, write_metrics
+from ..model.exports import export_header, exported_step, exports_in
+from ..settings.config_file import entry_tokens, is_written_by_a_run, write_config
+from ..settings.derived import config_entries, export_notes, global_batch, stock_flag, stored_settings
+from ..settings.flags import make_parser
+from ..toolbox import (
+    DamagedCheckpoint,
+    checkpoint_folders,
+    checkpoint_step,
+    list_checkpoints,
+    move,
+    read_checkpoint_info,
+    recover_checkpoints,
+    verify_checkpoint,
+)
+
+_RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
+
+
+@contextmanager
+def claim_folder(folder: Path) -> Iterator[None]:
+    """Keep a second run out while this one lives. The lock goes with the process, however that ends."""
+    lock = FileLock(folder / ".lock")
+
+    def acquire() -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise UserError(f"another run is writing to {folder}: wait for it, or pass another --output_dir") from None
+        except NotImplementedError:
+            warn(f"the file system of {folder} has no locks: do not start two runs there")
+
+    from_leader(acquire)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
+    """Move aside what this run would replace, and write its config."""
+    folder = Path(args.output_dir)
+    continues = _continues(folder, checkpoint)
+    step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
+    rows = read_metrics(folder / "metrics.csv") if continues else []
+    # What comes after the checkpoint belongs to a future that is being left: `latest` and pruning must not see it.
+    old = [path for path in _numbered(folder) if not continues or _is_left_behind(path, checkpoint, step)]
+    old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
+    is_rewound = any(path.name.startswith("checkpoint") for path in old) or _exported_step(folder) > step
+    if is_rewound or not continues:
+        old += exports_in(folder)
+        old += [
+            folder / name for name in _RECORDS if (folder / name).exists() and (name != BASELINE_FILE or not continues)
+        ]
+    if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / "config.yaml"):
+        old.append(folder / "config.yaml")
+    move_aside(folder, old)
+    _write_config(args, folder)
+    args._has_prepared_folder = True
+    if checkpoint:
+        with never_fatal("the earlier rows of metrics.csv could not be restored"):
+            _restore_metrics(folder, checkpoint, step, rows)
+
+
+def move_aside(folder: Path, paths: Sequence[Path]) -> None:
+    """Move these, which are inside `folder`, into a new `replaced-N/` there. Nothing is deleted."""
+    if not paths:
+        return
+    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced-{n}").exists())
+    for path in paths:
+        target = aside / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        move(path, target)
+    say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """The checkpoints, interim exports and samples, the latest first: cut short, the move still leaves a sound run."""
+    found = [*folder.glob("checkpoint-*"), *folder.glob("export-*"), *folder.glob("samples/step-*.mp4")]
+    ours = [path for path in found if re.fullmatch(r"(checkpoint|export)-[0-9]+|step-[0-9]+-.*", path.name)]
+    return sorted(ours, key=_number, reverse=True)
+
+
+def _is_left_behind(path: Path, checkpoint: Path | None, step: int) -> bool:
+    if path.name != f"checkpoint-{step}" or checkpoint is None:
+        return _number(path) > step
+    try:  # the same step of another branch of the run
+        return read_checkpoint_info(path).get("files") != read_checkpoint_info(checkpoint).get("files")
+    except ValueError:
+        return True
+
+
+def _exported_step(folder: Path) -> int:
+    """As far as can be told: the first release's exports do not say, but the metrics show how far their run came."""
+    steps = [exported_step(folder) or 0]
+    if exports_in(folder) and not steps[0]:
+        steps += [int(row["step"]) for row in read_metrics(folder / "metrics.csv")]
+    return max(steps)
+
+
+def _number(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+def _continues(folder: Path, checkpoint: Path | None) -> bool:
+    """Whether the checkpoint is one of the run in this folder, or a copy of one."""
+    if checkpoint is None:
+        return False
+    run_ids = set()
+    for path in list_checkpoints(folder):
+        with suppress(ValueError):
+            run_ids.add(str(read_checkpoint_info(path).get("run_id")))
+    run_id = read_checkpoint_info(checkpoint)["run_id"]
+    return run_id in run_ids or run_id == export_header(folder).get("run_id")
+
+
+def _write_config(args: Namespace, folder: Path) -> None:
+    names = (f"config.{n}.yaml" if n > 1 else "config.yaml" for n in itertools.count(1))
+    path = next(path for name in names if not (path := folder / name).exists() or is_written_by_a_run(path))
+    if path.name != "config.yaml":
+        say(f"{folder / 'config.yaml'} was written or edited by hand, and stays; the run's settings go to {path.name}")
+    write_config(path, config_entries(args))
+
+
+def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:
+    """The rows up to the checkpoint, from its own copy and from the run's file, either of which may be missing."""
+    rows: dict[int, dict[str, str]] = {}
+    for row in [*read_metrics(checkpoint / "metrics.csv"), *own_rows]:
+        known = rows.setdefault(int(row["step"]), dict.fromkeys(row, ""))
+        known |= {name: value for name, value in row.items() if not known.get(name)}
+    write_metrics(folder / "metrics.csv", [rows[number] for number in sorted(rows) if number <= step])
+    if (checkpoint / BASELINE_FILE).is_file():
+        shutil.copyfile(checkpoint / BASELINE_FILE, folder / BASELINE_FILE)
+
+
+def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
+    """Refuse a folder that holds the results of a run which this one does not continue."""
+    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    if folder.resolve() == Path(args.pretrained_model_name_or_path).expanduser().resolve():
+        raise UserError(f"{folder} is the base model's folder: pass another --output_dir")
+    is_data = args.instance_data_root and folder.resolve() == Path(args.instance_data_root).resolve()
+    if is_data and not (folder / "config.yaml").exists() and (clashes := exports_in(folder)):
+        raise UserError(f"{clashes[0]} is in the data folder, and has an export's name: pass another --output_dir")
+    if args.overwrite_output_dir or _continues(folder, checkpoint):
+        return
+    other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"
+    if list_checkpoints(folder):
+        mend = (
+            f"Pass {other_ways}" if wanted else f"Pass --resume_from_checkpoint latest to go on with it, {other_ways}"
+        )
+        raise UserError(f"{folder} holds the output of another run. {mend}")
+    # A run that died before its first checkpoint has left no final exports, and `latest` may start it again.
+    if exports_in(folder) or (not wanted and [*folder.glob("metrics.csv"), *folder.glob("export-*")]):
+        raise UserError(
+            f"{folder} holds the output of another run, with no checkpoint to go on from. Pass {other_ways}"
+        )
+
+
+_FOR_EXPORTS = (
+    "pretrained_model_name_or_path",
+    "revision",
+    "variant",
+    "cache_dir",
+    "rank",
+    "lora_alpha",
+    "lora_formats",
+    "save_dtype",
+    "video_resolution_buckets",
+    "max_num_frames",
+    "height",
+    "width",
+    "fps",
+    "image_latent_scale",
+    "id_token",
+)
+
+
+def find_resume(args: Namespace) -> Path | None:
+    """The checkpoint to go on from, if any. Refuses to start where another run's output lies."""
+    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    recover_checkpoints(folder)
+    checkpoint = None
+    if wanted == "latest":
+        checkpoint = _newest_sound(folder, may_start_afresh=args.overwrite_output_dir)
+    elif wanted:
+        checkpoint = next((path for path in (folder / wanted, Path(wanted).expanduser()) if path.is_dir()), None)
+        if checkpoint is None:
+            there = first_few([path.name for path in reversed(list_checkpoints(folder))]) or "none"
+            raise UserError(f"there is no checkpoint {wanted} (in {folder}: {there})")
+        with user_input():
+            verified_info(checkpoint)
+        _warn_of_later_damage(folder, checkpoint)
+    check_folder_is_free(args, checkpoint)
+    if args.overwrite_output_dir and wanted == "latest" and checkpoint:
+        warn("--overwrite_output_dir: no effect, since --resume_from_checkpoint latest has found a checkpoint")
+    if wanted and not checkpoint:
+        say(f"no checkpoint in {folder}: starting afresh")
+    return checkpoint
+
+
+def _newest_sound(folder: Path, may_start_afresh: bool) -> Path | None:
+    faults = []
+    for path in reversed(checkpoint_folders(folder)):
+        try:
+            step = verified_info(path)["step"]
+        except DamagedCheckpoint as error:
+            faults.append(str(error))
+            continue
+        except ValueError as error:  # a later release's, which is not ours to pass over
+            raise UserError(str(error)) from error
+        if step != checkpoint_step(path):
+            faults.append(f"{path} holds step {step}, and is someone's copy")
+            continue
+        for fault in faults:
+            warn(f"skipping a checkpoint: {fault}")
+        return path
+    if faults and not may_start_afresh:
+        raise UserError(
+            f"no checkpoint in {folder} is sound:{bullets(faults)}\n"
+            "Restore one from a copy, or pass --overwrite_output_dir to move them aside and start afresh"
+        )
+    return None
+
+
+def _warn_of_later_damage(folder: Path, checkpoint: Path) -> None:
+    for path in checkpoint_folders(folder):
+        if checkpoint_step(path) > read_checkpoint_info(checkpoint)["step"]:
+            try:
+                verify_checkpoint(path)
+            except ValueError as error:
+                warn(f"skipping a checkpoint: {error}")
+
+
+def verified_info(checkpoint: Path) -> dict[str, Any]:
+    if not (checkpoint / "checkpoint.json").exists() and (inside := list_checkpoints(checkpoint)):
+        raise DamagedCheckpoint(f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}")
+    if not checkpoint.is_dir():
+        raise DamagedCheckpoint(f"there is no folder {checkpoint}")
+    info = verify_checkpoint(checkpoint)
+    expected = {"run_id": str, "fixed": dict, "data": str, "settings": dict}
+    if not all(isinstance(info.get(key), kind) for key, kind in expected.items()):
+        raise DamagedCheckpoint(f"{checkpoint} does not describe a run of these scripts")
+    return info
+
+
+def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
+    """The stored settings that an export needs, checked as flags are."""
+    parser = make_parser(sharded=True)
+    with user_input(f"the settings in {checkpoint} are damaged: "):
+        tokens = entry_tokens({name: settings.get(name) for name in _FOR_EXPORTS}, parser, "checkpoint.json")
+        args = parser.parse_known_args(tokens)[0]
+        needed = [args.pretrained_model_name_or_path, args.max_num_frames, args.height, args.width]
+        if not all(needed) or (args.rank and not args.lora_alpha):
+            raise ValueError("they lack the base model, the size or the adapter's alpha")
+    return args
+
+
+def run_notes(
+    args: Namespace, checkpoint: Path | None, base_digest: str, data_digest: str, code_digest: str | None = None
+) -> dict[str, Any]:
+    """What each checkpoint records about its run. On a resume, every change is either refused or announced."""
+    fixed = {
+        "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
+        "base model (--pretrained_model_name_or_path)": base_digest,
+        "--rank": args.rank,
+        "--lora_alpha": args.lora_alpha,
+        "--target_modules": sorted(args.target_modules),
+        "--optimizer": args.optimizer,
+        "--controls": "given" if stock_flag(args, "controls") else "not given",
+        "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
+    }
+    notes: dict[str, Any] = {
+        "run_id": uuid.uuid4().hex[:12],
+        "fixed": fixed,
+        "data": data_digest,
+        "settings": stored_settings(args),
+    }
+    notes |= {"code": code_digest, "export_notes": export_notes(args), "matmul": getattr(args, "_matmul", "native")}
+    if checkpoint is None:
+        return notes
+    saved = read_checkpoint_info(checkpoint)
+    if conflicts := _changes(saved["fixed"], fixed):
+        raise UserError(
+            f"{checkpoint} cannot be resumed with these changes:\n  " + "\n  ".join(conflicts) + "\nRestore them, "
+            "or start a new run from its weights (for an adapter, with --init_lora)"
+        )
+    for change in _changes(saved["settings"], stored_settings(args)):
+        unused = ", which a resumed run does not read" if change.startswith("init_lora") else ""
+        say(f"resuming with --{change}{unused}")
+    if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
+        warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
+    if code_digest and saved.get("code") not in (None, code_digest):
+        say("resuming with a script whose make_model or step_loss has changed")
+    if saved["data"] != data_digest:
+        say("resuming with other clips, captions or frames than before, so the order of clips changes")
+    return notes | {"run_id": saved["run_id"]}
+
+
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [f"{key}: {value} (was {before[key]})" for key, value in after.items() if before.get(key, value) != value]

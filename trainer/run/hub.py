@@ -1,0 +1,238 @@
+"""Write the model card beside the exports, and upload them to the Hugging Face Hub."""
+
+import json
+import re
+from argparse import Namespace
+from html import escape
+from pathlib import Path
+
+import torch
+import yaml
+
+from ..console import say, warn
+from ..errors import RunError, UserError, first_few
+from ..model.cogvideox import Base
+from ..model.exports import EXTRA_FILE, sort_extra_weights
+from ..model.lora import LORA_FILES, has_lora_file
+from ..settings.derived import sample_shape, stock_flag, validation_inputs
+from ..text import has_stamp, is_as_stamped, stamped
+from ..toolbox import atomic_file
+from .folder import move_aside
+
+SIGNATURE = "Trained with cogtune"
+_COMMENT = "<!-- {} -->"
+
+
+def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
+    """It describes the exports that are in the output folder, whatever the script has made of the flags."""
+    folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
+    path = folder / "README.md"
+    old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
+    if old is not None and not is_as_stamped(old, _COMMENT):
+        if has_stamp(old) or SIGNATURE not in old:
+            return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
+        move_aside(folder, [path])  # the first release's, which does not show whether it was edited
+    header = {
+        "library_name": "diffusers",
+        "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
+        "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
+    }
+    if not Path(source).expanduser().is_dir():
+        header["base_model"] = source
+    title = (repository or folder.resolve().name).rpartition("/")[2]
+    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {_plain(title)}", _description(args, base, steps), "## Usage"]
+    parts += _usage(args, base, repository)
+    with atomic_file(path) as partial:
+        partial.write_text(stamped("\n\n".join(parts) + "\n\n", _COMMENT), encoding="utf-8", errors="replace")
+
+
+def sampling_flags(folder: str) -> str:
+    """How a training script samples its own export: before the first step of a new run that starts from it."""
+    return (
+        f"--config {folder}/config.yaml --init_lora {folder} --output_dir NEW --stop_at_step 1 --validation_prompt TEXT"
+    )
+
+
+def _description(args: Namespace, base: Base, steps: int) -> str:
+    folder, what = Path(args.output_dir), "Trained weights for"
+    if has_lora_file(folder):
+        what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
+    elif (folder / "transformer").is_dir():
+        what = "A full fine-tune of"
+    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {sample_shape(args)}, {args.fps:g} fps."]
+    if args.id_token:
+        notes.append(f"Begin prompts with {_code(args.id_token)}.")
+    if stock_flag(args, "controls"):
+        notes.append("It follows a control video, which `sample.py` takes as `--control`.")
+    if stock_flag(args, "last_frame"):
+        notes.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
+    if has_lora_file(folder):
+        notes.append("Load it at strength 1: alpha is folded into the weights.")
+    if (folder / EXTRA_FILE).is_file():
+        notes.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
+    if args.use_ema:
+        notes.append("`ema/` holds the same files for the averaged weights.")
+    return " ".join(notes)
+
+
+def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
+    folder = Path(args.output_dir)
+    extra = folder / EXTRA_FILE
+    fitting, resized, foreign = sort_extra_weights(extra, base) if extra.is_file() else ([], [], [])
+    is_whole = (folder / "transformer").is_dir()
+    if is_whole:
+        config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
+        resized += [key for key in ("in_channels", "out_channels") if config[key] != base.transformer[key]]
+    if stock_flag(args, "controls"):
+        if base.transformer["patch_size_t"]:
+            weights = "--transformer" if is_whole else "--lora"
+            flags = f"--pretrained_model_name_or_path MODEL {weights} OUTPUT_DIR --control VIDEO --prompt TEXT"
+            return [f"The stock control pipeline cannot pad frames as 1.5 needs. Use cogtune's `sample.py {flags}`."]
+        resized = [name for name in resized if name not in ("patch_embed.proj.weight", "in_channels")]
+    if resized or not (fitting or is_whole or has_lora_file(folder)):
+        return [
+            "The stock diffusers pipeline cannot run these weights. They need the model that their training script "
+            f"builds, because of {_code(first_few(resized or foreign))}. To sample, give that script "
+            f"{_code(sampling_flags('OUTPUT_DIR'))}."
+        ]
+    lines = [*_loading(args, base, repository, bool(fitting)), *_sampling(args, base)]
+    fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
+    parts = ["\n".join([f"{fence}python", *lines, fence])]
+    if foreign:
+        parts.append(f"This cannot apply {_code(first_few(foreign))}: only the training script has those modules.")
+    return parts
+
+
+def _loading(args: Namespace, base: Base, repository: str | None, has_extra: bool) -> list[str]:
+    """Stock diffusers only, with what this run needs beyond its defaults."""
+    folder = Path(args.output_dir).resolve()
+    location = repository or str(folder)
+    pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
+    has_control = bool(stock_flag(args, "controls"))
+    if has_control:
+        pipeline = "CogVideoXFunControlPipeline"
+    source = repr(args.pretrained_model_name_or_path)
+    source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(args, name)))
+    is_whole = (folder / "transformer").is_dir()
+    classes = f"{pipeline}, CogVideoXTransformer3DModel" if is_whole else pipeline
+    helpers = "export_to_video, load_image" if base.takes_image else "export_to_video"
+    if has_control:
+        classes, helpers = f"CogVideoXDDIMScheduler, {classes}", "export_to_video, load_video"
+    lines = ["import torch", f"from diffusers import {classes}"]
+    lines.append(f"from diffusers.utils import {helpers}  # needs imageio[ffmpeg]")
+    if has_extra:
+        lines += ["from huggingface_hub import hf_hub_download"] if repository else []
+        lines.append("from safetensors.torch import load_file")
+    lines += ["", f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
+    if base.native_dtype == torch.bfloat16:
+        lines.append("if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):")
+        lines.append("    dtype = torch.float16")
+    if is_whole:
+        lines.append(
+            f"model = CogVideoXTransformer3DModel.from_pretrained({location!r}, "
+            "subfolder='transformer', torch_dtype=dtype)"
+        )
+        source += ", transformer=model"
+    lines.append(f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)")
+    if has_control:
+        lines.append("pipe.scheduler = CogVideoXDDIMScheduler.from_config(pipe.scheduler.config)  # it fails with DPM")
+    if has_control and not (is_whole or base.takes_control):
+        lines += [
+            "layer = pipe.transformer.patch_embed.proj  # make room for the control video's channels",
+            "layer.weight = torch.nn.Parameter(layer.weight.repeat(1, 2, 1, 1))",
+            f"pipe.transformer.register_to_config(in_channels={2 * base.transformer['in_channels']})",
+        ]
+    if has_extra:
+        file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else repr(str(folder / EXTRA_FILE))
+        lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
+    if has_lora_file(folder):
+        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILES['diffusers']!r})")
+    return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
+
+
+def _sampling(args: Namespace, base: Base) -> list[str]:
+    frames, height, width = sample_shape(args)
+    prompt = next((prompt for prompt, _ in validation_inputs(args)), "your prompt")
+    if args.id_token and args.id_token not in prompt:
+        prompt = f"{args.id_token} {prompt}"
+    config, lines = base.transformer, []
+    if config["patch_size_t"] and (height > 8 * config["sample_height"] or width > 8 * config["sample_width"]):
+        side = max(height, width) // 8
+        lines.append(f"pipe.transformer.register_to_config(sample_height={side}, sample_width={side})  # room for it")
+    if base.takes_image and args.image_latent_scale != base.image_latent_scale:
+        lines += [
+            "prepare = pipe.prepare_latents  # trained with another scale on the encoded image than the pipeline's",
+            "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
+            f"(1, {args.image_latent_scale / base.image_latent_scale!r}))]",
+        ]
+    if stock_flag(args, "last_frame"):
+        lines += [
+            "prepare_first = pipe.prepare_latents",
+            "def prepare_both(image, *rest):  # the last frame is encoded like the first, and takes the last slot",
+            "    latents, condition = prepare_first(image, *rest)",
+            f"    last = pipe.video_processor.preprocess(load_image('last.png'), {height}, {width}).to(image)",
+            "    condition[:, -1] = prepare_first(last, *rest)[1][:, 0]",
+            "    return latents, condition",
+            "pipe.prepare_latents = prepare_both",
+        ]
+    given = f"num_frames={frames}"
+    if base.takes_image:
+        given = f"image=load_image('image.png'), {given}"
+    if stock_flag(args, "controls"):
+        lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
+        given = "control_video=control"
+    lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
+    return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
+
+
+def _plain(text: str) -> str:
+    """A user's text, which Markdown must show as it is."""
+    return re.sub(r"([\\`*_\[\]#|~])", r"\\\1", escape(" ".join(text.split()), quote=False))
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.split())
+    fence = "`" * (_longest_backticks(text) + 1)
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def _longest_backticks(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)
+
+
+_UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
+
+
+def create_repository(args: Namespace) -> str:
+    """Called before training, so that a missing login costs nothing. Returns the repository's full name."""
+    from huggingface_hub import HfApi
+
+    name = args.hub_model_id or Path(args.output_dir).resolve().name
+    try:
+        return HfApi(token=args.hub_token).create_repo(name, exist_ok=True).repo_id
+    except Exception as error:  # the client has a class for each HTTP and network failure
+        raise UserError(
+            f"--push_to_hub cannot create {name} ({_reason(args, error)}): log in with `hf auth login`, "
+            "or pass a --hub_token that may write"
+        ) from None
+
+
+def push_results(args: Namespace, repository: str) -> None:
+    """Upload the card, the exports and the samples: no checkpoints, logs or configs."""
+    from huggingface_hub import HfApi
+
+    try:
+        HfApi(token=args.hub_token).upload_folder(
+            repo_id=repository, folder_path=args.output_dir, allow_patterns=_UPLOADED, commit_message=SIGNATURE
+        )
+    except Exception as error:
+        raise RunError(
+            f"the upload to {repository} failed ({_reason(args, error)}). The results are whole in "
+            f"{args.output_dir}: run again with --resume_from_checkpoint latest to retry it"
+        ) from None
+    say(f"uploaded to {repository}")
+
+
+def _reason(args: Namespace, error: Exception) -> str:
+    text = str(error).replace(args.hub_token, "...") if args.hub_token else str(error)
+    return text.strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,300 @@
+"""One call per step feeds metrics.csv, the progress bar, report.html and the trackers."""
+
+import io
+import json
+import math
+import sys
+import time
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from html import escape
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from ..console import never_fatal, progress
+from ..distributed import rank
+from ..errors import UserError
+from ..html import COLOURS, Points, line_chart, table, write_page
+from ..metrics import BASELINE_FILE, MetricsFile, read_metrics
+from ..model.lora import LORA_FILES, has_lora_file
+from ..settings.derived import stored_settings
+from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
+from ..video import read_frames, scan_video, to_pil
+from .saving import best_checkpoint
+from .start import Run
+from .validation import sample_files
+
+COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
+COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
+_REPORT_SECONDS = 15
+_NO_METRICS = "metrics.csv could not be written; its rows are kept, and it is tried again at each step"
+
+
+@contextmanager
+def open_log(run: Run) -> Iterator[Callable[..., None]]:
+    """Yield `log(step, videos=None, **numbers)`, with `step` from 1. It does nothing but on rank 0.
+
+    A number of any name gets a column, a chart and a curve in the trackers. Calls for one step share its row.
+    """
+    if rank() > 0:
+        yield lambda step, **values: None
+        return
+    table, average, next_report = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
+    step_ends: deque[float] = deque(maxlen=1000)
+    with never_fatal(_NO_METRICS):
+        table.write()
+    with (
+        open_trackers(run.args, run.notes["run_id"], run.steps.start) as track,
+        progress("training", run.total_steps, initial=run.steps.start) as bar,
+    ):
+
+        def refresh_report(is_running: bool = True) -> None:
+            nonlocal next_report
+            started, seconds = time.monotonic(), None
+            if len(step_ends) > 1:
+                seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
+            with never_fatal("report.html could not be written"):
+                pace = Pace(run.total_steps, is_running, seconds)
+                write_report(run.folder, run.notes["settings"], sample_files(run), pace)
+            # A long run's report takes a while to write, and must not slow it by more than a hundredth.
+            next_report = started + max(_REPORT_SECONDS, 100 * (time.monotonic() - started))
+
+        def log(step: int, videos: dict[str, Path] | None = None, **values: Any) -> None:
+            nonlocal average
+            numbers = {name: _number(name, value) for name, value in values.items() if value is not None}
+            if step and not (numbers or videos):
+                return
+            if "loss" in numbers:
+                numbers["peak_memory_gib"] = peak_memory_gib(run.device)
+                if math.isfinite(numbers["loss"]):
+                    average = smooth(average, numbers["loss"], step - run.steps.start - 1)
+                    bar.set_postfix(loss=f"{average:.4f}", lr=f"{numbers.get('lr', math.nan):.2e}", refresh=False)
+                bar.update()
+                step_ends.append(time.monotonic())
+            with never_fatal(_NO_METRICS):
+                _record(run, table, step, numbers)
+            track(step, numbers, videos or {})
+            if videos or time.monotonic() > next_report:
+                refresh_report()
+            reset_peak_memory(run.device)
+
+        reset_peak_memory(run.device)
+        try:
+            yield log
+        finally:
+            if table.size < 0:
+                with never_fatal(_NO_METRICS):
+                    table.write()
+            refresh_report(is_running=False)
+
+
+def _number(name: str, value: Any) -> float:
+    if hasattr(value, "item") and math.prod(value.shape) == 1:
+        value = value.item()
+    if not isinstance(value, int | float):
+        raise UserError(f"log takes single numbers, and {name} is not one")
+    return int(value) if isinstance(value, bool) else value
+
+
+def _record(run: Run, table: MetricsFile, step: int, numbers: dict[str, float]) -> None:
+    baseline = {name: value for name, value in numbers.items() if step == 0 and name.startswith("eval_")}
+    if baseline:
+        with atomic_file(run.folder / BASELINE_FILE, sync=False) as partial:
+            partial.write_text(json.dumps(baseline))
+    if len(numbers) > len(baseline):
+        table.add(step, numbers)
+
+
+_CHARTS = {
+    "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
+    "Loss": ("loss",),
+    "Learning rate": ("lr",),
+    "Prodigy's effective rate": ("effective_lr",),
+    "Gradient norm": ("grad_norm",),
+}
+_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
+_MAX_POINTS = 300  # longer curves are averaged in equal bins
+
+
+class Pace(NamedTuple):
+    total_steps: int
+    is_running: bool
+    seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
+
+
+def write_report(
+    folder: Path,
+    settings: Mapping[str, Any],
+    samples: Sequence[tuple[str, Mapping[int, Path]]],
+    pace: Pace | None = None,
+) -> None:
+    """`samples` holds each prompt with its videos by step."""
+    rows = read_metrics(folder / "metrics.csv")
+    with suppress(OSError, ValueError):
+        rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
+
+    def curve(column: str) -> Points:
+        points = []
+        for row in rows:
+            with suppress(KeyError, ValueError):  # an empty cell, or one that a spreadsheet has made its own
+                if math.isfinite(float(row[column])):
+                    points.append((float(row["step"]), float(row[column])))
+        size = -(-len(points) // _MAX_POINTS) or 1
+        bins = (points[i : i + size] for i in range(0, len(points), size))
+        return [(part[-1][0], fmean(y for _, y in part)) for part in bins]
+
+    def body() -> Iterator[str]:
+        yield _progress(int(rows[-1]["step"]) if rows else 0, pace)
+        yield _best(folder, curve("eval_loss"), bool(settings.get("eval_data_root")))
+        yield '<div class="charts">'
+        for title, columns in _charts(rows).items():
+            if curves := {column: points for column in columns if (points := curve(column))}:
+                yield _chart(title, curves)
+        yield "</div>"
+        if samples:
+            yield "<h2>Samples</h2>"
+        for prompt, videos in samples:
+            yield f'<h3>{escape(prompt)}</h3><div class="strip">'
+            for step, path in sorted(videos.items()):
+                source = quote(path.relative_to(folder).as_posix())
+                yield f'<figure><video src="{source}" controls loop muted playsinline preload="auto"></video>'
+                yield f"<figcaption>step {step}</figcaption></figure>"
+            yield "</div>"
+        yield "<h2>Settings</h2>"
+        given = ((name, escape(str(value))) for name, value in settings.items() if value not in (None, {}))
+        yield from table(("Flag", "Value"), given)
+
+    write_page(
+        folder / "report.html", f"Training report: {folder.resolve().name}", body(), bool(pace and pace.is_running)
+    )
+
+
+def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
+    """The usual charts, and one for each other number, with its average's curve."""
+    known = {*_UNCHARTED, *(column for columns in _CHARTS.values() for column in columns)}
+    others = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in known]
+    own = [name for name in others if not (name.endswith("_ema") and name.removesuffix("_ema") in others)]
+    return _CHARTS | {name: (name, f"{name}_ema") for name in own}
+
+
+def _progress(step: int, pace: Pace | None) -> str:
+    if pace is None:
+        return f"<p>After step {step:,}.</p>"
+    state = "The run has finished." if step >= pace.total_steps else "The run has stopped."
+    if pace.is_running:
+        state = f"This page was written at {time.strftime('%H:%M')}, and reloads by itself."
+        if pace.seconds_a_step:
+            state = f"About {_duration((pace.total_steps - step) * pace.seconds_a_step)} to go at this pace. {state}"
+    done = f"<b>Step {step:,} of {pace.total_steps:,} ({step / pace.total_steps:.0%}).</b>"
+    return f'<p>{done} {state}</p><progress value="{step}" max="{pace.total_steps}"></progress>'
+
+
+def _duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
+
+
+def _best(folder: Path, eval_curve: Points, is_held_out: bool) -> str:
+    if not eval_curve:
+        return '<p class="soft">With --eval_steps, this page shows whether it learns, and the best checkpoint.</p>'
+    if not (best := best_checkpoint(folder)):
+        return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
+    path, loss = best
+    text = f"<b>The best checkpoint is {path.name}</b>, with an eval loss of {loss:.4g}"
+    text += f" against {eval_curve[0][1]:.4g} before training. " if eval_curve[0][0] == 0 else ". "
+    if has_lora_file(path):
+        text += f"Its weights are in <code>{escape(str(path / LORA_FILES['diffusers']))}</code>."
+    else:
+        text += (
+            f"For its weights, run <code>python export.py --checkpoint {escape(str(path))} --output_dir best</code>."
+        )
+    if not is_held_out:
+        text += (
+            ' <span class="soft">That loss is on training clips, so it cannot show overfitting. Look at samples.</span>'
+        )
+    return f"<p>{text}</p>"
+
+
+def _chart(title: str, curves: Mapping[str, Points]) -> str:
+    legend = ""
+    for (name, points), colour in zip(curves.items(), COLOURS):
+        label = f"{escape(name)} " if len(curves) > 1 else ""
+        legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
+    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>"
+
+
+Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, numbers, videos
+
+
+@contextmanager
+def open_trackers(args: Namespace, run_id: str, start: int) -> Iterator[Track]:
+    """A tracker that fails, at any point, is named in a warning and costs the run nothing."""
+    folder, trackers, stack = Path(args.output_dir) / args.logging_dir, {}, ExitStack()
+    for name, opener in (("tensorboard", _tensorboard), ("wandb", _wandb)):
+        if args.report_to in (name, "all"):
+            with never_fatal(f"training goes on without {name}, which cannot start"):
+                trackers[name] = stack.enter_context(opener(args, folder, run_id, start))
+
+    def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
+        for name, tracker in trackers.items():
+            with never_fatal(f"{name} is missing some numbers, which metrics.csv has"):
+                tracker(step, numbers, videos)
+
+    try:
+        yield track
+    finally:
+        with never_fatal("a tracker could not be closed"):
+            stack.close()
+
+
+@contextmanager
+def _tensorboard(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[Track]:
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder / args.tracker_name), purge_step=start + 1 if start else None) as writer:
+
+        def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
+            for name, value in numbers.items():
+                writer.add_scalar(name, value, step)
+            for name, path in videos.items():  # TensorBoard plays only GIFs, and `add_video` would need moviepy
+                scan, gif = scan_video(path), io.BytesIO()
+                first, *rest = map(to_pil, read_frames(path, range(len(scan.times)), (scan.height, scan.width)))
+                first.save(gif, "GIF", save_all=True, append_images=rest, duration=1000 / args.fps, loop=0)
+                image = Summary.Image(height=scan.height, width=scan.width, encoded_image_string=gif.getvalue())
+                writer._get_file_writer().add_summary(Summary(value=[Summary.Value(tag=name, image=image)]), step)
+
+        yield track
+
+
+@contextmanager
+def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[Track]:
+    import wandb
+
+    folder.mkdir(parents=True, exist_ok=True)
+    command, sys.argv = sys.argv, sys.argv[:1]  # wandb records the command line, where --hub_token may stand
+    try:
+        run = wandb.init(
+            project=args.tracker_name,
+            dir=folder,
+            id=run_id,
+            resume="allow",
+            config=stored_settings(args),
+        )
+    except wandb.Error as error:
+        raise UserError(f"run `wandb login`, or set WANDB_MODE=offline: {error}") from error
+    finally:
+        sys.argv = command
+    run.define_metric("*", step_metric="step")  # its own step cannot go back, as a resumed run's does
+
+    def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
+        run.log({"step": step, **numbers, **{name: wandb.Video(str(p), format="mp4") for name, p in videos.items()}})
+
+    with run:
+        yield track

@@ -1,0 +1,389 @@
+"""The memory planner: choose the least recomputation and offloading that fit the GPU, for training and sampling."""
+
+import math
+import os
+import platform
+import sys
+import traceback
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..console import say, warn, warn_once
+from ..distributed import gather, local_world_size
+from ..engine.trace import Job, Step, Trace, count_blocks, our_files, trace_step, trace_vae, vae_size
+from ..errors import UserError
+from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
+from ..model.loading import empty_text_encoder, text_weight_dtype
+from ..model.lora import Adapter
+from ..model.sampling import SMALLER_TILES
+from ..settings.derived import compute_dtype, rank_count, sample_shape
+from ..toolbox import GIB, best_device, free_memory_gib
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    modes: list[str]  # one per block
+    trace: Trace
+    budget: float  # GiB
+    decode_tile: tuple[int, int] | None  # for samples; None decodes whole frames
+    sample_peak: int  # bytes; 0 when it was not counted
+    on_cuda: bool = False  # which takes a wider margin
+    host_budget: float = math.inf  # GiB
+    split_guidance: bool = False  # for samples
+    host_room: float = 0  # bytes of that budget that may be used just to save work
+    shapes: tuple[Shape, ...] = ()  # all that the run has, largest first
+    smaller: Mapping[Shape, tuple[list[str], Trace]] = field(default_factory=dict)  # the modes of those that differ
+    by_size: Mapping[tuple[int, int, int], list[str]] = field(default_factory=dict)  # the same, for `tune_blocks`
+
+    @property
+    def peak(self) -> int:
+        """0 when the step could not be counted."""
+        return max(self.trace.peak, self.sample_peak, *(trace.peak for _, trace in self.smaller.values()))
+
+    def holds(self, peak: int, host: int) -> bool:
+        """Whether so many bytes on the device and on the host are within the budgets."""
+        return fits(peak, self.budget, self.on_cuda) and host <= self.host_budget * GIB
+
+
+def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> tuple[list[str], Trace]:
+    """The least work that fits a budget in GiB, less its margin."""
+    return modes_within(base, job, usable(budget, on_cuda))
+
+
+def make_plan(
+    args: Namespace, base: Base, shapes: Collection[Shape], budget: float, count_samples: bool, step: Step | None = None
+) -> Plan:
+    """The plan for the largest of `shapes`, and leaner modes for the others. It may not fit: see `check_plan`."""
+    ranks, by_tokens = rank_count(args), sorted(sorted(shapes), key=lambda shape: -count_tokens(base, shape))
+    job = Job(
+        by_tokens[0],
+        compute_dtype(args),
+        batch_size=args.train_batch_size,
+        rank=args.rank,
+        targets=tuple(args.target_modules),
+        optimizer=args.optimizer,
+        ema=args.use_ema,
+        accumulates=args.gradient_accumulation_steps > 1,
+        base_precision=args.base_precision,
+        blocks_to_swap=args.blocks_to_swap,
+        optimizer_on_host=args.use_cpu_offload_optimizer,
+        ddp=not args.sharded and ranks > 1,
+        shards=ranks // args.dp_replicate if args.sharded else None,
+        shards_on_host=args.cpu_offload,
+        context_parallel=args.context_parallel,
+        step=step,
+        cache=Path(args.latent_cache_dir),
+        matmul=getattr(args, "_matmul", args.matmul_precision),
+    )
+    device = best_device()
+    blank = Plan(
+        job=job,
+        modes=[_asked_mode(args) or "full"] * count_blocks(base, job),
+        trace=Trace._make([0] * len(Trace._fields)),
+        budget=budget,
+        decode_tile=vae_tile(base, args.enable_tiling),
+        sample_peak=0,
+        on_cuda=args.dry_run or device.type == "cuda",
+        host_budget=host_memory_budget(args, device),
+        shapes=tuple(by_tokens),
+    )
+    blank = replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
+    try:
+        return plan_within(args, base, blank, getattr(args, "_peak_limit", math.inf), count_samples)
+    except UserError:
+        raise
+    except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1
+        message = f"the step cannot be counted: it has a mistake, or needs its tensors' values ({_cause(error)})"
+        if args.dry_run:
+            raise UserError(message) from error
+    warn(f"{message}. Memory is not planned, and every block takes the recompute mode {blank.modes[0]}")
+    return blank
+
+
+def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_samples: bool) -> Plan:
+    """The plan for the same job and budgets, with a peak of at most `limit` bytes if that can be had."""
+    room = min(limit, usable(plan.budget, plan.on_cuda))
+    for ahead in dict.fromkeys([plan.on_cuda, False]):  # copies run ahead, unless only their room is lacking
+        job = replace(plan.job, copies_ahead=ahead)
+        if _asked_mode(args):
+            modes, trace = plan.modes, trace_step(base, job, plan.modes)
+        else:
+            modes, trace = modes_within(base, job, room, plan.host_room)
+        if trace.peak <= room and trace.host <= plan.host_budget * GIB:
+            break
+    plan = replace(plan, job=job, modes=modes, trace=trace, smaller={}, by_size={})
+    if not _asked_mode(args) and trace.peak <= room and set(modes) != {"none"}:
+        plan = _with_smaller_shapes(base, plan, room)
+    if not (args.validation_prompt and count_samples):
+        return plan
+    sample = replace(job, shape=sample_shape(args))
+    tile, decoding = choose_tile(base, sample, args.enable_tiling, room - plan.trace.resident)
+    split, _, denoising = choose_guidance(base, sample, args.guidance_scale > 1, room)
+    peak = max(plan.trace.resident + decoding, denoising)
+    return replace(plan, decode_tile=tile, split_guidance=split, sample_peak=peak)
+
+
+def _with_smaller_shapes(base: Base, plan: Plan, room: float) -> Plan:
+    """A shape of nearly the size of the last one that was planned takes its modes, since planning takes seconds."""
+    smaller, found, planned_tokens = {}, (plan.modes, plan.trace), count_tokens(base, plan.job.shape)
+    for shape in plan.shapes[1:]:
+        if count_tokens(base, shape) < 0.8 * planned_tokens and set(found[0]) != {"none"}:
+            modes, trace = modes_within(base, replace(plan.job, shape=shape), room, plan.host_room)
+            if trace.peak <= room and trace.host <= max(plan.host_room, plan.trace.host):
+                found = modes, trace
+            planned_tokens = count_tokens(base, shape)
+        if found[0] != plan.modes:
+            smaller[shape] = found
+    sizes = {shape: latent_shape(base, shape) for shape in smaller}
+    by_size = {(size[0], size[2], size[3]): smaller[shape][0] for shape, size in sizes.items()}
+    return replace(plan, smaller=smaller, by_size=by_size)
+
+
+def _asked_mode(args: Namespace) -> str | None:
+    if args.offload_activations:
+        return "selective_offload" if args.recompute == "selective" else "offload"
+    return None if args.recompute == "auto" else args.recompute
+
+
+def describe_modes(plan: Plan) -> str:
+    text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
+    if plan.smaller:
+        text += f", and less for {len(plan.smaller)} smaller shapes"
+    return text + (f"; needs {plan.trace.host / GIB:.3g} GiB of host memory" if plan.trace.host else "")
+
+
+def _cause(error: Exception) -> str:
+    """The error's first line, and the last line of the script that led to it."""
+    ours = map(str, our_files())
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (*ours, sys.prefix, sys.base_prefix)
+    outside = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    frame, first_line = (outside or frames)[-1], str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}, at {frame.filename}:{frame.lineno}"
+
+
+def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tuple[list[str], Trace]:
+    """The first rung of the ladder that fits in `room` bytes, or else its last.
+
+    Attention's output goes to the host for as many blocks as `host_room` holds. Inputs go there if they must.
+    """
+    span = max(count_blocks(base, job) - 1, 1)  # the last block's activations are needed at once, so it keeps them
+
+    def trace(modes: list[str]) -> Trace:
+        return trace_step(base, job, [*modes, "none"][: count_blocks(base, job)])
+
+    def first_that_fits(on_host: int) -> list[str]:
+        rungs, corners = _ladder(span, on_host)
+
+        def excess(index: int) -> float:
+            return trace(rungs[index]).peak - room
+
+        stretches = pairwise([-1, *corners])
+        low, high = next(((a, b) for a, b in stretches if excess(b) <= 0), (corners[-1] - 1, corners[-1]))
+        while high - low > 1:  # the peak is nearly linear between corners, so interpolation needs few traces
+            guess = low + int((high - low) * excess(low) / (excess(low) - excess(high)))
+            guess = min(max(guess, low + 1), high - 1)
+            low, high = (low, guess) if excess(guess) <= 0 else (guess, high)
+        return rungs[high]
+
+    on_host = 0
+    if host_room and trace(["none"] * span).peak > room and trace(["selective"] * span).peak > room:
+        least, most = (trace([mode] * span).host for mode in ("selective", "selective_offload"))
+        on_host = int(span * min(1, max(0, (host_room - least) / (most - least))))
+    modes = first_that_fits(on_host)
+    if on_host and trace(modes).host > host_room:
+        modes = first_that_fits(0)
+    return [*modes, "none"][: count_blocks(base, job)], trace(modes)
+
+
+def _ladder(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
+    """Rungs that each take less of the device than the one before, and the places where one kind of move ends.
+
+    Selective recompute frees a dozen tensors for about the work that full recompute then spends on one, so every block
+    takes that step first. Moving to the host costs no work, so it comes next.
+    """
+    traded = min(on_host, span - on_host)
+    stages = [
+        [{block: "selective"} for block in range(span)],
+        [{block: "selective_offload"} for block in range(on_host)],
+        [{block: "full"} for block in range(on_host, span)],
+        # With the host full, one block gives up its attention's output there to make room for another's input.
+        [{block: "offload", on_host + block: "offload"} for block in range(traded)],
+        [{block: "offload"} for block in [*range(traded, on_host), *range(on_host + traded, span)]],
+    ]
+    rungs, corners = [["none"] * span], [0]
+    for moves in filter(None, stages):
+        for move in moves:
+            rungs.append([move.get(block, mode) for block, mode in enumerate(rungs[-1])])
+        corners.append(len(rungs) - 1)
+    return rungs, corners
+
+
+USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
+CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any card
+_HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the system
+
+
+def memory_budget(args: Namespace, device: torch.device) -> float:
+    """GiB for each rank. They all take the smallest, so that they make the same plan."""
+    free = min(gather(free_memory_gib(device) / (local_world_size() if device.type == "cpu" else 1)))
+    if args.memory_budget and device.type == "cuda" and args.memory_budget > free:
+        warn_once(f"--memory_budget {args.memory_budget:g} is more than the card has free: planning for what it has")
+        return free
+    return args.memory_budget or free
+
+
+def host_memory_budget(args: Namespace, device: torch.device) -> float:
+    """GiB that each rank's plan may keep on the host. Where the host is the device, its own budget covers that."""
+    if args.host_memory_budget or device.type != "cuda":
+        return args.host_memory_budget or math.inf
+    free = free_memory_gib(torch.device("cpu")) - _HOST_RESERVE
+    return max(0, min(gather(free / local_world_size())))
+
+
+def spare_host_room(args: Namespace, budget: float, on_cuda: bool) -> float:
+    """The bytes of the host's budget that a plan may fill when it need not, to save work."""
+    if args.host_memory_budget:
+        return budget * GIB
+    if not on_cuda:  # the host is the device, so that would save no memory
+        return 0
+    # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
+    is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
+    return budget * GIB * (0.45 if is_windows else 0.75)
+
+
+def usable(budget: float, on_cuda: bool = False) -> float:
+    """The bytes that a plan may take of a budget in GiB. One under 2 GiB is an experiment, and no card's."""
+    margin = max((1 - USABLE) * budget, CUDA_MARGIN if on_cuda and budget >= 2 else 0)
+    return (budget - margin) * GIB
+
+
+def fits(size: int, budget: float, on_cuda: bool = False) -> bool:
+    return size <= usable(budget, on_cuda)
+
+
+def vae_tile(base: Base, tiling: bool) -> tuple[int, int] | None:
+    return (base.vae["sample_height"] // 2, base.vae["sample_width"] // 2) if tiling else None
+
+
+def text_encoder_fits(base: Base, dtype: torch.dtype, budget: float) -> bool:
+    weights = empty_text_encoder(base).named_parameters()
+    return fits(sum(p.numel() * text_weight_dtype(name, dtype).itemsize for name, p in weights), budget, on_cuda=True)
+
+
+def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, tiling: bool, budget: float) -> None:
+    try:
+        peak = max(trace_vae(base, shape, dtype, vae_tile(base, tiling), decode=False) for shape in shapes)
+    except Exception as error:  # a new torch may break the tracer, and encoding does not need it
+        return warn(f"the VAE's memory cannot be counted ({type(error).__name__}), so encoding goes ahead unchecked")
+    if not fits(peak, budget, on_cuda=torch.cuda.is_available()):
+        mend = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
+        raise UserError(f"encoding needs {peak / GIB:.3g} GiB, which is over the budget of {budget:.3g} GiB: {mend}")
+
+
+Tile = tuple[int, int] | None
+
+
+@dataclass(frozen=True)
+class SamplePlan:
+    blocks_to_swap: int
+    split_guidance: bool  # its two halves run one after the other
+    decode_tile: Tile
+    peak: int  # bytes on the device, and on the host
+    host: int
+    copies_ahead: bool = False
+
+
+def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
+    """The largest tile with which decoding fits in `room` bytes, or else the smallest; and its peak."""
+    for tile in (vae_tile(base, tiling), *SMALLER_TILES):
+        peak = trace_vae(base, job.shape, job.dtype, tile, decode=True, cache=job.cache)
+        if peak <= room:
+            break
+    return tile, peak
+
+
+def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple[bool, Trace, int]:
+    """Whether guidance must be split for a denoising step to fit in `room` bytes; that step's trace, and its peak."""
+    vae = vae_size(base, job.dtype) if base.takes_image else 0  # otherwise it waits on the host
+    for size in (2, 1) if is_guided else (1,):
+        trace = trace_step(base, replace(job, batch_size=size), ["none"] * count_blocks(base, job), training=False)
+        if trace.peak + vae <= room:
+            break
+    return is_guided and size == 1, trace, trace.peak + vae
+
+
+def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
+    """For sample.py, whose transformer is gone before it decodes. It swaps as few blocks as it must, if it may."""
+    blocks = count_blocks(base, job)
+    split, trace, peak = choose_guidance(base, job, is_guided, room)
+    if may_swap and peak > room:
+        least = choose_guidance(base, replace(job, blocks_to_swap=blocks), is_guided=False, room=0)[2]
+        swaps = min(blocks, math.ceil(blocks * (peak - room) / max(peak - least, 1)))
+        while peak > room and swaps <= blocks:
+            job = replace(job, blocks_to_swap=swaps)
+            _, trace, peak = choose_guidance(base, job, is_guided=False, room=room)
+            swaps += 1
+    tile, decoding = choose_tile(base, job, tiling=True, room=room)
+    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
+
+
+def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
+    """The frozen transformer with this adapter, and no optimizer."""
+    rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
+    return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
+
+
+def plan_for_flags(
+    args: Namespace,
+    base: Base,
+    shape: Shape,
+    dtype: torch.dtype,
+    adapter: Adapter | None,
+    device: torch.device,
+    cache_dir: Path,
+) -> tuple[SamplePlan, float]:
+    """sample.py's plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
+    on_cuda = args.dry_run or device.type == "cuda"
+    if args.dry_run and (args.memory_budget or device.type != "cuda"):
+        budget = args.memory_budget or 22.5  # a 24 GB card
+    else:
+        budget = memory_budget(args, device)
+    if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
+        raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
+    if not (on_cuda or args.memory_budget):
+        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
+    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
+
+    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
+        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
+        for ahead in dict.fromkeys([on_cuda, False]):  # copies run ahead, unless only their room is lacking
+            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=ahead, **options)
+            plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+            if plan.peak <= room:
+                break
+        return plan
+
+    try:
+        plan = plan_for(args.base_precision, args.blocks_to_swap)
+    except Exception as error:  # a new torch may break the tracer
+        warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
+        return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
+    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
+    say(f"{'plan':11}{dtype}: {needs} on the host")
+    if plan.peak <= room and plan.host <= host_room:
+        return plan, budget
+    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
+    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
+    mend = "lower --height, --width or --num_frames"
+    if fitting:
+        mend = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
+    raise UserError(f"with the safety margin, that is over the device's budget or the host's: {mend}")

@@ -1,0 +1,331 @@
+"""Write checkpoints and exports, and keep a run from being lost to a signal, an error or a non-finite update."""
+
+import math
+import shutil
+import signal
+import socket
+import threading
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..console import never_fatal, say, warn
+from ..data.batches import Feed, sources_at
+from ..distributed import barrier, from_leader, rank, total, wait_for_leader, world_size
+from ..engine.ddp import uses_deepspeed
+from ..errors import Diverged, SharedError, UserError, first_few, must_end, user_input
+from ..metrics import BASELINE_FILE, read_metrics
+from ..model.exports import Layout, Weight, describe_model, exports_in, live_weights, recorded_layout, write_exports
+from ..settings.derived import DTYPES, export_notes
+from ..toolbox import (
+    atomic_file,
+    atomic_folder,
+    checkpoint_step,
+    list_checkpoints,
+    load_state,
+    prune_checkpoints,
+    save_state,
+    stepped_parameters,
+    verify_checkpoint,
+)
+from .folder import move_aside, prepare_folder
+from .hub import push_results, write_model_card
+from .start import Run
+
+Tensors = Mapping[str, Tensor]
+
+
+def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None) -> None:
+    """Load the checkpoint, if there is one. Only then is anything in the output folder moved or rewritten."""
+    _check_optimizer(optimizer, params)
+    if not run.checkpoint:
+        return
+    with user_input():
+        load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
+    if not _are_finite(params):
+        raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
+    from_leader(lambda: prepare_folder(run.args, run.checkpoint))
+
+
+def save_checkpoint(
+    run: Run, step: int, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None, alone: bool = False
+) -> None:
+    """Every rank calls it, unless rank 0 must save `alone`. Older checkpoints go only once this one is whole."""
+    if not _are_finite(params, alone):
+        raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
+    layout = recorded_layout(run.notes, run.base.transformer, {name: p.shape for name, p in params.items()})
+    with atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
+        save_state(folder, step, params, optimizer, ema, scaler, run.notes, sharded=run.args.sharded)
+        if layout.adapter:
+            _write(run, folder, params, layout, ["diffusers"])
+        for name in ("metrics.csv", BASELINE_FILE):
+            if rank() == 0 and (run.folder / name).is_file():
+                with (
+                    never_fatal(f"checkpoint-{step} has no copy of {name}"),
+                    atomic_file(folder / name, sync=False) as copy,
+                ):
+                    shutil.copyfile(run.folder / name, copy)
+    if rank() == 0:
+        last_sound = last_sound_step(run, step)
+        prune(run, math.inf if last_sound == run.steps.stop and looks_healthy(params) else last_sound)
+    if not alone:
+        barrier()
+
+
+def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
+    """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it."""
+    layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
+    frozen = live_weights(model.state_dict())
+    origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]} if folder == run.folder else {}
+    written = _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)
+    if ema:
+        written += [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"]
+    # What an earlier part of the run exported, and this one does not, would pass for current.
+    stale = [
+        path for path in [*exports_in(folder), *(exports_in(folder / "ema") if ema else ())] if path not in written
+    ]
+    from_leader(lambda: move_aside(run.folder, stale))
+
+
+def _write(
+    run: Run,
+    folder: Path,
+    weights: Tensors,
+    layout: Layout,
+    formats: list[str],
+    frozen: Mapping[str, Weight] | None = None,
+    origin: dict[str, str] | None = None,
+) -> list[Path]:
+    dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args) | (origin or {})
+    return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
+
+
+def _are_finite(params: Tensors, alone: bool = False) -> bool:
+    is_broken = not torch.stack([p.isfinite().all() for p in own_parts(params)]).all().item()
+    return not (is_broken if alone else total(is_broken)[0])
+
+
+def _check_optimizer(optimizer: Any, params: Tensors) -> None:
+    """What is stepped and what is saved must be the same parameters."""
+    if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
+        return  # DeepSpeed and the offloaded optimizer step copies
+    stepped = {p for p in stepped_parameters(optimizer) if p.requires_grad}
+    if missing := [name for name, p in params.items() if p not in stepped]:
+        raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
+    if len(stepped) > len(set(params.values())):
+        raise UserError("the optimizer has parameters that would not be saved: set their module on the model")
+
+
+def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
+    """The exports and the model card, and the upload if the schedule has run to its end."""
+    export(run, run.folder, model, params, ema)
+    if rank() == 0:
+        with never_fatal("the model card could not be written"):
+            write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
+    say(f"weights after step {run.steps.stop} are in {run.folder}")
+    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
+        wait_for_leader(lambda: push_results(run.args, repository))
+
+
+def prune(run: Run, last_sound: float) -> None:
+    """Keep to --checkpoints_total_limit, but spare the best checkpoint and the last ones that may be healthy.
+
+    An update can ruin the weights, and only the next step shows it. So the newest checkpoint from before the last
+    sound step stays, and so does that step's own.
+    """
+    with never_fatal("old checkpoints could not be removed"):
+        found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
+        proven = [path for path in found if checkpoint_step(path) < last_sound]
+        spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
+        if best := best_checkpoint(run.folder):
+            spare.append(best[0])
+        # Nor do those count that an earlier process left and that have been damaged since, or given another name.
+        if limit and len(found) > limit:
+            spare += [path for path in found if not _counts(run, path)]
+            counted_ones = [path for path in found if _counts(run, path)]
+            spare += counted_ones[-limit:]
+        prune_checkpoints(run.folder, limit, spare)
+
+
+def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
+    """The one with the lowest eval loss, and that loss. Of equals it is the later."""
+    losses = {}
+    for row in read_metrics(folder / "metrics.csv"):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(float(row["eval_loss"])):
+                losses[int(row["step"])] = float(row["eval_loss"])
+    found = [
+        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
+    ]
+    return min(reversed(found), key=lambda pair: pair[1], default=None)
+
+
+def looks_healthy(params: Mapping[str, Tensor]) -> bool:
+    """For the last checkpoint, which no step will try: no weight of this rank is beyond what half precision holds."""
+    return all(p.abs().max() < 2**16 for p in own_parts(params) if p.numel())
+
+
+def last_sound_step(run: Run, step: int) -> int:
+    skipped = set()
+    with suppress(OSError):
+        skipped = {int(row["step"]) for row in read_metrics(run.folder / "metrics.csv") if row.get("skipped") == "1"}
+    while step in skipped:
+        step -= 1
+    return step
+
+
+def _counts(run: Run, checkpoint: Path) -> bool:
+    if run.steps.start < checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
+        return True
+    return _is_sound(checkpoint, (checkpoint / "checkpoint.json").stat().st_ctime_ns)
+
+
+@cache
+def _is_sound(checkpoint: Path, written: int) -> bool:
+    try:
+        return verify_checkpoint(checkpoint)["step"] == checkpoint_step(checkpoint)
+    except ValueError as error:
+        warn(f"{error}, so it does not count towards --checkpoints_total_limit: delete it")
+        return False
+
+
+def own_parts(params: Mapping[str, Tensor]) -> list[Tensor]:
+    return [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in params.values()]
+
+
+@contextmanager
+def save_on_error(
+    run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
+) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
+    """Yield `updating(step, sound)`, a context for the lines that change the state.
+
+    Outside it the state is that of a whole number of steps, so an error there is saved before it ends the run.
+    """
+    done: int | None = run.steps.start
+    was_sound, current = True, run.steps.start
+
+    @contextmanager
+    def updating(step: int, sound: bool) -> Iterator[None]:
+        nonlocal done, was_sound, current
+        done, current = None, step
+        yield
+        done, was_sound = step + 1, sound
+        if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
+            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be healthy
+
+    try:
+        yield updating
+    except (Exception, SystemExit) as error:  # a second Ctrl-C asks not to wait
+        if done and done > run.steps.start and not isinstance(error, Diverged):
+            _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
+        taken = current if done is None else done
+        if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
+            must_end(error)  # starting again would drop steps without a word
+        raise
+    if was_sound and rank() == 0 and looks_healthy(params):
+        prune(run, last_sound=math.inf)
+
+
+def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
+    # Other ranks may be waiting inside the step, unless they have the same error. Rank 0 alone has all of DDP's state.
+    is_together = world_size() == 1 or isinstance(error, SharedError)
+    if not is_together and (rank() > 0 or run.args.sharded or uses_deepspeed()):
+        return
+    if not (run.folder / f"checkpoint-{step}").is_dir():
+        with never_fatal(f"the state after step {step} could not be saved"):
+            save(alone=not is_together)
+            say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")
+
+
+MAX_BAD_STEPS = 5  # in a row
+# Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether a signal has asked the run to stop. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        yield lambda: False
+        return
+    numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    # Beyond the first two, one that is ignored (as by nohup) or that the script handles keeps its meaning.
+    numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        with _announced(numbers):
+            yield lambda: bool(received)
+    except Exception as error:
+        if received:
+            must_end(error)
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _announced(numbers: Collection[int]) -> Iterator[None]:
+    """Answer the first of these signals from a thread: the main one may be inside a backward pass for many seconds."""
+
+    def listen() -> None:
+        while heard := reader.recv(1):
+            if heard[0] in numbers:
+                return warn(
+                    f"{signal.Signals(heard[0]).name}: finishing this step, then saving and stopping. "
+                    "A second Ctrl-C stops at once, and loses every step since the last checkpoint"
+                )
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.shutdown(socket.SHUT_WR)
+        listener.join()
+        writer.close()
+        reader.close()
+
+
+def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:
+    """A function of (step, loss, gradient norm) that says whether the update may be applied.
+
+    Give it values that are the same on all ranks, and they all decide alike.
+    """
+    in_a_row = 0
+
+    def is_sound(step: int, loss: float, norm: float) -> bool:
+        nonlocal in_a_row
+        if math.isfinite(loss) and math.isfinite(norm):
+            in_a_row = 0
+            return True
+        if math.isfinite(loss) and scaler and scaler.get_scale() > 1:
+            return False  # fp16's loss scale was too high, which is how the scaler finds its level
+        in_a_row += 1
+        clips = first_few(list(dict.fromkeys(source.clip.name for source in sources_at(feed, step))), 16)
+        warn(f"step {step + 1} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}. Its clips: {clips}")
+        if in_a_row == MAX_BAD_STEPS:
+            raise Diverged(
+                f"{in_a_row} steps in a row had a non-finite loss or gradient (the last on {clips}). Check those "
+                f"clips, or resume from a checkpoint before step {step + 1 - in_a_row} with a lower --learning_rate "
+                "or --mixed_precision bf16 (or no, on a card without it)"
+            )
+        return False
+
+    return is_sound

@@ -1,0 +1,254 @@
+"""What a script hands over, so that the planner, the eval loss, samples and exports all follow its own code."""
+
+from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..console import say, warn, warn_once
+from ..data.cache import make_key
+from ..data.clips import Clip
+from ..data.encoding import example_extra
+from ..data.extras import Extra, fingerprint, paired_mask, paired_video
+from ..data.frames import frames_at, pick_frames
+from ..data.scan import Source
+from ..engine.trace import Step, counted
+from ..errors import UserError, user_input
+from ..model.cogvideox import (
+    CONTROL,
+    LAST_IMAGE,
+    MASK,
+    Base,
+    Batch,
+    Sample,
+    Shape,
+    Watched,
+    added_modules,
+    join_batches,
+    learns,
+    make_inputs,
+    random_batch,
+)
+from ..model.lora import Adapter
+from ..settings.derived import (
+    compute_dtype,
+    per_prompt,
+    sample_shape,
+    stock_flag,
+    stored_settings,
+    was_given,
+)
+from ..toolbox import keyed_generator
+from ..video import cover_size, crop, read_frames, read_picture, scan_video
+
+_LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a script's functions get. The planner calls them before there is a `Run`, with a stand-in for each."""
+
+    args: Namespace
+    base: Base
+    device: torch.device
+    dtype: torch.dtype  # of frozen weights and activations
+    init_lora: Adapter | None = None
+
+    @property
+    def has_controls(self) -> bool:
+        """Whether --controls has put a control video into each batch, and so into what `make_inputs` returns."""
+        return bool(stock_flag(self.args, "controls"))
+
+
+@dataclass(frozen=True)
+class Script:
+    """A script's functions. docs/hacking.md has an example of each."""
+
+    make_model: Callable[[Setup], Any]
+    step_loss: Callable[[Setup, Any, Batch], Tensor | Mapping[str, Any]]
+    add_flags: Callable[[Callable[..., None]], None] | None = None
+    clip_extras: Callable[[Namespace], Mapping[str, Extra]] | None = None
+    parameter_groups: Callable[[Setup, dict[str, Tensor]], list[dict[str, Any]]] | None = None
+    predict: Callable[[Setup, Any, dict[str, Any], Batch], Tensor] | None = None  # the model's call, for samples
+
+
+def extras_of(script: Script | None, args: Namespace) -> dict[str, Extra]:
+    """What the flags and the script load with each clip."""
+    return pair_extras(args) | dict(script.clip_extras(args) if script and script.clip_extras else {})
+
+
+def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
+    """The script's model in training mode. Its new layers start alike in every run and on every rank."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(setup.args.seed)
+        model = make_model(setup)
+    if not hasattr(model, "transformer_blocks"):
+        raise UserError("make_model must return the transformer. Set other modules on it, as in `model.head = ...`")
+    if not learns(model):
+        raise UserError("nothing in the model from make_model requires a gradient, so there is nothing to train")
+    if setup.has_controls and model.config.in_channels == setup.base.vae["latent_channels"]:
+        raise UserError("--controls needs a wider model: call accept_control(model) in this script's make_model")
+    model.train()
+    for module in added_modules(model).values():
+        if not learns(module):
+            module.eval()
+    for name, module in model.named_modules():
+        if module.training and getattr(module, "track_running_stats", False):
+            raise UserError(f"{name} keeps running statistics, which are neither saved nor shared: use a GroupNorm")
+    return model
+
+
+def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+    """The script's loss under the name `loss`, with any other numbers that it returns."""
+    if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
+        _seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
+    read: set[str] = set()
+    found = script.step_loss(setup, model, batch.replace(extras=Watched(batch.extras, read)))
+    for name, flag in FLAG_OF.items():
+        if name in batch.extras and name not in read:
+            raise UserError(f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}")
+    numbers = dict(found) if isinstance(found, Mapping) else {"loss": found}
+    if not isinstance(numbers.get("loss"), Tensor):
+        raise UserError('step_loss must return the loss, or a dict of numbers with the loss under "loss"')
+    for name, value in numbers.items():
+        numbers[name] = value = torch.as_tensor(value)
+        if value.numel() != 1:
+            raise UserError(f"step_loss returns {name} with the shape {list(value.shape)}: take its mean")
+        if name in _LOGGED_BY_THE_LOOP or name.startswith("eval_"):
+            raise UserError(f"step_loss returns a number named {name}, which the loop logs itself: rename it")
+    return {name: value if name == "loss" else value.detach() for name, value in numbers.items()}
+
+
+def _seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
+
+
+FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
+
+
+def pair_extras(args: Namespace) -> dict[str, Extra]:
+    extras = {}
+    if stock_flag(args, "controls"):
+        extras[CONTROL] = paired_video(args.controls)
+    if stock_flag(args, "masks"):
+        extras[MASK] = paired_mask(args.masks)
+    if stock_flag(args, "last_frame"):
+        extras[LAST_IMAGE] = Extra("last frame", None, sample=True)
+    return extras
+
+
+def validation_pair(args: Namespace, index: int, shape: Shape | None = None) -> tuple[Tensor | None, Tensor | None]:
+    """The frames of this prompt's control video and of its last image, where it has them."""
+    shape = shape or sample_shape(args)
+    control = per_prompt(args, args.validation_controls, index)
+    last_image = per_prompt(args, args.validation_last_images, index)
+    return read_pair(control, last_image, shape, args.fps, ("--validation_controls", "--validation_last_images"))
+
+
+def read_pair(
+    control: Path | None, last_image: Path | None, shape: Shape, fps: float, flags: tuple[str, str]
+) -> tuple[Any, Any]:
+    """uint8 frames, picked and cropped as a training clip's are. Errors name the two `flags`."""
+    with user_input(f"{flags[0]}: {control} "):
+        frames = _read_control(control, shape, fps) if control else None
+    with user_input(f"{flags[1]}: {last_image} "):
+        picture = read_picture(last_image, shape.height, shape.width) if last_image else None
+    return frames, picture
+
+
+def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
+    scan = scan_video(path, shape.frames / fps, shape.frames)
+    if len(scan.times) < shape.frames:  # enough only if its rate is low
+        with user_input(f"has {len(scan.times)} frames, too few for a sample of {shape.frames} at {fps:g} fps: it "):
+            indices, slowdown = frames_at(scan.times, [k / fps for k in range(shape.frames)]), 1.0
+    else:
+        indices, slowdown = pick_frames(scan.times, shape.frames, fps)
+    if slowdown > 1.1:
+        warn_once(f"{path} is too short for {shape.frames} frames at {fps:g} fps, so it is slowed down to fill them")
+    frames = read_frames(path, indices, cover_size((scan.height, scan.width), shape.height, shape.width))
+    return crop(frames, shape.height, shape.width)
+
+
+_CPU = torch.device("cpu")  # in a trace, it stands for the card
+# A change to a flag that begins so leaves the counts of a step as they are.
+_NOT_OF_THE_STEP = (
+    *("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute", "instance_data_root", "seed"),
+    *("learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_", "max_grad_norm", "ema_decay", "checkpoint"),
+    *("eval_steps", "eval_data_root", "validation_", "num_inference_steps", "random_flip", "caption_dropout_p"),
+)
+_ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
+
+
+def rehearsal(
+    script: Script, args: Namespace, base: Base, sources: Sequence[Source], device: torch.device, read: set[str]
+) -> Step:
+    """`sources` lend their columns and the sizes of their tensor files. Columns that the script reads join `read`."""
+    setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args))
+    extras, key = extras_of(script, args), _step_key(script, args, sources)
+    make_model = cache(lambda: script_model(script.make_model, setup))
+
+    def look_at_model() -> tuple[int, bool]:
+        model = make_model()
+        return len(model.transformer_blocks), any(hasattr(module, "lora_A") for module in model.modules())
+
+    say("planning memory: the first time, that takes a few seconds")
+    blocks, has_adapter = counted(Path(args.latent_cache_dir), [base.transformer, key], look_at_model)
+    if not has_adapter and (flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]):
+        warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
+
+    @cache
+    def example_extras(shape: Shape, source: Source | None) -> dict[str, Tensor]:
+        partners, folder = dict(source.partners if source else ()), Path(args.latent_cache_dir)
+        return {n: example_extra(base, extra, shape, partners.get(n), folder, device) for n, extra in extras.items()}
+
+    def make_batch(shape: Shape, size: int) -> Batch:
+        source = next((s for s in sources if s.shape == shape), sources[0] if sources else None)
+        clip = source.clip if source else Clip("clip.mp4", Path("clip.mp4"), "a caption")
+        sample = Sample(
+            clip=clip.name,
+            path=clip.path,
+            caption=clip.caption,
+            columns=Watched(clip.columns, read),
+            frames=tuple(range(shape.frames)),
+            crop=(0, 0, shape.height, shape.width),
+            flip=False,
+            generator=keyed_generator("rehearsal"),
+        )
+        last_step = (args.max_train_steps or 1) - 1  # by then, whatever a script phases in has begun
+        one = random_batch(base, shape).replace(samples=[sample], extras=example_extras(shape, source), step=last_step)
+        unpadded = one.latents[:, : (shape.frames + 3) // 4]
+        return join_batches([one.replace(latents=unpadded)] * size)
+
+    def denoise(model: Any, batch: Batch) -> object:
+        inputs, _ = make_inputs(base, batch, _CPU, setup.dtype)
+        return script.predict(setup, model, inputs, batch) if script.predict else model(**inputs)
+
+    return Step(
+        blocks=blocks,
+        make_model=make_model,
+        make_batch=make_batch,
+        loss=lambda model, batch: script_losses(script, setup, model, batch)["loss"],
+        denoise=denoise,
+        columns=read,
+        key=key,
+    )
+
+
+def _step_key(script: Script, args: Namespace, sources: Sequence[Source]) -> str:
+    """The script's functions, every flag that they could read, and what the data lends to the example batch."""
+    flags = {
+        name: value
+        for name, value in stored_settings(args).items()
+        if name in args._own or not name.startswith(_NOT_OF_THE_STEP)
+    }
+    examples = {source.shape: source for source in reversed(sources)}.values()
+    lent = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
+    extras = {name: extra.key for name, extra in extras_of(script, args).items()}
+    return make_key(fingerprint(list(vars(script).values())), flags, lent, extras)

@@ -1,0 +1,366 @@
+"""Start a run: check the data, plan the memory, encode the clips, and build the model and its optimizer."""
+
+import itertools
+import math
+import os
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from ..console import forgiving_output, never_fatal, say, warn
+from ..data.batches import Feed, epoch_length
+from ..data.cache import files_digest, make_key
+from ..data.extras import Extra, fingerprint
+from ..data.frames import scaled_shape
+from ..data.pairing import LAST_IMAGE_COLUMNS
+from ..data.scan import Source
+from ..distributed import from_leader, process_group
+from ..engine.attention import fastest_attention
+from ..engine.offload import copies_ahead
+from ..engine.precision import PackedLinear
+from ..engine.trace import Job, trace_step
+from ..errors import RunError, UserError, first_few, user_input
+from ..model.cogvideox import LAST_IMAGE, Base, count_tokens
+from ..model.exports import describe_model, find_extra_weights, load_extra_weights, warn_if_outdated
+from ..model.loading import changed_frozen_weights, check_task, empty_transformer, fetch_weights
+from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
+from ..settings.checks import warn_of_length
+from ..settings.derived import compute_dtype, optimizer_for, sample_shape, stock_flag, validation_inputs, was_given
+from ..settings.hardware import choose_matmul
+from ..settings.read import restore_script_settings
+from ..toolbox import GIB, best_device, check_device, count_parameters, read_checkpoint_info, tf32
+from ..video import read_picture
+from ..weights import check_weights, mapped_weights, read_tensors, weight_files
+from .advice import advice_on_out_of_memory, check_plan, dry_run
+from .data_report import accept_data, warn_of_unread_columns, write_data_report
+from .dataset import Footage, encode_once, examine_data, run_length
+from .folder import claim_folder, find_resume, prepare_folder, run_notes
+from .hub import create_repository
+from .planner import Plan, describe_modes, make_plan, memory_budget
+from .script import FLAG_OF, Script, Setup, extras_of, rehearsal, script_model, validation_pair
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is settled before training starts. Nothing here changes during it."""
+
+    args: Namespace
+    base: Base
+    device: torch.device
+    dtype: torch.dtype
+    footage: Footage
+    feed: Feed
+    plan: Plan
+    attention: str
+    init_lora: Adapter | None
+    folder: Path
+    checkpoint: Path | None  # to resume from
+    notes: dict[str, Any]  # for its checkpoints
+    hub_repository: str | None
+    steps_per_epoch: int
+    total_steps: int  # the schedule's length
+    steps: range  # those that this process takes, from 0
+    script: Script | None = None
+    init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
+
+    @property
+    def setup(self) -> Setup:
+        return Setup(self.args, self.base, self.device, self.dtype, self.init_lora)
+
+
+def is_due(run: Run, step: int, every: int | None) -> bool:
+    """Whether something that happens `every` so many steps, and at the end of the schedule, happens after `step`."""
+    return step == run.total_steps or bool(every and step % every == 0)
+
+
+def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bool:
+    """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
+    extras = _check_script(args, base, script)
+    if args.dry_run:
+        _check_adapter_flags(args, base)
+        sources: list[Source] = []
+        if script and (args.instance_data_root or args.dataset_file):
+            with never_fatal("planning without the data"):  # a few clips lend their columns and their files' sizes
+                sources = examine_data(args, base, extras, limit=8).train
+        dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()) if script else None)
+    elif args.check_data or args.cache_only:
+        with _connected(args) as device:
+            footage = examine_data(args, base, extras)
+            if args.check_data:
+                from_leader(lambda: write_data_report(args, base, footage, extras))
+            accept_data(args, footage)
+            read = _source_names(args, script)
+            if script and len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
+                step = rehearsal(script, args, base, footage.train, device, read)
+                with suppress(Exception):
+                    trace_step(
+                        base, Job(footage.train[0].shape, compute_dtype(args), step=step), ["none"] * step.blocks
+                    )
+            warn_of_unread_columns(args, footage, read)
+            if args.cache_only:
+                _fetch_weights(args, base)
+                encode_once(args, base, footage, device, extras, bool(script and script.predict))
+                say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
+    return args.dry_run or args.check_data or args.cache_only
+
+
+@contextmanager
+def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iterator[Run]:
+    extras = _check_script(args, base, script)
+    folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
+    with forgiving_output(), _connected(args) as device, claim_folder(folder):
+        checkpoint = from_leader(lambda: find_resume(args))
+        _check_adapter_flags(args, base)
+        init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base, script)
+        for image in {image for _, image in validation_inputs(args) if image}:
+            with user_input(f"--validation_images: {image} "):
+                read_picture(image, *sample_shape(args)[1:])
+        for index in range(len(validation_inputs(args))):
+            validation_pair(args, index)
+        footage = accept_data(args, examine_data(args, base, extras))
+        repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
+
+        args._matmul = choose_matmul(args, base, device, checkpoint)
+        plan = _plan(args, base, script, footage, device)
+        _fetch_weights(args, base)
+        files = weight_files(base.folder / "transformer", base.variant)
+        data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
+        code = make_key(fingerprint([script.make_model, script.step_loss])) if script else None
+        weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
+        notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code))
+
+        tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
+        try:
+            feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                "out of memory while encoding (is another program using the card?). A lower --memory_budget makes T5 "
+                "run layer by layer, and --enable_tiling helps the VAE. What has been encoded is kept"
+            ) from error
+        with advice_on_out_of_memory(args, base, plan, may_retry=True):
+            epoch, total = epoch_length(feed), run_length(args, feed)
+            warn_of_length(args, total)
+            first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
+            steps = range(first, max(first, min(total, args.stop_at_step or total)))
+            if not steps:
+                say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
+            if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
+                from_leader(lambda: prepare_folder(args, None))
+            runs_ahead = plan.job.copies_ahead and device.type == "cuda"
+            with fastest_attention(device, dtype, head_dim, tokens) as attention, copies_ahead(runs_ahead):
+                torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
+                yield Run(
+                    args=args,
+                    base=base,
+                    device=device,
+                    dtype=dtype,
+                    footage=footage,
+                    feed=feed,
+                    plan=plan,
+                    attention=attention,
+                    init_lora=init_lora,
+                    folder=folder,
+                    checkpoint=checkpoint,
+                    notes=notes,
+                    hub_repository=repository,
+                    steps_per_epoch=epoch,
+                    total_steps=total,
+                    steps=steps,
+                    script=script,
+                    init_extra=init_extra,
+                )
+
+
+@contextmanager
+def _connected(args: Namespace) -> Iterator[torch.device]:
+    device = best_device()
+    with user_input():
+        check_device(device, compute_dtype(args))
+    # Under a launcher, accelerate would otherwise make a lone process a group that takes no CPU tensors.
+    even_alone = args.sharded or "LOCAL_RANK" in os.environ
+    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32):
+        yield device
+
+
+def _fetch_weights(args: Namespace, base: Base) -> None:
+    fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, token=args.hub_token)
+
+
+def _check_adapter_flags(args: Namespace, base: Base) -> None:
+    """Try the adapter's flags on a model without weights."""
+    if not args.rank:
+        return
+    layers = target_layers(empty_transformer(base), args.target_modules)
+    if stock_flag(args, "controls") and not base.takes_control and "patch_embed.proj" in layers:
+        raise UserError("--controls trains all of patch_embed.proj: leave it out of --target_modules")
+    for name, lora_format in itertools.product(layers, args.lora_formats):
+        module_key(name, lora_format)
+    size = 4 * args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
+    if size > psutil.virtual_memory().total / 3:
+        raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
+
+
+def _starting_weights(
+    args: Namespace, base: Base, script: Script | None
+) -> tuple[Adapter | None, dict[str, Tensor] | None]:
+    """The adapter that --init_lora names, and the other weights that were exported there."""
+    if not args.init_lora:
+        return None, None
+    warn_if_outdated(Path(args.init_lora))
+    extra = find_extra_weights(Path(args.init_lora))
+    if extra and not script:
+        warn(f"{extra} is not loaded: this script builds its model without `build_model`")
+    whole = Path(args.init_lora) / "transformer"
+    if whole.is_dir() and not (script and args.sharded and not args.rank):
+        raise UserError(
+            f"--init_lora: {args.init_lora} is a full fine-tune, which needs train_full_fsdp.py and no --rank"
+        )
+    if whole.is_dir():
+        with user_input("--init_lora: "):
+            check_weights(weight_files(whole))
+        return None, mapped_weights(whole) | (read_tensors(extra) if extra else {})
+    if extra and not has_lora_file(extra.parent):
+        return None, read_tensors(extra)
+    if not args.rank:
+        raise UserError(
+            "--init_lora takes an adapter, with --rank; or the folder that holds a full fine-tune's transformer/, "
+            "which export.py makes from a checkpoint"
+        )
+    model = empty_transformer(base)
+    with user_input("--init_lora: "):
+        path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
+        adapter = read_adapter(path, (name for name, _ in model.named_modules()))
+        check_adapter(adapter, target_layers(model, args.target_modules), args.rank)
+    adapter = {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
+    return adapter, read_tensors(extra) if extra else None
+
+
+def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device) -> Plan:
+    read = _source_names(args, script)
+    step = rehearsal(script, args, base, footage.train, device, read) if script else None
+    is_tight = bool(args.memory_budget) or device.type == "cuda"
+    plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=is_tight, step=step)
+    check_plan(args, base, plan)
+    warn_of_unread_columns(args, footage, read)
+    if step:
+        step.make_model.cache_clear()  # type: ignore[attr-defined]  # its stand-in holds a real adapter
+    return plan
+
+
+def _source_names(args: Namespace, script: Script | None) -> set[str]:
+    extras = extras_of(script, args)
+    names = {extra.source for extra in extras.values() if extra.source}
+    return names | set(LAST_IMAGE_COLUMNS) if LAST_IMAGE in extras else names
+
+
+def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[str, Extra]:
+    """Returns what the script asks for with each clip."""
+    restore_script_settings(args)
+    if not script:  # a copy from before `Script`: it may have parsed a flag of one of these names by itself
+        args._own = {*args._own, *(name for name in FLAG_OF.values() if not was_given(args, name))}
+        if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
+            raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
+    if not (script and (script.clip_extras or script.predict)):  # such a script may know what the model takes
+        check_task(base)
+        if base.takes_control and not stock_flag(args, "controls"):
+            raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
+    return extras_of(script, args)
+
+
+def _identity(source: Source) -> tuple[object, ...]:
+    partners = [partner.digest for _, partner in source.partners]
+    options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
+    return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
+
+
+def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
+    """The script's model with its starting values, still on the host. Checkpoints record its layout from here on.
+
+    `make_model` serves a run that was started without a `Script`.
+    """
+    model = script_model(run.script.make_model if run.script else make_model, run.setup)
+    if run.init_extra and (left := load_extra_weights(model, run.init_extra)):
+        hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
+        raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
+    layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
+    changed = changed_frozen_weights(model, run.base)
+    run.notes.update(layout=asdict(layout), changed_frozen=changed)
+    if changed and not layout.config:
+        warn(f"make_model changes frozen weights, which exports leave out: {first_few(changed)}")
+    if idle := run.plan.job.step and run.plan.job.step.idle:
+        warn(f"these require a gradient, but the loss does not depend on them: {first_few(idle)}")
+    return model
+
+
+def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
+    """The optimizer that the flags describe. Parameters in none of the script's groups share one of their own."""
+    groups = []
+    if run.script and run.script.parameter_groups:
+        groups = run.script.parameter_groups(run.setup, params)
+    with user_input("parameter_groups: "):
+        return optimizer_for(run.args, [*params.values(), *groups])
+
+
+def print_summary(run: Run, model: Any) -> None:
+    count, shape = count_parameters(model), run.plan.job.shape
+    packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
+    if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
+        warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
+    share = count.trainable / (count.total + packed)
+    resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
+    _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
+    _line("compute", f"{run.dtype}, {run.attention} attention")
+    clips = f"{len(run.footage.train)} clips"
+    if len(run.feed.sources) > len(run.footage.train):
+        clips += f" ({len(run.feed.sources)} with repeats)"
+    if run.footage.regular:
+        clips += f" and {len(run.footage.regular)} for regularisation"
+    _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    if run.feed.sizes:
+        stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
+        _line("sizes", ", ".join([*stages, f"then {shape}"] if run.feed.sizes[-1][1] < run.total_steps else stages))
+    if run.args.auto_buckets:
+        counts = Counter(source.shape for source in run.footage.train).most_common()
+        _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
+    if names := ", ".join(name for name, _ in run.feed.recipe.extras):
+        has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
+        is_unused = has_own and run.args.validation_prompt and not (run.script and run.script.predict)
+        _line(
+            "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
+        )
+    _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
+    _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
+
+    def at_first_call(*_: object) -> None:
+        hook.remove()
+        _line("recompute", _recompute(run, model))
+
+    if hasattr(model.transformer_blocks[0], "recompute_mode"):
+        _line("recompute", _recompute(run, model))
+    else:  # the script may still tune its blocks, or leave them
+        hook = model.register_forward_pre_hook(at_first_call)
+
+
+def _recompute(run: Run, model: Any) -> str:
+    """What the blocks really do, which is the plan only if the script has followed it."""
+    untuned = "full" if model.is_gradient_checkpointing else "none"
+    modes = [getattr(block, "recompute_mode", untuned) for block in model.transformer_blocks]
+    plan = run.plan
+    if modes != plan.modes:
+        actual = ", ".join(f"{count} {mode}" for mode, count in Counter(modes).items())
+        return f"{actual}; the script does not give tune_blocks the plan's modes, so the plan does not hold"
+    if not plan.peak:
+        return f"{describe_modes(plan)}; memory is not planned"
+    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget:.3g}"
+
+
+def _line(name: str, text: str) -> None:
+    say(f"{name:11}{text}")

@@ -1,0 +1,1 @@
+"""The way from a command line to a run's checked settings."""

@@ -1,0 +1,310 @@
+"""Refuse combinations of flags that cannot work, and warn of flags that have no effect. docs/flags.md lists them."""
+
+import importlib
+import inspect
+import math
+import os
+from argparse import Namespace
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+from ..console import say, warn
+from ..data.checks import token_doubts
+from ..data.frames import scaled_shape
+from ..distributed import world_size
+from ..engine.ddp import uses_deepspeed
+from ..errors import UserError
+from ..model.cogvideox import Base, count_tokens
+from ..model.loading import load_tokenizer
+from ..model.lora import DEFAULT_TARGETS
+from ..toolbox import best_device, optimizer_class
+from .derived import (
+    rank_count,
+    size_stages,
+    split_list,
+    stock_flag,
+    training_shapes,
+    was_given,
+    with_smaller_shapes,
+)
+from .hardware import lacks_bf16
+
+
+def refuse(conflicts: dict[str, object]) -> None:
+    if found := [reason for reason, applies in conflicts.items() if applies]:
+        raise UserError("\n".join(found))
+
+
+def flag_conflicts(args: Namespace) -> dict[str, object]:
+    """Each reason for a refusal, and whether it applies. docs/flags.md has the table."""
+    sharded, offload, ranks = args.sharded, args.use_cpu_offload_optimizer, rank_count(args)
+    torch_adam = args.optimizer in ("adam", "adamw")
+    adapter_flags = args.lora_alpha or args.lora_formats != ["diffusers"]
+    missing = [name for name in ("tensorboard", "wandb") if not importlib.util.find_spec(name)]
+    return {
+        "--pretrained_model_name_or_path is required": not args.pretrained_model_name_or_path,
+        "no data: pass --data_root, --dataset_file or --dataset_name": not (
+            args.dry_run or args.instance_data_root or args.dataset_file or args.dataset_name
+        ),
+        "--dry_run, --check_data and --cache_only each stop early: pass one": (
+            args.dry_run + args.check_data + args.cache_only > 1
+        ),
+        "--plan_ranks is for --dry_run; a real run has as many ranks as its launcher starts": (
+            args.plan_ranks and not args.dry_run
+        ),
+        "--dataset_config_name needs --dataset_name": args.dataset_config_name and not args.dataset_name,
+        "--class_prompt needs --class_data_dir; recipes/preserve.py works without such clips": (
+            args.class_prompt and not args.class_data_dir
+        ),
+        "--validation_prompt_separator cannot be empty": not args.validation_prompt_separator,
+        "--optimizer_args cannot set lr, which the schedule drives: use --learning_rate": "lr" in args.optimizer_args,
+        f"--report_to {args.report_to} needs a package: pip install {' '.join(missing)}": (
+            args.report_to in missing or (args.report_to == "all" and len(missing) == 2)
+        ),
+        "--gradient_checkpointing means --recompute full: pass one of them": (
+            args.gradient_checkpointing and args.recompute not in (None, "full")
+        ),
+        "--offload_activations moves what recomputed blocks keep: use --recompute auto, selective or full": (
+            args.offload_activations and args.recompute == "none"
+        ),
+        # The offloaded optimizer takes each gradient the moment that it appears.
+        "--offload_gradients needs --use_cpu_offload_optimizer": args.offload_gradients and not offload,
+        "--offload_gradients would keep only the last micro-batch: drop it or --gradient_accumulation_steps": (
+            args.offload_gradients and args.gradient_accumulation_steps > 1
+        ),
+        "--use_cpu_offload_optimizer takes gradients before ranks average them: use train_full_fsdp.py --cpu_offload": (
+            offload and (sharded or ranks > 1)
+        ),
+        "--use_cpu_offload_optimizer steps each tensor alone on the host: use --optimizer adam or adamw": (
+            offload and not torch_adam
+        ),
+        "--use_cpu_offload_optimizer needs a CUDA device": offload and not (torch.cuda.is_available() or args.dry_run),
+        "--dp_replicate, --context_parallel, --cpu_offload and --export_steps belong to train_full_fsdp.py; "
+        "here every checkpoint holds a loadable adapter": (
+            not sharded
+            and (args.dp_replicate > 1 or args.context_parallel > 1 or args.cpu_offload or args.export_steps)
+        ),
+        "accelerate is configured for FSDP: use torchrun train_full_fsdp.py --rank N for that": (
+            not sharded and os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
+        ),
+        "DeepSpeed flattens the parameters, which suits --optimizer adam and adamw only, with no offload flag": (
+            uses_deepspeed() and (offload or not torch_adam)
+        ),
+        f"--optimizer {args.optimizer} is wrong or fails on sharded weights: use adam, adamw or a torchao one "
+        "such as adamw-ao-8bit": sharded and not (torch_adam or "-ao-" in args.optimizer),
+        "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py; here use more ranks or --cpu_offload": (
+            sharded and (args.base_precision != "native" or args.blocks_to_swap)
+        ),
+        "--matmul_precision is for train_cogvideox_lora.py, whose frozen layers are whole on each card": (
+            sharded and args.matmul_precision != "native"
+        ),
+        "--lora_alpha, --target_modules and --lora_formats need --rank; without it there is no adapter": (
+            not args.rank and (adapter_flags or args.target_modules != list(DEFAULT_TARGETS))
+        ),
+        f"--dp_replicate {args.dp_replicate} must divide the {ranks} ranks": sharded and ranks % args.dp_replicate,
+        f"--context_parallel {args.context_parallel} must divide the {ranks} ranks": (
+            sharded and ranks % args.context_parallel
+        ),
+    }
+
+
+def model_conflicts(args: Namespace, base: Base) -> dict[str, object]:
+    config, half = base.transformer, args.mixed_precision == "fp16"
+    prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
+    shapes, shares = with_smaller_shapes(args, training_shapes(args)), [share for _, share in size_stages(args)]
+    fewest = min(count_tokens(base, shape) for shape in shapes) - config["max_text_seq_length"]
+    widest = min(config["num_attention_heads"], fewest)
+    return {
+        "fp16 needs a loss scaler, which is not set up for FSDP, DeepSpeed or an offloaded optimizer: "
+        "use --mixed_precision bf16": half and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer),
+        f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule": (
+            base.has_one_shape and (args.auto_buckets or shares)
+        ),
+        "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8": (
+            shares != sorted(set(shares))
+        ),
+        "--auto_buckets chooses the buckets: drop it, or the buckets that you named": (
+            args.auto_buckets and args.video_resolution_buckets
+        ),
+        f"--blocks_to_swap can be at most {config['num_layers']}": args.blocks_to_swap > config["num_layers"],
+        f"--context_parallel can be at most {widest}: each rank needs a head and a video token": (
+            args.context_parallel > widest
+        ),
+        f"{base.kind} samples from an image: pass --validation_images": base.takes_image and prompts and not images,
+        f"{base.kind} takes no image: drop --validation_images and --image_latent_scale": (
+            not base.takes_image and (images or args.image_latent_scale)
+        ),
+        f"{len(images)} validation images for {len(prompts)} prompts: give one image, or one per prompt": (
+            prompts and len(images) not in (0, 1, len(prompts))
+        ),
+    }
+
+
+def platform_conflicts(args: Namespace) -> dict[str, object]:
+    """What this card or this operating system cannot do."""
+    device = best_device().type
+    return {
+        "train_full_fsdp.py computes in bf16, which this card lacks (it came with the RTX 30 series and the A100). "
+        "Train an adapter with train_cogvideox_lora.py, which uses fp16 here": (
+            args.sharded and args.mixed_precision != "no" and lacks_bf16()
+        ),
+        "FSDP and several cards need NCCL, which this build of torch lacks, as all for Windows do: "
+        "use WSL 2, or train_cogvideox_lora.py on one card": (
+            device == "cuda" and (args.sharded or world_size() > 1) and not torch.distributed.is_nccl_available()
+        ),
+        "FSDP and several processes do not run on Apple's GPU: use train_cogvideox_lora.py in one process": (
+            device == "mps" and (args.sharded or world_size() > 1)
+        ),
+        "Apple's GPU has no fp8: use --base_precision int8": device == "mps" and args.base_precision == "fp8",
+        "--compile on a card needs Triton, which torch for Windows comes without: drop the flag, or use WSL 2": (
+            device == "cuda" and args.compile and not importlib.util.find_spec("triton")
+        ),
+    }
+
+
+def pair_conflicts(args: Namespace, base: Base) -> Iterator[str]:
+    """Each reason to refuse these flags."""
+    controls, prompts = stock_flag(args, "controls"), split_list(args, args.validation_prompt)
+    for name in ("controls", "masks"):
+        if stock_flag(args, name) == "":
+            yield f"--{name} needs a column, a list file or a folder"
+    if controls and base.takes_image:
+        yield f"--controls needs a text-to-video or a control model, and {base.kind} takes an image"
+    if stock_flag(args, "last_frame") and not base.takes_image:
+        yield f"--last_frame needs an image-to-video model, and {base.kind} takes no image"
+    if controls and not base.takes_control and (formats := args.lora_formats[1:]):
+        yield (
+            f"--lora_formats {' '.join(formats)} cannot carry the wider input projection that --controls trains: "
+            "drop them, and afterwards make a whole transformer with export.py --merge"
+        )
+    if controls and prompts and not args.validation_controls:
+        yield "with --controls, samples need a control video too: pass --validation_controls"
+    for name, needed in (("validation_controls", "controls"), ("validation_last_images", "last_frame")):
+        files = split_list(args, getattr(args, name))
+        if files and not stock_flag(args, needed):
+            yield f"--{name} needs --{needed}"
+        if prompts and len(files) not in (0, 1, len(prompts)):
+            yield f"--{name} has {len(files)} files for {len(prompts)} prompts: give one, or one per prompt"
+
+
+_COMFYUI_SCALE = 0.7
+_WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
+_SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
+_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation_last_images"
+
+
+def warn_of_settings(args: Namespace, base: Base) -> None:
+    for message in getattr(args, "_repeats", ()):
+        say(message)
+    for names, reason in _idle_flags(args, base):
+        if flags := [f"--{name}" for name in names.split() if was_given(args, name) and name not in args._own]:
+            warn(f"{', '.join(flags)}: no effect {reason}")
+    for name in ("validation_prompt", "id_token"):
+        warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
+    if (
+        "comfyui" in args.lora_formats
+        and base.takes_image
+        and not math.isclose(args.image_latent_scale, _COMFYUI_SCALE)
+    ):
+        warn(
+            f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, and this run by {args.image_latent_scale:.3g}: "
+            f"to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
+        )
+    for scale, share in size_stages(args):
+        if scale < 1 and share == 1:
+            warn("--size_schedule never reaches full size, at which the eval loss and samples are made")
+        if scale < 1 and all(scaled_shape(shape, scale) == shape for shape in training_shapes(args)):
+            warn(f"--size_schedule: no effect from a scale of {scale:g}, since sides round to multiples of 16")
+    if stock_flag(args, "last_frame") == 1 and args.validation_prompt and not args.validation_last_images:
+        warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
+    if args.optimizer == "prodigy" and args.learning_rate < 0.1:
+        warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
+    if "rank" in args._typed and was_given(args, "lora_alpha") and "lora_alpha" not in args._typed:
+        warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
+    if args.mixed_precision == "no" and "mixed_precision" not in args._typed and best_device().type == "cuda":
+        warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
+
+
+def warn_of_length(args: Namespace, total_steps: int) -> None:
+    """What only shows once the run's length is known."""
+    if args.lr_scheduler not in _WITHOUT_WARM_UP and args.lr_warmup_steps > total_steps / 2:
+        reached = min(1, (total_steps - 1) / args.lr_warmup_steps)
+        warn(
+            f"the warm-up takes {args.lr_warmup_steps} steps of a run of {total_steps}, in which the rate reaches "
+            f"{reached:.0%} of its value: lower --lr_warmup_steps"
+        )
+    if args.use_ema and not args.ema_power and args.ema_decay**total_steps > 0.5:
+        warn(
+            f"after {total_steps} steps the average, which samples use, is still {args.ema_decay**total_steps:.0%} the "
+            "starting weights: lower --ema_decay, or warm it up with --ema_power 0.75"
+        )
+
+
+def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
+    limit = base.transformer["max_text_seq_length"]
+    for prompt, doubt in token_doubts(load_tokenizer(base), limit, dict(zip(prompts, prompts))) if prompts else ():
+        warn(f"{flag} {prompt[:30]!r} is a text{doubt.removeprefix('have a caption')}")
+
+
+def warn_if_file(flag: str, texts: Sequence[str]) -> None:
+    for text in texts:
+        if os.path.isfile(os.path.expanduser(text)):
+            warn(f"{flag} takes the words themselves: {text!r} is used as it stands, and that file is not read")
+
+
+def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
+    """Flags that have no effect in this run, and why."""
+    schedule = f"with --lr_scheduler {args.lr_scheduler}"
+    if args.lr_scheduler in _WITHOUT_WARM_UP and args.lr_warmup_steps:
+        yield "lr_warmup_steps", f"{schedule}; constant_with_warmup, linear and cosine warm up"
+    if args.lr_scheduler != "cosine_with_restarts" and args.lr_num_cycles != 1:
+        yield "lr_num_cycles", schedule
+    if args.lr_scheduler not in ("polynomial", "inverse") and args.lr_power != 1:
+        yield "lr_power", schedule
+    for option in args.lr_scheduler_args.keys() & {"power", "num_cycles"}:
+        yield f"lr_{option}", f"beside --lr_scheduler_args {option}"
+    if args.dataset_layout == "beside" and not args.dataset_file:
+        yield "video_column caption_column", "with --dataset_layout beside"
+    if args.max_train_steps:
+        yield "num_train_epochs", "beside --max_train_steps"
+    if not args.use_ema:
+        yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
+    if not args.validation_prompt:
+        yield _SAMPLE_FLAGS, "without --validation_prompt"
+    if not stock_flag(args, "masks"):
+        yield "unmasked_weight", "without --masks"
+    if not args.class_data_dir:
+        yield "class_share", "without --class_data_dir"
+    if not args.init_lora:
+        yield "init_lora_scale", "without --init_lora"
+    if not args.push_to_hub:
+        yield "hub_model_id", "without --push_to_hub"
+    if args.report_to == "none":
+        yield "tracker_name logging_dir", "without --report_to"
+    if not base.takes_image:
+        yield "noised_image_dropout", f"on {base.kind}, which takes no image"
+    if Path(args.pretrained_model_name_or_path).is_dir():
+        yield "revision", "on a model in a folder"
+    for name, sizes in zip(("max_num_frames", "height", "width"), zip(*training_shapes(args))):
+        if name in args._typed and getattr(args, name) not in sizes:
+            yield name, "beside buckets, which set the sizes"
+
+    optimizer, accepted = (
+        f"with --optimizer {args.optimizer}",
+        inspect.signature(optimizer_class(args.optimizer)).parameters,
+    )
+    if args.optimizer != "prodigy":
+        yield "prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup", optimizer
+    if "beta3" not in accepted and args.optimizer != "came":
+        yield "prodigy_beta3", optimizer
+    for option, names in (
+        ("betas", "adam_beta1 adam_beta2"),
+        ("weight_decay", "adam_weight_decay"),
+        ("eps", "adam_epsilon"),
+    ):
+        if option in args.optimizer_args:
+            yield names, f"beside --optimizer_args {option}"
+        elif option not in accepted or (option == "eps" and isinstance(accepted[option].default, tuple)):
+            yield names, optimizer

@@ -1,0 +1,176 @@
+"""Config files: read one as flag tokens, and write the one that repeats a run."""
+
+import argparse
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..console import warn_once
+from ..errors import UserError, first_few, suggest
+from ..text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
+from ..toolbox import atomic_file
+
+MAX_CONFIG_BYTES = 256 * 1024
+SCRIPT_KEYS = "set_by_script"
+DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
+_MAX_DEPTH = 3  # the file, a flag's options, and an option's list
+_TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
+
+
+def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
+    entries = _as_asked(_read(Path(name).expanduser()))
+    return entry_tokens(entries, parser, name, may_be_unknown=[SCRIPT_KEYS, *script_settings(name)])
+
+
+def entry_tokens(
+    entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str, may_be_unknown: Collection[str] = ()
+) -> list[str]:
+    """The command line that sets these flags. `name` says where they are from."""
+    actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
+    actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
+    tokens, unknown = [], []
+    action_keys: dict[str, str] = {}
+    for written, value in entries.items():
+        key = written.strip().lstrip("-").replace("-", "_")
+        if written in may_be_unknown and key not in actions:
+            continue
+        if key not in actions:
+            unknown.append(f"{written}{suggest(key, actions)}")
+            continue
+        if action_keys.setdefault(actions[key].dest, written) != written:
+            warn_once(f"{name} has both {action_keys[actions[key].dest]} and {written}: the later one is used")
+        action, word = actions[key], str(value).lower()
+        if value is None:
+            continue
+        if action.nargs in ("+", "*"):
+            if isinstance(value, dict):
+                value = [f"{k}={_literal(v)}" for k, v in value.items()]
+            tokens += [f"--{key}", *map(str, value if isinstance(value, list) else str(value).split())]
+        elif isinstance(value, list | dict):
+            hint = "; join several with :::" if key.startswith("validation") else ""
+            raise UserError(f"{name}: {key} takes one value{hint}")
+        elif action.nargs == 0:
+            if word not in _TRUE + _FALSE:
+                raise UserError(f"{name}: {key} is a switch: write true or false, not {value!r}")
+            tokens.append(f"--{key}" if word in _TRUE else f"--no-{key}")
+        elif action.nargs == "?" and word in _TRUE + _FALSE:
+            tokens.append(f"--{key}={action.const if word in _TRUE else action.default}")
+        else:
+            tokens.append(f"--{key}={value}")
+    if unknown:
+        raise UserError(f"{name}: unknown key {first_few(unknown, 20)}")
+    return tokens
+
+
+def script_settings(name: str) -> dict[str, Any]:
+    """The entries that are no flags, but that the run's script had set by itself."""
+    path = Path(name).expanduser()
+    keys = _read(path).get(SCRIPT_KEYS)
+    if not isinstance(keys, list) or path.suffix.lower() == ".toml":
+        return {}
+    try:
+        typed = yaml.safe_load(read_text(path))
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} has a value that is not plain YAML") from error
+    return {key: value for key, value in typed.items() if key in keys}
+
+
+def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    with atomic_file(path) as partial:
+        partial.write_text(stamped(_dump(settings), "# {}"), encoding="utf-8")
+
+
+def is_written_by_a_run(path: Path) -> bool:
+    """Whether the file is there, and as a run left it."""
+    if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:
+        return False
+    text = path.read_text(encoding="utf-8", errors="replace")
+    if has_stamp(text):
+        return is_as_stamped(text, "# {}")
+    with suppress(ValueError, yaml.YAMLError):  # the first release's files have no stamp, but hold every flag
+        return _is_complete(_read(path)) and text == _dump(yaml.safe_load(text))
+    return False
+
+
+def _dump(settings: Mapping[str, Any]) -> str:
+    return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
+
+
+def _is_complete(entries: Mapping[str, Any]) -> bool:
+    return {"nccl_timeout", "prodigy_safeguard_warmup", "plan_ranks", "logging_dir"} <= entries.keys()
+
+
+def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
+    """Put back what was asked for, wherever a run derived a value and nobody has edited that since."""
+    derived = entries.pop(DERIVED_KEYS, None)
+    if derived is None and _is_complete(entries):
+        derived = _derived_in_first_release(entries)
+    for name, pair in derived.items() if isinstance(derived, dict) else ():
+        if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
+            entries[name] = pair[0]
+    return entries
+
+
+def _derived_in_first_release(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """Its files do not say. These values are what the others give, so deriving them again repeats the run."""
+    optimizer = str(entries.get("optimizer"))
+    derived: dict[str, list[Any]] = {"lora_alpha": [None, f"{entries.get('rank')}.0"]}
+    derived["recompute"] = [None, "full" if entries.get("gradient_checkpointing") == "true" else "auto"]
+    derived["learning_rate"] = [None, "0.0001" if entries.get("rank") else "1.0e-05"]
+    if optimizer == "prodigy":
+        derived["learning_rate"] = [None, "1.0"]
+    is_torchao = "true" in (entries.get("use_torchao"), entries.get("use_4bit"))
+    if is_torchao or (entries.get("use_8bit_adam") == "true" and "-bnb-" in optimizer):
+        derived["optimizer"] = [optimizer.partition("-")[0], optimizer]
+    return derived
+
+
+def _literal(value: Any) -> str:
+    return f"[{', '.join(map(_literal, value))}]" if isinstance(value, list) else str(value)
+
+
+def _read(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_CONFIG_BYTES)
+    if path.suffix.lower() != ".toml" and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
+        warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")
+    if is_encoding_guessed(path):
+        warn_once(f"{path} is not UTF-8, and was read as Windows-1252: save it as UTF-8 if that is wrong")
+    try:
+        entries = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
+    except yaml.MarkedYAMLError as error:  # its own message quotes the line, which could hold a token
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise UserError(f"{path}, line {line}: not YAML ({error.problem})") from None
+    except (ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path}: {error}") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply: a config is flat") from None
+    if not isinstance(entries, dict):
+        raise UserError(f"{path} should hold lines such as `learning_rate: 1e-4`")
+    return entries
+
+
+def _read_yaml(text: str) -> Any:
+    """Values stay text, for argparse to convert. YAML's own typing reads `no` as False and `010` as 8."""
+    depth = 0
+    for event in yaml.parse(text, yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MAX_DEPTH or isinstance(event, yaml.AliasEvent):
+            raise ValueError(f"a config is flat: no aliases, and at most {_MAX_DEPTH} levels of nesting")
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, yaml.ScalarNode):
+            return None if not node.style and node.value.lower() in _NULL else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [convert(item) for item in node.value]
+        keys = [str(key.value) for key, _ in node.value]
+        if len(set(keys)) < len(keys):
+            raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)} is given twice")
+        return {key: convert(value) for key, (_, value) in zip(keys, node.value)}
+
+    root = yaml.compose(text, yaml.BaseLoader)
+    return {} if root is None else convert(root)

@@ -1,0 +1,134 @@
+"""What follows from the settings: types, counts, shapes, the optimizer and the schedule."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..data.frames import scaled_shape
+from ..distributed import world_size
+from ..model.cogvideox import Shape
+from ..toolbox import make_optimizer, make_schedule
+from .config_file import DERIVED_KEYS, SCRIPT_KEYS
+from .flags import parse_shape
+
+DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_NOT_STORED = ("hub_token", "config", "sharded")
+# These say how one invocation starts and stops, not what the run is.
+_ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
+
+
+def stored_settings(args: Namespace) -> dict[str, Any]:
+    """The settings as plain data, without the token."""
+    settings = {key: value for key, value in vars(args).items() if key not in _NOT_STORED and key[0] != "_"}
+    if args.video_resolution_buckets:
+        settings["video_resolution_buckets"] = [str(shape) for shape in args.video_resolution_buckets]
+    return json.loads(json.dumps(settings | _ONE_TIME, default=str))
+
+
+def config_entries(args: Namespace) -> dict[str, Any]:
+    """What config.yaml holds: the settings, which of them are no flags, and which were derived from others."""
+    entries = stored_settings(args)
+    if undeclared := [name for name in entries if name not in getattr(args, "_flags", entries)]:
+        entries[SCRIPT_KEYS] = undeclared
+    return entries | {DERIVED_KEYS: getattr(args, "_derived", {})}
+
+
+def export_notes(args: Namespace) -> dict[str, str]:
+    """What sampling needs to know, for the header of each exported file."""
+    buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
+    shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
+    notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    notes |= {"trigger": getattr(args, "id_token", None), "trained_on": getattr(args, "_base_kind", None)}
+    if stock_flag(args, "controls"):
+        notes["needs"] = "control video"
+    if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds
+        notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
+    return {key: str(value) for key, value in notes.items() if value}
+
+
+def compute_dtype(args: Namespace) -> torch.dtype:
+    return DTYPES[args.mixed_precision]
+
+
+def rank_count(args: Namespace) -> int:
+    return args.plan_ranks or world_size()
+
+
+def global_batch(args: Namespace) -> int:
+    return args.train_batch_size * args.gradient_accumulation_steps * rank_count(args) // args.context_parallel
+
+
+def training_shapes(args: Namespace) -> tuple[Shape, ...]:
+    return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
+
+
+def sample_shape(args: Namespace) -> Shape:
+    """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
+    shapes = getattr(args, "_found_shapes", None) or training_shapes(args)  # --auto_buckets finds them in the data
+    return next((shape for shape in shapes if shape.frames > 1), shapes[0])
+
+
+def size_stages(args: Namespace) -> list[tuple[float, float]]:
+    """--size_schedule's scales, each with the share of the steps until which it holds."""
+    stages = (stage.split(":") for stage in stock_flag(args, "size_schedule") or ())
+    return [(float(scale), float(share)) for scale, share in stages]
+
+
+def with_smaller_shapes(args: Namespace, shapes: Iterable[Shape]) -> set[Shape]:
+    """These, and what --size_schedule makes of them."""
+    return {scaled_shape(shape, scale) for shape in shapes for scale, _ in [(1, 1), *size_stages(args)]}
+
+
+def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
+    """Each prompt to sample, with its image."""
+    prompts = split_list(args, args.validation_prompt)
+    return [(prompt, per_prompt(args, args.validation_images, index)) for index, prompt in enumerate(prompts)]
+
+
+def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
+    """This prompt's file, of a flag that names one for all prompts or one for each."""
+    names = split_list(args, files)
+    return Path(names[index % len(names)]).expanduser() if names else None
+
+
+def stock_flag(args: Namespace, name: str) -> Any:
+    """A built-in flag's value, or None where the script has a flag of its own by that name."""
+    return None if name in getattr(args, "_own", ()) else getattr(args, name, None)
+
+
+def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
+    switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
+    return make_optimizer(
+        args.optimizer,
+        params,
+        lr=_peak_lr(args),
+        betas=(args.adam_beta1, args.adam_beta2),
+        beta3=args.prodigy_beta3,
+        weight_decay=args.adam_weight_decay,
+        eps=args.adam_epsilon,
+        options={name: getattr(args, f"prodigy_{name}") for name in switches} | args.optimizer_args,
+        cpu_offload=offload and args.use_cpu_offload_optimizer,
+        offload_gradients=args.offload_gradients,
+    )
+
+
+def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
+    shape = (args.lr_warmup_steps, args.lr_num_cycles, args.lr_power, args.lr_scheduler_args)
+    return make_schedule(args.lr_scheduler, _peak_lr(args), total_steps, *shape)
+
+
+def _peak_lr(args: Namespace) -> float:
+    return args.learning_rate * (global_batch(args) if args.scale_lr else 1)
+
+
+def split_list(args: Namespace, text: str | None) -> list[str]:
+    return [part.strip() for part in (text or "").split(args.validation_prompt_separator) if part.strip()]
+
+
+def was_given(args: Namespace, name: str) -> bool:
+    """Whether the command line set this flag, or the config file gave it another value than its default."""
+    return name in getattr(args, "_given", ())

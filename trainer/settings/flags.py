@@ -1,0 +1,374 @@
+"""Every flag of the two training scripts, and the parser and value types that all the scripts share."""
+
+import argparse
+import ast
+import math
+import os
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..console import say
+from ..data.clips import LAYOUTS
+from ..engine.precision import MATMULS, PRECISIONS
+from ..errors import UserError, suggest
+from ..model.cogvideox import Shape
+from ..model.lora import DEFAULT_TARGETS, LORA_FILES
+from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
+
+# Each names one input, so a second would push the first out.
+_ONCE: tuple[str, ...] = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
+_ONCE += ("class_data_dir", "controls", "masks")
+
+
+class Parser(argparse.ArgumentParser):
+    own_flags: tuple[str, ...] = ()  # those that a script has declared
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message} (see --help)")
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """As argparse's, but no word is dropped in silence, and `~` in a path is the home folder."""
+        words = sys.argv[1:] if args is None else [str(word) for word in args]
+        parsed, unknown = self.parse_known_args(words, namespace)
+        self.refuse_unknown(unknown)
+        for message in self.check_repeats(
+            words, once=("lora", "transformer", "prompt", "image", "checkpoint", "control", "compare")
+        ):
+            say(message)
+        for name, value in vars(parsed).items():
+            if isinstance(value, Path) or (isinstance(value, str) and name in ("lora", "cache_dir")):
+                setattr(parsed, name, type(value)(os.path.expanduser(value)))
+            elif isinstance(value, list) and name == "lora":
+                parsed.lora = [os.path.expanduser(source) for source in value]
+        return parsed
+
+    def refuse_unknown(self, words: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:
+        """All of them at once. Values are never shown: one could be a token."""
+        if not words:
+            return
+        flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word))
+        if not flags:
+            self.error(f"{len(words)} words belong to no flag: put quotes around a value that has spaces")
+        named = []
+        for flag in flags:
+            reason = (reasons or {}).get(flag)
+            named.append(f"{flag}: {reason}" if reason else flag + suggest(flag, self._option_string_actions))
+        self.error(("unknown flags " if len(named) > 1 else "unknown flag ") + "; ".join(named))
+
+    def check_repeats(self, words: Sequence[str], once: Collection[str] = _ONCE) -> list[str]:
+        """Refuse a second value for the flags in `once`. For any other, return a message that says which one counts."""
+        given: dict[str, list[list[str]]] = defaultdict(list)
+        current: list[str] = []
+        for word in words:
+            option, equals, value = word.partition("=")
+            if option in self._option_string_actions:
+                current = [option, value] if equals else [option]
+                given[self._option_string_actions[option].dest].append(current)
+            else:
+                current.append(word)
+        messages = []
+        for name, uses in given.items():
+            option, *last = uses[-1]
+            if any(values != last for _, *values in uses):
+                if name in once:
+                    self.error(f"{option} is given twice, and takes one: drop one, or put what both hold together")
+                messages.append(f"{option} is given more than once: the last one counts")
+        return messages
+
+
+def number(kind: type, least: float | None = None, most: float = 2**62, **strict: float) -> Callable[[str], Any]:
+    """An argparse type for a finite number from `least` to `most`, or strictly `above` and `below` others."""
+    limits = {"at least": least, "at most": None if most == 2**62 else most} | strict
+    wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
+
+    noun = "whole number" if kind is int else "number"
+
+    def parse(text: str) -> Any:
+        try:
+            value = kind(text)
+        except (ValueError, OverflowError):
+            value = math.nan
+        inside = strict.get("above", -math.inf) < value < strict.get("below", math.inf) and value <= most
+        if not inside or (least is not None and value < least):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {wanted}".strip())
+        return value
+
+    return parse
+
+
+def text_encoding(name: str) -> str:
+    try:
+        b"a".decode(name, errors="ignore")
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as cp1250 or gbk") from None
+    return name
+
+
+def glob_repeats(text: str) -> str:
+    if not re.fullmatch(r".+=[0-9]{1,4}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=N with N from 0 to 9999, such as 'close-ups/*=3'")
+    return text
+
+
+def size_stage(text: str) -> str:
+    scale, _, share = text.partition(":")
+    try:
+        for part in (scale, share):
+            number(float, above=0, most=1)(part)
+    except argparse.ArgumentTypeError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is not SCALE:SHARE, both above 0 and at most 1, such as 0.5:0.5"
+        ) from None
+    return text
+
+
+def parse_shape(text: str) -> Shape:
+    if not re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text.lower()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH, such as 49x480x720")
+    return Shape(*map(int, text.lower().split("x")))
+
+
+class KeyValues(argparse.Action):
+    """K=V ... into a dict. A value is a Python literal if it reads as one, and otherwise text."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        options = {}
+        for pair in values:
+            key, equals, text = pair.partition("=")
+            if not (key and equals):
+                parser.error(f"{option_string} takes KEY=VALUE pairs, not {pair!r}")
+            try:
+                options[key] = ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                options[key] = text
+        setattr(namespace, self.dest, options)
+
+
+def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, **more: Any) -> None:
+    """`kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch. Without `text` it is hidden."""
+    options = [f"--{name}" for name in names.split()]
+    more |= {"default": default, "help": argparse.SUPPRESS if text is None else text + _shown(default)}
+    if kind is bool:  # a switch that is off by default has its --no- form too, to overrule a config file
+        dest = group.add_argument(*options, action="store_true", **more).dest
+        off_text = f"turn {options[0]} off" if default else argparse.SUPPRESS
+        off = [f"--no-{name}" for name in names.split()]
+        group.add_argument(*off, action="store_false", dest=dest, default=default, help=off_text)
+    elif isinstance(kind, tuple):
+        by_text = {str(choice).lower(): choice for choice in kind}
+        group.add_argument(*options, type=lambda word: by_text.get(word.lower(), word), choices=kind, **more)
+    elif kind is dict:
+        group.add_argument(*options, action=KeyValues, nargs="*", metavar="K=V", **more)
+    else:
+        more.setdefault("metavar", {str: "TEXT", int: "N", Path: "PATH"}.get(kind, "X"))
+        dest = group.add_argument(*options, type=kind, **more).dest
+        if more.get("nargs") == "?":  # a switch that may take a value
+            off_options = {"action": "store_const", "const": default, "default": default, "help": argparse.SUPPRESS}
+            group.add_argument(f"--no-{dest}", dest=dest, **off_options)
+
+
+def _shown(default: Any) -> str:
+    if default in (None, False, {}):
+        return ""
+    if isinstance(default, list):
+        default = " ".join(map(str, default))
+    return " (on)" if default is True else f" ({default})".replace("%", "%%")
+
+
+def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
+    what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
+    usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
+    parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False, conflict_handler="resolve")
+    count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
+    amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
+    few = number(int, 1, 2**16)
+    groups: list[Any] = []
+
+    def group(title: str) -> None:
+        groups.append(parser.add_argument_group(title))
+
+    def flag(names: str, kind: Any, default: Any, text: str, only: bool = True, **more: Any) -> None:
+        """`only` false hides it from this script's help."""
+        if kind in (count, whole, few):
+            more.setdefault("metavar", "N")
+        add_flag(groups[-1], names, kind, default, text if only else None, **more)
+
+    group("model")
+    flag("config", str, None, "flat YAML or TOML keyed by flag name; the command line wins", metavar="FILE")
+    flag("pretrained_model_name_or_path", str, None, "a Hub name, or a folder in diffusers' layout", metavar="MODEL")
+    flag("revision", str, None, "branch, tag or commit of a Hub model")
+    flag("variant", str, None, "variant of the weight files, such as fp16")
+    flag("cache_dir", str, None, "where Hub downloads go", metavar="DIR")
+
+    group("data")
+    flag("instance_data_root data_root", str, None, "the folder of clips", metavar="DIR")
+    flag("dataset_name", str, None, "a Hub dataset or a folder; with --data_root, only its listing is used")
+    flag("dataset_config_name", str, None, "the folder of that dataset to use")
+    flag("dataset_file", str, None, "a CSV, JSON or JSON Lines table of files and captions", metavar="FILE")
+    flag("dataset_layout", LAYOUTS, None, "when several fit: list files, a table, or captions beside the clips")
+    flag("video_column", str, None, "the list file or the column that names the clips")
+    flag("caption_column", str, None, "the list file or the column that holds the captions")
+    flag("caption_encoding", text_encoding, None, "of text files that are not Unicode, such as gbk", metavar="NAME")
+    flag("id_token", str, None, "put before every caption, with one space")
+    flag("height", count, None, "a multiple of 16 (the checkpoint's)")
+    flag("width", count, None, "a multiple of 16 (the checkpoint's)")
+    flag("max_num_frames", count, None, "8k+1 (the checkpoint's)")
+    flag("fps", number(float, 0.01, 1000), None, "the rate at which frames are picked (the checkpoint's)")
+    flag("video_resolution_buckets", parse_shape, None, "several shapes in one run", nargs="+", metavar="FxHxW")
+    for name in ("frame", "height", "width"):
+        flag(f"{name}_buckets", count, None, "cogvideox-factory's: every combination is a bucket", nargs="+")
+    flag("auto_buckets", bool, False, "give each clip its own length and proportions, within those limits")
+    flag("windows", whole, 1, "take up to this many windows of each clip, spread over it; 0 is as many as fit")
+    flag("repeats", glob_repeats, None, "clips whose names match come up N times an epoch", nargs="+", metavar="GLOB=N")
+    flag("caption_variants", bool, False, "each line of a caption is a caption, and one is drawn for each sample")
+    flag("class_data_dir", str, None, "regularisation clips, which get no --id_token", metavar="DIR")
+    flag("class_prompt", str, None, "the caption of those that have none")
+    flag("class_share", number(float, above=0, below=1), 0.5, "their share of the samples")
+    flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
+    flag("skip_frames_start", whole, 0, "source frames to drop from the start")
+    flag("skip_frames_end", whole, 0, "source frames to drop from the end")
+    flag("random_flip", share, 0.0, "mirror clips with this probability; alone, 0.5", nargs="?", const=0.5)
+    flag("caption_dropout_p", share, 0.0, "share of samples given the empty prompt")
+    flag("noised_image_dropout", share, 0.05, "I2V: share of samples whose image is zeroed")
+    flag("image_latent_scale", positive, None, "I2V: factor on the encoded image (the stock pipeline's)")
+    flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
+    flag("skip_bad_clips", bool, False, "train on the clips that are usable")
+
+    group("pairs: SOURCE is a column, a list file, or a folder that mirrors the clips' names")
+    flag("controls", str, None, "a control video for each clip, such as its depth or pose", metavar="SOURCE")
+    flag(
+        "masks", str, None, "a still or moving mask for each clip: the loss counts where it is white", metavar="SOURCE"
+    )
+    flag("unmasked_weight", share, 0.0, "how much the black of a mask counts")
+    flag("last_frame", share, 0.0, "I2V: share of samples given their last frame too; alone, 1", nargs="?", const=1.0)
+
+    group("encoding")
+    flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
+    flag("cache_only", bool, False, "encode and stop")
+    flag("dataloader_num_workers", number(int, 0, 1024), 1, "clips decoded in threads ahead of the VAE", metavar="N")
+    flag("enable_tiling", bool, True, "run the VAE in tiles: less memory, slightly different latents")
+    flag("enable_slicing", bool, False, "accepted: clips are always encoded one at a time")
+    flag("pin_memory", bool, False, "accepted: batches are always pinned on their way to a card")
+    flag("enable_model_cpu_offload", bool, False, "accepted: T5 and the VAE are always gone during training")
+
+    group("run")
+    flag("output_dir", str, "cogvideox-full" if sharded else "cogvideox-lora", "where results go", metavar="DIR")
+    flag("overwrite_output_dir", bool, False, "start afresh there, moving the earlier run to replaced-N/")
+    flag("seed", whole, 0, "decides clip order, noise, timesteps and dropout")
+    flag("train_batch_size", few, 1, "samples per process and micro-batch")
+    flag("gradient_accumulation_steps", few, 1, "micro-batches per step")
+    flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
+    flag("max_train_steps", count, None, "length of the run in optimizer steps")
+    flag("stop_at_step", count, None, "save and stop after this step, leaving the schedule as it is")
+    flag("checkpointing_steps", count, 500, "steps between checkpoints; the last step has one too")
+    flag("checkpoints_total_limit", count, None, "how many checkpoints to keep")
+    flag("resume_from_checkpoint", str, None, "a path, a folder's name, or latest (afresh if there is none)")
+    flag("nccl_timeout", number(int, 1, 10**9), 1800, "seconds that a process waits for the others", metavar="N")
+
+    group("adapter and exports")
+    flag("rank", count, None if sharded else 128, "the adapter's rank" + "; unset trains all weights" * sharded)
+    flag("lora_alpha", positive, None, "the adapter is scaled by alpha / rank (the rank)")
+    flag("target_modules", str, list(DEFAULT_TARGETS), "endings of the linear layers to adapt", nargs="+")
+    flag("init_lora", str, None, "start from this adapter: a file, or a URL with #sha256=...", metavar="FILE")
+    flag("init_lora_scale", positive, 1.0, "its strength; alpha / rank, if its file records no alpha")
+    flag("lora_formats", tuple(LORA_FILES), ["diffusers"], "diffusers is always written", nargs="+")
+    flag("save_dtype", ("fp32", "bf16", "fp16"), None, "of exports (fp32 for an adapter, else the base's type)")
+    flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
+
+    group("optimizer")
+    flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
+    flag("optimizer_args", dict, {}, "further arguments for its constructor")
+    flag("learning_rate", positive, None, "(1e-4; 1e-5 for all weights; 1.0 for Prodigy)")
+    flag("scale_lr", bool, False, "multiply the rate by the global batch size")
+    flag("adam_beta1 beta1", beta, 0.9, "decay of the gradient's average")
+    flag("adam_beta2 beta2", beta, 0.95, "decay of its square's average")
+    flag("prodigy_beta3 beta3", beta, None, "Prodigy's (the root of beta2) or CAME's (0.9999)")
+    flag("adam_weight_decay weight_decay", amount, 1e-4, "weight decay")
+    flag("adam_epsilon epsilon", positive, 1e-8, "added to the denominator")
+    flag("max_grad_norm", amount, 1.0, "clip gradients to this norm; 0 is off")
+    flag("use_8bit_adam use_8bit", bool, False, "8-bit state, from bitsandbytes or with --use_torchao")
+    flag("use_4bit", bool, False, "4-bit state, from torchao")
+    flag("use_torchao", bool, False, "take the low-bit optimizer from torchao")
+    flag("use_cpu_offload_optimizer", bool, False, "keep its state and its step on the host", only=not sharded)
+    flag("offload_gradients", bool, False, "with that, move gradients there as they appear", only=not sharded)
+    flag("prodigy_decouple", bool, False, "Prodigy: weight decay as in AdamW", only=not sharded)
+    flag("prodigy_use_bias_correction", bool, False, "Prodigy: Adam's bias correction", only=not sharded)
+    flag("prodigy_safeguard_warmup", bool, False, "Prodigy: keep warm-up out of its estimate", only=not sharded)
+
+    group("schedule, noise levels and averaging")
+    flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
+    flag("lr_scheduler_args", dict, {}, "its options; see docs/flags.md")
+    flag("lr_warmup_steps", whole, 500, "unused by constant, piecewise_constant, inverse and exponential")
+    flag("lr_num_cycles", count, 1, "of cosine_with_restarts")
+    flag("lr_power", positive, 1.0, "of polynomial and inverse")
+    flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
+    flag("timestep_sampler_args", dict, {}, "its options; see docs/flags.md")
+    flag("stratified", bool, True, "spread the noise levels evenly over the global batch")
+    flag("use_ema", bool, False, "keep an average of the weights, sample with it and export it to ema/")
+    flag("ema_decay", beta, 0.999, "its decay, or the most that a warm-up reaches")
+    flag("ema_power", positive, None, "warm the decay up as 1 - (1 + step / inv_gamma)^-power")
+    flag("ema_inv_gamma", positive, None, "of that warm-up; either flag turns it on, the other being 1")
+
+    group("memory and speed")
+    flag("mixed_precision", ("no", "fp16", "bf16"), None, "(no on a CPU; on a GPU bf16, or fp16 for an adapter on 2b)")
+    flag("allow_tf32", bool, False, "let fp32 matmuls use TF32")
+    flag("recompute", ("auto", "none", "selective", "full"), None, "(auto: the least work that fits the budget)")
+    flag("gradient_checkpointing", bool, False, "means --recompute full")
+    flag("memory_budget", positive, None, "per process (what the device has free)", metavar="GIB")
+    flag("host_memory_budget", positive, None, "what a plan may keep on the host (what is free, less 2)", metavar="GIB")
+    flag("compile", bool, False, "compile each block")
+    flag("offload_activations", bool, False, "keep what each recomputed block saves on the host")
+    flag("base_precision", PRECISIONS, "native", "of the frozen weights; lossy", only=not sharded)
+    flag("matmul_precision", MATMULS, "native", "of the frozen layers' matmuls; lossy", only=not sharded)
+    flag(
+        "size_schedule",
+        size_stage,
+        None,
+        "train smaller until that share of the steps; lossy",
+        nargs="+",
+        metavar="SCALE:SHARE",
+    )
+    flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay on the host", only=not sharded)
+    flag("dry_run", bool, False, "plan memory and work for a CUDA card, from the configs alone, and stop")
+    flag("plan_ranks", count, None, "the number of cards for --dry_run")
+    flag("dp_replicate", count, 1, "HSDP: this many copies, each sharded over its share of ranks", only=sharded)
+    flag("context_parallel", count, 1, "split each sample's tokens over this many ranks", only=sharded)
+    flag("cpu_offload", bool, False, "keep shards, gradients and optimizer state on the host", only=sharded)
+
+    group("evaluation and samples")
+    flag("eval_steps", count, None, "steps between measurements of the loss at fixed noise")
+    flag("eval_data_root", str, None, "held-out clips for that (a few training clips)", metavar="DIR")
+    flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
+    flag("validation_images", str, None, "I2V: one image, or one per prompt")
+    flag("validation_last_images", str, None, "with --last_frame: one last frame, or one per prompt")
+    flag("validation_controls", str, None, "with --controls: one control video, or one per prompt")
+    flag("validation_prompt_separator", str, ":::", "between prompts, and between their files")
+    flag("validation_steps", count, None, "steps between samples")
+    flag("validation_epochs", count, None, "epochs between samples")
+    flag("num_validation_videos", few, 1, "per prompt")
+    flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", metavar="N")
+    flag("guidance_scale", amount, 6.0, "classifier-free guidance")
+    flag("use_dynamic_cfg", bool, False, "the pipeline's cosine schedule of guidance")
+
+    group("reporting")
+    flag("report_to", ("none", "tensorboard", "wandb", "all"), "none", "beside metrics.csv and report.html")
+    flag("tracker_name", str, "cogtune", "the trackers' project name")
+    flag("logging_dir", str, "logs", "the trackers' folder, inside --output_dir", metavar="DIR")
+    flag("push_to_hub", bool, False, "upload the exports, samples and model card at the end")
+    flag("hub_model_id", str, None, "the repository (named after --output_dir)")
+    flag("hub_token", str, None, "for the Hub; never written or logged")
+
+    def own_flag(name: str, kind: Any, default: Any, text: str = "", **more: Any) -> None:
+        """It takes the place of any flag above with the same name."""
+        name = name.lstrip("-").replace("-", "_")
+        flag(name, kind, default, text.replace("%", "%%"), **more)
+        parser.set_defaults(**{name: default})
+        parser.own_flags = (*parser.own_flags, name)
+
+    if add_flags:
+        group("this script's own")
+        add_flags(own_flag)
+    return parser

@@ -1,0 +1,180 @@
+"""Read a run's settings: parse the command line and the config file, and fill in what depends on the model."""
+
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..console import say, warn
+from ..engine.ddp import read_zero_config, uses_deepspeed
+from ..errors import UserError, user_input
+from ..model.cogvideox import Base, check_shape
+from ..model.loading import open_base
+from ..toolbox import OPTIMIZERS, best_device, optimizer_name, timesteps_from_uniforms
+from .checks import flag_conflicts, model_conflicts, pair_conflicts, platform_conflicts, refuse, warn_of_settings
+from .config_file import config_tokens, script_settings
+from .derived import optimizer_for, schedule_for, stored_settings, training_shapes
+from .flags import Parser, make_parser
+from .hardware import announce_device, find_card_problem, lacks_bf16, refuse_old_card, refuse_the_cpu_by_accident
+from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
+
+_PATHS = (
+    "instance_data_root",
+    "dataset_file",
+    "eval_data_root",
+    "class_data_dir",
+    "latent_cache_dir",
+    "output_dir",
+    "cache_dir",
+    "dataset_name",
+    "init_lora",
+    "logging_dir",
+    "video_column",
+    "caption_column",
+)
+
+
+def read_settings(
+    argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None
+) -> tuple[Namespace, Base]:
+    """The resolved flags, and the base checkpoint's configs. No weights or data are read."""
+    card_problem = find_card_problem()
+    args = parse_flags(argv, sharded, add_flags)
+    args.sharded = sharded
+    for name in _PATHS:
+        setattr(args, name, getattr(args, name) and os.path.expanduser(getattr(args, name)))
+    if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
+        args.mixed_precision = args.mixed_precision or launched
+    asked = stored_settings(args)
+    with user_input("--optimizer: "):
+        args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
+    refuse(flag_conflicts(args))
+    needs_device = not (args.dry_run or args.check_data)
+    if card_problem:
+        announce_device()
+        warn(card_problem)
+    if needs_device:
+        refuse_old_card()
+        refuse(platform_conflicts(args))
+    if uses_deepspeed():
+        read_zero_config()
+    hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
+    base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
+    if needs_device:
+        refuse_the_cpu_by_accident(card_problem, base)
+    args._base_kind = base.kind
+    join_factory_buckets(args, base.native_shape)
+    _fill_defaults(args, base)
+    resolved = stored_settings(args)
+    changed = [name for name in asked if asked[name] != resolved[name]]
+    args._derived = {
+        name: [asked[name], resolved[name]] for name in changed if not name.endswith(("buckets", "formats"))
+    }
+    for shape in training_shapes(args):
+        check_shape(base, shape)
+    refuse(model_conflicts(args, base) | dict.fromkeys(pair_conflicts(args, base), True))
+
+    # Build each part once on stand-ins, so that a bad option fails now and not after the encoding.
+    _try_optimizer(args)
+    with user_input("--lr_scheduler: "):
+        schedule_for(args, args.max_train_steps or 1)
+    with user_input("--timestep_sampler: "):
+        timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
+    if not card_problem:
+        announce_device()
+    warn_of_settings(args, base)
+    return args, base
+
+
+def _try_optimizer(args: Namespace) -> None:
+    is_known = args.optimizer in OPTIMIZERS
+    weight = torch.ones(2, 2, device="cpu" if is_known else best_device(), requires_grad=True)
+    with user_input("--optimizer_args: "):
+        optimizer = optimizer_for(args, [weight], offload=False)
+    if is_known:
+        return
+    if hasattr(optimizer, "train") and hasattr(optimizer, "eval") and args.optimizer_args.get("use_schedulefree", True):
+        raise UserError(
+            f"--optimizer {args.optimizer} is schedule-free: its results are in averaged weights, which the eval loss, "
+            "samples and exports here would not use. A constant rate with --use_ema does much the same"
+        )
+    weight.grad = torch.ones_like(weight)
+    try:
+        optimizer.step()
+    except Exception as error:  # any class may be named, and may raise anything
+        raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
+
+
+def _fill_defaults(args: Namespace, base: Base) -> None:
+    def default(name: str, value: Any) -> None:
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+
+    for name, value in zip(("max_num_frames", "height", "width"), base.native_shape):
+        default(name, value)
+    default("fps", float(base.native_fps))
+    default("recompute", "full" if args.gradient_checkpointing else "auto")
+    if args.optimizer == "prodigy":
+        default("learning_rate", 1.0)
+    default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
+    default("lora_alpha", args.rank and float(args.rank))
+    default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
+    default("eval_steps", args.eval_data_root and args.checkpointing_steps)
+    default("ema_power", args.ema_inv_gamma and 1.0)
+    default("ema_inv_gamma", args.ema_power and 1.0)
+    args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
+
+    if best_device().type == "cpu" and not args.dry_run:
+        default("mixed_precision", "no")
+    half = (base.native_dtype == torch.float16 or lacks_bf16()) and not args.sharded and not uses_deepspeed()
+    default("mixed_precision", "fp16" if half else "bf16")
+
+
+_UNSET: Any = object()
+
+
+def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None) -> Namespace:
+    """A config file's entries become flags ahead of the command line: they get the same checks, and it wins."""
+    parser, argv = make_parser(sharded, add_flags), sys.argv[1:] if argv is None else [str(token) for token in argv]
+    refuse_cogvideo_command(argv, {word.partition("=")[0] for word in argv} - parser._option_string_actions.keys())
+    repeats = parser.check_repeats(argv)
+    finder = Parser(add_help=False, allow_abbrev=False)
+    finder.add_argument("--config", type=os.path.expanduser)
+    config = finder.parse_known_args(argv)[0].config
+    tokens = config_tokens(config, parser) if config else []
+    required = [action for action in parser._actions if action.required]
+    for action in required:  # looked for below, once the file and the command line are joined
+        action.required = False
+    try:
+        from_file, stray = parser.parse_known_args(tokens)
+        parser.refuse_unknown(stray)
+    except UserError as error:
+        raise UserError(f"{config}: {error}") from error
+    args, unknown = parser.parse_known_args(tokens + argv)
+    parser.refuse_unknown(unknown, REASONS)
+
+    marked = parser.parse_known_args(argv, Namespace(**dict.fromkeys(vars(args), _UNSET)))[0]
+    defaults = vars(parser.parse_known_args([])[0])
+    args._flags, args._repeats = list(vars(marked)), repeats
+    args._own = set(parser.own_flags)
+    args._typed = {name for name, value in vars(marked).items() if value is not _UNSET}
+    args._given = args._typed | {name for name, value in vars(from_file).items() if value != defaults[name]}
+    if missing := [action.option_strings[0] for action in required if action.dest not in args._given]:
+        parser.error(f"this script needs {' and '.join(missing)}")
+    args._from_script = script_settings(config) if config else {}
+    for name, value in args._from_script.items():
+        vars(args).setdefault(name, value)
+    return args
+
+
+def restore_script_settings(args: Namespace) -> None:
+    """A script that parses a flag by itself and sets it on `args` has just put its default over the config's value."""
+    for name, value in getattr(args, "_from_script", {}).items():
+        spellings = (f"--{name}", f"--{name.replace('_', '-')}")
+        is_typed = any(word.partition("=")[0] in spellings for word in sys.orig_argv)
+        if not is_typed and name not in args._flags and stored_settings(args).get(name) != value:
+            say(f"{name} is {value}, as in {args.config}, and not {getattr(args, name)}")
+            setattr(args, name, value)

@@ -1,0 +1,178 @@
+"""Read the text files and tables that people save, and tell whether a file that a run wrote has been edited."""
+
+import codecs
+import csv
+import io
+import json
+import os
+import re
+import zlib
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from .console import warn_once
+from .errors import UserError
+
+MAX_TEXT_BYTES = 2**30
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it begins with
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+
+Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
+
+
+def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
+    """The file's text, with every line ending as a newline. `encoding` is for a file that is not Unicode."""
+    if not os.path.isfile(path):
+        raise UserError(f"there is no file {path}")
+    if path.stat().st_size > max_bytes:
+        raise UserError(f"{path} is {path.stat().st_size:,} bytes; the limit for such a file is {max_bytes:,}")
+    raw = path.read_bytes()
+    try:
+        text = raw.decode(_unicode_form(raw) or encoding or _guess(raw))
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
+        if text is not None:
+            raise UserError(f"{path} holds NUL characters: save it as UTF-8 text")
+        raise UserError(
+            f"{path} is not text in UTF-8, UTF-16 or {encoding or 'Windows-1252'}: save it as UTF-8 text, "
+            "or name the code page of captions with --caption_encoding"
+        )
+    # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
+    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+
+
+def is_encoding_guessed(path: Path) -> bool:
+    """Whether the file is in no Unicode form, so that nothing in it says which code page it is in."""
+    return _unicode_form(path.read_bytes()) is None
+
+
+def read_lines(path: Path, encoding: str | None = None) -> list[str]:
+    """Stripped lines, without the blank ones at the end. Not `splitlines`, which also breaks inside a caption."""
+    text = read_text(path, encoding=encoding).rstrip()
+    return [line.strip() for line in text.split("\n")] if text else []
+
+
+def column_name(header: str) -> str:
+    return re.sub(r"[\s_-]+", "_", header.strip().lower())
+
+
+def read_table(path: Path, wanted: Collection[str], encoding: str | None = None) -> list[Row]:
+    """The rows of a CSV, TSV, JSON or JSON Lines file. A delimited file's header is its first line with a `wanted`."""
+    if path.suffix.lower() in (".parquet", ".arrow", ".xlsx", ".xls"):
+        raise UserError(f"{path} is not a text table: save it as CSV or JSON Lines")
+    text = read_text(path, encoding=encoding)
+    if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
+        return _json_rows(path, text)
+    return _delimited_rows(path, text, wanted)
+
+
+def _unicode_form(raw: bytes) -> str | None:
+    if marked := next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None):
+        return marked
+    lenient = raw.decode("utf-8", errors="surrogateescape")
+    # UTF-16 without a mark: the zeros are the high bytes of ASCII. A few in otherwise plain text are just strays.
+    odd, even = raw[1::2].count(0), raw[::2].count(0)
+    if abs(odd - even) > len(raw) / 4 or (odd + even and re.search("[\x01-\x08\udc80-\udcff]", lenient)):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return None if re.search("[\udc80-\udcff]", lenient) else "utf-8"
+
+
+def _guess(raw: bytes) -> str:
+    lenient = raw.decode("utf-8", errors="surrogateescape")
+    # Western text has few bytes above 127 and no UTF-8 among them. Other code pages would turn to nonsense.
+    western = not re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", raw) and not re.search("[\x80-\ud7ff]", lenient)
+    return "cp1252" if western else "utf-8"
+
+
+def _json_rows(path: Path, text: str) -> list[Row]:
+    def parse(source: str, first_line: int) -> Any:
+        try:
+            return json.loads(source)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {first_line + error.lineno - 1}: not JSON ({error.msg})") from error
+        except (RecursionError, ValueError) as error:
+            raise UserError(f"{path}, line {first_line}: nested too deeply, or a number is too long") from error
+
+    lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    if len(lines) != 1 and all(re.fullmatch(r"\s*\{.*\}\s*", line) for _, line in lines[:1]):
+        records = [(number, parse(line, number)) for number, line in lines]
+    else:
+        whole = parse(text, 1)
+        if isinstance(whole, dict):  # one record, or a wrapper such as {"data": [...]}
+            lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+            whole = lists[0] if len(lists) == 1 else [whole]
+        records = list(enumerate(whole if isinstance(whole, list) else [whole], 1))
+    for number, record in records:
+        if not isinstance(record, dict):
+            raise UserError(f'{path}, entry {number}: expected an object such as {{"file_name": ..., "text": ...}}')
+        if len({column_name(key) for key in record}) < len(record):
+            warn_once(f"{path} has keys that differ only in case or spacing: the last of each is used")
+    return [(number, {column_name(key): value for key, value in record.items()}) for number, record in records]
+
+
+def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]:
+    *top, _ = (text + "\n").split("\n", 20)
+    headers = (
+        (skipped, delimiter, [column_name(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])])
+        for skipped, line in enumerate(top)
+        for delimiter in ",;\t|"
+    )
+    fitting = [(skipped, d, names) for skipped, d, names in headers if any(name.strip('"') in wanted for name in names)]
+    if not fitting:
+        raise UserError(
+            f"{path} has no header with a column of files ({', '.join(wanted)}); its first line is "
+            f"{top[0][:200]!r}. Add a header, or name the column with --video_column"
+        )
+    skipped, delimiter, header = max(fitting, key=lambda found: (len(found[2]) > 1, -found[0], len(found[2])))
+    header = [name.strip('"') for name in header]
+    if any(re.search(r"\.(mp4|mov|mkv|webm|png|jpe?g)\b", line, re.I) for line in top[:skipped]):
+        warn_once(f"{path} names a file above its header. Those lines are taken for a title, and are not used")
+    while not header[-1]:  # after a last delimiter there is no column, or it would swallow half a caption
+        header.pop()
+    if repeated := next((name for name in header if name and header.count(name) > 1), None):
+        raise UserError(f"{path} has two columns named {repeated}: remove or rename one")
+
+    body = io.StringIO((text + "\n").split("\n", skipped + 1)[-1])
+    # Spaces after a closing quote are harmless; anything else there means that a quote has swallowed a delimiter.
+    lines = (re.sub(r'" +$', '"', line) for line in body)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, line = [], skipped + 2
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise UserError(
+                    f"{path}, line {line}: {len(cells)} cells under {len(header)} headers. "
+                    f"Put double quotes around a caption that contains {delimiter!r}"
+                )
+            if any(cell.strip() for cell in cells) and [column_name(cell) for cell in cells] != header:
+                rows.append((line, dict.fromkeys(header, "") | dict(zip(header, cells))))
+            line = skipped + 2 + reader.line_num
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: {error}. Check the quotes; one inside a cell is written twice"
+        ) from error
+    return rows
+
+
+_STAMP = "cogtune replaces this file unless you edit it"
+
+
+def stamped(text: str, comment: str) -> str:
+    """`text` with a last line that holds its checksum. `comment` is that line's form, such as `# {}`."""
+    return text + comment.format(f"{_STAMP} ({zlib.crc32(text.encode(errors='replace')):08x})") + "\n"
+
+
+def has_stamp(text: str) -> bool:
+    return _STAMP in text
+
+
+def is_as_stamped(text: str, comment: str) -> bool:
+    body = text.removesuffix("\n").rpartition("\n")[0] + "\n"
+    return text == stamped(body, comment)

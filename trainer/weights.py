@@ -1,0 +1,211 @@
+"""Read and write tensor files. A model's weights are read one tensor at a time, and written one shard at a time."""
+
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from .console import warn
+from .errors import RunError, UserError, first_few
+
+_SHARD = r"(-\d+-of-\d+)?"
+_CHECKSUM = "cogtune_crc32"
+_MAPPED_BYTES = 2**27
+
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """The shards in `folder`: those that its index lists, else its safetensors, `.bin` or `.pt` files."""
+    tag = rf"\.{re.escape(variant)}" if variant else ""
+    names = sorted(path.name for path in folder.glob("*"))
+    for suffix in ("safetensors", "bin", "pt"):
+        for index in (name for name in names if re.fullmatch(rf"[^.]+\.{suffix}\.index{tag}\.json", name)):
+            listed = json.loads((folder / index).read_text(encoding="utf-8"))["weight_map"].values()
+            return [folder / name for name in sorted(set(listed))]
+        if found := [folder / name for name in names if re.fullmatch(rf"[^.]+{tag}{_SHARD}\.{suffix}", name)]:
+            return found
+    raise ValueError(f"{folder} holds no weights" + (f" of the variant {variant}" if variant else ""))
+
+
+def check_weights(files: Iterable[Path]) -> None:
+    """Find a missing shard, a cut-off download or a Git LFS pointer, from the headers alone."""
+    for path in files:
+        if not path.is_file():
+            raise ValueError(f"{path} is missing: download the model again")
+        if path.suffix == ".safetensors":
+            read_metadata(path)
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (SafetensorError, OSError) as error:
+        if "1455" in str(error):  # Windows' number
+            raise ValueError(f"{path} cannot be mapped, as Windows' page file is too small: enlarge it") from error
+        raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
+
+
+def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callable[[Any], Tensor]]:
+    """For each tensor's name, a function that reads an index of it: `...` for all, a slice for some rows."""
+
+    def from_safetensors(path: Path, name: str) -> Callable[[Any], Tensor]:
+        def read(index: Any) -> Tensor:
+            with safe_open(path, "pt") as file:  # opened anew, so that mapped pages do not pile up
+                return file.get_slice(name)[index].clone()
+
+        return read
+
+    readers: dict[str, Callable[[Any], Tensor]] = {}
+    for path in weight_files(folder, variant):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                readers |= {name: from_safetensors(path, name) for name in file.offset_keys()}
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+            state = state.get("module", state)  # DeepSpeed's wrapper
+            readers |= {name.removeprefix("module."): tensor.__getitem__ for name, tensor in state.items()}
+    return readers
+
+
+def read_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    return {name: read(...) for name, read in weight_readers(folder, variant).items()}
+
+
+def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    """Tensors that are backed by their files: one takes memory only once it is changed, and no file ever changes."""
+    tensors: dict[str, Tensor] = {}
+    for path in weight_files(folder, variant):
+        if path.suffix != ".safetensors":
+            return read_weights(folder, variant)
+        file, mapped = safe_open(path, "pt"), 0
+        for name in file.offset_keys():
+            # Pages stay resident while any tensor of their mapping lives. Windows would charge for each mapping whole.
+            if mapped > _MAPPED_BYTES and os.name != "nt":
+                file, mapped = safe_open(path, "pt"), 0
+            tensors[name] = file.get_tensor(name)
+            mapped += tensors[name].nbytes
+    return tensors
+
+
+def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
+    """The type in which a transformer's weights are stored."""
+    return weight_readers(folder, variant)["proj_out.weight"](slice(1)).dtype
+
+
+def read_tensors(path: Path) -> dict[str, Tensor]:
+    """All the tensors of a small file: safetensors, or torch's format read with `weights_only`. All must be finite."""
+    with open(path, "rb") as file:
+        is_torch = file.read(4) == b"PK\x03\x04" or path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
+    try:
+        tensors = torch.load(path, map_location="cpu", weights_only=True) if is_torch else load_file(path)
+    except Exception as error:  # a damaged archive raises almost any type
+        kind = "a file of plain tensors from torch.save" if is_torch else f"a whole safetensors file ({error})"
+        raise UserError(f"{path} is not {kind}") from error
+    if not isinstance(tensors, dict) or not all(
+        isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items()
+    ):
+        raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
+    if broken := _not_finite(tensors):
+        raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
+    recorded = None if is_torch else read_metadata(path).get(_CHECKSUM)
+    if recorded and recorded != _checksum(tensors):  # a tool may have edited it and kept the header, so it is used
+        warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
+    return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
+    if broken := _not_finite(tensors):
+        raise RunError(
+            f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
+            "for that type, run export.py on the last checkpoint with --save_dtype fp32"
+        )
+    save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+
+
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]
+
+
+def write_weights(
+    folder: Path | None,
+    shapes: Mapping[str, torch.Size],
+    fetch: Callable[[str], Tensor],
+    config: Mapping[str, Any],
+    dtype: torch.dtype,
+    notes: Mapping[str, str] | None = None,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Write a transformer that `from_pretrained` loads, holding one shard in memory at a time.
+
+    With no `folder`, fetch every tensor in the same order and keep none: the other ranks' side of a gather.
+    """
+    from diffusers import __version__
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        dict(shapes),
+        get_storage_size=lambda shape: shape.numel() * dtype.itemsize,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    for file, names in split.filename_to_tensors.items():
+        shard = {}
+        for name in names:
+            tensor = fetch(name)
+            if folder:
+                shard[name] = tensor.detach().to("cpu", dtype).contiguous()
+        if folder:
+            save_tensors(shard, folder / file, {"format": "pt", **(notes or {})})
+    if folder:
+        header = {"_class_name": "CogVideoXTransformer3DModel", "_diffusers_version": __version__}
+        (folder / "config.json").write_text(json.dumps(header | dict(config), indent=2))
+        if split.is_sharded:
+            index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+            (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
+
+
+def read_tensor(path: Path) -> Tensor:
+    """Raises UserError with the reason when the file cannot be used."""
+    if path.suffix.lower() not in TENSOR_SUFFIXES:
+        raise UserError(f"is not a tensor file ({', '.join(TENSOR_SUFFIXES)})")
+    try:
+        found = _load(path)
+        values = list(found.values()) if isinstance(found, Mapping) else [found]
+        tensors = [torch.as_tensor(value) for value in values]
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # each reader has its own types, and a damaged archive raises almost any
+        raise UserError(f"is damaged, or holds something other than numbers ({type(error).__name__})") from error
+    if len(tensors) != 1:
+        raise UserError(f"holds {len(tensors)} tensors, not one")
+    if not tensors[0].isfinite().all():
+        raise UserError("holds values that are not finite")
+    return tensors[0].detach()
+
+
+def _load(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        return load_file(path)
+    if suffix in (".npy", ".npz"):
+        return np.load(path, allow_pickle=False)
+    return torch.load(path, map_location="cpu", weights_only=True)
