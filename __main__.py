@@ -6,6 +6,7 @@ from pathlib import Path
 
 SCRIPTS = {
     "prepare": "prepare.py",
+    "minimal": "train_minimal.py",
     "lora": "train_cogvideox_lora.py",
     "fsdp": "train_full_fsdp.py",
     "sample": "sample.py",

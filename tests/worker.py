@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import os
+import runpy
 import signal
 import sys
 import time
@@ -107,9 +108,21 @@ def slow_leader(folder):
     (folder / f"waited{dist.get_rank()}").write_text((folder / "work").read_text())
 
 
+def minimal(flags):
+    """It would make a process group of its own, and end it."""
+    with (
+        mock.patch.multiple(dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT),
+        mock.patch.object(sys, "argv", ["train_minimal.py", *flags]),
+    ):
+        runpy.run_module("train_minimal")
+
+
 def main():
     with process_group(torch.device("cpu"), timeout=120):
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
+            if name == "minimal":
+                minimal(flags)
+                continue
             if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):
                 special(Path(flags))
                 continue

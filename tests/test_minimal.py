@@ -1,0 +1,145 @@
+"""train_minimal.py against the full script, on one process and on two, and alone with common/."""
+
+import re
+import runpy
+import shutil
+import sys
+
+import av
+import diffusers
+import pytest
+import reels
+import torch
+from helpers import ROOT, error, identical, launch, python, weights
+
+import train_cogvideox_lora
+from trainer.model.tiny import moving_square
+from trainer.video import write_video
+
+KINDS = ["2b", "5b", "1.5-5B"]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Clips of other sizes and frame rates than training takes: long, too short, turned, and untagged HD."""
+    folder = tmp_path_factory.mktemp("minimal")
+    write_video(folder / "a.mp4", moving_square("red", "left"), 8)
+    reels.write(folder / "b.mkv", reels.shot(0, 2, (70, 90), speed=2))
+    reels.write(folder / "short.mp4", reels.shot(1, 0.6, (40, 100), speed=2))
+    reels.write(folder / "more/hd.mp4", reels.shot(2, 0.36, (600, 640), speed=20))
+    with av.open(folder / "b.mkv") as source, av.open(folder / "turned.mp4", "w") as turned:
+        stream = turned.add_stream_from_template(source.streams.video[0])
+        stream.set_display_rotation(90)
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                turned.mux(packet)
+    for index, path in enumerate(sorted(folder.rglob("*.m??"))):
+        path.with_suffix(".txt").write_text(f"clip\nnumber {index}\n")
+    return folder
+
+
+@pytest.fixture
+def command(model, data, tmp_path):
+    def make(out, more="", kind="5b"):
+        text = f"--pretrained_model_name_or_path {model(kind)} --data_root {data} --output_dir {tmp_path / out}"
+        text += " --max_num_frames 9 --height 32 --width 48 --fps 8 --rank 4 --learning_rate 1e-3 --seed 3"
+        return f"{text} --max_train_steps 4 --train_batch_size 2 --ema_decay 0.5 {more}".split()
+
+    return make
+
+
+@pytest.fixture
+def minimal(command, monkeypatch, tmp_path):
+    def run(out, more="", kind="5b"):
+        monkeypatch.setattr(sys, "argv", ["train_minimal.py", *command(out, more, kind)])
+        runpy.run_path(ROOT / "train_minimal.py")
+        return tmp_path / out
+
+    return run
+
+
+@pytest.fixture
+def full(command, tmp_path):
+    def run(more="", kind="5b"):
+        out = f"full-{kind}"
+        train_cogvideox_lora.main(command(out, f"--use_ema --latent_cache_dir {tmp_path}/cache {more}", kind))
+        return tmp_path / out
+
+    return run
+
+
+def assert_same_adapter(ours, theirs):
+    """B starts at zero, so all of it was learned."""
+    for part in ("", "ema"):
+        found, expected = weights(ours / part), weights(theirs / part)
+        assert error(found, expected) < 1e-5
+        learned = [name for name in expected if "lora_B" in name]
+        assert error({name: found[name] for name in learned}, {name: expected[name] for name in learned}) < 1e-3
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_process_gives_the_full_scripts_weights(kind, minimal, full):
+    assert_same_adapter(minimal("out", kind=kind), full(kind=kind))
+
+
+def test_two_processes_give_the_full_scripts_weights(command, full, tmp_path):
+    jobs = [["minimal", command(kind, "--train_batch_size 1", kind)] for kind in KINDS]
+    result = launch(2, jobs, tmp_path)
+    assert result.returncode == 0, result.stderr
+    for kind in KINDS:
+        assert_same_adapter(tmp_path / kind, full(kind=kind))
+
+
+def test_the_toolbox_flags_mean_what_they_mean_in_the_full_script(minimal, full):
+    more = "--optimizer adam --lr_scheduler cosine --timestep_sampler cosine_interpolated"
+    assert_same_adapter(minimal("out", more), full(f"{more} --lr_warmup_steps 0"))
+
+
+def test_a_resume_is_exact(minimal):
+    straight = minimal("straight")
+    minimal("resumed", "--max_train_steps 1")
+    resumed = minimal("resumed")
+    assert identical(weights(resumed), weights(straight))
+    assert identical(weights(resumed / "ema"), weights(straight / "ema"))
+
+
+def test_it_trains_beside_common_alone_and_the_stock_pipeline_loads_the_result(command, model, tmp_path):
+    shutil.copytree(ROOT / "common", tmp_path / "alone/common")
+    shutil.copy(ROOT / "train_minimal.py", tmp_path / "alone")
+    result = python("train_minimal.py", *command("out"), cwd=tmp_path / "alone")
+    assert result.returncode == 0, result.stderr
+    pipe = diffusers.CogVideoXPipeline.from_pretrained(model())
+    layer = pipe.transformer.transformer_blocks[0].attn1
+    before = layer.to_q.weight.clone()
+    pipe.load_lora_weights(tmp_path / "out")
+    pipe.fuse_lora()
+    saved = weights(tmp_path / "out")
+    down, up = (saved[f"transformer.transformer_blocks.0.attn1.to_q.lora_{side}.weight"] for side in "AB")
+    assert (up @ down).abs().max() > 1e-4
+    torch.testing.assert_close(layer.to_q.weight - before, up @ down, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "more, kind, reason",
+    [
+        ("--height 40", "5b", "multiples of 16"),
+        ("--rank 0", "5b", "--rank cannot be 0"),
+        ("--max_num_frames 17", "5b", "a.mp4 .* has 9 frames"),
+        ("--data_root nowhere", "5b", "no mp4"),
+        ("", "5b-I2V", "text-to-video"),
+    ],
+)
+def test_bad_input_ends_with_status_2(more, kind, reason, minimal, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out", more, kind)
+    assert re.search(reason, capsys.readouterr().err)
+
+
+def test_another_runs_folder_is_left_alone(minimal, capsys):
+    out = minimal("out", "--max_train_steps 1")
+    before = weights(out)
+    with pytest.raises(SystemExit):
+        minimal("out", "--seed 4")
+    assert "other flags" in capsys.readouterr().err
+    assert identical(weights(out), before)

@@ -1,0 +1,233 @@
+"""Train a LoRA for a text-to-video CogVideoX (2b, 5b or 1.5-5B). The whole job is in this file: read it top to bottom.
+
+    python train_minimal.py --pretrained_model_name_or_path zai-org/CogVideoX-2b --data_root clips
+    torchrun --nproc_per_node 8 train_minimal.py ...
+
+Each clip, such as clips/a.mp4, takes its caption from clips/a.txt. Run the same command again to resume.
+It needs only common/, and gives the weights that train_cogvideox_lora.py gives with the same flags and --use_ema.
+"""
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+import av
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from av.video.reformatter import Interpolation
+
+from common import checkpointing
+from common.device import autocast, best_device, clip_gradients
+from common.ema import ema_weights, init_ema, update_ema
+from common.optimizers import OPTIMIZERS, make_optimizer, set_lr
+from common.rope import rotary_tables
+from common.samplers import DENSITIES, draw_uniforms, keyed_generator, timesteps_from_uniforms
+from common.schedules import make_schedule
+
+# isort: split
+# These come after `common`, which keeps a library that they import from calling the Hub.
+from diffusers import CogVideoXPipeline
+from peft import LoraConfig, get_peft_model_state_dict
+
+# ---- Flags ----
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("--pretrained_model_name_or_path", required=True, help="a Hub name, or a diffusers folder")
+parser.add_argument("--data_root", type=Path, required=True, help="the folder of clips and captions")
+parser.add_argument("--output_dir", type=Path, default=Path("cogvideox-minimal"))
+parser.add_argument("--max_num_frames", type=int, help="8k+1. The size and fps default to the checkpoint's")
+parser.add_argument("--height", type=int, help="a multiple of 16")
+parser.add_argument("--width", type=int, help="a multiple of 16")
+parser.add_argument("--fps", type=float, help="frames are picked at this rate")
+parser.add_argument("--rank", type=int, default=128)
+parser.add_argument("--learning_rate", type=float, default=1e-4)
+parser.add_argument("--train_batch_size", type=int, default=1, help="per GPU")
+parser.add_argument("--max_train_steps", type=int, help="the default is one epoch")
+parser.add_argument("--checkpointing_steps", type=int, default=500)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
+parser.add_argument("--lr_scheduler", choices=["constant", "linear", "cosine"], default="constant")
+parser.add_argument("--timestep_sampler", choices=["uniform", *DENSITIES], default="uniform")
+parser.add_argument("--ema_decay", type=float, default=0.999)
+args = parser.parse_args()
+for name, value in vars(args).items():
+    if name != "seed" and isinstance(value, int | float) and not 0 < value < (1 if name == "ema_decay" else math.inf):
+        parser.error(f"--{name} cannot be {value}")
+
+# ---- Processes ----
+# torchrun starts one process per GPU and sets these variables. Plain `python` is rank 0 of 1.
+rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+device = best_device()
+dtype = torch.float32 if device.type == "cpu" else torch.bfloat16  # of the frozen weights and the activations
+if device.type == "cuda":
+    torch.cuda.set_device(device)
+if world_size > 1:
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+# ---- The base model: T5 for text, a VAE for video, and the transformer that we adapt ----
+try:
+    pipe = CogVideoXPipeline.from_pretrained(args.pretrained_model_name_or_path, dtype=dtype)
+except (OSError, ValueError) as error:
+    parser.error(f"cannot load {args.pretrained_model_name_or_path}: {error}")
+model, config, scaling_factor = pipe.transformer, pipe.transformer.config, pipe.vae.config.scaling_factor
+alphas_cumprod = pipe.scheduler.alphas_cumprod.double()  # the noise schedule: the signal's share at each timestep
+native = (config.sample_frames, 8 * config.sample_height, 8 * config.sample_width, 8)
+if config.patch_size_t:  # CogVideoX 1.5, whose config does not give the size that it was trained at
+    native = (81, 768, 1360, 16)
+asked = (args.max_num_frames, args.height, args.width, args.fps)
+num_frames, height, width, fps = (value or default for value, default in zip(asked, native))
+if config.in_channels != config.out_channels:
+    parser.error("this script trains text-to-video models: use train_cogvideox_lora.py for the others")
+if num_frames % 8 != 1 or height % 16 or width % 16:
+    parser.error("--max_num_frames must be 8k+1, and --height and --width multiples of 16")
+
+
+# ---- Data: encode every clip and caption once, and keep the results in RAM ----
+def to_pixels(frame: av.VideoFrame) -> torch.Tensor:
+    """A decoded frame as uint8 (3, height, width): turned upright, scaled to cover the size, and cropped."""
+    exact = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT
+    is_untagged_hd = frame.colorspace == 2 and (frame.width >= 1280 or frame.height > 576)  # players assume BT.709
+    rgb = frame.reformat(format="rgb24", src_colorspace="ITU709" if is_untagged_hd else None, interpolation=exact)
+    pixels = torch.from_numpy(rgb.to_ndarray()).permute(2, 0, 1).rot90(round(frame.rotation / 90), (1, 2))
+    scale = max(height / pixels.shape[1], width / pixels.shape[2])
+    size = [round(side * scale) for side in pixels.shape[1:]]
+    pixels = F.interpolate(pixels[None], size, mode="bicubic", antialias=True)[0]
+    top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
+    return pixels[:, top : top + height, left : left + width]
+
+
+def read_clip(path: Path) -> torch.Tensor:
+    """The start of a clip as uint8 (frames, 3, height, width), picked by timestamp so that it keeps its true speed."""
+    frames, stamps = [], []
+    with av.open(path) as container:
+        for frame in container.decode(video=0):
+            frames.append(to_pixels(frame))
+            stamps.append(frame.time)
+            if len(frames) > num_frames and stamps[-1] - stamps[0] > num_frames / fps:
+                break
+    if len(frames) < num_frames:
+        raise ValueError(f"it has {len(frames)} frames, and --max_num_frames is {num_frames}")
+    times = torch.tensor(stamps, dtype=torch.float64) - stamps[0]
+    wanted, half_gap = torch.arange(num_frames) / fps, 0.49 * times.diff().median()
+    picked = torch.searchsorted(times, wanted + half_gap, right=True) - 1  # the nearest frame to each moment
+    if len(frames) == num_frames or wanted[-1] > times[-1] + half_gap:  # too short for this fps: spread them evenly
+        picked = torch.linspace(0, len(frames) - 1, num_frames).round().long()
+    return torch.stack(frames)[picked]
+
+
+paths = [path for path in args.data_root.rglob("[!.]*") if path.suffix.lower() in (".mp4", ".mov", ".mkv", ".webm")]
+if not paths:
+    parser.error(f"there is no mp4, mov, mkv or webm file in {args.data_root}")
+pipe.text_encoder.to(device)
+pipe.vae.to(device).enable_tiling()
+clips, text_length = [], config.max_text_seq_length
+for path in sorted(paths, key=Path.as_posix):
+    try:
+        caption = " ".join(path.with_suffix(".txt").read_text(encoding="utf-8-sig").split())
+        pixels = read_clip(path)
+    except (OSError, ValueError, IndexError, av.FFmpegError) as error:
+        parser.error(f"cannot use {path} with its caption, a UTF-8 .txt file of the same name: {error}")
+    with torch.no_grad():
+        text = pipe.encode_prompt(caption, None, False, max_sequence_length=text_length, device=device)[0]
+        # The VAE shrinks each side 8 times and time 4 times, into 16 channels. It gives a Gaussian, not one latent.
+        posterior = pipe.vae.encode((pixels / 127.5 - 1).transpose(0, 1)[None].to(device, dtype)).latent_dist
+    mean, std = (x.transpose(1, 2).float().cpu() for x in (posterior.mean, posterior.std))  # (1, frames, 16, h, w)
+    clips.append((mean, std, text.cpu()))
+del pipe, posterior  # T5 and the VAE are no longer needed
+
+# ---- The adapter: each attention projection W becomes W + B A, and only the thin matrices A and B train ----
+lora = LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
+model.requires_grad_(False).add_adapter(lora)
+params = checkpointing.named_trainable(model)
+for name, p in params.items():  # B starts at zero, so the model starts as the base. Both are kept in fp32
+    bound = p.shape[1] ** -0.5 if "lora_A" in name else 0
+    p.data = torch.empty(p.shape).uniform_(-bound, bound, generator=keyed_generator(args.seed, name))
+model.to(device).train().enable_gradient_checkpointing()  # recompute each block in the backward pass, to save memory
+ddp_model = torch.nn.parallel.DistributedDataParallel(model) if world_size > 1 else model  # it averages the gradients
+
+global_batch = args.train_batch_size * world_size
+steps_per_epoch = math.ceil(len(clips) / global_batch)
+total_steps = args.max_train_steps or steps_per_epoch
+optimizer = make_optimizer(args.optimizer, params.values(), args.learning_rate)
+lr_at = make_schedule(args.lr_scheduler, args.learning_rate, total_steps)
+ema = init_ema(params)
+
+# ---- Resume ----
+# Every random draw below is a function of (seed, step), so there is no state of a data loader or an RNG to restore.
+free = ("output_dir", "max_train_steps", "checkpointing_steps", "train_batch_size")
+flags = {name: str(value) for name, value in vars(args).items() if name not in free} | {"batch": str(global_batch)}
+first_step = 0
+if checkpoints := checkpointing.list_checkpoints(args.output_dir):
+    if checkpointing.read_checkpoint_info(checkpoints[-1]).get("flags") != flags:
+        parser.error(f"{args.output_dir} holds a run with other flags: restore them, or pass another --output_dir")
+    first_step = checkpointing.load_state(checkpoints[-1], params, optimizer, ema)
+elif any(args.output_dir.glob("*.safetensors")):
+    parser.error(f"{args.output_dir} holds the weights of another run: pass another --output_dir")
+if rank == 0:
+    print(f"{len(clips)} clips at {num_frames}x{height}x{width}, on {device}, from step {first_step} of {total_steps}")
+
+
+# ---- One step's batch ----
+def draw_batch(step: int) -> list[torch.Tensor]:
+    """This rank's share of the global batch: scaled latents, noise, timesteps and text embeddings."""
+    epoch, turn = divmod(step, steps_per_epoch)
+    shuffle = keyed_generator(args.seed, "order", epoch)
+    order = torch.randperm(len(clips), generator=shuffle)
+    start = global_batch * torch.randperm(steps_per_epoch, generator=shuffle)[turn]
+    # Stratified: each sample's timestep comes from its own part of the range, which makes the gradient less noisy.
+    u = draw_uniforms(global_batch, keyed_generator(args.seed, "timesteps", step))
+    timesteps = timesteps_from_uniforms(u, alphas_cumprod, args.timestep_sampler, image_d=min(height, width))
+    samples = []
+    for place in range(rank * args.train_batch_size, (rank + 1) * args.train_batch_size):
+        mean, std, text = clips[order[(start + place) % len(clips)]]
+        generator = keyed_generator(args.seed, step, place)  # by place, so any number of GPUs gives the same batch
+        torch.rand(5, generator=generator, dtype=torch.float64)  # the full script's draws for flips and dropout
+        pad = -mean.shape[1] % (config.patch_size_t or 1)  # 1.5 takes latent frames in pairs, so repeat the first
+        noise = torch.randn(1, pad + mean.shape[1], *mean.shape[2:], generator=generator)
+        latents = scaling_factor * (mean + std * torch.randn(mean.shape, generator=generator))
+        samples.append((torch.cat([latents[:, :pad], latents], dim=1), noise, timesteps[place].view(1), text))
+    return [torch.cat(tensors).to(device) for tensors in zip(*samples)]
+
+
+# ---- Train ----
+for step in range(first_step, total_steps):
+    clean, noise, timesteps, text = draw_batch(step)
+
+    # Mix each clip with noise. Timestep 0 is almost the clean clip, and 999 is pure noise.
+    alpha_bar = alphas_cumprod[timesteps.cpu()].view(-1, 1, 1, 1, 1)
+    signal, sigma = alpha_bar.sqrt().to(clean), (1 - alpha_bar).sqrt().to(clean)
+    noisy = signal * clean + sigma * noise
+    target = signal * noise - sigma * clean  # "v": the model learns this, from which both clip and noise follow
+
+    # Rotary tables tell attention each token's frame, row and column. They are None for 2b, which adds positions.
+    rotary = rotary_tables(config, noisy.shape[1], noisy.shape[3], noisy.shape[4], device)
+    with autocast(device, dtype):
+        prediction = ddp_model(noisy.to(dtype), text, timesteps, image_rotary_emb=rotary).sample
+    loss = F.mse_loss(prediction.float(), target)
+    loss.backward()
+
+    grad_norm = clip_gradients(params.values(), max_norm=1.0)
+    if not grad_norm.isfinite():
+        raise SystemExit(f"step {step + 1} diverged: start again with a lower --learning_rate")
+    set_lr(optimizer, lr_at(step))
+    optimizer.step()
+    optimizer.zero_grad()
+    update_ema(ema, params, args.ema_decay)
+
+    done = step + 1
+    if rank == 0:
+        print(f"step {done}: loss {loss.item():.4f}, gradient norm {grad_norm.item():.4f}, lr {lr_at(step):.2e}")
+        if done % args.checkpointing_steps == 0 or done == total_steps:
+            with checkpointing.atomic_folder(args.output_dir / f"checkpoint-{done}") as folder:  # all or nothing
+                checkpointing.save_state(folder, done, params, optimizer, ema, notes={"flags": flags})
+
+# ---- Export the adapter, and its moving average to ema/. Load either with `pipe.load_lora_weights(folder)` ----
+if rank == 0:
+    for folder, average in ((args.output_dir, None), (args.output_dir / "ema", ema)):
+        with ema_weights(average, params):
+            layers = get_peft_model_state_dict(model)
+            CogVideoXPipeline.save_lora_weights(folder, layers, transformer_lora_adapter_metadata=lora.to_dict())
+    print(f"wrote {args.output_dir / 'pytorch_lora_weights.safetensors'}")
+if world_size > 1:
+    dist.destroy_process_group()
