@@ -19,7 +19,7 @@ from ..engine.trace import Job, Step, Trace, count_blocks, trace_step
 from ..errors import RunError, UserError
 from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
-from ..settings.derived import rank_count, size_stages, training_shapes, with_smaller_shapes
+from ..settings.derived import rank_count, settings_info, size_stages, training_shapes, with_smaller_shapes
 from ..toolbox import GIB, atomic_file, free_memory_gib, list_checkpoints
 from .planner import USABLE, Plan, describe_modes, fits, make_plan, modes_within, plan_within, usable
 
@@ -153,7 +153,7 @@ def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
         except OutOfMemory as error:
             if is_last or not error.peak_limit:
                 raise
-            goes_on, args._peak_limit = True, error.peak_limit
+            goes_on, settings_info(args).peak_limit = True, error.peak_limit
             warn(f"out of memory: going on with a leaner plan, of {error.peak_limit / GIB:.3g} GiB")
 
     for number in range(1, _MOST_ATTEMPTS + 1):
@@ -164,7 +164,7 @@ def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
         _empty_pinned_cache()
         # Until the folder has been prepared, its latest checkpoint may be one that this run was to leave behind.
         has_own = list_checkpoints(Path(args.output_dir)) or not args.resume_from_checkpoint
-        if getattr(args, "_has_prepared_folder", False) and has_own:
+        if settings_info(args).is_folder_prepared and has_own:
             args.resume_from_checkpoint = "latest"
 
 

@@ -36,6 +36,7 @@ from ..settings.checks import warn_of_prompts
 from ..settings.derived import (
     compute_dtype,
     global_batch,
+    settings_info,
     size_stages,
     split_list,
     stock_flag,
@@ -101,7 +102,8 @@ def examine_data(
     faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
     if args.auto_buckets:  # samples and exports take the commonest proportions, at their longest
         sizes = Counter(source.shape[1:] for source in train)
-        args._found_shapes = sorted({s.shape for s in train}, key=lambda s: (-sizes[s[1:]], -s.frames, s))
+        shapes = {source.shape for source in train}
+        settings_info(args).found_shapes = sorted(shapes, key=lambda s: (-sizes[s[1:]], -s.frames, s))
     if args.train_batch_size > 1:
         train, more = _with_stackable_tensors(train, extras)
         faults += more

@@ -18,7 +18,7 @@ from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
 from ..settings.config_file import entry_tokens, is_written_by_a_run, write_config
-from ..settings.derived import config_entries, export_notes, global_batch, stock_flag, stored_settings
+from ..settings.derived import config_entries, export_notes, global_batch, settings_info, stock_flag, stored_settings
 from ..settings.flags import make_parser
 from ..toolbox import (
     DamagedCheckpoint,
@@ -74,7 +74,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
         old.append(folder / "config.yaml")
     move_aside(folder, old)
     _write_config(args, folder)
-    args._has_prepared_folder = True
+    settings_info(args).is_folder_prepared = True
     if checkpoint:
         with never_fatal("the earlier rows of metrics.csv could not be restored"):
             _restore_metrics(folder, checkpoint, step, rows)
@@ -274,7 +274,12 @@ def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
 
 
 def run_notes(
-    args: Namespace, checkpoint: Path | None, base_digest: str, data_digest: str, code_digest: str | None = None
+    args: Namespace,
+    checkpoint: Path | None,
+    base_digest: str,
+    data_digest: str,
+    code_digest: str | None = None,
+    matmul: str = "native",
 ) -> dict[str, Any]:
     """What each checkpoint records about its run. On a resume, every change is either refused or announced."""
     fixed = {
@@ -293,7 +298,7 @@ def run_notes(
         "data": data_digest,
         "settings": stored_settings(args),
     }
-    notes |= {"code": code_digest, "export_notes": export_notes(args), "matmul": getattr(args, "_matmul", "native")}
+    notes |= {"code": code_digest, "export_notes": export_notes(args), "matmul": matmul}
     if checkpoint is None:
         return notes
     saved = read_checkpoint_info(checkpoint)

@@ -23,7 +23,7 @@ from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.lora import Adapter
 from ..model.sampling import SMALLER_TILES
-from ..settings.derived import compute_dtype, rank_count, sample_shape
+from ..settings.derived import compute_dtype, rank_count, sample_shape, settings_info
 from ..toolbox import GIB, best_device, free_memory_gib
 
 
@@ -59,7 +59,13 @@ def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> 
 
 
 def make_plan(
-    args: Namespace, base: Base, shapes: Collection[Shape], budget: float, count_samples: bool, step: Step | None = None
+    args: Namespace,
+    base: Base,
+    shapes: Collection[Shape],
+    budget: float,
+    count_samples: bool,
+    step: Step | None = None,
+    matmul: str | None = None,
 ) -> Plan:
     """The plan for the largest of `shapes`, and leaner modes for the others. It may not fit: see `check_plan`."""
     ranks, by_tokens = rank_count(args), sorted(sorted(shapes), key=lambda shape: -count_tokens(base, shape))
@@ -81,7 +87,7 @@ def make_plan(
         context_parallel=args.context_parallel,
         step=step,
         cache=Path(args.latent_cache_dir),
-        matmul=getattr(args, "_matmul", args.matmul_precision),
+        matmul=matmul or args.matmul_precision,
     )
     device = best_device()
     blank = Plan(
@@ -97,7 +103,7 @@ def make_plan(
     )
     blank = replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
     try:
-        return plan_within(args, base, blank, getattr(args, "_peak_limit", math.inf), count_samples)
+        return plan_within(args, base, blank, settings_info(args).peak_limit, count_samples)
     except UserError:
         raise
     except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1

@@ -39,6 +39,7 @@ from ..settings.derived import (
     compute_dtype,
     per_prompt,
     sample_shape,
+    settings_info,
     stock_flag,
     stored_settings,
     was_given,
@@ -246,7 +247,7 @@ def _step_key(script: Script, args: Namespace, sources: Sequence[Source]) -> str
     flags = {
         name: value
         for name, value in stored_settings(args).items()
-        if name in args._own or not name.startswith(_NOT_OF_THE_STEP)
+        if name in settings_info(args).own or not name.startswith(_NOT_OF_THE_STEP)
     }
     examples = {source.shape: source for source in reversed(sources)}.values()
     lent = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]

@@ -33,7 +33,14 @@ from ..model.exports import describe_model, find_extra_weights, load_extra_weigh
 from ..model.loading import changed_frozen_weights, check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
 from ..settings.checks import warn_of_length
-from ..settings.derived import compute_dtype, optimizer_for, sample_shape, stock_flag, validation_inputs, was_given
+from ..settings.derived import (
+    compute_dtype,
+    optimizer_for,
+    sample_shape,
+    settings_info,
+    stock_flag,
+    validation_inputs,
+)
 from ..settings.hardware import choose_matmul
 from ..settings.read import restore_script_settings
 from ..toolbox import GIB, best_device, check_device, count_parameters, read_checkpoint_info, tf32
@@ -128,14 +135,13 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         footage = accept_data(args, examine_data(args, base, extras))
         repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
 
-        args._matmul = choose_matmul(args, base, device, checkpoint)
-        plan = _plan(args, base, script, footage, device)
+        plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint))
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         code = make_key(fingerprint([script.make_model, script.step_loss])) if script else None
         weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
-        notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code))
+        notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
@@ -243,11 +249,13 @@ def _starting_weights(
     return adapter, read_tensors(extra) if extra else None
 
 
-def _plan(args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device) -> Plan:
+def _plan(
+    args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device, matmul: str
+) -> Plan:
     read = _source_names(args, script)
     step = rehearsal(script, args, base, footage.train, device, read) if script else None
     is_tight = bool(args.memory_budget) or device.type == "cuda"
-    plan = make_plan(args, base, footage.shapes, memory_budget(args, device), count_samples=is_tight, step=step)
+    plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
     warn_of_unread_columns(args, footage, read)
     if step:
@@ -265,7 +273,8 @@ def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[st
     """Returns what the script asks for with each clip."""
     restore_script_settings(args)
     if not script:  # a copy from before `Script`: it may have parsed a flag of one of these names by itself
-        args._own = {*args._own, *(name for name in FLAG_OF.values() if not was_given(args, name))}
+        info = settings_info(args)
+        info.own = {*info.own, *(name for name in FLAG_OF.values() if name not in info.given)}
         if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
             raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
     if not (script and (script.clip_extras or script.predict)):  # such a script may know what the model takes

@@ -22,6 +22,7 @@ from ..model.lora import DEFAULT_TARGETS
 from ..toolbox import best_device, optimizer_class
 from .derived import (
     rank_count,
+    settings_info,
     size_stages,
     split_list,
     stock_flag,
@@ -196,10 +197,11 @@ _SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation
 
 
 def warn_of_settings(args: Namespace, base: Base) -> None:
-    for message in getattr(args, "_repeats", ()):
+    info = settings_info(args)
+    for message in info.repeated:
         say(message)
     for names, reason in _idle_flags(args, base):
-        if flags := [f"--{name}" for name in names.split() if was_given(args, name) and name not in args._own]:
+        if flags := [f"--{name}" for name in names.split() if was_given(args, name) and name not in info.own]:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
@@ -221,9 +223,9 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
         warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:
         warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
-    if "rank" in args._typed and was_given(args, "lora_alpha") and "lora_alpha" not in args._typed:
+    if "rank" in info.typed and was_given(args, "lora_alpha") and "lora_alpha" not in info.typed:
         warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
-    if args.mixed_precision == "no" and "mixed_precision" not in args._typed and best_device().type == "cuda":
+    if args.mixed_precision == "no" and "mixed_precision" not in info.typed and best_device().type == "cuda":
         warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
 
 
@@ -288,7 +290,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if Path(args.pretrained_model_name_or_path).is_dir():
         yield "revision", "on a model in a folder"
     for name, sizes in zip(("max_num_frames", "height", "width"), zip(*training_shapes(args))):
-        if name in args._typed and getattr(args, name) not in sizes:
+        if name in settings_info(args).typed and getattr(args, name) not in sizes:
             yield name, "beside buckets, which set the sizes"
 
     optimizer, accepted = (

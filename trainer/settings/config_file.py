@@ -3,6 +3,7 @@
 import argparse
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -59,7 +60,7 @@ def entry_tokens(
                 raise UserError(f"{name}: {key} is a switch: write true or false, not {value!r}")
             tokens.append(f"--{key}" if word in _TRUE else f"--no-{key}")
         elif action.nargs == "?" and word in _TRUE + _FALSE:
-            tokens.append(f"--{key}={action.const if word in _TRUE else action.default}")
+            tokens.append(f"--{key}={action.const}" if word in _TRUE else f"--no-{key}")
         else:
             tokens.append(f"--{key}={value}")
     if unknown:
@@ -155,22 +156,22 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _read_yaml(text: str) -> Any:
-    """Values stay text, for argparse to convert. YAML's own typing reads `no` as False and `010` as 8."""
     depth = 0
-    for event in yaml.parse(text, yaml.BaseLoader):
+    for event in yaml.parse(text, _TextLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_DEPTH or isinstance(event, yaml.AliasEvent):
             raise ValueError(f"a config is flat: no aliases, and at most {_MAX_DEPTH} levels of nesting")
+    return yaml.load(text, _TextLoader) or {}
 
-    def convert(node: Any) -> Any:
-        if isinstance(node, yaml.ScalarNode):
-            return None if not node.style and node.value.lower() in _NULL else node.value
-        if isinstance(node, yaml.SequenceNode):
-            return [convert(item) for item in node.value]
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves values as text, for argparse to convert. YAML's own typing would read `no` as False and `010` as 8."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if not node.style and node.value.lower() in _NULL else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         keys = [str(key.value) for key, _ in node.value]
-        if len(set(keys)) < len(keys):
-            raise ValueError(f"{next(key for key in keys if keys.count(key) > 1)} is given twice")
-        return {key: convert(value) for key, (_, value) in zip(keys, node.value)}
-
-    root = yaml.compose(text, yaml.BaseLoader)
-    return {} if root is None else convert(root)
+        if repeated := [key for key, count in Counter(keys).items() if count > 1]:
+            raise ValueError(f"{repeated[0]} is given twice")
+        return {key: self.construct_object(value, deep) for key, (_, value) in zip(keys, node.value)}

@@ -1,8 +1,10 @@
 """What follows from the settings: types, counts, shapes, the optimizer and the schedule."""
 
 import json
+import math
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,28 @@ _NOT_STORED = ("hub_token", "config", "sharded")
 _ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
 
 
+@dataclass
+class SettingsInfo:
+    """What is known about a run's settings, beside their values."""
+
+    declared: Collection[str] = ()  # every flag of the parser; any other setting was added by the script
+    own: Collection[str] = ()  # the flags that the script declared itself
+    typed: Collection[str] = ()  # those on the command line
+    given: Collection[str] = ()  # those, and the ones that the config file changed from their defaults
+    repeated: Collection[str] = ()  # a message for each flag that was typed more than once
+    from_script: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that are not flags
+    derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
+    base_kind: str | None = None
+    found_shapes: Sequence[Shape] = ()  # by --auto_buckets, the commonest first
+    peak_limit: float = math.inf  # bytes; lowered after running out of memory
+    is_folder_prepared: bool = False  # whether an earlier run's output has been moved aside
+
+
+def settings_info(args: Namespace) -> SettingsInfo:
+    """The record that travels with `args`. It is never stored."""
+    return vars(args).setdefault("_info", SettingsInfo(declared=list(vars(args))))
+
+
 def stored_settings(args: Namespace) -> dict[str, Any]:
     """The settings as plain data, without the token."""
     settings = {key: value for key, value in vars(args).items() if key not in _NOT_STORED and key[0] != "_"}
@@ -32,9 +56,9 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
 def config_entries(args: Namespace) -> dict[str, Any]:
     """What config.yaml holds: the settings, which of them are no flags, and which were derived from others."""
     entries = stored_settings(args)
-    if undeclared := [name for name in entries if name not in getattr(args, "_flags", entries)]:
+    if undeclared := [name for name in entries if name not in settings_info(args).declared]:
         entries[SCRIPT_KEYS] = undeclared
-    return entries | {DERIVED_KEYS: getattr(args, "_derived", {})}
+    return entries | {DERIVED_KEYS: settings_info(args).derived}
 
 
 def export_notes(args: Namespace) -> dict[str, str]:
@@ -42,7 +66,7 @@ def export_notes(args: Namespace) -> dict[str, str]:
     buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
     shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
-    notes |= {"trigger": getattr(args, "id_token", None), "trained_on": getattr(args, "_base_kind", None)}
+    notes |= {"trigger": getattr(args, "id_token", None), "trained_on": settings_info(args).base_kind}
     if stock_flag(args, "controls"):
         notes["needs"] = "control video"
     if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds
@@ -68,7 +92,7 @@ def training_shapes(args: Namespace) -> tuple[Shape, ...]:
 
 def sample_shape(args: Namespace) -> Shape:
     """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
-    shapes = getattr(args, "_found_shapes", None) or training_shapes(args)  # --auto_buckets finds them in the data
+    shapes = settings_info(args).found_shapes or training_shapes(args)
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
 
 
@@ -97,7 +121,7 @@ def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
 
 def stock_flag(args: Namespace, name: str) -> Any:
     """A built-in flag's value, or None where the script has a flag of its own by that name."""
-    return None if name in getattr(args, "_own", ()) else getattr(args, name, None)
+    return None if name in settings_info(args).own else getattr(args, name, None)
 
 
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
@@ -131,4 +155,4 @@ def split_list(args: Namespace, text: str | None) -> list[str]:
 
 def was_given(args: Namespace, name: str) -> bool:
     """Whether the command line set this flag, or the config file gave it another value than its default."""
-    return name in getattr(args, "_given", ())
+    return name in settings_info(args).given

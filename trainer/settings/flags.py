@@ -152,11 +152,8 @@ def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, 
     """`kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch. Without `text` it is hidden."""
     options = [f"--{name}" for name in names.split()]
     more |= {"default": default, "help": argparse.SUPPRESS if text is None else text + _shown(default)}
-    if kind is bool:  # a switch that is off by default has its --no- form too, to overrule a config file
-        dest = group.add_argument(*options, action="store_true", **more).dest
-        off_text = f"turn {options[0]} off" if default else argparse.SUPPRESS
-        off = [f"--no-{name}" for name in names.split()]
-        group.add_argument(*off, action="store_false", dest=dest, default=default, help=off_text)
+    if kind is bool:  # every switch has a --no- form too, to overrule a config file
+        group.add_argument(*options, action=argparse.BooleanOptionalAction, **more)
     elif isinstance(kind, tuple):
         by_text = {str(choice).lower(): choice for choice in kind}
         group.add_argument(*options, type=lambda word: by_text.get(word.lower(), word), choices=kind, **more)

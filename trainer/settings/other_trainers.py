@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import UserError, bullets
 from ..model.cogvideox import Shape
 from ..text import read_lines
+from .derived import settings_info
 
 REASONS = {
     "--load_tensors": "tensors that another trainer encoded are not read. Drop the flag and give the videos and their "
@@ -42,7 +43,7 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
     """cogvideox-factory's three lists stand for all their combinations, up to --max_num_frames."""
     if not (args.frame_buckets or args.height_buckets or args.width_buckets):
         return
-    if "video_resolution_buckets" in args._typed:
+    if "video_resolution_buckets" in settings_info(args).typed:
         raise UserError("pass --video_resolution_buckets, or --frame_buckets, --height_buckets and --width_buckets")
     frames = args.frame_buckets or [args.max_num_frames or native.frames]
     frames = [count for count in frames if count <= (args.max_num_frames or count)]

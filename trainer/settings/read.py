@@ -1,5 +1,6 @@
 """Read a run's settings: parse the command line and the config file, and fill in what depends on the model."""
 
+import argparse
 import os
 import sys
 from argparse import Namespace
@@ -16,8 +17,8 @@ from ..model.loading import open_base
 from ..toolbox import OPTIMIZERS, best_device, optimizer_name, timesteps_from_uniforms
 from .checks import flag_conflicts, model_conflicts, pair_conflicts, platform_conflicts, refuse, warn_of_settings
 from .config_file import config_tokens, script_settings
-from .derived import optimizer_for, schedule_for, stored_settings, training_shapes
-from .flags import Parser, make_parser
+from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
+from .flags import make_parser
 from .hardware import announce_device, find_card_problem, lacks_bf16, refuse_old_card, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
 
@@ -65,12 +66,12 @@ def read_settings(
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
     if needs_device:
         refuse_the_cpu_by_accident(card_problem, base)
-    args._base_kind = base.kind
+    settings_info(args).base_kind = base.kind
     join_factory_buckets(args, base.native_shape)
     _fill_defaults(args, base)
     resolved = stored_settings(args)
     changed = [name for name in asked if asked[name] != resolved[name]]
-    args._derived = {
+    settings_info(args).derived = {
         name: [asked[name], resolved[name]] for name in changed if not name.endswith(("buckets", "formats"))
     }
     for shape in training_shapes(args):
@@ -133,48 +134,44 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("mixed_precision", "fp16" if half else "bf16")
 
 
-_UNSET: Any = object()
-
-
 def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None) -> Namespace:
-    """A config file's entries become flags ahead of the command line: they get the same checks, and it wins."""
+    """Parse the command line, over the config file, over the defaults. The file gets the same checks as flags."""
     parser, argv = make_parser(sharded, add_flags), sys.argv[1:] if argv is None else [str(token) for token in argv]
     refuse_cogvideo_command(argv, {word.partition("=")[0] for word in argv} - parser._option_string_actions.keys())
-    repeats = parser.check_repeats(argv)
-    finder = Parser(add_help=False, allow_abbrev=False)
-    finder.add_argument("--config", type=os.path.expanduser)
-    config = finder.parse_known_args(argv)[0].config
-    tokens = config_tokens(config, parser) if config else []
+    repeated = parser.check_repeats(argv)
     required = [action for action in parser._actions if action.required]
-    for action in required:  # looked for below, once the file and the command line are joined
+    for action in required:  # checked below, since it may be in either the file or the command line
         action.required = False
-    try:
-        from_file, stray = parser.parse_known_args(tokens)
-        parser.refuse_unknown(stray)
-    except UserError as error:
-        raise UserError(f"{config}: {error}") from error
-    args, unknown = parser.parse_known_args(tokens + argv)
-    parser.refuse_unknown(unknown, REASONS)
-
-    marked = parser.parse_known_args(argv, Namespace(**dict.fromkeys(vars(args), _UNSET)))[0]
     defaults = vars(parser.parse_known_args([])[0])
-    args._flags, args._repeats = list(vars(marked)), repeats
-    args._own = set(parser.own_flags)
-    args._typed = {name for name, value in vars(marked).items() if value is not _UNSET}
-    args._given = args._typed | {name for name, value in vars(from_file).items() if value != defaults[name]}
-    if missing := [action.option_strings[0] for action in required if action.dest not in args._given]:
+
+    def parse(words: list[str]) -> dict[str, Any]:
+        parsed, unknown = parser.parse_known_args(words)
+        parser.refuse_unknown(unknown, REASONS)
+        return vars(parsed)
+
+    parser._defaults.clear()
+    for action in parser._actions:  # from here on, a result holds only the flags that were given
+        action.default = argparse.SUPPRESS
+    typed = parse(argv)
+    config = os.path.expanduser(typed.get("config", ""))
+    tokens = config_tokens(config, parser) if config else []
+    with user_input(f"{config}: "):
+        from_file = parse(tokens)
+
+    given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
+    if missing := [action.option_strings[0] for action in required if action.dest not in given]:
         parser.error(f"this script needs {' and '.join(missing)}")
-    args._from_script = script_settings(config) if config else {}
-    for name, value in args._from_script.items():
-        vars(args).setdefault(name, value)
-    return args
+    from_script = script_settings(config) if config else {}
+    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated, from_script)
+    values = defaults | from_file | typed
+    return Namespace(**from_script | values, _info=info)
 
 
 def restore_script_settings(args: Namespace) -> None:
     """A script that parses a flag by itself and sets it on `args` has just put its default over the config's value."""
-    for name, value in getattr(args, "_from_script", {}).items():
+    for name, value in settings_info(args).from_script.items():
         spellings = (f"--{name}", f"--{name.replace('_', '-')}")
         is_typed = any(word.partition("=")[0] in spellings for word in sys.orig_argv)
-        if not is_typed and name not in args._flags and stored_settings(args).get(name) != value:
+        if not is_typed and name not in settings_info(args).declared and stored_settings(args).get(name) != value:
             say(f"{name} is {value}, as in {args.config}, and not {getattr(args, name)}")
             setattr(args, name, value)
