@@ -1,9 +1,9 @@
 """Read the text files and tables that people save, and tell whether a file that a run wrote has been edited."""
 
-import codecs
 import csv
 import io
 import json
+import math
 import os
 import re
 import zlib
@@ -11,17 +11,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from charset_normalizer import CharsetMatch, from_bytes
+
 from .console import warn_once
 from .errors import UserError
 
 MAX_TEXT_BYTES = 2**30
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_UNICODE = ("utf_8", "utf_16", "utf_32")
 
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
 
@@ -32,25 +28,21 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
         raise UserError(f"there is no file {path}")
     if path.stat().st_size > max_bytes:
         raise UserError(f"{path} is {path.stat().st_size:,} bytes; the limit for such a file is {max_bytes:,}")
-    raw = path.read_bytes()
-    try:
-        text = raw.decode(_unicode_form(raw) or encoding or _guess(raw))
-    except UnicodeError:
-        text = None
-    if text is None or "\0" in text:
-        if text is not None:
-            raise UserError(f"{path} holds NUL characters: save it as UTF-8 text")
+    reading = _decode(path.read_bytes(), encoding)
+    is_gibberish = reading and not encoding and reading.encoding not in _UNICODE and reading.chaos >= 1
+    if not reading or is_gibberish or "\0" in str(reading):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16 or {encoding or 'Windows-1252'}: save it as UTF-8 text, "
-            "or name the code page of captions with --caption_encoding"
+            "or name the encoding of captions with --caption_encoding, such as gbk, cp1251 or utf-16-le"
         )
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", text).replace("\ufeff", "").removesuffix("\x1a")
+    return re.sub(r"\r+\n|\r", "\n", str(reading)).replace("\ufeff", "").removesuffix("\x1a")
 
 
 def is_encoding_guessed(path: Path) -> bool:
     """Whether the file is in no Unicode form, so that nothing in it says which code page it is in."""
-    return _unicode_form(path.read_bytes()) is None
+    reading = _decode(path.read_bytes(), None)
+    return not reading or reading.encoding not in _UNICODE
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
@@ -73,22 +65,11 @@ def read_table(path: Path, wanted: Collection[str], encoding: str | None = None)
     return _delimited_rows(path, text, wanted)
 
 
-def _unicode_form(raw: bytes) -> str | None:
-    if marked := next((name for mark, name in _MARKS.items() if raw.startswith(mark)), None):
-        return marked
-    lenient = raw.decode("utf-8", errors="surrogateescape")
-    # UTF-16 without a mark: the zeros are the high bytes of ASCII. A few in otherwise plain text are just strays.
-    odd, even = raw[1::2].count(0), raw[::2].count(0)
-    if abs(odd - even) > len(raw) / 4 or (odd + even and re.search("[\x01-\x08\udc80-\udcff]", lenient)):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None if re.search("[\udc80-\udcff]", lenient) else "utf-8"
-
-
-def _guess(raw: bytes) -> str:
-    lenient = raw.decode("utf-8", errors="surrogateescape")
-    # Western text has few bytes above 127 and no UTF-8 among them. Other code pages would turn to nonsense.
-    western = not re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", raw) and not re.search("[\x80-\ud7ff]", lenient)
-    return "cp1252" if western else "utf-8"
+def _decode(raw: bytes, encoding: str | None) -> CharsetMatch | None:
+    """Valid Unicode wins whatever its score, since the library's best reading of "© 2020" in UTF-8 is Windows-1252."""
+    candidates = [*_UNICODE, encoding or "cp1252"]
+    readings = from_bytes(raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    return min(readings, key=lambda reading: ("\0" in str(reading), reading.encoding not in _UNICODE), default=None)
 
 
 def _json_rows(path: Path, text: str) -> list[Row]:

@@ -57,7 +57,7 @@ def pairs(*args, **options):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_layouts_and_spellings(layout, dataset):
-    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"):
         for newline, tail in (("\n", ""), ("\r\n", "\n \n"), ("\r", "")):
             files = {name: text + tail for name, text in LAYOUTS[layout].items()}
             assert pairs(dataset(files, encoding, newline)) == PAIRS, (encoding, newline)
@@ -72,7 +72,7 @@ def test_every_usual_column_and_any_named_one(dataset):
 
 def test_any_script_and_either_form_of_an_accent(dataset):
     captions = "猫が\u2028走る\n\x1b[32mкошка\x0cбежит\x1b[0m\n🐈 قطة\n"
-    for encoding in ("utf-8", "utf-16-le", "utf-16-be"):
+    for encoding in ("utf-8", "utf-16"):
         found = pairs(dataset({"videos.txt": unicodedata.normalize("NFD", FILES), "prompts.txt": captions}, encoding))
         assert found == list(zip(dict(PAIRS), ["猫が 走る", "кошка бежит", "🐈 قطة"]))
 
@@ -107,6 +107,21 @@ def test_doubtful_listings_are_refused(files, message, dataset):
 def test_other_code_pages_and_stray_zeros_are_refused_not_misread(caption, encoding, dataset):
     with pytest.raises(UserError, match="save it as UTF-8"):
         find_clips(dataset({"videos.txt": "cats/001.mp4", "prompts.txt": caption}, encoding))
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_read_once_it_is_named(encoding, dataset):
+    root = dataset(LAYOUTS["lists"], encoding)
+    with pytest.raises(UserError, match="--caption_encoding"):
+        find_clips(root)
+    assert pairs(root, encoding=encoding) == PAIRS
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("caption", ["© 2020", "a\u200bb", "½ × ¼ ±°", "→←↑", "é" * 50])
+def test_unicode_is_read_as_it_is_however_odd_it_looks(caption, encoding, dataset):
+    root = dataset({"videos.txt": "cats/001.mp4", "prompts.txt": caption}, encoding)
+    assert pairs(root) == [("cats/001.mp4", caption)]
 
 
 def test_captions_that_are_absent_or_too_long_and_urls(dataset):

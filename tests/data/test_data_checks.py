@@ -108,7 +108,7 @@ def test_a_companion_trains_as_it_did_but_is_named(name, data, check):
     assert name in captions and f"but train as clips: {name}" in said
 
 
-@pytest.mark.parametrize(("caption", "encoding"), [("żółty kot", "cp1250"), ("It’s a cat", "gbk")])
+@pytest.mark.parametrize(("caption", "encoding"), [("żółty kot", "cp1250"), ("a café", "mac_roman")])
 def test_a_guessed_encoding_is_said_and_can_be_named(caption, encoding, data, check):
     (data / "a.txt").write_bytes(caption.encode(encoding))
     assert re.search("--caption_encoding.*a.txt", check()[1])
