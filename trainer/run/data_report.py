@@ -177,16 +177,18 @@ def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _Look:
     for name, extra in extras.items():
         if extra.kind != "tensor" and name in dict(source.partners):
             pictures[name] = _strip(crop(read_partner(extra, partner_of(source, name), small), *small.shape[1:]))
-    problems = find_flaws(frames)
-    for problem, applies in (
-        ("HDR", source.hdr),
-        ("much is cropped", _cropped(source) > 0.3),
-        ("not at its true speed", abs(source.slowdown - 1) > 0.1),
-        ("its mask is all black", any(partner.is_black for _, partner in source.partners)),
-    ):
-        if applies:
-            problems.append(problem)
-    return _Look(source, role, pictures, problems)
+    return _Look(source, role, pictures, [*find_flaws(frames), *_problems(source)])
+
+
+def _problems(source: Source) -> Iterator[str]:
+    if source.hdr:
+        yield "HDR"
+    if _cropped(source) > 0.3:
+        yield "much is cropped"
+    if abs(source.slowdown - 1) > 0.1:
+        yield "not at its true speed"
+    if any(partner.is_black for _, partner in source.partners):
+        yield "its mask is all black"
 
 
 def _row(look: _Look, index: int, folder: Path) -> tuple[str, ...]:

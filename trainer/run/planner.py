@@ -23,6 +23,7 @@ from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.lora import Adapter
 from ..model.sampling import SMALLER_TILES
+from ..settings.checks import raise_conflicts, swap_conflicts
 from ..settings.derived import compute_dtype, rank_count, sample_shape, settings_info
 from ..toolbox import GIB, best_device, free_memory_gib
 
@@ -363,8 +364,7 @@ def plan_for_flags(
         budget = args.memory_budget or 22.5  # a 24 GB card
     else:
         budget = memory_budget(args, device)
-    if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
-        raise UserError(f"--blocks_to_swap can be at most {base.transformer['num_layers']}")
+    raise_conflicts(swap_conflicts(args, base))
     if not (on_cuda or args.memory_budget):
         return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
     room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB

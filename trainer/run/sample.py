@@ -25,7 +25,7 @@ from ..model.exports import (
     warn_if_outdated,
 )
 from ..model.lora import Adapter, has_lora_file, initial_lora
-from ..settings.checks import warn_of_prompts
+from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
 from ..toolbox import check_device, list_checkpoints, named_trainable
 from ..video import read_picture
@@ -143,8 +143,7 @@ def check_inputs(
 ) -> None:
     with user_input():
         check_device(device, dtype)
-    if device.type == "mps" and args.base_precision == "fp8":
-        raise UserError("Apple's GPU has no fp8: use --base_precision int8")
+    raise_conflicts(precision_conflicts(args))
     if dtype == torch.bfloat16 and lacks_bf16():
         warn("this card only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
     if args.image:

@@ -15,7 +15,14 @@ from ..errors import UserError, user_input
 from ..model.cogvideox import Base, check_shape
 from ..model.loading import open_base
 from ..toolbox import OPTIMIZERS, best_device, optimizer_name, timesteps_from_uniforms
-from .checks import flag_conflicts, model_conflicts, pair_conflicts, platform_conflicts, refuse, warn_of_settings
+from .checks import (
+    conflicts_in_flags,
+    conflicts_with_machine,
+    conflicts_with_model,
+    pair_conflicts,
+    raise_conflicts,
+    warn_of_settings,
+)
 from .config_file import config_tokens, script_settings
 from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
 from .flags import make_parser
@@ -52,14 +59,14 @@ def read_settings(
     asked = stored_settings(args)
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
-    refuse(flag_conflicts(args))
+    raise_conflicts(conflicts_in_flags(args))
     needs_device = not (args.dry_run or args.check_data)
     if card_problem:
         announce_device()
         warn(card_problem)
     if needs_device:
         refuse_old_card()
-        refuse(platform_conflicts(args))
+        raise_conflicts(conflicts_with_machine(args))
     if uses_deepspeed():
         read_zero_config()
     hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
@@ -76,7 +83,7 @@ def read_settings(
     }
     for shape in training_shapes(args):
         check_shape(base, shape)
-    refuse(model_conflicts(args, base) | dict.fromkeys(pair_conflicts(args, base), True))
+    raise_conflicts([*conflicts_with_model(args, base), *pair_conflicts(args, base)])
 
     # Build each part once on stand-ins, so that a bad option fails now and not after the encoding.
     _try_optimizer(args)
