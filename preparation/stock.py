@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.console import say, warn
 from trainer.data.checks import partner_folder, unused_files
-from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, Clip, find_clips
+from trainer.data.clips import CAPTION_COLUMNS, NO_CAPTION, VIDEO_COLUMNS, Clip, find_clips
 from trainer.data.pairing import LAST_IMAGE_LIST
 from trainer.errors import UserError, bullets, first_few
 from trainer.video import is_still
@@ -56,7 +56,7 @@ def caption_of(clip: Clip) -> str:
 def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
     """Every video and still by its name, with the caption that lies beside it."""
     clips = find_clips(root, layout="beside", encoding=encoding, variants=True)
-    if unread := [clip.fault for clip in clips if clip.fault and not clip.fault.startswith("has no caption")]:
+    if unread := [clip.fault for clip in clips if clip.fault and clip.fault != NO_CAPTION]:
         raise UserError(f"these captions cannot be read:{bullets(unread)}")
     if unused := [name for name, _ in unused_files(root, clips, [root / TABLE])]:
         warn(f"these files are not footage, and get no rows: {first_few(unused, 5)}")

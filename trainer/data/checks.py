@@ -18,6 +18,12 @@ from .clips import Clip, is_litter, run_outputs
 from .scan import Source
 
 CAPTION_LIKE = "seem to hold captions"
+
+
+NOT_UNICODE = (
+    "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
+    "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
+)
 _CAPTION_SUFFIXES: tuple[str, ...] = (
     ".txt",
     ".caption",
@@ -134,25 +140,19 @@ def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
 
 def encoding_doubts(clips: Sequence[Clip]) -> list[Doubt]:
     files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
-    doubt = (
-        "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
-        "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
-    )
-    return [(str(path), doubt) for path in files if is_encoding_guessed(path)]
+    return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
 
 
-def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str]) -> list[Doubt]:
-    """What T5 will not see of each caption, by its clip's name."""
+def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption") -> list[Doubt]:
+    """What T5 will not see of each caption, by its clip's name. Each warning begins with `lead`."""
     doubts, names = [], list(captions)
     for start in range(0, len(names), 1024):
         part = names[start : start + 1024]
         for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
             if len(tokens) > limit:
-                doubts.append((name, f"have a caption that is cut at {limit} tokens"))
+                doubts.append((name, f"{lead} that is cut at {limit} tokens"))
             if tokenizer.unk_token_id in tokens:
-                doubts.append(
-                    (name, "have a caption with characters that T5 reads as one unknown token (it knows English)")
-                )
+                doubts.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
     return doubts
 
 

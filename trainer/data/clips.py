@@ -61,6 +61,9 @@ LAYOUTS = ("lists", "table", "beside")
 VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 20_000
+
+
+NO_CAPTION = "has no caption: give it one (a .txt beside it with exactly its name), or pass --id_token"
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 _RUN_OUTPUT = re.compile(
@@ -210,7 +213,7 @@ def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Cli
     captions = [f"{id_token or ''} {line}".strip() for line in lines]
     caption, fault = max(captions, key=len), None
     if not caption:
-        fault = "has no caption: give it one (a .txt beside it has its very name, case and all), or pass --id_token"
+        fault = NO_CAPTION
     elif len(caption) > MAX_CAPTION_CHARACTERS:
         fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
     several = tuple(captions) if len(captions) > 1 else ()

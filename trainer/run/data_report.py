@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..console import never_fatal, progress, say, warn
-from ..data.checks import CAPTION_LIKE, Doubt, find_flaws, footage_seconds
+from ..data.checks import CAPTION_LIKE, NOT_UNICODE, Doubt, find_flaws, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.encoding import is_too_long, partner_of, read_partner, source_frames
 from ..data.extras import Extra
@@ -69,7 +69,7 @@ def accept_data(args: Namespace, footage: Footage) -> Footage:
 
 def warn_of_doubts(doubts: Sequence[Doubt]) -> None:
     for doubt, names in _by_reason(doubts).items():
-        warn(f"{len(names)} {'text files' if '--caption_encoding' in doubt else 'clips'} {doubt}: {first_few(names)}")
+        warn(f"{len(names)} {'text files' if doubt == NOT_UNICODE else 'clips'} {doubt}: {first_few(names)}")
 
 
 def warn_of_unread_columns(args: Namespace, footage: Footage, read: Collection[str]) -> None:

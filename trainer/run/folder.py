@@ -304,11 +304,11 @@ def run_notes(
     saved = read_checkpoint_info(checkpoint)
     if conflicts := _changes(saved["fixed"], fixed):
         raise UserError(
-            f"{checkpoint} cannot be resumed with these changes:\n  " + "\n  ".join(conflicts) + "\nRestore them, "
+            f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\nRestore them, "
             "or start a new run from its weights (for an adapter, with --init_lora)"
         )
-    for change in _changes(saved["settings"], stored_settings(args)):
-        unused = ", which a resumed run does not read" if change.startswith("init_lora") else ""
+    for name, change in _changes(saved["settings"], stored_settings(args)).items():
+        unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
         say(f"resuming with --{change}{unused}")
     if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
@@ -319,5 +319,5 @@ def run_notes(
     return notes | {"run_id": saved["run_id"]}
 
 
-def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [f"{key}: {value} (was {before[key]})" for key, value in after.items() if before.get(key, value) != value]
+def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
+    return {key: f"{key}: {now} (was {before[key]})" for key, now in after.items() if before.get(key, now) != now}

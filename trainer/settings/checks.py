@@ -237,8 +237,9 @@ def warn_of_length(args: Namespace, total_steps: int) -> None:
 
 def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
     limit = base.transformer["max_text_seq_length"]
-    for prompt, doubt in token_doubts(load_tokenizer(base), limit, dict(zip(prompts, prompts))) if prompts else ():
-        warn(f"{flag} {prompt[:30]!r} is a text{doubt.removeprefix('have a caption')}")
+    if prompts:
+        for prompt, doubt in token_doubts(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
+            warn(f"{flag} {prompt[:30]!r} {doubt}")
 
 
 def warn_if_file(flag: str, texts: Sequence[str]) -> None:
