@@ -17,7 +17,7 @@ from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
 from trainer.errors import RunError, UserError
 from trainer.settings.hardware import lacks_bf16
-from trainer.video import Region, read_frames, read_moments, read_timeline, scan_video
+from trainer.video import Region, read_frames, read_timeline, scan_video
 
 from .table import Row, read_rows, write_rows
 
@@ -140,7 +140,7 @@ def _frames_of(root: Path, row: Row) -> tuple[Tensor, float]:
     inside = frames_in_range(timeline.times, options["start"], options["end"])
     indices = np.linspace(inside[0], inside[-1], _FRAMES).round().astype(int).tolist()
     seconds = max(0.01, timeline.times[inside[-1]] - timeline.times[inside[0]])
-    return read_moments(path, indices, timeline.stamps(indices), size, region), seconds
+    return read_frames(path, indices, size, region=region, stamps=timeline.stamps(indices)), seconds
 
 
 def _save(root: Path, row: Row, caption: str, encoding: str | None) -> None:

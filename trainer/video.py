@@ -205,22 +205,24 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
 
 
 def read_frames(
-    path: Path, indices: Sequence[int], size: tuple[int, int], smooth: bool = True, region: Region | None = None
+    path: Path,
+    indices: Sequence[int],
+    size: tuple[int, int],
+    smooth: bool = True,
+    region: Region | None = None,
+    stamps: Sequence[float] | None = None,
 ) -> Tensor:
-    """These frames as uint8 (frames, 3, height, width). Each is resized as it arrives; no other frame is kept.
+    """Read these frames as uint8 (frames, 3, height, width). Each is resized as it arrives, and no other is kept.
 
-    A mask is not resized `smooth`, which would spread its white beyond its edges.
+    Given their timestamps, it seeks instead of decoding from the start. For a mask turn `smooth` off, or its white
+    would spread beyond its edges.
     """
     if is_still(path):
         return resize(_read_still(path), size, smooth, region).repeat(len(indices), 1, 1, 1)
-    wanted, found, converter = set(indices), {}, VideoReformatter()
-    with open_video(path) as (container, stream):
-        for index, frame in enumerate(container.decode(stream)):
-            if index in wanted:
-                found[index] = resize(displayed_pixels(frame, converter), size, smooth, region)
-            if len(found) == len(wanted):
-                return torch.stack([found[index] for index in indices])
-    raise UserError("has fewer frames than when it was checked")
+    decoded = _frames_at(path, sorted(set(stamps))) if stamps else _frames_by_index(path, set(indices))
+    converter = VideoReformatter()
+    found = {key: resize(displayed_pixels(frame, converter), size, smooth, region) for key, frame in decoded}
+    return torch.stack([found[key] for key in stamps or indices])
 
 
 def crop(frames: Tensor, height: int, width: int, position: float = 0.5, flip: bool = False) -> Tensor:
@@ -335,21 +337,15 @@ def header_seconds(path: Path) -> float:
         )
 
 
-def read_moments(
-    path: Path,
-    indices: Sequence[int],
-    stamps: Sequence[float] | None,
-    size: tuple[int, int],
-    region: Region | None = None,
-    smooth: bool = True,
-) -> Tensor:
-    """As `read_frames`. If the frames' timestamps are given, it seeks to them."""
-    if stamps is None:
-        return read_frames(path, indices, size, smooth, region)
-    found, converter = {}, VideoReformatter()
-    for stamp, frame in _frames_at(path, sorted(set(stamps))):
-        found[stamp] = resize(displayed_pixels(frame, converter), size, smooth, region)
-    return torch.stack([found[stamp] for stamp in stamps])
+def _frames_by_index(path: Path, wanted: set[int]) -> Iterator[tuple[float, Any]]:
+    last = max(wanted)
+    with open_video(path) as (container, stream):
+        for index, frame in enumerate(container.decode(stream)):
+            if index in wanted:
+                yield index, frame
+            if index == last:
+                return
+    raise UserError("has fewer frames than when it was checked")
 
 
 def _frames_at(path: Path, stamps: list[float]) -> Iterator[tuple[float, Any]]:

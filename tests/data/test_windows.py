@@ -12,7 +12,7 @@ from helpers import CPU, column, identical, weights
 from PIL import Image
 from reels import shown_times, time_coded, write
 
-from trainer import video as seeking
+from trainer import video
 from trainer.data.batches import batches_at, epoch_length, sources_at
 from trainer.data.encoding import source_frames
 from trainer.data.extras import encoded, paired_mask
@@ -76,14 +76,14 @@ def test_ranges_and_windows_show_the_times_that_they_name(name, times, options, 
 
 
 def test_the_frames_decoded_for_all_windows_grow_with_the_length(examined, data, monkeypatch):
-    decoded, real = Counter(), seeking._decode_from
+    decoded, real = Counter(), video._decode_from
 
     def counting(path, stamp):
         for frame in real(path, stamp):
             decoded[path.name] += 1
             yield frame
 
-    monkeypatch.setattr(seeking, "_decode_from", counting)
+    monkeypatch.setattr(video, "_decode_from", counting)
     for seconds in (15, 60):
         time_coded(data / f"{seconds}.mp4", [index / 30 for index in range(30 * seconds)], **KEYFRAMES)
     assert len([source_frames(source) for source in examined("--windows 0")]) == 13 + 53
@@ -92,7 +92,7 @@ def test_the_frames_decoded_for_all_windows_grow_with_the_length(examined, data,
 
 def test_the_first_frame_is_decoded_before_a_seek(data, monkeypatch):
     """It alone names the encoder. Without that, FFmpeg garbles the 4:4:4 video of older versions of x264."""
-    path, seen, real = time_coded(data / "a.mp4", STEADY, **KEYFRAMES), [], seeking.open_video
+    path, seen, real = time_coded(data / "a.mp4", STEADY, **KEYFRAMES), [], video.open_video
 
     @contextmanager
     def watched(path):
@@ -100,8 +100,8 @@ def test_the_first_frame_is_decoded_before_a_seek(data, monkeypatch):
             decode = lambda stream: (seen.append(frame.time) or frame for frame in container.decode(stream))  # noqa: E731
             yield SimpleNamespace(decode=decode, seek=container.seek), stream
 
-    monkeypatch.setattr(seeking, "open_video", watched)
-    assert shown_times(seeking.read_moments(path, [300], [10.0], (32, 48))) == [10] and seen[0] == 0 and seen[1] > 8
+    monkeypatch.setattr(video, "open_video", watched)
+    assert shown_times(video.read_frames(path, [300], (32, 48), stamps=[10.0])) == [10] and seen[0] == 0 and seen[1] > 8
 
 
 def test_a_partner_gets_the_rows_range_and_crop(examined, data):
@@ -112,7 +112,7 @@ def test_a_partner_gets_the_rows_range_and_crop(examined, data):
 
     for name, fps, size in (("a.mp4", 30, (64, 96)), ("depth/a.mkv", 12, (32, 48))):
         times = [index / fps for index in range(8 * fps)]
-        plain = seeking.read_frames(time_coded(data / name, times, size), range(len(times)), size)
+        plain = video.read_frames(time_coded(data / name, times, size), range(len(times)), size)
         write(data / name, framed(plain.permute(0, 2, 3, 1).numpy()), times)
     (data / "metadata.csv").write_text("file_name,start_seconds,crop\na.mp4,5.2,96:64:64:16\n")
     pixels = {name: encoded(lambda device: lambda frames: frames, source=name or None) for name in ("", "depth")}

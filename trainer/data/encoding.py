@@ -16,7 +16,7 @@ from ..errors import UserError, user_input
 from ..model.cogvideox import LAST_IMAGE, Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
 from ..toolbox import keyed_generator
-from ..video import cover_size, crop, read_moments, read_picture
+from ..video import cover_size, crop, read_frames, read_picture
 from ..weights import read_tensor, weight_files
 from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
 from .extras import Extra
@@ -91,7 +91,7 @@ def source_frames(source: Source) -> Tensor:
     """The clip's chosen frames, scaled to cover its shape but not yet cropped."""
     size = cover_size(source.size, *source.shape[1:])
     with user_input(f"{source.label} "):
-        return read_moments(source.clip.path, source.frames, source.stamps, size, source.region)
+        return read_frames(source.clip.path, source.frames, size, region=source.region, stamps=source.stamps)
 
 
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
@@ -237,7 +237,7 @@ def example_extra(
     if extra.kind == "mask":
         return torch.zeros(1, frames, 1, height, width)
     if extra.kind in _THROUGH_THE_VAE:
-        return torch.zeros(1, (shape.frames + 3) // 4 if extra.kind == "video" else 1, channels, height, width)
+        return torch.zeros(1, shape.latent_frames if extra.kind == "video" else 1, channels, height, width)
     if extra.load:  # only the encoder knows its output's size, so it runs once for each shape
         key = make_key("example", extra.key, shape)
         if not has_entry(cache, key):
@@ -300,9 +300,7 @@ def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
     height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
     if extra.kind != "tensor":
-        return read_moments(
-            partner.path, partner.frames, partner.stamps, size, partner.region, smooth=extra.kind != "mask"
-        )
+        return read_frames(partner.path, partner.frames, size, extra.kind != "mask", partner.region, partner.stamps)
     tensor = read_tensor(partner.path)
     if extra.follows:
         tensor = tensor[list(partner.frames)]

@@ -21,7 +21,7 @@ from ..video import (
     is_blank,
     is_flat,
     is_still,
-    read_moments,
+    read_frames,
     read_timeline,
     scan_video,
 )
@@ -127,7 +127,7 @@ def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequ
     """It decodes the whole window, and so finds any damage in it."""
 
     def compute() -> bool:
-        return is_flat(read_moments(path, _five_of(frames), stamps and _five_of(stamps), (64, 64)))
+        return is_flat(read_frames(path, _five_of(frames), (64, 64), stamps=stamps and _five_of(stamps)))
 
     return remember(cache, path, ("window is blank", frames), compute)
 
@@ -188,7 +188,7 @@ def _is_black(mask: Partner, source: Source, cache: Path) -> bool:
 
     def are_black(count: int) -> bool:
         stamps = mask.stamps and mask.stamps[:count]
-        pixels = read_moments(mask.path, mask.frames[:count], stamps, size, mask.region, smooth=False)
+        pixels = read_frames(mask.path, mask.frames[:count], size, smooth=False, region=mask.region, stamps=stamps)
         return all(frame.float().mean(dim=0).max() < MASK_NOISE for frame in pixels)
 
     def compute() -> bool:  # the first frame settles it for almost every mask

@@ -129,13 +129,11 @@ def trace_vae(
 
 def _count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
     vae = _empty_vae(base, dtype)
-    height, width = map(min, shape[1:], tile or shape[1:])
-    frames = min(shape.frames, 17)
+    frames, height, width = part = Shape(min(shape.frames, 17), *map(min, shape[1:], tile or shape[1:]))
     with faked(vae, lambda p: dtype), torch.no_grad(), Counter() as counter:
         if decode:
-            vae.decode(
-                torch.empty(1, base.vae["latent_channels"], (frames + 3) // 4, height // 8, width // 8, dtype=dtype)
-            )
+            size = (1, base.vae["latent_channels"], part.latent_frames, height // 8, width // 8)
+            vae.decode(torch.empty(size, dtype=dtype))
         else:
             vae.encode(torch.empty(1, 3, frames, height, width, dtype=dtype))
     clip = 3 * shape.frames * shape.height * shape.width * dtype.itemsize

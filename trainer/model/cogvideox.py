@@ -124,6 +124,11 @@ class Shape(NamedTuple):
     def __str__(self) -> str:
         return "x".join(map(str, self))
 
+    @property
+    def latent_frames(self) -> int:
+        """The VAE encodes the first frame alone, and the rest in fours."""
+        return (self.frames - 1) // 4 + 1
+
 
 @dataclass(frozen=True)
 class Base:
@@ -181,8 +186,7 @@ class Base:
 
 def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
     """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
-    frames = (shape.frames - 1) // 4 + 1
-    frames += -frames % (base.transformer["patch_size_t"] or 1)
+    frames = shape.latent_frames + -shape.latent_frames % (base.transformer["patch_size_t"] or 1)
     return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
 
 

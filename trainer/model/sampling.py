@@ -126,7 +126,7 @@ def generate_latents(
 @torch.no_grad()
 def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
     """uint8 (frames, 3, height, width), without 1.5's padding."""
-    latents = latents[:, -((shape.frames - 1) // 4 + 1) :].transpose(1, 2) / base.vae["scaling_factor"]
+    latents = latents[:, -shape.latent_frames :].transpose(1, 2) / base.vae["scaling_factor"]
     video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()
     if not video.isfinite().all():
         warn(f"the sample is not finite in {vae.dtype}, so its video is blank: try another --mixed_precision")

@@ -224,7 +224,7 @@ def rehearsal(
         )
         last_step = (args.max_train_steps or 1) - 1  # by then, whatever a script phases in has begun
         one = random_batch(base, shape).replace(samples=[sample], extras=example_extras(shape, source), step=last_step)
-        unpadded = one.latents[:, : (shape.frames + 3) // 4]
+        unpadded = one.latents[:, : shape.latent_frames]
         return join_batches([one.replace(latents=unpadded)] * size)
 
     def denoise(model: Any, batch: Batch) -> object:
