@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trainer.data.flaws import sudden_changes
 from trainer.data.frames import usual_gap
 
 from .bars import NO_BARS, crop_text, shot_bars
@@ -28,7 +29,7 @@ class Stretch(NamedTuple):
 def find_stretches(seen: Seen, seconds: float) -> list[Stretch]:
     """The whole video in order, as windows of at most `seconds` and as what is left out."""
     problems = _problems(seen)
-    cuts = seen.cuts | _colour_jumps(seen.pictures)
+    cuts = seen.cuts | sudden_changes(seen.pictures, 5, by_colour=True)  # fast motion hides some from the detector
     starts = [
         i for i in range(len(problems)) if i == 0 or problems[i] != problems[i - 1] or (i in cuts and not problems[i])
     ]
@@ -89,20 +90,6 @@ def _problems(seen: Seen) -> list[str]:
         if end - seen.times[seen.frames[first]] >= _FROZEN_SECONDS:
             problems[first:stop] = [problem or "frozen" for problem in problems[first:stop]]
     return problems
-
-
-def _colour_jumps(pictures: np.ndarray) -> set[int]:
-    """Cuts beside fast motion, which hides them from the detector. Motion moves colours about, but keeps them."""
-    jumps = np.zeros(len(pictures))
-    for first in range(0, len(pictures) - 1, 512):  # in parts, to keep memory flat
-        colours = np.sort(pictures[first : first + 513].reshape(-1, 144, 3), axis=1).astype(np.int16)
-        jumps[first + 1 : first + len(colours)] = np.abs(np.diff(colours, axis=0)).mean(axis=(1, 2))
-    found = set()
-    for look in np.flatnonzero(jumps > 5).tolist():
-        around = np.delete(jumps[max(0, look - 3) : look + 4], min(look, 3))
-        if jumps[look] > 3 * around.max():
-            found.add(look)
-    return found
 
 
 def _dissolves(pictures: np.ndarray) -> Iterator[int]:

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor
 
 from ..console import never_fatal, progress, say, warn
-from ..data.checks import CAPTION_LIKE, NOT_UNICODE, Doubt, find_flaws, footage_seconds
+from ..data.checks import CAPTION_LIKE, NOT_UNICODE, Doubt, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.encoding import is_too_long, partner_of, read_partner, source_frames
 from ..data.extras import Extra
+from ..data.flaws import find_flaws
 from ..data.scan import Source
 from ..distributed import rank
 from ..errors import UserError, bullets, first_few

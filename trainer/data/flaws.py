@@ -1,0 +1,87 @@
+"""Find cuts, black bars and black frames in small pictures. The data report and prepare.py both use these."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+Bars = tuple[int, ...]  # their thickness at the top, bottom, left and right
+NO_BARS = (0, 0, 0, 0)
+_SLACK = 4  # pixels
+_BLACK = 10  # of 255
+
+
+def find_flaws(frames: Tensor) -> list[str]:
+    """Describe what is wrong with a clip, from small uint8 frames (frames, 3, height, width)."""
+    pixels = frames.permute(0, 2, 3, 1).numpy()
+    lit = pixels[pixels.max(axis=(1, 2, 3)) > _BLACK]
+    if not len(lit):
+        return ["all black"]
+    flaws = [f"{len(pixels) - len(lit)} black frames"] if len(lit) < len(pixels) else []
+    if any(shot_bars([find_edges(frame.max(axis=2)) for frame in lit[::4]])):
+        flaws.append("black bars")
+    coarse = lit[:, ::2, ::2]
+    cuts = sudden_changes(coarse, 15) | sudden_changes(coarse, 8, by_colour=True)
+    return flaws + [f"a cut at frame {index + 1}" for index in sorted(cuts)]
+
+
+def sudden_changes(pictures: np.ndarray, least: float, by_colour: bool = False) -> set[int]:
+    """The pictures that differ from the one before by over `least` of 255, and three times more than their neighbours.
+
+    `by_colour` ignores where each colour is. Fast motion moves colours about but keeps them, and a cut does not.
+    """
+    change = np.zeros(len(pictures))
+    for first in range(0, len(pictures) - 1, 512):  # in parts, to keep memory flat
+        part = pictures[first : first + 513]
+        part = part.reshape(len(part), -1, 3).astype(np.int16)
+        part = np.sort(part, axis=1) if by_colour else part
+        change[first + 1 : first + len(part)] = np.abs(np.diff(part, axis=0)).mean(axis=(1, 2))
+    found = set()
+    for index in np.flatnonzero(change > least).tolist():
+        neighbours = np.delete(change[max(0, index - 3) : index + 4], min(index, 3))
+        if change[index] > 3 * neighbours.max():
+            found.add(index)
+    return found
+
+
+class Edges(NamedTuple):
+    dark: Bars  # how far the picture is black from each side
+    is_sharp: tuple[bool, ...]  # whether it then begins along a straight line, as it does after a bar
+    size: tuple[int, ...]  # of the frame
+
+
+def find_edges(brightness: np.ndarray) -> Edges:
+    corner = brightness[:4, :4]
+    black = 16 if corner.min() >= 15 and corner.max() <= 17 else 0  # bars that were stored with the wrong range
+    rows, columns = (np.abs(part.astype(np.int16) - black) > 4 for part in (brightness[:, ::4], brightness[::4]))
+    across, down = rows.mean(axis=1), columns.mean(axis=0)
+    sides = [_edge(lit) for lit in (across, across[::-1], down, down[::-1])]
+    return Edges(tuple(dark for dark, _ in sides), tuple(is_sharp for _, is_sharp in sides), brightness.shape)
+
+
+def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
+    """A bar is black in every frame, and has a sharp edge in most. A shot too dark to show one takes the `usual`."""
+    bars, is_framed = [], _is_framed(edges)
+    for side in range(4):
+        dark = min((found.dark[side] for found in edges), default=usual[side])
+        sharp = sum(found.is_sharp[side] and found.dark[side] <= dark + _SLACK for found in edges)
+        if is_framed and dark > 2 and sharp >= max(1, len(edges) / 2):
+            bars.append(usual[side] if abs(dark - usual[side]) <= _SLACK and usual[side] else dark + dark % 2)
+        else:
+            bars.append(usual[side] if dark >= usual[side] - _SLACK else 0)
+    return tuple(bars)
+
+
+def _is_framed(edges: Sequence[Edges]) -> bool:
+    """Bars leave a picture that spans most of the height or the width. A thing on a black ground does not."""
+    return any(max(1 - sum(e.dark[:2]) / e.size[0], 1 - sum(e.dark[2:]) / e.size[1]) > 0.58 for e in edges)
+
+
+def _edge(lit: np.ndarray) -> tuple[int, bool]:
+    """From the share of each line that is not black. A logo or subtitles in a bar light only a little of it."""
+    dark = int(np.argmax(lit >= 0.6 * lit.max()))
+    while dark and lit[dark - 1] >= 0.35 * lit.max():
+        dark -= 1
+    is_clean = dark <= _SLACK or lit[:dark].min() < 0.02
+    return dark, bool(is_clean and lit[min(dark + _SLACK, len(lit) - 1)] >= 0.7 * lit.max())
