@@ -130,8 +130,8 @@ def store_runs(target):
         for name, (script, flags) in RUNS.items():
             words = f"--pretrained_model_name_or_path model {FLAGS} {flags} --output_dir {name}".split()
             importlib.import_module(script).main(words)
-        # The cache's notes and plans and the model card name this machine; the last checkpoint is only weight.
-        left_out = ("notes", "plans", "README.md", "checkpoint-4", "report.html", ".lock")
+        # The cache's notes and the model card name this machine; the last checkpoint is only weight.
+        left_out = ("notes", "README.md", "checkpoint-4", "report.html", ".lock")
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(Path().rglob("*")):
                 if path.is_file() and not set(path.parts) & set(left_out):

@@ -38,14 +38,16 @@ def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[],
     try:
         with open(note, "rb") as file:
             known = json.load(file)
-        if known["stamp"] == stamp[:2] and known.get("changed", stamp[2]) == stamp[2]:
+        is_current = known["stamp"] == stamp[:2] and known.get("changed", stamp[2]) == stamp[2]
+        if is_current and known.get("checksum") in (None, make_key(known["value"])):  # older notes lack both
             return known["value"]
     except (OSError, ValueError, KeyError, TypeError):
         pass
     value = compute()
     if _stamp(path) == stamp:  # or it was being written as it was read
         with suppress(OSError), atomic_file(Path(note), sync=False) as partial:  # a full cache may be read-only
-            partial.write_text(json.dumps({"stamp": stamp[:2], "changed": stamp[2], "value": value}))
+            known = {"stamp": stamp[:2], "changed": stamp[2], "value": value, "checksum": make_key(value)}
+            partial.write_text(json.dumps(known))
     return value
 
 

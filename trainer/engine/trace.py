@@ -2,11 +2,9 @@
 
 import functools
 import inspect
-import json
 import sys
 import zlib
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib.metadata import version
@@ -17,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.cache import make_key
+from ..data.cache import make_key, remember
 from ..model.cogvideox import (
     Base,
     Batch,
@@ -30,7 +28,7 @@ from ..model.cogvideox import (
 )
 from ..model.loading import load_transformer
 from ..model.lora import DEFAULT_TARGETS, add_lora
-from ..toolbox import atomic_file, named_trainable, rotary_tables
+from ..toolbox import named_trainable, rotary_tables
 from .counter import HOST, BlockCost, Counter, Piece, RepeatedBlocks, faked
 from .fsdp import split_tokens, unsharded_parameters
 from .offload import Slabs, pinned_size
@@ -38,8 +36,6 @@ from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
 
 _CPU = torch.device("cpu")
-_block_costs: dict[object, dict[object, BlockCost]] = {}
-_traces: dict[object, "Trace"] = {}  # a search asks for some twice
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,17 +99,25 @@ class Trace(NamedTuple):
 
 
 def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True) -> Trace:
-    """One micro-batch, forward and backward; or, when not `training`, one denoising step of a sample."""
-    key = (json.dumps(base.transformer), job, tuple(modes), training)
-    if key not in _traces:
-        step = job.step or _plain_step(base, job)
-        stored_key = [key[0], step.key, repr(replace(job, step=None, cache=None)), *key[2:]]
-        found = counted(job.cache if step.key else None, stored_key, lambda: _count(base, job, step, modes, training))
-        if training:
-            step.idle[:] = found["idle"]
-        step.columns.update(found["columns"])
-        _traces[key] = Trace(*found["trace"])
-    return _traces[key]
+    """Count one micro-batch, forward and backward; or, when not `training`, one denoising step of a sample."""
+    return _trace_step(base, job, tuple(modes), training)
+
+
+@functools.cache  # a search asks for some twice
+def _trace_step(base: Base, job: Job, modes: tuple[str, ...], training: bool) -> Trace:
+    step = job.step or _plain_step(base, job)
+    key = [base.transformer, step.key, repr(replace(job, step=None, cache=None)), modes, training]
+    found = counted(job.cache if step.key else None, key, lambda: _count(base, job, step, modes, training))
+    if training:
+        step.idle[:] = found["idle"]
+    step.columns.update(found["columns"])
+    return Trace(*found["trace"])
+
+
+@functools.cache
+def _block_costs(base: Base, job: Job, training: bool) -> dict[object, BlockCost]:
+    """What earlier traces of this job found each kind of block to cost."""
+    return {}
 
 
 def count_blocks(base: Base, job: Job) -> int:
@@ -160,8 +164,7 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
         with faked(model, dtype_of, job.base_precision, job.blocks_to_swap, job.matmul):
             _tune(model, job, modes)
             trainable, counter, reached = named_trainable(model), Counter(faked=True), set[str]()
-            key = (json.dumps(base.transformer), job, training)
-            blocks = RepeatedBlocks(model, counter, _block_costs.pop(key, {}))
+            blocks = RepeatedBlocks(model, counter, dict(_block_costs(base, job, training)))
             with counter, torch.set_grad_enabled(training):
                 if training:
                     reached = _follow_gradients(trainable, job)
@@ -170,7 +173,7 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
                     step.denoise(model.eval(), batch)
             trace = _add_up(model, job, blocks.total())
             trace = trace._replace(buffers=trace.buffers + job.copies_ahead * _on_their_way(base, model, job, modes))
-            _block_costs[key] = blocks.costs  # only from a trace that reached its end
+            _block_costs(base, job, training).update(blocks.costs)  # only from a trace that reached its end
             idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
     return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
 
@@ -287,18 +290,8 @@ _LIBRARIES = ("torch", "diffusers", "peft", "transformers")
 
 
 def counted(cache: Path | None, key: object, count: Callable[[], Any]) -> Any:
-    """`count()`, which gives JSON, or its earlier result for this key."""
-    if cache is None:
-        return count()
-    path = cache / "plans" / f"{make_key(key, _code_stamp())}.json"
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        stored = json.loads(path.read_text())
-        if stored["checksum"] == make_key(stored["value"]):
-            return stored["value"]
-    value = count()
-    with suppress(OSError), atomic_file(path, sync=False) as partial:
-        partial.write_text(json.dumps({"value": value, "checksum": make_key(value)}))
-    return value
+    """Return `count()`, or its earlier JSON result for this key while no code that took part has changed."""
+    return remember(cache, __file__, (key, _code_stamp()), count) if cache else count()
 
 
 def our_files() -> list[Path]:
@@ -319,20 +312,18 @@ def _code_stamp() -> str:
     return make_key([version(name) for name in _LIBRARIES], contents)
 
 
-_last: dict[object, Any] = {}
-
-
 def plain_model(base: Base, rank: int | None, targets: Sequence[str]) -> Any:
-    """With a `rank` of None all weights train, and with 0 none does. The last one made is kept: do not change it."""
-    key = (json.dumps(base.transformer), rank, tuple(targets))
-    if key not in _last:
-        model = load_transformer(replace(base, weightless=True)).train().requires_grad_(rank is None)
-        if rank:
-            add_lora(model, rank, rank, targets)
-        replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
-        _last.clear()
-        _last[key] = model
-    return _last[key]
+    """A stock model without weights. All of it trains if `rank` is None, and none if 0. It is shared: do not change it."""
+    return _plain_model(base, rank, tuple(targets))
+
+
+@functools.lru_cache(maxsize=1)
+def _plain_model(base: Base, rank: int | None, targets: tuple[str, ...]) -> Any:
+    model = load_transformer(replace(base, weightless=True)).train().requires_grad_(rank is None)
+    if rank:
+        add_lora(model, rank, rank, targets)
+    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
+    return model
 
 
 def plain_loss(

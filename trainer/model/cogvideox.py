@@ -130,7 +130,7 @@ class Shape(NamedTuple):
         return (self.frames - 1) // 4 + 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Base:
     """A base checkpoint, known by its configs. No weights are held here."""
 
