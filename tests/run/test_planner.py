@@ -147,7 +147,7 @@ def test_when_nothing_fits_the_flags_that_it_names_do(train, model, tmp_path):
 
 
 def test_a_dry_run_refuses_only_a_budget_that_was_given(model, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("trainer.run.advice._DRY_RUN_BUDGET", 1e-4)
+    monkeypatch.setattr("trainer.run.advice.DRY_RUN_BUDGET", 1e-4)
     assert not dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none")["fits"]
     assert "over the budget" in capsys.readouterr().err
     with pytest.raises(UserError, match="over the budget"):

@@ -21,7 +21,7 @@ from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
 from ..settings.derived import rank_count, settings_info, size_stages, training_shapes, with_smaller_shapes
 from ..toolbox import GIB, atomic_file, free_memory_gib, list_checkpoints
-from .planner import USABLE, Plan, describe_modes, fits, make_plan, modes_within, plan_within, usable
+from .planner import DRY_RUN_BUDGET, USABLE, Plan, describe_modes, fits, make_plan, modes_within, plan_within, usable
 
 
 def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
@@ -175,12 +175,9 @@ def _empty_pinned_cache() -> None:
         empty()
 
 
-_DRY_RUN_BUDGET = 22.5  # a 24 GB card, when there is neither a budget nor a GPU to ask
-
-
 def dry_run(args: Namespace, base: Base, step: Step | None = None) -> None:
     """Print the plan for a CUDA card, and write plan.json."""
-    card = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else _DRY_RUN_BUDGET
+    card = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
     shapes = with_smaller_shapes(args, training_shapes(args))
     plan = make_plan(args, base, shapes, args.memory_budget or card, count_samples=True, step=step)
     job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps

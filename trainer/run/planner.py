@@ -7,7 +7,7 @@ import sys
 import traceback
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -118,8 +118,8 @@ def make_plan(
 def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_samples: bool) -> Plan:
     """The plan for the same job and budgets, with a peak of at most `limit` bytes if that can be had."""
     room = min(limit, usable(plan.budget, plan.on_cuda))
-    for ahead in dict.fromkeys([plan.on_cuda, False]):  # copies run ahead, unless only their room is lacking
-        job = replace(plan.job, copies_ahead=ahead)
+    for prefetch in (True, False) if plan.on_cuda else (False,):  # it takes a little room of its own
+        job = replace(plan.job, copies_ahead=prefetch)
         if _asked_mode(args):
             modes, trace = plan.modes, trace_step(base, job, plan.modes)
         else:
@@ -187,31 +187,35 @@ def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tup
     def trace(modes: list[str]) -> Trace:
         return trace_step(base, job, [*modes, "none"][: count_blocks(base, job)])
 
-    def first_that_fits(on_host: int) -> list[str]:
-        rungs, corners = _ladder(span, on_host)
-
-        def excess(index: int) -> float:
-            return trace(rungs[index]).peak - room
-
-        stretches = pairwise([-1, *corners])
-        low, high = next(((a, b) for a, b in stretches if excess(b) <= 0), (corners[-1] - 1, corners[-1]))
-        while high - low > 1:  # the peak is nearly linear between corners, so interpolation needs few traces
-            guess = low + int((high - low) * excess(low) / (excess(low) - excess(high)))
-            guess = min(max(guess, low + 1), high - 1)
-            low, high = (low, guess) if excess(guess) <= 0 else (guess, high)
-        return rungs[high]
+    def least_work(on_host: int) -> list[str]:
+        plans, ends = _leaner_and_leaner(span, on_host)
+        return plans[_first_that_fits(lambda index: trace(plans[index]).peak, ends, room)]
 
     on_host = 0
     if host_room and trace(["none"] * span).peak > room and trace(["selective"] * span).peak > room:
         least, most = (trace([mode] * span).host for mode in ("selective", "selective_offload"))
         on_host = int(span * min(1, max(0, (host_room - least) / (most - least))))
-    modes = first_that_fits(on_host)
+    modes = least_work(on_host)
     if on_host and trace(modes).host > host_room:
-        modes = first_that_fits(0)
+        modes = least_work(0)
     return [*modes, "none"][: count_blocks(base, job)], trace(modes)
 
 
-def _ladder(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
+def _first_that_fits(peak_of: Callable[[int], int], ends: Sequence[int], room: float) -> int:
+    """Search options that take less and less memory for the first within `room` bytes, or else take the last.
+
+    The peak is nearly linear in the option's index from one of `ends` to the next, so interpolation needs few traces.
+    """
+    stretches = pairwise([-1, *ends])
+    low, high = next(((a, b) for a, b in stretches if peak_of(b) <= room), (ends[-1] - 1, ends[-1]))
+    while high - low > 1:
+        guess = low + int((high - low) * (peak_of(low) - room) / (peak_of(low) - peak_of(high)))
+        guess = min(max(guess, low + 1), high - 1)
+        low, high = (low, guess) if peak_of(guess) <= room else (guess, high)
+    return high
+
+
+def _leaner_and_leaner(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
     """Rungs that each take less of the device than the one before, and the places where one kind of move ends.
 
     Selective recompute frees a dozen tensors for about the work that full recompute then spends on one, so every block
@@ -226,16 +230,19 @@ def _ladder(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
         [{block: "offload", on_host + block: "offload"} for block in range(traded)],
         [{block: "offload"} for block in [*range(traded, on_host), *range(on_host + traded, span)]],
     ]
-    rungs, corners = [["none"] * span], [0]
+    plans, ends = [["none"] * span], [0]
     for moves in filter(None, stages):
         for move in moves:
-            rungs.append([move.get(block, mode) for block, mode in enumerate(rungs[-1])])
-        corners.append(len(rungs) - 1)
-    return rungs, corners
+            plans.append([move.get(block, mode) for block, mode in enumerate(plans[-1])])
+        ends.append(len(plans) - 1)
+    return plans, ends
 
 
 USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
 CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any card
+
+
+DRY_RUN_BUDGET = 22.5  # GiB: a 24 GB GPU, when there is neither a budget nor a GPU to ask
 _HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the system
 
 
@@ -330,15 +337,13 @@ def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple
 
 def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
     """For sample.py, whose transformer is gone before it decodes. It swaps as few blocks as it must, if it may."""
-    blocks = count_blocks(base, job)
+
+    def peak_of(swaps: int) -> int:
+        return choose_guidance(base, replace(job, blocks_to_swap=swaps), is_guided=False, room=room)[2]
+
+    if may_swap:
+        job = replace(job, blocks_to_swap=_first_that_fits(peak_of, [0, count_blocks(base, job)], room))
     split, trace, peak = choose_guidance(base, job, is_guided, room)
-    if may_swap and peak > room:
-        least = choose_guidance(base, replace(job, blocks_to_swap=blocks), is_guided=False, room=0)[2]
-        swaps = min(blocks, math.ceil(blocks * (peak - room) / max(peak - least, 1)))
-        while peak > room and swaps <= blocks:
-            job = replace(job, blocks_to_swap=swaps)
-            _, trace, peak = choose_guidance(base, job, is_guided=False, room=room)
-            swaps += 1
     tile, decoding = choose_tile(base, job, tiling=True, room=room)
     return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
 
@@ -361,7 +366,7 @@ def plan_for_flags(
     """sample.py's plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
     on_cuda = args.dry_run or device.type == "cuda"
     if args.dry_run and (args.memory_budget or device.type != "cuda"):
-        budget = args.memory_budget or 22.5  # a 24 GB card
+        budget = args.memory_budget or DRY_RUN_BUDGET
     else:
         budget = memory_budget(args, device)
     raise_conflicts(swap_conflicts(args, base))
@@ -371,8 +376,8 @@ def plan_for_flags(
 
     def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
         options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
-        for ahead in dict.fromkeys([on_cuda, False]):  # copies run ahead, unless only their room is lacking
-            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=ahead, **options)
+        for prefetch in (True, False) if on_cuda else (False,):  # it takes a little room of its own
+            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=prefetch, **options)
             plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
             if plan.peak <= room:
                 break
