@@ -75,7 +75,7 @@ def train(run: Run) -> None:
     args, device = run.args, run.device
 
     # From make_model: frozen weights go to the compute type, and trainable ones to fp32.
-    model = build_model(run, make_model)
+    model = build_model(run)
     place_model(model, device, run.dtype, args.base_precision, args.blocks_to_swap, run.plan.job.matmul)
     tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1, by_size=run.plan.by_size)
     print_summary(run, model)

@@ -78,7 +78,7 @@ def train(run: Run) -> None:
     data_rank, data_ranks = rank() // args.context_parallel, world_size() // args.context_parallel
 
     # From make_model. It is sharded without its weights; then each rank reads only its own rows.
-    model = build_model(run, make_model)
+    model = build_model(run)
     set_weights_aside(model)
     tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1, by_size=run.plan.by_size)
     parallelize_context(model, device, args.context_parallel)

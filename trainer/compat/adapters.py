@@ -1,13 +1,27 @@
 """Released names that today's code has no use for, written on top of what it has."""
 
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
-from ..model.cogvideox import Base
+from ..console import warn
+from ..engine.trace import plain_loss
+from ..errors import UserError
+from ..model.cogvideox import Base, Batch
+from ..model.exports import find_extra_weights
+from ..model.loading import load_transformer
+from ..model.lora import add_lora, initial_lora
+from ..run import start
+from ..run.script import FLAG_OF, Script, Setup
+from ..run.start import Run
 from ..settings.checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts
+from ..settings.derived import settings_info, stock_flag
+from ..toolbox import named_trainable
 from ..video import Region, read_frames
 
 
@@ -40,3 +54,53 @@ def read_moments(
     smooth: bool = True,
 ) -> Tensor:
     return read_frames(path, indices, size, smooth, region, stamps)
+
+
+def _stock_model(setup: Setup) -> Any:
+    args, model = setup.args, load_transformer(setup.base)
+    if not args.rank:
+        return model.requires_grad_(True)
+    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
+    model.load_state_dict(values, strict=False)
+    return model
+
+
+def _stock_loss(setup: Setup, model: Any, batch: Batch) -> Tensor:
+    return plain_loss(setup.base, model, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+
+
+STOCK_SCRIPT = Script(_stock_model, _stock_loss)  # plans and evaluates for a program that hands over no `Script`
+
+
+def _without_script(args: Namespace) -> Script:
+    info = settings_info(args)  # such a program may have parsed a flag of one of these names by itself
+    info.own = {*info.own, *(name for name in FLAG_OF.values() if name not in info.given)}
+    if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
+        raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
+    return STOCK_SCRIPT
+
+
+def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bool:
+    return start.stops_early(args, base, script or _without_script(args))
+
+
+@contextmanager
+def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iterator[Run]:
+    if args.init_lora and not script:
+        if Path(args.init_lora, "transformer").is_dir():
+            raise UserError(
+                f"--init_lora: {args.init_lora} is a full fine-tune, which needs today's train_full_fsdp.py"
+            )
+        if extra := find_extra_weights(Path(args.init_lora)):
+            warn(f"{extra} is not loaded: this script builds its model without `build_model`")
+    with start.start_run(args, base, script or _without_script(args)) as run:
+        if not script:
+            run.notes["code"] = None
+        yield run
+
+
+def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
+    if run.script is STOCK_SCRIPT:
+        run = replace(run, script=replace(STOCK_SCRIPT, make_model=make_model))
+    return start.build_model(run)

@@ -7,7 +7,7 @@ from typing import Any
 
 # Each of today's modules, with the modules of afbaf1e whose names it holds. The adapters come before the others.
 _JOINED = {
-    "compat.adapters": ("formats.seeking startup.conflicts system.old_paths "),
+    "compat.adapters": ("formats.seeking startup.conflicts startup.start startup.training_model system.old_paths "),
     "console": "system.console system.process",
     "data.batches": "dataset.batches",
     "data.cache": "dataset.cache",

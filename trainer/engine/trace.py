@@ -313,7 +313,7 @@ def _code_stamp() -> str:
 
 
 def plain_model(base: Base, rank: int | None, targets: Sequence[str]) -> Any:
-    """A stock model without weights. All of it trains if `rank` is None, and none if 0. It is shared: do not change it."""
+    """A shared stock model without weights. All of it trains if `rank` is None, and none of it if that is 0."""
     return _plain_model(base, rank, tuple(targets))
 
 

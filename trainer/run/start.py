@@ -5,7 +5,7 @@ import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -37,7 +37,6 @@ from ..settings.derived import (
     compute_dtype,
     optimizer_for,
     sample_shape,
-    settings_info,
     stock_flag,
     validation_inputs,
 )
@@ -75,8 +74,14 @@ class Run:
     steps_per_epoch: int
     total_steps: int  # the schedule's length
     steps: range  # those that this process takes, from 0
-    script: Script | None = None
+    script: Script = None  # type: ignore[assignment]
     init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
+
+    def __post_init__(self) -> None:
+        if self.script is None:  # made by a program from before `Script`
+            from ..compat.adapters import STOCK_SCRIPT
+
+            object.__setattr__(self, "script", STOCK_SCRIPT)
 
     @property
     def setup(self) -> Setup:
@@ -88,16 +93,16 @@ def is_due(run: Run, step: int, every: int | None) -> bool:
     return step == run.total_steps or bool(every and step % every == 0)
 
 
-def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bool:
+def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
     extras = _check_script(args, base, script)
     if args.dry_run:
         _check_adapter_flags(args, base)
         sources: list[Source] = []
-        if script and (args.instance_data_root or args.dataset_file):
+        if args.instance_data_root or args.dataset_file:
             with never_fatal("planning without the data"):  # a few clips lend their columns and their files' sizes
                 sources = examine_data(args, base, extras, limit=8).train
-        dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()) if script else None)
+        dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()))
     elif args.check_data or args.cache_only:
         with _connected(args) as device:
             footage = examine_data(args, base, extras)
@@ -105,7 +110,7 @@ def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bo
                 from_leader(lambda: write_data_report(args, base, footage, extras))
             accept_data(args, footage)
             read = _source_names(args, script)
-            if script and len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
+            if len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
                 step = rehearsal(script, args, base, footage.train, device, read)
                 with suppress(Exception):
                     trace_step(
@@ -114,19 +119,19 @@ def stops_early(args: Namespace, base: Base, script: Script | None = None) -> bo
             warn_of_unread_columns(args, footage, read)
             if args.cache_only:
                 _fetch_weights(args, base)
-                encode_once(args, base, footage, device, extras, bool(script and script.predict))
+                encode_once(args, base, footage, device, extras, bool(script.predict))
                 say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
     return args.dry_run or args.check_data or args.cache_only
 
 
 @contextmanager
-def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iterator[Run]:
+def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
     extras = _check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
     with forgiving_output(), _connected(args) as device, claim_folder(folder):
         checkpoint = from_leader(lambda: find_resume(args))
         _check_adapter_flags(args, base)
-        init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base, script)
+        init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base)
         for image in {image for _, image in validation_inputs(args) if image}:
             with user_input(f"--validation_images: {image} "):
                 read_picture(image, *sample_shape(args)[1:])
@@ -139,13 +144,13 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
-        code = make_key(fingerprint([script.make_model, script.step_loss])) if script else None
+        code = make_key(fingerprint([script.make_model, script.step_loss]))
         weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
-            feed = encode_once(args, base, footage, device, extras, bool(script and script.predict))
+            feed = encode_once(args, base, footage, device, extras, bool(script.predict))
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "out of memory while encoding (is another program using the card?). A lower --memory_budget makes T5 "
@@ -214,18 +219,14 @@ def _check_adapter_flags(args: Namespace, base: Base) -> None:
         raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
 
 
-def _starting_weights(
-    args: Namespace, base: Base, script: Script | None
-) -> tuple[Adapter | None, dict[str, Tensor] | None]:
+def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor] | None]:
     """The adapter that --init_lora names, and the other weights that were exported there."""
     if not args.init_lora:
         return None, None
     warn_if_outdated(Path(args.init_lora))
     extra = find_extra_weights(Path(args.init_lora))
-    if extra and not script:
-        warn(f"{extra} is not loaded: this script builds its model without `build_model`")
     whole = Path(args.init_lora) / "transformer"
-    if whole.is_dir() and not (script and args.sharded and not args.rank):
+    if whole.is_dir() and (args.rank or not args.sharded):
         raise UserError(
             f"--init_lora: {args.init_lora} is a full fine-tune, which needs train_full_fsdp.py and no --rank"
         )
@@ -249,35 +250,27 @@ def _starting_weights(
     return adapter, read_tensors(extra) if extra else None
 
 
-def _plan(
-    args: Namespace, base: Base, script: Script | None, footage: Footage, device: torch.device, matmul: str
-) -> Plan:
+def _plan(args: Namespace, base: Base, script: Script, footage: Footage, device: torch.device, matmul: str) -> Plan:
     read = _source_names(args, script)
-    step = rehearsal(script, args, base, footage.train, device, read) if script else None
+    step = rehearsal(script, args, base, footage.train, device, read)
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
     warn_of_unread_columns(args, footage, read)
-    if step:
-        step.make_model.cache_clear()  # type: ignore[attr-defined]  # its stand-in holds a real adapter
+    step.make_model.cache_clear()  # type: ignore[attr-defined]  # its stand-in holds a real adapter
     return plan
 
 
-def _source_names(args: Namespace, script: Script | None) -> set[str]:
+def _source_names(args: Namespace, script: Script) -> set[str]:
     extras = extras_of(script, args)
     names = {extra.source for extra in extras.values() if extra.source}
     return names | set(LAST_IMAGE_COLUMNS) if LAST_IMAGE in extras else names
 
 
-def _check_script(args: Namespace, base: Base, script: Script | None) -> dict[str, Extra]:
+def _check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
     """Returns what the script asks for with each clip."""
     restore_script_settings(args)
-    if not script:  # a copy from before `Script`: it may have parsed a flag of one of these names by itself
-        info = settings_info(args)
-        info.own = {*info.own, *(name for name in FLAG_OF.values() if name not in info.given)}
-        if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
-            raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
-    if not (script and (script.clip_extras or script.predict)):  # such a script may know what the model takes
+    if not (script.clip_extras or script.predict):  # such a script may know what the model takes
         check_task(base)
         if base.takes_control and not stock_flag(args, "controls"):
             raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
@@ -290,12 +283,9 @@ def _identity(source: Source) -> tuple[object, ...]:
     return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
 
 
-def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
-    """The script's model with its starting values, still on the host. Checkpoints record its layout from here on.
-
-    `make_model` serves a run that was started without a `Script`.
-    """
-    model = script_model(run.script.make_model if run.script else make_model, run.setup)
+def build_model(run: Run) -> Any:
+    """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
+    model = script_model(run.script.make_model, run.setup)
     if run.init_extra and (left := load_extra_weights(model, run.init_extra)):
         hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
         raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
@@ -311,9 +301,7 @@ def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
 
 def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
     """The optimizer that the flags describe. Parameters in none of the script's groups share one of their own."""
-    groups = []
-    if run.script and run.script.parameter_groups:
-        groups = run.script.parameter_groups(run.setup, params)
+    groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
     with user_input("parameter_groups: "):
         return optimizer_for(run.args, [*params.values(), *groups])
 
@@ -341,7 +329,7 @@ def print_summary(run: Run, model: Any) -> None:
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
     if names := ", ".join(name for name, _ in run.feed.recipe.extras):
         has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
-        is_unused = has_own and run.args.validation_prompt and not (run.script and run.script.predict)
+        is_unused = has_own and run.args.validation_prompt and not run.script.predict
         _line(
             "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
         )

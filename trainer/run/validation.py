@@ -18,7 +18,6 @@ from ..console import say, warn
 from ..data.batches import fixed_batch, read_text_embedding
 from ..data.cache import make_key
 from ..distributed import barrier, even_share, gather, rank, read_together
-from ..engine.trace import plain_loss
 from ..model.cogvideox import Batch, Shape, join_batches
 from ..model.loading import load_vae, release_memory
 from ..model.sampling import (
@@ -38,10 +37,8 @@ from .start import Run, is_due
 
 
 def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
-    """The script's `step_loss` as a dict, with the loss under `loss`. The plain one, if the run has no script."""
-    if run.script:
-        return script_losses(run.script, run.setup, model, batch)
-    return {"loss": plain_loss(run.base, model, batch, run.device, run.dtype, run.args.image_latent_scale)}
+    """Call the script's `step_loss`. The result is a dict of single numbers, with the loss under "loss"."""
+    return script_losses(run.script, run.setup, model, batch)
 
 
 def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
@@ -160,7 +157,7 @@ def _conditions(run: Run, vae: Any, sample: _Sample, shape: Shape) -> SampleCond
 
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:
     """What the pipeline calls, and the sample's shape. A script's `predict` gets the batch of the prompt's clip."""
-    if not (run.script and run.script.predict):
+    if not run.script.predict:
         plain = CalledThrough(lambda inputs: model(**inputs).sample, model, run.base, run.plan.split_guidance)
         return plain, sample_shape(run.args)
     predict, source = run.script.predict, sample_sources(run.args, run.footage)[sample.prompt_index]
