@@ -7,7 +7,9 @@ from typing import Any
 
 # Each of today's modules, with the modules of afbaf1e whose names it holds. The adapters come before the others.
 _JOINED = {
-    "compat.adapters": ("formats.seeking startup.conflicts startup.start startup.training_model system.old_paths "),
+    "compat.adapters": (
+        "formats.seeking startup.conflicts startup.retrying startup.start startup.training_model system.old_paths "
+    ),
     "console": "system.console system.process",
     "data.batches": "dataset.batches",
     "data.cache": "dataset.cache",
@@ -46,7 +48,8 @@ _JOINED = {
     "run.logs": "loop.metrics loop.report loop.trackers",
     "run.planner": "startup.budget startup.ladder startup.planner startup.sample_plan",
     "run.sample": "startup.sample_cells startup.sample_checks",
-    "run.saving": "loop.guards loop.pruning loop.rescue loop.saving",
+    "run.loop": "loop.guards",
+    "run.saving": "loop.pruning loop.rescue loop.saving",
     "run.script": "startup.pairs startup.rehearsal startup.script",
     "run.start": "startup.run startup.start startup.summary startup.training_model",
     "run.validation": "loop.losses loop.validation",
@@ -127,7 +130,7 @@ def old_module(package: str, path: str) -> ModuleType | None:
 def _stand_in(package: str, path: str) -> ModuleType:
     """One object serves both releases' paths. It has afbaf1e's name, which the fingerprints of scripts include."""
     parts = next((parts.split() for parts in _SPLIT.values() if parts.split()[0] == path), [path])
-    homes = [home for part in parts for home, olds in _JOINED.items() if part in olds.split()]
+    homes = [home for home, olds in _JOINED.items() if set(parts) & set(olds.split())]
 
     @cache
     def find(name: str) -> tuple[ModuleType, str]:
