@@ -16,26 +16,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import trainer
 from common.checkpointing import named_trainable
-from common.device import clip_gradients
+from common.device import clip_gradients, to_device
 from common.ema import ema_decay, init_ema, update_ema
 from common.optimizers import set_lr
-from trainer.console import run_script, say
-from trainer.data.batches import batches_at
-from trainer.distributed import rank, read_together, total, world_size
-from trainer.engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
-from trainer.engine.recompute import tune_blocks
-from trainer.model.cogvideox import Batch, accept_control, make_inputs, masked_mean
-from trainer.model.loading import load_transformer
-from trainer.model.lora import add_lora, initial_lora
-from trainer.run.advice import leaner_attempts
-from trainer.run.logs import open_log
-from trainer.run.saving import export, finish, resume, save_checkpoint, save_on_error, stop_requests, update_guard
-from trainer.run.script import Script, Setup
-from trainer.run.start import Run, build_model, build_optimizer, is_due, print_summary, start_run, stops_early
-from trainer.run.validation import batch_losses, evaluate, mean_losses, samples_due, write_samples
-from trainer.settings.derived import schedule_for
-from trainer.settings.read import read_settings
+from common.rope import rotary_tables
+from trainer import Batch, Run, Script, Setup, accept_control, add_lora, initial_lora, load_transformer, masked_mean
 
 
 def make_model(setup: Setup) -> Any:
@@ -55,87 +42,86 @@ def make_model(setup: Setup) -> Any:
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
     """The loss of one micro-batch. Any other number in the result is logged."""
-    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    base, device, dtype = setup.base, setup.device, setup.dtype
+    # The VAE has already turned each clip into latents, and T5 each caption into embeddings. Both come from the cache.
+    clean = trainer.clean_latents(base, batch.latents, device)  # scaled: (batch, frames, 16, height / 8, width / 8)
+    noise, timesteps = to_device(batch.noise, device), batch.timesteps  # drawn as --timestep_sampler says
+
+    # The noise schedule: alpha_bar, the signal's share, falls from almost 1 at timestep 0 to exactly 0 at 999.
+    # It stays in float64 until after the roots. In bf16, the first timesteps would get no noise at all.
+    alpha_bar = base.alphas_cumprod[timesteps].view(-1, 1, 1, 1, 1)
+    signal = to_device(alpha_bar.sqrt().float(), device)
+    sigma = to_device((1 - alpha_bar).sqrt().float(), device)
+    noisy = signal * clean + sigma * noise
+    target = signal * noise - sigma * clean  # "v", which is what CogVideoX predicts
+
+    # A first frame (I2V) or a control video goes in as 16 more channels. Text-to-video has neither.
+    hidden_states = trainer.add_conditions(base, batch, noisy, setup.args.image_latent_scale)
+    _, frames, _, height, width = noisy.shape
+    inputs = {
+        "hidden_states": hidden_states.to(dtype),
+        "encoder_hidden_states": to_device(batch.text, device).to(dtype),
+        "timestep": to_device(timesteps, device),
+        "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),  # None for 2b
+        "ofs": torch.full((1,), 2.0, device=device, dtype=dtype),  # a constant that only 1.5-5B-I2V reads
+    }
     prediction = model(**inputs).sample.float()
     errors = F.mse_loss(prediction, target, reduction="none")
-    return {"loss": masked_mean(errors, batch.mask)}
+    return {"loss": masked_mean(errors, batch.mask)}  # without --masks, the plain mean
 
 
 def main(argv: list[str] | None = None, script: Script | None = None) -> None:
     script = script or Script(make_model, step_loss)
-    args, base = read_settings(argv, sharded=True, add_flags=script.add_flags)
-    if stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
-        return
-    for attempt in leaner_attempts(args):  # one, unless the card runs out of memory
-        # Checks the data, plans the memory and encodes the clips. T5 and the VAE are gone when it returns.
-        with attempt, start_run(args, base, script) as run:
-            train(run)
+    args, base = trainer.read_settings(argv, sharded=True, add_flags=script.add_flags)
+    if not trainer.stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
+        trainer.run_training(train, args, base, script)  # checks the data, plans the memory, encodes, and calls train
 
 
 def train(run: Run) -> None:
-    args, device = run.args, run.device
-    # The ranks of a context-parallel group work on the same samples.
-    data_rank, data_ranks = rank() // args.context_parallel, world_size() // args.context_parallel
+    args = run.args
 
-    # From make_model. It is sharded without its weights; then each rank reads only its own rows.
-    model = build_model(run)
-    set_weights_aside(model)
-    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1, by_size=run.plan.by_size)
-    parallelize_context(model, device, args.context_parallel)
-    shard_model(model, make_mesh(device, args.dp_replicate), run.dtype, args.cpu_offload)
-    load_shards(model, run.base, device, args.cpu_offload)
-    print_summary(run, model)
+    # Each rank ends up with its own shard of every weight: fp32 if it trains, and else in the compute type.
+    model = trainer.build_model(run)  # calls make_model
+    many_shapes = len(run.footage.shapes) > 1
+    trainer.tune_blocks(model, run.plan.modes, args.compile, many_shapes, by_size=run.plan.by_size)  # what to recompute
+    trainer.apply_fsdp(run, model)
+    trainer.print_summary(run, model)
+
+    # A checkpoint holds the trainable weights, the optimizer and the EMA.
     params = named_trainable(model)
-
-    # Everything that a checkpoint holds.
-    optimizer = build_optimizer(run, params)
+    optimizer = trainer.build_optimizer(run, params)
     ema = init_ema(params) if args.use_ema else None
-    resume(run, params, optimizer, ema)
+    trainer.resume(run, params, optimizer, ema)
 
-    lr_at, is_sound = schedule_for(args, run.total_steps), update_guard(run.feed)
-    with (
-        open_log(run) as log,
-        stop_requests() as stop_requested,
-        save_on_error(run, params, optimizer, ema) as updating,
-    ):
-        if not run.checkpoint:
-            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
-
+    lr_at = trainer.schedule_for(args, run.total_steps)
+    with trainer.monitor(run, model, params, optimizer, ema) as (log, guard_update, after_step):
         for step in run.steps:
             started, losses = time.perf_counter(), []
-            for batch in read_together(batches_at(run.feed, step, data_rank, data_ranks)):
-                losses.append(batch_losses(run, model, batch))  # calls step_loss
-                # Reduced every time: putting that off would hold whole gradients on each rank.
+            for batch in trainer.step_batches(run, step):
+                losses.append(trainer.batch_losses(run, model, batch))  # calls step_loss
+                # FSDP reduces after every micro-batch. Putting that off would hold whole gradients on each rank.
                 (losses[-1]["loss"] / args.gradient_accumulation_steps).backward()
 
             norm = clip_gradients(params.values(), args.max_grad_norm).item()
-            numbers = mean_losses(losses)
+            numbers = trainer.mean_losses(losses)  # over the micro-batches of all ranks
             set_lr(optimizer, lr_at(step))
-            sound = is_sound(step, numbers["loss"], norm)
-            with updating(step, sound):  # an error anywhere else is saved before it ends the run
-                if sound:
+            with guard_update(step, numbers["loss"], norm) as is_finite:  # a step with a NaN is skipped
+                if is_finite:
                     optimizer.step()
                     if ema:
                         update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
                 optimizer.zero_grad()
 
             done = step + 1
-            numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not sound)}
+            numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not is_finite)}
             log(done, **numbers, step_time=time.perf_counter() - started)
-            stop = total(stop_requested())[0]
-            if not stop:  # a stop may come with a deadline
-                log(done, **evaluate(run, done, model, params, ema))
-            # Saved before sampling, so that nothing is lost if that fails.
-            if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
-                save_checkpoint(run, done, params, optimizer, ema)
-            if stop:
-                return say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
-            if args.export_steps and done % args.export_steps == 0:
-                export(run, run.folder / f"export-{done}", model, params, ema)
-            log(done, videos=write_samples(run, done, model, params, ema))
+            # When each is due: the eval loss, checkpoint-N/ (save_checkpoint in trainer/run/saving.py) and samples.
+            was_stopped = after_step(done)
+            if was_stopped:  # by Ctrl-C or another signal
+                return
 
-    finish(run, model, params, ema)
+    trainer.finish(run, model, params, ema)  # the exports and the model card
 
 
 if __name__ == "__main__":
-    run_script(main)
+    trainer.run_script(main)

@@ -54,6 +54,13 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Like `tensor.to(device)`, but through pinned memory, so that the CPU does not wait for the GPU."""
+    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
 @contextmanager
 def tf32(enabled: bool) -> Iterator[None]:
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)

@@ -3,5 +3,5 @@
 import sys
 from pathlib import Path
 
-if __name__ != "recipes":  # installed, as cogtune.recipes: they import `common` and the scripts as a copy of one would
+if __name__ != "recipes":  # installed, as cogtune.recipes: they import `trainer` and the scripts as a copy of one would
     sys.path.append(str(Path(__file__).resolve().parent.parent))

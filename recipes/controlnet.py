@@ -19,14 +19,22 @@ from torch import Tensor, nn
 import train_cogvideox_lora
 import train_full_fsdp
 from common.checkpointing import named_trainable
-from trainer.console import run_script
-from trainer.data.extras import Extra, paired_video
-from trainer.model.cogvideox import Batch, clean_latents, make_inputs, masked_mean
-from trainer.model.loading import load_transformer
-from trainer.model.lora import add_lora, initial_lora
-from trainer.run.script import Script, Setup
-from trainer.settings.flags import number
-from trainer.settings.read import parse_flags
+from trainer import (
+    Batch,
+    Extra,
+    Script,
+    Setup,
+    add_lora,
+    clean_latents,
+    initial_lora,
+    load_transformer,
+    make_inputs,
+    masked_mean,
+    number,
+    paired_video,
+    parse_flags,
+    run_script,
+)
 
 
 def add_flags(flag: Callable[..., None]) -> None:

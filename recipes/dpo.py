@@ -15,12 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from trainer.console import run_script
-from trainer.data.extras import Extra, paired_video
-from trainer.model.cogvideox import Batch, make_inputs
-from trainer.model.lora import adapter_off
-from trainer.run.script import Script, Setup
-from trainer.settings.flags import number
+from trainer import Batch, Extra, Script, Setup, adapter_off, make_inputs, number, paired_video, run_script
 
 
 def add_flags(flag: Callable[..., None]) -> None:

@@ -17,13 +17,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from trainer.console import run_script
-from trainer.data.extras import Extra, rewritten_caption
-from trainer.errors import UserError
-from trainer.model.cogvideox import Batch, make_inputs, masked_mean
-from trainer.model.lora import adapter_off
-from trainer.run.script import Script, Setup
-from trainer.settings.flags import number
+from trainer import (
+    Batch,
+    Extra,
+    Script,
+    Setup,
+    UserError,
+    adapter_off,
+    make_inputs,
+    masked_mean,
+    number,
+    rewritten_caption,
+    run_script,
+)
 
 
 def add_flags(flag: Callable[..., None]) -> None:

@@ -15,12 +15,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import train_cogvideox_lora
-from trainer.console import run_script
-from trainer.data.extras import Extra, encoded
-from trainer.errors import UserError
-from trainer.model.cogvideox import Batch, make_inputs, masked_mean, pad_frames
-from trainer.run.script import Script, Setup
-from trainer.settings.flags import number
+from trainer import (
+    Batch,
+    Extra,
+    Script,
+    Setup,
+    UserError,
+    encoded,
+    make_inputs,
+    masked_mean,
+    number,
+    pad_frames,
+    run_script,
+)
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 

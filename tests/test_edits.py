@@ -63,6 +63,11 @@ def edited(flags, tmp_path):
     return run
 
 
+def line_with(words, name, released):
+    lines = ((FIRST_RELEASE if released else ROOT) / f"{name}.py").read_text().splitlines(True)
+    return next(line for line in lines if words in line)
+
+
 def extra(out):
     return load_file(out / "extra_weights.safetensors")
 
@@ -205,8 +210,7 @@ def test_context_parallel_refuses_what_would_see_a_share_of_the_tokens(call, mod
 
 @both
 def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
-    line = "    tune_blocks(model, run.plan.modes, args.compile, many_shapes=len(run.footage.shapes) > 1"
-    line += ")\n" if released else ", by_size=run.plan.by_size)\n"
+    line = line_with("tune_blocks(model", LORA, released)
     for edits, said in (
         ({line: ""}, "2 none"),
         ({line: "    model.enable_gradient_checkpointing()\n"}, "2 full"),
@@ -219,17 +223,12 @@ def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
 @both
 @pytest.mark.parametrize("name", [LORA, FULL])
 def test_a_reference_pass_in_inference_mode(name, released, edited, train):
-    line = "inputs, target = make_inputs("
-    old = next(
-        text
-        for text in ((FIRST_RELEASE if released else ROOT) / f"{name}.py").read_text().splitlines(True)
-        if line in text
-    )
-    indent = old[: old.index(line)]
+    old = line_with("inputs, target = make_inputs(" if released else "    clean = ", name, released)
+    where = "run.base, batch, run.device, run.dtype" if released else "base, batch, device, dtype"
+    indent = old.removesuffix(old.lstrip())
+    reference = f"{indent}with torch.inference_mode():\n{indent}    model(**make_inputs({where})[0])\n"
     forget_tables()
-    out = edited(
-        name, released, {old: f"{indent}with torch.inference_mode():\n    {old}{indent}    model(**inputs)\n{old}"}
-    )
+    out = edited(name, released, {old: reference + old}, make_inputs=make_inputs)
     assert identical(weights(out), weights(train(fsdp=name == FULL)))
 
 
@@ -307,7 +306,7 @@ def test_a_widened_layer_is_exported_with_its_config(released, edited, tmp_path)
 def test_any_logged_number_gets_a_column_a_chart_and_a_curve(released, edited, train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    line = "            # Saved before sampling"
+    line = "            # Saved before sampling" if released else "            was_stopped = "
     out = train()
     more = "--max_train_steps 4 --resume_from_checkpoint latest --report_to tensorboard"
     edited(LORA, released, {line: f"            log(done, mine=torch.tensor(done / 2))\n{line}"}, more, out)

@@ -2,10 +2,13 @@
 
 import ast
 import importlib
+import re
 from unittest import mock
 
 import pytest
 from helpers import ROOT
+
+import trainer
 
 TOOLBOX = ["checkpointing", "device", "ema", "optimizers", "rope", "samplers", "schedules"]
 FOLDERS = ["model", "data", "engine", "settings", "run"]
@@ -41,18 +44,33 @@ def test_a_folder_imports_only_the_folders_before_it(folder):
         assert not [name for name in ours(path) if name.startswith(("common", *(f"trainer.{f}." for f in later)))], path
 
 
+@pytest.mark.parametrize("path", [*ROOT.glob("train_*.py"), *ROOT.glob("recipes/[!_]*.py")], ids=lambda path: path.stem)
+def test_scripts_and_recipes_use_public_names_only(path):
+    assert ours(path) <= {"common", "trainer", *(f"common.{name}" for name in TOOLBOX)}
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom) and node.module == "trainer":
+            assert {alias.name for alias in node.names} <= set(trainer.__all__)
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "trainer":
+            assert node.attr in trainer.__all__
+
+
+def test_the_reference_lists_every_public_name():
+    text = (ROOT / "docs/script-reference.md").read_text()
+    assert not [name for name in trainer.__all__ if not re.search(rf"`{name}[`(]", text)]
+
+
 def test_both_old_paths_give_one_module_that_reaches_todays():
     from common import guards, parallel
     from common.loop import guards as later
     from trainer import console
-    from trainer.run import saving
+    from trainer.run import loop
 
     assert guards is later
     assert guards.__name__ == "common.loop.guards"
     assert parallel.say is console.say
     with mock.patch.object(guards, "MAX_BAD_STEPS", 50):
-        assert saving.MAX_BAD_STEPS == 50
-    assert saving.MAX_BAD_STEPS == 5
+        assert loop.MAX_BAD_STEPS == 50
+    assert loop.MAX_BAD_STEPS == 5
 
 
 def test_a_path_that_never_was_is_not_found():

@@ -8,7 +8,7 @@ import zipfile
 
 import pytest
 import torch
-from helpers import RELEASES, column, error, identical, released_script, weights
+from helpers import RELEASES, ROOT, column, edited_script, error, identical, released_script, weights
 from released.record import PREPARE_FLAGS, RUNS, describe, flag_defaults, script_flags
 from safetensors.torch import load_file
 
@@ -117,6 +117,23 @@ def test_a_stored_run_goes_on_in_its_own_folder(release, name, stored):
     script_of(release, name, copy=False).main(["--config", f"{name}/config.yaml", "--resume_from_checkpoint", "latest"])
     assert error(weights(stored / name), expected) < 1e-4
     assert column(stored / name, "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a script is known by its bytecode")
+@pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"signal * noise - sigma * clean": "noise"},
+        {"to_device(timesteps, device)": "to_device(timesteps // 2, device)"},
+        {"rotary_tables(base.transformer, frames, height, width, device)": "None"},
+        {"args.lora_alpha / args.rank": "1.0"},
+    ],
+)
+def test_an_edit_to_todays_script_is_still_announced_on_a_stored_checkpoint(release, edit, stored, capsys):
+    script = edited_script(ROOT / "train_cogvideox_lora.py", edit)
+    script.main(["--config", "lora/config.yaml", "--resume_from_checkpoint", "latest", "--stop_at_step", "2"])
+    assert "has changed" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("release, name", [*PLAIN_RUNS, (SECOND, "pairs")])

@@ -21,6 +21,7 @@ from common.checkpointing import atomic_folder, load_state, named_trainable, sav
 from common.optimizers import make_optimizer
 from trainer.console import run_script
 from trainer.distributed import process_group, wait_for_leader
+from trainer.run import loop
 
 
 def at_call(owner, name, number, action):
@@ -46,13 +47,13 @@ def inject(script, fault):
         case None:
             return nullcontext()
         case "nan":
-            return at_call(script, "make_inputs", 2, lambda found: (found[0], found[1] * torch.nan))
+            return at_call(script, "masked_mean", 2, lambda loss: loss * torch.nan)
         case "sigterm":
-            return at_call(script, "make_inputs", 2, send(signal.SIGTERM))
+            return at_call(script, "masked_mean", 2, send(signal.SIGTERM))
         case "raise":
-            return at_call(script, "make_inputs", 2, lambda found: 1 / 0)
+            return at_call(script, "masked_mean", 2, lambda found: 1 / 0)
         case "unreadable":
-            return at_call(script, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
+            return at_call(loop, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
         case [target, number]:  # kill -9 after that call
             module, _, name = target.rpartition(".")
             return at_call(sys.modules[module], name, number, send(signal.SIGKILL))

@@ -25,6 +25,7 @@ import psutil
 import torch
 
 import train_full_fsdp
+import trainer
 from common.device import peak_memory_gib, reset_peak_memory
 from tools.measure_footage import preparing
 from tools.measure_step import baking, gradients, loop
@@ -95,8 +96,8 @@ def one_run(flags: list[str]) -> None:
 
         return call
 
-    for name in ("load_shards", "save_checkpoint", "finish"):
-        setattr(train_full_fsdp, name, watched(name, getattr(train_full_fsdp, name)))
+    for module, name in ((trainer, "apply_fsdp"), (trainer.run.loop, "save_checkpoint"), (trainer, "finish")):
+        setattr(module, name, watched(name, getattr(module, name)))
     train_full_fsdp.main(flags)
 
 

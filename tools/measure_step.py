@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 import benchmark
 import train_cogvideox_lora
+import trainer
 from common.checkpointing import named_trainable
 from tools.textures import PATTERNS, textured_clip
 from trainer.engine.precision import pack_blocks
@@ -97,10 +98,10 @@ def loop(folder: Path) -> None:
         "the stock step": benchmark.make_step(base, job, CPU, *benchmark.stock_model(source, 8, True, False), True),
     }
     times: dict[str, list[float]] = {name: [] for name in ("the loop", *others)}
-    real = train_cogvideox_lora.batches_at
+    real = trainer.step_batches
     ended: list[float] = []
 
-    def between_rounds(*arguments: Any) -> Iterator[Any]:
+    def between_rounds(*arguments: Any) -> list[Any]:
         if ended:
             times["the loop"].append(time.perf_counter() - ended.pop())
         for name, step in others.items():
@@ -112,7 +113,7 @@ def loop(folder: Path) -> None:
 
     flags = f"--pretrained_model_name_or_path {model} --data_root {make_clips(folder / 'clips', 2, job.shape)} --rank 8"
     flags += f" --video_resolution_buckets {job.shape} --output_dir {folder}/out --latent_cache_dir {folder}/cache"
-    with mock.patch.object(train_cogvideox_lora, "batches_at", between_rounds):
+    with mock.patch.object(trainer, "step_batches", between_rounds):
         train_cogvideox_lora.main([*flags.split(), "--max_train_steps", "31"])
     for name in others:
         ratios = [ours / theirs for ours, theirs in zip(times["the loop"][1:], times[name][1:])]

@@ -1,1 +1,91 @@
-"""Everything that the full training scripts add to the toolbox in `common/`."""
+"""What the two full scripts add to the toolbox in `common/`: data handling, memory planning, speed and reports.
+
+The names below are public, and keep working in later releases. Every module under this package is internal.
+docs/script-reference.md describes the names, and says what is where.
+"""
+
+from .console import run_script
+from .data.extras import Extra, encoded, paired_image, paired_mask, paired_video, rewritten_caption, tensor_file
+from .engine.precision import place_model
+from .engine.recompute import tune_blocks
+from .errors import UserError
+from .model.cogvideox import (
+    Batch,
+    accept_control,
+    add_conditions,
+    clean_latents,
+    join_batches,
+    make_inputs,
+    masked_mean,
+    pad_frames,
+)
+from .model.exports import load_extra_weights
+from .model.loading import load_transformer, load_vae
+from .model.lora import adapter_off, add_lora, initial_lora
+from .model.sampling import decode_latents, generate_latents, make_pipeline
+from .run.loop import monitor, run_training, step_batches
+from .run.saving import finish, resume
+from .run.script import Script, Setup
+from .run.start import Run, apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary, stops_early
+from .run.validation import batch_losses, mean_losses
+from .settings.derived import schedule_for
+from .settings.flags import number
+from .settings.read import parse_flags, read_settings
+
+__all__ = [
+    # A script's functions, and what they get
+    "Script",
+    "Setup",
+    "Batch",
+    "Extra",
+    "UserError",
+    "number",
+    # For make_model
+    "load_transformer",
+    "load_vae",
+    "add_lora",
+    "initial_lora",
+    "accept_control",
+    "load_extra_weights",
+    # For step_loss
+    "clean_latents",
+    "add_conditions",
+    "masked_mean",
+    "make_inputs",
+    "pad_frames",
+    "join_batches",
+    "adapter_off",
+    # For clip_extras
+    "paired_video",
+    "paired_image",
+    "paired_mask",
+    "tensor_file",
+    "encoded",
+    "rewritten_caption",
+    # For sampling by hand
+    "make_pipeline",
+    "generate_latents",
+    "decode_latents",
+    # For main
+    "run_script",
+    "parse_flags",
+    "read_settings",
+    "stops_early",
+    "run_training",
+    # For train
+    "Run",
+    "build_model",
+    "place_model",
+    "tune_blocks",
+    "apply_ddp",
+    "apply_fsdp",
+    "print_summary",
+    "build_optimizer",
+    "schedule_for",
+    "resume",
+    "monitor",
+    "step_batches",
+    "batch_losses",
+    "mean_losses",
+    "finish",
+]

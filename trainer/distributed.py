@@ -64,6 +64,11 @@ def total(*values: float) -> list[float]:
     return summed.tolist()
 
 
+def any_rank(condition: bool) -> bool:
+    """Whether the condition holds on at least one rank."""
+    return total(condition)[0] > 0
+
+
 def gather(value: T) -> list[T]:
     """Every rank's value, in rank order."""
     values: list[Any] = [value] * world_size()
@@ -96,7 +101,7 @@ def read_together(items: Iterable[T]) -> list[T]:
         found, failure = list(items), None
     except (RunError, OSError) as error:
         found, failure = [], str(error)
-    if total(failure is not None)[0]:
+    if any_rank(failure is not None):
         raise SharedError(next(filter(None, gather(failure))))
     return found
 
@@ -107,7 +112,7 @@ def wait_for_leader(work: Callable[[], None]) -> None:
         return work()
     with ThreadPoolExecutor(1) as pool:
         jobs = [pool.submit(work)] if rank() == 0 else []
-        while total(len(wait(jobs, timeout=1).not_done))[0]:
+        while any_rank(bool(wait(jobs, timeout=1).not_done)):
             pass
     for job in jobs:
         job.result()

@@ -16,6 +16,7 @@ from helpers import CPU, column, identical, weights
 from PIL import Image
 
 import train_cogvideox_lora
+import trainer
 from trainer.data import cache, encoding
 from trainer.data.batches import batches_at, fixed_batch, read_text_embedding
 from trainer.errors import RunError, UserError
@@ -218,8 +219,8 @@ def test_stills_and_clips_mix_in_buckets(train, tmp_path, monkeypatch):
     write_video(tmp_path / "mixed/cats/001.mp4", tiny.moving_square("red", "left", Shape(17, 32, 48)), 8)
     write_video(tmp_path / "mixed/dogs/001.mp4", tiny.moving_square("red", "left", Shape(9, 48, 32)), 8)
     Image.new("RGB", (50, 50), "red").save(tmp_path / "mixed/a.png")
-    seen, real = [], train_cogvideox_lora.make_inputs
-    monkeypatch.setattr(train_cogvideox_lora, "make_inputs", lambda *a: seen.append(a[1].latents.shape) or real(*a))
+    seen, real = [], trainer.clean_latents
+    monkeypatch.setattr(trainer, "clean_latents", lambda *a: seen.append(a[1].shape) or real(*a))
     more = f"--data_root {tmp_path}/mixed --id_token X --train_batch_size 2 --max_train_steps 3"
     train(f"{more} --video_resolution_buckets 17x32x48 9x48x32 1x32x32", "1.5-5B-I2V")
     assert set(seen) == {(2, 5, 16, 4, 6), (2, 3, 16, 6, 4), (2, 1, 16, 4, 4)}

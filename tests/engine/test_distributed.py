@@ -13,7 +13,6 @@ from helpers import column, error, identical, launch, weights
 from reels import time_coded
 from safetensors.torch import load_file
 
-import train_cogvideox_lora
 from common.checkpointing import list_checkpoints, verify_checkpoint
 from trainer.model import tiny
 from trainer.video import read_frames, write_video
@@ -176,7 +175,7 @@ def test_ranks_wait_for_the_leaders_work(two, folder):
 def test_a_lone_process_under_a_launcher_makes_its_own_group(train, monkeypatch):
     """accelerate's would be NCCL alone, which takes no CPU tensors."""
     monkeypatch.setenv("LOCAL_RANK", "0")
-    monkeypatch.setattr(train_cogvideox_lora, "accelerate_model", lambda *args: sys.exit(dist.get_backend()))
+    monkeypatch.setattr("trainer.apply_ddp", lambda *args: sys.exit(dist.get_backend()))
     with pytest.raises(SystemExit, match="gloo"):
         train()
 

@@ -19,6 +19,7 @@ from trainer.errors import UserError
 from trainer.model.cogvideox import Shape, random_batch
 from trainer.model.loading import open_base
 from trainer.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
+from trainer.run import start
 from trainer.run.planner import modes_within
 from trainer.settings import hardware
 
@@ -94,14 +95,14 @@ def test_compiled_the_host_mode_gives_the_stock_gradients_and_repeats_no_attenti
 def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
     more = "--height 256 --width 256 --size_schedule 0.25:0.5 --mixed_precision no"
     needed = json.loads((train(f"{more} --dry_run --recompute selective") / "plan.json").read_text())["peak_gib"]
-    seen, real = [], train_cogvideox_lora.batch_losses
+    seen, real = [], start.script_losses
 
-    def noting(run, model, batch):
-        losses = real(run, model, batch)
+    def noting(script, setup, model, batch):
+        losses = real(script, setup, model, batch)
         seen.append((batch.latents.shape[-1], model.transformer_blocks[0].recompute_mode))
         return losses
 
-    monkeypatch.setattr(train_cogvideox_lora, "batch_losses", noting)
+    monkeypatch.setattr(start, "script_losses", noting)
     tight = train(f"{more} --memory_budget {needed / 0.93}")
     assert [(width, mode == "none") for width, mode in seen] == [(8, True), (32, False)]
     assert error(weights(tight), weights(train(more))) < 1e-4
@@ -111,7 +112,7 @@ def test_the_size_schedule_follows_the_step_and_resumes_exactly(train, monkeypat
     more = "--height 64 --width 96 --size_schedule 0.5:0.4 0.75:0.8 --max_train_steps 5 --checkpointing_steps 1"
     more += " --eval_steps 5 --random_flip"
     sizes = []
-    monkeypatch.setattr(train_cogvideox_lora, "batches_at", lambda *a: sizes.append(list(batches_at(*a))) or sizes[-1])
+    monkeypatch.setattr("trainer.run.loop.batches_at", lambda *a: sizes.append(list(batches_at(*a))) or sizes[-1])
     straight = train(more)
     assert [tuple(8 * side for side in batch.noise.shape[-2:]) for (batch,) in sizes] == [(32, 48)] * 2 + [
         (48, 64)

@@ -14,6 +14,7 @@ from helpers import CPU, ROOT, column, edited_script, error, identical, weights
 import benchmark
 import train_cogvideox_lora
 import train_full_fsdp
+import trainer
 from common.optimizers import make_optimizer
 from trainer.engine.counter import measure_peak
 from trainer.engine.precision import pack_blocks
@@ -158,7 +159,7 @@ def test_a_real_out_of_memory_error_gets_advice(train, monkeypatch):
     def fail(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(train_cogvideox_lora, "mean_losses", fail)
+    monkeypatch.setattr(trainer, "mean_losses", fail)
     with pytest.raises(RunError, match="out of memory.*--memory_budget.*fit"):
         train()
 
@@ -210,7 +211,7 @@ def test_after_running_out_of_memory_auto_goes_on_with_a_leaner_plan(step, train
         raise torch.OutOfMemoryError
 
     more = "--max_train_steps 4 --height 128 --width 128"
-    with worker.at_call(train_cogvideox_lora, "make_inputs", step, fail):
+    with worker.at_call(train_cogvideox_lora, "masked_mean", step, fail):
         out = train(more)
     first, second = re.findall(r"recompute +([^;]*)", capsys.readouterr().out)
     assert first == "2 none" != second and column(out, "step") == [1, 2, 3, 4]
@@ -240,15 +241,15 @@ def run_out(found):
 def test_a_leaner_attempt_goes_on_from_the_checkpoint_that_was_asked_for(train):
     more = "--max_train_steps 3 --checkpointing_steps 1 --height 128 --width 128"
     out = train(more)
-    with worker.at_call(train_cogvideox_lora, "place_model", 1, run_out):
+    with worker.at_call(trainer, "place_model", 1, run_out):
         train(f"{more} --resume_from_checkpoint checkpoint-1 --learning_rate 1e-2", out=out)
     assert column(out, "lr") == [1e-3, 1e-2, 1e-2]
 
 
-@pytest.mark.parametrize("where", ["update_ema", "make_inputs"])
+@pytest.mark.parametrize("where", ["update_ema", "masked_mean"])
 def test_there_is_no_leaner_attempt_after_unsaved_steps_or_a_request_to_stop(where, train):
     def fail(found):
-        if where == "make_inputs":
+        if where == "masked_mean":
             os.kill(os.getpid(), signal.SIGTERM)
         run_out(found)
 

@@ -58,10 +58,10 @@ KILLS = [
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
     ("trainer.weights.save_file", 3),
     ("trainer.weights.save_file", 5),  # the final export
-    ("train_cogvideox_lora.make_inputs", 1),
-    ("train_cogvideox_lora.make_inputs", 6),
+    ("train_cogvideox_lora.masked_mean", 1),
+    ("train_cogvideox_lora.masked_mean", 6),
     ("train_cogvideox_lora.update_ema", 3),
-    ("train_cogvideox_lora.evaluate", 4),
+    ("trainer.run.loop.evaluate", 4),
 ]
 
 
@@ -80,7 +80,7 @@ def test_kill_9_loses_nothing(moment, train, flags, tmp_path):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_finishes_the_step_and_saves(number, train):
-    with worker.at_call(train_cogvideox_lora, "make_inputs", 3, lambda found: os.kill(os.getpid(), number) or found):
+    with worker.at_call(train_cogvideox_lora, "masked_mean", 3, lambda found: os.kill(os.getpid(), number) or found):
         out = train(BUSY)
     assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2"]
     assert_same_run(train(f"{BUSY} {LATEST}", out=out), train(BUSY))
@@ -187,7 +187,6 @@ def test_several_non_finite_steps_end_the_run_but_scaler_overflows_do_not(train,
     monkeypatch.setattr(torch.amp, "GradScaler", lambda *args, **kwargs: real(*args, init_scale=2.0**32, **kwargs))
     skipped = column(train("--mixed_precision fp16 --max_train_steps 22"), "skipped")
     assert skipped[:6] == [1] * 6 and skipped[-1] == 0
-    inputs = train_cogvideox_lora.make_inputs
-    monkeypatch.setattr(train_cogvideox_lora, "make_inputs", lambda *a: (inputs(*a)[0], inputs(*a)[1] / 0))
+    monkeypatch.setattr(train_cogvideox_lora, "masked_mean", lambda errors, mask: errors.mean() / 0)
     with pytest.raises(RunError, match="5 steps in a row.*videos/"):
         train("--max_train_steps 9")

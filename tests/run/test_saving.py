@@ -33,7 +33,7 @@ def quick_retries(monkeypatch):
 
 def in_step(number, action, fsdp=False):
     script = train_full_fsdp if fsdp else train_cogvideox_lora
-    return worker.at_call(script, "make_inputs", number, lambda found: (action(), found)[1])
+    return worker.at_call(script, "masked_mean", number, lambda found: (action(), found)[1])
 
 
 def checkpoints(out):

@@ -11,6 +11,7 @@ import yaml
 from helpers import ROOT, adapted, column, error, gradients, identical, python, weights
 
 import train_cogvideox_lora
+import trainer
 from common.checkpointing import named_trainable, read_plain_state
 from trainer.errors import UserError
 from trainer.model.loading import open_base
@@ -125,8 +126,8 @@ def test_optimizer_flags_give_the_weights_of_a_loop_written_by_hand(more, change
 
 
 def record_batches(monkeypatch):
-    batches, real = [], train_cogvideox_lora.batches_at
-    monkeypatch.setattr(train_cogvideox_lora, "batches_at", lambda *a: (batches.append(b) or b for b in real(*a)))
+    batches, real = [], trainer.step_batches
+    monkeypatch.setattr(trainer, "step_batches", lambda *a: (batches.append(b) or b for b in real(*a)))
     return batches
 
 
@@ -164,7 +165,7 @@ def test_precision_flags_reach_the_weights(more, stored, computed, train, monkey
         model.proj_out.register_forward_hook(lambda module, args, out: seen.add(out.dtype))
 
     seen = set()
-    monkeypatch.setattr(train_cogvideox_lora, "print_summary", note)
+    monkeypatch.setattr(trainer, "print_summary", note)
     train(more)
     assert seen == {stored, computed}
 
@@ -212,7 +213,6 @@ def test_defaults_follow_the_model_and_the_optimizer(model, capsys):
 
 
 def test_the_saved_config_repeats_the_run_and_holds_no_token(train, tmp_path):
-    import train_cogvideox_lora
 
     more = "--scale_lr --train_batch_size 2 --id_token no --optimizer_args betas=[0.5,0.6] eps=1e-7 amsgrad=true"
     more += " --no-stratified --random_flip --video_resolution_buckets 9x32x32 --hub_token hf_secret"
@@ -267,7 +267,6 @@ def test_the_examples_run(name, kind, train, clips):
 
 
 def test_a_command_line_for_diffusers_script_runs(model, clips, tmp_path):
-    import train_cogvideox_lora
 
     (tmp_path / "table").mkdir()
     (tmp_path / "table/metadata.csv").write_text('words,clip\n"""a cat""","""000.mp4"""\n"""a dog""","""001.mp4"""\n')

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from ..model.exports import find_extra_weights
 from ..model.loading import load_transformer
 from ..model.lora import add_lora, initial_lora
 from ..run import start
+from ..run.advice import OutOfMemory
+from ..run.loop import MAX_ATTEMPTS, prepare_retry
 from ..run.script import FLAG_OF, Script, Setup
 from ..run.start import Run
 from ..settings.checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts
@@ -104,3 +106,22 @@ def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
     if run.script is STOCK_SCRIPT:
         run = replace(run, script=replace(STOCK_SCRIPT, make_model=make_model))
     return start.build_model(run)
+
+
+def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
+    limits: list[int] = []
+
+    @contextmanager
+    def attempt(is_last: bool) -> Iterator[None]:
+        try:
+            yield
+        except OutOfMemory as error:
+            if is_last or not error.peak_limit:
+                raise
+            limits.append(error.peak_limit)
+
+    for number in range(1, MAX_ATTEMPTS + 1):
+        yield attempt(number == MAX_ATTEMPTS)
+        if not limits:
+            return
+        prepare_retry(args, limits.pop())

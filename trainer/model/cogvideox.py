@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..toolbox import rotary_tables
+from ..toolbox import rotary_tables, to_device
 
 # The extras behind --controls, --masks and --last_frame. With their spaces, they clash with no script's names.
 CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
@@ -224,7 +224,21 @@ def pad_frames(base: Base, tensor: Tensor) -> Tensor:
 
 def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
     """The VAE's latents as the transformer sees them: on the device, scaled and padded."""
-    return pad_frames(base, _send(latents, device) * base.vae["scaling_factor"])
+    return pad_frames(base, to_device(latents, device) * base.vae["scaling_factor"])
+
+
+def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: float | None = None) -> Tensor:
+    """Append the batch's first and last frame, or its control video, as 16 more channels. Text-to-video has neither."""
+    if batch.image is not None:
+        condition = torch.zeros_like(noisy)
+        image_scale = image_latent_scale or base.image_latent_scale
+        if batch.last_image is not None:
+            condition[:, -1:] = to_device(batch.last_image, noisy.device) * image_scale
+        condition[:, :1] = to_device(batch.image, noisy.device) * image_scale
+        noisy = torch.cat([noisy, condition], dim=2)
+    if batch.control is not None:
+        noisy = torch.cat([noisy, clean_latents(base, batch.control, noisy.device)], dim=2)
+    return noisy
 
 
 def make_inputs(
@@ -235,24 +249,15 @@ def make_inputs(
     Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
     """
-    send = partial(_send, device=device)
+    send = partial(to_device, device=device)
     clean, noise = clean_latents(base, batch.latents, device), send(batch.noise)
     frames, _, height, width = noise.shape[1:]
     alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
     signal, sigma = send(alpha_bar.sqrt().to(noise.dtype)), send((1 - alpha_bar).sqrt().to(noise.dtype))
     noisy, target = signal * clean + sigma * noise, signal * noise - sigma * clean
 
-    if batch.image is not None:
-        condition = torch.zeros_like(noisy)
-        image_scale = image_latent_scale or base.image_latent_scale
-        if batch.last_image is not None:
-            condition[:, -1:] = send(batch.last_image) * image_scale
-        condition[:, :1] = send(batch.image) * image_scale
-        noisy = torch.cat([noisy, condition], dim=2)
-    if batch.control is not None:
-        noisy = torch.cat([noisy, clean_latents(base, batch.control, device)], dim=2)
     inputs = {
-        "hidden_states": noisy.to(dtype),
+        "hidden_states": add_conditions(base, batch, noisy, image_latent_scale).to(dtype),
         "encoder_hidden_states": send(batch.text).to(dtype),
         "timestep": send(batch.timesteps),
         "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),
@@ -270,12 +275,6 @@ def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
     noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
     extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
     return Batch(latents, text, image, noise, timesteps, extras=extras)
-
-
-def _send(tensor: Tensor, device: torch.device) -> Tensor:
-    if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
-        return tensor.pin_memory().to(device, non_blocking=True)  # from pinned memory it does not wait for the device
-    return tensor.to(device)
 
 
 def accept_control(model: Any) -> None:

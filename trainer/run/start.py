@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from ..compat.stock_loss import had_digest
 from ..console import forgiving_output, never_fatal, say, warn
 from ..data.batches import Feed, epoch_length
 from ..data.cache import files_digest, make_key
@@ -24,6 +26,8 @@ from ..data.pairing import LAST_IMAGE_COLUMNS
 from ..data.scan import Source
 from ..distributed import from_leader, process_group
 from ..engine.attention import fastest_attention
+from ..engine.ddp import LossModule, accelerate_model
+from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.offload import copies_ahead
 from ..engine.precision import PackedLinear
 from ..engine.trace import Job, trace_step
@@ -51,7 +55,7 @@ from .dataset import Footage, encode_once, examine_data, run_length
 from .folder import claim_folder, find_resume, prepare_folder, run_notes
 from .hub import create_repository
 from .planner import Plan, describe_modes, make_plan, memory_budget
-from .script import FLAG_OF, Script, Setup, extras_of, rehearsal, script_model, validation_pair
+from .script import FLAG_OF, Script, Setup, extras_of, rehearsal, script_losses, script_model, validation_pair
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
-        code = make_key(fingerprint([script.make_model, script.step_loss]))
+        code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
         weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
 
@@ -277,6 +281,13 @@ def _check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extr
     return extras_of(script, args)
 
 
+def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
+    """A digest of `make_model` and `step_loss`, by which a resume notices an edit."""
+    digest = make_key(fingerprint([script.make_model, script.step_loss]))
+    saved = read_checkpoint_info(checkpoint).get("code") if checkpoint else None
+    return saved if saved and saved != digest and had_digest(script, setup, saved) else digest
+
+
 def _identity(source: Source) -> tuple[object, ...]:
     partners = [partner.digest for _, partner in source.partners]
     options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
@@ -304,6 +315,24 @@ def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
     groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
     with user_input("parameter_groups: "):
         return optimizer_for(run.args, [*params.values(), *groups])
+
+
+def apply_ddp(run: Run, model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
+    """Wrap the script's `step_loss` for one device, DDP or DeepSpeed, whichever the launcher set up.
+
+    Returns accelerate's accelerator, a module from a batch to its losses, and the optimizer to step.
+    """
+    losses_of = LossModule(model, partial(script_losses, run.script, run.setup))
+    return accelerate_model(run.args, losses_of, optimizer, run.device)
+
+
+def apply_fsdp(run: Run, model: Any) -> None:
+    """Shard the model as the flags ask. It is sharded without its weights, and then each rank reads its own rows."""
+    args = run.args
+    set_weights_aside(model)
+    parallelize_context(model, run.device, args.context_parallel)
+    shard_model(model, make_mesh(run.device, args.dp_replicate), run.dtype, args.cpu_offload)
+    load_shards(model, run.base, run.device, args.cpu_offload)
 
 
 def print_summary(run: Run, model: Any) -> None:

@@ -1,0 +1,201 @@
+"""What surrounds a script's training loop: retries, signals, the check for NaNs, and what follows each step."""
+
+import math
+import signal
+import socket
+import threading
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..console import say, warn
+from ..data.batches import Feed, batches_at, sources_at
+from ..distributed import any_rank, rank, read_together, world_size
+from ..errors import Diverged, first_few, must_end
+from ..model.cogvideox import Base, Batch
+from ..model.loading import release_memory
+from ..settings.derived import settings_info
+from ..toolbox import GIB, list_checkpoints
+from .advice import OutOfMemory
+from .logs import open_log
+from .saving import Tensors, export, save_checkpoint, save_on_error
+from .script import Script
+from .start import Run, is_due, start_run
+from .validation import evaluate, samples_due, write_samples
+
+MAX_BAD_STEPS = 5  # in a row
+# Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
+_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
+MAX_ATTEMPTS = 4
+
+
+def run_training(train: Callable[[Run], None], args: Namespace, base: Base, script: Script) -> None:
+    """Check the data, plan the memory, encode the clips, and call `train(run)`. T5 and the VAE are gone by then.
+
+    If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
+    """
+    for attempt in range(1, MAX_ATTEMPTS + 1):
+        try:
+            with start_run(args, base, script) as run:
+                return train(run)
+        except OutOfMemory as error:
+            if attempt == MAX_ATTEMPTS or not error.peak_limit:
+                raise
+            peak_limit = error.peak_limit
+        prepare_retry(args, peak_limit)  # out here, since the error's traceback holds the model
+
+
+def prepare_retry(args: Namespace, peak_limit: int) -> None:
+    """Free what the last attempt held, and make the next one resume within `peak_limit` bytes."""
+    warn(f"out of memory: going on with a leaner plan, of {peak_limit / GIB:.3g} GiB")
+    release_memory()
+    _empty_pinned_cache()
+    info = settings_info(args)
+    info.peak_limit = peak_limit
+    # Until the folder has been prepared, its latest checkpoint may be later than the one that was asked for.
+    if info.is_folder_prepared and (list_checkpoints(Path(args.output_dir)) or not args.resume_from_checkpoint):
+        args.resume_from_checkpoint = "latest"
+
+
+def _empty_pinned_cache() -> None:
+    """Or the next plan would find that memory taken. torch has named this call only in its later releases."""
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if empty and torch.cuda.is_initialized():
+        empty()
+
+
+def step_batches(run: Run, step: int) -> list[Batch]:
+    """This rank's micro-batches for a step, counted from 0. The ranks of a context-parallel group get the same ones."""
+    group = run.args.context_parallel
+    return read_together(batches_at(run.feed, step, rank() // group, world_size() // group))
+
+
+@contextmanager
+def monitor(
+    run: Run, model: Any, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
+) -> Iterator[tuple[Callable[..., None], Callable[..., AbstractContextManager[bool]], Callable[[int], bool]]]:
+    """Watch over a training loop: if an error ends it, the finished steps are saved first. Yields three functions.
+
+    `log(done, name=value)` records numbers in metrics.csv, the report and the trackers.
+    `guard_update(step, loss, norm)` is a context for the lines that change the weights. It yields whether they may run.
+    `after_step(done)` evaluates, writes a checkpoint and samples when each is due, and says whether to stop.
+    """
+    args, is_finite = run.args, update_guard(run.feed, scaler)
+
+    @contextmanager
+    def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
+        may_update = is_finite(step, loss, norm)
+        with updating(step, may_update):
+            yield may_update
+
+    def after_step(done: int) -> bool:
+        stop = any_rank(stop_requested())
+        if not stop:  # a signal may come with a deadline
+            log(done, **evaluate(run, done, model, params, ema))
+        # Save before sampling, so that nothing is lost if sampling fails.
+        if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+            save_checkpoint(run, done, params, optimizer, ema, scaler)
+        if stop:
+            say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
+            return True
+        if args.export_steps and done % args.export_steps == 0:
+            export(run, run.folder / f"export-{done}", model, params, ema)
+        log(done, videos=write_samples(run, done, model, params, ema))
+        return False
+
+    with (
+        open_log(run) as log,
+        stop_requests() as stop_requested,
+        save_on_error(run, params, optimizer, ema, scaler) as updating,
+    ):
+        if not run.checkpoint:  # how the base model does, for comparison
+            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
+        yield log, guard_update, after_step
+
+
+@contextmanager
+def stop_requests() -> Iterator[Callable[[], bool]]:
+    """Yield a function that says whether a signal has asked the run to stop. A second Ctrl-C interrupts at once."""
+    received: list[int] = []
+
+    def handle(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            raise KeyboardInterrupt
+        received.append(number)
+
+    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
+        yield lambda: False
+        return
+    numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
+    # Beyond the first two, one that is ignored (as by nohup) or that the script handles keeps its meaning.
+    numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        with _announced(numbers):
+            yield lambda: bool(received)
+    except Exception as error:
+        if received:
+            must_end(error)
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _announced(numbers: Collection[int]) -> Iterator[None]:
+    """Answer the first of these signals from a thread: the main one may be inside a backward pass for many seconds."""
+
+    def listen() -> None:
+        while heard := reader.recv(1):
+            if heard[0] in numbers:
+                return warn(
+                    f"{signal.Signals(heard[0]).name}: finishing this step, then saving and stopping. "
+                    "A second Ctrl-C stops at once, and loses every step since the last checkpoint"
+                )
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    listener = threading.Thread(target=listen, daemon=True)
+    listener.start()
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.shutdown(socket.SHUT_WR)
+        listener.join()
+        writer.close()
+        reader.close()
+
+
+def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:
+    """A function of (step, loss, gradient norm) that says whether the update may be applied.
+
+    Give it values that are the same on all ranks, and they all decide alike.
+    """
+    in_a_row = 0
+
+    def is_sound(step: int, loss: float, norm: float) -> bool:
+        nonlocal in_a_row
+        if math.isfinite(loss) and math.isfinite(norm):
+            in_a_row = 0
+            return True
+        if math.isfinite(loss) and scaler and scaler.get_scale() > 1:
+            return False  # fp16's loss scale was too high, which is how the scaler finds its level
+        in_a_row += 1
+        clips = first_few(list(dict.fromkeys(source.clip.name for source in sources_at(feed, step))), 16)
+        warn(f"step {step + 1} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}. Its clips: {clips}")
+        if in_a_row == MAX_BAD_STEPS:
+            raise Diverged(
+                f"{in_a_row} steps in a row had a non-finite loss or gradient (the last on {clips}). Check those "
+                f"clips, or resume from a checkpoint before step {step + 1 - in_a_row} with a lower --learning_rate "
+                "or --mixed_precision bf16 (or no, on a card without it)"
+            )
+        return False
+
+    return is_sound
