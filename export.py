@@ -21,8 +21,8 @@ from trainer.errors import UserError, first_few, user_input
 from trainer.model.cogvideox import Base
 from trainer.model.exports import (
     EXTRA_FILE,
-    Stack,
-    Weight,
+    AdapterStack,
+    LazyTensor,
     check_base,
     checkpoint_weights,
     exports_in,
@@ -76,11 +76,11 @@ def tensor_readers(checkpoint: Path, sharded: bool, part: str) -> Readers:
 
 
 def export_transformer(folder: Path, readers: Readers, args: argparse.Namespace, run: argparse.Namespace) -> None:
-    weights = {name: Weight(read().shape, read) for name, read in readers.items()}
+    weights = {name: LazyTensor(read().shape, read) for name, read in readers.items()}
     _export(folder, weights, {"settings": vars(run)}, args)
 
 
-def _export(folder: Path, weights: dict[str, Weight], info: dict[str, Any], args: argparse.Namespace) -> None:
+def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], args: argparse.Namespace) -> None:
     run, base = export_settings(info["settings"], args.checkpoint), None
     shapes = {name: weight.shape for name, weight in weights.items()}
     is_whole = info["layout"]["config"] if "layout" in info else not run.rank
@@ -102,7 +102,7 @@ def _export(folder: Path, weights: dict[str, Weight], info: dict[str, Any], args
         _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, run, True), args)
 
 
-def _export_stack(folder: Path, stack: Stack, base: Base, args: argparse.Namespace) -> None:
+def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
     adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
     if args.merge:
         if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):

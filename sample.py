@@ -25,7 +25,7 @@ from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError
 from trainer.model.cogvideox import Base, Shape, accept_control, check_shape
-from trainer.model.exports import Stack, joint_adapter, joint_extras, load_extra_weights
+from trainer.model.exports import AdapterStack, joint_adapter, joint_extras, load_extra_weights
 from trainer.model.loading import (
     check_task,
     fetch_weights,
@@ -38,7 +38,7 @@ from trainer.model.loading import (
 )
 from trainer.model.lora import Adapter, add_lora, module_key
 from trainer.model.sampling import (
-    CalledThrough,
+    TransformerProxy,
     decode_within_memory,
     encode_conditions,
     generate_latents,
@@ -62,9 +62,9 @@ from trainer.settings.derived import DTYPES
 from trainer.settings.flags import Parser, number, parse_shape
 from trainer.settings.hardware import (
     announce_device,
-    find_card_problem,
+    find_gpu_problem,
     lacks_bf16,
-    refuse_old_card,
+    refuse_old_gpu,
     refuse_the_cpu_by_accident,
 )
 from trainer.video import cell_size, labelled, video_grid, write_video
@@ -115,7 +115,7 @@ def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor
     """Any of the formats, as the state dict that `load_lora_weights` takes."""
     return {
         f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
-        for module, (down, up) in joint_adapter(base, Stack(((path, strength),), (), {})).items()
+        for module, (down, up) in joint_adapter(base, AdapterStack(((path, strength),), (), {})).items()
         for side, tensor in (("A", down), ("B", up))
     }
 
@@ -143,11 +143,11 @@ def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Pat
 
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
-    card_problem, args, device = find_card_problem(), parse_args(argv), best_device()
+    card_problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
     announce_device()
     if card_problem:
         warn(card_problem)
-    refuse_old_card()
+    refuse_old_gpu()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
     warn_if_file("--prompt", args.prompts)
@@ -185,7 +185,7 @@ def main(argv: list[str] | None = None) -> None:
     model = _make_model(args, base, tuned, cells, largest)
     place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
     tune_blocks(model, ["none"] * len(model.transformer_blocks))
-    transformer = CalledThrough(partial(_predict, model), model, base, plan.split_guidance, conditions)
+    transformer = TransformerProxy(partial(_predict, model), model, base, plan.split_guidance, conditions)
     pipeline = make_pipeline(base, transformer, vae, device, scale)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     latents = {}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.console import say, warn
-from trainer.data.checks import partner_folder, unused_files
+from trainer.data.checks import is_in_paired_folder, unused_files
 from trainer.data.clips import CAPTION_COLUMNS, NO_CAPTION, VIDEO_COLUMNS, Clip, find_clips
 from trainer.data.pairing import LAST_IMAGE_LIST
 from trainer.errors import UserError, bullets, first_few
@@ -109,7 +109,7 @@ def _partner_files(rows: list[Row], files: dict[str, Clip]) -> set[str]:
     """Those that a column names, and those in a folder such as masks/ that have the name of another file."""
     named = {cell for row in rows for column, cell in row.items() if column not in COLUMNS and cell in files}
     stems = Counter(Path(name).stem for name in files)
-    found = named | {name for name in files if partner_folder(name) and stems[Path(name).stem] > 1}
+    found = named | {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
     found -= {row["file_name"] for row in rows}
     if found:
         say(f"these look like other clips' masks or control videos, and get no rows: {first_few(sorted(found), 5)}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from common.checkpointing import atomic_file
-from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normal
+from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normalize_accents
 from trainer.errors import UserError
 from trainer.text import read_table, read_text
 
@@ -53,7 +53,7 @@ def new_row(name: str, start: float, end: float, crop: str) -> Row:
 def name_of(root: Path, row: Row) -> str:
     """The file's name as training knows it."""
     path = locate(root, row["file_name"])
-    return normal((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
+    return normalize_accents((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
 
 
 def read_record(root: Path) -> dict[str, dict[str, Any]]:

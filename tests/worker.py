@@ -20,7 +20,7 @@ import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.optimizers import make_optimizer
 from trainer.console import run_script
-from trainer.distributed import process_group, wait_for_leader
+from trainer.distributed import process_group, wait_for_rank_zero
 from trainer.run import loop
 
 
@@ -105,7 +105,7 @@ def pipeline_parallel(folder):
 
 
 def slow_leader(folder):
-    wait_for_leader(lambda: time.sleep(1.5) or (folder / "work").write_text("done"))
+    wait_for_rank_zero(lambda: time.sleep(1.5) or (folder / "work").write_text("done"))
     (folder / f"waited{dist.get_rank()}").write_text((folder / "work").read_text())
 
 

@@ -40,7 +40,7 @@ from trainer.model.loading import fetch_weights, load_transformer, open_base, re
 from trainer.model.lora import has_lora_file
 from trainer.model.tiny import make_clips
 from trainer.settings.flags import Parser, number
-from trainer.settings.hardware import find_card_problem, lacks_bf16
+from trainer.settings.hardware import find_gpu_problem, lacks_bf16
 from trainer.video import read_frames
 
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")
@@ -191,7 +191,7 @@ def make_sample(model: str, shape: Shape, folder: Path) -> str:
 
 
 def main(argv: list[str] | None = None) -> None:
-    problem, args, device = find_card_problem(), parse_args(argv), best_device()
+    problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
     if device.type != "cuda" and not args.model:
         raise UserError(problem or "there is no CUDA device. To try the checks on the CPU, name a tiny --model")
     model, about = find_model(args, device)

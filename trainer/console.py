@@ -32,14 +32,14 @@ def warn_once(message: str) -> None:
 
 
 def progress(label: str, total: int, **options: Any) -> tqdm:
-    stream = _Forgiving(sys.stderr)
+    stream = _SafeStream(sys.stderr)
     interval = 0.1 if stream.isatty() else 10  # a log file needs no animation
     options |= {"file": stream, "disable": rank() > 0, "mininterval": interval, "dynamic_ncols": True}
     return tqdm(desc=label, total=total, **options)
 
 
 @contextmanager
-def never_fatal(consequence: str) -> Iterator[None]:
+def warn_on_error(consequence: str) -> Iterator[None]:
     """For work that a run can do without, such as a report. A failure is said once, and the run goes on."""
     try:
         yield
@@ -49,25 +49,25 @@ def never_fatal(consequence: str) -> Iterator[None]:
 
 
 @contextmanager
-def forgiving_output() -> Iterator[None]:
+def ignore_broken_output() -> Iterator[None]:
     """Let anyone's `print` outlive a closed pipe or terminal, as when Ctrl-C ends `tee` first."""
-    with redirect_stdout(_Forgiving(sys.stdout)), redirect_stderr(_Forgiving(sys.stderr)):  # type: ignore[type-var]
+    with redirect_stdout(_SafeStream(sys.stdout)), redirect_stderr(_SafeStream(sys.stderr)):  # type: ignore[type-var]
         yield
 
 
 def _print(message: str, stream: Any) -> None:
     if rank() == 0:
-        stream = _Forgiving(stream)
+        stream = _SafeStream(stream)
         with tqdm.external_write_mode(stream):
             stream.write(f"{message}\n")
             stream.flush()
 
 
-class _Forgiving:
+class _SafeStream:
     """A text stream that drops what it cannot write."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream._stream if isinstance(stream, _Forgiving) else stream  # type: ignore[has-type]
+        self._stream = stream._stream if isinstance(stream, _SafeStream) else stream  # type: ignore[has-type]
 
     def write(self, text: str) -> int:
         with suppress(OSError, ValueError, AttributeError):  # broken, closed, or not there at all
@@ -107,7 +107,7 @@ def run_script(main: Callable[[], object]) -> None:
     if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
-        with forgiving_output():
+        with ignore_broken_output():
             main()
     except KeyboardInterrupt:
         sys.exit(130)
@@ -154,7 +154,7 @@ def _explain(error: BaseException) -> None:
 
 
 def _end(message: str, status: int) -> NoReturn:
-    with forgiving_output():
+    with ignore_broken_output():
         print(f"error: {message}", file=sys.stderr)
     sys.exit(status)
 

@@ -53,10 +53,10 @@ def process_group(device: torch.device, timeout: int, even_alone: bool = False) 
 
 
 def barrier() -> None:
-    total(0)
+    sum_over_ranks(0)
 
 
-def total(*values: float) -> list[float]:
+def sum_over_ranks(*values: float) -> list[float]:
     """Each value summed over all ranks."""
     summed = torch.tensor(values, dtype=torch.float64)
     if dist.is_initialized():
@@ -66,7 +66,7 @@ def total(*values: float) -> list[float]:
 
 def any_rank(condition: bool) -> bool:
     """Whether the condition holds on at least one rank."""
-    return total(condition)[0] > 0
+    return sum_over_ranks(condition)[0] > 0
 
 
 def gather(value: T) -> list[T]:
@@ -77,7 +77,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def from_leader(work: Callable[[], T]) -> T:
+def from_rank_zero(work: Callable[[], T]) -> T:
     """Do `work` on rank 0 and give every rank its result, or its refusal."""
     if not dist.is_initialized():
         return work()
@@ -106,7 +106,7 @@ def read_together(items: Iterable[T]) -> list[T]:
     return found
 
 
-def wait_for_leader(work: Callable[[], None]) -> None:
+def wait_for_rank_zero(work: Callable[[], None]) -> None:
     """Do `work` on rank 0, however long it takes: the ranks keep meeting, so the group's timeout never runs out."""
     if world_size() == 1:
         return work()

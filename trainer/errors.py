@@ -53,6 +53,6 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def must_end(error: BaseException) -> None:
+def forbid_retry(error: BaseException) -> None:
     """Mark an error after which a run must not start again by itself."""
     vars(error)["must_end"] = True

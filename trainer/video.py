@@ -123,7 +123,7 @@ STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".a
 _HDR_TRANSFERS = (16, 18)  # FFmpeg's codes for PQ and HLG
 
 
-class Scan(NamedTuple):
+class VideoScan(NamedTuple):
     times: list[float]  # of the frames scanned, in seconds from the first
     height: int  # as displayed
     width: int
@@ -166,7 +166,9 @@ def is_flat(frames: Tensor) -> bool:
     return bool((pixels.amax(dim=1) - pixels.amin(dim=1)).max() <= 3)
 
 
-def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0) -> Scan:
+def scan_video(
+    path: Path, seconds: float = math.inf, frames: int = 0, skip_start: int = 0, skip_end: int = 0
+) -> VideoScan:
     """Decode until both `seconds` and `frames` are covered, beside the skipped ones. No header's count is trusted.
 
     Raises UserError with the reason when the file cannot be used.
@@ -174,7 +176,7 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
     if not path.is_file():
         raise UserError("is missing")
     if is_still(path):
-        return Scan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
+        return VideoScan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
     with open_video(path) as (container, stream):
         if is_cut_off(path, container, stream):
             raise UserError("is cut off: it is shorter than its header says")
@@ -195,7 +197,7 @@ def scan_video(path: Path, seconds: float = math.inf, frames: int = 0, skip_star
     kept_times = sorted(times)[skip_start : len(times) - skip_end] if skip_start + skip_end < len(times) else []
     if not kept_times:
         raise UserError(f"has {len(times)} frames, and --skip_frames_start and --skip_frames_end leave none")
-    return Scan([round(time - kept_times[0], 6) for time in kept_times], *size, hdr)
+    return VideoScan([round(time - kept_times[0], 6) for time in kept_times], *size, hdr)
 
 
 def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import adapted, column, error, gradients, weights
 
-from trainer.engine.offload import OnHost, Slabs, copies_ahead
+from trainer.engine.offload import PinnedSlabs, PinnedTensor, copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.model.cogvideox import make_inputs, random_batch
@@ -82,7 +82,7 @@ def test_a_streamed_text_encoder_gives_the_same_text(model):
 
 def test_large_tensors_are_pinned_in_pieces_and_in_slabs():
     tensor = torch.randn(44880, 96, device=CUDA).bfloat16()
-    held, slabs = OnHost(tensor, "cpu"), Slabs()
+    held, slabs = PinnedTensor(tensor, "cpu"), PinnedSlabs()
     assert torch.equal(held.fetch(), tensor) and all(piece.is_pinned() for piece in held.pieces)
     first, second = slabs.pin(tensor), slabs.pin(-tensor)
     assert second.is_pinned() and torch.equal(first, tensor.cpu()) and torch.equal(second, -first)

@@ -7,7 +7,7 @@ import torch
 from helpers import CPU
 
 from trainer.engine.counter import RepeatedBlocks
-from trainer.engine.offload import OnHost, Slabs, pinned_size
+from trainer.engine.offload import PinnedSlabs, PinnedTensor, pinned_size
 from trainer.engine.trace import Job, trace_step
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import base_from_configs, load_text_encoder, open_base
@@ -16,13 +16,13 @@ from trainer.model.tiny import published_configs
 
 def test_a_large_tensor_takes_little_more_than_its_size_and_comes_back_whole():
     tensor = torch.randn(44880, 96).bfloat16()  # a thirty-second of a block's input in 1.5
-    held = OnHost(tensor, "cpu")
+    held = PinnedTensor(tensor, "cpu")
     assert torch.equal(held.fetch(), tensor) and pinned_size(tensor.nbytes) > 1.9 * tensor.nbytes
     assert sum(pinned_size(piece.nbytes) for piece in held.pieces) < 1.05 * tensor.nbytes
 
 
 def test_swapped_weights_share_slabs_without_overlapping():
-    slabs, sizes = Slabs(), [2 * 3072 * n for n in (3072, 3072, 3072, 3072, 3072, 12288, 12288, 3072)] * 42
+    slabs, sizes = PinnedSlabs(), [2 * 3072 * n for n in (3072, 3072, 3072, 3072, 3072, 12288, 12288, 3072)] * 42
     places = sorted((*slabs.reserve(size), size) for size in sizes)
     assert all(a[0] < b[0] or a[1] + a[2] <= b[1] for a, b in pairwise(places))
     assert sum(sizes) <= slabs.size < 1.05 * sum(sizes) and sum(map(pinned_size, sizes)) > 1.7 * sum(sizes)
@@ -73,6 +73,6 @@ def test_a_short_trace_is_the_whole_one(changes, monkeypatch):
 def test_large_tensors_of_any_size_share_one_size_of_chunk_and_come_back_as_they_were():
     for tokens in (44880, 39600):  # an eighth of a block's input in 1.5, in two buckets
         tensor = torch.ones(1, tokens, 6, 64, dtype=torch.bfloat16).cumsum(3).transpose(1, 2)
-        held = OnHost(tensor, "cpu")
+        held = PinnedTensor(tensor, "cpu")
         assert torch.equal(held.fetch(), tensor) and held.fetch().stride()[1:] == tensor.stride()[1:]
         assert [piece.untyped_storage().nbytes() for piece in held.pieces] == [2**23] * -(-tensor.nbytes // 2**23)

@@ -26,7 +26,7 @@ from trainer.model.tiny import write_published_configs
 from trainer.run.advice import check_plan
 from trainer.run.planner import check_vae_fits, make_plan, memory_budget
 from trainer.settings.derived import training_shapes
-from trainer.settings.hardware import find_card_problem
+from trainer.settings.hardware import find_gpu_problem
 from trainer.settings.read import read_settings
 
 
@@ -91,9 +91,9 @@ def test_an_old_driver_is_named_first_and_keeps_a_large_model_off_the_cpu(model,
 def test_a_cpu_only_torch_beside_a_card_gets_its_install_command(answer, build, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: SimpleNamespace(stdout=f"{answer}\n"))
-    assert find_card_problem() is None  # the tests hide all cards on purpose
+    assert find_gpu_problem() is None  # the tests hide all cards on purpose
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
-    assert re.fullmatch(f"{answer[:8]} is there, .*for the CPU only.*whl/{build}", find_card_problem())
+    assert re.fullmatch(f"{answer[:8]} is there, .*for the CPU only.*whl/{build}", find_gpu_problem())
 
 
 def test_a_card_that_this_torch_has_no_kernels_for(card):

@@ -16,18 +16,18 @@ from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from ..video import crop_box
 from .cache import read_entry
-from .encoding import NOISED_IMAGES, Recipe, read_extras, text_key, views
+from .encoding import NOISED_IMAGES, EncodeConfig, augmentations, read_extras, text_key
 from .frames import clips_at, steps_per_epoch
-from .scan import Source
+from .scan import ScannedClip
 
 
 @dataclass(frozen=True)
-class Feed:
+class EncodedDataset:
     """The encoded clips, and the rules for drawing from them."""
 
     base: Base
-    recipe: Recipe
-    sources: Sequence[Source]
+    recipe: EncodeConfig
+    sources: Sequence[ScannedClip]
     seed: int = 0
     batch_size: int = 1
     global_batch: int = 1
@@ -38,7 +38,7 @@ class Feed:
     stratified: bool = True
     unmasked_weight: float = 0.0
     last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
-    regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
+    regular: "EncodedDataset | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
 
@@ -47,20 +47,20 @@ class Feed:
         return tuple(source.shape for source in self.sources)
 
 
-def sources_at(feed: Feed, step: int) -> list[Source]:
+def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
     scale = next((scale for scale, end in feed.sizes if step < end), 1)
-    feed, turn = _whose_turn(feed, step)
+    feed, turn = _dataset_at(feed, step)
     return [feed.sources[i].scaled(scale) for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
 
 
-def epoch_length(feed: Feed) -> int:
+def epoch_length(feed: EncodedDataset) -> int:
     """The steps in which every training clip comes up, with the regularisation steps between them."""
     return math.ceil(steps_per_epoch(feed.shapes, feed.global_batch) / (1 - _class_share(feed)))
 
 
-def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
+def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
     """This rank's micro-batches of the step (from 0)."""
-    sources, feed = sources_at(feed, step), _whose_turn(feed, step)[0]
+    sources, feed = sources_at(feed, step), _dataset_at(feed, step)[0]
     u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
     short_side = min(sources[0].shape[1:])
     timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
@@ -71,7 +71,7 @@ def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -
         yield join_batches(drawn).replace(step=step)
 
 
-def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
+def fixed_batch(feed: EncodedDataset, source: ScannedClip, quantile: float) -> Batch:
     """The same batch of one at every call, in every run: no augmentation, and noise keyed by the clip's content."""
     plain = replace(
         feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
@@ -80,15 +80,15 @@ def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
     return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
 
 
-def without_augmentation(recipe: Recipe) -> Recipe:
+def without_augmentation(recipe: EncodeConfig) -> EncodeConfig:
     return replace(recipe, random_crop=False, flip=0.0)
 
 
-def read_text_embedding(recipe: Recipe, caption: str) -> Tensor:
+def read_text_embedding(recipe: EncodeConfig, caption: str) -> Tensor:
     return read_entry(recipe.cache, text_key(recipe, caption))["text"][None].float()
 
 
-def _whose_turn(feed: Feed, step: int) -> tuple[Feed, int]:
+def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
     """The clips that this step draws from, and how many earlier steps drew from them.
 
     A step holds one shape, so the two kinds take whole steps, spread evenly.
@@ -97,11 +97,11 @@ def _whose_turn(feed: Feed, step: int) -> tuple[Feed, int]:
     return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
 
 
-def _class_share(feed: Feed) -> Fraction:
+def _class_share(feed: EncodedDataset) -> Fraction:
     return Fraction(str(feed.class_share)) if feed.regular else Fraction(0)
 
 
-def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
+def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
     generator, recipe = keyed_generator(*key), feed.recipe
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
     flip, place, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
@@ -110,7 +110,7 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
     def sample(mean: Tensor, std: Tensor) -> Tensor:
         return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
 
-    choices = [view for view in views(recipe, source) if view.flip == (flip < recipe.flip)]
+    choices = [view for view in augmentations(recipe, source) if view.flip == (flip < recipe.flip)]
     view = choices[int(place * len(choices))]
     latents, image = sample(**read_entry(recipe.cache, view.video_key)), None
     image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..text import is_encoding_guessed
 from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
-from .clips import Clip, is_litter, run_outputs
-from .scan import Source
+from .clips import Clip, is_system_file, run_outputs
+from .scan import ScannedClip
 
 CAPTION_LIKE = "seem to hold captions"
 
@@ -62,18 +62,20 @@ def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: 
             continue
         passed_over.add(real)
         outputs = run_outputs(folder, [*children, *files])
-        children[:] = sorted(name for name in children if not is_clutter(name) and name not in outputs)
+        children[:] = sorted(name for name in children if not is_ignored_file(name) and name not in outputs)
         for name in sorted(files):
             path = os.path.join(folder, name)
-            if not (path in used or name in outputs or is_clutter(name) or os.path.join(real, name) in passed_over):
+            if not (
+                path in used or name in outputs or is_ignored_file(name) or os.path.join(real, name) in passed_over
+            ):
                 yield path
 
 
-def is_clutter(name: str) -> bool:
+def is_ignored_file(name: str) -> bool:
     is_hidden_media = (
         re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
     )
-    return (is_litter(name) and not is_hidden_media) or bool(_CLUTTER.fullmatch(name))  # as in `...and then.mp4`
+    return (is_system_file(name) and not is_hidden_media) or bool(_CLUTTER.fullmatch(name))  # as in `...and then.mp4`
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -100,7 +102,7 @@ def _guess(path: str) -> str:
     return "are not clips with a caption"
 
 
-Doubt = tuple[str, str]  # a clip's or a file's name, and the doubt
+DataWarning = tuple[str, str]  # a clip's or a file's name, and the doubt
 
 _ODD_CAPTIONS = {
     "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
@@ -112,21 +114,23 @@ _ODD_CAPTIONS = {
 _DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(nail)?|poster|preview|cover|proxy"
 
 
-def clip_doubts(sources: Sequence[Source], fps: float, id_token: str | None, is_listed: bool) -> list[Doubt]:
+def clip_warnings(
+    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool
+) -> list[DataWarning]:
     """`is_listed`: the user has named each clip, so none is there by accident."""
     doubts = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_doubts(source, fps), *_caption_doubts(own_caption, id_token)]
+        found = [*_frame_warnings(source, fps), *_caption_warnings(own_caption, id_token)]
         doubts += [(source.label, doubt) for doubt in found]
     first_with: dict[object, str] = {}
     for source in sources:
         if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
             doubts.append((source.label, "are exact copies of other clips, which therefore count twice"))
-    return doubts if is_listed else doubts + list(_companions(sources))
+    return doubts if is_listed else doubts + list(_companion_warnings(sources))
 
 
-def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
+def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
     """How much is trained on, of how much the clips hold: their files, or the ranges that their rows name."""
     offered = {}
     for source in sources:
@@ -135,12 +139,14 @@ def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
     return sum(source.span[1] - source.span[0] for source in sources), sum(offered.values())
 
 
-def encoding_doubts(clips: Sequence[Clip]) -> list[Doubt]:
+def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
     files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
     return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
 
 
-def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption") -> list[Doubt]:
+def token_warnings(
+    tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption"
+) -> list[DataWarning]:
     """What T5 will not see of each caption, by its clip's name. Each warning begins with `lead`."""
     doubts, names = [], list(captions)
     for start in range(0, len(names), 1024):
@@ -153,7 +159,7 @@ def token_doubts(tokenizer: Any, limit: int, captions: Mapping[str, str], lead: 
     return doubts
 
 
-def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
+def _frame_warnings(source: ScannedClip, fps: float) -> Iterator[str]:
     if source.hdr:
         yield "are HDR and are used without tone mapping, so they will look washed out"
     if source.slowdown > 1.1:
@@ -168,7 +174,7 @@ def _frame_doubts(source: Source, fps: float) -> Iterator[str]:
         yield "are all black or of one flat colour (transparency is laid over black)"
 
 
-def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
+def _caption_warnings(caption: str, id_token: str | None) -> Iterator[str]:
     if id_token and f"{caption} ".startswith(f"{id_token} "):
         yield "have a caption that begins with --id_token already, so they get it twice"
     if not caption:
@@ -178,12 +184,12 @@ def _caption_doubts(caption: str, id_token: str | None) -> Iterator[str]:
             yield f"have a caption that looks like {what}"
 
 
-def partner_folder(name: str) -> bool:
+def is_in_paired_folder(name: str) -> bool:
     """Whether the file lies in a folder with a name such as masks or depth."""
     return bool(re.search(rf"(^|/)({_DERIVED})s?/", name, flags=re.I))
 
 
-def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
+def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]:
     """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
     stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
     names = Counter(stem.rpartition("/")[2] for stem in stems)
@@ -192,6 +198,6 @@ def _companions(sources: Sequence[Source]) -> Iterator[Doubt]:
         is_twin = stems[stem] > 1 and source.frames_seen == 1
         shorter = re.sub(rf"([-_. ]({_DERIVED})\d*|\.(mp4|mov|mkv|webm))$", "", stem, flags=re.I)
         has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
-        is_in_folder = has_namesake and partner_folder(stem)
+        is_in_folder = has_namesake and is_in_paired_folder(stem)
         if is_twin or is_in_folder or (shorter != stem and shorter in stems):
             yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"

@@ -179,25 +179,27 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
     """The clips that every layout in the folder gives. Each reader is keyed by the flag that would choose it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
     try:
-        found = [sorted(read(), key=lambda clip: (*_gist(clip), clip.start or 0)) for read in readers.values()]
+        found = [
+            sorted(read(), key=lambda clip: (*_name_and_caption(clip), clip.start or 0)) for read in readers.values()
+        ]
     except UserError as error:
         raise UserError(f"{choice}. One of them fails: {error}" if len(readers) > 1 else str(error)) from error
     # A table of ranges, as prepare.py writes, was made from the other layouts, which cannot say as much.
     first, *others = [clips for clips in found if any("start_seconds" in c.columns for c in clips)] or found
     for other in others:
-        if list(map(_gist, other)) != list(map(_gist, first)):
+        if list(map(_name_and_caption, other)) != list(map(_name_and_caption, first)):
             raise UserError(f"{choice} (they give different clips or captions)")
         first = [
             replace(_with_row(clip, {**twin.columns, **clip.columns}), listed_in=clip.listed_in + twin.listed_in)
             for clip, twin in zip(first, other)
         ]
     if not first:
-        there = first_few(sorted(name for name in os.listdir(root) if not is_litter(name)), 5) or "nothing"
+        there = first_few(sorted(name for name in os.listdir(root) if not is_system_file(name)), 5) or "nothing"
         raise UserError(f"found no clips in {root}, which holds {there}: it needs videos with captions (docs/data.md)")
     return first
 
 
-def _gist(clip: Clip) -> tuple[str, str]:
+def _name_and_caption(clip: Clip) -> tuple[str, str]:
     return clip.name, clip.caption.replace("\n", " ")
 
 
@@ -209,7 +211,7 @@ def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
 
 
 def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
-    lines = clip.caption.split("\n") if variants else [_gist(clip)[1]]
+    lines = clip.caption.split("\n") if variants else [_name_and_caption(clip)[1]]
     captions = [f"{id_token or ''} {line}".strip() for line in lines]
     caption, fault = max(captions, key=len), None
     if not caption:
@@ -252,7 +254,7 @@ def _from_lists(
         if not listed and caption:
             raise UserError(f"{videos}, line {i + 1} is blank, but that line has a caption: the files are out of step")
         is_title = i == 0 and column_name(listed).removesuffix("s") in VIDEO_COLUMNS
-        if listed and not is_title and not is_litter(listed):
+        if listed and not is_title and not is_system_file(listed):
             clip = replace(_listed_clip(root, listed, caption), columns={str(p): columns[p][i] for p in more_lists})
             clips.append(replace(clip, image=locate(root, image) if image else None, listed_in=tuple(columns)))
     return clips
@@ -295,7 +297,7 @@ def _from_table(
             caption = _unquote(caption)
         if not listed:
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
-        elif not is_litter(listed):
+        elif not is_system_file(listed):
             cells = {name: row.get(name) for name in columns}
             clips.append(replace(_with_row(_listed_clip(root, listed, caption), cells), listed_in=(path,)))
     return clips
@@ -313,16 +315,16 @@ def _beside(
             continue
         seen.add(os.path.realpath(folder))
         outputs = run_outputs(folder, [*children, *files])
-        children[:] = sorted(child for child in children if not is_litter(child) and child not in outputs)
-        files = [name for name in files if not is_litter(name) and name not in outputs]
+        children[:] = sorted(child for child in children if not is_system_file(child) and child not in outputs)
+        files = [name for name in files if not is_system_file(name) and name not in outputs]
         texts: dict[str, str] = {}
         for ending in (".caption", ".txt") if is_only_layout else (".txt",):  # the later one wins
-            texts |= {normal(name[: -len(ending)]): name for name in files if name.lower().endswith(ending)}
+            texts |= {normalize_accents(name[: -len(ending)]): name for name in files if name.lower().endswith(ending)}
         usual = {name for name in files if os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES}
         taken = {os.path.splitext(name)[0] for name in usual}
         for name in files:
             stem, path = os.path.splitext(name)[0], Path(folder, name)
-            text = texts.get(normal(name)) or texts.get(normal(stem))
+            text = texts.get(normalize_accents(name)) or texts.get(normalize_accents(stem))
             may_be_clip = is_only_layout and (text or has_token) and stem not in taken
             if name in usual or (may_be_clip and _opens(path)):
                 clips.append(_captioned(root, path, Path(folder, text) if text else None, encoding))
@@ -339,7 +341,7 @@ def _opens(path: Path) -> bool:
 
 
 def _captioned(root: Path, path: Path, text: Path | None, encoding: str | None) -> Clip:
-    clip = Clip(normal(path.relative_to(root).as_posix()), path, "", listed_in=(text,) if text else ())
+    clip = Clip(normalize_accents(path.relative_to(root).as_posix()), path, "", listed_in=(text,) if text else ())
     try:
         return replace(clip, caption=_tidy(read_text(text, 2**20, encoding))) if text else clip
     except (UserError, PermissionError) as error:
@@ -351,7 +353,7 @@ def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
         return Clip(listed, root, _tidy(caption), fault="is a URL: download it and list the local file")
     path = locate(root, listed)
     name = path.relative_to(root) if path.is_relative_to(root) else path
-    return Clip(normal(name.as_posix()), path, _tidy(caption))
+    return Clip(normalize_accents(name.as_posix()), path, _tidy(caption))
 
 
 def locate(root: Path, listed: str) -> Path:
@@ -372,7 +374,7 @@ def _present(folder: Path, names: Collection[str]) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if name.lower() in names]
 
 
-def is_litter(path: str) -> bool:
+def is_system_file(path: str) -> bool:
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
@@ -381,11 +383,11 @@ def _unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
 
 
-def normal(text: str) -> str:
+def normalize_accents(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
 def _tidy(caption: str) -> str:
     caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
     lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
-    return normal("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character
+    return normalize_accents("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character

@@ -20,14 +20,14 @@ from ..video import cover_size, crop, read_frames, read_picture
 from ..weights import read_tensor, weight_files
 from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
 from .extras import Extra
-from .scan import MASK_NOISE, Partner, Source
+from .scan import MASK_NOISE, PairedFile, ScannedClip
 
 RANDOM_CROPS = 4  # cached per clip, as are the next
 NOISED_IMAGES = 4
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EncodeConfig:
     """All that decides an encoding, beside the clip or caption itself."""
 
     cache: Path
@@ -41,7 +41,7 @@ class Recipe:
     extras: tuple[tuple[str, Extra], ...] = ()  # what the script asks for, by name
 
 
-class View(NamedTuple):
+class Augmentation(NamedTuple):
     """One way of seeing a clip. Each is encoded, because a latent cannot be cropped or flipped after the fact."""
 
     position: float
@@ -57,11 +57,11 @@ def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
     return files_digest(cache, vae), make_key(files_digest(cache, text), _text_length(base))
 
 
-def text_key(recipe: Recipe, caption: str) -> str:
+def text_key(recipe: EncodeConfig, caption: str) -> str:
     return make_key("text", recipe.text_encoder, recipe.dtype, caption)
 
 
-def views(recipe: Recipe, source: Source) -> list[View]:
+def augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
     _, height, width = source.shape
     positions = [0.5]
     if recipe.random_crop and cover_size(source.size, height, width) != (height, width):
@@ -76,18 +76,18 @@ def views(recipe: Recipe, source: Source) -> list[View]:
                 how += (source.region, bool(source.stamps))
             picture = source.image_digest or (source.digest, source.frames[0])
             image_key = make_key("image", picture, how) if recipe.takes_image else None
-            found.append(View(position, flip, make_key("video", source.digest, source.frames, how), image_key))
+            found.append(Augmentation(position, flip, make_key("video", source.digest, source.frames, how), image_key))
     return found
 
 
-def missing_views(recipe: Recipe, source: Source) -> list[View]:
-    def is_cached(view: View) -> bool:
+def missing_augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
+    def is_cached(view: Augmentation) -> bool:
         return all(has_entry(recipe.cache, key) for key in (view.video_key, view.image_key) if key)
 
-    return [view for view in views(recipe, source) if not is_cached(view)]
+    return [view for view in augmentations(recipe, source) if not is_cached(view)]
 
 
-def source_frames(source: Source) -> Tensor:
+def source_frames(source: ScannedClip) -> Tensor:
     """The clip's chosen frames, scaled to cover its shape but not yet cropped."""
     size = cover_size(source.size, *source.shape[1:])
     with user_input(f"{source.label} "):
@@ -104,7 +104,9 @@ def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
 
 
 @torch.no_grad()
-def encode_captions(base: Base, recipe: Recipe, captions: Sequence[str], device: torch.device, streamed: bool) -> None:
+def encode_captions(
+    base: Base, recipe: EncodeConfig, captions: Sequence[str], device: torch.device, streamed: bool
+) -> None:
     tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
     with progress("encoding captions", len(captions)) as bar:
         for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
@@ -115,12 +117,16 @@ def encode_captions(base: Base, recipe: Recipe, captions: Sequence[str], device:
 
 @torch.no_grad()
 def encode_clips(
-    base: Base, recipe: Recipe, jobs: Sequence[tuple[Source, list[View]]], device: torch.device, workers: int
+    base: Base,
+    recipe: EncodeConfig,
+    jobs: Sequence[tuple[ScannedClip, list[Augmentation]]],
+    device: torch.device,
+    workers: int,
 ) -> None:
     """Store each view's posterior, not a sample of it, so that every step can draw a fresh one."""
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     with progress("encoding clips", len(jobs)) as bar:
-        for (source, wanted), frames in zip(jobs, _ahead(source_frames, (job[0] for job in jobs), workers)):
+        for (source, wanted), frames in zip(jobs, _map_in_threads(source_frames, (job[0] for job in jobs), workers)):
             check_unchanged(recipe.cache, source.clip.path, source.digest)
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
@@ -156,7 +162,7 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
         yield image + sigma * torch.randn(image.shape, generator=generator)
 
 
-def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str) -> None:
+def store_finite(recipe: EncodeConfig, key: str, tensors: dict[str, Tensor], what: str) -> None:
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         mend = (
             "try --mixed_precision bf16 or no"
@@ -167,7 +173,9 @@ def store_finite(recipe: Recipe, key: str, tensors: dict[str, Tensor], what: str
     write_entry(recipe.cache, key, tensors)
 
 
-def _ahead(work: Callable[[Source], Tensor], items: Iterable[Source], workers: int) -> Iterator[Tensor]:
+def _map_in_threads(
+    work: Callable[[ScannedClip], Tensor], items: Iterable[ScannedClip], workers: int
+) -> Iterator[Tensor]:
     """`map`, with up to `workers` results being made in threads while the caller uses the last one."""
     pending: deque[Future[Tensor]] = deque()
     with ThreadPoolExecutor(max(workers, 1)) as pool:
@@ -187,14 +195,18 @@ _THROUGH_THE_VAE = ("video", "image", "last frame")
 _Encoder = Callable[[Tensor], dict[str, Tensor]]
 
 
-def encode_extras(base: Base, recipe: Recipe, sources: Sequence[tuple[Recipe, Source]], device: torch.device) -> None:
+def encode_extras(
+    base: Base, recipe: EncodeConfig, sources: Sequence[tuple[EncodeConfig, ScannedClip]], device: torch.device
+) -> None:
     """Fill in what the cache lacks, for each source in the views of its own recipe. One encoder is held at a time."""
     for name, extra in recipe.extras:
         jobs = []
         for how, source in sources:
             if extra.kind == "caption" or name not in dict(how.extras):  # captions are T5's work
                 continue
-            wanted = [view for view in views(how, source) if not has_entry(how.cache, _key(how, name, source, view))]
+            wanted = [
+                view for view in augmentations(how, source) if not has_entry(how.cache, _key(how, name, source, view))
+            ]
             if wanted:
                 jobs.append((source, wanted))
         if jobs:
@@ -203,7 +215,12 @@ def encode_extras(base: Base, recipe: Recipe, sources: Sequence[tuple[Recipe, So
 
 
 def read_extras(
-    base: Base, recipe: Recipe, source: Source, view: View, key: tuple[object, ...], image_copy: int = 0
+    base: Base,
+    recipe: EncodeConfig,
+    source: ScannedClip,
+    view: Augmentation,
+    key: tuple[object, ...],
+    image_copy: int = 0,
 ) -> dict[str, Tensor]:
     """One sample's extras, each with a batch axis. `key` decides the draws from posteriors.
 
@@ -228,7 +245,7 @@ def read_extras(
 
 @torch.no_grad()
 def example_extra(
-    base: Base, extra: Extra, shape: Shape, partner: Partner | None, cache: Path, device: torch.device
+    base: Base, extra: Extra, shape: Shape, partner: PairedFile | None, cache: Path, device: torch.device
 ) -> Tensor:
     """Zeros of the size and type that a batch of one will hold, for the planner."""
     frames, channels, height, width = latent_shape(base, shape)
@@ -257,8 +274,8 @@ def example_extra(
     return _for_batch(base, extra, torch.zeros(1, *size, dtype=read_tensor(partner.path).dtype))
 
 
-def _key(recipe: Recipe, name: str, source: Source, view: View) -> str:
-    extra, partner = dict(recipe.extras)[name], partner_of(source, name)
+def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentation) -> str:
+    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
     if extra.kind == "tensor" and extra.follows != "pixels":
         return make_key("extra", extra.key, partner.digest, partner.frames)
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
@@ -267,24 +284,26 @@ def _key(recipe: Recipe, name: str, source: Source, view: View) -> str:
     return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
 
 
-def partner_of(source: Source, name: str) -> Partner:
+def paired_file(source: ScannedClip, name: str) -> PairedFile:
     """The file that is paired with the clip under this name, or else the clip itself."""
     taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
     stamps = source.stamps and source.stamps[taken]
-    itself = Partner(
+    itself = PairedFile(
         source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
     )
     return dict(source.partners).get(name, itself)
 
 
 @torch.no_grad()
-def _encode(recipe: Recipe, name: str, jobs: Sequence[tuple[Source, list[View]]], encoder: _Encoder) -> None:
+def _encode(
+    recipe: EncodeConfig, name: str, jobs: Sequence[tuple[ScannedClip, list[Augmentation]]], encoder: _Encoder
+) -> None:
     extra = dict(recipe.extras)[name]
     with progress(f"encoding {name}", len(jobs)) as bar:
         for source, wanted in jobs:
-            partner = partner_of(source, name)
+            partner = paired_file(source, name)
             with user_input(f"{partner.path} "):
-                whole = read_partner(extra, partner, source)
+                whole = read_paired_file(extra, partner, source)
             check_unchanged(recipe.cache, partner.path, partner.digest)
             for view in wanted:
                 is_picture = extra.kind != "tensor" or extra.follows == "pixels"
@@ -295,7 +314,7 @@ def _encode(recipe: Recipe, name: str, jobs: Sequence[tuple[Source, list[View]]]
             bar.update()
 
 
-def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
+def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> Tensor:
     """Scaled to the clip's own size, so that one crop fits both."""
     height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
@@ -312,7 +331,7 @@ def read_partner(extra: Extra, partner: Partner, source: Source) -> Tensor:
     return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
 
 
-def _encoder(base: Base, recipe: Recipe, extra: Extra, device: torch.device) -> _Encoder:
+def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.device) -> _Encoder:
     if extra.kind == "tensor":
         return lambda tensor: {"value": tensor[None]}
     if extra.kind == "mask":

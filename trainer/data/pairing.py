@@ -10,7 +10,7 @@ from pathlib import Path
 from ..errors import UserError
 from ..text import column_name
 from ..weights import TENSOR_SUFFIXES
-from .clips import Clip, is_litter, locate, normal
+from .clips import Clip, is_system_file, locate, normalize_accents
 from .extras import Extra
 
 LAST_IMAGE_COLUMNS = ("last_image", "last_frame")
@@ -78,9 +78,9 @@ def _in_folder(folder: Path, clips: Sequence[Clip], is_tensor: bool) -> Callable
     """`videos/a.mp4` pairs with `videos/a.*` there, or with `a.*` if all the clips are in `videos/`."""
     files: dict[str, list[Path]] = defaultdict(list)
     for parent, _, names in os.walk(folder, followlinks=True):
-        for path in (Path(parent, name) for name in sorted(names) if not is_litter(name)):
+        for path in (Path(parent, name) for name in sorted(names) if not is_system_file(name)):
             if (path.suffix.lower() in TENSOR_SUFFIXES) == is_tensor and path.suffix.lower() not in (".txt", ".json"):
-                files[normal(path.relative_to(folder).with_suffix("").as_posix())].append(path)
+                files[normalize_accents(path.relative_to(folder).with_suffix("").as_posix())].append(path)
     shared = os.path.commonprefix([clip.name.split("/")[:-1] for clip in clips if not clip.fault])
 
     def find(clip: Clip) -> Path:

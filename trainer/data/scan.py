@@ -13,8 +13,8 @@ from ..errors import UserError, user_input
 from ..model.cogvideox import Shape
 from ..video import (
     Region,
-    Scan,
     Timeline,
+    VideoScan,
     check_size,
     cover_size,
     header_seconds,
@@ -43,7 +43,7 @@ from .frames import (
 )
 
 
-class Partner(NamedTuple):
+class PairedFile(NamedTuple):
     """A usable file that is paired with a clip."""
 
     path: Path
@@ -56,7 +56,7 @@ class Partner(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class ScannedClip:
     """A usable clip, or one window of it."""
 
     clip: Clip
@@ -68,7 +68,7 @@ class Source:
     frames_seen: int  # all that it has, unless it is longer than any shape needs
     slowdown: float
     hdr: bool
-    partners: tuple[tuple[str, Partner], ...] = ()
+    partners: tuple[tuple[str, PairedFile], ...] = ()
     blank: bool = False  # of one flat colour throughout
     is_window: bool = False  # its frames were chosen from the timeline of the whole file
     stamps: tuple[float, ...] | None = None  # their timestamps, if they are reached by seeking
@@ -76,7 +76,7 @@ class Source:
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
 
-    def scaled(self, scale: float) -> "Source":
+    def scaled(self, scale: float) -> "ScannedClip":
         """The same frames, to be encoded smaller."""
         return replace(self, shape=scaled_shape(self.shape, scale))
 
@@ -102,17 +102,17 @@ def check_readable(path: Path) -> None:
 
 def scan_start(
     path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
-) -> tuple[Scan, str, bool]:
+) -> tuple[VideoScan, str, bool]:
     """The scan, the file's digest and whether it is blank. They share a note, which a warm start opens once."""
 
-    def compute() -> tuple[Scan, str, bool]:
+    def compute() -> tuple[VideoScan, str, bool]:
         digest = file_digest(cache, path)
         scan = scan_video(path, seconds, frames, skip_start, skip_end)
         return scan, digest, is_blank(path, _five_of(range(skip_start, skip_start + len(scan.times))))
 
     check_readable(path)
     scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
-    return Scan(*scan), digest, blank
+    return VideoScan(*scan), digest, blank
 
 
 def timeline_of(path: Path, cache: Path) -> Timeline:
@@ -144,7 +144,7 @@ def _five_of(items: Sequence) -> list:
 MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
 
 
-def with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
+def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: Path) -> ScannedClip:
     partners = []
     for name, path in source.clip.partners:
         with user_input(f"its {name} {path} "):
@@ -153,15 +153,15 @@ def with_partners(source: Source, extras: Mapping[str, Extra], cache: Path) -> S
     return replace(source, partners=tuple(partners))
 
 
-def _picture(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
     """One with the proportions of the clip's whole frame gets the row's crop too."""
     scan, digest, _ = scan_start(path, cache)
     if source.region and _is_proportional((scan.height, scan.width), source.full_size):
-        return Partner(path, digest, source.size, (0,), region=source.region)
-    return Partner(path, digest, (scan.height, scan.width), (0,))
+        return PairedFile(path, digest, source.size, (0,), region=source.region)
+    return PairedFile(path, digest, (scan.height, scan.width), (0,))
 
 
-def _video(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
     stamps = None
     if source.is_window:
         clip_times = timeline_of(source.clip.path, cache).times
@@ -179,11 +179,11 @@ def _video(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
         is_window_blank(path, cache, frames, stamps)  # for the damage that it finds
     else:
         frames = frames_at(scan.times, moments)
-    partner = Partner(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
+    partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
     return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
 
 
-def _is_black(mask: Partner, source: Source, cache: Path) -> bool:
+def _is_black(mask: PairedFile, source: ScannedClip, cache: Path) -> bool:
     size = cover_size(source.size, *source.shape[1:])
 
     def are_black(count: int) -> bool:
@@ -197,7 +197,7 @@ def _is_black(mask: Partner, source: Source, cache: Path) -> bool:
     return remember(cache, mask.path, ("black", mask.frames, size, mask.region), compute)
 
 
-def _tensor(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
+def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
     check_readable(path)
     size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
     if extra.follows == "pixels":
@@ -206,7 +206,9 @@ def _tensor(source: Source, extra: Extra, path: Path, cache: Path) -> Partner:
         _check_proportions(size[2:], source.full_size)
     if extra.follows and (not size or size[0] <= max(source.frames)):
         raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
-    return Partner(path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region)
+    return PairedFile(
+        path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region
+    )
 
 
 def _is_proportional(size: tuple[int, ...], clip_size: tuple[int, int]) -> bool:
@@ -221,7 +223,7 @@ def _check_proportions(size: tuple[int, ...], clip_size: tuple[int, int]) -> Non
 
 
 @dataclass(frozen=True)
-class Framing:
+class FrameRules:
     """The rules that turn a file into frames."""
 
     shapes: tuple[Shape, ...]
@@ -234,18 +236,18 @@ class Framing:
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
 
 
-Fault = tuple[str, str]  # a clip's name, and what is wrong with it
+BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
 
 
-def survey(
-    clips: Sequence[Clip], framing: Framing, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
-) -> tuple[list[Source], list[Fault]]:
-    sources: list[Source] = []
+def scan_clips(
+    clips: Sequence[Clip], framing: FrameRules, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
+) -> tuple[list[ScannedClip], list[BadClip]]:
+    sources: list[ScannedClip] = []
     faults = []
 
-    def examine(clip: Clip) -> list[Source] | Fault:
+    def examine(clip: Clip) -> list[ScannedClip] | BadClip:
         try:
-            return [with_partners(source, extras or {}, cache) for source in _examine(clip, framing, cache)]
+            return [with_paired_files(source, extras or {}, cache) for source in _examine(clip, framing, cache)]
         except UserError as error:
             return clip.label, str(error)
         except (OSError, MemoryError) as error:
@@ -262,7 +264,7 @@ def survey(
     return sources, faults
 
 
-def _examine(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
+def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     if clip.fault:
         raise UserError(clip.fault)
     check_readable(clip.path)
@@ -286,7 +288,7 @@ def _examine(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
     return [replace(source, frames=frames, slowdown=slowdown, blank=blank, span=span, file_seconds=seconds)]
 
 
-def _windows(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
+def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     """Within its row's range. Only those frames are decoded."""
     scan, digest, _ = scan_start(clip.path, cache)
     timeline = timeline_of(clip.path, cache)
@@ -308,7 +310,7 @@ def _windows(clip: Clip, framing: Framing, cache: Path) -> list[Source]:
     return sources
 
 
-def _framed(clip: Clip, framing: Framing, scan: Scan, digest: str, cache: Path) -> Source:
+def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path) -> ScannedClip:
     """The clip with its size and shape, before its frames are chosen."""
     size, region = (scan.height, scan.width), None
     if clip.crop:
@@ -332,7 +334,7 @@ def _framed(clip: Clip, framing: Framing, scan: Scan, digest: str, cache: Path) 
         shape = longest_shape(len(scan.times), limit)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache)[1] if clip.image else None
-    return Source(
+    return ScannedClip(
         clip=clip,
         digest=digest,
         image_digest=image_digest,

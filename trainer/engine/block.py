@@ -60,7 +60,7 @@ def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Te
 
 @lru_cache(maxsize=4)  # tensors hash by identity, so all blocks of a pass share one table
 @torch.inference_mode(False)  # a table that a reference pass made is used in training too
-def joint_turns(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
+def joint_rotary_table(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
     """(cos, sin) pairs for text and video together. Text turns by zero, so no block has to slice it out."""
     turns = torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1)
     still = torch.zeros_like(turns[:1])
@@ -143,7 +143,7 @@ _SWITCHES = (
 )
 
 
-def find_change(block: Any) -> str | None:
+def find_block_edit(block: Any) -> str | None:
     """Why the block must run through its own modules, or None if the lean forward pass gives the same."""
     from diffusers.models.attention import FeedForward
     from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
@@ -184,7 +184,7 @@ def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
         warn_once(f"{name} does not get {', '.join(dropped)} from attention_kwargs: its __call__ must name each")
 
 
-def as_it_is_now(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+def snapshot_switches(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """A context in which the block's hooks, processor and adapter are as they are at this call, for its recompute."""
     inside = [module for module in block.modules() if module is not block]
     now = [(m, name, _snapshot(getattr(m, name))) for m in inside for name in _SWITCHES if hasattr(m, name)]

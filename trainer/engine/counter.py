@@ -17,16 +17,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from ..errors import UserError
-from ..model.cogvideox import learns, replace_buffers, replace_parameters
+from ..model.cogvideox import is_trainable, replace_buffers, replace_parameters
 from ..toolbox import forget_tables
-from .block import find_change, joint_turns
+from .block import find_block_edit, joint_rotary_table
 from .offload import pinned_size
 from .precision import PackedLinear, pack_blocks
 
 HOST = "meta"  # stands for the host while the CPU stands for the card
 
 
-class Piece(NamedTuple):
+class TraceSegment(NamedTuple):
     """A stretch of a trace. Bytes are on the device, then on the host, and relative to those in use at its start."""
 
     rise: tuple[int, ...]  # to its peak
@@ -34,8 +34,8 @@ class Piece(NamedTuple):
     flop: int
     traffic: int
 
-    def then(self, later: "Piece") -> "Piece":
-        return Piece(
+    def then(self, later: "TraceSegment") -> "TraceSegment":
+        return TraceSegment(
             rise=tuple(max(rise, change + more) for rise, change, more in zip(self.rise, self.change, later.rise)),
             change=tuple(change + more for change, more in zip(self.change, later.change)),
             flop=self.flop + later.flop,
@@ -43,7 +43,7 @@ class Piece(NamedTuple):
         )
 
 
-class Counter(TorchDispatchMode):
+class MemoryCounter(TorchDispatchMode):
     """Follows the life of every storage that an operator makes, and adds up the operators' work."""
 
     def __init__(self, faked: bool = False) -> None:
@@ -54,10 +54,10 @@ class Counter(TorchDispatchMode):
         self.flop = self.traffic = 0
         self._at_cut = dict(self.live)
 
-    def cut(self) -> Piece:
+    def cut(self) -> TraceSegment:
         """What has happened since the last cut. The peak and the work count from here again."""
         rise, change = (tuple(now[place] - self._at_cut[place] for place in now) for now in (self.peak, self.live))
-        piece = Piece(rise, change, self.flop, self.traffic)
+        piece = TraceSegment(rise, change, self.flop, self.traffic)
         self._at_cut, self.peak, self.flop, self.traffic = dict(self.live), dict(self.live), 0, 0
         return piece
 
@@ -181,22 +181,22 @@ def faked(
             vars(module).clear()
             vars(module).update(attributes)
         forget_tables()  # or a real step could be handed a fake table
-        joint_turns.cache_clear()
+        joint_rotary_table.cache_clear()
 
 
 @dataclass
 class BlockCost:
-    forward: Piece | None = None
-    backward: Piece | None = None
+    forward: TraceSegment | None = None
+    backward: TraceSegment | None = None
 
 
 class RepeatedBlocks:
     """`costs` may come from earlier traces of the same job. `skipped` fills with the parameters that did not run."""
 
-    def __init__(self, model: Any, counter: Counter, costs: dict[object, BlockCost]) -> None:
+    def __init__(self, model: Any, counter: MemoryCounter, costs: dict[object, BlockCost]) -> None:
         self.blocks, self.counter, self.costs = list(model.transformer_blocks), counter, costs
         self.skipped: set[Tensor] = set()
-        self._pieces: list[Piece | Callable[[], Piece | None]] = []
+        self._pieces: list[TraceSegment | Callable[[], TraceSegment | None]] = []
         self._filling: tuple[BlockCost, str] | None = None
         from diffusers import CogVideoXTransformer3DModel
 
@@ -205,10 +205,10 @@ class RepeatedBlocks:
             for index, block in enumerate(self.blocks):
                 block.forward = partial(self._forward, index, block.forward)
 
-    def total(self) -> Piece:
+    def total(self) -> TraceSegment:
         self._cut()
         pieces = (piece() if callable(piece) else piece for piece in self._pieces)
-        return functools.reduce(Piece.then, filter(None, pieces))
+        return functools.reduce(TraceSegment.then, filter(None, pieces))
 
     def _forward(self, index: int, real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._cut()
@@ -256,9 +256,13 @@ class RepeatedBlocks:
         if not 0 < index < len(self.blocks) - 1 or video is None or arguments.get("attention_kwargs"):
             return None
         around = self.blocks[index - 1 : index + 2]
-        if any(b._forward_hooks or b._forward_pre_hooks for b in around) or block.has_own_forward or find_change(block):
+        if (
+            any(b._forward_hooks or b._forward_pre_hooks for b in around)
+            or block.has_own_forward
+            or find_block_edit(block)
+        ):
             return None
-        if torch.is_grad_enabled() and learns(block) and not video.requires_grad:
+        if torch.is_grad_enabled() and is_trainable(block) and not video.requires_grad:
             return None  # the backward pass ends in it
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
         packed = [t for module in block.modules() for t in getattr(module, "packed", ())]

@@ -33,7 +33,7 @@ def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.
     if half := {"fp16": torch.float16, "bf16": torch.bfloat16}.get(args.mixed_precision):
         compute_in(model.model if isinstance(model, LossModule) else model, half)  # for scripts without place_model
     if uses_deepspeed():
-        zero = Zero(model, optimizer, args.train_batch_size, args.gradient_accumulation_steps, args.max_grad_norm)
+        zero = ZeroEngine(model, optimizer, args.train_batch_size, args.gradient_accumulation_steps, args.max_grad_norm)
         return zero, zero.engine, zero
 
     from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -73,7 +73,7 @@ def read_zero_config() -> tuple[dict[str, Any], list[str]]:
     return section, [key for key in ("optimizer", "scheduler") if key in config]
 
 
-class Zero:
+class ZeroEngine:
     def __init__(self, model: Any, optimizer: Any, batch_size: int, accumulation: int, max_grad_norm: float) -> None:
         import deepspeed
 

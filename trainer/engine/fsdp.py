@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..distributed import world_size
 from ..errors import UserError
-from ..model.cogvideox import Base, added_modules, all_blocks, learns, replace_parameters, stock_name
+from ..model.cogvideox import Base, added_modules, all_blocks, is_trainable, replace_parameters, stock_name
 from ..weights import weight_readers
 from .precision import check_finite, parameter_dtype
 
@@ -49,7 +49,7 @@ def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: b
 def unsharded_parameters(model: Any) -> set[nn.Parameter]:
     """Those of frozen added modules with no blocks in them, such as a VAE: its methods would go round FSDP's hooks."""
     blocks = set(all_blocks(model))
-    whole = [m for m in added_modules(model).values() if not learns(m) and blocks.isdisjoint(m.modules())]
+    whole = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
     return {p for module in whole for p in module.parameters()}
 
 
@@ -94,7 +94,7 @@ def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
     for module in modules:
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
             yield from _added_units(module.children())
-        elif learns(module) or any(hasattr(inner, "recompute_mode") for inner in module.modules()):
+        elif is_trainable(module) or any(hasattr(inner, "recompute_mode") for inner in module.modules()):
             yield module
 
 

@@ -20,7 +20,7 @@ from ..errors import RunError
 
 
 @dataclass
-class Lane:
+class CopyStream:
     """The side stream, and what is known of the copies to come."""
 
     streams: Any  # torch.cuda
@@ -31,30 +31,30 @@ class Lane:
     coming: tuple[int, list[Tensor], "Copy"] | None = None
 
 
-_lanes: list[Lane] = []
+_copy_streams: list[CopyStream] = []
 
 
 @contextmanager
 def copies_ahead(is_on: bool, streams: Any = torch.cuda) -> Iterator[None]:
     if is_on:
-        _lanes.append(Lane(streams, streams.Stream()))
+        _copy_streams.append(CopyStream(streams, streams.Stream()))
     try:
         yield
     finally:
         if is_on:
-            _lanes.pop()
+            _copy_streams.pop()
 
 
-def current_lane() -> Lane | None:
+def current_copy_stream() -> CopyStream | None:
     """There is none in the planner's traces, whose tensors have no data."""
-    return _lanes[-1] if _lanes and detect_fake_mode() is None else None
+    return _copy_streams[-1] if _copy_streams and detect_fake_mode() is None else None
 
 
 class Copy:
     """Starts at once. Call `wait` before the main stream touches a target."""
 
     def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        self.event, lane = None, current_lane()
+        self.event, lane = None, current_copy_stream()
         if lane is None:
             _copy(targets, sources)
             return
@@ -77,7 +77,7 @@ def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Seque
 
     Steps repeat their order, so from the second step on the guess is right. A wrong one only wastes a copy.
     """
-    lane = current_lane()
+    lane = current_copy_stream()
     if lane is None:
         return packed
 
@@ -110,7 +110,7 @@ def pinned_size(size: int) -> int:
     return 1 << (size - 1).bit_length() if size else 0
 
 
-class OnHost:
+class PinnedTensor:
     """A copy of a tensor on the host, in chunks if it is large. It comes back laid out as it was."""
 
     def __init__(self, tensor: Tensor, host: str) -> None:
@@ -145,7 +145,7 @@ class OnHost:
         return flat.split(_CHUNK // tensor.itemsize) if flat.nbytes > _CHUNK else [flat]
 
 
-class Slabs:
+class PinnedSlabs:
     """Pinned homes for tensors that live as long as the model."""
 
     def __init__(self) -> None:
@@ -180,20 +180,20 @@ def is_attention(op: Any) -> bool:
     return "_scaled_dot_product" in str(op)  # every fused kernel, on every device
 
 
-class Stash:
+class OffloadedActivations:
     """Blocks are needed again in reverse order, so fetching from one stash starts the fetch of the one before."""
 
     def __init__(self, host: str) -> None:
         self.host, self.earlier, self.is_fetching = host, None, False
-        self.items: list[OnHost] = []
-        if lane := current_lane():
+        self.items: list[PinnedTensor] = []
+        if lane := current_copy_stream():
             self.earlier, lane.last_stash = lane.last_stash, weakref.ref(self)
         for item in self._earlier_items():  # they have had a block's time to leave, and their memory is wanted
             item.sent.wait()
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Returns the function that brings it back."""
-        self.items.append(OnHost(tensor, self.host))
+        self.items.append(PinnedTensor(tensor, self.host))
         return partial(self._fetch, self.items[-1])
 
     def saved_tensors(self) -> AbstractContextManager[Any]:
@@ -204,20 +204,20 @@ class Stash:
         results: list[Any] = []
         return _Keeping(self, results), _Replaying(results)
 
-    def _fetch(self, wanted: OnHost) -> Tensor:
-        if current_lane() and not self.is_fetching:
+    def _fetch(self, wanted: PinnedTensor) -> Tensor:
+        if current_copy_stream() and not self.is_fetching:
             self.is_fetching = True
             for item in [*self.items, *self._earlier_items()]:
                 item.start_fetch()
         return wanted.fetch()
 
-    def _earlier_items(self) -> list[OnHost]:
+    def _earlier_items(self) -> list[PinnedTensor]:
         earlier = self.earlier and self.earlier()
         return earlier.items if earlier and not earlier.is_fetching else []
 
 
 class _Keeping(TorchDispatchMode):
-    def __init__(self, stash: Stash, results: list[Any]) -> None:
+    def __init__(self, stash: OffloadedActivations, results: list[Any]) -> None:
         super().__init__()
         self.stash, self.results = stash, results
 

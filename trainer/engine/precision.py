@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
-from ..model.cogvideox import learns, replace_buffers
-from .offload import Slabs, fetch_weights_ahead
+from ..model.cogvideox import is_trainable, replace_buffers
+from .offload import PinnedSlabs, fetch_weights_ahead
 
 
 def place_model(
@@ -105,7 +105,7 @@ def pack_blocks(
     The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first;
     `check` sees each before it is packed. `matmul` is the precision in which they then multiply.
     """
-    slabs = Slabs()
+    slabs = PinnedSlabs()
     for index, block in enumerate(model.transformer_blocks):
         swapped = index < blocks_to_swap
         if precision == matmul == "native" and not swapped:
@@ -113,7 +113,7 @@ def pack_blocks(
         for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
             linear = block.get_submodule(name)
             is_watched = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
-            if learns(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
+            if is_trainable(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
                 continue
             if check:
                 linear.weight.data = linear.weight.data.to(device)
@@ -129,7 +129,7 @@ class PackedLinear(nn.Module):
         precision: str,
         device: torch.device,
         host: str | None,
-        slabs: Slabs | None = None,
+        slabs: PinnedSlabs | None = None,
         dtype: torch.dtype | None = None,
         matmul: str = "native",
     ) -> None:
@@ -137,7 +137,7 @@ class PackedLinear(nn.Module):
         self.precision, self.shape, self.bias = precision, tuple(linear.weight.shape), linear.bias
         packed = _pack(linear.weight.detach().to(device), precision, dtype or linear.weight.dtype)
         if host:
-            packed = [(slabs or Slabs()).pin(t) if device.type == "cuda" else t.to(host) for t in packed]
+            packed = [(slabs or PinnedSlabs()).pin(t) if device.type == "cuda" else t.to(host) for t in packed]
         self.is_swapped, self.matmul = host is not None, matmul
         self.packed = packed  # not buffers, which `model.to` would move and cast
 
@@ -148,12 +148,12 @@ class PackedLinear(nn.Module):
             unpack = partial(_unpack, precision=self.precision, shape=self.shape, device=x.device, dtype=x.dtype)
             return F.linear(x, checkpoint(unpack, self.packed[0], scale, use_reentrant=False), self.bias)
         runs_ahead = self.is_swapped and not torch.compiler.is_compiling()
-        how = _How(self.precision, self.shape, self.matmul if is_low else "native", runs_ahead)
+        how = _MatmulOptions(self.precision, self.shape, self.matmul if is_low else "native", runs_ahead)
         out = _PackedMatmul.apply(x.flatten(0, -2), self.bias, self.packed[0], scale, how)
         return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
 
 
-class _How(NamedTuple):
+class _MatmulOptions(NamedTuple):
     precision: str
     shape: tuple[int, ...]
     matmul: str
@@ -162,7 +162,7 @@ class _How(NamedTuple):
 
 class _PackedMatmul(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, how: _How) -> Tensor:
+    def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, how: _MatmulOptions) -> Tensor:
         ctx.how = how
         ctx.save_for_backward(values, scale)
         weight, row_scale = _operand(values, scale, how, x)
@@ -176,7 +176,7 @@ class _PackedMatmul(torch.autograd.Function):
         return found, None, None, None, None
 
 
-def _operand(values: Tensor, scale: Any, how: _How, x: Tensor) -> tuple[Tensor, Tensor | None]:
+def _operand(values: Tensor, scale: Any, how: _MatmulOptions, x: Tensor) -> tuple[Tensor, Tensor | None]:
     """The weight on the device: in the type of `x`, or for a low-precision matmul in one byte with its rows' scales."""
     if how.runs_ahead:
         values, *scales = fetch_weights_ahead([values] if scale is None else [values, scale], x.device)

@@ -13,10 +13,9 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from ..console import warn_once
 from ..errors import UserError
-from ..model.cogvideox import all_blocks, learns
+from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
     add_attention,
-    as_it_is_now,
     attend,
     attention_inputs,
     block_end,
@@ -24,10 +23,11 @@ from .block import (
     block_start,
     check_processor,
     feed_forward_start,
-    find_change,
-    joint_turns,
+    find_block_edit,
+    joint_rotary_table,
+    snapshot_switches,
 )
-from .offload import Stash, is_attention
+from .offload import OffloadedActivations, is_attention
 
 # What a block keeps for its backward pass:
 MODES = (
@@ -102,7 +102,7 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic
 
 
 def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
-    change = "a forward method of its own" if block.has_own_forward else find_change(block)
+    change = "a forward method of its own" if block.has_own_forward else find_block_edit(block)
     named = dict(zip(_ARGUMENTS, args)) | kwargs
     if not change and named.get("attention_kwargs"):
         change = "attention_kwargs"
@@ -116,7 +116,7 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
     # The first block's inputs are slices of one tensor, whose strides would cost a compilation per shape.
     if video.stride(0) != video.shape[1:].numel():
         video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
-    turns = joint_turns(*tables, text.shape[1]) if tables else None
+    turns = joint_rotary_table(*tables, text.shape[1]) if tables else None
     if not torch.is_grad_enabled():  # sampling stays eager, so that it cannot disturb what training has compiled
         return block_forward(block, video, text, temb, turns)
     if tuning.dynamic:
@@ -124,7 +124,7 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
         if turns is not None:
             torch._dynamo.maybe_mark_dynamic(turns, 0)
     # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
-    end_learns = temb.requires_grad or learns(block.ff.net[2]) or learns(block.norm2.linear)
+    end_learns = temb.requires_grad or is_trainable(block.ff.net[2]) or is_trainable(block.norm2.linear)
     if block.recompute_mode == "none" or end_learns:
         return tuning.lean(block_forward, block.recompute_mode)(block, video, text, temb, turns)
     return block_end(block, *tuning.lean(block_start, block.recompute_mode)(block, video, text, temb, turns))
@@ -138,13 +138,13 @@ def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs
         warn_once(f"a block with {change} runs uncompiled, since a compiled graph would not notice later changes")
     if block.recompute_mode == "none" or not torch.is_grad_enabled():
         return block.untuned_forward(*args, **kwargs)
-    restored, count, names = as_it_is_now(block), len(args), list(kwargs)
+    restored, count, names = snapshot_switches(block), len(args), list(kwargs)
 
     def run(*values: Any) -> Any:  # a tensor that it held in any other way would not be offloaded
         with restored():
             return block.untuned_forward(*values[:count], **dict(zip(names, values[count:])))
 
-    stash = Stash(tuning.host) if "offload" in block.recompute_mode else None
+    stash = OffloadedActivations(tuning.host) if "offload" in block.recompute_mode else None
     options: dict[str, Any] = {}
     if "selective" in block.recompute_mode:
         options["context_fn"] = stash.attention_modes if stash else _KEEP_ATTENTION
@@ -169,7 +169,7 @@ def _full(
     def run(video: Tensor, text: Tensor) -> Any:
         return body(block, video, text, temb, turns)
 
-    with Stash(host).saved_tensors() if host else nullcontext():
+    with OffloadedActivations(host).saved_tensors() if host else nullcontext():
         return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
 
 
@@ -185,7 +185,7 @@ def _selective_offload(
     turns: Any,
 ) -> Any:
     """Attention runs between two parts that may be compiled, since a compiled graph could not send it to the host."""
-    stash = Stash(host)
+    stash = OffloadedActivations(host)
     keeping, replaying = stash.attention_modes()
     modes = itertools.chain([keeping], itertools.repeat(replaying))
 

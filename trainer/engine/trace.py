@@ -29,9 +29,9 @@ from ..model.cogvideox import (
 from ..model.loading import load_transformer
 from ..model.lora import DEFAULT_TARGETS, add_lora
 from ..toolbox import named_trainable, rotary_tables
-from .counter import HOST, BlockCost, Counter, Piece, RepeatedBlocks, faked
+from .counter import HOST, BlockCost, MemoryCounter, RepeatedBlocks, TraceSegment, faked
 from .fsdp import split_tokens, unsharded_parameters
-from .offload import Slabs, pinned_size
+from .offload import PinnedSlabs, pinned_size
 from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
 
@@ -39,7 +39,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TraceableStep:
     """A script's own model, batch and loss, with stand-ins for weights and data."""
 
     blocks: int
@@ -71,7 +71,7 @@ class Job:
     shards: int | None = None  # FSDP: how many ranks share a copy
     shards_on_host: bool = False
     context_parallel: int = 1
-    step: Step | None = None  # without one, the stock model with the adapter above, and the plain loss
+    step: TraceableStep | None = None  # without one, the stock model with the adapter above, and the plain loss
     cache: Path | None = None  # where counts are kept between runs
     matmul: str = "native"
     copies_ahead: bool = False  # which takes room for what is on its way
@@ -107,7 +107,7 @@ def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True
 def _trace_step(base: Base, job: Job, modes: tuple[str, ...], training: bool) -> Trace:
     step = job.step or _plain_step(base, job)
     key = [base.transformer, step.key, repr(replace(job, step=None, cache=None)), modes, training]
-    found = counted(job.cache if step.key else None, key, lambda: _count(base, job, step, modes, training))
+    found = remember_count(job.cache if step.key else None, key, lambda: _count(base, job, step, modes, training))
     if training:
         step.idle[:] = found["idle"]
     step.columns.update(found["columns"])
@@ -128,13 +128,15 @@ def trace_vae(
     base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool, cache: Path | None = None
 ) -> int:
     """Peak bytes of the VAE, weights included. It works tile by tile and 8 frames at a time, so 17 show the peak."""
-    return counted(cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode))
+    return remember_count(
+        cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode)
+    )
 
 
 def _count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
     vae = _empty_vae(base, dtype)
     frames, height, width = part = Shape(min(shape.frames, 17), *map(min, shape[1:], tile or shape[1:]))
-    with faked(vae, lambda p: dtype), torch.no_grad(), Counter() as counter:
+    with faked(vae, lambda p: dtype), torch.no_grad(), MemoryCounter() as counter:
         if decode:
             size = (1, base.vae["latent_channels"], part.latent_frames, height // 8, width // 8)
             vae.decode(torch.empty(size, dtype=dtype))
@@ -155,7 +157,7 @@ def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
         return nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
 
 
-def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: bool) -> dict[str, Any]:
+def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool) -> dict[str, Any]:
     with torch.random.fork_rng(devices=[]):
         model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size)
         rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
@@ -163,7 +165,7 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
         dtype_of = (lambda p: job.dtype) if job.shards else partial(parameter_dtype, dtype=job.dtype)
         with faked(model, dtype_of, job.base_precision, job.blocks_to_swap, job.matmul):
             _tune(model, job, modes)
-            trainable, counter, reached = named_trainable(model), Counter(faked=True), set[str]()
+            trainable, counter, reached = named_trainable(model), MemoryCounter(faked=True), set[str]()
             blocks = RepeatedBlocks(model, counter, dict(_block_costs(base, job, training)))
             with counter, torch.set_grad_enabled(training):
                 if training:
@@ -172,14 +174,14 @@ def _count(base: Base, job: Job, step: Step, modes: Sequence[str], training: boo
                 else:
                     step.denoise(model.eval(), batch)
             trace = _add_up(model, job, blocks.total())
-            trace = trace._replace(buffers=trace.buffers + job.copies_ahead * _on_their_way(base, model, job, modes))
+            trace = trace._replace(buffers=trace.buffers + job.copies_ahead * _prefetch_bytes(base, model, job, modes))
             _block_costs(base, job, training).update(blocks.costs)  # only from a trace that reached its end
             idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
     return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
 
 
-def _plain_step(base: Base, job: Job) -> Step:
-    return Step(
+def _plain_step(base: Base, job: Job) -> TraceableStep:
+    return TraceableStep(
         blocks=base.transformer["num_layers"],
         make_model=lambda: plain_model(base, job.rank, job.targets),
         make_batch=lambda shape, size: random_batch(base, shape, size),
@@ -197,7 +199,7 @@ def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
         split_tokens(model, 0, job.context_parallel, lambda flat, receive, send: flat[:1].repeat(sum(receive)))
 
 
-def _add_up(model: Any, job: Job, whole_step: Piece) -> Trace:
+def _add_up(model: Any, job: Job, whole_step: TraceSegment) -> Trace:
     """The trace has counted what a step allocates. What stays between steps follows from the model."""
     shards = job.shards or 1
     trainable = [p for p in model.parameters() if p.requires_grad]
@@ -207,7 +209,7 @@ def _add_up(model: Any, job: Job, whole_step: Piece) -> Trace:
     count = sum(p.numel() for p in trainable) // shards
     weights = 4 * count + _size(frozen) // shards + _size(t for t in packed if t.device.type != HOST)
     optimizer, ema = int(count * _state_bytes(job.optimizer)), 4 * count if job.ema else 0
-    slabs = Slabs()
+    slabs = PinnedSlabs()
     for tensor in packed:
         if tensor.device.type == HOST:
             slabs.reserve(tensor.nbytes)
@@ -231,7 +233,7 @@ def _add_up(model: Any, job: Job, whole_step: Piece) -> Trace:
     )
 
 
-def _on_their_way(base: Base, model: Any, job: Job, modes: Sequence[str]) -> int:
+def _prefetch_bytes(base: Base, model: Any, job: Job, modes: Sequence[str]) -> int:
     """The bytes that copies hold while they run ahead: one more block's stash, and one more swapped layer."""
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
     tokens = job.batch_size * count_tokens(base, job.shape) // job.context_parallel
@@ -289,7 +291,7 @@ def _size(tensors: Any) -> int:
 _LIBRARIES = ("torch", "diffusers", "peft", "transformers")
 
 
-def counted(cache: Path | None, key: object, count: Callable[[], Any]) -> Any:
+def remember_count(cache: Path | None, key: object, count: Callable[[], Any]) -> Any:
     """Return `count()`, or its earlier JSON result for this key while no code that took part has changed."""
     return remember(cache, __file__, (key, _code_stamp()), count) if cache else count()
 

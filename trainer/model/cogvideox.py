@@ -82,7 +82,7 @@ class Batch(_Tensors):
     _replace = replace
 
 
-class Watched(dict[str, Any]):
+class TrackedDict(dict[str, Any]):
     """A dict that notes in `read` which of its keys are asked for."""
 
     def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
@@ -322,7 +322,7 @@ def all_blocks(model: Any) -> list[Any]:
     return list(dict.fromkeys([*model.transformer_blocks, *(m for m in inside if isinstance(m, CogVideoXBlock))]))
 
 
-def learns(module: nn.Module) -> bool:
+def is_trainable(module: nn.Module) -> bool:
     return any(p.requires_grad for p in module.parameters())
 
 

@@ -30,7 +30,7 @@ from ..toolbox import (
     shard_reader,
 )
 from ..weights import read_metadata, read_tensors, save_tensors, stored_dtype, weight_readers, write_weights
-from .cogvideox import Base, learns, stock_name
+from .cogvideox import Base, is_trainable, stock_name
 from .loading import empty_transformer
 from .lora import (
     LORA_FILES,
@@ -47,7 +47,7 @@ EXTRA_FILE = "extra_weights.safetensors"
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
-class Weight(NamedTuple):
+class LazyTensor(NamedTuple):
     """A tensor that is read, or gathered from all ranks, only when its turn comes."""
 
     shape: torch.Size
@@ -55,14 +55,14 @@ class Weight(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class ExportLayout:
     """What an export needs to know of the model beside its trained weights. Checkpoints record it."""
 
     adapter: dict[str, float]  # the layers whose adapter a stock loader takes, each with its alpha / rank
     config: dict[str, Any] | None  # of a full fine-tune, which is written whole
 
 
-def describe_model(model: Any, base: Base, may_be_whole: bool) -> Layout:
+def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
     """The live model's layout. Only the FSDP script's models `may_be_whole`."""
     stock = stock_shapes(base.transformer)
     adapter, is_adapted = {}, False
@@ -70,30 +70,30 @@ def describe_model(model: Any, base: Base, may_be_whole: bool) -> Layout:
         if "default" in getattr(layer, "lora_A", ()):
             is_adapted = True
             fits_base = stock.get(f"{name}.weight") == (layer.out_features, layer.in_features)
-            if fits_base and learns(layer.lora_A) and learns(layer.lora_B):
+            if fits_base and is_trainable(layer.lora_A) and is_trainable(layer.lora_B):
                 adapter[name] = layer.scaling["default"]
     trains_base = any(name in stock for name in named_trainable(model))
     if not may_be_whole or is_adapted or not trains_base:
-        return Layout(adapter, None)
+        return ExportLayout(adapter, None)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
     config = fitted_config({key: model.config.get(key, value) for key, value in base.transformer.items()}, shapes)
     config["num_layers"] = len(model.transformer_blocks)
     is_loadable = all(shapes.get(name) == shape for name, shape in stock_shapes(config).items())
-    return Layout(adapter, config if is_loadable else None)
+    return ExportLayout(adapter, config if is_loadable else None)
 
 
 def recorded_layout(
     notes: Mapping[str, Any], base_config: Mapping[str, Any] | None, shapes: Mapping[str, torch.Size]
-) -> Layout:
+) -> ExportLayout:
     """The layout in a checkpoint's notes. A script that records none is taken at its flags and its tensors' shapes."""
     if "layout" in notes:
-        return Layout(**notes["layout"])
+        return ExportLayout(**notes["layout"])
     settings = notes["settings"]
     if not settings["rank"]:
-        return Layout({}, fitted_config(base_config, shapes) if base_config else None)
+        return ExportLayout({}, fitted_config(base_config, shapes) if base_config else None)
     layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
     whole = [name for name in layers if name + _UP in shapes]
-    return Layout({name: settings["lora_alpha"] / shapes[name + _DOWN][0] for name in whole}, None)
+    return ExportLayout({name: settings["lora_alpha"] / shapes[name + _DOWN][0] for name in whole}, None)
 
 
 def fitted_config(config: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
@@ -114,13 +114,13 @@ def stock_shapes(config: Mapping[str, Any]) -> dict[str, torch.Size]:
 
 def write_exports(
     folder: Path,
-    trained: Mapping[str, Weight],
-    layout: Layout,
+    trained: Mapping[str, LazyTensor],
+    layout: ExportLayout,
     base: Base | None,
     formats: Sequence[str] = ("diffusers",),
     dtype: torch.dtype | None = None,
     notes: Mapping[str, str] | None = None,
-    frozen: Mapping[str, Weight] | None = None,
+    frozen: Mapping[str, LazyTensor] | None = None,
 ) -> list[Path]:
     """Every rank calls it, and rank 0 writes. Returns what was written, as `exports_in` lists it.
 
@@ -174,7 +174,7 @@ def warn_if_outdated(folder: Path) -> None:
         warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
 
 
-def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
+def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
     """A live model's tensors, plain or sharded."""
 
     def read(tensor: Any) -> Tensor:
@@ -183,10 +183,10 @@ def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, Weight]:
             tensor = tensor.full_tensor()
         return tensor.cpu()
 
-    return {name: Weight(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
+    return {name: LazyTensor(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
 
 
-def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, Weight]:
+def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, LazyTensor]:
     """A checkpoint's `weights` or `ema`, for one process."""
     if not sharded:
         return live_weights(read_plain_state(checkpoint)[part])
@@ -200,7 +200,7 @@ def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, 
 
     entries = shard_reader(checkpoint).read_metadata().state_dict_metadata
     sizes = {key: entry.size for key, entry in entries.items() if key.startswith(f"{part}.")}
-    return {key.removeprefix(f"{part}."): Weight(size, partial(read, key, size)) for key, size in sizes.items()}
+    return {key.removeprefix(f"{part}."): LazyTensor(size, partial(read, key, size)) for key, size in sizes.items()}
 
 
 def check_base(
@@ -264,8 +264,8 @@ def _stock_shapes(config: str) -> dict[str, torch.Size]:
 
 def _write_transformer(
     folder: Path,
-    trained: Mapping[str, Weight],
-    frozen: Mapping[str, Weight],
+    trained: Mapping[str, LazyTensor],
+    frozen: Mapping[str, LazyTensor],
     config: Mapping[str, Any],
     base: Base,
     dtype: torch.dtype | None,
@@ -295,7 +295,7 @@ _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as mu
 
 
 @dataclass(frozen=True, eq=False)
-class Stack:
+class AdapterStack:
     """Files that apply together. They are read only when they are needed, since a comparison may have many."""
 
     adapters: tuple[tuple[Path, float], ...]  # each with its strength
@@ -303,7 +303,7 @@ class Stack:
     notes: Mapping[str, str]  # what their headers say about sampling
 
 
-def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> Stack:
+def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> AdapterStack:
     """`sources` are files, runs' folders or URLs. One strength serves them all."""
     if len(scales) not in (1, len(sources)):
         raise UserError(f"--lora_scale has {len(scales)} strengths for {len(sources)} adapters: give one for each")
@@ -315,7 +315,7 @@ def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path)
         if not Path(source, EXTRA_FILE).is_file() or has_lora_file(Path(source)):
             adapters.append((find_adapter(source, downloads), scale))
     extras = list(dict.fromkeys(extras))
-    return Stack(tuple(adapters), tuple(extras), joint_notes([*(path for path, _ in adapters), *extras]))
+    return AdapterStack(tuple(adapters), tuple(extras), joint_notes([*(path for path, _ in adapters), *extras]))
 
 
 def joint_notes(files: Sequence[Path]) -> dict[str, str]:
@@ -332,7 +332,7 @@ def joint_notes(files: Sequence[Path]) -> dict[str, str]:
     return notes
 
 
-def joint_adapter(base: Base, stack: Stack, strength: float = 1.0) -> Adapter:
+def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> Adapter:
     """Their exact sum, whose rank is the sum of theirs. It is empty if there are none."""
     layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
     joint: Adapter = {}
@@ -347,7 +347,7 @@ def joint_adapter(base: Base, stack: Stack, strength: float = 1.0) -> Adapter:
     return with_one_rank(joint) if joint else {}
 
 
-def joint_extras(stack: Stack) -> dict[str, Tensor]:
+def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
     joint: dict[str, Tensor] = {}
     for path in stack.extras:
         tensors = read_tensors(path)

@@ -51,7 +51,7 @@ def encode_conditions(
     )
 
 
-class CalledThrough(nn.Module):
+class TransformerProxy(nn.Module):
     """Stands in a pipeline for a model that a function must call, and shows the base's config."""
 
     def __init__(

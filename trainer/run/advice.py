@@ -15,7 +15,7 @@ from ..console import say, warn
 from ..data.frames import scaled_shape
 from ..distributed import rank, world_size
 from ..engine.ddp import uses_deepspeed
-from ..engine.trace import Job, Step, Trace, count_blocks, trace_step
+from ..engine.trace import Job, Trace, TraceableStep, count_blocks, trace_step
 from ..errors import RunError, UserError
 from ..model.cogvideox import Base, count_tokens
 from ..settings.derived import rank_count, size_stages, training_shapes, with_smaller_shapes
@@ -136,7 +136,7 @@ class OutOfMemory(RunError):
         self.peak_limit = peak_limit
 
 
-def dry_run(args: Namespace, base: Base, step: Step | None = None) -> None:
+def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> None:
     """Print the plan for a CUDA card, and write plan.json."""
     card = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
     shapes = with_smaller_shapes(args, training_shapes(args))

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..console import never_fatal, progress, say, warn
-from ..data.checks import CAPTION_LIKE, NOT_UNICODE, Doubt, footage_seconds
+from ..console import progress, say, warn, warn_on_error
+from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
-from ..data.encoding import is_too_long, partner_of, read_partner, source_frames
+from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
 from ..data.flaws import find_flaws
-from ..data.scan import Source
+from ..data.scan import ScannedClip
 from ..distributed import rank
 from ..errors import UserError, bullets, first_few
 from ..html import table, write_page
@@ -29,12 +29,12 @@ from ..model.loading import load_tokenizer
 from ..text import column_name
 from ..toolbox import atomic_file
 from ..video import cover_size, crop, to_pil
-from .dataset import Footage
+from .dataset import ScannedDataset
 
 _LISTED = 20
 
 
-def accept_data(args: Namespace, footage: Footage) -> Footage:
+def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
     """Refuse bad clips, all in one message, unless they are to be skipped. Warn of what is unused or doubtful."""
     whole = _write_findings(args, footage)
     if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
@@ -44,7 +44,7 @@ def accept_data(args: Namespace, footage: Footage) -> Footage:
         warn(f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}")
         if any(reason == CAPTION_LIKE for _, reason in footage.unused):
             warn("to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root")
-    warn_of_doubts(footage.doubts)
+    print_data_warnings(footage.doubts)
     used, offered = footage_seconds(footage.train)
     if used < offered / 2:
         warn(
@@ -68,12 +68,12 @@ def accept_data(args: Namespace, footage: Footage) -> Footage:
     return footage
 
 
-def warn_of_doubts(doubts: Sequence[Doubt]) -> None:
+def print_data_warnings(doubts: Sequence[DataWarning]) -> None:
     for doubt, names in _by_reason(doubts).items():
         warn(f"{len(names)} {'text files' if doubt == NOT_UNICODE else 'clips'} {doubt}: {first_few(names)}")
 
 
-def warn_of_unread_columns(args: Namespace, footage: Footage, read: Collection[str]) -> None:
+def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Collection[str]) -> None:
     """`read` holds the columns that the script has asked for."""
     files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
     captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
@@ -95,7 +95,7 @@ def _grouped(unused: Sequence[tuple[str, str]]) -> str:
     return bullets([f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in _by_reason(unused).items()])
 
 
-def _write_findings(args: Namespace, footage: Footage) -> str:
+def _write_findings(args: Namespace, footage: ScannedDataset) -> str:
     """If a list is too long to print, write all findings to a file, and return the words that point to it."""
     longest = max(map(len, _by_reason([*footage.unused, *footage.doubts]).values()), default=0)
     if len(footage.faults) <= _LISTED and longest <= 3:
@@ -105,7 +105,7 @@ def _write_findings(args: Namespace, footage: Footage) -> str:
     lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
     lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.doubts]
     if rank() == 0:
-        with never_fatal(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
+        with warn_on_error(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
             partial.write_text("".join(lines), encoding="utf-8", errors="replace")
     return f" (all are listed in {path})"
 
@@ -115,14 +115,16 @@ _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it,
 _PICTURES = "data_report_files"
 
 
-class _Look(NamedTuple):
-    source: Source
+class _ClipRow(NamedTuple):
+    source: ScannedClip
     role: str
     pictures: dict[str, bytes]  # JPEG strips of the clip and of its partners
     problems: list[str]
 
 
-def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
+def write_data_report(
+    args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra] | None = None
+) -> None:
     folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
     looks.sort(key=lambda look: -len(look.problems))
     counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
@@ -151,7 +153,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Map
     say(f"{summary}: see {folder / 'data_report.html'}")
 
 
-def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_Look]:
+def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra]) -> list[_ClipRow]:
     held_out = footage.eval if args.eval_data_root else []
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
@@ -170,18 +172,18 @@ def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[
     return looks
 
 
-def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _Look:
+def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
     count, height, width = source.shape
     small = replace(source, shape=Shape(count, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
     frames = crop(source_frames(small), *small.shape[1:])
     pictures = {"frames": _strip(frames)}
     for name, extra in extras.items():
         if extra.kind != "tensor" and name in dict(source.partners):
-            pictures[name] = _strip(crop(read_partner(extra, partner_of(source, name), small), *small.shape[1:]))
-    return _Look(source, role, pictures, [*find_flaws(frames), *_problems(source)])
+            pictures[name] = _strip(crop(read_paired_file(extra, paired_file(source, name), small), *small.shape[1:]))
+    return _ClipRow(source, role, pictures, [*find_flaws(frames), *_problems(source)])
 
 
-def _problems(source: Source) -> Iterator[str]:
+def _problems(source: ScannedClip) -> Iterator[str]:
     if source.hdr:
         yield "HDR"
     if _cropped(source) > 0.3:
@@ -192,7 +194,7 @@ def _problems(source: Source) -> Iterator[str]:
         yield "its mask is all black"
 
 
-def _row(look: _Look, index: int, folder: Path) -> tuple[str, ...]:
+def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
     source, images = look.source, ""
     for number, (name, jpeg) in enumerate(look.pictures.items()):
         address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
@@ -213,7 +215,7 @@ def _row(look: _Look, index: int, folder: Path) -> tuple[str, ...]:
     )
 
 
-def _shares(sources: Sequence[Source]) -> Iterator[str]:
+def _shares(sources: Sequence[ScannedClip]) -> Iterator[str]:
     """How much of each video is trained on, the least first."""
     by_file = defaultdict(list)
     for source in sources:
@@ -229,7 +231,7 @@ def _shares(sources: Sequence[Source]) -> Iterator[str]:
     yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
 
 
-def _covered(sources: Sequence[Source]) -> float:
+def _covered(sources: Sequence[ScannedClip]) -> float:
     """Seconds that two rows share count once."""
     seconds = reached = 0.0
     for start, end in sorted(source.span for source in sources):
@@ -237,7 +239,7 @@ def _covered(sources: Sequence[Source]) -> float:
     return seconds
 
 
-def _cropped(source: Source) -> float:
+def _cropped(source: ScannedClip) -> float:
     _, height, width = source.shape
     covered = cover_size(source.size, height, width)
     return 1 - height * width / (covered[0] * covered[1])

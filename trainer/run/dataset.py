@@ -11,24 +11,24 @@ from pathlib import Path
 import torch
 
 from ..console import warn
-from ..data.batches import Feed, epoch_length, without_augmentation
+from ..data.batches import EncodedDataset, epoch_length, without_augmentation
 from ..data.cache import has_entry
-from ..data.checks import Doubt, clip_doubts, encoding_doubts, is_clutter, token_doubts, unused_files
-from ..data.clips import Clip, find_clips, normal
+from ..data.checks import DataWarning, clip_warnings, encoding_warnings, is_ignored_file, token_warnings, unused_files
+from ..data.clips import Clip, find_clips, normalize_accents
 from ..data.encoding import (
-    Recipe,
+    EncodeConfig,
     encode_captions,
     encode_clips,
     encode_extras,
     encoder_digests,
-    missing_views,
+    missing_augmentations,
     text_key,
 )
 from ..data.extras import Extra
 from ..data.frames import scaled_shape
 from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
-from ..data.scan import Fault, Framing, Source, survey
-from ..distributed import barrier, from_leader, local_world_size, rank, world_size
+from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
+from ..distributed import barrier, from_rank_zero, local_world_size, rank, world_size
 from ..errors import UserError, first_few, plural
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK, Base, Shape
 from ..model.loading import download, load_tokenizer, release_memory
@@ -49,13 +49,13 @@ _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
 
 @dataclass(frozen=True)
-class Footage:
-    train: list[Source]
-    eval: list[Source]
-    faults: list[Fault]
+class ScannedDataset:
+    train: list[ScannedClip]
+    eval: list[ScannedClip]
+    faults: list[BadClip]
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
-    doubts: list[Doubt] = field(default_factory=list)
-    regular: list[Source] = field(default_factory=list)  # of --class_data_dir
+    doubts: list[DataWarning] = field(default_factory=list)
+    regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
     scales: tuple[float, ...] = ()  # of --size_schedule
 
     @property
@@ -66,11 +66,11 @@ class Footage:
 
 def examine_data(
     args: Namespace, base: Base, extras: Mapping[str, Extra] | None = None, limit: int | None = None
-) -> Footage:
+) -> ScannedDataset:
     """Check the clips, or the first `limit` of them, with the files that `extras` pair them with."""
     extras = extras or {}
     bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
-    framing = Framing(
+    framing = FrameRules(
         shapes=training_shapes(args),
         bucketed=bucketed,
         fps=args.fps,
@@ -81,14 +81,14 @@ def examine_data(
         auto_buckets=args.auto_buckets,
     )
 
-    def examine(clips: list[Clip]) -> tuple[list[Source], list[Fault]]:
+    def examine(clips: list[Clip]) -> tuple[list[ScannedClip], list[BadClip]]:
         clips = [clip for clip in clips if clip.repeats]
         clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
         options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
         if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
-            survey(clips[rank() :: world_size()], *options)
+            scan_clips(clips[rank() :: world_size()], *options)
             barrier()
-        return survey(clips, *options)
+        return scan_clips(clips, *options)
 
     clips, root = training_clips(args, extras)
     held_out = held_out_clips(args, extras) if args.eval_data_root else []
@@ -108,11 +108,11 @@ def examine_data(
         train, more = _with_stackable_tensors(train, extras)
         faults += more
     if limit:
-        return Footage(train, evaluated, faults, regular=regular)
+        return ScannedDataset(train, evaluated, faults, regular=regular)
     listed = [*clips, *held_out, *for_class]
-    doubts = _doubts(args, base, listed, train, evaluated if held_out else [], regular)
+    doubts = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
-    return Footage(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular, scales)
+    return ScannedDataset(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular, scales)
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
@@ -128,23 +128,28 @@ def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[
     return unused
 
 
-def _doubts(
-    args: Namespace, base: Base, clips: list[Clip], train: list[Source], held_out: list[Source], regular: list[Source]
-) -> list[Doubt]:
+def _data_warnings(
+    args: Namespace,
+    base: Base,
+    clips: list[Clip],
+    train: list[ScannedClip],
+    held_out: list[ScannedClip],
+    regular: list[ScannedClip],
+) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
     doubts = [
-        *clip_doubts(train, args.fps, args.id_token, is_listed),
-        *clip_doubts(held_out, args.fps, args.id_token, True),
-        *clip_doubts(regular, args.fps, None, True),
+        *clip_warnings(train, args.fps, args.id_token, is_listed),
+        *clip_warnings(held_out, args.fps, args.id_token, True),
+        *clip_warnings(regular, args.fps, None, True),
         *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
     ]
     if not args.caption_encoding:
-        doubts += encoding_doubts([clip for clip in clips if not clip.fault])
+        doubts += encoding_warnings([clip for clip in clips if not clip.fault])
     captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
-    doubts += token_doubts(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
+    doubts += token_warnings(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
 
     trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
     seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]
@@ -162,15 +167,15 @@ def _doubts(
 def encode_once(
     args: Namespace,
     base: Base,
-    footage: Footage,
+    footage: ScannedDataset,
     device: torch.device,
     extras: Mapping[str, Extra] | None = None,
     with_sample_clips: bool = False,
-) -> Feed:
+) -> EncodedDataset:
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
     cache, dtype, budget = Path(args.latent_cache_dir), compute_dtype(args), memory_budget(args, device)
-    digests = from_leader(lambda: encoder_digests(base, cache))
-    recipe = Recipe(
+    digests = from_rank_zero(lambda: encoder_digests(base, cache))
+    recipe = EncodeConfig(
         cache=cache,
         vae=digests[0],
         text_encoder=digests[1],
@@ -201,14 +206,14 @@ def encode_once(
         if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
             encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
             release_memory()
-        if jobs := [(source, wanted) for how, source in clips[share] if (wanted := missing_views(how, source))]:
+        if jobs := [(source, wanted) for how, source in clips[share] if (wanted := missing_augmentations(how, source))]:
             if args.memory_budget or device.type == "cuda":
                 check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
             encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
             release_memory()
         encode_extras(base, recipe, clips[share], device)
         barrier()
-    feed = Feed(
+    feed = EncodedDataset(
         base,
         recipe,
         _repeated(footage.train),
@@ -229,15 +234,15 @@ def encode_once(
     return replace(feed, sizes=[(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)])
 
 
-def run_length(args: Namespace, feed: Feed) -> int:
+def run_length(args: Namespace, feed: EncodedDataset) -> int:
     return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
 
 
-def _repeated(sources: list[Source]) -> list[Source]:
+def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
     return [source for source in sources for _ in range(source.clip.repeats)]
 
 
-def sample_sources(args: Namespace, footage: Footage) -> list[Source]:
+def sample_sources(args: Namespace, footage: ScannedDataset) -> list[ScannedClip]:
     """The clip that lends each validation prompt its extras: the one with that caption, else the next in turn."""
     sources = footage.eval if args.eval_data_root else footage.train
     by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
@@ -245,10 +250,12 @@ def sample_sources(args: Namespace, footage: Footage) -> list[Source]:
     return [by_caption.get(prompt, sources[index % len(sources)]) for index, prompt in enumerate(prompts)]
 
 
-def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) -> tuple[list[Source], list[Fault]]:
+def _with_stackable_tensors(
+    sources: list[ScannedClip], extras: Mapping[str, Extra]
+) -> tuple[list[ScannedClip], list[BadClip]]:
     """The clips of a batch need tensors of one size. Those that differ from most in their bucket are faults."""
 
-    def sizes(source: Source) -> tuple[tuple[int, ...], ...]:
+    def sizes(source: ScannedClip) -> tuple[tuple[int, ...], ...]:
         kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
         return tuple(p.size[kept[extras[n].follows]] for n, p in source.partners if extras[n].kind == "tensor")
 
@@ -288,7 +295,7 @@ def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
     """A rule overrules the table, and a later rule an earlier one."""
     for rule in rules:
         glob, _, count = rule.rpartition("=")
-        pattern = normal(glob).replace("\\", "/").removeprefix("./").rstrip("/")
+        pattern = normalize_accents(glob).replace("\\", "/").removeprefix("./").rstrip("/")
         matching = {clip.name for clip in clips if _matches(clip.name, pattern)}
         if not matching:
             names = first_few(list(dict.fromkeys(clip.name for clip in clips)))
@@ -305,7 +312,7 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _may_list_clips(path: Path) -> bool:
-    return path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") and not is_clutter(path.name)
+    return path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") and not is_ignored_file(path.name)
 
 
 def _paired_clips(

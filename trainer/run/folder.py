@@ -12,8 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..console import never_fatal, say, warn
-from ..distributed import from_leader
+from ..console import say, warn, warn_on_error
+from ..distributed import from_rank_zero
 from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
@@ -48,7 +48,7 @@ def claim_folder(folder: Path) -> Iterator[None]:
         except NotImplementedError:
             warn(f"the file system of {folder} has no locks: do not start two runs there")
 
-    from_leader(acquire)
+    from_rank_zero(acquire)
     try:
         yield
     finally:
@@ -62,7 +62,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
     rows = read_metrics(folder / "metrics.csv") if continues else []
     # What comes after the checkpoint belongs to a future that is being left: `latest` and pruning must not see it.
-    old = [path for path in _numbered(folder) if not continues or _is_left_behind(path, checkpoint, step)]
+    old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
     old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
     is_rewound = any(path.name.startswith("checkpoint") for path in old) or _exported_step(folder) > step
     if is_rewound or not continues:
@@ -76,7 +76,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     _write_config(args, folder)
     settings_info(args).is_folder_prepared = True
     if checkpoint:
-        with never_fatal("the earlier rows of metrics.csv could not be restored"):
+        with warn_on_error("the earlier rows of metrics.csv could not be restored"):
             _restore_metrics(folder, checkpoint, step, rows)
 
 
@@ -99,7 +99,7 @@ def _numbered(folder: Path) -> list[Path]:
     return sorted(ours, key=_number, reverse=True)
 
 
-def _is_left_behind(path: Path, checkpoint: Path | None, step: int) -> bool:
+def _is_after_checkpoint(path: Path, checkpoint: Path | None, step: int) -> bool:
     if path.name != f"checkpoint-{step}" or checkpoint is None:
         return _number(path) > step
     try:  # the same step of another branch of the run
@@ -199,7 +199,7 @@ def find_resume(args: Namespace) -> Path | None:
     recover_checkpoints(folder)
     checkpoint = None
     if wanted == "latest":
-        checkpoint = _newest_sound(folder, may_start_afresh=args.overwrite_output_dir)
+        checkpoint = _newest_intact(folder, may_start_afresh=args.overwrite_output_dir)
     elif wanted:
         checkpoint = next((path for path in (folder / wanted, Path(wanted).expanduser()) if path.is_dir()), None)
         if checkpoint is None:
@@ -216,7 +216,7 @@ def find_resume(args: Namespace) -> Path | None:
     return checkpoint
 
 
-def _newest_sound(folder: Path, may_start_afresh: bool) -> Path | None:
+def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
     faults = []
     for path in reversed(checkpoint_folders(folder)):
         try:

@@ -15,7 +15,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ..console import never_fatal, progress
+from ..console import progress, warn_on_error
 from ..distributed import rank
 from ..errors import UserError
 from ..html import COLOURS, Points, line_chart, table, write_page
@@ -45,7 +45,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         return
     table, average, next_report = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
     step_ends: deque[float] = deque(maxlen=1000)
-    with never_fatal(_NO_METRICS):
+    with warn_on_error(_NO_METRICS):
         table.write()
     with (
         open_trackers(run.args, run.notes["run_id"], run.steps.start) as track,
@@ -57,7 +57,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             started, seconds = time.monotonic(), None
             if len(step_ends) > 1:
                 seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
-            with never_fatal("report.html could not be written"):
+            with warn_on_error("report.html could not be written"):
                 pace = Pace(run.total_steps, is_running, seconds)
                 write_report(run.folder, run.notes["settings"], sample_files(run), pace)
             # A long run's report takes a while to write, and must not slow it by more than a hundredth.
@@ -75,7 +75,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
                     bar.set_postfix(loss=f"{average:.4f}", lr=f"{numbers.get('lr', math.nan):.2e}", refresh=False)
                 bar.update()
                 step_ends.append(time.monotonic())
-            with never_fatal(_NO_METRICS):
+            with warn_on_error(_NO_METRICS):
                 _record(run, table, step, numbers)
             track(step, numbers, videos or {})
             if videos or time.monotonic() > next_report:
@@ -87,7 +87,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             yield log
         finally:
             if table.size < 0:
-                with never_fatal(_NO_METRICS):
+                with warn_on_error(_NO_METRICS):
                     table.write()
             refresh_report(is_running=False)
 
@@ -238,18 +238,18 @@ def open_trackers(args: Namespace, run_id: str, start: int) -> Iterator[Track]:
     folder, trackers, stack = Path(args.output_dir) / args.logging_dir, {}, ExitStack()
     for name, opener in (("tensorboard", _tensorboard), ("wandb", _wandb)):
         if args.report_to in (name, "all"):
-            with never_fatal(f"training goes on without {name}, which cannot start"):
+            with warn_on_error(f"training goes on without {name}, which cannot start"):
                 trackers[name] = stack.enter_context(opener(args, folder, run_id, start))
 
     def track(step: int, numbers: Mapping[str, float], videos: Mapping[str, Path]) -> None:
         for name, tracker in trackers.items():
-            with never_fatal(f"{name} is missing some numbers, which metrics.csv has"):
+            with warn_on_error(f"{name} is missing some numbers, which metrics.csv has"):
                 tracker(step, numbers, videos)
 
     try:
         yield track
     finally:
-        with never_fatal("a tracker could not be closed"):
+        with warn_on_error("a tracker could not be closed"):
             stack.close()
 
 

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from ..console import say, warn
-from ..data.batches import Feed, batches_at, sources_at
+from ..data.batches import EncodedDataset, batches_at, sources_at
 from ..distributed import any_rank, rank, read_together, world_size
-from ..errors import Diverged, first_few, must_end
+from ..errors import Diverged, first_few, forbid_retry
 from ..model.cogvideox import Base, Batch
 from ..model.loading import release_memory
 from ..settings.derived import settings_info
@@ -135,11 +135,11 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
-        with _announced(numbers):
+        with _acknowledge_signals(numbers):
             yield lambda: bool(received)
     except Exception as error:
         if received:
-            must_end(error)
+            forbid_retry(error)
         raise
     finally:
         for number, handler in before.items():
@@ -147,7 +147,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 
 @contextmanager
-def _announced(numbers: Collection[int]) -> Iterator[None]:
+def _acknowledge_signals(numbers: Collection[int]) -> Iterator[None]:
     """Answer the first of these signals from a thread: the main one may be inside a backward pass for many seconds."""
 
     def listen() -> None:
@@ -173,7 +173,9 @@ def _announced(numbers: Collection[int]) -> Iterator[None]:
         reader.close()
 
 
-def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:
+def update_guard(
+    feed: EncodedDataset, scaler: torch.amp.GradScaler | None = None
+) -> Callable[[int, float, float], bool]:
     """A function of (step, loss, gradient norm) that says whether the update may be applied.
 
     Give it values that are the same on all ranks, and they all decide alike.

@@ -17,7 +17,7 @@ import torch
 
 from ..console import say, warn, warn_once
 from ..distributed import gather, local_world_size
-from ..engine.trace import Job, Step, Trace, count_blocks, our_files, trace_step, trace_vae, vae_size
+from ..engine.trace import Job, Trace, TraceableStep, count_blocks, our_files, trace_step, trace_vae, vae_size
 from ..errors import UserError
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
@@ -65,7 +65,7 @@ def make_plan(
     shapes: Collection[Shape],
     budget: float,
     count_samples: bool,
-    step: Step | None = None,
+    step: TraceableStep | None = None,
     matmul: str | None = None,
 ) -> Plan:
     """The plan for the largest of `shapes`, and leaner modes for the others. It may not fit: see `check_plan`."""
@@ -188,7 +188,7 @@ def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tup
         return trace_step(base, job, [*modes, "none"][: count_blocks(base, job)])
 
     def least_work(on_host: int) -> list[str]:
-        plans, ends = _leaner_and_leaner(span, on_host)
+        plans, ends = _candidate_plans(span, on_host)
         return plans[_first_that_fits(lambda index: trace(plans[index]).peak, ends, room)]
 
     on_host = 0
@@ -215,7 +215,7 @@ def _first_that_fits(peak_of: Callable[[int], int], ends: Sequence[int], room: f
     return high
 
 
-def _leaner_and_leaner(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
+def _candidate_plans(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
     """Rungs that each take less of the device than the one before, and the places where one kind of move ends.
 
     Selective recompute frees a dozen tensors for about the work that full recompute then spends on one, so every block

@@ -15,7 +15,7 @@ from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, Shape, stock_name
 from ..model.exports import (
     EXTRA_FILE,
-    Stack,
+    AdapterStack,
     find_extra_weights,
     find_stack,
     joint_adapter,
@@ -35,7 +35,7 @@ from .hub import sampling_flags
 
 class Cell(NamedTuple):
     name: str
-    stack: Stack
+    stack: AdapterStack
     strength: float  # of the whole stack
     prompt: str
 
@@ -51,7 +51,7 @@ def sample_cells(args: Namespace, downloads: Path) -> list[list[Cell]]:
         raise UserError("name the adapters, checkpoints or runs to compare either after --compare or after --lora")
     sources = [found for source in args.compare or args.loras for found in _checkpoints_of(source)]
     stacks = {name: find_stack([source], [1.0], downloads) for name, source in zip(_short_names(sources), sources)}
-    rows, nothing = [], Stack((), (), {})
+    rows, nothing = [], AdapterStack((), (), {})
     for prompt in (part.strip() for text in args.prompts for part in text.split(":::")):
         plain = Cell("no adapter", nothing, 1.0, prompt)
         for scale in args.lora_scales:

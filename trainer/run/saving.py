@@ -11,12 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..console import never_fatal, say, warn
-from ..distributed import any_rank, barrier, from_leader, rank, wait_for_leader, world_size
+from ..console import say, warn, warn_on_error
+from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import Diverged, SharedError, UserError, first_few, must_end, user_input
+from ..errors import Diverged, SharedError, UserError, first_few, forbid_retry, user_input
 from ..metrics import BASELINE_FILE, read_metrics
-from ..model.exports import Layout, Weight, describe_model, exports_in, live_weights, recorded_layout, write_exports
+from ..model.exports import (
+    ExportLayout,
+    LazyTensor,
+    describe_model,
+    exports_in,
+    live_weights,
+    recorded_layout,
+    write_exports,
+)
 from ..settings.derived import DTYPES, export_notes
 from ..toolbox import (
     atomic_file,
@@ -45,7 +53,7 @@ def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scale
         load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
-    from_leader(lambda: prepare_folder(run.args, run.checkpoint))
+    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint))
 
 
 def save_checkpoint(
@@ -62,12 +70,12 @@ def save_checkpoint(
         for name in ("metrics.csv", BASELINE_FILE):
             if rank() == 0 and (run.folder / name).is_file():
                 with (
-                    never_fatal(f"checkpoint-{step} has no copy of {name}"),
+                    warn_on_error(f"checkpoint-{step} has no copy of {name}"),
                     atomic_file(folder / name, sync=False) as copy,
                 ):
                     shutil.copyfile(run.folder / name, copy)
     if rank() == 0:
-        last_sound = last_sound_step(run, step)
+        last_sound = last_finite_step(run, step)
         prune(run, math.inf if last_sound == run.steps.stop and looks_healthy(params) else last_sound)
     if not alone:
         barrier()
@@ -85,16 +93,16 @@ def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | N
     stale = [
         path for path in [*exports_in(folder), *(exports_in(folder / "ema") if ema else ())] if path not in written
     ]
-    from_leader(lambda: move_aside(run.folder, stale))
+    from_rank_zero(lambda: move_aside(run.folder, stale))
 
 
 def _write(
     run: Run,
     folder: Path,
     weights: Tensors,
-    layout: Layout,
+    layout: ExportLayout,
     formats: list[str],
-    frozen: Mapping[str, Weight] | None = None,
+    frozen: Mapping[str, LazyTensor] | None = None,
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
     dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args) | (origin or {})
@@ -102,7 +110,7 @@ def _write(
 
 
 def _are_finite(params: Tensors, alone: bool = False) -> bool:
-    is_broken = not torch.stack([p.isfinite().all() for p in own_parts(params)]).all().item()
+    is_broken = not torch.stack([p.isfinite().all() for p in local_shards(params)]).all().item()
     return not (is_broken if alone else any_rank(is_broken))
 
 
@@ -121,11 +129,11 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
     """The exports and the model card, and the upload if the schedule has run to its end."""
     export(run, run.folder, model, params, ema)
     if rank() == 0:
-        with never_fatal("the model card could not be written"):
+        with warn_on_error("the model card could not be written"):
             write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
-        wait_for_leader(lambda: push_results(run.args, repository))
+        wait_for_rank_zero(lambda: push_results(run.args, repository))
 
 
 def prune(run: Run, last_sound: float) -> None:
@@ -134,7 +142,7 @@ def prune(run: Run, last_sound: float) -> None:
     An update can ruin the weights, and only the next step shows it. So the newest checkpoint from before the last
     sound step stays, and so does that step's own.
     """
-    with never_fatal("old checkpoints could not be removed"):
+    with warn_on_error("old checkpoints could not be removed"):
         found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
         proven = [path for path in found if checkpoint_step(path) < last_sound]
         spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
@@ -163,10 +171,10 @@ def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
 
 def looks_healthy(params: Mapping[str, Tensor]) -> bool:
     """For the last checkpoint, which no step will try: no weight of this rank is beyond what half precision holds."""
-    return all(p.abs().max() < 2**16 for p in own_parts(params) if p.numel())
+    return all(p.abs().max() < 2**16 for p in local_shards(params) if p.numel())
 
 
-def last_sound_step(run: Run, step: int) -> int:
+def last_finite_step(run: Run, step: int) -> int:
     skipped = set()
     with suppress(OSError):
         skipped = {int(row["step"]) for row in read_metrics(run.folder / "metrics.csv") if row.get("skipped") == "1"}
@@ -178,11 +186,11 @@ def last_sound_step(run: Run, step: int) -> int:
 def _counts(run: Run, checkpoint: Path) -> bool:
     if run.steps.start < checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
         return True
-    return _is_sound(checkpoint, (checkpoint / "checkpoint.json").stat().st_ctime_ns)
+    return _is_intact(checkpoint, (checkpoint / "checkpoint.json").stat().st_ctime_ns)
 
 
 @cache
-def _is_sound(checkpoint: Path, written: int) -> bool:
+def _is_intact(checkpoint: Path, written: int) -> bool:
     try:
         return verify_checkpoint(checkpoint)["step"] == checkpoint_step(checkpoint)
     except ValueError as error:
@@ -190,7 +198,7 @@ def _is_sound(checkpoint: Path, written: int) -> bool:
         return False
 
 
-def own_parts(params: Mapping[str, Tensor]) -> list[Tensor]:
+def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
     return [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in params.values()]
 
 
@@ -221,7 +229,7 @@ def save_on_error(
             _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
         taken = current if done is None else done
         if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
-            must_end(error)  # starting again would drop steps without a word
+            forbid_retry(error)  # starting again would drop steps without a word
         raise
     if was_sound and rank() == 0 and looks_healthy(params):
         prune(run, last_sound=math.inf)
@@ -233,6 +241,6 @@ def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) 
     if not is_together and (rank() > 0 or run.args.sharded or uses_deepspeed()):
         return
     if not (run.folder / f"checkpoint-{step}").is_dir():
-        with never_fatal(f"the state after step {step} could not be saved"):
+        with warn_on_error(f"the state after step {step} could not be saved"):
             save(alone=not is_together)
             say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")

@@ -16,8 +16,8 @@ from ..data.clips import Clip
 from ..data.encoding import example_extra
 from ..data.extras import Extra, fingerprint, paired_mask, paired_video
 from ..data.frames import frames_at, pick_frames
-from ..data.scan import Source
-from ..engine.trace import Step, counted
+from ..data.scan import ScannedClip
+from ..engine.trace import TraceableStep, remember_count
 from ..errors import UserError, user_input
 from ..model.cogvideox import (
     CONTROL,
@@ -27,10 +27,10 @@ from ..model.cogvideox import (
     Batch,
     Sample,
     Shape,
-    Watched,
+    TrackedDict,
     added_modules,
+    is_trainable,
     join_batches,
-    learns,
     make_inputs,
     random_batch,
 )
@@ -90,13 +90,13 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
         model = make_model(setup)
     if not hasattr(model, "transformer_blocks"):
         raise UserError("make_model must return the transformer. Set other modules on it, as in `model.head = ...`")
-    if not learns(model):
+    if not is_trainable(model):
         raise UserError("nothing in the model from make_model requires a gradient, so there is nothing to train")
     if setup.has_controls and model.config.in_channels == setup.base.vae["latent_channels"]:
         raise UserError("--controls needs a wider model: call accept_control(model) in this script's make_model")
     model.train()
     for module in added_modules(model).values():
-        if not learns(module):
+        if not is_trainable(module):
             module.eval()
     for name, module in model.named_modules():
         if module.training and getattr(module, "track_running_stats", False):
@@ -109,7 +109,7 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         _seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
     read: set[str] = set()
-    found = script.step_loss(setup, model, batch.replace(extras=Watched(batch.extras, read)))
+    found = script.step_loss(setup, model, batch.replace(extras=TrackedDict(batch.extras, read)))
     for name, flag in FLAG_OF.items():
         if name in batch.extras and name not in read:
             raise UserError(f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}")
@@ -187,9 +187,9 @@ _NOT_OF_THE_STEP = (
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
-def rehearsal(
-    script: Script, args: Namespace, base: Base, sources: Sequence[Source], device: torch.device, read: set[str]
-) -> Step:
+def traceable_step(
+    script: Script, args: Namespace, base: Base, sources: Sequence[ScannedClip], device: torch.device, read: set[str]
+) -> TraceableStep:
     """`sources` lend their columns and the sizes of their tensor files. Columns that the script reads join `read`."""
     setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args))
     extras, key = extras_of(script, args), _step_key(script, args, sources)
@@ -200,12 +200,12 @@ def rehearsal(
         return len(model.transformer_blocks), any(hasattr(module, "lora_A") for module in model.modules())
 
     say("planning memory: the first time, that takes a few seconds")
-    blocks, has_adapter = counted(Path(args.latent_cache_dir), [base.transformer, key], look_at_model)
+    blocks, has_adapter = remember_count(Path(args.latent_cache_dir), [base.transformer, key], look_at_model)
     if not has_adapter and (flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]):
         warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
 
     @cache
-    def example_extras(shape: Shape, source: Source | None) -> dict[str, Tensor]:
+    def example_extras(shape: Shape, source: ScannedClip | None) -> dict[str, Tensor]:
         partners, folder = dict(source.partners if source else ()), Path(args.latent_cache_dir)
         return {n: example_extra(base, extra, shape, partners.get(n), folder, device) for n, extra in extras.items()}
 
@@ -216,7 +216,7 @@ def rehearsal(
             clip=clip.name,
             path=clip.path,
             caption=clip.caption,
-            columns=Watched(clip.columns, read),
+            columns=TrackedDict(clip.columns, read),
             frames=tuple(range(shape.frames)),
             crop=(0, 0, shape.height, shape.width),
             flip=False,
@@ -231,7 +231,7 @@ def rehearsal(
         inputs, _ = make_inputs(base, batch, _CPU, setup.dtype)
         return script.predict(setup, model, inputs, batch) if script.predict else model(**inputs)
 
-    return Step(
+    return TraceableStep(
         blocks=blocks,
         make_model=make_model,
         make_batch=make_batch,
@@ -242,7 +242,7 @@ def rehearsal(
     )
 
 
-def _step_key(script: Script, args: Namespace, sources: Sequence[Source]) -> str:
+def _step_key(script: Script, args: Namespace, sources: Sequence[ScannedClip]) -> str:
     """The script's functions, every flag that they could read, and what the data lends to the example batch."""
     flags = {
         name: value

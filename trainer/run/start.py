@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from ..compat.stock_loss import had_digest
-from ..console import forgiving_output, never_fatal, say, warn
-from ..data.batches import Feed, epoch_length
+from ..console import ignore_broken_output, say, warn, warn_on_error
+from ..data.batches import EncodedDataset, epoch_length
 from ..data.cache import files_digest, make_key
 from ..data.extras import Extra, fingerprint
 from ..data.frames import scaled_shape
 from ..data.pairing import LAST_IMAGE_COLUMNS
-from ..data.scan import Source
-from ..distributed import from_leader, process_group
+from ..data.scan import ScannedClip
+from ..distributed import from_rank_zero, process_group
 from ..engine.attention import fastest_attention
 from ..engine.ddp import LossModule, accelerate_model
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
@@ -51,11 +51,11 @@ from ..video import read_picture
 from ..weights import check_weights, mapped_weights, read_tensors, weight_files
 from .advice import advice_on_out_of_memory, check_plan, dry_run
 from .data_report import accept_data, warn_of_unread_columns, write_data_report
-from .dataset import Footage, encode_once, examine_data, run_length
+from .dataset import ScannedDataset, encode_once, examine_data, run_length
 from .folder import claim_folder, find_resume, prepare_folder, run_notes
 from .hub import create_repository
 from .planner import Plan, describe_modes, make_plan, memory_budget
-from .script import FLAG_OF, Script, Setup, extras_of, rehearsal, script_losses, script_model, validation_pair
+from .script import FLAG_OF, Script, Setup, extras_of, script_losses, script_model, traceable_step, validation_pair
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class Run:
     base: Base
     device: torch.device
     dtype: torch.dtype
-    footage: Footage
-    feed: Feed
+    footage: ScannedDataset
+    feed: EncodedDataset
     plan: Plan
     attention: str
     init_lora: Adapter | None
@@ -102,20 +102,20 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     extras = _check_script(args, base, script)
     if args.dry_run:
         _check_adapter_flags(args, base)
-        sources: list[Source] = []
+        sources: list[ScannedClip] = []
         if args.instance_data_root or args.dataset_file:
-            with never_fatal("planning without the data"):  # a few clips lend their columns and their files' sizes
+            with warn_on_error("planning without the data"):  # a few clips lend their columns and their files' sizes
                 sources = examine_data(args, base, extras, limit=8).train
-        dry_run(args, base, rehearsal(script, args, base, sources, best_device(), set()))
+        dry_run(args, base, traceable_step(script, args, base, sources, best_device(), set()))
     elif args.check_data or args.cache_only:
         with _connected(args) as device:
             footage = examine_data(args, base, extras)
             if args.check_data:
-                from_leader(lambda: write_data_report(args, base, footage, extras))
+                from_rank_zero(lambda: write_data_report(args, base, footage, extras))
             accept_data(args, footage)
             read = _source_names(args, script)
             if len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
-                step = rehearsal(script, args, base, footage.train, device, read)
+                step = traceable_step(script, args, base, footage.train, device, read)
                 with suppress(Exception):
                     trace_step(
                         base, Job(footage.train[0].shape, compute_dtype(args), step=step), ["none"] * step.blocks
@@ -132,8 +132,8 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
 def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
     extras = _check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
-    with forgiving_output(), _connected(args) as device, claim_folder(folder):
-        checkpoint = from_leader(lambda: find_resume(args))
+    with ignore_broken_output(), _connected(args) as device, claim_folder(folder):
+        checkpoint = from_rank_zero(lambda: find_resume(args))
         _check_adapter_flags(args, base)
         init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base)
         for image in {image for _, image in validation_inputs(args) if image}:
@@ -142,15 +142,15 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         for index in range(len(validation_inputs(args))):
             validation_pair(args, index)
         footage = accept_data(args, examine_data(args, base, extras))
-        repository = from_leader(lambda: create_repository(args)) if args.push_to_hub else None
+        repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
         plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint))
         _fetch_weights(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
-        weights = from_leader(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
-        notes = from_leader(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
+        weights = from_rank_zero(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
+        notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
@@ -168,7 +168,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
             if not steps:
                 say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
             if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
-                from_leader(lambda: prepare_folder(args, None))
+                from_rank_zero(lambda: prepare_folder(args, None))
             runs_ahead = plan.job.copies_ahead and device.type == "cuda"
             with fastest_attention(device, dtype, head_dim, tokens) as attention, copies_ahead(runs_ahead):
                 torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
@@ -254,9 +254,11 @@ def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict
     return adapter, read_tensors(extra) if extra else None
 
 
-def _plan(args: Namespace, base: Base, script: Script, footage: Footage, device: torch.device, matmul: str) -> Plan:
+def _plan(
+    args: Namespace, base: Base, script: Script, footage: ScannedDataset, device: torch.device, matmul: str
+) -> Plan:
     read = _source_names(args, script)
-    step = rehearsal(script, args, base, footage.train, device, read)
+    step = traceable_step(script, args, base, footage.train, device, read)
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
@@ -288,7 +290,7 @@ def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
     return saved if saved and saved != digest and had_digest(script, setup, saved) else digest
 
 
-def _identity(source: Source) -> tuple[object, ...]:
+def _identity(source: ScannedClip) -> tuple[object, ...]:
     partners = [partner.digest for _, partner in source.partners]
     options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
     return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)

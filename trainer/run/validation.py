@@ -21,8 +21,8 @@ from ..distributed import barrier, even_share, gather, rank, read_together
 from ..model.cogvideox import Batch, Shape, join_batches
 from ..model.loading import load_vae, release_memory
 from ..model.sampling import (
-    CalledThrough,
     SampleConditions,
+    TransformerProxy,
     decode_within_memory,
     encode_conditions,
     generate_latents,
@@ -158,7 +158,7 @@ def _conditions(run: Run, vae: Any, sample: _Sample, shape: Shape) -> SampleCond
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:
     """What the pipeline calls, and the sample's shape. A script's `predict` gets the batch of the prompt's clip."""
     if not run.script.predict:
-        plain = CalledThrough(lambda inputs: model(**inputs).sample, model, run.base, run.plan.split_guidance)
+        plain = TransformerProxy(lambda inputs: model(**inputs).sample, model, run.base, run.plan.split_guidance)
         return plain, sample_shape(run.args)
     predict, source = run.script.predict, sample_sources(run.args, run.footage)[sample.prompt_index]
     one = fixed_batch(run.feed, source, QUANTILES[0]).replace(step=step)
@@ -167,7 +167,7 @@ def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[A
         batch = join_batches([one] * len(inputs["hidden_states"]))  # both halves of guidance get the same extras
         return predict(run.setup, model, inputs, batch)
 
-    return CalledThrough(call, model, run.base, run.plan.split_guidance), source.shape
+    return TransformerProxy(call, model, run.base, run.plan.split_guidance), source.shape
 
 
 def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from ..console import say, warn
-from ..data.checks import token_doubts
+from ..data.checks import token_warnings
 from ..data.frames import scaled_shape
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
@@ -238,7 +238,7 @@ def warn_of_length(args: Namespace, total_steps: int) -> None:
 def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
     limit = base.transformer["max_text_seq_length"]
     if prompts:
-        for prompt, doubt in token_doubts(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
+        for prompt, doubt in token_warnings(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
             warn(f"{flag} {prompt[:30]!r} {doubt}")
 
 

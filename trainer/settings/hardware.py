@@ -30,7 +30,7 @@ def announce_device() -> None:
     say(f"{'device':11}{describe_device(device)}" + (f", one of {world_size()} processes" if world_size() > 1 else ""))
 
 
-def find_card_problem() -> str | None:
+def find_gpu_problem() -> str | None:
     """Why torch will not use an NVIDIA card that is there, with the mend. Call it before anything else touches CUDA."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -56,7 +56,7 @@ def find_card_problem() -> str | None:
     return f"{card} is there, but torch cannot use it: {reason}"
 
 
-def refuse_old_card() -> None:
+def refuse_old_gpu() -> None:
     """A card for which this build of torch has no kernels."""
     if best_device().type != "cuda" or torch.version.hip or best_device().index >= torch.cuda.device_count():
         return

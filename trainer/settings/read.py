@@ -26,7 +26,7 @@ from .checks import (
 from .config_file import config_tokens, script_settings
 from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
 from .flags import make_parser
-from .hardware import announce_device, find_card_problem, lacks_bf16, refuse_old_card, refuse_the_cpu_by_accident
+from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
 
 _PATHS = (
@@ -49,7 +49,7 @@ def read_settings(
     argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None
 ) -> tuple[Namespace, Base]:
     """The resolved flags, and the base checkpoint's configs. No weights or data are read."""
-    card_problem = find_card_problem()
+    card_problem = find_gpu_problem()
     args = parse_flags(argv, sharded, add_flags)
     args.sharded = sharded
     for name in _PATHS:
@@ -65,7 +65,7 @@ def read_settings(
         announce_device()
         warn(card_problem)
     if needs_device:
-        refuse_old_card()
+        refuse_old_gpu()
         raise_conflicts(conflicts_with_machine(args))
     if uses_deepspeed():
         read_zero_config()
