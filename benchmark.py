@@ -55,7 +55,7 @@ class Variant(NamedTuple):
     compiled: bool = False
     matmul: str = "native"
     swaps: bool = False  # every block's frozen weights
-    ahead: bool = True  # copies, on a card
+    ahead: bool = True  # copies, on a GPU
     scale: float = 1  # of the frames, as in --size_schedule
 
 
@@ -84,7 +84,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--rounds", type=number(int, 1), help="timed steps per variant; default: 15 for small, else 5")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="for auto; default: what is free")
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
-    add("--offload", action="store_true", help="also time the other ways of keeping things on the host")
+    add("--offload", action="store_true", help="also time the other ways of keeping things in CPU RAM")
     add("--matmuls", nargs="+", choices=MATMULS[1:], default=[], help="also time these, as in --matmul_precision")
     add("--sizes", nargs="*", type=number(float, above=0, most=1), default=[0.5], help="scales of the frames (0.5)")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
@@ -92,7 +92,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 
 def share_weights(source: Any) -> Any:
-    """A second model over the same frozen tensors, so that every variant fits on the card at once."""
+    """A second model over the same frozen tensors, so that every variant fits on the GPU at once."""
     with torch.device("meta"):
         model = type(source).from_config(source.config)
     model.load_state_dict(source.state_dict(), assign=True)
@@ -158,11 +158,11 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
     job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
     chosen, blocks = variants(args, device.type == "cuda"), base.transformer["num_layers"]
-    # The other variants' adapters and optimizer states wait on the card too: four fp32 copies of 8 matrices a block.
+    # The other variants' adapters and optimizer states wait on the GPU too: four fp32 copies of 8 matrices a block.
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
     waiting = (len(chosen) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
     budget = args.memory_budget or free_memory_gib(device) - waiting
-    with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB card
+    with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB GPU
         torch.set_default_dtype(job.dtype)
         source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
         torch.set_default_dtype(torch.float32)
@@ -191,7 +191,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
             swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
             result["predicted_gib"] = (trace_step(base, own, modes).peak + swapped) / GIB
             if trace_step(base, own, modes).host > free_memory_gib(torch.device("cpu")) * GIB / 2:
-                print(f"{name}: needs too much of the host's memory")
+                print(f"{name}: needs too much CPU RAM")
                 continue
         step = make_step(base, own, device, model, optimizer, stock)
         try:

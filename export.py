@@ -53,7 +53,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--merge", action="store_true", help="bake them into the base, as transformer/")
     add("--output_dir", type=Path, required=True, help="a new or empty folder; the EMA goes to its ema/")
     add("--lora_formats", nargs="+", choices=tuple(LORA_FILES), help="of an adapter (the run's, or diffusers)")
-    add("--save_dtype", choices=("fp32", "bf16", "fp16"), help="(the run's; or fp32, and the base's for --merge)")
+    add("--save_dtype", choices=("fp32", "bf16", "fp16"), help="type to write (the run's; fp32; the base's to merge)")
     add("--pretrained_model_name_or_path", metavar="MODEL", help="the base; a checkpoint knows its own")
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
@@ -121,14 +121,14 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
 
 
 def _check_formats(formats: list[str] | None, names: Collection[str], notes: Mapping[str, str]) -> None:
-    """The programs that read the other formats would load the adapter alone, and never see the control video."""
+    """Refuse formats that cannot carry the wider input layer of --controls. Their loaders would ignore the control."""
     others = [name for name in formats or () if name != "diffusers"]
     if others and notes.get("needs") == "control video" and "patch_embed.proj.weight" in names:
         raise UserError(f"the {others[0]} format cannot carry the wider input projection of --controls: use --merge")
 
 
 def _open_base(args: argparse.Namespace, run: argparse.Namespace, with_weights: bool) -> Base:
-    """As the flags name it, or else as the run did."""
+    """Open the base model that the flags name, or else the run's own."""
     options = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
     name, revision, variant, cache_dir = (getattr(args, option, None) or getattr(run, option) for option in options)
     base = open_base(name, revision, variant, cache_dir=cache_dir)

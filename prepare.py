@@ -55,7 +55,7 @@ def main(argv: list[str] | None = None) -> None:
     if faults:
         warn(f"these were passed over, and will be tried again the next time:{bullets(faults, len(faults))}")
 
-    say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to mend captions and delete rows.")
+    say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to fix captions and delete rows.")
     if missing := sum(not row["caption"] for row in rows):
         say(f"Rows without a caption ({missing}) would train on --id_token alone.")
     say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows)}")

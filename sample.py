@@ -4,7 +4,7 @@
     python sample.py ... --lora my-character my-style --lora_scale 1 0.6 --prompt "a cat"
     python sample.py ... --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
 
-Size, rate and the I2V image scale default to those that the adapter or the weights were trained with.
+The size, the fps and the I2V image scale default to those that the adapter or the weights were trained with.
 """
 
 import argparse
@@ -84,26 +84,26 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
     add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
     add("--prompt", nargs="+", required=True, help="one text; with --compare, several")
-    add("--negative_prompt", default="")
+    add("--negative_prompt", default="", help="what guidance steers away from")
     add("--image", type=Path, help="I2V: the first frame")
     add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
     add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
-    add("--output", type=Path, help="(sample.mp4; an earlier one is then kept as sample-N.mp4)")
-    add("--num_frames", "--max_num_frames", type=count, help="8k+1")
+    add("--output", type=Path, help="the mp4 to write (sample.mp4; an earlier one is then kept as sample-N.mp4)")
+    add("--num_frames", "--max_num_frames", type=count, help="frames to make, 8k+1")
     add("--height", type=count, help="a multiple of 16")
     add("--width", type=count, help="a multiple of 16")
-    add("--fps", type=number(float, 0.01, 1000), help="of the file")
-    add("--seed", type=number(int, 0), default=0, help="(0)")
-    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="(50)")
-    add("--guidance_scale", type=number(float, 0), default=6.0, help="(6)")
+    add("--fps", type=number(float, 0.01, 1000), help="frames per second of the mp4")
+    add("--seed", type=number(int, 0), default=0, help="of the noise (0)")
+    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="denoising steps (50)")
+    add("--guidance_scale", type=number(float, 0), default=6.0, help="classifier-free guidance (6)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
-    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="(no on a CPU; the checkpoint's type, or fp16)")
-    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="(what the device has free)")
-    add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="for swapped blocks (what is free)")
-    add("--base_precision", choices=PRECISIONS, default="native", help="of the blocks' weights; lossy (native)")
-    add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay on the host (as few as fit)")
-    add("--dry_run", action="store_true", help="plan the memory for a CUDA card, from the configs alone, and stop")
+    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the checkpoint's on a GPU)")
+    add("--memory_budget", type=number(float, above=0), metavar="GIB", help="GPU memory (what is free)")
+    add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="CPU RAM for swapped blocks")
+    add("--base_precision", choices=PRECISIONS, default="native", help="quantise the blocks' weights; lossy")
+    add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay in CPU RAM (as few as fit)")
+    add("--dry_run", action="store_true", help="plan the memory for a CUDA GPU, from the configs alone, and stop")
     args = parser.parse_args(argv)
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
     args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
@@ -112,7 +112,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 
 def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
-    """Any of the formats, as the state dict that `load_lora_weights` takes."""
+    """Read an adapter in any format as the state dict that diffusers' `load_lora_weights` takes."""
     return {
         f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
         for module, (down, up) in joint_adapter(base, AdapterStack(((path, strength),), (), {})).items()
@@ -121,6 +121,7 @@ def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor
 
 
 def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Path:
+    """Find the fine-tuned transformer in a folder, and check that it suits the base model."""
     folder = folder / "transformer" if (folder / "transformer").is_dir() else folder
     if not (folder / "config.json").is_file():
         raise UserError(
@@ -143,10 +144,10 @@ def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Pat
 
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
-    card_problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
+    gpu_problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
     announce_device()
-    if card_problem:
-        warn(card_problem)
+    if gpu_problem:
+        warn(gpu_problem)
     refuse_old_gpu()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
@@ -162,14 +163,14 @@ def main(argv: list[str] | None = None) -> None:
     plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
     if args.dry_run:
         return
-    refuse_the_cpu_by_accident(card_problem, base)
+    refuse_the_cpu_by_accident(gpu_problem, base)
     fps = args.fps or float(trained.get("fps", base.native_fps))
     control, last_image = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
     check_inputs(args, base, shape, prompts, device, dtype)
     warn_of_trigger(trained, prompts)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
-    # T5, the transformer and the VAE take turns on the card.
+    # T5, the transformer and the VAE take turns on the GPU.
     encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
     tokenizer, texts = load_tokenizer(base), {}
     for prompt in [*prompts, args.negative_prompt]:
@@ -210,7 +211,7 @@ def main(argv: list[str] | None = None) -> None:
 
 
 def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
-    """With room for the adapter. In a comparison, extra weights come with each cell."""
+    """Load the transformer, with room for the adapter. In a comparison, extra weights come with each cell."""
     model = load_transformer(base, folder=tuned)
     if args.control:
         accept_control(model)

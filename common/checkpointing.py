@@ -1,4 +1,4 @@
-"""Atomic resume state, plain and sharded, keyed by parameter name. Imports no sibling, so it can be copied alone.
+"""Save and load a run's state by parameter name, plain or sharded. Imports no sibling, so it can be copied alone.
 
 A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, step, checksums, the caller's notes)
 and either `state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
@@ -52,7 +52,7 @@ def named_trainable(parts: nn.Module | Iterable[nn.Module]) -> dict[str, nn.Para
 
 @contextmanager
 def atomic_file(path: Path, sync: bool = True) -> Iterator[Path]:
-    """Yield a path to write. It takes the place of `path` only when it is whole and, with `sync`, on the disk."""
+    """Yield a path to write. It takes the place of `path` only when it is complete and, with `sync`, on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -120,7 +120,7 @@ def list_checkpoints(folder: Path) -> list[Path]:
 
 
 def recover_checkpoints(folder: Path) -> None:
-    """Give its name to any checkpoint that was finished, but whose rename was refused."""
+    """Rename any checkpoint that was written completely, but could not be renamed at the time."""
     for mark in folder.glob(f".checkpoint-*.partial/{_WHOLE}"):
         path = folder / mark.parent.name.removeprefix(".").removesuffix(".partial")
         if not path.exists():
@@ -139,6 +139,7 @@ def prune_checkpoints(folder: Path, keep: int | None, spare: Collection[Path] = 
 
 
 def read_checkpoint_info(folder: Path) -> dict[str, Any]:
+    """Read checkpoint.json. Raises DamagedCheckpoint if it is missing or does not match its checksum."""
     try:
         info = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
         version = int(info["format_version"])
@@ -222,7 +223,7 @@ def load_state(
     scaler: torch.amp.GradScaler | None = None,
     verify: bool = True,
 ) -> int:
-    """Restore in place and return the step. The optimizer keeps the rate and options that it was built with.
+    """Restore in place and return the step. The optimizer keeps the learning rate and options that it was built with.
 
     An average that the checkpoint lacks starts from the restored weights.
     """
@@ -246,6 +247,7 @@ def load_state(
 
 
 def read_plain_state(folder: Path) -> dict[str, Any]:
+    """Read an unsharded checkpoint's state.pt, without running any code from it."""
     with suppress(ImportError):
         import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
     try:
@@ -278,7 +280,7 @@ def shard_reader(folder: Path) -> Any:
 
 
 def _named_optimizers(optimizer: Any, params: Mapping[str, Tensor]) -> Iterator[tuple[Optimizer, list[str]]]:
-    """Each real optimizer, with its parameters' names. An offloaded one is one per parameter, over host copies."""
+    """Each real optimizer, with its parameters' names. An offloaded one is one per parameter, over CPU copies."""
     copies = getattr(optimizer, "param_d2h_map", {})
     names = {id(copies.get(p, p)): name for name, p in params.items()}
     for inner in filter(None, [*optimizer.optim_dict.values(), optimizer.d_opt]) if copies else [optimizer]:
@@ -311,8 +313,8 @@ def _load_optimizer_state(
 ) -> None:
     if hasattr(optimizer, "load_named_state"):
         return optimizer.load_named_state(params, saved)
-    for p, host_copy in getattr(optimizer, "param_d2h_map", {}).items():
-        host_copy.copy_(p)  # or its next step would write the old weights back
+    for p, cpu_copy in getattr(optimizer, "param_d2h_map", {}).items():
+        cpu_copy.copy_(p)  # or its next step would write the old weights back
     for inner, names in _named_optimizers(optimizer, params):
         groups = inner.state_dict()["param_groups"]
         for index, group in enumerate(groups):
@@ -363,7 +365,10 @@ def _load_shards(
 
 
 def _load_low_bit(folder: Path, index: Any, key: str, target: Any) -> None:
-    """Quantised state cannot be cut inside a block, as other ranks' shards would need. So it is quantised anew."""
+    """Load quantised optimizer state on another number of ranks.
+
+    It cannot be cut inside a block, so it is requantised.
+    """
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     pieces = []
@@ -399,7 +404,7 @@ def _shard_checksums(folder: Path) -> dict[str, int]:
 
 
 def _verify_archives(folder: Path, index: Any) -> None:
-    """The first release recorded no checksums. But torch writes each piece as a zip archive, which has its own."""
+    """Verify a checkpoint of the first release, which has no checksums of ours, by those in torch's zip archives."""
     name = "state.pt"
     try:
         if index is None:
@@ -430,7 +435,7 @@ def _from_all_ranks(value: Any) -> list[Any]:
 
 
 def _write_failure(folder: Path, errors: Sequence[BaseException | None]) -> BaseException:
-    """torch's writers raise errors of their own over the system's, and between ranks lose that altogether."""
+    """Find the operating system's error behind one of torch's, so that a full disk is reported as one."""
     for error in errors:
         while error and not isinstance(error, OSError):
             error = error.__context__
@@ -442,7 +447,7 @@ def _write_failure(folder: Path, errors: Sequence[BaseException | None]) -> Base
 
 
 def _put_in_place(partial: Path, path: Path) -> None:
-    """If that is refused, both the old folder and the new one stay."""
+    """Replace `path` with the finished folder. If the rename fails, both folders are kept."""
     hidden = None
     try:
         hidden = _hide(path) if path.exists() else None
@@ -458,7 +463,7 @@ def _put_in_place(partial: Path, path: Path) -> None:
 
 
 def _hide(path: Path) -> Path:
-    """Before a folder is deleted, so that a kill never leaves half of it in sight."""
+    """Rename a folder before deleting it, so that a kill never leaves half of it under a checkpoint's name."""
     hidden = path.with_name(f".{path.name}.old")
     shutil.rmtree(hidden, ignore_errors=True)
     move(path, hidden)

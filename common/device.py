@@ -1,4 +1,4 @@
-"""The device, its memory and its numbers. Imports no sibling, so it can be copied alone."""
+"""Choose a device, measure its memory, and clip gradients. Imports no sibling, so it can be copied alone."""
 
 import math
 import os
@@ -22,7 +22,7 @@ class ParameterCount(NamedTuple):
 
 
 def best_device() -> torch.device:
-    """CUDA (this rank's card under a launcher), then MPS, then the CPU."""
+    """Choose CUDA (this rank's GPU under a launcher), then Apple's MPS, then the CPU."""
     if torch.cuda.is_available():
         return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
     return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
@@ -30,8 +30,8 @@ def best_device() -> torch.device:
 
 def describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        return f"{device} ({card.name}, {card.total_memory / GIB:.1f} GiB)"
+        gpu = torch.cuda.get_device_properties(device)
+        return f"{device} ({gpu.name}, {gpu.total_memory / GIB:.1f} GiB)"
     return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
 
 
@@ -46,11 +46,12 @@ def check_device(device: torch.device, dtype: torch.dtype = torch.float32) -> No
     except (RuntimeError, AssertionError, TypeError) as error:
         raise ValueError(
             f"{device} cannot compute in {dtype}: {str(error).splitlines()[0]}. Check that this build of torch "
-            "suits the card and its driver and that there is a card for each process, or choose another precision"
+            "suits the GPU and its driver and that there is a GPU for each process, or choose another precision"
         ) from error
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
+    """Like `torch.autocast`, but it does nothing for fp32."""
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
@@ -63,6 +64,7 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 
 @contextmanager
 def tf32(enabled: bool) -> Iterator[None]:
+    """Allow or forbid TF32 matmuls inside the block."""
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
     before = [backend.allow_tf32 for backend in backends]
     try:
@@ -75,13 +77,14 @@ def tf32(enabled: bool) -> Iterator[None]:
 
 
 def free_memory_gib(device: torch.device) -> float:
+    """Return a GPU's free memory, or for any other device the free CPU RAM."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] / GIB
     return min(psutil.virtual_memory().available, _left_in_container()) / GIB
 
 
 def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
-    """Under Docker or Slurm the system reports the whole machine's memory. Cached files count as free here too."""
+    """Return the bytes left under the cgroup's limit. Under Docker or Slurm, psutil reports the whole machine's."""
     left, own = math.inf, Path()
     with suppress(OSError):  # Slurm's limit is on a group further down, and Docker's on the root
         own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
@@ -93,7 +96,10 @@ def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """The most in use since `reset_peak_memory`. Where no peak is kept (MPS; a CPU off Linux), what is in use now."""
+    """Return the most memory in use since `reset_peak_memory`.
+
+    On MPS, and on a CPU off Linux, it is what is in use now.
+    """
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GIB
     if device.type == "mps":

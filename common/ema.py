@@ -8,7 +8,10 @@ from torch import Tensor
 
 
 def init_ema(params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Always fp32: in bf16, a thousandth of a small difference rounds to nothing and the average never moves."""
+    """Copy the trainable parameters as the start of their average.
+
+    The copy is always fp32. In bf16, a thousandth of a small difference rounds to nothing and the average never moves.
+    """
     return {name: p.detach().to(torch.float32, copy=True) for name, p in params.items() if p.requires_grad}
 
 
@@ -29,12 +32,13 @@ def ema_decay(
 
 @torch.no_grad()
 def update_ema(ema: Mapping[str, Tensor], params: Mapping[str, Tensor], decay: float) -> None:
+    """Move the average towards the parameters, in place."""
     for name, average in ema.items():
         _local(average).lerp_(_local(params[name]).float(), 1 - decay)
 
 
 def smooth(average: float | None, value: float, step: int) -> float:
-    """The same average for one number, such as the loss on a progress bar."""
+    """Update the same kind of average for one number, such as the loss on a progress bar."""
     return value if average is None else average + (value - average) * (1 - ema_decay(step, 0.98, power=1.0))
 
 
@@ -42,7 +46,7 @@ def smooth(average: float | None, value: float, step: int) -> float:
 def ema_weights(ema: Mapping[str, Tensor] | None, params: Mapping[str, Tensor]) -> Iterator[None]:
     """Put the average in the model for the length of the block. Does nothing when `ema` is None."""
     averages = ema or {}
-    # The live weights wait on the host, so that sampling needs no more device memory than training.
+    # The live weights wait in CPU RAM, so that sampling needs no more device memory than training.
     live = {name: _local(params[name].detach()).to("cpu", copy=True) for name in averages}
     try:
         for name, average in averages.items():

@@ -1,4 +1,4 @@
-"""One factory from a name to an optimizer. Imports no sibling, so it can be copied alone."""
+"""Make an optimizer from its name, and set its learning rate. Imports no sibling, so it can be copied alone."""
 
 import contextlib
 import importlib
@@ -28,7 +28,7 @@ OPTIMIZERS = {
 
 
 def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, use_torchao: bool = False) -> str:
-    """The name in OPTIMIZERS (or the import path) that a name and other trainers' switches amount to."""
+    """Turn a name and other trainers' low-bit switches into a name in OPTIMIZERS, or an import path."""
     if "." not in name:
         name = name.lower()
         if name not in OPTIMIZERS:
@@ -47,6 +47,7 @@ def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, us
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
+    """Import the class for a name in OPTIMIZERS, or for an import path."""
     module, _, attribute = OPTIMIZERS.get(optimizer_name(name), name).rpartition(".")
     try:
         found = getattr(importlib.import_module(module), attribute)
@@ -69,7 +70,7 @@ def make_optimizer(
     cpu_offload: bool = False,
     offload_gradients: bool = False,
 ) -> Optimizer:
-    """An optimizer over the trainable parameters of a model, of several model parts, or over plain tensors.
+    """Make an optimizer for the trainable parameters of a model, of several model parts, or for plain tensors.
 
     A part may also be one of torch's parameter groups, such as `{"params": ..., "lr": 16 * lr, "weight_decay": 0}`.
     `options` go to the constructor as they are. `cpu_offload` wraps it in torchao's CPUOffloadOptimizer, whose
@@ -104,14 +105,14 @@ def make_optimizer(
 
 
 def stepped_parameters(optimizer: Optimizer) -> list[Tensor]:
-    """The tensors whose `.grad` the next step reads. An offloaded optimizer reads its own copies on the host."""
+    """Return the tensors whose `.grad` the next step reads. An offloaded optimizer reads its copies on the CPU."""
     if stream := getattr(optimizer, "stream", None):
         stream.synchronize()
     return [p for group in optimizer.param_groups for p in group["params"]]
 
 
 def set_lr(optimizer: Optimizer, lr: float) -> None:
-    """Set the rate. A group that was given a rate of its own keeps its ratio to the optimizer's."""
+    """Set the learning rate. A group that was given one of its own keeps its ratio to the optimizer's."""
     groups = optimizer.param_groups
     if any("lr_scale" not in group for group in groups):  # built elsewhere, or a group was added since
         _note_rate_ratios(optimizer)
@@ -123,7 +124,7 @@ def set_lr(optimizer: Optimizer, lr: float) -> None:
 
 
 def effective_lr(optimizer: Optimizer) -> float | None:
-    """Prodigy's estimated step size times the rate. None for optimizers that use the rate as it is."""
+    """Return Prodigy's estimated step size times the learning rate, or None for other optimizers."""
     group = optimizer.param_groups[0]
     return float(group["d"] * group["lr"]) if "d0" in group else None
 
@@ -145,7 +146,7 @@ def _parameter_groups(parts: Iterable[nn.Module | Tensor | Mapping[str, Any]], l
 
 
 def _note_rate_ratios(optimizer: Optimizer) -> None:
-    """Ratios are to the optimizer's own rate, or to the first group's where no group uses that."""
+    """Record each group's ratio to the optimizer's learning rate, or to the first group's if none uses that."""
     groups = optimizer.param_groups
     own = getattr(optimizer, "defaults", {}).get("lr")
     is_used = own is not None and any("lr_scale" in group or group["lr"] == own for group in groups)

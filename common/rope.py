@@ -21,6 +21,7 @@ def rotary_tables(
 
 
 def forget_tables() -> None:
+    """Drop the cached tables, as after a pass on fake tensors."""
     _tables.cache_clear()
 
 

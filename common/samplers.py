@@ -1,6 +1,6 @@
-"""Training noise levels. A density is an inverse CDF from a uniform u to sigma.
+"""Draw the timesteps, or noise levels, to train on. Imports no sibling, so it can be copied alone.
 
-Imports no sibling, so it can be copied alone.
+Each density is an inverse CDF: it turns a uniform u into a sigma, the ratio of noise to signal.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 def keyed_generator(*key: object) -> torch.Generator:
-    """A generator that depends on the key alone. It is on the CPU, so its draws are the same for every device."""
+    """Make a generator that depends on the key alone. It is on the CPU, so every device gets the same draws."""
     digest = hashlib.sha256(repr(key).encode()).digest()
     return torch.Generator().manual_seed(int.from_bytes(digest[:8], "little"))
 

@@ -30,7 +30,7 @@ def make_schedule(
     power: float = 1.0,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[[int], float]:
-    """A function from the step to its rate. It holds no state, so a resumed run has nothing to restore."""
+    """Return a function from the step to its learning rate. It has no state, so a resume has nothing to restore."""
     given = dict(options or {})
     _check(name, given)
     power = given.get("power", power)
@@ -72,7 +72,9 @@ def _check(name: str, options: Mapping[str, Any]) -> None:
         if value == 0 and key in ("inv_gamma", "num_steps", "decay"):
             raise ValueError(f"the schedule's {key} must be above 0")
     if options.get("warmup", 0) >= 1:
-        raise ValueError("the schedule's warmup must be in [0, 1): the rate is scaled by 1 - warmup^(step + 1)")
+        raise ValueError(
+            "the schedule's warmup must be in [0, 1): the learning rate is scaled by 1 - warmup^(step + 1)"
+        )
     rules, number = options.get("step_rules"), r"\s*\d*\.?\d+(e-?\d+)?\s*"
     if name == "piecewise_constant" and not re.fullmatch(rf"({number}:\d+,)+{number}", str(rules)):
         raise ValueError("piecewise_constant needs step_rules such as 1:10,0.1:20,0.01 (multiplier:end step, ...)")

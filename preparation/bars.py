@@ -6,7 +6,7 @@ __all__ = ["NO_BARS", "Bars", "Edges", "crop_text", "find_edges", "shot_bars"]
 
 
 def crop_text(bars: Bars, size: tuple[int, int]) -> str:
-    """As the table has it. It is empty for no bars, and for bars that would leave hardly any picture."""
+    """Format bars as the table's crop. It is empty for no bars, and for bars that would leave hardly any picture."""
     top, bottom, left, right = bars
     height, width = size[0] - top - bottom, size[1] - left - right
     return f"{width}:{height}:{left}:{top}" if any(bars) and min(height / size[0], width / size[1]) > 0.2 else ""

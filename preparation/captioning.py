@@ -35,7 +35,7 @@ Captioner = Callable[[Tensor, float, str], str]  # from uint8 frames, the second
 
 
 def caption_rows(root: Path, model: str, instruction: str | None, encoding: str | None = None) -> list[str]:
-    """Each caption is saved as it is made. Returns a line for each row that got none."""
+    """Caption the rows that have none, and save each at once. Returns a line for each row that got none."""
     waiting = [row for row in read_rows(root, encoding) if not row["caption"]]
     if not waiting:
         return []
@@ -144,7 +144,7 @@ def _frames_of(root: Path, row: Row) -> tuple[Tensor, float]:
 
 
 def _save(root: Path, row: Row, caption: str, encoding: str | None) -> None:
-    """Into the table as it is now: the row may have been deleted, or given a caption by hand, in the meantime."""
+    """Put a caption into the table as it is now. The row may have been deleted or captioned by hand in the meantime."""
     rows = read_rows(root, encoding)
     for now in rows:
         if not now["caption"] and now["file_name"] == row["file_name"] and _range(now) == _range(row):

@@ -27,7 +27,7 @@ _SAVE_EVERY = 2  # seconds
 
 
 def cut_new_files(root: Path, seconds: float, encoding: str | None = None) -> list[str]:
-    """Returns a line for each file that could not be read. Those are tried again the next time."""
+    """Add rows for the new files. Returns a line for each that could not be read, which is tried again next time."""
     record, new = take_stock(root, seconds, encoding)
     if not new:
         return []
@@ -113,7 +113,7 @@ def _rows(clip: Clip, stretches: list[Stretch]) -> list[Row]:
 
 
 def _add_rows(root: Path, found: dict[str, list[Row]], encoding: str | None) -> None:
-    """To the table as it is now. A row for a whole file hands its caption and its other cells to the windows."""
+    """Add rows to the table as it is now. A row for a whole file passes its caption and other cells to its windows."""
     rows, waiting = [], dict(found)
     for row in read_rows(root, encoding):
         name = name_of(root, row)

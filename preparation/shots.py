@@ -51,7 +51,7 @@ def find_stretches(seen: Seen, seconds: float) -> list[Stretch]:
 
 
 def is_repeat(signature: bytes, earlier: bytes) -> bool:
-    """They differ far less than either changes as it plays, so two takes of one set do not count."""
+    """Whether two windows differ far less than either changes as it plays. Two takes of one set do not count."""
     if len(signature) != len(earlier):
         return False
     ours, theirs = (np.frombuffer(data, np.uint8).reshape(-1, 432).astype(np.float32) for data in (signature, earlier))
@@ -93,7 +93,7 @@ def _problems(seen: Seen) -> list[str]:
 
 
 def _dissolves(pictures: np.ndarray) -> Iterator[int]:
-    """Looks that are the mean of two unlike pictures around them, and paler than those, as no motion makes them."""
+    """Find the looks inside a dissolve: each is the mean of two unlike pictures around it, and paler than those."""
     for reach, first in itertools.product((2, 4, 8), range(0, len(pictures), 512)):
         part = pictures[first : first + 512 + 2 * reach].astype(np.float32)
         before, middle, after = part[: -2 * reach], part[reach:-reach], part[2 * reach :]

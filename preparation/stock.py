@@ -19,7 +19,7 @@ Record = dict[str, dict[str, Any]]
 
 
 def take_stock(root: Path, seconds: float, encoding: str | None) -> tuple[Record, list[Clip]]:
-    """The record of the files that are still there, and the files to cut. It brings the table up to date first."""
+    """Update the table for renamed files and new captions. Returns the record of known files, and the files to cut."""
     files = _footage(root, encoding)
     record, before = read_record(root), read_rows(root, encoding)
     rows = [dict(row) for row in before] if (root / TABLE).exists() else _rows_of_other_layouts(root, encoding)

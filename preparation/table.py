@@ -18,7 +18,7 @@ Row = dict[str, str]
 
 
 def read_rows(root: Path, encoding: str | None = None) -> list[Row]:
-    """With the usual names for the columns of files and captions. Every other column is kept."""
+    """Read the table, with the usual names for the columns of files and captions. Every other column is kept."""
     path = root / TABLE
     if not path.exists():
         return []
@@ -34,7 +34,7 @@ def read_rows(root: Path, encoding: str | None = None) -> list[Row]:
 
 
 def write_rows(root: Path, rows: list[Row], encoding: str | None = None) -> None:
-    """With the mark that tells Excel it is UTF-8, and with the delimiter that a spreadsheet last saved it with."""
+    """Write the table with a UTF-8 mark for Excel, and with the delimiter that it was last saved with."""
     path = root / TABLE
     header = read_text(path, encoding=encoding).partition("\n")[0] if path.exists() else ""
     columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
@@ -45,7 +45,10 @@ def write_rows(root: Path, rows: list[Row], encoding: str | None = None) -> None
 
 
 def new_row(name: str, start: float, end: float, crop: str) -> Row:
-    """Four decimals, because a spreadsheet that groups thousands with a point would read 6.125 as 6125."""
+    """Make a row.
+
+    Times get four decimals, or a spreadsheet that groups thousands with a point would read 6.125 as 6125.
+    """
     seconds = [f"{start:.4f}", f"{end:.4f}"] if end else ["", ""]  # a still has none
     return dict(zip(COLUMNS, [name, *seconds, crop, ""]))
 
@@ -57,7 +60,7 @@ def name_of(root: Path, row: Row) -> str:
 
 
 def read_record(root: Path) -> dict[str, dict[str, Any]]:
-    """By file name. Without the table it counts for nothing, so deleting the table starts afresh."""
+    """Read the record by file name. Without the table it is discarded, so deleting the table starts afresh."""
     if not (root / TABLE).exists():
         (root / RECORD).unlink(missing_ok=True)
     entries = {}
@@ -74,7 +77,7 @@ def add_to_record(root: Path, entries: list[dict[str, Any]]) -> None:
 
 
 def _as_text(column: str, cell: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula. Training reads these as it would the plain ones."""
+    """Keep a spreadsheet from running a cell that begins like a formula. Training reads the result the same."""
     if not cell.startswith(("=", "+", "-", "@")):
         return cell
     return f"./{cell}" if column == "file_name" else f" {cell}"

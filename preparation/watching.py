@@ -25,7 +25,10 @@ _BARS_EVERY = 0.9
 
 @dataclass
 class Seen:
-    """All but `times`, `cuts` and `edges` have an entry for each frame that was looked at."""
+    """What one pass over a video found. A look is a frame that was examined, about one in every 0.08 seconds.
+
+    All fields but `times`, `cuts` and `edges` have an entry for each look.
+    """
 
     size: tuple[int, int] = (0, 0)  # height and width, as displayed
     times: list[float] = field(default_factory=list)  # of every frame, in seconds from the first
@@ -42,7 +45,7 @@ class Seen:
 
 
 def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
-    """`on_progress` is given the seconds that have been seen."""
+    """Decode a video once, and note its cuts, black frames, motion and bars. `on_progress` gets the seconds done."""
     seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
@@ -64,7 +67,7 @@ def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
 
 
 def is_black(pixels: np.ndarray) -> bool:
-    """A dark scene has something in it. Black that was stored with the wrong range is a flat dark grey."""
+    """Whether a picture shows nothing. A dark scene does not count, but black stored with the wrong range does."""
     brightest = int(pixels.max())
     return brightest <= 10 or (brightest < 30 and brightest - int(pixels.min()) <= 4)
 

@@ -19,7 +19,7 @@ from trainer import Batch, Extra, Script, Setup, adapter_off, make_inputs, numbe
 
 
 def add_flags(flag: Callable[..., None]) -> None:
-    flag("rejected", str, None, "each clip's rejected partner: a column, a list file or a folder", required=True)
+    flag("rejected", str, None, "the rejected video for each clip: a column, a list file or a folder", required=True)
     flag("dpo_beta", number(float, above=0), 500.0, "higher holds the model closer to the reference")
 
 

@@ -18,7 +18,7 @@ from .errors import RunError, UserError
 
 
 def say(message: str) -> None:
-    """Print once, clear of any progress bar."""
+    """Print on rank 0, above any progress bar."""
     _print(message, sys.stdout)
 
 
@@ -32,6 +32,7 @@ def warn_once(message: str) -> None:
 
 
 def progress(label: str, total: int, **options: Any) -> tqdm:
+    """Make a progress bar that only rank 0 shows."""
     stream = _SafeStream(sys.stderr)
     interval = 0.1 if stream.isatty() else 10  # a log file needs no animation
     options |= {"file": stream, "disable": rank() > 0, "mininterval": interval, "dynamic_ncols": True}
@@ -40,7 +41,7 @@ def progress(label: str, total: int, **options: Any) -> tqdm:
 
 @contextmanager
 def warn_on_error(consequence: str) -> Iterator[None]:
-    """For work that a run can do without, such as a report. A failure is said once, and the run goes on."""
+    """Turn any error in the block into one warning. It is for work that a run can do without, such as a report."""
     try:
         yield
     except Exception as error:
@@ -50,7 +51,7 @@ def warn_on_error(consequence: str) -> Iterator[None]:
 
 @contextmanager
 def ignore_broken_output() -> Iterator[None]:
-    """Let anyone's `print` outlive a closed pipe or terminal, as when Ctrl-C ends `tee` first."""
+    """Keep `print` from raising when a pipe or terminal has closed, as when Ctrl-C ends `tee` first."""
     with redirect_stdout(_SafeStream(sys.stdout)), redirect_stderr(_SafeStream(sys.stderr)):  # type: ignore[type-var]
         yield
 
@@ -102,7 +103,7 @@ _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
 
 def run_script(main: Callable[[], object]) -> None:
-    """Run `main` without the libraries' chatter, and turn the expected failures into a message and an exit status."""
+    """Run `main` with the libraries' logs silenced, and turn expected failures into a message and an exit status."""
     _quiet_libraries()
     if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -123,7 +124,7 @@ def run_script(main: Callable[[], object]) -> None:
 
 
 def system_error(error: BaseException | None) -> OSError | None:
-    """The operating system's error behind a library's. Those written in Rust only quote its number."""
+    """Find the operating system's error behind a library's. Libraries written in Rust only quote its number."""
     while error:
         if isinstance(error, OSError) and error.errno and error.errno > 0:
             return error
@@ -134,7 +135,7 @@ def system_error(error: BaseException | None) -> OSError | None:
 
 
 def _explain(error: BaseException) -> None:
-    """End with a message if the cause lies in the machine. A traceback is for the rest."""
+    """Exit with a plain message if the cause is the machine's memory or disk. Other errors keep their traceback."""
     if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
         first_line = str(error).strip().partition("\n")[0][-160:]
         _end(f"out of memory ({first_line}): free some, or ask for a smaller size, batch or rank", 1)
@@ -149,8 +150,8 @@ def _explain(error: BaseException) -> None:
     path = cause.filename2 or cause.filename
     if path and str(path).endswith(".partial"):
         path = os.path.dirname(path)
-    is_mendable = cause.errno not in (errno.EIO, errno.ESTALE, errno.EPIPE)
-    _end(f"cannot use {path or 'a file'}: {cause.strerror}", 2 if is_mendable else 1)
+    is_fixable = cause.errno not in (errno.EIO, errno.ESTALE, errno.EPIPE)
+    _end(f"cannot use {path or 'a file'}: {cause.strerror}", 2 if is_fixable else 1)
 
 
 def _end(message: str, status: int) -> NoReturn:
@@ -160,7 +161,7 @@ def _end(message: str, status: int) -> NoReturn:
 
 
 def _drop_broken_streams() -> None:
-    """Python would fail to flush them as it exits, and report that in the exit status."""
+    """Point closed pipes at the null device, or Python would fail to flush them at exit and change the status."""
     for stream in (sys.__stdout__, sys.__stderr__):
         try:
             if stream and not stream.closed:
@@ -170,7 +171,7 @@ def _drop_broken_streams() -> None:
 
 
 def _quiet_libraries() -> None:
-    """Only the libraries: a script's own logging and warnings are printed as in any program."""
+    """Silence the libraries' logs and warnings. A script's own are printed as in any program."""
     if os.environ.get("COGTUNE_VERBOSE"):
         return
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
@@ -178,9 +179,7 @@ def _quiet_libraries() -> None:
     os.environ.setdefault("WANDB_QUIET", "true")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     for name in list(logging.root.manager.loggerDict):
-        if (
-            name.startswith("torch.") and "TORCH_LOGS" not in os.environ
-        ):  # torch gives many of its loggers a level of their own
+        if name.startswith("torch.") and "TORCH_LOGS" not in os.environ:  # many have a level of their own
             logging.getLogger(name).setLevel(logging.ERROR)
     for name in _LIBRARIES:
         logging.getLogger(name).setLevel(logging.ERROR)

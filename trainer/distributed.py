@@ -1,9 +1,9 @@
-"""The processes of a run, and the few things that they say to each other. Everything here also works alone."""
+"""The process group of a run and its few collectives. Everything here also works in a single process."""
 
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
@@ -78,7 +78,7 @@ def gather(value: T) -> list[T]:
 
 
 def from_rank_zero(work: Callable[[], T]) -> T:
-    """Do `work` on rank 0 and give every rank its result, or its refusal."""
+    """Run `work` on rank 0, and give every rank its result or its error."""
     if not dist.is_initialized():
         return work()
     box: list[Any] = [None]
@@ -93,21 +93,22 @@ def from_rank_zero(work: Callable[[], T]) -> T:
     return box[0]
 
 
-def read_together(items: Iterable[T]) -> list[T]:
-    """Each rank's own items, as a list. If one rank cannot read them, all ranks raise, so none is left waiting."""
+def read_on_every_rank(read: Callable[[], T]) -> T:
+    """Return this rank's `read()`. If it fails on one rank, all ranks raise, so that none is left waiting."""
     if world_size() == 1:
-        return list(items)
+        return read()
+    failure = None
     try:
-        found, failure = list(items), None
+        found = read()
     except (RunError, OSError) as error:
-        found, failure = [], str(error)
+        failure = str(error)
     if any_rank(failure is not None):
         raise SharedError(next(filter(None, gather(failure))))
     return found
 
 
 def wait_for_rank_zero(work: Callable[[], None]) -> None:
-    """Do `work` on rank 0, however long it takes: the ranks keep meeting, so the group's timeout never runs out."""
+    """Run long `work` on rank 0. The ranks exchange a message every second, so the group never times out."""
     if world_size() == 1:
         return work()
     with ThreadPoolExecutor(1) as pool:
@@ -119,7 +120,7 @@ def wait_for_rank_zero(work: Callable[[], None]) -> None:
 
 
 def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
-    """This rank's jobs, each with whether its result counts here.
+    """Return this rank's share of the jobs, each with whether its result should be counted.
 
     Every rank gets equally many, since each forward pass of a sharded model is a collective: a rank that has run out
     repeats a job. Neighbouring ranks in groups of `group_size` (context parallel) get the same jobs.

@@ -1,4 +1,4 @@
-"""The errors that get a plain message: what a user can mend. The rest get tracebacks."""
+"""The errors that end a script with a plain message instead of a traceback, and helpers for wording them."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class UserError(ValueError):
-    """Bad flags or bad input. The message names the cause and the mend. Exit status 2."""
+    """Bad flags or bad input. The message names the cause and the fix. The exit status is 2."""
 
 
 class RunError(RuntimeError):
@@ -14,7 +14,7 @@ class RunError(RuntimeError):
 
 
 class SharedError(RunError):
-    """One that every rank raises at the same point, so that they can still save together."""
+    """An error that every rank raises at the same point, so that they can still save a checkpoint together."""
 
 
 class Diverged(RunError):
@@ -23,7 +23,7 @@ class Diverged(RunError):
 
 @contextmanager
 def user_input(prefix: str = "") -> Iterator[None]:
-    """Blame a ValueError in the block on the input. The toolbox files import no sibling, so they raise that."""
+    """Turn a ValueError in the block into a UserError. The toolbox raises ValueError, since it imports nothing."""
     try:
         yield
     except ValueError as error:
@@ -31,20 +31,20 @@ def user_input(prefix: str = "") -> Iterator[None]:
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A guess at what was meant, if one is as close as a slip of the fingers."""
+    """Return " (did you mean X?)" if a known word is within a typo of this one."""
     spelled = {name.strip("-").lower().replace("-", "_"): name for name in known}
     close = difflib.get_close_matches(word.strip("-").lower().replace("-", "_"), spelled, n=1, cutoff=0.8)
     return f" (did you mean {spelled[close[0]]}?)" if close else ""
 
 
 def bullets(lines: Sequence[str], count: int = 20) -> str:
-    """The start of a list that may be long, one indented line each."""
+    """Format the first `count` lines as an indented list, and count the rest."""
     rest = [f"... and {len(lines) - count:,} more"] if len(lines) > count else []
     return "".join(f"\n  {line}" for line in [*lines[:count], *rest])
 
 
 def first_few(names: Sequence[object], count: int = 3) -> str:
-    """The start of a list that may be long, for a message."""
+    """Join the first `count` names with commas, and count the rest."""
     text = ", ".join(map(str, names[:count]))
     return f"{text} and {len(names) - count:,} more" if len(names) > count else text
 
@@ -54,5 +54,5 @@ def plural(count: int, noun: str) -> str:
 
 
 def forbid_retry(error: BaseException) -> None:
-    """Mark an error after which a run must not start again by itself."""
+    """Mark an error so that `run_training` does not start the run again after it."""
     vars(error)["must_end"] = True

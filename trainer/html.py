@@ -9,7 +9,7 @@ from .toolbox import atomic_file
 
 
 def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = False) -> None:
-    """`body` is HTML: whatever in it came from a user must have gone through `escape`."""
+    """Write a self-contained page. `body` is HTML, so any text of a user's in it must have gone through `escape`."""
     style, script = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     with atomic_file(path, sync=False) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
         file.write('<!doctype html><html lang="en"><meta charset="utf-8">')
@@ -23,7 +23,10 @@ def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = Fals
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    """It is hidden until the script has shortened it, since laying out 10,000 rows would take a browser seconds."""
+    """Yield a table's HTML.
+
+    It stays hidden until page.js has shortened it, since 10,000 rows take a browser seconds.
+    """
     yield "<table hidden><thead><tr>" + "".join(f"<th>{name}</th>" for name in header) + "</tr></thead><tbody>\n"
     for row in rows:
         yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>\n"
@@ -36,6 +39,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
 
 
 def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool = True) -> str:
+    """Draw curves as SVG, with round numbers on the axes. With `hover`, pointing at a place shows its values."""
     xs, ys = zip(*(point for points in curves.values() for point in points))
     across, down = _ticks(0, max(max(xs), 4 if x_name == "step" else 0)), _ticks(min(ys), max(ys))
 

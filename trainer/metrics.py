@@ -12,7 +12,7 @@ BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which 
 
 
 class MetricsFile:
-    """The rows are kept in memory too, so a file that was moved, locked or widened is simply written again."""
+    """Appends to metrics.csv. It keeps the rows in memory too, to rewrite a file that was moved, locked or widened."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.path, self.size = path, -1
@@ -48,7 +48,7 @@ def write_metrics(path: Path, rows: Sequence[Mapping[str, str]], columns: Sequen
 
 
 def read_metrics(path: Path) -> list[dict[str, str]]:
-    """The rows that have a step. A missing file has none."""
+    """Read the rows that have a step. A missing file has none."""
     if not path.is_file():
         return []
     rows: list[dict[str, str]] = []

@@ -23,7 +23,7 @@ Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and i
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
-    """The file's text, with every line ending as a newline. `encoding` is for a file that is not Unicode."""
+    """Read a file's text, with every line ending as a newline. `encoding` is for a file that is not Unicode."""
     if not os.path.isfile(path):
         raise UserError(f"there is no file {path}")
     if path.stat().st_size > max_bytes:
@@ -46,12 +46,13 @@ def is_encoding_guessed(path: Path) -> bool:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """Stripped lines, without the blank ones at the end. Not `splitlines`, which also breaks inside a caption."""
+    """Read stripped lines, without the blank ones at the end. `splitlines` would also break inside a caption."""
     text = read_text(path, encoding=encoding).rstrip()
     return [line.strip() for line in text.split("\n")] if text else []
 
 
 def column_name(header: str) -> str:
+    """Normalise a header to lower case with underscores."""
     return re.sub(r"[\s_-]+", "_", header.strip().lower())
 
 
@@ -66,7 +67,10 @@ def read_table(path: Path, wanted: Collection[str], encoding: str | None = None)
 
 
 def _decode(raw: bytes, encoding: str | None) -> CharsetMatch | None:
-    """Valid Unicode wins whatever its score, since the library's best reading of "© 2020" in UTF-8 is Windows-1252."""
+    """Decode as Unicode, or else as `encoding`.
+
+    Valid Unicode wins whatever its score, because the library's best reading of "© 2020" in UTF-8 is Windows-1252.
+    """
     candidates = [*_UNICODE, encoding or "cp1252"]
     readings = from_bytes(raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
     return min(readings, key=lambda reading: ("\0" in str(reading), reading.encoding not in _UNICODE), default=None)
@@ -146,7 +150,10 @@ _STAMP = "cogtune replaces this file unless you edit it"
 
 
 def stamped(text: str, comment: str) -> str:
-    """`text` with a last line that holds its checksum. `comment` is that line's form, such as `# {}`."""
+    """Append a line with the text's checksum, to tell later whether it was edited.
+
+    `comment` is a form such as `# {}`.
+    """
     return text + comment.format(f"{_STAMP} ({zlib.crc32(text.encode(errors='replace')):08x})") + "\n"
 
 
@@ -155,5 +162,6 @@ def has_stamp(text: str) -> bool:
 
 
 def is_as_stamped(text: str, comment: str) -> bool:
+    """Whether the text still matches its checksum line."""
     body = text.removesuffix("\n").rpartition("\n")[0] + "\n"
     return text == stamped(body, comment)

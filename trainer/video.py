@@ -33,6 +33,7 @@ _LENIENT_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__versio
 
 @contextmanager
 def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
+    """Open a local file's best video stream. FFmpeg's errors become UserErrors."""
     if path.stat().st_size == 0:
         raise UserError("is empty (0 bytes)")
     try:
@@ -90,12 +91,14 @@ def orientation(frame: Any) -> tuple[bool, list[int]]:
 
 
 def displayed_size(frame: Any, stream: Any) -> tuple[int, int]:
+    """Return the height and width that a player shows, after the pixel aspect ratio and the rotation."""
     height, width = frame.height, max(1, round(frame.width * (stream.sample_aspect_ratio or 1)))
     check_size(height, width)
     return (width, height) if orientation(frame)[0] else (height, width)
 
 
 def displayed_pixels(frame: Any, converter: VideoReformatter) -> Tensor:
+    """Convert a decoded frame to upright uint8 RGB (3, height, width)."""
     # Players take untagged HD for BT.709, where FFmpeg's converter would assume BT.601.
     is_hd = frame.width >= 1280 or frame.height > 576
     matrix: Any = "ITU709" if frame.colorspace == _UNTAGGED and is_hd and not frame.format.is_rgb else None
@@ -115,6 +118,7 @@ def displayed_pixels(frame: Any, converter: VideoReformatter) -> Tensor:
 
 
 def over_black(pixels: Tensor) -> Tensor:
+    """Lay RGBA pixels over black. RGB pixels are returned as they are."""
     return pixels if len(pixels) == 3 else (pixels[:3] * (pixels[3:] / 255)).round().to(torch.uint8)
 
 
@@ -124,6 +128,8 @@ _HDR_TRANSFERS = (16, 18)  # FFmpeg's codes for PQ and HLG
 
 
 class VideoScan(NamedTuple):
+    """What decoding the start of a file shows."""
+
     times: list[float]  # of the frames scanned, in seconds from the first
     height: int  # as displayed
     width: int
@@ -146,7 +152,7 @@ class Region(NamedTuple):
 
 
 def is_still(path: Path) -> bool:
-    """By its ending where that is a usual one, and otherwise by trying it."""
+    """Whether the file is a picture: by its extension if that is a usual one, and otherwise by opening it."""
     if path.suffix.lower() in STILL_SUFFIXES | VIDEO_SUFFIXES:
         return path.suffix.lower() in STILL_SUFFIXES
     try:
@@ -157,7 +163,7 @@ def is_still(path: Path) -> bool:
 
 
 def is_blank(path: Path, indices: Sequence[int]) -> bool:
-    """Whether these frames are all of one flat colour. The first one settles that for almost every file."""
+    """Whether these frames are all of one flat colour. For almost every file, only the first is decoded."""
     return all(is_flat(read_frames(path, wanted, (64, 64))) for wanted in (indices[:1], indices[1:]) if wanted)
 
 
@@ -254,7 +260,7 @@ def to_pil(frame: Tensor) -> Image.Image:
 
 
 def write_video(path: Path, frames: Tensor, fps: float) -> None:
-    """uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
+    """Write uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
     # With AVX-512, x264 would otherwise write different files from the same small frames.
     options = {"crf": "16", "x264-params": "cpu-independent=1"}
     with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
@@ -289,16 +295,14 @@ def _read_still(path: Path) -> Tensor:
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             return over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
-    except PermissionError:
-        raise
-    except UserError:
+    except (PermissionError, UserError):
         raise
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UserError(f"is cut off, damaged or not an image ({error})") from error
 
 
 def resize(pixels: Tensor, size: tuple[int, int], smooth: bool = True, region: Region | None = None) -> Tensor:
-    """One frame, or this region of it."""
+    """Resize one frame, or this region of it."""
     pixels = region.of(pixels) if region else pixels
     if not smooth:
         return F.interpolate(pixels[None], size, mode="nearest-exact")[0]
@@ -309,6 +313,8 @@ _SAME_TIME = 1e-5  # seconds; times are kept to the microsecond
 
 
 class Timeline(NamedTuple):
+    """When each frame of a file is shown."""
+
     times: list[float]  # of every frame, in seconds from the first
     origin: float | None  # the first frame's own timestamp; None where timestamps cannot be trusted for seeking
 
@@ -317,7 +323,7 @@ class Timeline(NamedTuple):
 
 
 def read_timeline(path: Path) -> Timeline:
-    """From the packets, which is far faster than decoding them."""
+    """Read the frames' times from the packets, which is far faster than decoding them."""
     with open_video(path) as (container, stream):
         first = next(container.decode(stream), None)
     with open_video(path) as (container, stream):
@@ -332,7 +338,7 @@ def read_timeline(path: Path) -> Timeline:
 
 
 def header_seconds(path: Path) -> float:
-    """How long the file says that it is, or 0. That is good enough for a report, and never decides a frame."""
+    """Return the length that the file's header states, or 0. It is used for reports, and never to choose a frame."""
     with open_video(path) as (container, stream):
         return (
             float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / av.time_base
@@ -374,7 +380,7 @@ def _decode_from(path: Path, stamp: float) -> Iterator[Any]:
         with open_video(path) as (container, stream):
             if margin is not None:
                 try:
-                    # Only the first frame names its encoder, whose old faults the decoder must know to undo.
+                    # Only the first frame names its encoder, whose known bugs the decoder works around.
                     next(container.decode(stream), None)
                     container.seek(int((stamp - margin + _SAME_TIME) / stream.time_base), stream=stream)
                 except av.FFmpegError:
@@ -392,7 +398,7 @@ _GAP = 4
 
 
 def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
-    """The height and width at which each video is shown. Both are even, as H.264 needs."""
+    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
     scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
     scale = max(scale, _LEAST_WIDTH / width)
     return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
@@ -411,4 +417,5 @@ def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Ten
 
 
 def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Join rows of equally sized videos into one."""
     return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)

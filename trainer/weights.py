@@ -45,6 +45,7 @@ def check_weights(files: Iterable[Path]) -> None:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
+    """Read a safetensors file's header notes. Raises ValueError if the file is incomplete."""
     try:
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
@@ -81,7 +82,7 @@ def read_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
 
 
 def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
-    """Tensors that are backed by their files: one takes memory only once it is changed, and no file ever changes."""
+    """Memory-map a folder's tensors. One takes RAM only once it is changed, and the files never change."""
     tensors: dict[str, Tensor] = {}
     for path in weight_files(folder, variant):
         if path.suffix != ".safetensors":
@@ -123,6 +124,7 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
+    """Write a safetensors file with a checksum in its header. Tensors that are not finite are refused."""
     if broken := _not_finite(tensors):
         raise RunError(
             f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
@@ -184,7 +186,7 @@ TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 
 
 def read_tensor(path: Path) -> Tensor:
-    """Raises UserError with the reason when the file cannot be used."""
+    """Read the one tensor of a file that is paired with a clip. No code in the file is run."""
     if path.suffix.lower() not in TENSOR_SUFFIXES:
         raise UserError(f"is not a tensor file ({', '.join(TENSOR_SUFFIXES)})")
     try:

@@ -107,7 +107,7 @@ def test_a_card_without_bf16(card, model, capsys):
     assert settings(model())[0].mixed_precision == "fp16" and capsys.readouterr().out.startswith("device     cuda:0")
     sample.main(f"--pretrained_model_name_or_path {model()} --prompt a --dry_run".split())
     assert "torch.float16" in capsys.readouterr().out
-    with pytest.raises(UserError, match="bf16, which this card lacks"):
+    with pytest.raises(UserError, match="bf16, which this GPU lacks"):
         settings("someone/model", sharded=True)
 
 

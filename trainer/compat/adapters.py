@@ -1,7 +1,7 @@
 """Released names that today's code has no use for, written on top of what it has."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..console import warn
+from ..distributed import read_on_every_rank
 from ..engine.trace import plain_loss
 from ..errors import UserError
 from ..model.cogvideox import Base, Batch
@@ -125,3 +126,7 @@ def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
         if not limits:
             return
         prepare_retry(args, limits.pop())
+
+
+def read_together(items: Iterable[Any]) -> list[Any]:
+    return read_on_every_rank(lambda: list(items))

@@ -1,4 +1,4 @@
-"""From a step to its micro-batches: a pure function of the seed, the step and each sample's place in the global batch.
+"""Draw a step's micro-batches from the cache, as a function of the seed, the step and a sample's place in the batch.
 
 Nothing depends on the rank, so batch size, accumulation and processes can be traded without changing the inputs.
 """
@@ -37,7 +37,7 @@ class EncodedDataset:
     sampler_options: Mapping[str, float] | None = None
     stratified: bool = True
     unmasked_weight: float = 0.0
-    last_frame: float = 1.0  # the share of samples that keep theirs, if the recipe has that extra
+    last_frame: float = 1.0  # the share of samples that keep theirs, with --last_frame
     regular: "EncodedDataset | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
@@ -48,18 +48,19 @@ class EncodedDataset:
 
 
 def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
+    """List the clips of a step's global batch."""
     scale = next((scale for scale, end in feed.sizes if step < end), 1)
     feed, turn = _dataset_at(feed, step)
     return [feed.sources[i].scaled(scale) for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
 
 
 def epoch_length(feed: EncodedDataset) -> int:
-    """The steps in which every training clip comes up, with the regularisation steps between them."""
+    """Count the steps in which every training clip comes up, with the regularisation steps between them."""
     return math.ceil(steps_per_epoch(feed.shapes, feed.global_batch) / (1 - _class_share(feed)))
 
 
 def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
-    """This rank's micro-batches of the step (from 0)."""
+    """Yield this rank's micro-batches of a step, counted from 0."""
     sources, feed = sources_at(feed, step), _dataset_at(feed, step)[0]
     u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
     short_side = min(sources[0].shape[1:])
@@ -72,7 +73,7 @@ def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: 
 
 
 def fixed_batch(feed: EncodedDataset, source: ScannedClip, quantile: float) -> Batch:
-    """The same batch of one at every call, in every run: no augmentation, and noise keyed by the clip's content."""
+    """Make an eval batch of one that every run draws alike: no augmentation, and noise keyed by the clip's content."""
     plain = replace(
         feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
     )
@@ -89,7 +90,7 @@ def read_text_embedding(recipe: EncodeConfig, caption: str) -> Tensor:
 
 
 def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
-    """The clips that this step draws from, and how many earlier steps drew from them.
+    """Choose the training or the regularisation clips for a step, and count the earlier steps that used them.
 
     A step holds one shape, so the two kinds take whole steps, spread evenly.
     """
@@ -102,6 +103,7 @@ def _class_share(feed: EncodedDataset) -> Fraction:
 
 
 def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
+    """Draw one sample: its crop and flip, its latents from the posterior, its noise, its caption and its extras."""
     generator, recipe = keyed_generator(*key), feed.recipe
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
     flip, place, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()

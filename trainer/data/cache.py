@@ -1,6 +1,6 @@
-"""The store on disk: encodings under the hash of all that made them, and facts about files that have not changed.
+"""The cache on disk: encodings under a hash of all that made them, and facts about files that have not changed.
 
-Every write is a rename, and two runs write the same bytes under a key, so runs can share it without a lock.
+Every write ends in a rename, and two runs write the same bytes under a key, so runs can share it without a lock.
 """
 
 import hashlib
@@ -23,12 +23,16 @@ from ..toolbox import atomic_file
 _VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
 
 
+_INTACT = "sound"  # the topic of a note that an entry was found intact; stored caches have this word
+
+
 def make_key(*parts: object) -> str:
+    """Hash anything that JSON can hold."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:40]
 
 
 def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
-    """`compute()`, or its earlier (JSON) result while the file's path, size and times are the same.
+    """Return `compute()`, or its earlier JSON result while the file's path, size and times are the same.
 
     An error is never remembered, since its cause may pass.
     Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
@@ -52,6 +56,8 @@ def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[],
 
 
 def file_digest(cache: Path, path: Path) -> str:
+    """Return the SHA-256 of a file's content. It is read only if it has changed."""
+
     def compute() -> str:
         with open(path, "rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -60,7 +66,7 @@ def file_digest(cache: Path, path: Path) -> str:
 
 
 def check_unchanged(cache: Path, path: Path, digest: str) -> None:
-    """Call it after reading a file, or its new content could be stored under the old one's key."""
+    """Raise if a file has changed since it was scanned. Call it after reading, or the cache could get a wrong entry."""
     if not os.path.isfile(path) or file_digest(cache, path) != digest:
         raise UserError(f"{path} was changed or removed after it was checked: run again")
 
@@ -70,14 +76,15 @@ def files_digest(cache: Path, paths: Iterable[Path]) -> str:
 
 
 def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
+    """Store tensors under a key, with a checksum."""
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     with atomic_file(Path(_entry(cache, key))) as partial:
         partial.write_bytes(save(content | {"checksum": _checksum(content)}))
-    remember(cache, _entry(cache, key), "sound", lambda: True)  # or the next start would read the whole cache
+    remember(cache, _entry(cache, key), _INTACT, lambda: True)  # or the next start would read the whole cache
 
 
 def has_entry(cache: Path, key: str) -> bool:
-    """Whether the entry is there and sound. It is read only if it has changed since it was last found sound."""
+    """Whether the entry is there and intact. It is read only if it has changed since the last check."""
     path = _entry(cache, key)
 
     def confirm() -> bool:
@@ -86,12 +93,13 @@ def has_entry(cache: Path, key: str) -> bool:
         return True
 
     try:
-        return remember(cache, path, "sound", confirm)
+        return remember(cache, path, _INTACT, confirm)
     except FileNotFoundError:
         return False
 
 
 def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
+    """Read the tensors under a key. A damaged entry is removed, so that the next start encodes it again."""
     path = _entry(cache, key)
     if (content := _read(path)) is None:
         with suppress(OSError):

@@ -21,25 +21,26 @@ NOT_UNICODE = (
     "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
     "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
 )
-_CAPTION_SUFFIXES: tuple[str, ...] = (
-    ".txt",
-    ".caption",
-    ".captions",
-    ".cap",
-    ".csv",
-    ".tsv",
-    ".json",
-    ".jsonl",
+_CAPTION_SUFFIXES: tuple[str, ...] = (".txt", ".caption", ".captions", ".cap", ".csv", ".tsv", ".json", ".jsonl")
+_CAPTION_SUFFIXES += (
     ".ndjson",
     ".rtf",
+    ".parquet",
+    ".arrow",
+    ".xlsx",
+    ".xls",
+    ".ods",
+    ".doc",
+    ".docx",
+    ".prompt",
+    ".tags",
 )
-_CAPTION_SUFFIXES += (".parquet", ".arrow", ".xlsx", ".xls", ".ods", ".doc", ".docx", ".prompt", ".tags")
-_CLUTTER = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|__pycache__|.*\.(xmp|aae|thm|lrv|lrf|pyc)", re.I)
+_IGNORED = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|__pycache__|.*\.(xmp|aae|thm|lrv|lrf|pyc)", re.I)
 _MOST_FILES = 100_000  # a table's folder may be someone's whole home
 
 
 def unused_files(root: Path, clips: Iterable[Clip], not_data: Collection[Path] = ()) -> list[tuple[str, str]]:
-    """What lies under `root` and belongs to none of the clips, each with what it seems to be."""
+    """List the files under `root` that belong to no clip, each with what it seems to be."""
     used = {os.path.abspath(path) for clip in clips for path in _files_of(clip)}
     passed_over = {os.path.realpath(path) for path in not_data} - {os.path.realpath(root)}
     unreadable: list[OSError] = []
@@ -72,10 +73,11 @@ def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: 
 
 
 def is_ignored_file(name: str) -> bool:
+    """Whether a file needs no warning, such as a README or a camera's sidecar file."""
     is_hidden_media = (
         re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
     )
-    return (is_system_file(name) and not is_hidden_media) or bool(_CLUTTER.fullmatch(name))  # as in `...and then.mp4`
+    return (is_system_file(name) and not is_hidden_media) or bool(_IGNORED.fullmatch(name))  # as in `...and then.mp4`
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -102,7 +104,7 @@ def _guess(path: str) -> str:
     return "are not clips with a caption"
 
 
-DataWarning = tuple[str, str]  # a clip's or a file's name, and the doubt
+DataWarning = tuple[str, str]  # a clip's or a file's name, and the warning
 
 _ODD_CAPTIONS = {
     "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
@@ -117,21 +119,24 @@ _DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(
 def clip_warnings(
     sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool
 ) -> list[DataWarning]:
-    """`is_listed`: the user has named each clip, so none is there by accident."""
-    doubts = []
+    """List what can be trained on, but may not be what was meant. Each warning completes "3 clips ...".
+
+    With `is_listed`, the user has named each clip, so none is there by accident.
+    """
+    warnings = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
         found = [*_frame_warnings(source, fps), *_caption_warnings(own_caption, id_token)]
-        doubts += [(source.label, doubt) for doubt in found]
+        warnings += [(source.label, warning) for warning in found]
     first_with: dict[object, str] = {}
     for source in sources:
         if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
-            doubts.append((source.label, "are exact copies of other clips, which therefore count twice"))
-    return doubts if is_listed else doubts + list(_companion_warnings(sources))
+            warnings.append((source.label, "are exact copies of other clips, which therefore count twice"))
+    return warnings if is_listed else warnings + list(_companion_warnings(sources))
 
 
 def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
-    """How much is trained on, of how much the clips hold: their files, or the ranges that their rows name."""
+    """Return the seconds that are trained on, and the seconds in the clips' files or in their rows' ranges."""
     offered = {}
     for source in sources:
         end = min(source.clip.end or source.file_seconds, source.file_seconds)
@@ -140,6 +145,7 @@ def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
 
 
 def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
+    """List the caption files whose text encoding had to be guessed."""
     files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
     return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
 
@@ -147,16 +153,16 @@ def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
 def token_warnings(
     tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption"
 ) -> list[DataWarning]:
-    """What T5 will not see of each caption, by its clip's name. Each warning begins with `lead`."""
-    doubts, names = [], list(captions)
+    """List the captions that T5 will not see whole, by their clips' names. Each warning begins with `lead`."""
+    warnings, names = [], list(captions)
     for start in range(0, len(names), 1024):
         part = names[start : start + 1024]
         for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
             if len(tokens) > limit:
-                doubts.append((name, f"{lead} that is cut at {limit} tokens"))
+                warnings.append((name, f"{lead} that is cut at {limit} tokens"))
             if tokenizer.unk_token_id in tokens:
-                doubts.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
-    return doubts
+                warnings.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
+    return warnings
 
 
 def _frame_warnings(source: ScannedClip, fps: float) -> Iterator[str]:
@@ -190,7 +196,7 @@ def is_in_paired_folder(name: str) -> bool:
 
 
 def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]:
-    """Files that other tools keep beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
+    """Find other tools' files beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
     stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
     names = Counter(stem.rpartition("/")[2] for stem in stems)
     for source in sources:

@@ -1,4 +1,4 @@
-"""From a dataset's layout to its clips: which file has which caption. No clip is decoded here."""
+"""Find a dataset's clips and their captions, in list files, a table or text files beside them. Nothing is decoded."""
 
 import math
 import os
@@ -19,7 +19,7 @@ MAX_REPEATS = 10_000
 
 
 def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Fields for its `Clip`. An empty cell sets nothing."""
+    """Read a row's time range, crop and repeats, as fields for its `Clip`. An empty cell sets nothing."""
     cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
     start, end = (read_seconds(name, cells[name]) for name in ("start_seconds", "end_seconds"))
     if end is not None and end <= (start or 0):
@@ -28,7 +28,7 @@ def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read_seconds(name: str, text: str) -> float | None:
-    """A number, with a point or with the comma that many spreadsheets write; or hours:minutes:seconds."""
+    """Parse a number, with a decimal point or comma, or hours:minutes:seconds."""
     if not text:
         return None
     if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?", text):
@@ -90,13 +90,15 @@ _TABLES = ("metadata.csv", "metadata.tsv", "metadata.jsonl", "metadata.json")
 
 @dataclass(frozen=True, slots=True)
 class Clip:
+    """A file and its caption, as the dataset lists them."""
+
     name: str  # for messages: relative to the dataset, with forward slashes
     path: Path
     caption: str
     image: Path | None = None  # an I2V condition to use in place of the first frame
     fault: str | None = None  # why it cannot be used
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
-    partners: tuple[tuple[str, Path], ...] = ()  # the files that a script pairs with it, by the extra's name
+    partners: tuple[tuple[str, Path], ...] = ()  # its paired files, by the extra's name
     listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
     start: float | None = None  # its row's range, in seconds from the file's first frame
     end: float | None = None
@@ -124,7 +126,7 @@ def find_clips(
     variants: bool = False,
     usual_caption: str | None = None,
 ) -> list[Clip]:
-    """The clips under `root`, sorted by name so that every layout trains alike.
+    """List the clips under `root`, sorted by name so that every layout trains alike.
 
     List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
     `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
@@ -152,7 +154,7 @@ def find_clips(
         beside = _beside(
             root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token or usual_caption)
         )
-        if readers:  # a file without a caption may be a partner that the table or a list names
+        if readers:  # a file without a caption may be a paired file that the table or a list names
             beside = [clip for clip in beside if clip.caption]
         if beside or not readers:
             readers["--dataset_layout beside"] = lambda: beside
@@ -163,7 +165,7 @@ def find_clips(
 
 
 def run_outputs(folder: str, names: Collection[str]) -> set[str]:
-    """Those of a folder's entries that a run has written there."""
+    """Pick out the entries of a folder that a run has written, which are not data."""
     outputs = {name for name in names if name in _CHECK_OUTPUTS}
     if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
         outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
@@ -176,7 +178,7 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
 
 
 def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -> list[Clip]:
-    """The clips that every layout in the folder gives. Each reader is keyed by the flag that would choose it."""
+    """Read every layout in the folder, and raise if they disagree. Each reader is keyed by the flag that chooses it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
     try:
         found = [
@@ -211,6 +213,7 @@ def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
 
 
 def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
+    """Put the token before the caption, split it into variants, and check its length."""
     lines = clip.caption.split("\n") if variants else [_name_and_caption(clip)[1]]
     captions = [f"{id_token or ''} {line}".strip() for line in lines]
     caption, fault = max(captions, key=len), None
@@ -230,6 +233,8 @@ def _from_lists(
     more_lists: Sequence[Path],
     encoding: str | None,
 ) -> list[Clip]:
+    """Read videos.txt and the list files that go with it line for line."""
+
     def choose(given: str | None, usual: Sequence[str], flag: str) -> Path | None:
         found = [listings / given] if given else _present(listings, usual)
         if len(found) > 1:
@@ -263,6 +268,7 @@ def _from_lists(
 def _from_table(
     root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None, variants: bool
 ) -> list[Clip]:
+    """Read a CSV or JSON table."""
     rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS, encoding)
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
 
@@ -273,10 +279,10 @@ def _from_table(
             raise UserError(f"{path} has the columns {' and '.join(found)}, which both fit: choose with {flag}")
         if rows and not found and (given or usual is VIDEO_COLUMNS or len(set(columns) - set(OPTION_COLUMNS)) > 1):
             wanted = given or " or ".join(usual)
-            mend = f"name one with {flag}"
+            advice = f"name one with {flag}"
             if os.path.splitext(columns[0] if columns else "")[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
-                mend = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
-            raise UserError(f"{path} has no column {wanted}, only {first_few(columns, 20)}: {mend}")
+                advice = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
+            raise UserError(f"{path} has no column {wanted}, only {first_few(columns, 20)}: {advice}")
         return found
 
     def cell(line: int, row: dict[str, object], names: list[str]) -> str:
@@ -306,7 +312,10 @@ def _from_table(
 def _beside(
     root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, has_token: bool
 ) -> list[Clip]:
-    """Beside a table or lists, only the usual endings count: a file of another kind is no reason to refuse those."""
+    """Find clips with a text file of the same name.
+
+    Files of unusual types are tried only if this is the only layout.
+    """
     clips, seen = [], {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
     for folder, children, files in os.walk(root, followlinks=True):
         is_run = "config.yaml" in files and "metrics.csv" in files and Path(folder) != root  # its samples are not data
@@ -357,7 +366,7 @@ def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
 
 
 def locate(root: Path, listed: str) -> Path:
-    """macOS and Windows spell the same name with other accents' forms, other slashes and other extensions' case."""
+    """Find a listed file, allowing for how macOS and Windows respell accents, slashes and the extension's case."""
     if os.path.exists(root / listed):
         return root / listed
     plain = _unquote(listed).replace("\\", "/")
@@ -375,6 +384,7 @@ def _present(folder: Path, names: Collection[str]) -> list[Path]:
 
 
 def is_system_file(path: str) -> bool:
+    """Whether it is a hidden file, or one that an operating system leaves in folders."""
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 

@@ -22,8 +22,8 @@ from .cache import check_unchanged, files_digest, has_entry, make_key, read_entr
 from .extras import Extra
 from .scan import MASK_NOISE, PairedFile, ScannedClip
 
-RANDOM_CROPS = 4  # cached per clip, as are the next
-NOISED_IMAGES = 4
+RANDOM_CROPS = 4  # cached per clip
+NOISED_IMAGES = 4  # cached per I2V image
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class EncodeConfig:
 
 
 class Augmentation(NamedTuple):
-    """One way of seeing a clip. Each is encoded, because a latent cannot be cropped or flipped after the fact."""
+    """One crop and flip of a clip. Each is encoded, because a latent cannot be cropped or flipped afterwards."""
 
     position: float
     flip: bool
@@ -51,6 +51,7 @@ class Augmentation(NamedTuple):
 
 
 def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
+    """Hash the VAE's and T5's files, for the cache keys."""
     vae, text = (weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
     text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
     vae += [base.folder / "vae/config.json"]
@@ -62,6 +63,7 @@ def text_key(recipe: EncodeConfig, caption: str) -> str:
 
 
 def augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
+    """List the crops and flips of a clip that training may draw, each with its cache keys."""
     _, height, width = source.shape
     positions = [0.5]
     if recipe.random_crop and cover_size(source.size, height, width) != (height, width):
@@ -81,6 +83,8 @@ def augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentatio
 
 
 def missing_augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
+    """List those that the cache lacks."""
+
     def is_cached(view: Augmentation) -> bool:
         return all(has_entry(recipe.cache, key) for key in (view.video_key, view.image_key) if key)
 
@@ -88,13 +92,14 @@ def missing_augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Aug
 
 
 def source_frames(source: ScannedClip) -> Tensor:
-    """The clip's chosen frames, scaled to cover its shape but not yet cropped."""
+    """Read the clip's chosen frames, scaled to cover its shape but not yet cropped."""
     size = cover_size(source.size, *source.shape[1:])
     with user_input(f"{source.label} "):
         return read_frames(source.clip.path, source.frames, size, region=source.region, stamps=source.stamps)
 
 
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
+    """Turn a caption into token ids, padded and cut as the pipeline does it."""
     options = {"padding": "max_length", "max_length": _text_length(base), "truncation": True}
     return tokenizer(caption, return_tensors="pt", **options).input_ids
 
@@ -107,6 +112,7 @@ def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
 def encode_captions(
     base: Base, recipe: EncodeConfig, captions: Sequence[str], device: torch.device, streamed: bool
 ) -> None:
+    """Encode captions with T5, into the cache."""
     tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
     with progress("encoding captions", len(captions)) as bar:
         for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
@@ -123,7 +129,7 @@ def encode_clips(
     device: torch.device,
     workers: int,
 ) -> None:
-    """Store each view's posterior, not a sample of it, so that every step can draw a fresh one."""
+    """Encode clips with the VAE. It stores the posterior, not a sample of it, so every step can draw a fresh latent."""
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     with progress("encoding clips", len(jobs)) as bar:
         for (source, wanted), frames in zip(jobs, _map_in_threads(source_frames, (job[0] for job in jobs), workers)):
@@ -143,13 +149,13 @@ def encode_clips(
 
 
 def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
-    """The mean and spread of the latents of `pixels`, which are (frames, 3, height, width) in [-1, 1]."""
+    """Encode pixels (frames, 3, height, width) in [-1, 1] to the mean and standard deviation of their latents."""
     found = vae.encode(pixels.transpose(0, 1)[None].to(vae.device, vae.dtype)).latent_dist
     return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
 
 
 def image_posteriors(vae: Any, image: Tensor, key: str) -> dict[str, Tensor]:
-    """Those of a uint8 picture that conditions an I2V model, and of its noised copies, stacked."""
+    """Encode an I2V model's uint8 input picture and its noised copies, stacked."""
     found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
     return {name: torch.stack([one[name] for one in found]) for name in found[0]}
 
@@ -163,13 +169,14 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
 
 
 def store_finite(recipe: EncodeConfig, key: str, tensors: dict[str, Tensor], what: str) -> None:
+    """Write a cache entry, or raise if it holds a NaN or an infinity."""
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        mend = (
+        advice = (
             "try --mixed_precision bf16 or no"
             if recipe.dtype == torch.float16
             else "the encoder's weights may be damaged"
         )
-        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {mend}")
+        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {advice}")
     write_entry(recipe.cache, key, tensors)
 
 
@@ -198,7 +205,7 @@ _Encoder = Callable[[Tensor], dict[str, Tensor]]
 def encode_extras(
     base: Base, recipe: EncodeConfig, sources: Sequence[tuple[EncodeConfig, ScannedClip]], device: torch.device
 ) -> None:
-    """Fill in what the cache lacks, for each source in the views of its own recipe. One encoder is held at a time."""
+    """Encode the extras that the cache lacks. Only one encoder is in memory at a time."""
     for name, extra in recipe.extras:
         jobs = []
         for how, source in sources:
@@ -222,7 +229,7 @@ def read_extras(
     key: tuple[object, ...],
     image_copy: int = 0,
 ) -> dict[str, Tensor]:
-    """One sample's extras, each with a batch axis. `key` decides the draws from posteriors.
+    """Read one sample's extras, each with a batch axis. `key` decides the draws from posteriors.
 
     `image_copy` says which of a last frame's noised copies to take.
     """
@@ -247,7 +254,7 @@ def read_extras(
 def example_extra(
     base: Base, extra: Extra, shape: Shape, partner: PairedFile | None, cache: Path, device: torch.device
 ) -> Tensor:
-    """Zeros of the size and type that a batch of one will hold, for the planner."""
+    """Make zeros of the size and type that a batch of one will hold, for the planner."""
     frames, channels, height, width = latent_shape(base, shape)
     if extra.kind == "caption":
         return torch.zeros(1, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
@@ -315,7 +322,7 @@ def _encode(
 
 
 def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> Tensor:
-    """Scaled to the clip's own size, so that one crop fits both."""
+    """Read a paired file at the clip's own scale, so that one crop fits both."""
     height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
     if extra.kind != "tensor":
@@ -358,7 +365,7 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
 
 
 def _latent_mask(pixels: Tensor) -> Tensor:
-    """A latent covers 8x8 pixels: of one frame at first, and of four after that."""
+    """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
     grey = pixels.float().mean(dim=1, keepdim=True)
     grey[grey < MASK_NOISE] = 0
     grey[grey > 255 - MASK_NOISE] = 255

@@ -20,7 +20,10 @@ from .cache import make_key
 
 
 def fingerprint(value: Any, seen: tuple[Any, ...] = ()) -> Any:
-    """Plain data that changes when `value` does: a function's code and what it refers to, or a model's files."""
+    """Describe a function's code and what it refers to, or a model's files, as plain data that changes when they do.
+
+    Cache keys and checkpoints hold hashes of it, so its result for an unchanged function must never change.
+    """
     if isinstance(value, partial):
         return [fingerprint(part, seen) for part in (value.func, *value.args, *sorted(value.keywords.items()))]
     if inspect.isfunction(value) and value not in seen:
@@ -55,7 +58,7 @@ def _names(code: Any) -> set[str]:
 
 @dataclass(frozen=True, eq=False)
 class Extra:
-    """Made by one of the functions below."""
+    """Something to load with each clip. Make one with the functions below."""
 
     kind: str  # video, image, last frame, mask, tensor, encoded or caption
     source: str | None  # None is the clip itself
@@ -67,7 +70,7 @@ class Extra:
 
     @cached_property
     def key(self) -> str:
-        """All that decides its values, beside the file and the view."""
+        """A hash of all that decides its values, beside the file, the crop and the flip."""
         code = fingerprint(self.load) if self.load else None
         kind = "unblended mask" if self.kind == "mask" else self.kind  # older caches may hold blended ones
         return make_key(kind, self.follows, code, [fingerprint(argument) for argument in self.arguments])

@@ -46,12 +46,15 @@ def sudden_changes(pictures: np.ndarray, least: float, by_colour: bool = False) 
 
 
 class Edges(NamedTuple):
+    """What one frame shows of black bars."""
+
     dark: Bars  # how far the picture is black from each side
     is_sharp: tuple[bool, ...]  # whether it then begins along a straight line, as it does after a bar
     size: tuple[int, ...]  # of the frame
 
 
 def find_edges(brightness: np.ndarray) -> Edges:
+    """Measure how far a grey picture is black from each side."""
     corner = brightness[:4, :4]
     black = 16 if corner.min() >= 15 and corner.max() <= 17 else 0  # bars that were stored with the wrong range
     rows, columns = (np.abs(part.astype(np.int16) - black) > 4 for part in (brightness[:, ::4], brightness[::4]))
@@ -61,7 +64,10 @@ def find_edges(brightness: np.ndarray) -> Edges:
 
 
 def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
-    """A bar is black in every frame, and has a sharp edge in most. A shot too dark to show one takes the `usual`."""
+    """Find a shot's bars, which are black in every frame and sharp-edged in most.
+
+    A dark shot takes the `usual` ones.
+    """
     bars, is_framed = [], _is_framed(edges)
     for side in range(4):
         dark = min((found.dark[side] for found in edges), default=usual[side])
@@ -74,12 +80,15 @@ def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
 
 
 def _is_framed(edges: Sequence[Edges]) -> bool:
-    """Bars leave a picture that spans most of the height or the width. A thing on a black ground does not."""
+    """Whether the picture spans most of the height or the width, as between bars. An object on black does not."""
     return any(max(1 - sum(e.dark[:2]) / e.size[0], 1 - sum(e.dark[2:]) / e.size[1]) > 0.58 for e in edges)
 
 
 def _edge(lit: np.ndarray) -> tuple[int, bool]:
-    """From the share of each line that is not black. A logo or subtitles in a bar light only a little of it."""
+    """Find where a bar ends, from the share of each line that is lit.
+
+    A logo or subtitles in a bar light only a little.
+    """
     dark = int(np.argmax(lit >= 0.6 * lit.max()))
     while dark and lit[dark - 1] >= 0.35 * lit.max():
         dark -= 1

@@ -16,12 +16,12 @@ _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
 
 
 def longest_shape(frame_count: int, limit: Shape) -> Shape:
-    """With no buckets: the longest 8k+1 count, up to the limit's, that the clip has frames for."""
+    """Choose the longest 8k+1 frame count, up to the limit's, that the clip has frames for."""
     return limit._replace(frames=(min(frame_count, limit.frames) - 1) // 8 * 8 + 1)
 
 
 def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequence[Shape], fps: float) -> Shape:
-    """The nearest proportions; of those the longest that the clip fills, else the shortest that it has frames for."""
+    """Choose a clip's bucket: of those nearest its aspect ratio, the longest that it fills, or else the shortest."""
     still = len(times) == 1
     possible = [b for b in buckets if (b.frames == 1) == still and b.frames <= len(times)]
     if not possible:
@@ -41,7 +41,7 @@ def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequen
 
 
 def natural_shape(times: Sequence[float], size: tuple[int, int], limit: Shape, fps: float) -> Shape:
-    """For --auto_buckets: as many frames as the clip fills at its true speed, in about its own proportions."""
+    """Choose a shape for --auto_buckets: as many frames as the clip fills at its true speed, near its aspect ratio."""
     filled = int((times[-1] + _slack(times)) * fps + 1e-6) + 1
     frames = longest_shape(min(len(times), max(filled, 9)), limit).frames
     ratios = [limit.width / limit.height, limit.height / limit.width, *_RATIOS, *(1 / ratio for ratio in _RATIOS)]
@@ -51,7 +51,7 @@ def natural_shape(times: Sequence[float], size: tuple[int, int], limit: Shape, f
 
 @lru_cache
 def _sides(ratio: float, area: int) -> tuple[int, int]:
-    """Multiples of 16 within the area. Cropping a share of the picture costs twice as much as leaving it unused."""
+    """Choose multiples of 16 within the area. Cropping the picture counts twice as much as leaving area unused."""
     sides = [(height, width) for height in range(16, area // 16 + 1, 16) for width in range(16, area // height + 1, 16)]
     return min(sides, key=lambda s: 2 * abs(math.log(s[1] / s[0] / ratio)) + math.log(area / (s[0] * s[1])))
 
@@ -62,7 +62,7 @@ def scaled_shape(shape: Shape, scale: float) -> Shape:
 
 
 def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
-    """The indices of `count` frames at `fps`, and how many times slower than life they will play."""
+    """Pick `count` frames at `fps`. Returns their indices, and how many times slower than life they will play."""
     if count == 1:
         return [0], 1.0
     if len(times) > count and _fills(times, count, fps):
@@ -73,7 +73,7 @@ def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[in
 
 
 def frames_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
-    """The index of the frame that belongs to each moment. The last frame lasts as long as the others do."""
+    """Find the index of the frame at each moment. The last frame lasts as long as the others do."""
     slack = _slack(times)
     if moments[-1] > times[-1] + slack / 0.49:
         raise UserError(f"ends at {times[-1]:.2f} s, and the clip is read up to {moments[-1]:.2f} s")
@@ -92,7 +92,10 @@ def clips_at(shapes: Sequence[Shape], global_batch: int, seed: int, step: int) -
 
 @lru_cache(maxsize=4)
 def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) -> list[list[int]]:
-    """Every clip comes up in every epoch: a bucket's last batch is filled with repeats, not dropped."""
+    """Shuffle an epoch into batches of one shape.
+
+    A bucket's last batch is filled with repeats, so no clip is dropped.
+    """
     generator = keyed_generator(seed, "order", epoch)
     members: dict[Shape, list[int]] = {}
     for index in torch.randperm(len(shapes), generator=generator).tolist():
@@ -106,11 +109,12 @@ def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) 
 
 
 def usual_gap(times: Sequence[float]) -> float:
+    """Return the median seconds between frames."""
     return statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
 
 
 def _slack(times: Sequence[float]) -> float:
-    """Just under half the usual gap: the nearest frame at a steady rate, and the one on screen during a long hold."""
+    """Return just under half a frame's time. With it, a search finds the nearest frame, or the one held on screen."""
     return 0.49 * usual_gap(times)
 
 
@@ -119,7 +123,7 @@ def _fills(times: Sequence[float], count: int, fps: float) -> bool:
 
 
 def frames_in_range(times: Sequence[float], start: float | None, end: float | None) -> range:
-    """From the frame that belongs to `start`, up to but without the one that belongs to `end`."""
+    """Find the frames from `start` up to but without `end`, both in seconds."""
     near = bisect_left(times, start or 0)
     slack = 0.49 * usual_gap(times[max(0, near - 50) : near + 50])
     if (start or 0) > times[-1] + slack:
@@ -129,7 +133,10 @@ def frames_in_range(times: Sequence[float], start: float | None, end: float | No
 
 
 def spread_windows(times: Sequence[float], frames: int, fps: float, most: int) -> list[tuple[list[int], float]]:
-    """The indices of each window's frames, and its slow-down. They do not overlap; `most` 0 is as many as fit."""
+    """Spread up to `most` windows over a clip, without overlap.
+
+    0 is as many as fit. Each is as `pick_frames` gives it.
+    """
     latest_start = times[-1] - (frames - 1) / fps
     fitting = int((latest_start + 1e-4) // (frames / fps)) + 1
     count = min(most or fitting, fitting)

@@ -1,4 +1,4 @@
-"""Which file goes with which clip, for each thing that a script asks for. No file is opened here."""
+"""Find each clip's paired files, such as its mask or control video. No file is opened here."""
 
 import os
 from collections import defaultdict
@@ -29,7 +29,7 @@ def source_kind(source: str, root: Path, listings: Path) -> tuple[str, Path | No
 
 
 def pair_clips(clips: Sequence[Clip], extras: Mapping[str, Extra], root: Path, listings: Path) -> list[Clip]:
-    """The clips, each with its partners' paths or a fault. A list file has already been read as a column."""
+    """Give each clip the paths of its paired files, or a fault. A list file has already been read as a column."""
     for name, extra in extras.items():
         if extra.kind == "last frame":
             clips = [_with_last_image(clip, name, root) for clip in clips]
@@ -52,7 +52,7 @@ def pair_clips(clips: Sequence[Clip], extras: Mapping[str, Extra], root: Path, l
 
 
 def _with_last_image(clip: Clip, name: str, root: Path) -> Clip:
-    """A clip that names no picture gets no partner, and lends its own last frame."""
+    """Pair the clip with the last frame that its row names. Without one, its own last frame is used."""
     for column, cell in clip.columns.items():
         if (column in LAST_IMAGE_COLUMNS or column.endswith(LAST_IMAGE_LIST)) and str(cell or "").strip():
             return _paired(clip, name, partial(_in_column, column, root, root))
@@ -75,7 +75,7 @@ def _in_column(column: str, root: Path, other_root: Path, clip: Clip) -> Path:
 
 
 def _in_folder(folder: Path, clips: Sequence[Clip], is_tensor: bool) -> Callable[[Clip], Path]:
-    """`videos/a.mp4` pairs with `videos/a.*` there, or with `a.*` if all the clips are in `videos/`."""
+    """Make a function that pairs `videos/a.mp4` with `videos/a.*` there, or `a.*` if all clips are in `videos/`."""
     files: dict[str, list[Path]] = defaultdict(list)
     for parent, _, names in os.walk(folder, followlinks=True):
         for path in (Path(parent, name) for name in sorted(names) if not is_system_file(name)):

@@ -44,20 +44,20 @@ from .frames import (
 
 
 class PairedFile(NamedTuple):
-    """A usable file that is paired with a clip."""
+    """A usable file that is paired with a clip, such as its mask."""
 
     path: Path
     digest: str
     size: tuple[int, ...]  # height and width as displayed, or a tensor's shape
     frames: tuple[int, ...]  # its frames at the moments of the clip's
     is_black: bool = False  # a mask in which nothing counts
-    stamps: tuple[float, ...] | None = None  # as a source's
+    stamps: tuple[float, ...] | None = None  # timestamps to seek to
     region: Region | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class ScannedClip:
-    """A usable clip, or one window of it."""
+    """A usable clip, or one window of it, with its shape and frames chosen."""
 
     clip: Clip
     digest: str
@@ -94,6 +94,7 @@ class ScannedClip:
 
 
 def check_readable(path: Path) -> None:
+    """Raise unless the path is a regular file that can be read."""
     if not os.path.isfile(path):
         raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
     if not os.access(path, os.R_OK):
@@ -103,7 +104,10 @@ def check_readable(path: Path) -> None:
 def scan_start(
     path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
 ) -> tuple[VideoScan, str, bool]:
-    """The scan, the file's digest and whether it is blank. They share a note, which a warm start opens once."""
+    """Scan the start of a file.
+
+    Returns the scan, the file's digest and whether it is blank, all from one cached note.
+    """
 
     def compute() -> tuple[VideoScan, str, bool]:
         digest = file_digest(cache, path)
@@ -116,15 +120,17 @@ def scan_start(
 
 
 def timeline_of(path: Path, cache: Path) -> Timeline:
+    """Return the times of all of a file's frames, cached."""
     return _timeline(path, cache, file_digest(cache, path))
 
 
 def stated_seconds(path: Path, cache: Path) -> float:
+    """Return the length in the file's header, cached."""
     return remember(cache, path, "seconds", lambda: header_seconds(path))
 
 
 def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
-    """It decodes the whole window, and so finds any damage in it."""
+    """Whether a window is one flat colour. This decodes all of it, and so raises if it is damaged."""
 
     def compute() -> bool:
         return is_flat(read_frames(path, _five_of(frames), (64, 64), stamps=stamps and _five_of(stamps)))
@@ -145,6 +151,7 @@ MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and wh
 
 
 def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: Path) -> ScannedClip:
+    """Check each file that is paired with the clip, and find its frames at the clip's moments."""
     partners = []
     for name, path in source.clip.partners:
         with user_input(f"its {name} {path} "):
@@ -154,7 +161,7 @@ def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: P
 
 
 def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
-    """One with the proportions of the clip's whole frame gets the row's crop too."""
+    """Scan a paired picture. If it has the aspect ratio of the clip's whole frame, it gets the row's crop too."""
     scan, digest, _ = scan_start(path, cache)
     if source.region and _is_proportional((scan.height, scan.width), source.full_size):
         return PairedFile(path, digest, source.size, (0,), region=source.region)
@@ -212,7 +219,7 @@ def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Paire
 
 
 def _is_proportional(size: tuple[int, ...], clip_size: tuple[int, int]) -> bool:
-    """Within a pixel of rounding on each side, or 2%."""
+    """Whether two sizes have the same aspect ratio, to within 2% or a pixel of rounding on each side."""
     mismatch = abs(size[0] / size[1] * clip_size[1] / clip_size[0] - 1)
     return mismatch <= max(0.02, 1 / size[0] + 1 / size[1])
 
@@ -242,6 +249,7 @@ BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
 def scan_clips(
     clips: Sequence[Clip], framing: FrameRules, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
 ) -> tuple[list[ScannedClip], list[BadClip]]:
+    """Scan the clips in threads. Returns the usable ones, and the others with the reason for each."""
     sources: list[ScannedClip] = []
     faults = []
 
@@ -265,6 +273,7 @@ def scan_clips(
 
 
 def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
+    """Choose a clip's shape and frames. A clip with a time range or several windows goes to `_windows`."""
     if clip.fault:
         raise UserError(clip.fault)
     check_readable(clip.path)
@@ -289,7 +298,7 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
 
 
 def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
-    """Within its row's range. Only those frames are decoded."""
+    """Choose the windows within a row's time range. Only their frames are decoded."""
     scan, digest, _ = scan_start(clip.path, cache)
     timeline = timeline_of(clip.path, cache)
     inside = frames_in_range(timeline.times, clip.start, clip.end)

@@ -1,4 +1,4 @@
-"""Choose the fastest attention kernel for this device, of those that run on it and agree with the reference."""
+"""Choose the fastest attention kernel of those that run on this device and agree with the plain formula."""
 
 import time
 import warnings
@@ -37,7 +37,7 @@ def fastest_attention(device: torch.device, dtype: torch.dtype, head_dim: int, t
 def race_kernels(
     device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int, times_a_lone_one: bool = False
 ) -> dict[tuple[SDPBackend, str | None], float]:
-    """The seconds of each usable kernel and FlashAttention version, the fastest first."""
+    """Time each usable kernel and FlashAttention version. Returns their seconds, the fastest first."""
     entrants: list[tuple[SDPBackend, str | None]] = [(kernel, None) for kernel in _FUSED if device.type != "mps"]
     # FlashAttention 3 and 4 take the place of torch's own flash kernel, where their packages are installed.
     entrants += [(SDPBackend.FLASH_ATTENTION, version) for version in _flash_versions(device)]
@@ -49,7 +49,7 @@ def race_kernels(
 
 
 def _flash_versions(device: torch.device) -> list[str]:
-    """None, if the script has activated one by itself."""
+    """List the installed FlashAttention versions, unless the script has activated one by itself."""
     is_open = device.type == "cuda" and attention.current_flash_attention_impl() is None
     return attention.list_flash_attention_impls() if is_open else []
 
@@ -68,6 +68,7 @@ def _flash_version(version: str | None) -> Iterator[None]:
 def _is_usable(
     kernel: SDPBackend, version: str | None, device: torch.device, dtype: torch.dtype, head_dim: int
 ) -> bool:
+    """Whether a kernel runs here and gives the right result."""
     with suppress(Exception), _flash_version(version):  # another package's kernel may be missing, or raise anything
         if not _seconds(kernel, device, dtype, head_dim, 64):
             return False
@@ -81,7 +82,7 @@ def _is_usable(
 
 
 def _error(kernel: SDPBackend, device: torch.device, dtype: torch.dtype, head_dim: int) -> float:
-    """The worst of the output and the three gradients, against the plain formula. No kernel's tile divides 301."""
+    """Measure the worst relative error of the output and the three gradients. 301 tokens fill no kernel's tiles."""
     given = torch.randn(4, 1, 301, 2, head_dim, generator=torch.Generator().manual_seed(0)).to(dtype).transpose(2, 3)
     found, exact = _both_ways(kernel, *given.to(device)), _both_ways(SDPBackend.MATH, *given.float())
     return torch.stack([(ours.cpu() - right).norm() / right.norm() for ours, right in zip(found, exact)]).max().item()
@@ -97,6 +98,7 @@ def _seconds(kernel: SDPBackend, device: torch.device, dtype: torch.dtype, head_
 
 
 def _both_ways(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor) -> list[Tensor]:
+    """Run attention forward and backward."""
     inputs = [tensor.detach().requires_grad_() for tensor in (q, k, v)]
     with sdpa_kernel(kernel), warnings.catch_warnings(action="ignore"), torch.enable_grad():
         out = F.scaled_dot_product_attention(inputs[0], inputs[1], inputs[2])
@@ -104,6 +106,7 @@ def _both_ways(kernel: SDPBackend, q: Tensor, k: Tensor, v: Tensor, grad: Tensor
 
 
 def best_seconds(work: Callable[[], object], device: torch.device, tries: int = 4) -> float:
+    """Time `work` a few times, and return the best."""
     times = []
     for _ in range(tries):
         synchronize(device)

@@ -16,24 +16,25 @@ from ..errors import UserError
 
 
 def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+    """Compute what the stock block computes, from the same parameters, in fewer passes over memory."""
     return block_end(block, *block_start(block, video, text, temb, turns))
 
 
 def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
-    """Everything before the last projection. That one needs no activation for its backward pass while it is frozen."""
+    """Run everything before the last projection, which needs no saved activation while it is frozen."""
     video, text = add_attention(block, video, text, *attend(*attention_inputs(block, video, text, temb, turns)))
     return feed_forward_start(block, video, text, temb)
 
 
 def attention_inputs(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
-    """The queries, keys and values, and the gates for the result."""
+    """Compute the queries, keys and values, and the gates for attention's output."""
     attn, (joint, gates) = block.attn1, _modulate(block.norm1, video, text, temb)
     # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
     q, k, v = (project(joint).unflatten(2, (attn.heads, -1)) for project in (attn.to_q, attn.to_k, attn.to_v))
     q, k = attn.norm_q(q), attn.norm_k(k)
     if turns is not None:
         q, k = _rotate(q, turns), _rotate(k, turns)
-    if split := getattr(attn, "token_split", None):  # set by context_parallel
+    if split := getattr(attn, "token_split", None):  # set by split_tokens
         q, k, v = split.to_heads(q), split.to_heads(k), split.to_heads(v)
     return q, k, v, gates
 
@@ -44,6 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tens
 
 
 def add_attention(block: Any, video: Tensor, text: Tensor, out: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+    """Project attention's output, and add it to the residual stream."""
     if split := getattr(block.attn1, "token_split", None):
         out = split.to_tokens(out)
     return _add_gated(video, text, block.attn1.to_out[0](out.flatten(2)), gates)
@@ -61,7 +63,7 @@ def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Te
 @lru_cache(maxsize=4)  # tensors hash by identity, so all blocks of a pass share one table
 @torch.inference_mode(False)  # a table that a reference pass made is used in training too
 def joint_rotary_table(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
-    """(cos, sin) pairs for text and video together. Text turns by zero, so no block has to slice it out."""
+    """Join (cos, sin) pairs for text and video. Text is rotated by zero, so no block has to slice it out."""
     turns = torch.stack([cos[:, ::2], sin[:, ::2]], dim=-1)
     still = torch.zeros_like(turns[:1])
     still[..., 0] = 1
@@ -69,7 +71,7 @@ def joint_rotary_table(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
 
 
 def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
-    """Text and video normalised, scaled, shifted and joined; and the gates, (batch, 2, width), video's first."""
+    """Apply adaLN: normalise, scale, shift and join text and video. Also returns the gates, video's first."""
     shifts, scales, gates = norm.linear(F.silu(temb)).unflatten(1, (2, 3, -1)).unbind(2)
     layer, pieces = norm.norm, []
     for x, shift, scale in zip((video, text), shifts.unbind(1), (1 + scales).unbind(1)):
@@ -96,7 +98,7 @@ def _activate(layer: Any, x: Tensor) -> Tensor:
 
 
 class _GeluBackward(torch.autograd.Function):
-    """GELU's gradient, written over the one that arrives: a block's memory peaks here, with tensors of four widths.
+    """Computes GELU's gradient in place, since a block's memory peaks here, with tensors of four times its width.
 
     It is apart from GELU's value so that a recompute, which stops at the last saved tensor, does not make that again.
     """
@@ -125,7 +127,7 @@ class _GeluForward(torch.autograd.Function):
 
 
 def _rotate(x: Tensor, turns: Tensor) -> Tensor:
-    """In fp32, as the stock block. One complex product when eager; the compiler wants real numbers, and fuses them."""
+    """Apply the rotary embedding in fp32. Eagerly that is one complex product; the compiler needs real numbers."""
     pairs = x.to(torch.promote_types(x.dtype, torch.float32)).unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         (a, b), (cos, sin) = pairs.unbind(-1), turns.unbind(-1)
@@ -144,7 +146,7 @@ _SWITCHES = (
 
 
 def find_block_edit(block: Any) -> str | None:
-    """Why the block must run through its own modules, or None if the lean forward pass gives the same."""
+    """Say what a script has changed in a block, or return None if the fast forward pass gives the same result."""
     from diffusers.models.attention import FeedForward
     from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
     from diffusers.models.normalization import CogVideoXLayerNormZero
@@ -173,7 +175,10 @@ def find_block_edit(block: Any) -> str | None:
 
 
 def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
-    """diffusers gives a processor only the arguments that its `__call__` names, and drops the others."""
+    """Check that a script's attention processor gets its arguments.
+
+    diffusers drops those that `__call__` does not name.
+    """
     processor = getattr(getattr(block, "attn1", None), "processor", None)
     if processor is None or type(processor).__module__.startswith("diffusers."):
         return
@@ -185,7 +190,7 @@ def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
 
 
 def snapshot_switches(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
-    """A context in which the block's hooks, processor and adapter are as they are at this call, for its recompute."""
+    """Return a context that restores the block's present hooks, processor and adapter state, for its recompute."""
     inside = [module for module in block.modules() if module is not block]
     now = [(m, name, _snapshot(getattr(m, name))) for m in inside for name in _SWITCHES if hasattr(m, name)]
 

@@ -23,11 +23,11 @@ from .block import find_block_edit, joint_rotary_table
 from .offload import pinned_size
 from .precision import PackedLinear, pack_blocks
 
-HOST = "meta"  # stands for the host while the CPU stands for the card
+HOST = "meta"  # in a trace this device stands for CPU RAM, and "cpu" stands for the GPU
 
 
 class TraceSegment(NamedTuple):
-    """A stretch of a trace. Bytes are on the device, then on the host, and relative to those in use at its start."""
+    """A stretch of a trace. Bytes are on the device, then in CPU RAM, and relative to those at its start."""
 
     rise: tuple[int, ...]  # to its peak
     change: tuple[int, ...]  # by its end
@@ -44,7 +44,7 @@ class TraceSegment(NamedTuple):
 
 
 class MemoryCounter(TorchDispatchMode):
-    """Follows the life of every storage that an operator makes, and adds up the operators' work."""
+    """Tracks every storage that an operator allocates until it is freed, and adds up the operators' work."""
 
     def __init__(self, faked: bool = False) -> None:
         """When `faked`, a real tensor is one that the step got from elsewhere, and counts for as long as it runs."""
@@ -55,7 +55,7 @@ class MemoryCounter(TorchDispatchMode):
         self._at_cut = dict(self.live)
 
     def cut(self) -> TraceSegment:
-        """What has happened since the last cut. The peak and the work count from here again."""
+        """Return what has happened since the last cut. The peak and the work count from here again."""
         rise, change = (tuple(now[place] - self._at_cut[place] for place in now) for now in (self.peak, self.live))
         piece = TraceSegment(rise, change, self.flop, self.traffic)
         self._at_cut, self.peak, self.flop, self.traffic = dict(self.live), dict(self.live), 0, 0
@@ -117,7 +117,7 @@ class MemoryCounter(TorchDispatchMode):
 
 
 def measure_peak(work: Callable[[], object], device: torch.device) -> int:
-    """The most bytes that `work` really holds at once, from torch's allocator: what a trace is checked against."""
+    """Measure the most bytes that `work` really holds at once, from torch's allocator. Traces are tested against it."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -147,9 +147,10 @@ def faked(
     blocks_to_swap: int = 0,
     matmul: str = "native",
 ) -> Iterator[None]:
-    """The tensors claim to be on the CPU: on the meta device, attention would take the quadratic path.
+    """Give a model tensors with shapes but no data inside the block. Afterwards it is as it was.
 
-    Afterwards the model is as it was, since making one takes longer than tracing it.
+    They claim to be on the CPU, because on the meta device attention would take the quadratic path. The model is
+    restored because making one takes longer than tracing it.
     """
     mode = FakeTensorMode(allow_non_fake_inputs=True)
 
@@ -191,7 +192,11 @@ class BlockCost:
 
 
 class RepeatedBlocks:
-    """`costs` may come from earlier traces of the same job. `skipped` fills with the parameters that did not run."""
+    """Shortens a trace: of the blocks that are alike, one runs, and its memory and work stand for the others'.
+
+    The trace is cut where each block's forward and backward pass begin, and a skipped block takes its twin's segments.
+    `costs` may come from earlier traces of the same job. `skipped` fills with the parameters that did not run.
+    """
 
     def __init__(self, model: Any, counter: MemoryCounter, costs: dict[object, BlockCost]) -> None:
         self.blocks, self.counter, self.costs = list(model.transformer_blocks), counter, costs
@@ -251,7 +256,7 @@ class RepeatedBlocks:
         self._filling = None
 
     def _likeness(self, index: int, arguments: Mapping[str, Any]) -> object:
-        """What blocks that cost the same have in common. None for one that must run: the ends, and changed ones."""
+        """Return a key that blocks of equal cost share, or None for one that must run: the ends, and edited ones."""
         block, video = self.blocks[index], arguments.get("hidden_states")
         if not 0 < index < len(self.blocks) - 1 or video is None or arguments.get("attention_kwargs"):
             return None

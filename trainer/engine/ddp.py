@@ -29,7 +29,10 @@ class LossModule(nn.Module):
 
 
 def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.device) -> tuple[Any, Any, Any]:
-    """(accelerator, the model to call in training, the optimizer to step)."""
+    """Hand the model to accelerate or DeepSpeed.
+
+    Returns the accelerator, the model to call and the optimizer to step.
+    """
     if half := {"fp16": torch.float16, "bf16": torch.bfloat16}.get(args.mixed_precision):
         compute_in(model.model if isinstance(model, LossModule) else model, half)  # for scripts without place_model
     if uses_deepspeed():
@@ -49,7 +52,7 @@ def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.
     accelerator.gradient_accumulation_steps = args.gradient_accumulation_steps  # set here, it overrules the launcher's
     wrapped = accelerator.prepare(model)
     if isinstance(model, LossModule) and wrapped is not model:
-        wrapped.device_ids = None  # or DDP would move the batch to the card, and lose what is not a tensor
+        wrapped.device_ids = None  # or DDP would move the batch to the GPU, and lose what is not a tensor
     return accelerator, wrapped, optimizer
 
 
@@ -61,7 +64,7 @@ def uses_deepspeed() -> bool:
 
 
 def read_zero_config() -> tuple[dict[str, Any], list[str]]:
-    """The launcher's ZeRO section, and the other sections that flags overrule. Refuses what cannot work."""
+    """Read the launcher's ZeRO section, and name the sections that flags overrule. Refuses what cannot work."""
     from accelerate.utils import DeepSpeedPlugin
 
     if not importlib.util.find_spec("deepspeed"):
@@ -74,6 +77,13 @@ def read_zero_config() -> tuple[dict[str, Any], list[str]]:
 
 
 class ZeroEngine:
+    """DeepSpeed ZeRO behind the few accelerator and optimizer methods that the loop calls.
+
+    accelerate's own wrapper steps inside `backward`, before the loop can skip a non-finite update, and it casts the
+    adapter to the half type. So only the ZeRO section is taken from the accelerate config, and the flags decide the
+    rest.
+    """
+
     def __init__(self, model: Any, optimizer: Any, batch_size: int, accumulation: int, max_grad_norm: float) -> None:
         import deepspeed
 
@@ -104,7 +114,7 @@ class ZeroEngine:
         self.engine.backward(loss)
 
     def clip_grad_norm_(self, params: Any, max_norm: float) -> Tensor:
-        """The norm. The engine clips when it steps, and reports a non-finite norm as -1."""
+        """Only return the norm. The engine clips when it steps, and reports a non-finite norm as -1."""
         norm = float(self._partitioned.scaled_global_norm())
         return torch.tensor(norm if norm >= 0 else math.nan)
 

@@ -17,7 +17,7 @@ from .precision import check_finite, parameter_dtype
 
 
 def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
-    """Each of `replicas` copies is sharded over neighbouring ranks, context-parallel ones included."""
+    """Make the device mesh. Each of `replicas` copies of the model is sharded over neighbouring ranks."""
     mesh = init_device_mesh(device.type, (replicas, world_size() // replicas), mesh_dim_names=("replicate", "shard"))
     return mesh if replicas > 1 else mesh["shard"]
 
@@ -47,7 +47,7 @@ def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: b
 
 
 def unsharded_parameters(model: Any) -> set[nn.Parameter]:
-    """Those of frozen added modules with no blocks in them, such as a VAE: its methods would go round FSDP's hooks."""
+    """Find the parameters of frozen added modules without blocks, such as a VAE, whose methods bypass FSDP's hooks."""
     blocks = set(all_blocks(model))
     whole = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
     return {p for module in whole for p in module.parameters()}
@@ -57,7 +57,7 @@ def unsharded_parameters(model: Any) -> set[nn.Parameter]:
 def load_shards(
     model: Any, base: Base, device: torch.device, cpu_offload: bool = False, values: Mapping[str, Tensor] | None = None
 ) -> None:
-    """Give a sharded model its memory, and weights: `values`, else those that were set aside, else the base's."""
+    """Allocate this rank's shards and fill them: from `values`, else the weights set aside, else the base's files."""
     files = weight_readers(base.folder / "transformer", base.variant)
     given = vars(model).pop("weights_set_aside", {}) | dict(values or {})
 
@@ -90,7 +90,7 @@ def load_shards(
 
 
 def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """Each added module is gathered when it is called, so a loss can use it outside the transformer's forward pass."""
+    """List the added modules that are sharded by themselves, so that a loss can call them outside the transformer."""
     for module in modules:
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
             yield from _added_units(module.children())
@@ -105,7 +105,7 @@ def set_weights_aside(model: Any) -> None:
 
 
 def _run_outside_inference_mode(module: nn.Module) -> None:
-    """FSDP cannot gather weights in inference mode. Such a call runs without gradients instead, to the same effect."""
+    """Replace inference mode with no_grad during a module's calls, since FSDP cannot gather weights in the former."""
     contexts = ExitStack()
 
     def enter(*_: object) -> None:
@@ -123,7 +123,10 @@ AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
 
 @dataclass
 class _TokenSplit:
-    """Slices may differ in size, so nothing is padded and no mask is needed."""
+    """How tokens and heads are divided: a rank holds a slice of the tokens, and during attention a slice of the heads.
+
+    Slices may differ in size, so nothing is padded and no mask is needed.
+    """
 
     rank: int
     all_to_all: AllToAll
@@ -148,6 +151,7 @@ class _TokenSplit:
 
 
 def group_all_to_all(group: Any) -> AllToAll:
+    """Make a differentiable all-to-all for a process group."""
     from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
     return lambda flat, receive, send: wait_tensor(all_to_all_single_autograd(flat, receive, send, group))
@@ -188,7 +192,7 @@ def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None
 
 
 def _refuse_what_needs_all_tokens(model: Any) -> None:
-    """From the first block to the output projection, a module gets one rank's tokens. Only our blocks allow for it."""
+    """Raise if a hook, or a block that is not ours, would see only one rank's tokens."""
     blocks = {f"block {index}": block for index, block in enumerate(model.transformer_blocks)}
     if model.is_gradient_checkpointing or not all(hasattr(block, "recompute_mode") for block in blocks.values()):
         raise UserError("--context_parallel needs the blocks as tune_blocks leaves them")

@@ -25,7 +25,7 @@ class CopyStream:
 
     streams: Any  # torch.cuda
     stream: Any
-    last_stash: Any = None  # a weak reference to what the block before has kept on the host
+    last_stash: Any = None  # a weak reference to what the block before has kept in CPU RAM
     uses: tuple[int, ...] = (0, 0)  # the last two weights that were fetched
     followers: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)  # what came after each such pair
     coming: tuple[int, list[Tensor], "Copy"] | None = None
@@ -36,6 +36,7 @@ _copy_streams: list[CopyStream] = []
 
 @contextmanager
 def copies_ahead(is_on: bool, streams: Any = torch.cuda) -> Iterator[None]:
+    """Inside the block, run copies to and from CPU RAM on a second stream, ahead of the work that needs them."""
     if is_on:
         _copy_streams.append(CopyStream(streams, streams.Stream()))
     try:
@@ -46,12 +47,12 @@ def copies_ahead(is_on: bool, streams: Any = torch.cuda) -> Iterator[None]:
 
 
 def current_copy_stream() -> CopyStream | None:
-    """There is none in the planner's traces, whose tensors have no data."""
+    """Return the second stream, if there is one. The planner's traces have none, as their tensors have no data."""
     return _copy_streams[-1] if _copy_streams and detect_fake_mode() is None else None
 
 
 class Copy:
-    """Starts at once. Call `wait` before the main stream touches a target."""
+    """A copy that starts at once. Call `wait` before the main stream touches a target."""
 
     def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         self.event, lane = None, current_copy_stream()
@@ -73,7 +74,7 @@ class Copy:
 
 
 def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Sequence[Tensor]:
-    """A swapped layer's tensors on the device. It also starts on those that came next the last time.
+    """Fetch a swapped layer's tensors to the device, and prefetch those that came next the last time.
 
     Steps repeat their order, so from the second step on the guess is right. A wrong one only wastes a copy.
     """
@@ -106,12 +107,16 @@ _CHUNK = 2**23
 
 
 def pinned_size(size: int) -> int:
-    """What torch takes for one pinned allocation."""
+    """Return the bytes that torch takes for one pinned allocation: the next power of two.
+
+    That can double it, and torch never reuses one size for another. So large tensors go in equal chunks, and weights
+    share slabs.
+    """
     return 1 << (size - 1).bit_length() if size else 0
 
 
 class PinnedTensor:
-    """A copy of a tensor on the host, in chunks if it is large. It comes back laid out as it was."""
+    """A tensor's copy in pinned CPU RAM, in chunks if it is large. It comes back with the same strides."""
 
     def __init__(self, tensor: Tensor, host: str) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
@@ -146,7 +151,7 @@ class PinnedTensor:
 
 
 class PinnedSlabs:
-    """Pinned homes for tensors that live as long as the model."""
+    """Large pinned allocations, shared by tensors that live as long as the model."""
 
     def __init__(self) -> None:
         self.size = 0  # of all that has been set aside
@@ -181,7 +186,10 @@ def is_attention(op: Any) -> bool:
 
 
 class OffloadedActivations:
-    """Blocks are needed again in reverse order, so fetching from one stash starts the fetch of the one before."""
+    """What one block keeps in CPU RAM for its backward pass: its input, and perhaps its attention's output.
+
+    Blocks are needed again in reverse order, so fetching one block's starts the fetch of the block before.
+    """
 
     def __init__(self, host: str) -> None:
         self.host, self.earlier, self.is_fetching = host, None, False
@@ -192,7 +200,7 @@ class OffloadedActivations:
             item.sent.wait()
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Returns the function that brings it back."""
+        """Offload a tensor, and return the function that brings it back."""
         self.items.append(PinnedTensor(tensor, self.host))
         return partial(self._fetch, self.items[-1])
 
@@ -200,7 +208,10 @@ class OffloadedActivations:
         return torch.autograd.graph.saved_tensors_hooks(self.keep, lambda fetch: fetch())
 
     def attention_modes(self) -> tuple[TorchDispatchMode, TorchDispatchMode]:
-        """Under the first, attention runs and its results are kept. Under the second, they are only fetched."""
+        """Return two contexts.
+
+        In the first, attention runs and its results are kept. In the second, they are only fetched.
+        """
         results: list[Any] = []
         return _Keeping(self, results), _Replaying(results)
 

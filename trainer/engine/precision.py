@@ -28,7 +28,10 @@ def place_model(
     blocks_to_swap: int = 0,
     matmul: str = "native",
 ) -> None:
-    """Tensor by tensor, so that the host never holds a second copy. See `pack_blocks` for the last three arguments."""
+    """Move the model to the device: trainable weights in fp32, and frozen ones in `dtype`.
+
+    It goes tensor by tensor, so CPU RAM never holds a second copy. `pack_blocks` explains the last three arguments.
+    """
     pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, check=check_finite, matmul=matmul)
     for p in model.parameters():
         p.data = p.data.to(device, parameter_dtype(p, dtype), copy=p.requires_grad)
@@ -38,7 +41,10 @@ def place_model(
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
-    """Or every step would be skipped, and the clips be blamed."""
+    """Raise if a weight is NaN or infinite.
+
+    Otherwise every step would be skipped, with a warning that blames the clips.
+    """
     for name, weight in weights.items():
         if weight.numel() and not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
             raise UserError(
@@ -48,14 +54,14 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
 
 
 def parameter_dtype(p: Tensor, dtype: torch.dtype) -> torch.dtype:
-    """In a half type, most updates would round to nothing."""
+    """Choose a parameter's type. Trainable ones are fp32, because in a half type most updates round to nothing."""
     if p.requires_grad:
         return torch.float32
     return dtype if p.is_floating_point() else p.dtype
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """Let each layer with fp32 weights of its own take and give `dtype`. The adapter sees to that by itself.
+    """Let each layer with fp32 weights of its own take and give `dtype`. LoRA layers do that by themselves.
 
     Autocast around the whole model would do it too, but would run every norm in fp32 and keep its copies.
     """
@@ -102,7 +108,7 @@ def pack_blocks(
 ) -> None:
     """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter.
 
-    The first `blocks_to_swap` blocks keep them on the host. With a `dtype`, each is cast to that first;
+    The first `blocks_to_swap` blocks keep them in CPU RAM. With a `dtype`, each is cast to that first;
     `check` sees each before it is packed. `matmul` is the precision in which they then multiply.
     """
     slabs = PinnedSlabs()
@@ -123,6 +129,8 @@ def pack_blocks(
 
 
 class PackedLinear(nn.Module):
+    """A frozen linear layer whose weight is quantised, kept in CPU RAM, or both."""
+
     def __init__(
         self,
         linear: nn.Linear,
@@ -161,6 +169,8 @@ class _MatmulOptions(NamedTuple):
 
 
 class _PackedMatmul(torch.autograd.Function):
+    """Unpacks the weight in both passes, so that autograd saves only its packed form."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, how: _MatmulOptions) -> Tensor:
         ctx.how = how
@@ -188,7 +198,7 @@ def _operand(values: Tensor, scale: Any, how: _MatmulOptions, x: Tensor) -> tupl
 
 
 def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
-    """On the host it goes a few rows at a time, since quantising takes several copies in fp32."""
+    """Quantise a weight. On the CPU it goes a few rows at a time, since quantising takes several copies in fp32."""
     if precision == "native":
         return [weight.to(dtype)]
     (rows, width), device = weight.shape, weight.device
@@ -202,7 +212,7 @@ def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
             torch.empty(rows, width, dtype=BYTE_TYPES[precision], device=device),
             torch.empty(rows, 1, device=device),
         )
-    if weight.is_meta:  # the planner's
+    if weight.is_meta:  # in a trace
         return [values, scale]
     first_value = first_scale = 0
     for part in weight.split(_NF4_BLOCK if weight.is_cpu else rows):
@@ -234,14 +244,14 @@ _ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memo
 
 
 def quantise_rows(matrix: Tensor, precision: str) -> tuple[Tensor, Tensor]:
-    """The values, and an fp32 scale for each row. Unscaled, most weights would fall among fp8's subnormals."""
+    """Quantise to int8 or fp8, with an fp32 scale for each row. Unscaled, most weights would be fp8 subnormals."""
     scale = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / (448 if precision == "fp8" else 127)
     scaled = matrix / scale
     return (scaled if precision == "fp8" else scaled.round_()).to(BYTE_TYPES[precision]), scale
 
 
 def suits_low_matmul(rows: int, weight_shape: tuple[int, ...]) -> bool:
-    """CUDA's kernels take nothing smaller or odder, and there would be nothing to gain."""
+    """Whether CUDA's int8 and fp8 kernels take this size. Smaller ones would gain nothing anyway."""
     return rows > 16 and all(side % 16 == 0 for side in weight_shape)
 
 

@@ -1,4 +1,4 @@
-"""Run each block in the way that the plan chose for it: kept, recomputed or offloaded, and compiled or not."""
+"""Activation checkpointing: run each block in the recompute mode that the plan chose for it, compiled or not."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -34,8 +34,8 @@ MODES = (
     "none",  # everything
     "selective",  # its input and its attention's output
     "full",  # its input
-    "offload",  # its input, on the host
-    "selective_offload",  # its input and its attention's output, on the host
+    "offload",  # its input, in CPU RAM
+    "selective_offload",  # its input and its attention's output, in CPU RAM
 )
 _ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 
@@ -48,7 +48,7 @@ def tune_blocks(
     host: str = "cpu",
     by_size: Mapping[tuple[int, int, int], Sequence[str]] | None = None,
 ) -> None:
-    """Give each block the lean forward pass and its entry of `modes`. Parameter names stay as they are.
+    """Give each block the fast forward pass and its entry of `modes`. Parameter names stay as they are.
 
     Blocks in added modules take the first mode. With `many_shapes`, one compiled graph serves every token count.
     Latents whose frames, height and width are in `by_size` get the modes there.
@@ -90,6 +90,7 @@ class _Tuning(NamedTuple):
 
 
 def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic: bool) -> Callable[..., Any]:
+    """Wrap a block's body for one recompute mode."""
     prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
     if mode == "none":
         return prepare(body)
@@ -102,6 +103,7 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic
 
 
 def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a block by the fast path, unless the script has edited it."""
     change = "a forward method of its own" if block.has_own_forward else find_block_edit(block)
     named = dict(zip(_ARGUMENTS, args)) | kwargs
     if not change and named.get("attention_kwargs"):
@@ -131,6 +133,7 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
 
 
 def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run an edited block through diffusers' own forward pass, in its recompute mode."""
     if hasattr(getattr(block, "attn1", None), "token_split"):
         raise UserError(f"a block has {change}, which would see only one rank's tokens: drop --context_parallel")
     check_processor(block, dict(zip(_ARGUMENTS, args)) | kwargs)
@@ -184,7 +187,7 @@ def _selective_offload(
     temb: Tensor,
     turns: Any,
 ) -> Any:
-    """Attention runs between two parts that may be compiled, since a compiled graph could not send it to the host."""
+    """Run attention between two parts that may be compiled, since a compiled graph could not offload its output."""
     stash = OffloadedActivations(host)
     keeping, replaying = stash.attention_modes()
     modes = itertools.chain([keeping], itertools.repeat(replaying))

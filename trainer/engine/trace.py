@@ -40,7 +40,7 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class TraceableStep:
-    """A script's own model, batch and loss, with stand-ins for weights and data."""
+    """A script's own model, batch and loss, with dummy weights and data."""
 
     blocks: int
     make_model: Callable[[], Any]
@@ -78,7 +78,7 @@ class Job:
 
 
 class Trace(NamedTuple):
-    """Bytes on one rank's device, then bytes on its host; work and traffic are per micro-batch."""
+    """The counted bytes of one rank, on its device and in CPU RAM (`host`), and the work of one micro-batch."""
 
     weights: int
     optimizer: int
@@ -127,7 +127,10 @@ def count_blocks(base: Base, job: Job) -> int:
 def trace_vae(
     base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool, cache: Path | None = None
 ) -> int:
-    """Peak bytes of the VAE, weights included. It works tile by tile and 8 frames at a time, so 17 show the peak."""
+    """Count the VAE's peak bytes, weights included.
+
+    It works by tiles and 8 frames at a time, so 17 frames show the peak.
+    """
     return remember_count(
         cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode)
     )
@@ -158,6 +161,7 @@ def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
 
 
 def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool) -> dict[str, Any]:
+    """Run one step on fake tensors under the memory counter."""
     with torch.random.fork_rng(devices=[]):
         model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size)
         rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
@@ -200,7 +204,7 @@ def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
 
 
 def _add_up(model: Any, job: Job, whole_step: TraceSegment) -> Trace:
-    """The trace has counted what a step allocates. What stays between steps follows from the model."""
+    """Add what stays between steps (weights, optimizer state, the EMA) to what the traced step allocates."""
     shards = job.shards or 1
     trainable = [p for p in model.parameters() if p.requires_grad]
     whole = unsharded_parameters(model) if job.shards else set()
@@ -234,7 +238,7 @@ def _add_up(model: Any, job: Job, whole_step: TraceSegment) -> Trace:
 
 
 def _prefetch_bytes(base: Base, model: Any, job: Job, modes: Sequence[str]) -> int:
-    """The bytes that copies hold while they run ahead: one more block's stash, and one more swapped layer."""
+    """Count the room that prefetching takes: one more block's activations, and one more swapped layer."""
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
     tokens = job.batch_size * count_tokens(base, job.shape) // job.context_parallel
     stash = max({"offload": 1, "selective_offload": 2}.get(mode, 0) for mode in modes) * tokens * width
@@ -243,7 +247,7 @@ def _prefetch_bytes(base: Base, model: Any, job: Job, modes: Sequence[str]) -> i
 
 
 def _follow_gradients(trainable: Mapping[str, nn.Parameter], job: Job) -> set[str]:
-    """Gradients are there from the start when they accumulate. FSDP trades each for an fp32 shard as it appears.
+    """Allocate gradients as a real step does: from the start if they accumulate, and as fp32 shards under FSDP.
 
     Returns a set that fills with the names of the parameters that get one.
     """
@@ -270,7 +274,7 @@ def _follow_gradients(trainable: Mapping[str, nn.Parameter], job: Job) -> set[st
 
 
 def _fsdp_buffers(model: Any, job: Job) -> int:
-    """The gathered root; a gathered block, and the next with its staging copy; a block's gradients being reduced."""
+    """Estimate FSDP's buffers: the gathered root, a gathered block, the next with its copy, and a block's gradients."""
     block = list(model.transformer_blocks[0].parameters())
     in_blocks = sum(_size(one.parameters()) for one in all_blocks(model))
     root = _size(model.parameters()) - in_blocks - _size(unsharded_parameters(model))
@@ -279,7 +283,7 @@ def _fsdp_buffers(model: Any, job: Job) -> int:
 
 
 def _state_bytes(optimizer: str) -> float:
-    """Per parameter. Unknown classes are taken to be like Adam."""
+    """Return an optimizer's bytes of state per parameter. Unknown classes are taken to be like Adam."""
     low_bit = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128}  # two codes, and two scales a block
     return low_bit.get(optimizer[-4:], {"prodigy": 16, "came": 4, "none": 0}.get(optimizer, 8))
 
@@ -304,7 +308,7 @@ def our_files() -> list[Path]:
 
 @functools.cache
 def _code_stamp() -> str:
-    """The libraries' versions, this package's files, and those of whatever the script has imported from beside it."""
+    """Hash the libraries' versions, our own source, and whatever the script has imported from beside it."""
     modules = [vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)]
     own = {
         Path(file) for file in modules if isinstance(file, str) and not file.startswith((sys.prefix, sys.base_prefix))
@@ -331,5 +335,6 @@ def _plain_model(base: Base, rank: int | None, targets: tuple[str, ...]) -> Any:
 def plain_loss(
     base: Base, model: Any, batch: Batch, device: torch.device, dtype: torch.dtype, image_scale: float | None = None
 ) -> Tensor:
+    """Compute the stock loss, for the planner and for programs that hand over no `step_loss`."""
     inputs, target = make_inputs(base, batch, device, dtype, image_scale)
     return F.mse_loss(model(**inputs).sample.float(), target)

@@ -39,7 +39,7 @@ class _Tensors(NamedTuple):
 
 
 class Batch(_Tensors):
-    """It unpacks as its five tensors; `samples`, `extras` and `step` are attributes."""
+    """One micro-batch, on the CPU and in fp32. It unpacks as its five tensors; the rest are attributes."""
 
     samples: Sequence[Sample] = ()
     extras: Mapping[str, Tensor] = {}  # what the script asked for, by name, each with the batch's axis first
@@ -99,6 +99,7 @@ class TrackedDict(dict[str, Any]):
 
 
 def join_batches(batches: Sequence[Batch]) -> Batch:
+    """Concatenate batches of one shape."""
     first = batches[0]
     return Batch(
         latents=torch.cat([batch.latents for batch in batches]),
@@ -117,6 +118,8 @@ MAX_SIDE = 8192
 
 
 class Shape(NamedTuple):
+    """A clip's size in pixels."""
+
     frames: int
     height: int
     width: int
@@ -140,7 +143,7 @@ class Base:
     vae: dict[str, Any]
     scheduler: dict[str, Any]
     alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
-    weightless: bool = False  # the planner's: its parts load as stand-ins, and no weights file is opened
+    weightless: bool = False  # for the planner: its parts load with dummy weights, and no file is opened
     takes_control: bool = False  # as CogVideoX-Fun's Pose and Control models do; they are as wide as an I2V model
 
     @property
@@ -149,11 +152,12 @@ class Base:
 
     @property
     def has_one_shape(self) -> bool:
-        """5b-I2V stores a position table for one shape; diffusers swaps it, in silence, for other frame counts."""
+        """Whether it is 5b-I2V, whose stored position table diffusers would silently swap at another frame count."""
         return self.transformer["use_learned_positional_embeddings"]
 
     @property
     def kind(self) -> str:
+        """A name such as CogVideoX-5b-I2V, worked out from the configs."""
         rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
         name = "CogVideoX-5b" if rotary else "CogVideoX-2b"
         if is_15:
@@ -186,11 +190,13 @@ class Base:
 
 def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
     """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
-    frames = shape.latent_frames + -shape.latent_frames % (base.transformer["patch_size_t"] or 1)
+    padding = -shape.latent_frames % (base.transformer["patch_size_t"] or 1)
+    frames = shape.latent_frames + padding
     return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
 
 
 def count_tokens(base: Base, shape: Shape) -> int:
+    """Count one sample's text and video tokens."""
     frames, _, height, width = latent_shape(base, shape)
     config = base.transformer
     patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
@@ -198,6 +204,7 @@ def count_tokens(base: Base, shape: Shape) -> int:
 
 
 def check_shape(base: Base, shape: Shape) -> None:
+    """Raise if the model cannot take this shape, and name the nearest that it can."""
     if base.has_one_shape and shape != base.native_shape:
         raise UserError(f"{base.kind} takes only {base.native_shape} (frames x height x width), not {shape}")
     faults = []
@@ -217,13 +224,13 @@ def check_shape(base: Base, shape: Shape) -> None:
 
 
 def pad_frames(base: Base, tensor: Tensor) -> Tensor:
-    """1.5 takes an even number of latent frames (axis 1). The first is repeated, because its pipeline drops that."""
+    """Pad axis 1 to the even number of latent frames that 1.5 needs. Its pipeline drops the first, so that repeats."""
     missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
     return torch.cat([tensor[:, :missing], tensor], dim=1)
 
 
 def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
-    """The VAE's latents as the transformer sees them: on the device, scaled and padded."""
+    """Turn the VAE's latents into what the transformer sees: on the device, scaled and padded."""
     return pad_frames(base, to_device(latents, device) * base.vae["scaling_factor"])
 
 
@@ -244,7 +251,7 @@ def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: 
 def make_inputs(
     base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
 ) -> tuple[dict[str, Any], Tensor]:
-    """The keyword arguments that the stock pipeline would pass to the transformer, and the fp32 v target.
+    """Return the transformer's keyword arguments and the fp32 v target, as the scripts' `step_loss` spells them out.
 
     Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
@@ -323,11 +330,12 @@ def all_blocks(model: Any) -> list[Any]:
 
 
 def is_trainable(module: nn.Module) -> bool:
+    """Whether any of the module's parameters requires a gradient."""
     return any(p.requires_grad for p in module.parameters())
 
 
 def stock_name(name: str) -> str:
-    """A parameter's name without the level that an adapter puts above the layer that it adapts."""
+    """Return a parameter's name in the stock model, without the `.base_layer` that peft inserts."""
     return name.replace(".base_layer.", ".")
 
 
@@ -343,6 +351,7 @@ def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor])
 
 
 def replace_buffers(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
+    """Put `make(buffer)` in the place of each buffer."""
     for module in model.modules():
         for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(module, name, make(buffer))

@@ -63,7 +63,7 @@ class ExportLayout:
 
 
 def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
-    """The live model's layout. Only the FSDP script's models `may_be_whole`."""
+    """Work out how to export a live model. Only the FSDP script's models `may_be_whole`, as a `transformer/`."""
     stock = stock_shapes(base.transformer)
     adapter, is_adapted = {}, False
     for name, layer in model.named_modules():
@@ -97,7 +97,7 @@ def recorded_layout(
 
 
 def fitted_config(config: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
-    """`config` with the channels that these tensors have, which a script may have changed without a word."""
+    """Update `config` to the input and output channels that these tensors have, since a script may widen them."""
     fitted = dict(config)
     patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
     if shape := shapes.get("patch_embed.proj.weight"):
@@ -122,9 +122,9 @@ def write_exports(
     notes: Mapping[str, str] | None = None,
     frozen: Mapping[str, LazyTensor] | None = None,
 ) -> list[Path]:
-    """Every rank calls it, and rank 0 writes. Returns what was written, as `exports_in` lists it.
+    """Write the trained weights, and return the paths as `exports_in` lists them.
 
-    `base` and the live model's `frozen` tensors serve a full fine-tune.
+    Every rank calls it, and rank 0 writes. A full fine-tune also needs `base` and the live model's `frozen` tensors.
     """
     rest = dict(trained)
     pairs = {name: (rest.pop(name + _DOWN), rest.pop(name + _UP)) for name in layout.adapter}
@@ -150,6 +150,7 @@ def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping
 
 
 def exports_in(folder: Path) -> list[Path]:
+    """List the exported files and folders in `folder`."""
     names = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
     return [folder / name for name in names if (folder / name).exists()]
 
@@ -168,7 +169,7 @@ def exported_step(folder: Path) -> int | None:
 
 
 def warn_if_outdated(folder: Path) -> None:
-    """A run that was stopped leaves the export of the last time that it finished."""
+    """Warn if the folder has a checkpoint that is later than its export, as when an extended run was stopped."""
     step, checkpoints = exported_step(folder), list_checkpoints(folder)
     if step is not None and checkpoints and checkpoint_step(checkpoints[-1]) > step:
         warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
@@ -229,7 +230,7 @@ def find_extra_weights(path: Path) -> Path | None:
 
 
 def sort_extra_weights(path: Path, base: Base) -> tuple[list[str], list[str], list[str]]:
-    """The file's names: those that fit the stock transformer, those of another shape, and those that it lacks."""
+    """Sort the file's names into those that fit the stock transformer, those of another shape, and those it lacks."""
     stock = stock_shapes(base.transformer)
     with user_input():
         read_metadata(path)
@@ -282,7 +283,7 @@ def _write_transformer(
         live = frozen[name].read()
         if rank() > 0 or name not in stored:
             return live
-        original = stored[name](...)  # unless the script changed it, it leaves as it came, not as rounded to compute
+        original = stored[name](...)  # if unchanged, export it as stored, not as rounded to the compute type
         return original if torch.equal(original.to(live.dtype), live) else live
 
     with atomic_folder(folder, all_ranks=True) as partial:
@@ -296,7 +297,7 @@ _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as mu
 
 @dataclass(frozen=True, eq=False)
 class AdapterStack:
-    """Files that apply together. They are read only when they are needed, since a comparison may have many."""
+    """Adapters that apply together. They are read only when they are needed, since a comparison may have many."""
 
     adapters: tuple[tuple[Path, float], ...]  # each with its strength
     extras: tuple[Path, ...]  # the weights that were trained beside them, which no strength changes
@@ -304,7 +305,7 @@ class AdapterStack:
 
 
 def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> AdapterStack:
-    """`sources` are files, runs' folders or URLs. One strength serves them all."""
+    """Find the files for `sources`, which are files, runs' folders or URLs. A single strength applies to all."""
     if len(scales) not in (1, len(sources)):
         raise UserError(f"--lora_scale has {len(scales)} strengths for {len(sources)} adapters: give one for each")
     adapters, extras = [], []
@@ -319,7 +320,7 @@ def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path)
 
 
 def joint_notes(files: Sequence[Path]) -> dict[str, str]:
-    """The first file's word counts, but every trigger word is kept."""
+    """Merge the files' header notes. The first file's value wins, but every trigger word is kept."""
     with user_input():
         headers = [read_metadata(path) for path in files if path.suffix == ".safetensors"]
     notes = {}
@@ -333,7 +334,7 @@ def joint_notes(files: Sequence[Path]) -> dict[str, str]:
 
 
 def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> Adapter:
-    """Their exact sum, whose rank is the sum of theirs. It is empty if there are none."""
+    """Sum the adapters exactly, into one whose rank is the sum of theirs. It is empty if there are none."""
     layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
     joint: Adapter = {}
     for path, scale in stack.adapters:
@@ -348,6 +349,7 @@ def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> Ada
 
 
 def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
+    """Merge the adapters' extra weights. Two that replace the same tensor are refused."""
     joint: dict[str, Tensor] = {}
     for path in stack.extras:
         tensors = read_tensors(path)
@@ -365,7 +367,7 @@ def write_merged(
     dtype: torch.dtype | None,
     notes: Mapping[str, str],
 ) -> None:
-    """The base's transformer with these baked in. It is read, summed in fp32 and written a tensor at a time."""
+    """Write the base's transformer with these weights merged in. It sums in fp32, one tensor at a time."""
     config = fitted_config(base.transformer, {name: tensor.shape for name, tensor in extras.items()})
     shapes, source = stock_shapes(config), base.folder / "transformer"
     if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:

@@ -29,8 +29,8 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
         folder = download(name, "model", revision=revision, allow_patterns=["*.json", "tokenizer/*"], **hub)
     if not (folder / "transformer/config.json").is_file():
         inside = (folder.absolute().parent / "transformer/config.json").is_file()
-        mend = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
-        raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {mend}")
+        advice = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
+        raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {advice}")
     if not (folder / "vae").exists() and not (folder / "scheduler").exists():
         raise UserError(
             f"{name} is a fine-tune, with no VAE or T5: give its base model here, and it as --transformer to sample.py "
@@ -59,7 +59,7 @@ def check_task(base: Base) -> None:
 
 
 def _takes_control(base: Base) -> bool:
-    """Only model_index.json tells a control model from an I2V one, by the pipeline that it names."""
+    """Whether it is a control model. Only the pipeline named in model_index.json tells one from an I2V model."""
     pipeline = ""
     with suppress(OSError, ValueError, LookupError, TypeError):
         pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
@@ -75,6 +75,7 @@ def base_from_configs(
     folder: Path = Path(),
     variant: str | None = None,
 ) -> Base:
+    """Make a `Base` from the three configs, with diffusers' defaults for any key that they lack."""
     from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
 
     def complete(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:  # older configs lack the newer keys
@@ -102,6 +103,7 @@ def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: A
 
 
 def download(name: str, repo_type: str, **options: Any) -> Path:
+    """Download a Hub repository, or part of it, and return its folder. Failures become plain messages."""
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).exists():
         raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
     from huggingface_hub import snapshot_download
@@ -122,9 +124,9 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
 
 
 def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Any:
-    """The frozen transformer, on the CPU. `folder` gives fine-tuned weights in place of the base's.
+    """Load the frozen transformer on the CPU. `folder` gives fine-tuned weights in place of the base's.
 
-    Without a `dtype` its weights are as stored, and backed by their files: they take no memory until they are placed.
+    Without a `dtype` its weights are as stored, and memory-mapped: they take no RAM until they are placed.
     """
     source, variant = (Path(folder), None) if folder else (base.folder / "transformer", base.variant)
     if folder:
@@ -150,7 +152,7 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
 
 
 def changed_frozen_weights(model: Any, base: Base) -> list[str]:
-    """The stock weights that do not train, and yet are no longer the base's. Only those that were touched are read."""
+    """Name the frozen weights that no longer equal the base's. Only those that were written to are compared."""
     stored, changed = weight_readers(base.folder / "transformer", base.variant), []
     for name, p in model.named_parameters():
         is_untouched = getattr(p, "loaded_as", None) == (p.data_ptr(), p._version)
@@ -171,6 +173,7 @@ def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
 
 
 def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> Any:
+    """Load the frozen VAE onto the device."""
     from diffusers import AutoencoderKLCogVideoX
 
     if base.weightless:
@@ -186,7 +189,7 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
 
 
 def _stand_in(model: Any, dtype: torch.dtype) -> Any:
-    """Give a meta model real tensors, which a script can edit as usual, but which all share one piece of memory."""
+    """Give a meta model dummy weights, which a script can edit as usual, but which all share one piece of memory."""
     shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
     replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
     replace_buffers(model, lambda buffer: shared[: buffer.numel()].view(buffer.shape))
@@ -206,7 +209,7 @@ def _check_tokenizer(base: Base) -> None:
 
 
 def release_memory() -> None:
-    """Hand back what models that have gone out of scope still hold."""
+    """Free the memory of models that have gone out of scope."""
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
@@ -239,7 +242,10 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
-    """T5, cast and moved tensor by tensor. `streamed` does that for each layer only while it runs."""
+    """Load T5 from memory-mapped files, so CPU RAM never holds a copy of all 9 GB.
+
+    With `streamed`, each layer is on the device only while it runs.
+    """
     folder, encoder = base.folder / "text_encoder", empty_text_encoder(base).requires_grad_(False).eval()
     weights = mapped_weights(folder, base.variant)
     embedding = weights.get("shared.weight", weights.get("encoder.embed_tokens.weight"))
@@ -262,6 +268,7 @@ def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, stre
 
 
 def empty_text_encoder(base: Base) -> Any:
+    """Make T5 with no memory behind its parameters."""
     from transformers import T5Config, T5EncoderModel
 
     with torch.device("meta"):
@@ -269,7 +276,7 @@ def empty_text_encoder(base: Base) -> Any:
 
 
 def text_weight_dtype(name: str, dtype: torch.dtype) -> torch.dtype:
-    """T5's output projections overflow in fp16, so they stay in fp32 there, as transformers keeps them."""
+    """Choose a T5 weight's type. Its output projections overflow in fp16, so they stay in fp32, as in transformers."""
     return torch.float32 if dtype == torch.float16 and ".wo." in name else dtype
 
 

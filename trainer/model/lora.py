@@ -44,7 +44,7 @@ _COMFYUI = {
 
 
 def module_key(module: str, lora_format: str) -> str:
-    """What a format calls a module."""
+    """Return a format's name for a module."""
     if lora_format == "kohya":
         return "lora_unet_" + module.replace(".", "_")
     if lora_format != "comfyui":
@@ -56,7 +56,7 @@ def module_key(module: str, lora_format: str) -> str:
 
 
 def with_one_rank(adapter: Adapter) -> Adapter:
-    """The same effect with every layer padded to the highest rank, since loaders assume that there is one."""
+    """Pad every layer to the highest rank, since loaders assume that there is only one. The effect is the same."""
     rank = max(len(down) for down, _ in adapter.values())
     return {
         module: (F.pad(down, (0, 0, 0, rank - len(down))), F.pad(up, (0, rank - len(down))))
@@ -100,19 +100,21 @@ _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_
 
 
 def find_adapter(source: str, download_dir: Path) -> Path:
-    """The file behind a path, a folder that holds an export, or a URL that may end in `#sha256=...`."""
+    """Find the adapter's file for a path, a folder that holds an export, or a URL that may end in `#sha256=...`."""
     if re.match(r"https?://", source):
         return _download(source, download_dir)
     path = Path(source).expanduser()
     for candidate in (path, *(path / name for name in (*LORA_FILES.values(), *_OTHER_FILES))):
         if candidate.is_file():
             return candidate
-    mend = "give a .safetensors file, or the folder of a run"
+    advice = "give a .safetensors file, or the folder of a run"
     if (path / "transformer").is_dir() or (path / "shards").is_dir():
-        mend = "it holds a full fine-tune, which sample.py takes as --transformer (from a checkpoint, after export.py)"
+        advice = (
+            "it holds a full fine-tune, which sample.py takes as --transformer (from a checkpoint, after export.py)"
+        )
     elif checkpoints := list_checkpoints(path):
-        mend = f"that run has not finished, so give one of its checkpoints, such as {checkpoints[-1]}"
-    raise UserError(f"there is no adapter at {source}: {mend}")
+        advice = f"that run has not finished, so give one of its checkpoints, such as {checkpoints[-1]}"
+    raise UserError(f"there is no adapter at {source}: {advice}")
 
 
 def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
@@ -140,7 +142,7 @@ def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
 
 
 def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]) -> dict[str, dict[str, Tensor]]:
-    """Each module's `down`, `up` and perhaps `alpha`. A tensor that is none of these is refused, by what it is."""
+    """Group the tensors as each module's `down`, `up` and perhaps `alpha`. Any other tensor is refused."""
     names: dict[str, str] = {}
     for module in modules:
         keys = [module, f"diffusion_model.{module}", "lora_unet__" + module.replace(".", "_")]  # the last: VideoX-Fun
@@ -162,6 +164,7 @@ def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]
 
 
 def _what_it_is(key: str) -> str:
+    """Explain why a file with this key cannot be read as a LoRA."""
     if re.search("magnitude_vector|dora_scale", key):
         return f"is a DoRA, whose magnitudes a plain LoRA cannot hold ({key})"
     if re.match("lora_te|text_encoder", key):
@@ -201,6 +204,7 @@ def _alpha_of(module: str, config: Mapping[str, Any], rank: int) -> Any:
 
 
 def _unrecorded_alpha(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """Choose an alpha for a file that records none, and warn of it."""
     has_bare_keys = all(key.startswith("transformer_blocks.") for key in tensors)
     has_rank_128 = all(128 in tensor.shape for tensor in tensors.values())
     if path.name == "adapter_model.safetensors" and has_bare_keys and has_rank_128:
@@ -278,7 +282,10 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAU
 
 @contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    """Run as the base model. peft's own switch would also freeze the adapter, in the middle of a step."""
+    """Run as the base model inside the block.
+
+    peft's own switch would also freeze the adapter, in the middle of a step.
+    """
     before = {layer: layer._disable_adapters for layer in model.modules() if hasattr(layer, "lora_A")}
     try:
         for layer in before:
@@ -292,7 +299,10 @@ def adapter_off(model: nn.Module) -> Iterator[None]:
 def initial_lora(
     params: Mapping[str, Tensor], seed: int, scale: float = 1.0, start: Adapter | None = None
 ) -> dict[str, Tensor]:
-    """The adapter's starting values by name: peft's usual ones, or those with the effect of `start` at `scale`."""
+    """Return the adapter's starting values by name: random A and zero B, or those with the effect of `start`.
+
+    They depend only on the seed and the names, so every script and rank starts alike. `scale` is alpha / rank.
+    """
     values = {}
     for name, p in params.items():
         module, _, rest = name.partition(".lora_")
@@ -338,7 +348,7 @@ def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:
 
 
 def _forward(layer: Any, x: Tensor) -> Tensor:
-    """peft's result in fewer passes: the small weights are cast, not the activations, and the sum is in the matmul."""
+    """Compute peft's result in fewer passes: cast the small weights, not the activations, and add inside the matmul."""
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
         return type(layer).forward(layer, x)
     down, up = layer.lora_A["default"].weight.to(x.dtype), layer.lora_B["default"].weight.to(x.dtype)

@@ -19,7 +19,7 @@ from .loading import release_memory
 
 @dataclass(frozen=True)
 class SampleConditions:
-    """Scaled latents on the device, for what the stock pipelines cannot pass to every model."""
+    """A control video and a last frame as scaled latents. The stock pipelines cannot pass these to every model."""
 
     control: Tensor | None = None
     last_image: Tensor | None = None
@@ -39,7 +39,7 @@ class SampleConditions:
 def encode_conditions(
     base: Base, vae: Any, control: Tensor | None, last_image: Tensor | None, image_scale: float | None = None
 ) -> SampleConditions:
-    """From uint8 frames (frames, 3, height, width). The VAE must be on the device."""
+    """Encode uint8 frames (frames, 3, height, width). The VAE must be on the device."""
 
     def mode(pixels: Tensor) -> Tensor:
         video = (pixels / 127.5 - 1).transpose(0, 1)[None].to(vae.device, vae.dtype)
@@ -52,7 +52,7 @@ def encode_conditions(
 
 
 class TransformerProxy(nn.Module):
-    """Stands in a pipeline for a model that a function must call, and shows the base's config."""
+    """Takes the transformer's place in a pipeline, and passes each call to a function. It shows the base's config."""
 
     def __init__(
         self,
@@ -85,13 +85,13 @@ SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as 
 def make_pipeline(
     base: Base, transformer: Any, vae: Any, device: torch.device, image_latent_scale: float | None = None
 ) -> Any:
-    """The stock pipeline without T5: it takes prompts that are already encoded."""
+    """Make the stock pipeline without T5. It takes prompts that are already encoded."""
     import diffusers
 
     stock = diffusers.CogVideoXImageToVideoPipeline if base.takes_image else diffusers.CogVideoXPipeline
 
     class Pipeline(stock):  # type: ignore[valid-type,misc]
-        _execution_device = device  # the stock one asks the weights, which may be waiting on the host
+        _execution_device = device  # the stock one asks the weights, which may be waiting in CPU RAM
 
         def _prepare_rotary_positional_embeddings(self, height: int, width: int, frames: int, device: Any) -> Any:
             # The same values, but 1.5's stock tables end at its sample size, which rules out portrait.
@@ -108,7 +108,7 @@ def make_pipeline(
 def generate_latents(
     pipeline: Any, shape: Shape, text: Tensor, negative: Tensor, image: Path | None, seed: int, **options: Any
 ) -> Tensor:
-    """`text` and `negative` are T5's output on the device, in the compute type. An image is cropped as in training."""
+    """Denoise one video. `text` and `negative` are T5's output on the device. An image is cropped as in training."""
     if image:
         options["image"] = to_pil(read_picture(image, shape.height, shape.width)[0])
     return pipeline(
@@ -125,7 +125,7 @@ def generate_latents(
 
 @torch.no_grad()
 def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
-    """uint8 (frames, 3, height, width), without 1.5's padding."""
+    """Decode to uint8 (frames, 3, height, width), without 1.5's padding."""
     latents = latents[:, -shape.latent_frames :].transpose(1, 2) / base.vae["scaling_factor"]
     video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()
     if not video.isfinite().all():
@@ -134,7 +134,7 @@ def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tenso
 
 
 def decode_within_memory(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
-    """`decode_latents`, again in smaller tiles if the card runs out of memory: the latents have taken minutes."""
+    """Call `decode_latents`, and retry in smaller tiles if the GPU runs out of memory."""
     for tile in SMALLER_TILES:
         with suppress(torch.OutOfMemoryError):
             return decode_latents(base, vae, latents, shape)

@@ -24,11 +24,12 @@ from .planner import DRY_RUN_BUDGET, USABLE, Plan, describe_modes, fits, make_pl
 
 
 def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
+    """Raise, or warn, if the plan is over a budget, and name the flags that would make it fit."""
     if plan.holds(plan.peak, plan.trace.host):
         return
     if fits(plan.peak, plan.budget, plan.on_cuda):
         need = (
-            f"the plan keeps {plan.trace.host / GIB:.3g} GiB on the host, which is over the {plan.host_budget:.3g} GiB"
+            f"the plan keeps {plan.trace.host / GIB:.3g} GiB in CPU RAM, which is over the {plan.host_budget:.3g} GiB"
         )
         need += " of --host_memory_budget" if args.host_memory_budget else " that it can spare (--host_memory_budget)"
         is_our_choice = any("offload" in mode for mode in plan.modes) and not args.offload_activations
@@ -38,8 +39,8 @@ def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
         need = f"{what} needs {plan.peak / GIB:.3g} GiB, and with the safety margin that is over the budget of "
         need += f"{plan.budget:.3g} GiB"
         if not (plan.on_cuda or args.memory_budget):
-            need += ", which is this computer's free RAM, as no card is in use"
-        # Not where the mode was asked for without a budget, or the card is only assumed.
+            need += ", which is this computer's free RAM, as no GPU is in use"
+        # Not where the mode was asked for without a budget, or the GPU is only assumed.
         is_binding = args.memory_budget or (args.recompute == "auto" and not args.dry_run)
     say("that is over the budget: counting what would fit")
     message = f"{need}. {_advice(args, base, plan)}"
@@ -50,6 +51,7 @@ def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
 
 @contextmanager
 def advice_on_out_of_memory(args: Namespace, base: Base, plan: Plan, may_retry: bool = False) -> Iterator[None]:
+    """Turn a real out-of-memory error in the block into an `OutOfMemory` that says what to change."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -57,15 +59,18 @@ def advice_on_out_of_memory(args: Namespace, base: Base, plan: Plan, may_retry: 
             raise RunError("out of memory, in a step that could not be planned: try --offload_activations") from error
         smaller = 0.9 * min(plan.budget, plan.peak / GIB / USABLE)
         raise OutOfMemory(
-            f"out of memory, though {plan.peak / GIB:.3g} GiB was planned (is another program using the card?). "
+            f"out of memory, though {plan.peak / GIB:.3g} GiB was planned (is another program using the GPU?). "
             f"Aim for --memory_budget {smaller:.3g}. {_advice(args, base, replace(plan, budget=smaller))} "
-            "Checkpoints are whole: go on with --resume_from_checkpoint latest",
+            "Checkpoints are intact: go on with --resume_from_checkpoint latest",
             _leaner_peak(args, base, plan) if may_retry and not hasattr(error, "must_end") else None,
         ) from error
 
 
 def _leaner_peak(args: Namespace, base: Base, plan: Plan) -> int | None:
-    """Only where the planner chooses the modes, and no other process is left waiting inside a step."""
+    """Find the peak of a plan that takes 15% less.
+
+    There is none if the user chose the modes, or other ranks are waiting.
+    """
     if args.recompute != "auto" or args.offload_activations or world_size() > 1 or uses_deepspeed():
         return None
     leaner = plan_within(args, base, plan, 0.85 * plan.peak, count_samples=bool(plan.sample_peak))
@@ -81,7 +86,7 @@ def _advice(args: Namespace, base: Base, plan: Plan) -> str:
 
     def would_fit(changes: Mapping[str, Any]) -> bool:
         trace = least(changes)
-        if trace.peak <= room and not plan.holds(trace.peak, trace.host):  # it may need less of the host than all that
+        if trace.peak <= room and not plan.holds(trace.peak, trace.host):  # it may fit with less offloading
             trace = modes_within(base, replace(job, **changes), room)[1]
         return plan.holds(trace.peak, trace.host)
 
@@ -105,7 +110,7 @@ def _advice(args: Namespace, base: Base, plan: Plan) -> str:
     if would_fit(together):
         return f"These together would fit{auto}: {' '.join(remedies)}."
     trace = least(together)
-    needs = f"{trace.peak / GIB:.3g} GiB, and {trace.host / GIB:.3g} on the host"
+    needs = f"{trace.peak / GIB:.3g} GiB, and {trace.host / GIB:.3g} in CPU RAM"
     return f"Even {' '.join(remedies)} needs {needs}: lower --height, --width or --max_num_frames."
 
 
@@ -129,7 +134,10 @@ def _remedies(args: Namespace, job: Job) -> dict[str, dict[str, Any]]:
 
 
 class OutOfMemory(RunError):
-    """`peak_limit` is the peak, in bytes, of a leaner plan that it is safe to go on with, if there is one."""
+    """The GPU ran out of memory.
+
+    `peak_limit` is the peak, in bytes, of a leaner plan to retry with, if there is one.
+    """
 
     def __init__(self, message: str, peak_limit: int | None = None) -> None:
         super().__init__(message)
@@ -137,10 +145,10 @@ class OutOfMemory(RunError):
 
 
 def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> None:
-    """Print the plan for a CUDA card, and write plan.json."""
-    card = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
+    """Print the plan for a CUDA GPU, and write plan.json."""
+    free = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
     shapes = with_smaller_shapes(args, training_shapes(args))
-    plan = make_plan(args, base, shapes, args.memory_budget or card, count_samples=True, step=step)
+    plan = make_plan(args, base, shapes, args.memory_budget or free, count_samples=True, step=step)
     job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps
     sizes = {name: getattr(trace, name) for name in ("weights", "optimizer", "ema", "buffers", "activations")}
     sizes |= {"sampling": plan.sample_peak, "peak": plan.peak, "host": trace.host}
@@ -177,7 +185,7 @@ def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> N
 
 
 def _mean_flop(args: Namespace, base: Base, plan: Plan) -> float:
-    """Of the largest shape, over a run with --size_schedule."""
+    """Average the largest shape's FLOPs over a run with --size_schedule."""
     total, begin = 0.0, 0.0
     for scale, end in [*size_stages(args), (1, 1)]:
         shape = scaled_shape(plan.job.shape, scale)

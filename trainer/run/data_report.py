@@ -35,7 +35,7 @@ _LISTED = 20
 
 
 def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
-    """Refuse bad clips, all in one message, unless they are to be skipped. Warn of what is unused or doubtful."""
+    """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings."""
     whole = _write_findings(args, footage)
     if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
         names = first_few([name for name, _ in footage.unused], 5)
@@ -61,7 +61,7 @@ def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
     if footage.faults and not args.skip_bad_clips:
         raise UserError(
             f"{len(footage.faults)} clips cannot be used{listing}\n"
-            f"Mend them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
+            f"Fix them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
         )
     if footage.faults:
         warn(f"skipping {len(footage.faults)} clips{listing}")
@@ -69,12 +69,13 @@ def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
 
 
 def print_data_warnings(doubts: Sequence[DataWarning]) -> None:
-    for doubt, names in _by_reason(doubts).items():
-        warn(f"{len(names)} {'text files' if doubt == NOT_UNICODE else 'clips'} {doubt}: {first_few(names)}")
+    """Print one warning for each kind of finding, with the first few names."""
+    for warning, names in _by_reason(doubts).items():
+        warn(f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}")
 
 
 def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Collection[str]) -> None:
-    """`read` holds the columns that the script has asked for."""
+    """Warn of a table's columns that neither the trainer nor the script reads. `read` holds the script's."""
     files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
     captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
     known = {*files, *captions, *OPTION_COLUMNS, *read, *(column_name(name) for name in read)}
@@ -118,13 +119,14 @@ _PICTURES = "data_report_files"
 class _ClipRow(NamedTuple):
     source: ScannedClip
     role: str
-    pictures: dict[str, bytes]  # JPEG strips of the clip and of its partners
+    pictures: dict[str, bytes]  # JPEG strips of the clip and of its paired files
     problems: list[str]
 
 
 def write_data_report(
     args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra] | None = None
 ) -> None:
+    """Write data_report.html: what is wrong, every clip as the model gets it, and how much of each file is used."""
     folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
     looks.sort(key=lambda look: -len(look.problems))
     counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
@@ -138,7 +140,7 @@ def write_data_report(
         yield f'<p>{summary}. <span class="soft">Click a heading of a table to sort by it.</span></p>'
         for title, heading, findings in (
             ("Unusable", "Reason", footage.faults),
-            ("Doubtful", "Among those that", footage.doubts),
+            ("Warnings", "Among those that", footage.doubts),
             ("Not used", "Among those that", footage.unused),
         ):
             if findings:
@@ -232,7 +234,7 @@ def _shares(sources: Sequence[ScannedClip]) -> Iterator[str]:
 
 
 def _covered(sources: Sequence[ScannedClip]) -> float:
-    """Seconds that two rows share count once."""
+    """Count the seconds of a file that its clips cover. Those that two rows share count once."""
     seconds = reached = 0.0
     for start, end in sorted(source.span for source in sources):
         seconds, reached = seconds + max(0, end - max(start, reached)), max(reached, end)

@@ -1,4 +1,4 @@
-"""From the flags to encoded data: find the clips, check them, and fill the cache, sharing the work among the ranks."""
+"""Load the dataset that the flags name: list the clips, scan them, and fill the cache. The ranks share the work."""
 
 import os
 from argparse import Namespace
@@ -50,6 +50,8 @@ _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
 @dataclass(frozen=True)
 class ScannedDataset:
+    """The usable clips, and what the scan found wrong."""
+
     train: list[ScannedClip]
     eval: list[ScannedClip]
     faults: list[BadClip]
@@ -67,7 +69,7 @@ class ScannedDataset:
 def examine_data(
     args: Namespace, base: Base, extras: Mapping[str, Extra] | None = None, limit: int | None = None
 ) -> ScannedDataset:
-    """Check the clips, or the first `limit` of them, with the files that `extras` pair them with."""
+    """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files."""
     extras = extras or {}
     bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
     framing = FrameRules(
@@ -110,9 +112,9 @@ def examine_data(
     if limit:
         return ScannedDataset(train, evaluated, faults, regular=regular)
     listed = [*clips, *held_out, *for_class]
-    doubts = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
+    warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
-    return ScannedDataset(train, evaluated, faults, _unused(args, base, root, listed), doubts, regular, scales)
+    return ScannedDataset(train, evaluated, faults, _unused(args, base, root, listed), warnings, regular, scales)
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
@@ -137,31 +139,31 @@ def _data_warnings(
     regular: list[ScannedClip],
 ) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
-    doubts = [
+    warnings = [
         *clip_warnings(train, args.fps, args.id_token, is_listed),
         *clip_warnings(held_out, args.fps, args.id_token, True),
         *clip_warnings(regular, args.fps, None, True),
         *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
     ]
     if not args.caption_encoding:
-        doubts += encoding_warnings([clip for clip in clips if not clip.fault])
+        warnings += encoding_warnings([clip for clip in clips if not clip.fault])
     captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
-    doubts += token_warnings(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
+    warnings += token_warnings(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
 
     trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
     seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]
-    doubts += [(source.label, "are held out, but are training clips too") for source in seen]
+    warnings += [(source.label, "are held out, but are training clips too") for source in seen]
     if base.takes_image:
         stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
-        doubts += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
+        warnings += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
     else:
-        doubts += [
+        warnings += [
             (clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image
         ]
-    return doubts
+    return warnings
 
 
 def encode_once(
@@ -193,7 +195,7 @@ def encode_once(
         groups.append((how, [source.scaled(scale) for source in sources for scale in (1, *footage.scales)]))
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
-    if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, in its plain view
+    if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, without augmentation
         clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
@@ -235,6 +237,7 @@ def encode_once(
 
 
 def run_length(args: Namespace, feed: EncodedDataset) -> int:
+    """Count the optimizer steps of the whole run."""
     return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
 
 
@@ -243,7 +246,7 @@ def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
 
 
 def sample_sources(args: Namespace, footage: ScannedDataset) -> list[ScannedClip]:
-    """The clip that lends each validation prompt its extras: the one with that caption, else the next in turn."""
+    """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
     sources = footage.eval if args.eval_data_root else footage.train
     by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
     prompts = [prompt for prompt, _ in validation_inputs(args)]
@@ -253,7 +256,7 @@ def sample_sources(args: Namespace, footage: ScannedDataset) -> list[ScannedClip
 def _with_stackable_tensors(
     sources: list[ScannedClip], extras: Mapping[str, Extra]
 ) -> tuple[list[ScannedClip], list[BadClip]]:
-    """The clips of a batch need tensors of one size. Those that differ from most in their bucket are faults."""
+    """Drop the clips whose tensor files have another size than most in their bucket, as they cannot share a batch."""
 
     def sizes(source: ScannedClip) -> tuple[tuple[int, ...], ...]:
         kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
@@ -267,7 +270,7 @@ def _with_stackable_tensors(
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
-    """The clips, and the folder that they are in."""
+    """List the training clips, and return the folder that they are in."""
     root = listings = Path(args.instance_data_root or ".")
     if args.dataset_name:
         listings, config = Path(args.dataset_name), args.dataset_config_name
@@ -292,7 +295,7 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
 
 
 def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
-    """A rule overrules the table, and a later rule an earlier one."""
+    """Apply --repeats. A rule overrules the table, and a later rule an earlier one."""
     for rule in rules:
         glob, _, count = rule.rpartition("=")
         pattern = normalize_accents(glob).replace("\\", "/").removeprefix("./").rstrip("/")
@@ -305,7 +308,7 @@ def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
 
 
 def _matches(name: str, pattern: str) -> bool:
-    """The whole name, the file's own, or that of a folder above it."""
+    """Whether a pattern matches the clip's whole path, its file name, or a folder above it."""
     parts = name.split("/")
     candidates = [parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1))]
     return any(part == pattern or fnmatchcase(part, pattern) for part in candidates)
@@ -347,23 +350,24 @@ def _paired_clips(
 
 
 def _outside(clips: list[Clip], folders: Sequence[Path | str | None]) -> list[Clip]:
-    """A table may list all that lies in the data folder, partners and regularisation clips too."""
+    """Drop the listed files that lie in a folder of paired files or of regularisation clips."""
     for folder in filter(None, folders):
         inside = os.path.join(os.path.abspath(folder), "")
         rest = [clip for clip in clips if not os.path.abspath(clip.path).startswith(inside)]
         if 0 < len(rest) < len(clips):
             listed = plural(len(clips) - len(rest), "listed file")
-            warn(f"{listed} in {folder} will serve only as partners or for regularisation")
+            warn(f"{listed} in {folder} will serve only as paired files or for regularisation")
             clips = rest
     return clips
 
 
 def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
+    """List the clips of --eval_data_root."""
     return _other_clips(args, extras, Path(args.eval_data_root))
 
 
 def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
-    """The regularisation clips. They get no token, and count whole, so they need no masks."""
+    """List the regularisation clips. They get no trigger word, and need no masks."""
     root, data = Path(args.class_data_dir), args.instance_data_root
     if data and root.is_dir() and root.samefile(data):
         raise UserError("--class_data_dir is the training clips' own folder: give the regularisation clips another")
@@ -374,7 +378,7 @@ def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
 
 
 def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, caption: str | None = None) -> list[Clip]:
-    """Laid out like the training set, or else in any layout that is found by itself."""
+    """List a second folder's clips in the training set's layout, or else in any layout that is found there."""
     table = root / Path(args.dataset_file).name if args.dataset_file else None
     extras = {name: _held_out_extra(extra, root) for name, extra in extras.items()}
     try:
@@ -385,7 +389,7 @@ def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, capti
 
 
 def _held_out_extra(extra: Extra, root: Path) -> Extra:
-    """A list or folder from elsewhere belongs to the training clips, whose names the held-out ones may share."""
+    """Point an extra at the second folder's own list or folder, as its clips may share names with training clips."""
     if not extra.source or not Path(extra.source).expanduser().exists():
         return extra
     own = root / Path(extra.source).name

@@ -36,7 +36,7 @@ _RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
 
 @contextmanager
 def claim_folder(folder: Path) -> Iterator[None]:
-    """Keep a second run out while this one lives. The lock goes with the process, however that ends."""
+    """Lock the output folder against a second run. The lock ends with the process, however that ends."""
     lock = FileLock(folder / ".lock")
 
     def acquire() -> None:
@@ -61,7 +61,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     continues = _continues(folder, checkpoint)
     step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
     rows = read_metrics(folder / "metrics.csv") if continues else []
-    # What comes after the checkpoint belongs to a future that is being left: `latest` and pruning must not see it.
+    # Move later checkpoints aside, so that `latest` and pruning ignore them.
     old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
     old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
     is_rewound = any(path.name.startswith("checkpoint") for path in old) or _exported_step(folder) > step
@@ -93,7 +93,7 @@ def move_aside(folder: Path, paths: Sequence[Path]) -> None:
 
 
 def _numbered(folder: Path) -> list[Path]:
-    """The checkpoints, interim exports and samples, the latest first: cut short, the move still leaves a sound run."""
+    """List the checkpoints, interim exports and samples, latest first, so an interrupted move leaves a valid run."""
     found = [*folder.glob("checkpoint-*"), *folder.glob("export-*"), *folder.glob("samples/step-*.mp4")]
     ours = [path for path in found if re.fullmatch(r"(checkpoint|export)-[0-9]+|step-[0-9]+-.*", path.name)]
     return sorted(ours, key=_number, reverse=True)
@@ -109,7 +109,7 @@ def _is_after_checkpoint(path: Path, checkpoint: Path | None, step: int) -> bool
 
 
 def _exported_step(folder: Path) -> int:
-    """As far as can be told: the first release's exports do not say, but the metrics show how far their run came."""
+    """Find the step of the folder's export. The first release's do not record it, so their metrics are used."""
     steps = [exported_step(folder) or 0]
     if exports_in(folder) and not steps[0]:
         steps += [int(row["step"]) for row in read_metrics(folder / "metrics.csv")]
@@ -141,7 +141,7 @@ def _write_config(args: Namespace, folder: Path) -> None:
 
 
 def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:
-    """The rows up to the checkpoint, from its own copy and from the run's file, either of which may be missing."""
+    """Rewrite metrics.csv up to the checkpoint's step, from its copy and the run's own file. Either may be missing."""
     rows: dict[int, dict[str, str]] = {}
     for row in [*read_metrics(checkpoint / "metrics.csv"), *own_rows]:
         known = rows.setdefault(int(row["step"]), dict.fromkeys(row, ""))
@@ -163,10 +163,10 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
         return
     other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"
     if list_checkpoints(folder):
-        mend = (
+        advice = (
             f"Pass {other_ways}" if wanted else f"Pass --resume_from_checkpoint latest to go on with it, {other_ways}"
         )
-        raise UserError(f"{folder} holds the output of another run. {mend}")
+        raise UserError(f"{folder} holds the output of another run. {advice}")
     # A run that died before its first checkpoint has left no final exports, and `latest` may start it again.
     if exports_in(folder) or (not wanted and [*folder.glob("metrics.csv"), *folder.glob("export-*")]):
         raise UserError(
@@ -194,7 +194,7 @@ _FOR_EXPORTS = (
 
 
 def find_resume(args: Namespace) -> Path | None:
-    """The checkpoint to go on from, if any. Refuses to start where another run's output lies."""
+    """Find and verify the checkpoint to resume from, if any. Refuses to start where another run's output lies."""
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
     recover_checkpoints(folder)
     checkpoint = None
@@ -217,6 +217,7 @@ def find_resume(args: Namespace) -> Path | None:
 
 
 def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
+    """Find the newest checkpoint that passes its checksums, and warn of any later one that does not."""
     faults = []
     for path in reversed(checkpoint_folders(folder)):
         try:
@@ -224,7 +225,7 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
         except DamagedCheckpoint as error:
             faults.append(str(error))
             continue
-        except ValueError as error:  # a later release's, which is not ours to pass over
+        except ValueError as error:  # a later release's, which must not be skipped in silence
             raise UserError(str(error)) from error
         if step != checkpoint_step(path):
             faults.append(f"{path} holds step {step}, and is someone's copy")
@@ -234,7 +235,7 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
         return path
     if faults and not may_start_afresh:
         raise UserError(
-            f"no checkpoint in {folder} is sound:{bullets(faults)}\n"
+            f"no checkpoint in {folder} is intact:{bullets(faults)}\n"
             "Restore one from a copy, or pass --overwrite_output_dir to move them aside and start afresh"
         )
     return None
@@ -250,6 +251,7 @@ def _warn_of_later_damage(folder: Path, checkpoint: Path) -> None:
 
 
 def verified_info(checkpoint: Path) -> dict[str, Any]:
+    """Verify a checkpoint of these scripts, and return its checkpoint.json."""
     if not (checkpoint / "checkpoint.json").exists() and (inside := list_checkpoints(checkpoint)):
         raise DamagedCheckpoint(f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}")
     if not checkpoint.is_dir():
@@ -262,7 +264,7 @@ def verified_info(checkpoint: Path) -> dict[str, Any]:
 
 
 def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
-    """The stored settings that an export needs, checked as flags are."""
+    """Parse the stored settings that an export needs, with the same checks as flags."""
     parser = make_parser(sharded=True)
     with user_input(f"the settings in {checkpoint} are damaged: "):
         tokens = entry_tokens({name: settings.get(name) for name in _FOR_EXPORTS}, parser, "checkpoint.json")
@@ -281,7 +283,7 @@ def run_notes(
     code_digest: str | None = None,
     matmul: str = "native",
 ) -> dict[str, Any]:
-    """What each checkpoint records about its run. On a resume, every change is either refused or announced."""
+    """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
     fixed = {
         "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
         "base model (--pretrained_model_name_or_path)": base_digest,

@@ -24,7 +24,7 @@ _COMMENT = "<!-- {} -->"
 
 
 def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
-    """It describes the exports that are in the output folder, whatever the script has made of the flags."""
+    """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
     folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
     path = folder / "README.md"
     old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
@@ -47,7 +47,7 @@ def write_model_card(args: Namespace, base: Base, repository: str | None, steps:
 
 
 def sampling_flags(folder: str) -> str:
-    """How a training script samples its own export: before the first step of a new run that starts from it."""
+    """Return the flags with which a training script samples its own export, before the first step of a new run."""
     return (
         f"--config {folder}/config.yaml --init_lora {folder} --output_dir NEW --stop_at_step 1 --validation_prompt TEXT"
     )
@@ -76,6 +76,7 @@ def _description(args: Namespace, base: Base, steps: int) -> str:
 
 
 def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
+    """Write the card's usage section: a snippet for stock diffusers, or why that cannot run these weights."""
     folder = Path(args.output_dir)
     extra = folder / EXTRA_FILE
     fitting, resized, foreign = sort_extra_weights(extra, base) if extra.is_file() else ([], [], [])
@@ -104,7 +105,7 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
 
 
 def _loading(args: Namespace, base: Base, repository: str | None, has_extra: bool) -> list[str]:
-    """Stock diffusers only, with what this run needs beyond its defaults."""
+    """Write the snippet's lines that load the pipeline and the weights."""
     folder = Path(args.output_dir).resolve()
     location = repository or str(folder)
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
@@ -151,6 +152,7 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
 
 
 def _sampling(args: Namespace, base: Base) -> list[str]:
+    """Write the snippet's lines that make a video."""
     frames, height, width = sample_shape(args)
     prompt = next((prompt for prompt, _ in validation_inputs(args)), "your prompt")
     if args.id_token and args.id_token not in prompt:
@@ -186,7 +188,7 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
 
 
 def _plain(text: str) -> str:
-    """A user's text, which Markdown must show as it is."""
+    """Escape a user's text, so that Markdown shows it as it is."""
     return re.sub(r"([\\`*_\[\]#|~])", r"\\\1", escape(" ".join(text.split()), quote=False))
 
 
@@ -204,7 +206,10 @@ _UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transform
 
 
 def create_repository(args: Namespace) -> str:
-    """Called before training, so that a missing login costs nothing. Returns the repository's full name."""
+    """Create the Hub repository, and return its full name.
+
+    It runs before training, so a missing login costs nothing.
+    """
     from huggingface_hub import HfApi
 
     name = args.hub_model_id or Path(args.output_dir).resolve().name

@@ -1,4 +1,4 @@
-"""One call per step feeds metrics.csv, the progress bar, report.html and the trackers."""
+"""Log a run's numbers and samples: to metrics.csv, the progress bar, report.html, TensorBoard and wandb."""
 
 import io
 import json
@@ -113,7 +113,7 @@ _CHARTS = {
     "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
     "Loss": ("loss",),
     "Learning rate": ("lr",),
-    "Prodigy's effective rate": ("effective_lr",),
+    "Prodigy's effective learning rate": ("effective_lr",),
     "Gradient norm": ("grad_norm",),
 }
 _UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
@@ -121,6 +121,8 @@ _MAX_POINTS = 300  # longer curves are averaged in equal bins
 
 
 class Pace(NamedTuple):
+    """How far along the run is, for the report."""
+
     total_steps: int
     is_running: bool
     seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
@@ -132,7 +134,10 @@ def write_report(
     samples: Sequence[tuple[str, Mapping[int, Path]]],
     pace: Pace | None = None,
 ) -> None:
-    """`samples` holds each prompt with its videos by step."""
+    """Write report.html: the run's progress, its best checkpoint, its curves, its samples and its settings.
+
+    `samples` holds each prompt with its videos by step.
+    """
     rows = read_metrics(folder / "metrics.csv")
     with suppress(OSError, ValueError):
         rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
@@ -174,7 +179,7 @@ def write_report(
 
 
 def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
-    """The usual charts, and one for each other number, with its average's curve."""
+    """Choose each chart's columns: the usual ones, and one chart for each other number, with its EMA's curve."""
     known = {*_UNCHARTED, *(column for columns in _CHARTS.values() for column in columns)}
     others = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in known]
     own = [name for name in others if not (name.endswith("_ema") and name.removesuffix("_ema") in others)]
@@ -234,7 +239,7 @@ Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, 
 
 @contextmanager
 def open_trackers(args: Namespace, run_id: str, start: int) -> Iterator[Track]:
-    """A tracker that fails, at any point, is named in a warning and costs the run nothing."""
+    """Yield a function that logs to the trackers of --report_to. One that fails gets a warning, and the run goes on."""
     folder, trackers, stack = Path(args.output_dir) / args.logging_dir, {}, ExitStack()
     for name, opener in (("tensorboard", _tensorboard), ("wandb", _wandb)):
         if args.report_to in (name, "all"):

@@ -14,7 +14,7 @@ import torch
 
 from ..console import say, warn
 from ..data.batches import EncodedDataset, batches_at, sources_at
-from ..distributed import any_rank, rank, read_together, world_size
+from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..errors import Diverged, first_few, forbid_retry
 from ..model.cogvideox import Base, Batch
 from ..model.loading import release_memory
@@ -62,7 +62,7 @@ def prepare_retry(args: Namespace, peak_limit: int) -> None:
 
 
 def _empty_pinned_cache() -> None:
-    """Or the next plan would find that memory taken. torch has named this call only in its later releases."""
+    """Free torch's cached pinned memory, or the next plan would find it taken. Only later releases name this call."""
     empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
     if empty and torch.cuda.is_initialized():
         empty()
@@ -71,7 +71,7 @@ def _empty_pinned_cache() -> None:
 def step_batches(run: Run, step: int) -> list[Batch]:
     """This rank's micro-batches for a step, counted from 0. The ranks of a context-parallel group get the same ones."""
     group = run.args.context_parallel
-    return read_together(batches_at(run.feed, step, rank() // group, world_size() // group))
+    return read_on_every_rank(lambda: list(batches_at(run.feed, step, rank() // group, world_size() // group)))
 
 
 @contextmanager
@@ -148,7 +148,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
 
 @contextmanager
 def _acknowledge_signals(numbers: Collection[int]) -> Iterator[None]:
-    """Answer the first of these signals from a thread: the main one may be inside a backward pass for many seconds."""
+    """Print a message at the first of these signals, from a thread, since a backward pass may block for a while."""
 
     def listen() -> None:
         while heard := reader.recv(1):
@@ -176,13 +176,13 @@ def _acknowledge_signals(numbers: Collection[int]) -> Iterator[None]:
 def update_guard(
     feed: EncodedDataset, scaler: torch.amp.GradScaler | None = None
 ) -> Callable[[int, float, float], bool]:
-    """A function of (step, loss, gradient norm) that says whether the update may be applied.
+    """Make a function of (step, loss, gradient norm) that says whether the update may be applied.
 
     Give it values that are the same on all ranks, and they all decide alike.
     """
     in_a_row = 0
 
-    def is_sound(step: int, loss: float, norm: float) -> bool:
+    def may_update(step: int, loss: float, norm: float) -> bool:
         nonlocal in_a_row
         if math.isfinite(loss) and math.isfinite(norm):
             in_a_row = 0
@@ -196,8 +196,8 @@ def update_guard(
             raise Diverged(
                 f"{in_a_row} steps in a row had a non-finite loss or gradient (the last on {clips}). Check those "
                 f"clips, or resume from a checkpoint before step {step + 1 - in_a_row} with a lower --learning_rate "
-                "or --mixed_precision bf16 (or no, on a card without it)"
+                "or --mixed_precision bf16 (or no, on a GPU without it)"
             )
         return False
 
-    return is_sound
+    return may_update

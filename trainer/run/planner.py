@@ -30,6 +30,8 @@ from ..toolbox import GIB, best_device, free_memory_gib
 
 @dataclass(frozen=True)
 class Plan:
+    """Each block's recompute mode, and the memory that they take."""
+
     job: Job
     modes: list[str]  # one per block
     trace: Trace
@@ -46,16 +48,16 @@ class Plan:
 
     @property
     def peak(self) -> int:
-        """0 when the step could not be counted."""
+        """The most bytes on the device at any time, or 0 if the step could not be counted."""
         return max(self.trace.peak, self.sample_peak, *(trace.peak for _, trace in self.smaller.values()))
 
     def holds(self, peak: int, host: int) -> bool:
-        """Whether so many bytes on the device and on the host are within the budgets."""
+        """Whether so many bytes on the device and in CPU RAM are within the budgets."""
         return fits(peak, self.budget, self.on_cuda) and host <= self.host_budget * GIB
 
 
 def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> tuple[list[str], Trace]:
-    """The least work that fits a budget in GiB, less its margin."""
+    """Choose the recompute modes with the least work that fit a budget in GiB, less its margin."""
     return modes_within(base, job, usable(budget, on_cuda))
 
 
@@ -68,7 +70,7 @@ def make_plan(
     step: TraceableStep | None = None,
     matmul: str | None = None,
 ) -> Plan:
-    """The plan for the largest of `shapes`, and leaner modes for the others. It may not fit: see `check_plan`."""
+    """Plan for the largest of `shapes`, with less recomputation for smaller ones. It may not fit: see `check_plan`."""
     ranks, by_tokens = rank_count(args), sorted(sorted(shapes), key=lambda shape: -count_tokens(base, shape))
     job = Job(
         by_tokens[0],
@@ -116,7 +118,7 @@ def make_plan(
 
 
 def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_samples: bool) -> Plan:
-    """The plan for the same job and budgets, with a peak of at most `limit` bytes if that can be had."""
+    """Plan the same job for a peak of at most `limit` bytes, if that can be had."""
     room = min(limit, usable(plan.budget, plan.on_cuda))
     for prefetch in (True, False) if plan.on_cuda else (False,):  # it takes a little room of its own
         job = replace(plan.job, copies_ahead=prefetch)
@@ -139,7 +141,7 @@ def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_sam
 
 
 def _with_smaller_shapes(base: Base, plan: Plan, room: float) -> Plan:
-    """A shape of nearly the size of the last one that was planned takes its modes, since planning takes seconds."""
+    """Add modes for the smaller shapes. Those of nearly one size share them, since planning takes seconds."""
     smaller, found, planned_tokens = {}, (plan.modes, plan.trace), count_tokens(base, plan.job.shape)
     for shape in plan.shapes[1:]:
         if count_tokens(base, shape) < 0.8 * planned_tokens and set(found[0]) != {"none"}:
@@ -164,11 +166,11 @@ def describe_modes(plan: Plan) -> str:
     text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
     if plan.smaller:
         text += f", and less for {len(plan.smaller)} smaller shapes"
-    return text + (f"; needs {plan.trace.host / GIB:.3g} GiB of host memory" if plan.trace.host else "")
+    return text + (f"; needs {plan.trace.host / GIB:.3g} GiB of CPU RAM" if plan.trace.host else "")
 
 
 def _cause(error: Exception) -> str:
-    """The error's first line, and the last line of the script that led to it."""
+    """Describe an error by its first line, and the last line of the script that led to it."""
     ours = map(str, our_files())
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (*ours, sys.prefix, sys.base_prefix)
@@ -178,9 +180,9 @@ def _cause(error: Exception) -> str:
 
 
 def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tuple[list[str], Trace]:
-    """The first rung of the ladder that fits in `room` bytes, or else its last.
+    """Choose the recompute modes with the least work that fit in `room` bytes, or else those with the least memory.
 
-    Attention's output goes to the host for as many blocks as `host_room` holds. Inputs go there if they must.
+    Attention's output is offloaded for as many blocks as `host_room` bytes of CPU RAM hold, and inputs if they must be.
     """
     span = max(count_blocks(base, job) - 1, 1)  # the last block's activations are needed at once, so it keeps them
 
@@ -216,17 +218,17 @@ def _first_that_fits(peak_of: Callable[[int], int], ends: Sequence[int], room: f
 
 
 def _candidate_plans(span: int, on_host: int) -> tuple[list[list[str]], list[int]]:
-    """Rungs that each take less of the device than the one before, and the places where one kind of move ends.
+    """List plans that each take less GPU memory than the one before, and the indices where one kind of change ends.
 
     Selective recompute frees a dozen tensors for about the work that full recompute then spends on one, so every block
-    takes that step first. Moving to the host costs no work, so it comes next.
+    takes that step first. Offloading costs no work, so it comes next.
     """
     traded = min(on_host, span - on_host)
     stages = [
         [{block: "selective"} for block in range(span)],
         [{block: "selective_offload"} for block in range(on_host)],
         [{block: "full"} for block in range(on_host, span)],
-        # With the host full, one block gives up its attention's output there to make room for another's input.
+        # With CPU RAM full, one block gives up its attention's output there to make room for another's input.
         [{block: "offload", on_host + block: "offload"} for block in range(traded)],
         [{block: "offload"} for block in [*range(traded, on_host), *range(on_host + traded, span)]],
     ]
@@ -239,7 +241,7 @@ def _candidate_plans(span: int, on_host: int) -> tuple[list[list[str]], list[int
 
 
 USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
-CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any card
+CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any GPU
 
 
 DRY_RUN_BUDGET = 22.5  # GiB: a 24 GB GPU, when there is neither a budget nor a GPU to ask
@@ -247,16 +249,16 @@ _HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the sy
 
 
 def memory_budget(args: Namespace, device: torch.device) -> float:
-    """GiB for each rank. They all take the smallest, so that they make the same plan."""
+    """Return each rank's GPU memory budget in GiB. They all take the smallest, so that they make the same plan."""
     free = min(gather(free_memory_gib(device) / (local_world_size() if device.type == "cpu" else 1)))
     if args.memory_budget and device.type == "cuda" and args.memory_budget > free:
-        warn_once(f"--memory_budget {args.memory_budget:g} is more than the card has free: planning for what it has")
+        warn_once(f"--memory_budget {args.memory_budget:g} is more than the GPU has free: planning for what it has")
         return free
     return args.memory_budget or free
 
 
 def host_memory_budget(args: Namespace, device: torch.device) -> float:
-    """GiB that each rank's plan may keep on the host. Where the host is the device, its own budget covers that."""
+    """Return the GiB of CPU RAM that each rank may offload to. On a CPU, the device's own budget covers that."""
     if args.host_memory_budget or device.type != "cuda":
         return args.host_memory_budget or math.inf
     free = free_memory_gib(torch.device("cpu")) - _HOST_RESERVE
@@ -264,10 +266,10 @@ def host_memory_budget(args: Namespace, device: torch.device) -> float:
 
 
 def spare_host_room(args: Namespace, budget: float, on_cuda: bool) -> float:
-    """The bytes of the host's budget that a plan may fill when it need not, to save work."""
+    """Return the bytes of CPU RAM that a plan may fill just to save work."""
     if args.host_memory_budget:
         return budget * GIB
-    if not on_cuda:  # the host is the device, so that would save no memory
+    if not on_cuda:  # on a CPU, offloading would save no memory
         return 0
     # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
     is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
@@ -275,7 +277,10 @@ def spare_host_room(args: Namespace, budget: float, on_cuda: bool) -> float:
 
 
 def usable(budget: float, on_cuda: bool = False) -> float:
-    """The bytes that a plan may take of a budget in GiB. One under 2 GiB is an experiment, and no card's."""
+    """Return the bytes that a plan may take of a budget in GiB.
+
+    A budget under 2 GiB is a test, and gets no CUDA margin.
+    """
     margin = max((1 - USABLE) * budget, CUDA_MARGIN if on_cuda and budget >= 2 else 0)
     return (budget - margin) * GIB
 
@@ -294,13 +299,14 @@ def text_encoder_fits(base: Base, dtype: torch.dtype, budget: float) -> bool:
 
 
 def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, tiling: bool, budget: float) -> None:
+    """Raise if encoding the largest clip would exceed the budget."""
     try:
         peak = max(trace_vae(base, shape, dtype, vae_tile(base, tiling), decode=False) for shape in shapes)
     except Exception as error:  # a new torch may break the tracer, and encoding does not need it
         return warn(f"the VAE's memory cannot be counted ({type(error).__name__}), so encoding goes ahead unchecked")
     if not fits(peak, budget, on_cuda=torch.cuda.is_available()):
-        mend = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
-        raise UserError(f"encoding needs {peak / GIB:.3g} GiB, which is over the budget of {budget:.3g} GiB: {mend}")
+        advice = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
+        raise UserError(f"encoding needs {peak / GIB:.3g} GiB, which is over the budget of {budget:.3g} GiB: {advice}")
 
 
 Tile = tuple[int, int] | None
@@ -308,16 +314,21 @@ Tile = tuple[int, int] | None
 
 @dataclass(frozen=True)
 class SamplePlan:
+    """How sample.py fits its budget."""
+
     blocks_to_swap: int
     split_guidance: bool  # its two halves run one after the other
     decode_tile: Tile
-    peak: int  # bytes on the device, and on the host
+    peak: int  # bytes on the device, and in CPU RAM
     host: int
     copies_ahead: bool = False
 
 
 def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
-    """The largest tile with which decoding fits in `room` bytes, or else the smallest; and its peak."""
+    """Choose the largest VAE tile with which decoding fits in `room` bytes, or else the smallest.
+
+    Also returns its peak.
+    """
     for tile in (vae_tile(base, tiling), *SMALLER_TILES):
         peak = trace_vae(base, job.shape, job.dtype, tile, decode=True, cache=job.cache)
         if peak <= room:
@@ -326,8 +337,11 @@ def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, 
 
 
 def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple[bool, Trace, int]:
-    """Whether guidance must be split for a denoising step to fit in `room` bytes; that step's trace, and its peak."""
-    vae = vae_size(base, job.dtype) if base.takes_image else 0  # otherwise it waits on the host
+    """Decide whether the two halves of guidance must run in turn to fit in `room` bytes.
+
+    Also returns the trace and peak.
+    """
+    vae = vae_size(base, job.dtype) if base.takes_image else 0  # otherwise it waits in CPU RAM
     for size in (2, 1) if is_guided else (1,):
         trace = trace_step(base, replace(job, batch_size=size), ["none"] * count_blocks(base, job), training=False)
         if trace.peak + vae <= room:
@@ -336,7 +350,7 @@ def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple
 
 
 def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
-    """For sample.py, whose transformer is gone before it decodes. It swaps as few blocks as it must, if it may."""
+    """Plan for sample.py, which frees the transformer before it decodes. It swaps as few blocks as it must."""
 
     def peak_of(swaps: int) -> int:
         return choose_guidance(base, replace(job, blocks_to_swap=swaps), is_guided=False, room=room)[2]
@@ -363,7 +377,7 @@ def plan_for_flags(
     device: torch.device,
     cache_dir: Path,
 ) -> tuple[SamplePlan, float]:
-    """sample.py's plan, and the device's budget in GiB. A CPU with no budget is not planned for."""
+    """Plan for sample.py's flags. Also returns the budget in GiB. A CPU without a budget is not planned for."""
     on_cuda = args.dry_run or device.type == "cuda"
     if args.dry_run and (args.memory_budget or device.type != "cuda"):
         budget = args.memory_budget or DRY_RUN_BUDGET
@@ -389,12 +403,12 @@ def plan_for_flags(
         warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
         return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
     needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
-    say(f"{'plan':11}{dtype}: {needs} on the host")
+    say(f"{'plan':11}{dtype}: {needs} in CPU RAM")
     if plan.peak <= room and plan.host <= host_room:
         return plan, budget
     others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
     fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
-    mend = "lower --height, --width or --num_frames"
+    advice = "lower --height, --width or --num_frames"
     if fitting:
-        mend = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
-    raise UserError(f"with the safety margin, that is over the device's budget or the host's: {mend}")
+        advice = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
+    raise UserError(f"with the safety margin, that is over the budget of the GPU or of CPU RAM: {advice}")

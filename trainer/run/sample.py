@@ -34,6 +34,8 @@ from .hub import sampling_flags
 
 
 class Cell(NamedTuple):
+    """One video to make."""
+
     name: str
     stack: AdapterStack
     strength: float  # of the whole stack
@@ -41,7 +43,10 @@ class Cell(NamedTuple):
 
 
 def sample_cells(args: Namespace, downloads: Path) -> list[list[Cell]]:
-    """A comparison has a row for each prompt and strength, and a column for the base and for each adapter."""
+    """List the videos as rows.
+
+    --compare has a row for each prompt and strength, and a column for each adapter and the base.
+    """
     if args.compare is None:
         if len(args.prompts) > 1:
             raise UserError("--prompt takes one text, so put quotes around it. With --compare it takes several")
@@ -62,7 +67,7 @@ def sample_cells(args: Namespace, downloads: Path) -> list[list[Cell]]:
 
 
 def _checkpoints_of(source: str) -> list[str]:
-    """A run's folder stands for all of its checkpoints."""
+    """Expand a run's folder to all of its checkpoints."""
     path = Path(source).expanduser()
     found = [str(checkpoint) for checkpoint in list_checkpoints(path) if has_lora_file(checkpoint)]
     return found or [str(path) if path.exists() else source]
@@ -79,7 +84,7 @@ def _short_names(sources: list[str]) -> list[str]:
 
 
 def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
-    """One with every layer and the highest rank that any of the cells needs."""
+    """Make an adapter with every layer and the highest rank that any cell needs, so that one model serves them all."""
     covering: Adapter = {}
     for stack in dict.fromkeys(cell.stack for cell in cells):
         for module, pair in joint_adapter(base, stack).items():
@@ -89,13 +94,13 @@ def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
 
 @contextmanager
 def cell_applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
-    """The model with this cell's weights. Layers that its adapter does not cover get none."""
+    """Give the model a cell's weights inside the block. Layers that its adapter does not cover get zeros."""
     adapter = joint_adapter(base, cell.stack, cell.strength)
     model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
     extras = joint_extras(cell.stack) if swaps_extras else {}
     params = {stock_name(name): p for name, p in model.named_parameters() if stock_name(name) in extras}
     if packed := [name for name in extras if name.startswith("transformer_blocks.") and name not in params]:
-        raise UserError(f"--compare cannot change {first_few(packed)} in blocks that are quantised or on the host")
+        raise UserError(f"--compare cannot change {first_few(packed)} in blocks that are quantised or in CPU RAM")
     before = {name: p.data for name, p in params.items()}
     for name, p in params.items():
         p.data = extras[name].to(p)
@@ -123,7 +128,7 @@ def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
 
 
 def _check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -> None:
-    """`trained` holds the notes in the weights' header."""
+    """Check --image, --last_image and --control against the model and the notes in the weights' header."""
     if base.takes_image != bool(args.image) and not args.dry_run:
         raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
     if args.last_image and not base.takes_image:
@@ -141,11 +146,12 @@ def _check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -
 def check_inputs(
     args: Namespace, base: Base, shape: Shape, prompts: Sequence[str], device: torch.device, dtype: torch.dtype
 ) -> None:
+    """Check the device, the prompts and the input and output files."""
     with user_input():
         check_device(device, dtype)
     raise_conflicts(precision_conflicts(args))
     if dtype == torch.bfloat16 and lacks_bf16():
-        warn("this card only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
+        warn("this GPU only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
     if args.image:
         with user_input(f"--image: {args.image} "):
             read_picture(args.image, shape.height, shape.width)
@@ -160,6 +166,7 @@ def check_inputs(
 
 
 def warn_of_trigger(notes: Mapping[str, str], prompts: Sequence[str]) -> None:
+    """Warn if no prompt has the trigger word that the weights were trained with."""
     words = notes.get("trigger", "").split()
     if missing := [word for word in words if not any(word in prompt for prompt in prompts)]:
         warn(f"the prompt lacks {' '.join(missing)!r}, which began every caption in training")
@@ -178,7 +185,7 @@ def _check_output(args: Namespace) -> None:
 
 
 def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
-    """Returns what their headers say about sampling."""
+    """Refuse weights that sample.py cannot run, and return what their headers say about sampling."""
     extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
     adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
     with user_input():

@@ -1,4 +1,4 @@
-"""Write checkpoints and exports, and keep a run from being lost to a signal, an error or a non-finite update."""
+"""Write checkpoints and exports, load them to resume, and remove old ones."""
 
 import math
 import shutil
@@ -45,7 +45,7 @@ Tensors = Mapping[str, Tensor]
 
 
 def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None) -> None:
-    """Load the checkpoint, if there is one. Only then is anything in the output folder moved or rewritten."""
+    """Load the checkpoint, if there is one. Nothing in the output folder is moved or rewritten until it has loaded."""
     _check_optimizer(optimizer, params)
     if not run.checkpoint:
         return
@@ -59,7 +59,10 @@ def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scale
 def save_checkpoint(
     run: Run, step: int, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None, alone: bool = False
 ) -> None:
-    """Every rank calls it, unless rank 0 must save `alone`. Older checkpoints go only once this one is whole."""
+    """Write checkpoint-N/ in the output folder, and then remove old ones.
+
+    Every rank calls it, unless rank 0 must save `alone` after an error.
+    """
     if not _are_finite(params, alone):
         raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
     layout = recorded_layout(run.notes, run.base.transformer, {name: p.shape for name, p in params.items()})
@@ -75,8 +78,8 @@ def save_checkpoint(
                 ):
                     shutil.copyfile(run.folder / name, copy)
     if rank() == 0:
-        last_sound = last_finite_step(run, step)
-        prune(run, math.inf if last_sound == run.steps.stop and looks_healthy(params) else last_sound)
+        last_finite = last_finite_step(run, step)
+        prune(run, math.inf if last_finite == run.steps.stop and looks_healthy(params) else last_finite)
     if not alone:
         barrier()
 
@@ -115,7 +118,7 @@ def _are_finite(params: Tensors, alone: bool = False) -> bool:
 
 
 def _check_optimizer(optimizer: Any, params: Tensors) -> None:
-    """What is stepped and what is saved must be the same parameters."""
+    """Raise unless the optimizer steps exactly the parameters that are saved."""
     if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
         return  # DeepSpeed and the offloaded optimizer step copies
     stepped = {p for p in stepped_parameters(optimizer) if p.requires_grad}
@@ -126,7 +129,7 @@ def _check_optimizer(optimizer: Any, params: Tensors) -> None:
 
 
 def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
-    """The exports and the model card, and the upload if the schedule has run to its end."""
+    """Write the exports and the model card, and upload them if the schedule has run to its end."""
     export(run, run.folder, model, params, ema)
     if rank() == 0:
         with warn_on_error("the model card could not be written"):
@@ -137,10 +140,10 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
 
 
 def prune(run: Run, last_sound: float) -> None:
-    """Keep to --checkpoints_total_limit, but spare the best checkpoint and the last ones that may be healthy.
+    """Remove checkpoints beyond --checkpoints_total_limit, but keep the best one and the last that is known to be good.
 
-    An update can ruin the weights, and only the next step shows it. So the newest checkpoint from before the last
-    sound step stays, and so does that step's own.
+    An update can ruin the weights, and only the next step's loss shows it. So the newest checkpoint from before
+    `last_sound`, the last step with a finite loss, stays. So does that step's own.
     """
     with warn_on_error("old checkpoints could not be removed"):
         found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
@@ -148,7 +151,7 @@ def prune(run: Run, last_sound: float) -> None:
         spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
         if best := best_checkpoint(run.folder):
             spare.append(best[0])
-        # Nor do those count that an earlier process left and that have been damaged since, or given another name.
+        # A damaged or renamed checkpoint is neither counted nor removed.
         if limit and len(found) > limit:
             spare += [path for path in found if not _counts(run, path)]
             counted_ones = [path for path in found if _counts(run, path)]
@@ -157,7 +160,7 @@ def prune(run: Run, last_sound: float) -> None:
 
 
 def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
-    """The one with the lowest eval loss, and that loss. Of equals it is the later."""
+    """Find the checkpoint with the lowest eval loss, and that loss. Of equals, the later one wins."""
     losses = {}
     for row in read_metrics(folder / "metrics.csv"):
         with suppress(KeyError, ValueError):
@@ -170,11 +173,15 @@ def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
 
 
 def looks_healthy(params: Mapping[str, Tensor]) -> bool:
-    """For the last checkpoint, which no step will try: no weight of this rank is beyond what half precision holds."""
+    """Whether all of this rank's weights fit in half precision.
+
+    It vouches for a run's last checkpoint, which no step tests.
+    """
     return all(p.abs().max() < 2**16 for p in local_shards(params) if p.numel())
 
 
 def last_finite_step(run: Run, step: int) -> int:
+    """Find the last step, up to `step`, whose update was not skipped."""
     skipped = set()
     with suppress(OSError):
         skipped = {int(row["step"]) for row in read_metrics(run.folder / "metrics.csv") if row.get("skipped") == "1"}
@@ -184,6 +191,7 @@ def last_finite_step(run: Run, step: int) -> int:
 
 
 def _counts(run: Run, checkpoint: Path) -> bool:
+    """Whether a checkpoint counts towards the limit: this process wrote or loaded it, or it passes its checksums."""
     if run.steps.start < checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
         return True
     return _is_intact(checkpoint, (checkpoint / "checkpoint.json").stat().st_ctime_ns)
@@ -199,6 +207,7 @@ def _is_intact(checkpoint: Path, written: int) -> bool:
 
 
 def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
+    """Return this rank's part of each parameter."""
     return [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in params.values()]
 
 
@@ -206,19 +215,20 @@ def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
 def save_on_error(
     run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
 ) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
-    """Yield `updating(step, sound)`, a context for the lines that change the state.
+    """Save the finished steps if an error ends the block. Yields `updating(step, sound)`.
 
-    Outside it the state is that of a whole number of steps, so an error there is saved before it ends the run.
+    That is a context for the lines that change the weights, where `sound` says whether the step's loss was finite. An
+    error inside it may leave half an update, so nothing is saved then.
     """
     done: int | None = run.steps.start
-    was_sound, current = True, run.steps.start
+    was_finite, current = True, run.steps.start
 
     @contextmanager
     def updating(step: int, sound: bool) -> Iterator[None]:
-        nonlocal done, was_sound, current
+        nonlocal done, was_finite, current
         done, current = None, step
         yield
-        done, was_sound = step + 1, sound
+        done, was_finite = step + 1, sound
         if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
             prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be healthy
 
@@ -229,9 +239,9 @@ def save_on_error(
             _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
         taken = current if done is None else done
         if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
-            forbid_retry(error)  # starting again would drop steps without a word
+            forbid_retry(error)  # a retry would silently lose those steps
         raise
-    if was_sound and rank() == 0 and looks_healthy(params):
+    if was_finite and rank() == 0 and looks_healthy(params):
         prune(run, last_sound=math.inf)
 
 

@@ -52,7 +52,7 @@ _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "
 
 @dataclass(frozen=True)
 class Setup:
-    """What a script's functions get. The planner calls them before there is a `Run`, with a stand-in for each."""
+    """What a script's functions get. The planner calls them first, with a `base` that loads dummy weights."""
 
     args: Namespace
     base: Base
@@ -62,7 +62,7 @@ class Setup:
 
     @property
     def has_controls(self) -> bool:
-        """Whether --controls has put a control video into each batch, and so into what `make_inputs` returns."""
+        """Whether --controls has put a control video into each batch, so that the model needs wider inputs."""
         return bool(stock_flag(self.args, "controls"))
 
 
@@ -79,12 +79,12 @@ class Script:
 
 
 def extras_of(script: Script | None, args: Namespace) -> dict[str, Extra]:
-    """What the flags and the script load with each clip."""
+    """Collect what the flags and the script load with each clip."""
     return pair_extras(args) | dict(script.clip_extras(args) if script and script.clip_extras else {})
 
 
 def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
-    """The script's model in training mode. Its new layers start alike in every run and on every rank."""
+    """Call `make_model`, check its result, and put it in training mode. New layers start alike on every rank."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(setup.args.seed)
         model = make_model(setup)
@@ -105,7 +105,7 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
 
 
 def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
-    """The script's loss under the name `loss`, with any other numbers that it returns."""
+    """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         _seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
     read: set[str] = set()
@@ -135,6 +135,7 @@ FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
 
 
 def pair_extras(args: Namespace) -> dict[str, Extra]:
+    """Return what --controls, --masks and --last_frame load with each clip."""
     extras = {}
     if stock_flag(args, "controls"):
         extras[CONTROL] = paired_video(args.controls)
@@ -146,7 +147,7 @@ def pair_extras(args: Namespace) -> dict[str, Extra]:
 
 
 def validation_pair(args: Namespace, index: int, shape: Shape | None = None) -> tuple[Tensor | None, Tensor | None]:
-    """The frames of this prompt's control video and of its last image, where it has them."""
+    """Read the frames of a validation prompt's control video and last image, where it has them."""
     shape = shape or sample_shape(args)
     control = per_prompt(args, args.validation_controls, index)
     last_image = per_prompt(args, args.validation_last_images, index)
@@ -156,7 +157,7 @@ def validation_pair(args: Namespace, index: int, shape: Shape | None = None) -> 
 def read_pair(
     control: Path | None, last_image: Path | None, shape: Shape, fps: float, flags: tuple[str, str]
 ) -> tuple[Any, Any]:
-    """uint8 frames, picked and cropped as a training clip's are. Errors name the two `flags`."""
+    """Read a control video and a last image as uint8 frames, cropped as in training. Errors name the two `flags`."""
     with user_input(f"{flags[0]}: {control} "):
         frames = _read_control(control, shape, fps) if control else None
     with user_input(f"{flags[1]}: {last_image} "):
@@ -166,7 +167,7 @@ def read_pair(
 
 def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
     scan = scan_video(path, shape.frames / fps, shape.frames)
-    if len(scan.times) < shape.frames:  # enough only if its rate is low
+    if len(scan.times) < shape.frames:  # enough only if its frame rate is low
         with user_input(f"has {len(scan.times)} frames, too few for a sample of {shape.frames} at {fps:g} fps: it "):
             indices, slowdown = frames_at(scan.times, [k / fps for k in range(shape.frames)]), 1.0
     else:
@@ -177,7 +178,7 @@ def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
     return crop(frames, shape.height, shape.width)
 
 
-_CPU = torch.device("cpu")  # in a trace, it stands for the card
+_CPU = torch.device("cpu")  # in a trace, it stands for the GPU
 # A change to a flag that begins so leaves the counts of a step as they are.
 _NOT_OF_THE_STEP = (
     *("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute", "instance_data_root", "seed"),
@@ -190,7 +191,11 @@ _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_
 def traceable_step(
     script: Script, args: Namespace, base: Base, sources: Sequence[ScannedClip], device: torch.device, read: set[str]
 ) -> TraceableStep:
-    """`sources` lend their columns and the sizes of their tensor files. Columns that the script reads join `read`."""
+    """Wrap the script's step with dummy weights and data, for the planner to trace.
+
+    The dummy batch takes its columns and its tensors' sizes from `sources`. Columns that the script reads are added to
+    `read`.
+    """
     setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args))
     extras, key = extras_of(script, args), _step_key(script, args, sources)
     make_model = cache(lambda: script_model(script.make_model, setup))
@@ -243,13 +248,13 @@ def traceable_step(
 
 
 def _step_key(script: Script, args: Namespace, sources: Sequence[ScannedClip]) -> str:
-    """The script's functions, every flag that they could read, and what the data lends to the example batch."""
+    """Hash all that could change the trace: the script's functions, the flags and the dummy batch."""
     flags = {
         name: value
         for name, value in stored_settings(args).items()
         if name in settings_info(args).own or not name.startswith(_NOT_OF_THE_STEP)
     }
     examples = {source.shape: source for source in reversed(sources)}.values()
-    lent = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
+    borrowed = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
     extras = {name: extra.key for name, extra in extras_of(script, args).items()}
-    return make_key(fingerprint(list(vars(script).values())), flags, lent, extras)
+    return make_key(fingerprint(list(vars(script).values())), flags, borrowed, extras)

@@ -130,6 +130,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
 
 @contextmanager
 def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
+    """Do everything before the transformer loads, in the order that makes a mistake cheapest, and yield the `Run`."""
     extras = _check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
     with ignore_broken_output(), _connected(args) as device, claim_folder(folder):
@@ -157,7 +158,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
             feed = encode_once(args, base, footage, device, extras, bool(script.predict))
         except torch.OutOfMemoryError as error:
             raise RunError(
-                "out of memory while encoding (is another program using the card?). A lower --memory_budget makes T5 "
+                "out of memory while encoding (is another program using the GPU?). A lower --memory_budget makes T5 "
                 "run layer by layer, and --enable_tiling helps the VAE. What has been encoded is kept"
             ) from error
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
@@ -196,6 +197,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
 
 @contextmanager
 def _connected(args: Namespace) -> Iterator[torch.device]:
+    """Check the device, and join the other ranks."""
     device = best_device()
     with user_input():
         check_device(device, compute_dtype(args))
@@ -224,7 +226,7 @@ def _check_adapter_flags(args: Namespace, base: Base) -> None:
 
 
 def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor] | None]:
-    """The adapter that --init_lora names, and the other weights that were exported there."""
+    """Read the adapter that --init_lora names, and any other weights that were exported with it."""
     if not args.init_lora:
         return None, None
     warn_if_outdated(Path(args.init_lora))
@@ -257,24 +259,26 @@ def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict
 def _plan(
     args: Namespace, base: Base, script: Script, footage: ScannedDataset, device: torch.device, matmul: str
 ) -> Plan:
+    """Plan the memory for the script's own step, and check that it fits."""
     read = _source_names(args, script)
     step = traceable_step(script, args, base, footage.train, device, read)
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
     warn_of_unread_columns(args, footage, read)
-    step.make_model.cache_clear()  # type: ignore[attr-defined]  # its stand-in holds a real adapter
+    step.make_model.cache_clear()  # type: ignore[attr-defined]  # its dummy model holds a real adapter
     return plan
 
 
 def _source_names(args: Namespace, script: Script) -> set[str]:
+    """Name the columns that the extras read."""
     extras = extras_of(script, args)
     names = {extra.source for extra in extras.values() if extra.source}
     return names | set(LAST_IMAGE_COLUMNS) if LAST_IMAGE in extras else names
 
 
 def _check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
-    """Returns what the script asks for with each clip."""
+    """Check that the script can feed this base model, and return what it loads with each clip."""
     restore_script_settings(args)
     if not (script.clip_extras or script.predict):  # such a script may know what the model takes
         check_task(base)
@@ -291,6 +295,7 @@ def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
 
 
 def _identity(source: ScannedClip) -> tuple[object, ...]:
+    """Describe a clip for the digest by which a resume notices other data."""
     partners = [partner.digest for _, partner in source.partners]
     options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
     return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
@@ -313,7 +318,7 @@ def build_model(run: Run) -> Any:
 
 
 def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
-    """The optimizer that the flags describe. Parameters in none of the script's groups share one of their own."""
+    """Make the optimizer that the flags describe, with the script's parameter groups if it has any."""
     groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
     with user_input("parameter_groups: "):
         return optimizer_for(run.args, [*params.values(), *groups])
@@ -338,6 +343,7 @@ def apply_fsdp(run: Run, model: Any) -> None:
 
 
 def print_summary(run: Run, model: Any) -> None:
+    """Print the few lines that say what is about to train."""
     count, shape = count_parameters(model), run.plan.job.shape
     packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
     if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
@@ -378,7 +384,7 @@ def print_summary(run: Run, model: Any) -> None:
 
 
 def _recompute(run: Run, model: Any) -> str:
-    """What the blocks really do, which is the plan only if the script has followed it."""
+    """Describe what the blocks really do, which is the plan only if the script has followed it."""
     untuned = "full" if model.is_gradient_checkpointing else "none"
     modes = [getattr(block, "recompute_mode", untuned) for block in model.transformer_blocks]
     plan = run.plan

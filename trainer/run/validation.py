@@ -1,4 +1,4 @@
-"""See that it learns: the loss at fixed noise, and sample videos. Neither changes anything in training.
+"""Measure the eval loss at fixed noise, and write sample videos. Neither changes anything in training.
 
 Every rank calls both, because a forward pass of a sharded model needs them all.
 """
@@ -8,6 +8,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from ..console import say, warn
 from ..data.batches import fixed_batch, read_text_embedding
 from ..data.cache import make_key
-from ..distributed import barrier, even_share, gather, rank, read_together
+from ..distributed import barrier, even_share, gather, rank, read_on_every_rank
 from ..model.cogvideox import Batch, Shape, join_batches
 from ..model.loading import load_vae, release_memory
 from ..model.sampling import (
@@ -42,7 +43,7 @@ def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-    """Each number's mean over the micro-batches of all ranks that have it. Every rank calls it."""
+    """Average each number over the micro-batches of all ranks that have it. Every rank calls it."""
     mine = [{name: value.item() for name, value in numbers.items()} for numbers in found]
     values = defaultdict(list)
     for numbers in itertools.chain.from_iterable(gather(mine)):
@@ -64,7 +65,7 @@ class _Sample(NamedTuple):
 
 @contextmanager
 def evaluating(model: Any) -> Iterator[None]:
-    """Evaluation mode without gradients. Each module's mode is restored, whatever happens."""
+    """Put the model in eval mode without gradients inside the block. Each module's mode is restored afterwards."""
     before = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -78,7 +79,7 @@ def evaluating(model: Any) -> Iterator[None]:
 def evaluate(
     run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
 ) -> dict[str, float]:
-    """`eval_loss`, and `eval_loss_ema` if there is an average, when they are due after `step`.
+    """Measure `eval_loss`, and `eval_loss_ema` if there is an EMA, when they are due after `step`.
 
     Any other number that the script's loss returns comes too, named likewise.
     """
@@ -124,8 +125,9 @@ def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
 
 
 def _generate(run: Run, step: int, model: Any) -> None:
+    """Make this rank's share of the samples with the stock pipeline, and write them."""
     args = run.args
-    # Unless an image must be encoded first, the VAE waits on the host until the latents are made.
+    # Unless an image must be encoded first, the VAE waits in CPU RAM until the latents are made.
     vae = load_vae(run.base, run.device if run.base.takes_image else torch.device("cpu"), run.dtype, args.enable_tiling)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
     finished = []
@@ -156,7 +158,10 @@ def _conditions(run: Run, vae: Any, sample: _Sample, shape: Shape) -> SampleCond
 
 
 def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[Any, Shape]:
-    """What the pipeline calls, and the sample's shape. A script's `predict` gets the batch of the prompt's clip."""
+    """Return what the pipeline calls, and the sample's shape.
+
+    A script's `predict` gets the batch of the prompt's clip.
+    """
     if not run.script.predict:
         plain = TransformerProxy(lambda inputs: model(**inputs).sample, model, run.base, run.plan.split_guidance)
         return plain, sample_shape(run.args)
@@ -174,7 +179,7 @@ def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     with evaluating(model):
         for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
-            (batch,) = read_together(map(fixed_batch, [run.feed], [source], [quantile]))
+            batch = read_on_every_rank(partial(fixed_batch, run.feed, source, quantile))
             losses = batch_losses(run, model, batch.replace(step=step))
             if counts:
                 found.append(losses)

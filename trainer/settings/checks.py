@@ -146,18 +146,19 @@ def conflicts_with_machine(args: Namespace) -> Iterator[str]:
 
 
 def precision_conflicts(args: Namespace) -> Iterator[str]:
-    """For training and for sample.py, as is the next."""
+    """The conflicts of --base_precision, in training and in sample.py."""
     if best_device().type == "mps" and args.base_precision == "fp8":
         yield "Apple's GPU has no fp8: use --base_precision int8"
 
 
 def swap_conflicts(args: Namespace, base: Base) -> Iterator[str]:
+    """The conflicts of --blocks_to_swap, in training and in sample.py."""
     if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
         yield f"--blocks_to_swap can be at most {base.transformer['num_layers']}"
 
 
 def pair_conflicts(args: Namespace, base: Base) -> Iterator[str]:
-    """Each reason to refuse these flags."""
+    """The conflicts of --controls, --masks and --last_frame."""
     controls, prompts = stock_flag(args, "controls"), split_list(args, args.validation_prompt)
     for name in ("controls", "masks"):
         if stock_flag(args, name) == "":
@@ -188,6 +189,7 @@ _SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation
 
 
 def warn_of_settings(args: Namespace, base: Base) -> None:
+    """Warn of settings that run, but do not do what they seem to."""
     info = settings_info(args)
     for message in info.repeated:
         say(message)
@@ -221,12 +223,12 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
 
 
 def warn_of_length(args: Namespace, total_steps: int) -> None:
-    """What only shows once the run's length is known."""
+    """Warn of a warm-up or an EMA that is too slow for the length of the run."""
     if args.lr_scheduler not in _WITHOUT_WARM_UP and args.lr_warmup_steps > total_steps / 2:
         reached = min(1, (total_steps - 1) / args.lr_warmup_steps)
         warn(
-            f"the warm-up takes {args.lr_warmup_steps} steps of a run of {total_steps}, in which the rate reaches "
-            f"{reached:.0%} of its value: lower --lr_warmup_steps"
+            f"the warm-up takes {args.lr_warmup_steps} steps of a run of {total_steps}, in which the learning rate "
+            f"reaches {reached:.0%} of its value: lower --lr_warmup_steps"
         )
     if args.use_ema and not args.ema_power and args.ema_decay**total_steps > 0.5:
         warn(
@@ -236,13 +238,15 @@ def warn_of_length(args: Namespace, total_steps: int) -> None:
 
 
 def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
+    """Warn of prompts that T5 will not see whole."""
     limit = base.transformer["max_text_seq_length"]
     if prompts:
-        for prompt, doubt in token_warnings(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
-            warn(f"{flag} {prompt[:30]!r} {doubt}")
+        for prompt, warning in token_warnings(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
+            warn(f"{flag} {prompt[:30]!r} {warning}")
 
 
 def warn_if_file(flag: str, texts: Sequence[str]) -> None:
+    """Warn if a flag that takes text was given a file's name."""
     for text in texts:
         if os.path.isfile(os.path.expanduser(text)):
             warn(f"{flag} takes the words themselves: {text!r} is used as it stands, and that file is not read")

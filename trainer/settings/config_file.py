@@ -24,6 +24,7 @@ _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", 
 
 
 def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
+    """Read a YAML or TOML config as command-line words."""
     entries = _as_asked(_read(Path(name).expanduser()))
     return entry_tokens(entries, parser, name, may_be_unknown=[SCRIPT_KEYS, *script_settings(name)])
 
@@ -31,7 +32,7 @@ def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
 def entry_tokens(
     entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str, may_be_unknown: Collection[str] = ()
 ) -> list[str]:
-    """The command line that sets these flags. `name` says where they are from."""
+    """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
     actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
     actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
     tokens, unknown = [], []
@@ -69,7 +70,7 @@ def entry_tokens(
 
 
 def script_settings(name: str) -> dict[str, Any]:
-    """The entries that are no flags, but that the run's script had set by itself."""
+    """Read the entries that are not flags, but that the run's script had set on `args` by itself."""
     path = Path(name).expanduser()
     keys = _read(path).get(SCRIPT_KEYS)
     if not isinstance(keys, list) or path.suffix.lower() == ".toml":
@@ -82,12 +83,13 @@ def script_settings(name: str) -> dict[str, Any]:
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
+    """Write config.yaml, with a checksum line by which a later run can tell whether it was edited."""
     with atomic_file(path) as partial:
         partial.write_text(stamped(_dump(settings), "# {}"), encoding="utf-8")
 
 
 def is_written_by_a_run(path: Path) -> bool:
-    """Whether the file is there, and as a run left it."""
+    """Whether the file exists and is as a run left it, so that it may be replaced."""
     if not path.is_file() or path.stat().st_size > MAX_CONFIG_BYTES:
         return False
     text = path.read_text(encoding="utf-8", errors="replace")
@@ -103,11 +105,12 @@ def _dump(settings: Mapping[str, Any]) -> str:
 
 
 def _is_complete(entries: Mapping[str, Any]) -> bool:
+    """Whether the entries hold every flag, as only a file that a run wrote does."""
     return {"nccl_timeout", "prodigy_safeguard_warmup", "plan_ranks", "logging_dir"} <= entries.keys()
 
 
 def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
-    """Put back what was asked for, wherever a run derived a value and nobody has edited that since."""
+    """Replace each derived value that nobody has edited with what was asked for, so that it is derived again."""
     derived = entries.pop(DERIVED_KEYS, None)
     if derived is None and _is_complete(entries):
         derived = _derived_in_first_release(entries)
@@ -118,7 +121,7 @@ def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
 
 
 def _derived_in_first_release(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Its files do not say. These values are what the others give, so deriving them again repeats the run."""
+    """Work out the derived values of a file from the first release, which does not list them."""
     optimizer = str(entries.get("optimizer"))
     derived: dict[str, list[Any]] = {"lora_alpha": [None, f"{entries.get('rank')}.0"]}
     derived["recompute"] = [None, "full" if entries.get("gradient_checkpointing") == "true" else "auto"]

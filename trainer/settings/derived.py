@@ -54,7 +54,7 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
 
 
 def config_entries(args: Namespace) -> dict[str, Any]:
-    """What config.yaml holds: the settings, which of them are no flags, and which were derived from others."""
+    """Return what config.yaml holds: the settings, which of them are not flags, and which were derived."""
     entries = stored_settings(args)
     if undeclared := [name for name in entries if name not in settings_info(args).declared]:
         entries[SCRIPT_KEYS] = undeclared
@@ -62,7 +62,7 @@ def config_entries(args: Namespace) -> dict[str, Any]:
 
 
 def export_notes(args: Namespace) -> dict[str, str]:
-    """What sampling needs to know, for the header of each exported file."""
+    """Collect what sampling needs to know, for the header of each exported file."""
     buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
     shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
@@ -83,6 +83,7 @@ def rank_count(args: Namespace) -> int:
 
 
 def global_batch(args: Namespace) -> int:
+    """Count the samples of one optimizer step, over all ranks and micro-batches."""
     return args.train_batch_size * args.gradient_accumulation_steps * rank_count(args) // args.context_parallel
 
 
@@ -91,7 +92,7 @@ def training_shapes(args: Namespace) -> tuple[Shape, ...]:
 
 
 def sample_shape(args: Namespace) -> Shape:
-    """The first shape that is a video, if any is. One-frame buckets are there for the stills."""
+    """Choose the shape of samples: the first bucket that is a video, if any is."""
     shapes = settings_info(args).found_shapes or training_shapes(args)
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
 
@@ -103,7 +104,7 @@ def size_stages(args: Namespace) -> list[tuple[float, float]]:
 
 
 def with_smaller_shapes(args: Namespace, shapes: Iterable[Shape]) -> set[Shape]:
-    """These, and what --size_schedule makes of them."""
+    """Add the smaller shapes that --size_schedule makes of these."""
     return {scaled_shape(shape, scale) for shape in shapes for scale, _ in [(1, 1), *size_stages(args)]}
 
 
@@ -114,7 +115,7 @@ def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
 
 
 def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
-    """This prompt's file, of a flag that names one for all prompts or one for each."""
+    """Pick a prompt's file from a flag that names one file for all prompts, or one for each."""
     names = split_list(args, files)
     return Path(names[index % len(names)]).expanduser() if names else None
 
@@ -125,6 +126,7 @@ def stock_flag(args: Namespace, name: str) -> Any:
 
 
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
+    """Make the optimizer that the flags describe."""
     switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
     return make_optimizer(
         args.optimizer,
@@ -141,6 +143,7 @@ def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) 
 
 
 def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
+    """Make the function from a step to its learning rate that the flags describe."""
     shape = (args.lr_warmup_steps, args.lr_num_cycles, args.lr_power, args.lr_scheduler_args)
     return make_schedule(args.lr_scheduler, _peak_lr(args), total_steps, *shape)
 
@@ -150,6 +153,7 @@ def _peak_lr(args: Namespace) -> float:
 
 
 def split_list(args: Namespace, text: str | None) -> list[str]:
+    """Split a flag's text at --validation_prompt_separator."""
     return [part.strip() for part in (text or "").split(args.validation_prompt_separator) if part.strip()]
 
 

@@ -19,19 +19,21 @@ from ..model.cogvideox import Shape
 from ..model.lora import DEFAULT_TARGETS, LORA_FILES
 from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
 
-# Each names one input, so a second would push the first out.
+# These may be given only once, since a second value would silently replace a whole input.
 _ONCE: tuple[str, ...] = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
 _ONCE += ("class_data_dir", "controls", "masks")
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser whose errors are plain messages, and which drops no word in silence."""
+
     own_flags: tuple[str, ...] = ()  # those that a script has declared
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """As argparse's, but no word is dropped in silence, and `~` in a path is the home folder."""
+        """Parse as argparse does, but refuse unknown and repeated flags, and expand `~` in paths."""
         words = sys.argv[1:] if args is None else [str(word) for word in args]
         parsed, unknown = self.parse_known_args(words, namespace)
         self.refuse_unknown(unknown)
@@ -47,7 +49,7 @@ class Parser(argparse.ArgumentParser):
         return parsed
 
     def refuse_unknown(self, words: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:
-        """All of them at once. Values are never shown: one could be a token."""
+        """Raise one error for all unknown flags. Their values are never shown, since one could be a token."""
         if not words:
             return
         flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word))
@@ -81,7 +83,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def number(kind: type, least: float | None = None, most: float = 2**62, **strict: float) -> Callable[[str], Any]:
-    """An argparse type for a finite number from `least` to `most`, or strictly `above` and `below` others."""
+    """Make a flag's type for a finite number from `least` to `most`, or strictly `above` and `below` others."""
     limits = {"at least": least, "at most": None if most == 2**62 else most} | strict
     wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
 
@@ -133,7 +135,7 @@ def parse_shape(text: str) -> Shape:
 
 
 class KeyValues(argparse.Action):
-    """K=V ... into a dict. A value is a Python literal if it reads as one, and otherwise text."""
+    """Parses K=V words into a dict. A value is a Python literal if it reads as one, and otherwise text."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         options = {}
@@ -149,7 +151,10 @@ class KeyValues(argparse.Action):
 
 
 def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, **more: Any) -> None:
-    """`kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch. Without `text` it is hidden."""
+    """Declare a flag. `kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch.
+
+    Without `text`, the flag is left out of --help.
+    """
     options = [f"--{name}" for name in names.split()]
     more |= {"default": default, "help": argparse.SUPPRESS if text is None else text + _shown(default)}
     if kind is bool:  # every switch has a --no- form too, to overrule a config file
@@ -176,6 +181,7 @@ def _shown(default: Any) -> str:
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
+    """Declare every flag of the training scripts. Defaults that depend on the model are filled in by read.py."""
     what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
     parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False, conflict_handler="resolve")
@@ -188,7 +194,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         groups.append(parser.add_argument_group(title))
 
     def flag(names: str, kind: Any, default: Any, text: str, only: bool = True, **more: Any) -> None:
-        """`only` false hides it from this script's help."""
+        """Declare a flag in the latest group. Unless `only` holds, this script's --help leaves it out."""
         if kind in (count, whole, few):
             more.setdefault("metavar", "N")
         add_flag(groups[-1], names, kind, default, text if only else None, **more)
@@ -209,21 +215,28 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("video_column", str, None, "the list file or the column that names the clips")
     flag("caption_column", str, None, "the list file or the column that holds the captions")
     flag("caption_encoding", text_encoding, None, "of text files that are not Unicode, such as gbk", metavar="NAME")
-    flag("id_token", str, None, "put before every caption, with one space")
-    flag("height", count, None, "a multiple of 16 (the checkpoint's)")
-    flag("width", count, None, "a multiple of 16 (the checkpoint's)")
-    flag("max_num_frames", count, None, "8k+1 (the checkpoint's)")
-    flag("fps", number(float, 0.01, 1000), None, "the rate at which frames are picked (the checkpoint's)")
-    flag("video_resolution_buckets", parse_shape, None, "several shapes in one run", nargs="+", metavar="FxHxW")
+    flag("id_token", str, None, "the trigger word, put before every caption")
+    flag("height", count, None, "in pixels, a multiple of 16 (the checkpoint's)")
+    flag("width", count, None, "in pixels, a multiple of 16 (the checkpoint's)")
+    flag("max_num_frames", count, None, "frames per clip, 8k+1 (the checkpoint's)")
+    flag("fps", number(float, 0.01, 1000), None, "frames per second to pick from each clip (the checkpoint's)")
+    flag(
+        "video_resolution_buckets",
+        parse_shape,
+        None,
+        "train at several shapes; each clip takes the nearest",
+        nargs="+",
+        metavar="FxHxW",
+    )
     for name in ("frame", "height", "width"):
         flag(f"{name}_buckets", count, None, "cogvideox-factory's: every combination is a bucket", nargs="+")
-    flag("auto_buckets", bool, False, "give each clip its own length and proportions, within those limits")
+    flag("auto_buckets", bool, False, "give each clip its own frame count and aspect ratio, within those limits")
     flag("windows", whole, 1, "take up to this many windows of each clip, spread over it; 0 is as many as fit")
     flag("repeats", glob_repeats, None, "clips whose names match come up N times an epoch", nargs="+", metavar="GLOB=N")
     flag("caption_variants", bool, False, "each line of a caption is a caption, and one is drawn for each sample")
     flag("class_data_dir", str, None, "regularisation clips, which get no --id_token", metavar="DIR")
-    flag("class_prompt", str, None, "the caption of those that have none")
-    flag("class_share", number(float, above=0, below=1), 0.5, "their share of the samples")
+    flag("class_prompt", str, None, "the caption of regularisation clips that have none")
+    flag("class_share", number(float, above=0, below=1), 0.5, "the share of steps that use regularisation clips")
     flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
     flag("skip_frames_start", whole, 0, "source frames to drop from the start")
     flag("skip_frames_end", whole, 0, "source frames to drop from the end")
@@ -244,17 +257,17 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
 
     group("encoding")
     flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
-    flag("cache_only", bool, False, "encode and stop")
+    flag("cache_only", bool, False, "encode the clips and captions into the cache, and stop")
     flag("dataloader_num_workers", number(int, 0, 1024), 1, "clips decoded in threads ahead of the VAE", metavar="N")
     flag("enable_tiling", bool, True, "run the VAE in tiles: less memory, slightly different latents")
-    flag("enable_slicing", bool, False, "accepted: clips are always encoded one at a time")
-    flag("pin_memory", bool, False, "accepted: batches are always pinned on their way to a card")
-    flag("enable_model_cpu_offload", bool, False, "accepted: T5 and the VAE are always gone during training")
+    flag("enable_slicing", bool, False, "no effect: clips are always encoded one at a time")
+    flag("pin_memory", bool, False, "no effect: batches are always pinned on their way to a GPU")
+    flag("enable_model_cpu_offload", bool, False, "no effect: T5 and the VAE are always unloaded during training")
 
     group("run")
     flag("output_dir", str, "cogvideox-full" if sharded else "cogvideox-lora", "where results go", metavar="DIR")
     flag("overwrite_output_dir", bool, False, "start afresh there, moving the earlier run to replaced-N/")
-    flag("seed", whole, 0, "decides clip order, noise, timesteps and dropout")
+    flag("seed", whole, 0, "for clip order, noise, timesteps and dropout")
     flag("train_batch_size", few, 1, "samples per process and micro-batch")
     flag("gradient_accumulation_steps", few, 1, "micro-batches per step")
     flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
@@ -270,96 +283,115 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("lora_alpha", positive, None, "the adapter is scaled by alpha / rank (the rank)")
     flag("target_modules", str, list(DEFAULT_TARGETS), "endings of the linear layers to adapt", nargs="+")
     flag("init_lora", str, None, "start from this adapter: a file, or a URL with #sha256=...", metavar="FILE")
-    flag("init_lora_scale", positive, 1.0, "its strength; alpha / rank, if its file records no alpha")
-    flag("lora_formats", tuple(LORA_FILES), ["diffusers"], "diffusers is always written", nargs="+")
-    flag("save_dtype", ("fp32", "bf16", "fp16"), None, "of exports (fp32 for an adapter, else the base's type)")
+    flag("init_lora_scale", positive, 1.0, "that adapter's strength; alpha / rank, if its file records no alpha")
+    flag(
+        "lora_formats",
+        tuple(LORA_FILES),
+        ["diffusers"],
+        "file formats to export; diffusers is always written",
+        nargs="+",
+    )
+    flag(
+        "save_dtype",
+        ("fp32", "bf16", "fp16"),
+        None,
+        "type of the exported weights (fp32 for an adapter, else the base's type)",
+    )
     flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
 
     group("optimizer")
     flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
-    flag("optimizer_args", dict, {}, "further arguments for its constructor")
-    flag("learning_rate", positive, None, "(1e-4; 1e-5 for all weights; 1.0 for Prodigy)")
-    flag("scale_lr", bool, False, "multiply the rate by the global batch size")
+    flag("optimizer_args", dict, {}, "further arguments for the optimizer's constructor")
+    flag("learning_rate", positive, None, "the peak learning rate (1e-4; 1e-5 for all weights; 1.0 for Prodigy)")
+    flag("scale_lr", bool, False, "multiply the learning rate by the global batch size")
     flag("adam_beta1 beta1", beta, 0.9, "decay of the gradient's average")
-    flag("adam_beta2 beta2", beta, 0.95, "decay of its square's average")
+    flag("adam_beta2 beta2", beta, 0.95, "decay of the squared gradient's average")
     flag("prodigy_beta3 beta3", beta, None, "Prodigy's (the root of beta2) or CAME's (0.9999)")
     flag("adam_weight_decay weight_decay", amount, 1e-4, "weight decay")
-    flag("adam_epsilon epsilon", positive, 1e-8, "added to the denominator")
+    flag("adam_epsilon epsilon", positive, 1e-8, "Adam's epsilon")
     flag("max_grad_norm", amount, 1.0, "clip gradients to this norm; 0 is off")
-    flag("use_8bit_adam use_8bit", bool, False, "8-bit state, from bitsandbytes or with --use_torchao")
-    flag("use_4bit", bool, False, "4-bit state, from torchao")
+    flag("use_8bit_adam use_8bit", bool, False, "8-bit optimizer state, from bitsandbytes or with --use_torchao")
+    flag("use_4bit", bool, False, "4-bit optimizer state, from torchao")
     flag("use_torchao", bool, False, "take the low-bit optimizer from torchao")
-    flag("use_cpu_offload_optimizer", bool, False, "keep its state and its step on the host", only=not sharded)
-    flag("offload_gradients", bool, False, "with that, move gradients there as they appear", only=not sharded)
+    flag(
+        "use_cpu_offload_optimizer",
+        bool,
+        False,
+        "keep the optimizer's state in CPU RAM, and step there",
+        only=not sharded,
+    )
+    flag("offload_gradients", bool, False, "with that, move gradients to CPU RAM as they appear", only=not sharded)
     flag("prodigy_decouple", bool, False, "Prodigy: weight decay as in AdamW", only=not sharded)
     flag("prodigy_use_bias_correction", bool, False, "Prodigy: Adam's bias correction", only=not sharded)
     flag("prodigy_safeguard_warmup", bool, False, "Prodigy: keep warm-up out of its estimate", only=not sharded)
 
     group("schedule, noise levels and averaging")
     flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
-    flag("lr_scheduler_args", dict, {}, "its options; see docs/flags.md")
-    flag("lr_warmup_steps", whole, 500, "unused by constant, piecewise_constant, inverse and exponential")
-    flag("lr_num_cycles", count, 1, "of cosine_with_restarts")
-    flag("lr_power", positive, 1.0, "of polynomial and inverse")
+    flag("lr_scheduler_args", dict, {}, "the schedule's options; see docs/flags.md")
+    flag("lr_warmup_steps", whole, 500, "warm-up steps; not for constant, piecewise_constant, inverse or exponential")
+    flag("lr_num_cycles", count, 1, "cycles of cosine_with_restarts")
+    flag("lr_power", positive, 1.0, "exponent of polynomial and inverse")
     flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
-    flag("timestep_sampler_args", dict, {}, "its options; see docs/flags.md")
-    flag("stratified", bool, True, "spread the noise levels evenly over the global batch")
-    flag("use_ema", bool, False, "keep an average of the weights, sample with it and export it to ema/")
-    flag("ema_decay", beta, 0.999, "its decay, or the most that a warm-up reaches")
+    flag("timestep_sampler_args", dict, {}, "the sampler's options; see docs/flags.md")
+    flag("stratified", bool, True, "spread the timesteps evenly over the global batch")
+    flag("use_ema", bool, False, "keep a moving average of the weights, sample with it and export it to ema/")
+    flag("ema_decay", beta, 0.999, "the EMA's decay, or the most that a warm-up reaches")
     flag("ema_power", positive, None, "warm the decay up as 1 - (1 + step / inv_gamma)^-power")
-    flag("ema_inv_gamma", positive, None, "of that warm-up; either flag turns it on, the other being 1")
+    flag("ema_inv_gamma", positive, None, "inv_gamma of that warm-up; either flag turns it on, the other being 1")
 
     group("memory and speed")
-    flag("mixed_precision", ("no", "fp16", "bf16"), None, "(no on a CPU; on a GPU bf16, or fp16 for an adapter on 2b)")
+    flag("mixed_precision", ("no", "fp16", "bf16"), None, "the compute type (no on a CPU; bf16, or fp16 for 2b's LoRA)")
     flag("allow_tf32", bool, False, "let fp32 matmuls use TF32")
-    flag("recompute", ("auto", "none", "selective", "full"), None, "(auto: the least work that fits the budget)")
+    flag(
+        "recompute", ("auto", "none", "selective", "full"), None, "activation checkpointing (auto: the least that fits)"
+    )
     flag("gradient_checkpointing", bool, False, "means --recompute full")
-    flag("memory_budget", positive, None, "per process (what the device has free)", metavar="GIB")
-    flag("host_memory_budget", positive, None, "what a plan may keep on the host (what is free, less 2)", metavar="GIB")
-    flag("compile", bool, False, "compile each block")
-    flag("offload_activations", bool, False, "keep what each recomputed block saves on the host")
-    flag("base_precision", PRECISIONS, "native", "of the frozen weights; lossy", only=not sharded)
-    flag("matmul_precision", MATMULS, "native", "of the frozen layers' matmuls; lossy", only=not sharded)
+    flag("memory_budget", positive, None, "GPU memory per process (what is free)", metavar="GIB")
+    flag("host_memory_budget", positive, None, "CPU RAM for offloading (what is free, less 2)", metavar="GIB")
+    flag("compile", bool, False, "torch.compile each block")
+    flag("offload_activations", bool, False, "keep what each recomputed block saves in CPU RAM")
+    flag("base_precision", PRECISIONS, "native", "quantise the frozen weights; lossy", only=not sharded)
+    flag("matmul_precision", MATMULS, "native", "multiply the frozen layers in 8 bits; lossy", only=not sharded)
     flag(
         "size_schedule",
         size_stage,
         None,
-        "train smaller until that share of the steps; lossy",
+        "train at a lower resolution until that share of the steps; lossy",
         nargs="+",
         metavar="SCALE:SHARE",
     )
-    flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay on the host", only=not sharded)
-    flag("dry_run", bool, False, "plan memory and work for a CUDA card, from the configs alone, and stop")
-    flag("plan_ranks", count, None, "the number of cards for --dry_run")
+    flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay in CPU RAM", only=not sharded)
+    flag("dry_run", bool, False, "plan memory and work for a CUDA GPU, from the configs alone, and stop")
+    flag("plan_ranks", count, None, "the number of GPUs for --dry_run")
     flag("dp_replicate", count, 1, "HSDP: this many copies, each sharded over its share of ranks", only=sharded)
     flag("context_parallel", count, 1, "split each sample's tokens over this many ranks", only=sharded)
-    flag("cpu_offload", bool, False, "keep shards, gradients and optimizer state on the host", only=sharded)
+    flag("cpu_offload", bool, False, "keep shards, gradients and optimizer state in CPU RAM", only=sharded)
 
     group("evaluation and samples")
-    flag("eval_steps", count, None, "steps between measurements of the loss at fixed noise")
-    flag("eval_data_root", str, None, "held-out clips for that (a few training clips)", metavar="DIR")
+    flag("eval_steps", count, None, "steps between eval losses, which are measured at fixed noise")
+    flag("eval_data_root", str, None, "held-out clips for the eval loss (a few training clips)", metavar="DIR")
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
     flag("validation_images", str, None, "I2V: one image, or one per prompt")
     flag("validation_last_images", str, None, "with --last_frame: one last frame, or one per prompt")
     flag("validation_controls", str, None, "with --controls: one control video, or one per prompt")
-    flag("validation_prompt_separator", str, ":::", "between prompts, and between their files")
+    flag("validation_prompt_separator", str, ":::", "separates prompts, and their files")
     flag("validation_steps", count, None, "steps between samples")
     flag("validation_epochs", count, None, "epochs between samples")
-    flag("num_validation_videos", few, 1, "per prompt")
+    flag("num_validation_videos", few, 1, "samples per prompt")
     flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", metavar="N")
     flag("guidance_scale", amount, 6.0, "classifier-free guidance")
     flag("use_dynamic_cfg", bool, False, "the pipeline's cosine schedule of guidance")
 
     group("reporting")
-    flag("report_to", ("none", "tensorboard", "wandb", "all"), "none", "beside metrics.csv and report.html")
+    flag("report_to", ("none", "tensorboard", "wandb", "all"), "none", "trackers, beside metrics.csv and report.html")
     flag("tracker_name", str, "cogtune", "the trackers' project name")
     flag("logging_dir", str, "logs", "the trackers' folder, inside --output_dir", metavar="DIR")
     flag("push_to_hub", bool, False, "upload the exports, samples and model card at the end")
-    flag("hub_model_id", str, None, "the repository (named after --output_dir)")
+    flag("hub_model_id", str, None, "the Hub repository (named after --output_dir)")
     flag("hub_token", str, None, "for the Hub; never written or logged")
 
     def own_flag(name: str, kind: Any, default: Any, text: str = "", **more: Any) -> None:
-        """It takes the place of any flag above with the same name."""
+        """Declare a script's own flag. It replaces any flag above with the same name."""
         name = name.lstrip("-").replace("-", "_")
         flag(name, kind, default, text.replace("%", "%%"), **more)
         parser.set_defaults(**{name: default})

@@ -1,4 +1,4 @@
-"""Check the GPU: whether torch can use it, whether it has bf16, and whether its int8 and fp8 matmuls pay."""
+"""Check the GPU: whether torch can use it, whether it has bf16, and whether its int8 and fp8 matmuls are faster."""
 
 import os
 import re
@@ -22,7 +22,7 @@ from ..toolbox import best_device, describe_device, read_checkpoint_info
 from .derived import compute_dtype, sample_shape
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
-_CUDA_13_DRIVER, _CUDA_13_CARDS = 580, (7, 5)
+_CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 580, (7, 5)
 
 
 def announce_device() -> None:
@@ -31,33 +31,31 @@ def announce_device() -> None:
 
 
 def find_gpu_problem() -> str | None:
-    """Why torch will not use an NVIDIA card that is there, with the mend. Call it before anything else touches CUDA."""
+    """Say why torch will not use an NVIDIA GPU that is there, and the fix. Call it before anything touches CUDA."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
             return None
     complaint = next((str(warning.message) for warning in caught if "CUDA" in str(warning.message)), "")
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-    name, driver, capability = ("", 0, _CUDA_13_CARDS) if is_hidden else _ask_the_driver()
+    name, driver, capability = ("", 0, _CUDA_13_CAPABILITY) if is_hidden else _ask_the_driver()
     if not (complaint or name):
         return None
-    card, is_cuda_13 = name or "an NVIDIA card", (torch.version.cuda or "").startswith("13")
+    gpu, is_cuda_13 = name or "an NVIDIA GPU", (torch.version.cuda or "").startswith("13")
     if "too old" in complaint or (is_cuda_13 and 0 < driver < _CUDA_13_DRIVER):
         return (
-            f"{card} is there, but its driver is too old for this build of torch (CUDA {torch.version.cuda}). Update "
+            f"{gpu} is there, but its driver is too old for this build of torch (CUDA {torch.version.cuda}). Update "
             f"the driver to {_CUDA_13_DRIVER} or later, or install an older build: {_INSTALL.format('cu126')}"
         )
     if torch.version.cuda is None:
-        build = "cu130" if driver >= _CUDA_13_DRIVER and capability >= _CUDA_13_CARDS else "cu126"
-        return (
-            f"{card} is there, but this build of torch is for the CPU only. Install another: {_INSTALL.format(build)}"
-        )
+        build = "cu130" if driver >= _CUDA_13_DRIVER and capability >= _CUDA_13_CAPABILITY else "cu126"
+        return f"{gpu} is there, but this build of torch is for the CPU only. Install another: {_INSTALL.format(build)}"
     reason = complaint.partition("(Triggered")[0].strip() or "it finds no device; is CUDA_VISIBLE_DEVICES right?"
-    return f"{card} is there, but torch cannot use it: {reason}"
+    return f"{gpu} is there, but torch cannot use it: {reason}"
 
 
 def refuse_old_gpu() -> None:
-    """A card for which this build of torch has no kernels."""
+    """Raise if this build of torch has no kernels for the GPU."""
     if best_device().type != "cuda" or torch.version.hip or best_device().index >= torch.cuda.device_count():
         return
     major, minor = torch.cuda.get_device_capability(best_device())
@@ -70,38 +68,44 @@ def refuse_old_gpu() -> None:
 
 
 def refuse_the_cpu_by_accident(problem: str | None, base: Base) -> None:
-    """A tiny model may as well run on the CPU, but a published one would take days."""
+    """Raise if a GPU problem would put a published model on the CPU, where it would take days. A tiny one may go on."""
     config = base.transformer
     if problem and config["num_layers"] * config["num_attention_heads"] * config["attention_head_dim"] > 30_000:
         raise UserError(
-            f"{base.kind} is too large to fall back on the CPU. Mend the above, or set CUDA_VISIBLE_DEVICES=-1"
+            f"{base.kind} is too large to fall back on the CPU. Fix the above, or set CUDA_VISIBLE_DEVICES=-1"
         )
 
 
 def lacks_bf16() -> bool:
-    """As Colab's T4 and the RTX 20 series do. torch would emulate it there, slowly and with no fused attention."""
+    """Whether the GPU has no bf16, like Colab's T4.
+
+    torch would emulate it there, slowly and with no fused attention.
+    """
     return best_device().type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _ask_the_driver() -> tuple[str, int, tuple[int, ...]]:
-    """The first card's name, its driver's version and its compute capability. No name, if there is no card."""
+    """Ask nvidia-smi for the first GPU's name, driver version and compute capability. Without one the name is empty."""
     command = ["nvidia-smi", "--query-gpu=name,driver_version,compute_cap", "--format=csv,noheader"]
     try:
         line = subprocess.run(command, capture_output=True, text=True, timeout=20, check=True).stdout.partition("\n")[0]
     except (OSError, subprocess.SubprocessError):
-        return "", 0, _CUDA_13_CARDS
+        return "", 0, _CUDA_13_CAPABILITY
     name, driver, capability, *_ = [*line.split(","), "", ""]
     numbers = [tuple(map(int, re.findall("[0-9]+", text))) for text in (driver, capability)]
-    return name.strip(), numbers[0][0] if numbers[0] else 0, numbers[1] or _CUDA_13_CARDS
+    return name.strip(), numbers[0][0] if numbers[0] else 0, numbers[1] or _CUDA_13_CAPABILITY
 
 
 _MOST_ERROR = 0.1  # on normal values, int8 gives about 0.02 and fp8 0.06 through two layers
 _LEAST_GAIN = 1.03
-_MOST_ROWS = 8192  # enough to fill a card
+_MOST_ROWS = 8192  # enough to fill a GPU
 
 
 def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint: Path | None) -> str:
-    """All ranks choose alike. A resumed run does as it did before, so that timing cannot change its result."""
+    """Use --matmul_precision only if it runs here, is accurate, and is faster than the plain matmul.
+
+    All ranks choose alike. A resumed run chooses as it did before, so that timing cannot change its result.
+    """
     asked = args.matmul_precision
     if asked == "native":
         return asked
@@ -110,9 +114,9 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
     try:
         error, gain = _compare(args, base, device)
         problem = None if error < _MOST_ERROR else f"is {error:.0%} off the plain matmul"
-    except (RuntimeError, NotImplementedError) as failure:  # no such kernel on this card
+    except (RuntimeError, NotImplementedError) as failure:  # no such kernel on this GPU
         error, gain, problem = 0, 0, f"does not run here ({str(failure).strip().splitlines()[0][:200]})"
-    release_memory()  # or the plan would find that much less of the card free
+    release_memory()  # or the plan would find that much less of the GPU free
     if not problem and earlier == "native":
         problem = "was not used before this checkpoint"
     elif not problem and not earlier and gain < _LEAST_GAIN:
@@ -126,7 +130,7 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
 
 
 def _compare(args: Namespace, base: Base, device: torch.device) -> tuple[float, float]:
-    """The error and the speed-up, forward and backward, for two layers like a block's feed-forward ones."""
+    """Measure the error and the speed-up, forward and backward, of two layers like a block's feed-forward ones."""
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
     rows, dtype = min(_MOST_ROWS, args.train_batch_size * count_tokens(base, sample_shape(args))), compute_dtype(args)
     with torch.random.fork_rng(devices=[]):

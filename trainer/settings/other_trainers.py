@@ -1,4 +1,4 @@
-"""Commands that were written for other trainers: cogvideox-factory's run, and zai-org/CogVideo's are translated."""
+"""Accept cogvideox-factory's bucket flags, and translate a command for zai-org/CogVideo's trainer into ours."""
 
 import itertools
 import shlex
@@ -40,7 +40,7 @@ _NOT_NEEDED = ("model_name", "model_type", "pin_memory", "enable_slicing", "grad
 
 
 def join_factory_buckets(args: Namespace, native: Shape) -> None:
-    """cogvideox-factory's three lists stand for all their combinations, up to --max_num_frames."""
+    """Turn cogvideox-factory's three lists into buckets: all their combinations, up to --max_num_frames."""
     if not (args.frame_buckets or args.height_buckets or args.width_buckets):
         return
     if "video_resolution_buckets" in settings_info(args).typed:

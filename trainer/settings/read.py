@@ -48,8 +48,8 @@ _PATHS = (
 def read_settings(
     argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None
 ) -> tuple[Namespace, Base]:
-    """The resolved flags, and the base checkpoint's configs. No weights or data are read."""
-    card_problem = find_gpu_problem()
+    """Parse and check the flags, and read the base checkpoint's configs. No weights or data are read."""
+    gpu_problem = find_gpu_problem()
     args = parse_flags(argv, sharded, add_flags)
     args.sharded = sharded
     for name in _PATHS:
@@ -61,9 +61,9 @@ def read_settings(
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     raise_conflicts(conflicts_in_flags(args))
     needs_device = not (args.dry_run or args.check_data)
-    if card_problem:
+    if gpu_problem:
         announce_device()
-        warn(card_problem)
+        warn(gpu_problem)
     if needs_device:
         refuse_old_gpu()
         raise_conflicts(conflicts_with_machine(args))
@@ -72,7 +72,7 @@ def read_settings(
     hub = {"cache_dir": args.cache_dir, "token": args.hub_token}
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
     if needs_device:
-        refuse_the_cpu_by_accident(card_problem, base)
+        refuse_the_cpu_by_accident(gpu_problem, base)
     settings_info(args).base_kind = base.kind
     join_factory_buckets(args, base.native_shape)
     _fill_defaults(args, base)
@@ -85,19 +85,20 @@ def read_settings(
         check_shape(base, shape)
     raise_conflicts([*conflicts_with_model(args, base), *pair_conflicts(args, base)])
 
-    # Build each part once on stand-ins, so that a bad option fails now and not after the encoding.
+    # Build each part once on dummy values, so that a bad option fails now and not after the encoding.
     _try_optimizer(args)
     with user_input("--lr_scheduler: "):
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
-    if not card_problem:
+    if not gpu_problem:
         announce_device()
     warn_of_settings(args, base)
     return args, base
 
 
 def _try_optimizer(args: Namespace) -> None:
+    """Build the optimizer on a dummy weight, so that a bad option fails before the encoding."""
     is_known = args.optimizer in OPTIMIZERS
     weight = torch.ones(2, 2, device="cpu" if is_known else best_device(), requires_grad=True)
     with user_input("--optimizer_args: "):
@@ -107,7 +108,7 @@ def _try_optimizer(args: Namespace) -> None:
     if hasattr(optimizer, "train") and hasattr(optimizer, "eval") and args.optimizer_args.get("use_schedulefree", True):
         raise UserError(
             f"--optimizer {args.optimizer} is schedule-free: its results are in averaged weights, which the eval loss, "
-            "samples and exports here would not use. A constant rate with --use_ema does much the same"
+            "samples and exports here would not use. A constant schedule with --use_ema does much the same"
         )
     weight.grad = torch.ones_like(weight)
     try:
@@ -117,6 +118,8 @@ def _try_optimizer(args: Namespace) -> None:
 
 
 def _fill_defaults(args: Namespace, base: Base) -> None:
+    """Fill in the defaults that depend on the model, the device or other flags."""
+
     def default(name: str, value: Any) -> None:
         if getattr(args, name) is None:
             setattr(args, name, value)
@@ -175,7 +178,7 @@ def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., 
 
 
 def restore_script_settings(args: Namespace) -> None:
-    """A script that parses a flag by itself and sets it on `args` has just put its default over the config's value."""
+    """Put back the config's value for any setting that a script parses by itself and has just reset to its default."""
     for name, value in settings_info(args).from_script.items():
         spellings = (f"--{name}", f"--{name.replace('_', '-')}")
         is_typed = any(word.partition("=")[0] in spellings for word in sys.orig_argv)
