@@ -17,15 +17,7 @@ import torch
 import torch.nn.functional as F
 
 from common.checkpointing import named_trainable
-from common.device import (
-    GIB,
-    autocast,
-    best_device,
-    clip_gradients,
-    describe_device,
-    free_memory_gib,
-    synchronize,
-)
+from common.device import GIB, autocast, best_device, clip_gradients, describe_device, free_memory_gib, synchronize
 from common.optimizers import make_optimizer
 from trainer.console import progress, run_script
 from trainer.data.frames import scaled_shape
@@ -41,7 +33,7 @@ from trainer.model.loading import base_from_configs, release_memory
 from trainer.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
 from trainer.model.tiny import KINDS, published_configs
 from trainer.run.planner import choose_modes
-from trainer.settings.flags import number, parse_shape
+from trainer.settings.parser import number, parse_shape
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 # name: (recompute, compiled)

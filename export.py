@@ -38,7 +38,7 @@ from trainer.model.loading import fetch_weights, open_base
 from trainer.model.lora import LORA_FILES, module_key, write_adapter
 from trainer.run.folder import export_settings, verified_info
 from trainer.settings.derived import DTYPES, export_notes
-from trainer.settings.flags import Parser, number
+from trainer.settings.parser import Parser, number
 
 _DOWNLOADS = Path(".cache/cogtune/downloads")
 Readers = dict[str, Callable[[], Tensor]]

@@ -16,7 +16,7 @@ from preparation.captioning import DEFAULT_MODEL, caption_rows
 from preparation.table import TABLE, read_rows
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, bullets, plural
-from trainer.settings.flags import Parser, number, text_encoding
+from trainer.settings.parser import Parser, number, text_encoding
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:

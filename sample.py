@@ -45,21 +45,24 @@ from trainer.model.sampling import (
     make_pipeline,
 )
 from trainer.run.hub import sampling_flags
-from trainer.run.planner import plan_for_flags, text_encoder_fits
+from trainer.run.planner import text_encoder_fits
 from trainer.run.sample import (
     Cell,
     cell_applied,
+    cell_size,
     check_inputs,
     check_sampled_weights,
     covering_adapter,
     extras_beside,
+    labelled,
+    plan_for_flags,
     sample_cells,
+    video_grid,
     warn_of_trigger,
 )
 from trainer.run.script import read_pair
 from trainer.settings.checks import warn_if_file
 from trainer.settings.derived import DTYPES
-from trainer.settings.flags import Parser, number, parse_shape
 from trainer.settings.hardware import (
     announce_device,
     find_gpu_problem,
@@ -67,7 +70,8 @@ from trainer.settings.hardware import (
     refuse_old_gpu,
     refuse_the_cpu_by_accident,
 )
-from trainer.video import cell_size, labelled, video_grid, write_video
+from trainer.settings.parser import Parser, number, parse_shape
+from trainer.video import write_video
 
 _CACHE = Path(".cache/cogtune")
 

@@ -39,8 +39,8 @@ from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs, rand
 from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
 from trainer.model.lora import has_lora_file
 from trainer.model.tiny import make_clips
-from trainer.settings.flags import Parser, number
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16
+from trainer.settings.parser import Parser, number
 from trainer.video import read_frames
 
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")

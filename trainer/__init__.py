@@ -23,13 +23,14 @@ from .model.exports import load_extra_weights
 from .model.loading import load_transformer, load_vae
 from .model.lora import adapter_off, add_lora, initial_lora
 from .model.sampling import decode_latents, generate_latents, make_pipeline
+from .run.build import apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary
 from .run.loop import monitor, run_training, step_batches
 from .run.saving import finish, resume
 from .run.script import Script, Setup
-from .run.start import Run, apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary, stops_early
+from .run.start import Run, stops_early
 from .run.validation import batch_losses, mean_losses
 from .settings.derived import schedule_for
-from .settings.flags import number
+from .settings.parser import number
 from .settings.read import parse_flags, read_settings
 
 __all__ = [

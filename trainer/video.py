@@ -5,7 +5,6 @@ Decode in threads, never in forked workers: PyAV's converters keep worker thread
 
 import itertools
 import math
-import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -17,7 +16,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from av.video.reformatter import VideoReformatter
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageOps
 from torch import Tensor
 
 from .errors import UserError
@@ -390,32 +389,3 @@ def _decode_from(path: Path, stamp: float) -> Iterator[Any]:
             if first and (first.time <= stamp + _SAME_TIME or margin is None):
                 yield from itertools.chain([first], frames)
                 return
-
-
-_LARGEST = (2160, 3840)  # what most players can decode
-_LEAST_WIDTH = 208  # of a cell, for its label to be readable
-_GAP = 4
-
-
-def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
-    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
-    scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
-    scale = max(scale, _LEAST_WIDTH / width)
-    return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
-
-
-def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Tensor:
-    """uint8 frames (frames, 3, height, width) at this size, with the lines above them."""
-    font_size = 2 * max(6, size[1] // 80)
-    label = Image.new("RGB", (size[1], (font_size + 4) * len(lines) + _GAP))
-    for index, line in enumerate(lines):
-        short = textwrap.wrap(line, int(1.9 * size[1] / font_size), max_lines=1, placeholder="...") or [""]
-        ImageDraw.Draw(label).text((2, 2 + index * (font_size + 4)), short[0], fill="white", font_size=font_size)
-    top = torch.from_numpy(np.array(label)).permute(2, 0, 1).expand(len(frames), -1, -1, -1)
-    video = F.interpolate(frames, size, mode="bilinear", antialias=True)
-    return F.pad(torch.cat([top, video], dim=2), (0, _GAP))
-
-
-def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Join rows of equally sized videos into one."""
-    return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)

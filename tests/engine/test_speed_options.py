@@ -19,7 +19,7 @@ from trainer.errors import UserError
 from trainer.model.cogvideox import Shape, random_batch
 from trainer.model.loading import open_base
 from trainer.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
-from trainer.run import start
+from trainer.run import build
 from trainer.run.planner import modes_within
 from trainer.settings import hardware
 
@@ -95,14 +95,14 @@ def test_compiled_the_host_mode_gives_the_stock_gradients_and_repeats_no_attenti
 def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
     more = "--height 256 --width 256 --size_schedule 0.25:0.5 --mixed_precision no"
     needed = json.loads((train(f"{more} --dry_run --recompute selective") / "plan.json").read_text())["peak_gib"]
-    seen, real = [], start.script_losses
+    seen, real = [], build.script_losses
 
     def noting(script, setup, model, batch):
         losses = real(script, setup, model, batch)
         seen.append((batch.latents.shape[-1], model.transformer_blocks[0].recompute_mode))
         return losses
 
-    monkeypatch.setattr(start, "script_losses", noting)
+    monkeypatch.setattr(build, "script_losses", noting)
     tight = train(f"{more} --memory_budget {needed / 0.93}")
     assert [(width, mode == "none") for width, mode in seen] == [(8, True), (32, False)]
     assert error(weights(tight), weights(train(more))) < 1e-4

@@ -1,7 +1,7 @@
 """Released names that today's code has no use for, written on top of what it has."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,8 +16,8 @@ from ..errors import UserError
 from ..model.cogvideox import Base, Batch
 from ..model.exports import find_extra_weights
 from ..model.loading import load_transformer
-from ..model.lora import add_lora, initial_lora
-from ..run import start
+from ..model.lora import Adapter, add_lora, initial_lora
+from ..run import build, start
 from ..run.advice import OutOfMemory
 from ..run.loop import MAX_ATTEMPTS, prepare_retry
 from ..run.script import FLAG_OF, Script, Setup
@@ -106,7 +106,7 @@ def start_run(args: Namespace, base: Base, script: Script | None = None) -> Iter
 def build_model(run: Run, make_model: Callable[[Setup], Any]) -> Any:
     if run.script is STOCK_SCRIPT:
         run = replace(run, script=replace(STOCK_SCRIPT, make_model=make_model))
-    return start.build_model(run)
+    return build.build_model(run)
 
 
 def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
@@ -130,3 +130,16 @@ def leaner_attempts(args: Namespace) -> Iterator[AbstractContextManager[None]]:
 
 def read_together(items: Iterable[Any]) -> list[Any]:
     return read_on_every_rank(lambda: list(items))
+
+
+def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:
+    """Trained weights by parameter name, as an adapter of strength 1."""
+    suffix = ".lora_A.default.weight"
+    return {
+        name.removesuffix(suffix): (
+            down.detach().cpu(),
+            weights[name.replace("lora_A", "lora_B")].detach().cpu() * scale,
+        )
+        for name, down in weights.items()
+        if name.endswith(suffix)
+    }

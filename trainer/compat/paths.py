@@ -8,7 +8,7 @@ from typing import Any
 # Each of today's modules, with the modules of afbaf1e whose names it holds. The adapters come before the others.
 _JOINED = {
     "compat.adapters": (
-        "formats.seeking startup.conflicts startup.retrying startup.start startup.training_model "
+        "formats.seeking model.lora startup.conflicts startup.retrying startup.start startup.training_model "
         "system.old_paths system.parallel "
     ),
     "console": "system.console system.process",
@@ -41,6 +41,8 @@ _JOINED = {
     "model.lora": "formats.lora_files formats.lora_reading model.lora",
     "model.sampling": "model.pipeline model.sample_inputs",
     "model.tiny": "model.architectures model.tiny",
+    "run.build": "startup.summary startup.training_model",
+    "settings.parser": "startup.flag_types",
     "run.advice": "startup.advice startup.dry_run startup.retrying",
     "run.data_report": "startup.data_report startup.data_verdict",
     "run.dataset": "startup.listings startup.prepare_data",
@@ -48,16 +50,16 @@ _JOINED = {
     "run.hub": "startup.hub startup.model_card",
     "run.logs": "loop.metrics loop.report loop.trackers",
     "run.planner": "startup.budget startup.ladder startup.planner startup.sample_plan",
-    "run.sample": "startup.sample_cells startup.sample_checks",
+    "run.sample": "formats.video_grid startup.sample_plan startup.sample_cells startup.sample_checks",
     "run.loop": "loop.guards",
     "run.saving": "loop.pruning loop.rescue loop.saving",
     "run.script": "startup.pairs startup.rehearsal startup.script",
-    "run.start": "startup.run startup.start startup.summary startup.training_model",
+    "run.start": "startup.run startup.start",
     "run.validation": "loop.losses loop.validation",
     "settings.checks": "startup.conflicts startup.notices startup.pairs",
     "settings.config_file": "startup.config_files",
     "settings.derived": "startup.derived",
-    "settings.flags": "startup.flag_types startup.flags",
+    "settings.flags": "startup.flags",
     "settings.hardware": "startup.hardware startup.matmul_choice",
     "settings.other_trainers": "startup.other_trainers",
     "settings.read": "startup.command_line startup.settings",

@@ -334,19 +334,6 @@ def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int |
         raise UserError(f"the adapter has rank {highest}, not {rank}: pass --rank {highest}")
 
 
-def adapter_from(weights: Mapping[str, Tensor], scale: float) -> Adapter:
-    """Trained weights by parameter name, as an adapter of strength 1."""
-    suffix = ".lora_A.default.weight"
-    return {
-        name.removesuffix(suffix): (
-            down.detach().cpu(),
-            weights[name.replace("lora_A", "lora_B")].detach().cpu() * scale,
-        )
-        for name, down in weights.items()
-        if name.endswith(suffix)
-    }
-
-
 def _forward(layer: Any, x: Tensor) -> Tensor:
     """Compute peft's result in fewer passes: cast the small weights, not the activations, and add inside the matmul."""
     if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:

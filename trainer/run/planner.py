@@ -11,19 +11,16 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from ..console import say, warn, warn_once
+from ..console import warn, warn_once
 from ..distributed import gather, local_world_size
 from ..engine.trace import Job, Trace, TraceableStep, count_blocks, our_files, trace_step, trace_vae, vae_size
 from ..errors import UserError
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
-from ..model.lora import Adapter
 from ..model.sampling import SMALLER_TILES
-from ..settings.checks import raise_conflicts, swap_conflicts
 from ..settings.derived import compute_dtype, rank_count, sample_shape, settings_info
 from ..toolbox import GIB, best_device, free_memory_gib
 
@@ -191,7 +188,7 @@ def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tup
 
     def least_work(on_host: int) -> list[str]:
         plans, ends = _candidate_plans(span, on_host)
-        return plans[_first_that_fits(lambda index: trace(plans[index]).peak, ends, room)]
+        return plans[first_that_fits(lambda index: trace(plans[index]).peak, ends, room)]
 
     on_host = 0
     if host_room and trace(["none"] * span).peak > room and trace(["selective"] * span).peak > room:
@@ -203,7 +200,7 @@ def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tup
     return [*modes, "none"][: count_blocks(base, job)], trace(modes)
 
 
-def _first_that_fits(peak_of: Callable[[int], int], ends: Sequence[int], room: float) -> int:
+def first_that_fits(peak_of: Callable[[int], int], ends: Sequence[int], room: float) -> int:
     """Search options that take less and less memory for the first within `room` bytes, or else take the last.
 
     The peak is nearly linear in the option's index from one of `ends` to the next, so interpolation needs few traces.
@@ -312,18 +309,6 @@ def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, ti
 Tile = tuple[int, int] | None
 
 
-@dataclass(frozen=True)
-class SamplePlan:
-    """How sample.py fits its budget."""
-
-    blocks_to_swap: int
-    split_guidance: bool  # its two halves run one after the other
-    decode_tile: Tile
-    peak: int  # bytes on the device, and in CPU RAM
-    host: int
-    copies_ahead: bool = False
-
-
 def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
     """Choose the largest VAE tile with which decoding fits in `room` bytes, or else the smallest.
 
@@ -347,68 +332,3 @@ def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple
         if trace.peak + vae <= room:
             break
     return is_guided and size == 1, trace, trace.peak + vae
-
-
-def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
-    """Plan for sample.py, which frees the transformer before it decodes. It swaps as few blocks as it must."""
-
-    def peak_of(swaps: int) -> int:
-        return choose_guidance(base, replace(job, blocks_to_swap=swaps), is_guided=False, room=room)[2]
-
-    if may_swap:
-        job = replace(job, blocks_to_swap=_first_that_fits(peak_of, [0, count_blocks(base, job)], room))
-    split, trace, peak = choose_guidance(base, job, is_guided, room)
-    tile, decoding = choose_tile(base, job, tiling=True, room=room)
-    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
-
-
-def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
-    """The frozen transformer with this adapter, and no optimizer."""
-    rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
-    return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
-
-
-def plan_for_flags(
-    args: Namespace,
-    base: Base,
-    shape: Shape,
-    dtype: torch.dtype,
-    adapter: Adapter | None,
-    device: torch.device,
-    cache_dir: Path,
-) -> tuple[SamplePlan, float]:
-    """Plan for sample.py's flags. Also returns the budget in GiB. A CPU without a budget is not planned for."""
-    on_cuda = args.dry_run or device.type == "cuda"
-    if args.dry_run and (args.memory_budget or device.type != "cuda"):
-        budget = args.memory_budget or DRY_RUN_BUDGET
-    else:
-        budget = memory_budget(args, device)
-    raise_conflicts(swap_conflicts(args, base))
-    if not (on_cuda or args.memory_budget):
-        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
-    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
-
-    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
-        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
-        for prefetch in (True, False) if on_cuda else (False,):  # it takes a little room of its own
-            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=prefetch, **options)
-            plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
-            if plan.peak <= room:
-                break
-        return plan
-
-    try:
-        plan = plan_for(args.base_precision, args.blocks_to_swap)
-    except Exception as error:  # a new torch may break the tracer
-        warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
-        return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
-    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
-    say(f"{'plan':11}{dtype}: {needs} in CPU RAM")
-    if plan.peak <= room and plan.host <= host_room:
-        return plan, budget
-    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
-    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
-    advice = "lower --height, --width or --num_frames"
-    if fitting:
-        advice = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
-    raise UserError(f"with the safety margin, that is over the budget of the GPU or of CPU RAM: {advice}")

@@ -1,16 +1,23 @@
-"""For sample.py: which videos to make, and what to refuse or warn of before the minutes that they take."""
+"""For sample.py: which videos to make, what to refuse first, how to fit the GPU, and how to lay out a grid."""
 
 import json
 import tempfile
+import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from PIL import Image, ImageDraw
+from torch import Tensor
 
-from ..console import warn
+from ..console import say, warn
+from ..engine.trace import Job, count_blocks
 from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, Shape, stock_name
 from ..model.exports import (
@@ -25,12 +32,22 @@ from ..model.exports import (
     warn_if_outdated,
 )
 from ..model.lora import Adapter, has_lora_file, initial_lora
-from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
+from ..settings.checks import precision_conflicts, raise_conflicts, swap_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
-from ..toolbox import check_device, list_checkpoints, named_trainable
+from ..toolbox import GIB, check_device, list_checkpoints, named_trainable
 from ..video import read_picture
 from ..weights import weight_files
 from .hub import sampling_flags
+from .planner import (
+    DRY_RUN_BUDGET,
+    Tile,
+    choose_guidance,
+    choose_tile,
+    first_that_fits,
+    host_memory_budget,
+    memory_budget,
+    usable,
+)
 
 
 class Cell(NamedTuple):
@@ -209,3 +226,113 @@ def extras_beside(tuned: Path | None) -> list[Path]:
 
 def _is_wider(tuned: Path, base: Base) -> bool:
     return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
+
+
+_LARGEST = (2160, 3840)  # what most players can decode
+
+
+_LEAST_WIDTH = 208  # of a cell, for its label to be readable
+
+
+_GAP = 4
+
+
+def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
+    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
+    scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
+    scale = max(scale, _LEAST_WIDTH / width)
+    return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
+
+
+def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Tensor:
+    """uint8 frames (frames, 3, height, width) at this size, with the lines above them."""
+    font_size = 2 * max(6, size[1] // 80)
+    label = Image.new("RGB", (size[1], (font_size + 4) * len(lines) + _GAP))
+    for index, line in enumerate(lines):
+        short = textwrap.wrap(line, int(1.9 * size[1] / font_size), max_lines=1, placeholder="...") or [""]
+        ImageDraw.Draw(label).text((2, 2 + index * (font_size + 4)), short[0], fill="white", font_size=font_size)
+    top = torch.from_numpy(np.array(label)).permute(2, 0, 1).expand(len(frames), -1, -1, -1)
+    video = F.interpolate(frames, size, mode="bilinear", antialias=True)
+    return F.pad(torch.cat([top, video], dim=2), (0, _GAP))
+
+
+def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Join rows of equally sized videos into one."""
+    return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)
+
+
+@dataclass(frozen=True)
+class SamplePlan:
+    """How sample.py fits its budget."""
+
+    blocks_to_swap: int
+    split_guidance: bool  # its two halves run one after the other
+    decode_tile: Tile
+    peak: int  # bytes on the device, and in CPU RAM
+    host: int
+    copies_ahead: bool = False
+
+
+def plan_for_flags(
+    args: Namespace,
+    base: Base,
+    shape: Shape,
+    dtype: torch.dtype,
+    adapter: Adapter | None,
+    device: torch.device,
+    cache_dir: Path,
+) -> tuple[SamplePlan, float]:
+    """Plan for sample.py's flags. Also returns the budget in GiB. A CPU without a budget is not planned for."""
+    on_cuda = args.dry_run or device.type == "cuda"
+    if args.dry_run and (args.memory_budget or device.type != "cuda"):
+        budget = args.memory_budget or DRY_RUN_BUDGET
+    else:
+        budget = memory_budget(args, device)
+    raise_conflicts(swap_conflicts(args, base))
+    if not (on_cuda or args.memory_budget):
+        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
+    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
+
+    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
+        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
+        for prefetch in (True, False) if on_cuda else (False,):  # it takes a little room of its own
+            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=prefetch, **options)
+            plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
+            if plan.peak <= room:
+                break
+        return plan
+
+    try:
+        plan = plan_for(args.base_precision, args.blocks_to_swap)
+    except Exception as error:  # a new torch may break the tracer
+        warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
+        return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
+    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
+    say(f"{'plan':11}{dtype}: {needs} in CPU RAM")
+    if plan.peak <= room and plan.host <= host_room:
+        return plan, budget
+    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
+    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
+    advice = "lower --height, --width or --num_frames"
+    if fitting:
+        advice = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
+    raise UserError(f"with the safety margin, that is over the budget of the GPU or of CPU RAM: {advice}")
+
+
+def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
+    """Plan for sample.py, which frees the transformer before it decodes. It swaps as few blocks as it must."""
+
+    def peak_of(swaps: int) -> int:
+        return choose_guidance(base, replace(job, blocks_to_swap=swaps), is_guided=False, room=room)[2]
+
+    if may_swap:
+        job = replace(job, blocks_to_swap=first_that_fits(peak_of, [0, count_blocks(base, job)], room))
+    split, trace, peak = choose_guidance(base, job, is_guided, room)
+    tile, decoding = choose_tile(base, job, tiling=True, room=room)
+    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
+
+
+def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
+    """The frozen transformer with this adapter, and no optimizer."""
+    rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
+    return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)

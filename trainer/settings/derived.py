@@ -15,7 +15,7 @@ from ..distributed import world_size
 from ..model.cogvideox import Shape
 from ..toolbox import make_optimizer, make_schedule
 from .config_file import DERIVED_KEYS, SCRIPT_KEYS
-from .flags import parse_shape
+from .parser import parse_shape
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _NOT_STORED = ("hub_token", "config", "sharded")

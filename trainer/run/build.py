@@ -1,0 +1,123 @@
+"""Build what a run trains: the model, its optimizer and its parallel wrapper. Then print a summary of it."""
+
+import math
+from collections import Counter
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..console import say, warn
+from ..data.frames import scaled_shape
+from ..engine.ddp import LossModule, accelerate_model
+from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
+from ..engine.precision import PackedLinear
+from ..errors import UserError, first_few, user_input
+from ..model.cogvideox import count_tokens
+from ..model.exports import describe_model, load_extra_weights
+from ..model.loading import changed_frozen_weights
+from ..settings.derived import optimizer_for
+from ..toolbox import GIB, count_parameters
+from .planner import describe_modes
+from .script import FLAG_OF, script_losses, script_model
+from .start import Run
+
+
+def build_model(run: Run) -> Any:
+    """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
+    model = script_model(run.script.make_model, run.setup)
+    if run.init_extra and (left := load_extra_weights(model, run.init_extra)):
+        hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
+        raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
+    layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
+    changed = changed_frozen_weights(model, run.base)
+    run.notes.update(layout=asdict(layout), changed_frozen=changed)
+    if changed and not layout.config:
+        warn(f"make_model changes frozen weights, which exports leave out: {first_few(changed)}")
+    if idle := run.plan.job.step and run.plan.job.step.idle:
+        warn(f"these require a gradient, but the loss does not depend on them: {first_few(idle)}")
+    return model
+
+
+def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
+    """Make the optimizer that the flags describe, with the script's parameter groups if it has any."""
+    groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
+    with user_input("parameter_groups: "):
+        return optimizer_for(run.args, [*params.values(), *groups])
+
+
+def apply_ddp(run: Run, model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
+    """Wrap the script's `step_loss` for one device, DDP or DeepSpeed, whichever the launcher set up.
+
+    Returns accelerate's accelerator, a module from a batch to its losses, and the optimizer to step.
+    """
+    losses_of = LossModule(model, partial(script_losses, run.script, run.setup))
+    return accelerate_model(run.args, losses_of, optimizer, run.device)
+
+
+def apply_fsdp(run: Run, model: Any) -> None:
+    """Shard the model as the flags ask. It is sharded without its weights, and then each rank reads its own rows."""
+    args = run.args
+    set_weights_aside(model)
+    parallelize_context(model, run.device, args.context_parallel)
+    shard_model(model, make_mesh(run.device, args.dp_replicate), run.dtype, args.cpu_offload)
+    load_shards(model, run.base, run.device, args.cpu_offload)
+
+
+def print_summary(run: Run, model: Any) -> None:
+    """Print the few lines that say what is about to train."""
+    count, shape = count_parameters(model), run.plan.job.shape
+    packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
+    if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
+        warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
+    share = count.trainable / (count.total + packed)
+    resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
+    _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
+    _line("compute", f"{run.dtype}, {run.attention} attention")
+    clips = f"{len(run.footage.train)} clips"
+    if len(run.feed.sources) > len(run.footage.train):
+        clips += f" ({len(run.feed.sources)} with repeats)"
+    if run.footage.regular:
+        clips += f" and {len(run.footage.regular)} for regularisation"
+    _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    if run.feed.sizes:
+        stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
+        _line("sizes", ", ".join([*stages, f"then {shape}"] if run.feed.sizes[-1][1] < run.total_steps else stages))
+    if run.args.auto_buckets:
+        counts = Counter(source.shape for source in run.footage.train).most_common()
+        _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
+    if names := ", ".join(name for name, _ in run.feed.recipe.extras):
+        has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
+        is_unused = has_own and run.args.validation_prompt and not run.script.predict
+        _line(
+            "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
+        )
+    _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
+    _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
+
+    def at_first_call(*_: object) -> None:
+        hook.remove()
+        _line("recompute", _recompute(run, model))
+
+    if hasattr(model.transformer_blocks[0], "recompute_mode"):
+        _line("recompute", _recompute(run, model))
+    else:  # the script may still tune its blocks, or leave them
+        hook = model.register_forward_pre_hook(at_first_call)
+
+
+def _recompute(run: Run, model: Any) -> str:
+    """Describe what the blocks really do, which is the plan only if the script has followed it."""
+    untuned = "full" if model.is_gradient_checkpointing else "none"
+    modes = [getattr(block, "recompute_mode", untuned) for block in model.transformer_blocks]
+    plan = run.plan
+    if modes != plan.modes:
+        actual = ", ".join(f"{count} {mode}" for mode, count in Counter(modes).items())
+        return f"{actual}; the script does not give tune_blocks the plan's modes, so the plan does not hold"
+    if not plan.peak:
+        return f"{describe_modes(plan)}; memory is not planned"
+    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget:.3g}"
+
+
+def _line(name: str, text: str) -> None:
+    say(f"{name:11}{text}")
