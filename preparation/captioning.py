@@ -15,7 +15,7 @@ from common.device import best_device
 from trainer.console import progress, warn
 from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
-from trainer.errors import RunError, UserError
+from trainer.errors import RunError, UserError, first_line
 from trainer.settings.hardware import lacks_bf16
 from trainer.video import Region, read_frames, read_timeline, scan_video
 
@@ -67,10 +67,9 @@ def load_captioner(name: str) -> Captioner:
         processor = AutoProcessor.from_pretrained(name)
         model = AutoModelForImageTextToText.from_pretrained(name, dtype=dtype).to(device).eval()
     except (OSError, ValueError, ImportError) as error:
-        reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"--caption_model {name} cannot be loaded as a video-language model ({reason}). The table is written: run "
-            "again with another model, or with none to write the captions yourself"
+            f"--caption_model {name} cannot be loaded as a video-language model ({first_line(error)}). The table is "
+            "written: run again with another model, or with none to write the captions yourself"
         ) from error
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from .distributed import rank
-from .errors import RunError, UserError
+from .errors import RunError, UserError, first_line
 
 
 def say(message: str) -> None:
@@ -45,8 +45,7 @@ def warn_on_error(consequence: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = getattr(error, "strerror", None) or str(error).strip().partition("\n")[0]
-        warn_once(f"{consequence} ({reason or type(error).__name__})")
+        warn_once(f"{consequence} ({getattr(error, 'strerror', None) or first_line(error)})")
 
 
 @contextmanager
@@ -137,8 +136,7 @@ def system_error(error: BaseException | None) -> OSError | None:
 def _explain(error: BaseException) -> None:
     """Exit with a plain message if the cause is the machine's memory or disk. Other errors keep their traceback."""
     if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
-        first_line = str(error).strip().partition("\n")[0][-160:]
-        _end(f"out of memory ({first_line}): free some, or ask for a smaller size, batch or rank", 1)
+        _end(f"out of memory ({first_line(error)[-160:]}): free some, or ask for a smaller size, batch or rank", 1)
     cause = system_error(error)
     if cause is None:
         return

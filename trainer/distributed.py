@@ -3,8 +3,9 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -134,3 +135,18 @@ def _local_store() -> Any:
     if hasattr(dist, "HashStore"):
         return dist.HashStore()
     return dist.FileStore(os.path.join(tempfile.gettempdir(), f"cogtune-{uuid.uuid4().hex}"), 1)  # Windows
+
+
+def map_in_threads(work: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
+    """Like `map`, with up to `workers` results being made in threads while the caller uses the last one.
+
+    Unlike an executor's own `map`, it queues no more than that, so memory stays flat and Ctrl-C need not wait.
+    """
+    pending: deque[Future[T]] = deque()
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

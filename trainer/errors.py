@@ -49,6 +49,11 @@ def first_few(names: Sequence[object], count: int = 3) -> str:
     return f"{text} and {len(names) - count:,} more" if len(names) > count else text
 
 
+def first_line(error: BaseException) -> str:
+    """The first line of an error's message, or its type if it has none."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 

@@ -1,8 +1,6 @@
 """Encode clips, captions and extras into the cache. A model is loaded only if something is missing there."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..console import progress
+from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..model.cogvideox import LAST_IMAGE, Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
@@ -132,7 +131,7 @@ def encode_clips(
     """Encode clips with the VAE. It stores the posterior, not a sample of it, so every step can draw a fresh latent."""
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     with progress("encoding clips", len(jobs)) as bar:
-        for (source, wanted), frames in zip(jobs, _map_in_threads(source_frames, (job[0] for job in jobs), workers)):
+        for (source, wanted), frames in zip(jobs, map_in_threads(source_frames, (job[0] for job in jobs), workers)):
             check_unchanged(recipe.cache, source.clip.path, source.digest)
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
@@ -178,20 +177,6 @@ def store_finite(recipe: EncodeConfig, key: str, tensors: dict[str, Tensor], wha
         )
         raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {advice}")
     write_entry(recipe.cache, key, tensors)
-
-
-def _map_in_threads(
-    work: Callable[[ScannedClip], Tensor], items: Iterable[ScannedClip], workers: int
-) -> Iterator[Tensor]:
-    """`map`, with up to `workers` results being made in threads while the caller uses the last one."""
-    pending: deque[Future[Tensor]] = deque()
-    with ThreadPoolExecutor(max(workers, 1)) as pool:
-        for item in items:
-            pending.append(pool.submit(work, item))
-            if len(pending) > workers:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
 
 
 def _text_length(base: Base) -> int:

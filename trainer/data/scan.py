@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from ..console import progress
+from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..model.cogvideox import Shape
 from ..video import (
@@ -261,14 +261,13 @@ def scan_clips(
         except (OSError, MemoryError) as error:
             return clip.label, f"could not be read this time ({getattr(error, 'strerror', None) or 'out of memory'})"
 
-    with ThreadPoolExecutor(max(workers, 1)) as pool, progress("checking", len(clips), delay=2, leave=False) as bar:
-        for start in range(0, len(clips), 256):  # in parts, so that Ctrl-C need not wait for the whole set
-            for result in (pool.map if workers > 1 else map)(examine, clips[start : start + 256]):
-                if isinstance(result, list):
-                    sources += result
-                else:
-                    faults.append(result)
-                bar.update()
+    with progress("checking", len(clips), delay=2, leave=False) as bar:
+        for result in map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips):
+            if isinstance(result, list):
+                sources += result
+            else:
+                faults.append(result)
+            bar.update()
     return sources, faults
 
 

@@ -5,8 +5,8 @@ import gc
 import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..console import system_error
-from ..errors import UserError, user_input
+from ..errors import UserError, first_line, user_input
 from ..weights import check_weights, mapped_weights, weight_files, weight_readers
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
@@ -111,14 +111,14 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
     try:
         return Path(snapshot_download(name, repo_type=repo_type, **options))
     except Exception as error:  # the client has a class for each HTTP and network failure
-        reason, cause = str(error).strip().partition("\n")[0], system_error(error)
+        cause = system_error(error)
         if cause and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
             raise UserError(
                 f"{name} cannot be downloaded to this disk ({cause.strerror}): free some space, or choose another "
                 "place with --cache_dir. What has arrived is kept"
             ) from error
         raise UserError(
-            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({reason}). "
+            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({first_line(error)}). "
             "Check the spelling and the connection, and log in if it is private"
         ) from error
 
@@ -181,8 +181,7 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
             vae = AutoencoderKLCogVideoX(**base.vae)
         _stand_in(vae, dtype)
     else:
-        with _no_progress_bars():
-            vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
+        vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
     if tiling:
         vae.enable_tiling()
     return vae.requires_grad_(False).to(device)
@@ -224,21 +223,6 @@ def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
     if not found.startswith(expected_class):
         raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
     return config
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    from diffusers.utils import logging as diffusers_logging
-    from transformers.utils import logging as transformers_logging
-
-    shown = [library for library in (diffusers_logging, transformers_logging) if library.is_progress_bar_enabled()]
-    for library in shown:
-        library.disable_progress_bar()
-    try:
-        yield
-    finally:
-        for library in shown:
-            library.enable_progress_bar()
 
 
 def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:

@@ -5,7 +5,6 @@ import io
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from html import escape
 from pathlib import Path
@@ -21,7 +20,7 @@ from ..data.encoding import is_too_long, paired_file, read_paired_file, source_f
 from ..data.extras import Extra
 from ..data.flaws import find_flaws
 from ..data.scan import ScannedClip
-from ..distributed import rank
+from ..distributed import map_in_threads, rank
 from ..errors import UserError, bullets, first_few
 from ..html import table, write_page
 from ..model.cogvideox import Base, Shape
@@ -160,17 +159,13 @@ def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: M
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
     tokenizer, looks = load_tokenizer(base), []
-    with (
-        ThreadPoolExecutor(max(1, args.dataloader_num_workers)) as pool,
-        progress("reporting", len(jobs), delay=2, leave=False) as bar,
-    ):
-        for start in range(0, len(jobs), 64):  # in parts, so that Ctrl-C need not wait for the whole set
-            for look in pool.map(lambda job: _look_at(job[0], job[1], extras), jobs[start : start + 64]):
-                clip = look.source.clip
-                if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
-                    look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
-                looks.append(look)
-                bar.update()
+    with progress("reporting", len(jobs), delay=2, leave=False) as bar:
+        for look in map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, args.dataloader_num_workers):
+            clip = look.source.clip
+            if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
+                look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
+            looks.append(look)
+            bar.update()
     return looks
 
 

@@ -10,7 +10,7 @@ import torch
 import yaml
 
 from ..console import say, warn
-from ..errors import RunError, UserError, first_few
+from ..errors import RunError, UserError, first_few, first_line
 from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..model.lora import LORA_FILES, has_lora_file
@@ -239,5 +239,4 @@ def push_results(args: Namespace, repository: str) -> None:
 
 
 def _reason(args: Namespace, error: Exception) -> str:
-    text = str(error).replace(args.hub_token, "...") if args.hub_token else str(error)
-    return text.strip().partition("\n")[0] or type(error).__name__
+    return first_line(error).replace(args.hub_token, "...") if args.hub_token else first_line(error)

@@ -17,7 +17,7 @@ import torch
 from ..console import warn, warn_once
 from ..distributed import gather, local_world_size
 from ..engine.trace import Job, Trace, TraceableStep, count_blocks, our_files, trace_step, trace_vae, vae_size
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.sampling import SMALLER_TILES
@@ -172,8 +172,8 @@ def _cause(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (*ours, sys.prefix, sys.base_prefix)
     outside = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    frame, first_line = (outside or frames)[-1], str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {first_line}, at {frame.filename}:{frame.lineno}"
+    frame = (outside or frames)[-1]
+    return f"{type(error).__name__}: {first_line(error)}, at {frame.filename}:{frame.lineno}"
 
 
 def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tuple[list[str], Trace]:

@@ -15,7 +15,7 @@ from ..console import say, warn
 from ..distributed import gather, world_size
 from ..engine.attention import best_seconds
 from ..engine.precision import PackedLinear
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
 from ..toolbox import best_device, describe_device, read_checkpoint_info
@@ -115,7 +115,7 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
         error, gain = _compare(args, base, device)
         problem = None if error < _MOST_ERROR else f"is {error:.0%} off the plain matmul"
     except (RuntimeError, NotImplementedError) as failure:  # no such kernel on this GPU
-        error, gain, problem = 0, 0, f"does not run here ({str(failure).strip().splitlines()[0][:200]})"
+        error, gain, problem = 0, 0, f"does not run here ({first_line(failure)[:200]})"
     release_memory()  # or the plan would find that much less of the GPU free
     if not problem and earlier == "native":
         problem = "was not used before this checkpoint"
