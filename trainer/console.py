@@ -16,6 +16,31 @@ from tqdm import tqdm
 from .distributed import rank
 from .errors import RunError, UserError, first_line
 
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
+_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
+
+
+def run_script(main: Callable[[], object]) -> None:
+    """Run `main` with the libraries' logs silenced, and turn expected failures into a message and an exit status."""
+    _quiet_libraries()
+    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    try:
+        with ignore_broken_output():
+            main()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (UserError, RunError) as error:
+        _end(str(error), 2 if isinstance(error, UserError) else 1)
+    except SystemExit:
+        raise
+    except BaseException as error:  # torch.distributed.checkpoint raises one that is no Exception
+        _explain(error)
+        raise
+    finally:
+        _drop_broken_streams()
+
 
 def say(message: str) -> None:
     """Print on rank 0, above any progress bar."""
@@ -53,6 +78,17 @@ def ignore_broken_output() -> Iterator[None]:
     """Keep `print` from raising when a pipe or terminal has closed, as when Ctrl-C ends `tee` first."""
     with redirect_stdout(_SafeStream(sys.stdout)), redirect_stderr(_SafeStream(sys.stderr)):  # type: ignore[type-var]
         yield
+
+
+def system_error(error: BaseException | None) -> OSError | None:
+    """Find the operating system's error behind a library's. Libraries written in Rust only quote its number."""
+    while error:
+        if isinstance(error, OSError) and error.errno and error.errno > 0:
+            return error
+        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
+            return OSError(int(quoted[1]), os.strerror(int(quoted[1])))
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _print(message: str, stream: Any) -> None:
@@ -94,43 +130,6 @@ class _SafeStream:
 
     def __hash__(self) -> int:
         return id(self._stream)
-
-
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
-_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
-
-
-def run_script(main: Callable[[], object]) -> None:
-    """Run `main` with the libraries' logs silenced, and turn expected failures into a message and an exit status."""
-    _quiet_libraries()
-    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
-        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-    try:
-        with ignore_broken_output():
-            main()
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except (UserError, RunError) as error:
-        _end(str(error), 2 if isinstance(error, UserError) else 1)
-    except SystemExit:
-        raise
-    except BaseException as error:  # torch.distributed.checkpoint raises one that is no Exception
-        _explain(error)
-        raise
-    finally:
-        _drop_broken_streams()
-
-
-def system_error(error: BaseException | None) -> OSError | None:
-    """Find the operating system's error behind a library's. Libraries written in Rust only quote its number."""
-    while error:
-        if isinstance(error, OSError) and error.errno and error.errno > 0:
-            return error
-        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
-            return OSError(int(quoted[1]), os.strerror(int(quoted[1])))
-        error = error.__cause__ or error.__context__
-    return None
 
 
 def _explain(error: BaseException) -> None:

@@ -7,6 +7,10 @@ from pathlib import Path
 
 from .toolbox import atomic_file
 
+Points = Sequence[tuple[float, float]]
+COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
+
 
 def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = False) -> None:
     """Write a self-contained page. `body` is HTML, so any text of a user's in it must have gone through `escape`."""
@@ -31,11 +35,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]
     for row in rows:
         yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>\n"
     yield "</tbody></table>\n"
-
-
-Points = Sequence[tuple[float, float]]
-COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
-_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
 
 
 def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool = True) -> str:

@@ -18,8 +18,8 @@ from .errors import UserError
 
 MAX_TEXT_BYTES = 2**30
 _UNICODE = ("utf_8", "utf_16", "utf_32")
-
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
+_STAMP = "cogtune replaces this file unless you edit it"
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None = None) -> str:
@@ -144,9 +144,6 @@ def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]
             f"{path}, line {line}: {error}. Check the quotes; one inside a cell is written twice"
         ) from error
     return rows
-
-
-_STAMP = "cogtune replaces this file unless you edit it"
 
 
 def stamped(text: str, comment: str) -> str:

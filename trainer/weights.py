@@ -20,6 +20,7 @@ from .errors import RunError, UserError, first_few
 _SHARD = r"(-\d+-of-\d+)?"
 _CHECKSUM = "cogtune_crc32"
 _MAPPED_BYTES = 2**27
+TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 
 
 def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
@@ -123,25 +124,32 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
-    """Write a safetensors file with a checksum in its header. Tensors that are not finite are refused."""
-    if broken := _not_finite(tensors):
-        raise RunError(
-            f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
-            "for that type, run export.py on the last checkpoint with --save_dtype fp32"
-        )
-    save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+def read_tensor(path: Path) -> Tensor:
+    """Read the one tensor of a file that is paired with a clip. No code in the file is run."""
+    if path.suffix.lower() not in TENSOR_SUFFIXES:
+        raise UserError(f"is not a tensor file ({', '.join(TENSOR_SUFFIXES)})")
+    try:
+        found = _load(path)
+        values = list(found.values()) if isinstance(found, Mapping) else [found]
+        tensors = [torch.as_tensor(value) for value in values]
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # each reader has its own types, and a damaged archive raises almost any
+        raise UserError(f"is damaged, or holds something other than numbers ({type(error).__name__})") from error
+    if len(tensors) != 1:
+        raise UserError(f"holds {len(tensors)} tensors, not one")
+    if not tensors[0].isfinite().all():
+        raise UserError("holds values that are not finite")
+    return tensors[0].detach()
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> str:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
-    return f"{checksum:08x}"
-
-
-def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    return [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]
+def _load(path: Path) -> Any:
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        return load_file(path)
+    if suffix in (".npy", ".npz"):
+        return np.load(path, allow_pickle=False)
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def write_weights(
@@ -182,32 +190,22 @@ def write_weights(
             (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
+def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str]) -> None:
+    """Write a safetensors file with a checksum in its header. Tensors that are not finite are refused."""
+    if broken := _not_finite(tensors):
+        raise RunError(
+            f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
+            "for that type, run export.py on the last checkpoint with --save_dtype fp32"
+        )
+    save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
 
 
-def read_tensor(path: Path) -> Tensor:
-    """Read the one tensor of a file that is paired with a clip. No code in the file is run."""
-    if path.suffix.lower() not in TENSOR_SUFFIXES:
-        raise UserError(f"is not a tensor file ({', '.join(TENSOR_SUFFIXES)})")
-    try:
-        found = _load(path)
-        values = list(found.values()) if isinstance(found, Mapping) else [found]
-        tensors = [torch.as_tensor(value) for value in values]
-    except (PermissionError, MemoryError):
-        raise
-    except Exception as error:  # each reader has its own types, and a damaged archive raises almost any
-        raise UserError(f"is damaged, or holds something other than numbers ({type(error).__name__})") from error
-    if len(tensors) != 1:
-        raise UserError(f"holds {len(tensors)} tensors, not one")
-    if not tensors[0].isfinite().all():
-        raise UserError("holds values that are not finite")
-    return tensors[0].detach()
+def _checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
 
 
-def _load(path: Path) -> Any:
-    suffix = path.suffix.lower()
-    if suffix == ".safetensors":
-        return load_file(path)
-    if suffix in (".npy", ".npz"):
-        return np.load(path, allow_pickle=False)
-    return torch.load(path, map_location="cpu", weights_only=True)
+def _not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    return [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]

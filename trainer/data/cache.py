@@ -21,8 +21,6 @@ from ..errors import RunError, UserError
 from ..toolbox import atomic_file
 
 _VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
-
-
 _INTACT = "sound"  # the topic of a note that an entry was found intact; stored caches have this word
 
 

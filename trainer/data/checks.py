@@ -15,8 +15,6 @@ from .clips import Clip, is_system_file, run_outputs
 from .scan import ScannedClip
 
 CAPTION_LIKE = "seem to hold captions"
-
-
 NOT_UNICODE = (
     "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
     "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
@@ -37,6 +35,15 @@ _CAPTION_SUFFIXES += (
 )
 _IGNORED = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|__pycache__|.*\.(xmp|aae|thm|lrv|lrf|pyc)", re.I)
 _MOST_FILES = 100_000  # a table's folder may be someone's whole home
+DataWarning = tuple[str, str]  # a clip's or a file's name, and the warning
+_ODD_CAPTIONS = {
+    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
+    "markup or code": r'^(\{\\rtf|<\?xml|<!DOCTYPE|<html|<think>|```|\{\s*"|\[\s*[{"\']|WEBVTT)|\d\d:\d\d[,.]\d+ -->',
+    "several rows of a table, joined by a stray quote": r"\.(?i:mp4|mov|mkv|webm|png|jpe?g)[,;]\S",
+    "a file's name or an address": r"^(https?://\S+|\S+\.(?i:txt|mp4|mov|mkv|png|jpe?g|webp))$",
+    "text that an earlier program decoded wrongly": "\ufffd|â€|[ÃÂ][\xa0-\xbf]|\\?{4}",
+}
+_DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(nail)?|poster|preview|cover|proxy"
 
 
 def unused_files(root: Path, clips: Iterable[Clip], not_data: Collection[Path] = ()) -> list[tuple[str, str]]:
@@ -49,6 +56,68 @@ def unused_files(root: Path, clips: Iterable[Clip], not_data: Collection[Path] =
     identities = {_identity(path) for path in used} - {None} if candidates else set()
     found = [(_name(error.filename, root), "are folders that cannot be read") for error in unreadable]
     return found + [(_name(path, root), _guess(path)) for path in candidates if _identity(path) not in identities]
+
+
+def is_ignored_file(name: str) -> bool:
+    """Whether a file needs no warning, such as a README or a camera's sidecar file."""
+    is_hidden_media = (
+        re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
+    )
+    return (is_system_file(name) and not is_hidden_media) or bool(_IGNORED.fullmatch(name))  # as in `...and then.mp4`
+
+
+def clip_warnings(
+    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool
+) -> list[DataWarning]:
+    """List what can be trained on, but may not be what was meant. Each warning completes "3 clips ...".
+
+    With `is_listed`, the user has named each clip, so none is there by accident.
+    """
+    warnings = []
+    for source in sources:
+        own_caption = source.clip.caption.removeprefix(id_token or "").strip()
+        found = [*_frame_warnings(source, fps), *_caption_warnings(own_caption, id_token)]
+        warnings += [(source.label, warning) for warning in found]
+    first_with: dict[object, str] = {}
+    for source in sources:
+        if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
+            warnings.append((source.label, "are exact copies of other clips, which therefore count twice"))
+    return warnings if is_listed else warnings + list(_companion_warnings(sources))
+
+
+def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
+    """List the caption files whose text encoding had to be guessed."""
+    files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
+    return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
+
+
+def token_warnings(
+    tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption"
+) -> list[DataWarning]:
+    """List the captions that T5 will not see whole, by their clips' names. Each warning begins with `lead`."""
+    warnings, names = [], list(captions)
+    for start in range(0, len(names), 1024):
+        part = names[start : start + 1024]
+        for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
+            if len(tokens) > limit:
+                warnings.append((name, f"{lead} that is cut at {limit} tokens"))
+            if tokenizer.unk_token_id in tokens:
+                warnings.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
+    return warnings
+
+
+def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
+    """Return the seconds that are trained on, and the seconds in the clips' files or in their rows' ranges."""
+    offered = {}
+    for source in sources:
+        end = min(source.clip.end or source.file_seconds, source.file_seconds)
+        offered[source.clip] = end - (source.clip.start or 0)
+    return sum(source.span[1] - source.span[0] for source in sources), sum(offered.values())
+
+
+def is_in_paired_folder(name: str) -> bool:
+    """Whether the file lies in a folder with a name such as masks or depth."""
+    return bool(re.search(rf"(^|/)({_DERIVED})s?/", name, flags=re.I))
 
 
 def _files_of(clip: Clip) -> list[Path]:
@@ -70,14 +139,6 @@ def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: 
                 path in used or name in outputs or is_ignored_file(name) or os.path.join(real, name) in passed_over
             ):
                 yield path
-
-
-def is_ignored_file(name: str) -> bool:
-    """Whether a file needs no warning, such as a README or a camera's sidecar file."""
-    is_hidden_media = (
-        re.fullmatch(r"\.[^_].*", name) and os.path.splitext(name)[1].lower() in VIDEO_SUFFIXES | STILL_SUFFIXES
-    )
-    return (is_system_file(name) and not is_hidden_media) or bool(_IGNORED.fullmatch(name))  # as in `...and then.mp4`
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -104,67 +165,6 @@ def _guess(path: str) -> str:
     return "are not clips with a caption"
 
 
-DataWarning = tuple[str, str]  # a clip's or a file's name, and the warning
-
-_ODD_CAPTIONS = {
-    "a spreadsheet's error or an empty value": r"^(#[A-Z/0]+[?!]?|Err:\d+|(?i:nan|none|null|n/a|true|false))$",
-    "markup or code": r'^(\{\\rtf|<\?xml|<!DOCTYPE|<html|<think>|```|\{\s*"|\[\s*[{"\']|WEBVTT)|\d\d:\d\d[,.]\d+ -->',
-    "several rows of a table, joined by a stray quote": r"\.(?i:mp4|mov|mkv|webm|png|jpe?g)[,;]\S",
-    "a file's name or an address": r"^(https?://\S+|\S+\.(?i:txt|mp4|mov|mkv|png|jpe?g|webp))$",
-    "text that an earlier program decoded wrongly": "\ufffd|â€|[ÃÂ][\xa0-\xbf]|\\?{4}",
-}
-_DERIVED = r"mask(label)?|matte|alpha|depth|pose|canny|edges?|control|seg|thumb(nail)?|poster|preview|cover|proxy"
-
-
-def clip_warnings(
-    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool
-) -> list[DataWarning]:
-    """List what can be trained on, but may not be what was meant. Each warning completes "3 clips ...".
-
-    With `is_listed`, the user has named each clip, so none is there by accident.
-    """
-    warnings = []
-    for source in sources:
-        own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_warnings(source, fps), *_caption_warnings(own_caption, id_token)]
-        warnings += [(source.label, warning) for warning in found]
-    first_with: dict[object, str] = {}
-    for source in sources:
-        if first_with.setdefault((source.digest, source.frames, source.region), source.label) != source.label:
-            warnings.append((source.label, "are exact copies of other clips, which therefore count twice"))
-    return warnings if is_listed else warnings + list(_companion_warnings(sources))
-
-
-def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
-    """Return the seconds that are trained on, and the seconds in the clips' files or in their rows' ranges."""
-    offered = {}
-    for source in sources:
-        end = min(source.clip.end or source.file_seconds, source.file_seconds)
-        offered[source.clip] = end - (source.clip.start or 0)
-    return sum(source.span[1] - source.span[0] for source in sources), sum(offered.values())
-
-
-def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
-    """List the caption files whose text encoding had to be guessed."""
-    files = dict.fromkeys(path for clip in clips if not (clip.caption + clip.name).isascii() for path in clip.listed_in)
-    return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
-
-
-def token_warnings(
-    tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption"
-) -> list[DataWarning]:
-    """List the captions that T5 will not see whole, by their clips' names. Each warning begins with `lead`."""
-    warnings, names = [], list(captions)
-    for start in range(0, len(names), 1024):
-        part = names[start : start + 1024]
-        for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
-            if len(tokens) > limit:
-                warnings.append((name, f"{lead} that is cut at {limit} tokens"))
-            if tokenizer.unk_token_id in tokens:
-                warnings.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
-    return warnings
-
-
 def _frame_warnings(source: ScannedClip, fps: float) -> Iterator[str]:
     if source.hdr:
         yield "are HDR and are used without tone mapping, so they will look washed out"
@@ -188,11 +188,6 @@ def _caption_warnings(caption: str, id_token: str | None) -> Iterator[str]:
     for what, pattern in _ODD_CAPTIONS.items():
         if re.search(pattern, caption):
             yield f"have a caption that looks like {what}"
-
-
-def is_in_paired_folder(name: str) -> bool:
-    """Whether the file lies in a folder with a name such as masks or depth."""
-    return bool(re.search(rf"(^|/)({_DERIVED})s?/", name, flags=re.I))
 
 
 def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]:

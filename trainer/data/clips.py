@@ -16,53 +16,10 @@ from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 
 OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats")
 MAX_REPEATS = 10_000
-
-
-def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Read a row's time range, crop and repeats, as fields for its `Clip`. An empty cell sets nothing."""
-    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
-    start, end = (read_seconds(name, cells[name]) for name in ("start_seconds", "end_seconds"))
-    if end is not None and end <= (start or 0):
-        raise UserError(f"its end_seconds ({end:g}) is not after its start_seconds ({start or 0:g})")
-    return {"start": start, "end": end, "crop": _crop(cells["crop"]), "repeats": _repeats(cells["repeats"])}
-
-
-def read_seconds(name: str, text: str) -> float | None:
-    """Parse a number, with a decimal point or comma, or hours:minutes:seconds."""
-    if not text:
-        return None
-    if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?", text):
-        hours, minutes, seconds = map(float, text.replace(",", ".").split(":"))
-        return 3600 * hours + 60 * minutes + seconds
-    if re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", text):
-        seconds = float(text.replace(",", "."))
-        if math.isfinite(seconds):
-            return seconds
-    raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5")
-
-
-def _crop(text: str) -> tuple[int, ...] | None:
-    if not text:
-        return None
-    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
-    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
-        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
-    return tuple(map(int, numbers.groups()))
-
-
-def _repeats(text: str) -> int:
-    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text or "1")
-    if not whole or int(whole[1]) > MAX_REPEATS:
-        raise UserError(f"its repeats is {text[:40]!r}, which is not a whole number from 0 to {MAX_REPEATS:,}")
-    return int(whole[1])
-
-
 LAYOUTS = ("lists", "table", "beside")
 VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 20_000
-
-
 NO_CAPTION = "has no caption: give it one (a .txt beside it with exactly its name), or pass --id_token"
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
@@ -164,19 +121,6 @@ def find_clips(
     return [_with_final_caption(clip, id_token, variants) for clip in clips]
 
 
-def run_outputs(folder: str, names: Collection[str]) -> set[str]:
-    """Pick out the entries of a folder that a run has written, which are not data."""
-    outputs = {name for name in names if name in _CHECK_OUTPUTS}
-    if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
-        outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
-    outputs |= {
-        name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
-    }
-    if os.path.basename(folder) == "samples":
-        outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
-    return outputs
-
-
 def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -> list[Clip]:
     """Read every layout in the folder, and raise if they disagree. Each reader is keyed by the flag that chooses it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
@@ -199,30 +143,6 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
         there = first_few(sorted(name for name in os.listdir(root) if not is_system_file(name)), 5) or "nothing"
         raise UserError(f"found no clips in {root}, which holds {there}: it needs videos with captions (docs/data.md)")
     return first
-
-
-def _name_and_caption(clip: Clip) -> tuple[str, str]:
-    return clip.name, clip.caption.replace("\n", " ")
-
-
-def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
-    try:
-        return replace(clip, columns=row, **row_options(row))
-    except UserError as error:
-        return replace(clip, columns=row, fault=clip.fault or str(error))
-
-
-def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
-    """Put the token before the caption, split it into variants, and check its length."""
-    lines = clip.caption.split("\n") if variants else [_name_and_caption(clip)[1]]
-    captions = [f"{id_token or ''} {line}".strip() for line in lines]
-    caption, fault = max(captions, key=len), None
-    if not caption:
-        fault = NO_CAPTION
-    elif len(caption) > MAX_CAPTION_CHARACTERS:
-        fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
-    several = tuple(captions) if len(captions) > 1 else ()
-    return replace(clip, caption=captions[0][:MAX_CAPTION_CHARACTERS], variants=several, fault=clip.fault or fault)
 
 
 def _from_lists(
@@ -338,6 +258,82 @@ def _beside(
             if name in usual or (may_be_clip and _opens(path)):
                 clips.append(_captioned(root, path, Path(folder, text) if text else None, encoding))
     return clips
+
+
+def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
+    try:
+        return replace(clip, columns=row, **row_options(row))
+    except UserError as error:
+        return replace(clip, columns=row, fault=clip.fault or str(error))
+
+
+def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Read a row's time range, crop and repeats, as fields for its `Clip`. An empty cell sets nothing."""
+    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
+    start, end = (read_seconds(name, cells[name]) for name in ("start_seconds", "end_seconds"))
+    if end is not None and end <= (start or 0):
+        raise UserError(f"its end_seconds ({end:g}) is not after its start_seconds ({start or 0:g})")
+    return {"start": start, "end": end, "crop": _crop(cells["crop"]), "repeats": _repeats(cells["repeats"])}
+
+
+def read_seconds(name: str, text: str) -> float | None:
+    """Parse a number, with a decimal point or comma, or hours:minutes:seconds."""
+    if not text:
+        return None
+    if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?", text):
+        hours, minutes, seconds = map(float, text.replace(",", ".").split(":"))
+        return 3600 * hours + 60 * minutes + seconds
+    if re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", text):
+        seconds = float(text.replace(",", "."))
+        if math.isfinite(seconds):
+            return seconds
+    raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5")
+
+
+def _crop(text: str) -> tuple[int, ...] | None:
+    if not text:
+        return None
+    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
+    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
+        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
+    return tuple(map(int, numbers.groups()))
+
+
+def _repeats(text: str) -> int:
+    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text or "1")
+    if not whole or int(whole[1]) > MAX_REPEATS:
+        raise UserError(f"its repeats is {text[:40]!r}, which is not a whole number from 0 to {MAX_REPEATS:,}")
+    return int(whole[1])
+
+
+def run_outputs(folder: str, names: Collection[str]) -> set[str]:
+    """Pick out the entries of a folder that a run has written, which are not data."""
+    outputs = {name for name in names if name in _CHECK_OUTPUTS}
+    if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
+        outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
+    outputs |= {
+        name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
+    }
+    if os.path.basename(folder) == "samples":
+        outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
+    return outputs
+
+
+def _name_and_caption(clip: Clip) -> tuple[str, str]:
+    return clip.name, clip.caption.replace("\n", " ")
+
+
+def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
+    """Put the token before the caption, split it into variants, and check its length."""
+    lines = clip.caption.split("\n") if variants else [_name_and_caption(clip)[1]]
+    captions = [f"{id_token or ''} {line}".strip() for line in lines]
+    caption, fault = max(captions, key=len), None
+    if not caption:
+        fault = NO_CAPTION
+    elif len(caption) > MAX_CAPTION_CHARACTERS:
+        fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
+    several = tuple(captions) if len(captions) > 1 else ()
+    return replace(clip, caption=captions[0][:MAX_CAPTION_CHARACTERS], variants=several, fault=clip.fault or fault)
 
 
 def _opens(path: Path) -> bool:

@@ -23,6 +23,8 @@ from .scan import MASK_NOISE, PairedFile, ScannedClip
 
 RANDOM_CROPS = 4  # cached per clip
 NOISED_IMAGES = 4  # cached per I2V image
+_THROUGH_THE_VAE = ("video", "image", "last frame")
+_Encoder = Callable[[Tensor], dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -90,11 +92,17 @@ def missing_augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Aug
     return [view for view in augmentations(recipe, source) if not is_cached(view)]
 
 
-def source_frames(source: ScannedClip) -> Tensor:
-    """Read the clip's chosen frames, scaled to cover its shape but not yet cropped."""
-    size = cover_size(source.size, *source.shape[1:])
-    with user_input(f"{source.label} "):
-        return read_frames(source.clip.path, source.frames, size, region=source.region, stamps=source.stamps)
+@torch.no_grad()
+def encode_captions(
+    base: Base, recipe: EncodeConfig, captions: Sequence[str], device: torch.device, streamed: bool
+) -> None:
+    """Encode captions with T5, into the cache."""
+    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
+    with progress("encoding captions", len(captions)) as bar:
+        for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
+            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
+            store_finite(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
+            bar.update()
 
 
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
@@ -107,17 +115,8 @@ def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
     return len(tokenizer(caption, verbose=False).input_ids) > _text_length(base)
 
 
-@torch.no_grad()
-def encode_captions(
-    base: Base, recipe: EncodeConfig, captions: Sequence[str], device: torch.device, streamed: bool
-) -> None:
-    """Encode captions with T5, into the cache."""
-    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
-    with progress("encoding captions", len(captions)) as bar:
-        for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
-            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
-            store_finite(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
-            bar.update()
+def _text_length(base: Base) -> int:
+    return base.transformer["max_text_seq_length"]
 
 
 @torch.no_grad()
@@ -145,6 +144,13 @@ def encode_clips(
                         check_unchanged(recipe.cache, source.clip.image, source.image_digest)
                     store_finite(recipe, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
             bar.update()
+
+
+def source_frames(source: ScannedClip) -> Tensor:
+    """Read the clip's chosen frames, scaled to cover its shape but not yet cropped."""
+    size = cover_size(source.size, *source.shape[1:])
+    with user_input(f"{source.label} "):
+        return read_frames(source.clip.path, source.frames, size, region=source.region, stamps=source.stamps)
 
 
 def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
@@ -179,14 +185,6 @@ def store_finite(recipe: EncodeConfig, key: str, tensors: dict[str, Tensor], wha
     write_entry(recipe.cache, key, tensors)
 
 
-def _text_length(base: Base) -> int:
-    return base.transformer["max_text_seq_length"]
-
-
-_THROUGH_THE_VAE = ("video", "image", "last frame")
-_Encoder = Callable[[Tensor], dict[str, Tensor]]
-
-
 def encode_extras(
     base: Base, recipe: EncodeConfig, sources: Sequence[tuple[EncodeConfig, ScannedClip]], device: torch.device
 ) -> None:
@@ -204,6 +202,99 @@ def encode_extras(
         if jobs:
             _encode(recipe, name, jobs, _encoder(base, recipe, extra, device))
             release_memory()
+
+
+@torch.no_grad()
+def _encode(
+    recipe: EncodeConfig, name: str, jobs: Sequence[tuple[ScannedClip, list[Augmentation]]], encoder: _Encoder
+) -> None:
+    extra = dict(recipe.extras)[name]
+    with progress(f"encoding {name}", len(jobs)) as bar:
+        for source, wanted in jobs:
+            partner = paired_file(source, name)
+            with user_input(f"{partner.path} "):
+                whole = read_paired_file(extra, partner, source)
+            check_unchanged(recipe.cache, partner.path, partner.digest)
+            for view in wanted:
+                is_picture = extra.kind != "tensor" or extra.follows == "pixels"
+                seen = crop(whole, *source.shape[1:], view.position, view.flip) if is_picture else whole
+                store_finite(
+                    recipe, _key(recipe, name, source, view), encoder(seen), f"the {name} of {source.clip.name}"
+                )
+            bar.update()
+
+
+def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.device) -> _Encoder:
+    if extra.kind == "tensor":
+        return lambda tensor: {"value": tensor[None]}
+    if extra.kind == "mask":
+        return lambda pixels: {"value": _latent_mask(pixels)[None]}
+    if extra.kind == "encoded":
+        return _own_encoder(extra, device)
+    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    if extra.kind == "last frame":
+        return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
+    return lambda pixels: posterior(vae, pixels / 127.5 - 1)
+
+
+def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
+    assert extra.load
+    encode = extra.load(device, *extra.arguments)
+
+    def checked(pixels: Tensor) -> dict[str, Tensor]:
+        value = encode(pixels)
+        if not isinstance(value, Tensor):
+            raise UserError(f"the script's encoder must return one tensor, not a {type(value).__name__}")
+        return {"value": value[None]}
+
+    return checked
+
+
+def _latent_mask(pixels: Tensor) -> Tensor:
+    """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
+    grey = pixels.float().mean(dim=1, keepdim=True)
+    grey[grey < MASK_NOISE] = 0
+    grey[grey > 255 - MASK_NOISE] = 255
+    small = F.avg_pool2d(grey / 255, 8)
+    small[small < 1 / 65] = 0  # less than one white pixel
+    return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
+
+
+def paired_file(source: ScannedClip, name: str) -> PairedFile:
+    """The file that is paired with the clip under this name, or else the clip itself."""
+    taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
+    stamps = source.stamps and source.stamps[taken]
+    itself = PairedFile(
+        source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
+    )
+    return dict(source.partners).get(name, itself)
+
+
+def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> Tensor:
+    """Read a paired file at the clip's own scale, so that one crop fits both."""
+    height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
+    size = cover_size((height, width), *source.shape[1:])
+    if extra.kind != "tensor":
+        return read_frames(partner.path, partner.frames, size, extra.kind != "mask", partner.region, partner.stamps)
+    tensor = read_tensor(partner.path)
+    if extra.follows:
+        tensor = tensor[list(partner.frames)]
+    if extra.follows != "pixels":
+        return tensor
+    tensor = partner.region.of(tensor) if partner.region else tensor
+    if tensor.is_floating_point():
+        return F.interpolate(tensor.float(), size, mode="bilinear", antialias=True).to(tensor.dtype)
+    return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
+
+
+def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentation) -> str:
+    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
+    if extra.kind == "tensor" and extra.follows != "pixels":
+        return make_key("extra", extra.key, partner.digest, partner.frames)
+    window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
+    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
+    part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
+    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
 
 
 def read_extras(
@@ -264,99 +355,6 @@ def example_extra(
     if extra.follows == "pixels":
         size[2:] = shape.height, shape.width
     return _for_batch(base, extra, torch.zeros(1, *size, dtype=read_tensor(partner.path).dtype))
-
-
-def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentation) -> str:
-    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
-    if extra.kind == "tensor" and extra.follows != "pixels":
-        return make_key("extra", extra.key, partner.digest, partner.frames)
-    window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
-    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
-    part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
-    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
-
-
-def paired_file(source: ScannedClip, name: str) -> PairedFile:
-    """The file that is paired with the clip under this name, or else the clip itself."""
-    taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
-    stamps = source.stamps and source.stamps[taken]
-    itself = PairedFile(
-        source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
-    )
-    return dict(source.partners).get(name, itself)
-
-
-@torch.no_grad()
-def _encode(
-    recipe: EncodeConfig, name: str, jobs: Sequence[tuple[ScannedClip, list[Augmentation]]], encoder: _Encoder
-) -> None:
-    extra = dict(recipe.extras)[name]
-    with progress(f"encoding {name}", len(jobs)) as bar:
-        for source, wanted in jobs:
-            partner = paired_file(source, name)
-            with user_input(f"{partner.path} "):
-                whole = read_paired_file(extra, partner, source)
-            check_unchanged(recipe.cache, partner.path, partner.digest)
-            for view in wanted:
-                is_picture = extra.kind != "tensor" or extra.follows == "pixels"
-                seen = crop(whole, *source.shape[1:], view.position, view.flip) if is_picture else whole
-                store_finite(
-                    recipe, _key(recipe, name, source, view), encoder(seen), f"the {name} of {source.clip.name}"
-                )
-            bar.update()
-
-
-def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> Tensor:
-    """Read a paired file at the clip's own scale, so that one crop fits both."""
-    height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
-    size = cover_size((height, width), *source.shape[1:])
-    if extra.kind != "tensor":
-        return read_frames(partner.path, partner.frames, size, extra.kind != "mask", partner.region, partner.stamps)
-    tensor = read_tensor(partner.path)
-    if extra.follows:
-        tensor = tensor[list(partner.frames)]
-    if extra.follows != "pixels":
-        return tensor
-    tensor = partner.region.of(tensor) if partner.region else tensor
-    if tensor.is_floating_point():
-        return F.interpolate(tensor.float(), size, mode="bilinear", antialias=True).to(tensor.dtype)
-    return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
-
-
-def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.device) -> _Encoder:
-    if extra.kind == "tensor":
-        return lambda tensor: {"value": tensor[None]}
-    if extra.kind == "mask":
-        return lambda pixels: {"value": _latent_mask(pixels)[None]}
-    if extra.kind == "encoded":
-        return _own_encoder(extra, device)
-    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
-    if extra.kind == "last frame":
-        return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
-    return lambda pixels: posterior(vae, pixels / 127.5 - 1)
-
-
-def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
-    assert extra.load
-    encode = extra.load(device, *extra.arguments)
-
-    def checked(pixels: Tensor) -> dict[str, Tensor]:
-        value = encode(pixels)
-        if not isinstance(value, Tensor):
-            raise UserError(f"the script's encoder must return one tensor, not a {type(value).__name__}")
-        return {"value": value[None]}
-
-    return checked
-
-
-def _latent_mask(pixels: Tensor) -> Tensor:
-    """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
-    grey = pixels.float().mean(dim=1, keepdim=True)
-    grey[grey < MASK_NOISE] = 0
-    grey[grey > 255 - MASK_NOISE] = 255
-    small = F.avg_pool2d(grey / 255, 8)
-    small[small < 1 / 65] = 0  # less than one white pixel
-    return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
 
 
 def _for_batch(base: Base, extra: Extra, value: Tensor) -> Tensor:

@@ -19,43 +19,6 @@ from ..errors import UserError
 from .cache import make_key
 
 
-def fingerprint(value: Any, seen: tuple[Any, ...] = ()) -> Any:
-    """Describe a function's code and what it refers to, or a model's files, as plain data that changes when they do.
-
-    Cache keys and checkpoints hold hashes of it, so its result for an unchanged function must never change.
-    """
-    if isinstance(value, partial):
-        return [fingerprint(part, seen) for part in (value.func, *value.args, *sorted(value.keywords.items()))]
-    if inspect.isfunction(value) and value not in seen:
-        return fingerprint([value.__code__, value.__defaults__, *_referred_to(value)], (*seen, value))
-    if isinstance(value, dict):
-        return fingerprint(list(value.items()), seen)
-    if inspect.iscode(value):
-        return [value.co_code.hex(), value.co_names, fingerprint(value.co_consts, seen)]
-    if isinstance(value, tuple | list):
-        return [fingerprint(item, seen) for item in value]
-    if isinstance(value, Path) or (isinstance(value, str) and len(value) > 2 and os.path.exists(value)):
-        files = sorted(Path(value).glob("*")) or [Path(value)]
-        return [str(value), [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]]
-    if isinstance(value, str | int | float | torch.dtype | None):
-        return repr(value)
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _referred_to(function: Any) -> Iterator[Any]:
-    """The constants, flags and helper functions of its own file that a function uses."""
-    names, enclosed = sorted(_names(function.__code__)), inspect.getclosurevars(function).nonlocals
-    for value in [*enclosed.values(), *(function.__globals__.get(name) for name in names)]:
-        if isinstance(value, Namespace):
-            yield [getattr(value, name, None) for name in names]
-        elif not inspect.isfunction(value) or value.__module__ == function.__module__:
-            yield value
-
-
-def _names(code: Any) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))
-
-
 @dataclass(frozen=True, eq=False)
 class Extra:
     """Something to load with each clip. Make one with the functions below."""
@@ -120,3 +83,40 @@ def _required(source: str | None) -> str:
     if not source:
         raise UserError("the script pairs a file with each clip, but no column, list file or folder was named for it")
     return str(source)
+
+
+def fingerprint(value: Any, seen: tuple[Any, ...] = ()) -> Any:
+    """Describe a function's code and what it refers to, or a model's files, as plain data that changes when they do.
+
+    Cache keys and checkpoints hold hashes of it, so its result for an unchanged function must never change.
+    """
+    if isinstance(value, partial):
+        return [fingerprint(part, seen) for part in (value.func, *value.args, *sorted(value.keywords.items()))]
+    if inspect.isfunction(value) and value not in seen:
+        return fingerprint([value.__code__, value.__defaults__, *_referred_to(value)], (*seen, value))
+    if isinstance(value, dict):
+        return fingerprint(list(value.items()), seen)
+    if inspect.iscode(value):
+        return [value.co_code.hex(), value.co_names, fingerprint(value.co_consts, seen)]
+    if isinstance(value, tuple | list):
+        return [fingerprint(item, seen) for item in value]
+    if isinstance(value, Path) or (isinstance(value, str) and len(value) > 2 and os.path.exists(value)):
+        files = sorted(Path(value).glob("*")) or [Path(value)]
+        return [str(value), [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]]
+    if isinstance(value, str | int | float | torch.dtype | None):
+        return repr(value)
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _referred_to(function: Any) -> Iterator[Any]:
+    """The constants, flags and helper functions of its own file that a function uses."""
+    names, enclosed = sorted(_names(function.__code__)), inspect.getclosurevars(function).nonlocals
+    for value in [*enclosed.values(), *(function.__globals__.get(name) for name in names)]:
+        if isinstance(value, Namespace):
+            yield [getattr(value, name, None) for name in names]
+        elif not inspect.isfunction(value) or value.__module__ == function.__module__:
+            yield value
+
+
+def _names(code: Any) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))

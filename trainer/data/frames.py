@@ -80,46 +80,10 @@ def frames_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
     return [bisect_right(times, moment + slack) - 1 for moment in moments]
 
 
-def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:
-    return len(_epoch(tuple(shapes), global_batch, 0, 0))
-
-
-def clips_at(shapes: Sequence[Shape], global_batch: int, seed: int, step: int) -> list[int]:
-    """The indices of the clips in this step's global batch. They share one shape."""
-    epoch, index = divmod(step, steps_per_epoch(shapes, global_batch))
-    return _epoch(tuple(shapes), global_batch, seed, epoch)[index]
-
-
-@lru_cache(maxsize=4)
-def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) -> list[list[int]]:
-    """Shuffle an epoch into batches of one shape.
-
-    A bucket's last batch is filled with repeats, so no clip is dropped.
-    """
-    generator = keyed_generator(seed, "order", epoch)
-    members: dict[Shape, list[int]] = {}
-    for index in torch.randperm(len(shapes), generator=generator).tolist():
-        members.setdefault(shapes[index], []).append(index)
-    batches = [
-        [clips[(start + i) % len(clips)] for i in range(global_batch)]
-        for clips in members.values()
-        for start in range(0, len(clips), global_batch)
-    ]
-    return [batches[i] for i in torch.randperm(len(batches), generator=generator).tolist()]
-
-
-def usual_gap(times: Sequence[float]) -> float:
-    """Return the median seconds between frames."""
-    return statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
-
-
-def _slack(times: Sequence[float]) -> float:
-    """Return just under half a frame's time. With it, a search finds the nearest frame, or the one held on screen."""
-    return 0.49 * usual_gap(times)
-
-
-def _fills(times: Sequence[float], count: int, fps: float) -> bool:
-    return (count - 1) / fps <= times[-1] + _slack(times)
+def indices_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
+    """As `frames_at`, in time that does not grow with the length of the file."""
+    first, last = max(0, bisect_left(times, moments[0]) - 8), bisect_right(times, moments[-1]) + 8
+    return [first + index for index in frames_at(times[first:last], moments)]
 
 
 def frames_in_range(times: Sequence[float], start: float | None, end: float | None) -> range:
@@ -146,7 +110,43 @@ def spread_windows(times: Sequence[float], frames: int, fps: float, most: int) -
     return [(indices_at(times, [start + k / fps for k in range(frames)]), 1.0) for start in starts]
 
 
-def indices_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
-    """As `frames_at`, in time that does not grow with the length of the file."""
-    first, last = max(0, bisect_left(times, moments[0]) - 8), bisect_right(times, moments[-1]) + 8
-    return [first + index for index in frames_at(times[first:last], moments)]
+def usual_gap(times: Sequence[float]) -> float:
+    """Return the median seconds between frames."""
+    return statistics.median([b - a for a, b in zip(times, times[1:])] or [0])
+
+
+def _slack(times: Sequence[float]) -> float:
+    """Return just under half a frame's time. With it, a search finds the nearest frame, or the one held on screen."""
+    return 0.49 * usual_gap(times)
+
+
+def _fills(times: Sequence[float], count: int, fps: float) -> bool:
+    return (count - 1) / fps <= times[-1] + _slack(times)
+
+
+def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:
+    return len(_epoch(tuple(shapes), global_batch, 0, 0))
+
+
+def clips_at(shapes: Sequence[Shape], global_batch: int, seed: int, step: int) -> list[int]:
+    """The indices of the clips in this step's global batch. They share one shape."""
+    epoch, index = divmod(step, steps_per_epoch(shapes, global_batch))
+    return _epoch(tuple(shapes), global_batch, seed, epoch)[index]
+
+
+@lru_cache(maxsize=4)
+def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) -> list[list[int]]:
+    """Shuffle an epoch into batches of one shape.
+
+    A bucket's last batch is filled with repeats, so no clip is dropped.
+    """
+    generator = keyed_generator(seed, "order", epoch)
+    members: dict[Shape, list[int]] = {}
+    for index in torch.randperm(len(shapes), generator=generator).tolist():
+        members.setdefault(shapes[index], []).append(index)
+    batches = [
+        [clips[(start + i) % len(clips)] for i in range(global_batch)]
+        for clips in members.values()
+        for start in range(0, len(clips), global_batch)
+    ]
+    return [batches[i] for i in torch.randperm(len(batches), generator=generator).tolist()]

@@ -42,6 +42,23 @@ from .frames import (
     usual_gap,
 )
 
+MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
+BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
+
+
+@dataclass(frozen=True)
+class FrameRules:
+    """The rules that turn a file into frames."""
+
+    shapes: tuple[Shape, ...]
+    bucketed: bool  # otherwise there is one shape, and its frame count is a limit
+    fps: float
+    skip_start: int = 0
+    skip_end: int = 0
+    only_shape: bool = False  # the model takes no other
+    windows: int = 1  # at most so many of each clip; 0 is as many as fit
+    auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
+
 
 class PairedFile(NamedTuple):
     """A usable file that is paired with a clip, such as its mask."""
@@ -91,159 +108,6 @@ class ScannedClip:
     def label(self) -> str:
         """Its name, with its seconds if it is a window."""
         return f"{self.clip.name} ({self.span[0]:.1f} to {self.span[1]:.1f} s)" if self.is_window else self.clip.name
-
-
-def check_readable(path: Path) -> None:
-    """Raise unless the path is a regular file that can be read."""
-    if not os.path.isfile(path):
-        raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
-    if not os.access(path, os.R_OK):
-        raise UserError("cannot be read: permission denied")
-
-
-def scan_start(
-    path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
-) -> tuple[VideoScan, str, bool]:
-    """Scan the start of a file.
-
-    Returns the scan, the file's digest and whether it is blank, all from one cached note.
-    """
-
-    def compute() -> tuple[VideoScan, str, bool]:
-        digest = file_digest(cache, path)
-        scan = scan_video(path, seconds, frames, skip_start, skip_end)
-        return scan, digest, is_blank(path, _five_of(range(skip_start, skip_start + len(scan.times))))
-
-    check_readable(path)
-    scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
-    return VideoScan(*scan), digest, blank
-
-
-def timeline_of(path: Path, cache: Path) -> Timeline:
-    """Return the times of all of a file's frames, cached."""
-    return _timeline(path, cache, file_digest(cache, path))
-
-
-def stated_seconds(path: Path, cache: Path) -> float:
-    """Return the length in the file's header, cached."""
-    return remember(cache, path, "seconds", lambda: header_seconds(path))
-
-
-def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
-    """Whether a window is one flat colour. This decodes all of it, and so raises if it is damaged."""
-
-    def compute() -> bool:
-        return is_flat(read_frames(path, _five_of(frames), (64, 64), stamps=stamps and _five_of(stamps)))
-
-    return remember(cache, path, ("window is blank", frames), compute)
-
-
-@lru_cache(maxsize=16)  # all the windows of a file share it
-def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
-    return Timeline(*remember(cache, path, "timeline", lambda: read_timeline(path)))
-
-
-def _five_of(items: Sequence) -> list:
-    return sorted({items[(len(items) - 1) * k // 4] for k in range(5)})
-
-
-MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
-
-
-def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: Path) -> ScannedClip:
-    """Check each file that is paired with the clip, and find its frames at the clip's moments."""
-    partners = []
-    for name, path in source.clip.partners:
-        with user_input(f"its {name} {path} "):
-            examine = {"tensor": _tensor, "image": _picture, "last frame": _picture}.get(extras[name].kind, _video)
-            partners.append((name, examine(source, extras[name], path, cache)))
-    return replace(source, partners=tuple(partners))
-
-
-def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
-    """Scan a paired picture. If it has the aspect ratio of the clip's whole frame, it gets the row's crop too."""
-    scan, digest, _ = scan_start(path, cache)
-    if source.region and _is_proportional((scan.height, scan.width), source.full_size):
-        return PairedFile(path, digest, source.size, (0,), region=source.region)
-    return PairedFile(path, digest, (scan.height, scan.width), (0,))
-
-
-def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
-    stamps = None
-    if source.is_window:
-        clip_times = timeline_of(source.clip.path, cache).times
-    else:
-        clip_times = scan_start(source.clip.path, cache, 0, max(source.frames))[0].times
-    moments = [clip_times[index] for index in source.frames]
-    scan, digest, _ = scan_start(path, cache, 0 if source.is_window else moments[-1], 1)
-    _check_proportions((scan.height, scan.width), source.full_size)
-    if extra.kind == "mask" and len(scan.times) == 1:
-        frames = [0] * len(moments)
-    elif source.is_window and not is_still(path):
-        timeline = timeline_of(path, cache)
-        frames = indices_at(timeline.times, moments)
-        stamps = timeline.stamps(frames)
-        is_window_blank(path, cache, frames, stamps)  # for the damage that it finds
-    else:
-        frames = frames_at(scan.times, moments)
-    partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
-    return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
-
-
-def _is_black(mask: PairedFile, source: ScannedClip, cache: Path) -> bool:
-    size = cover_size(source.size, *source.shape[1:])
-
-    def are_black(count: int) -> bool:
-        stamps = mask.stamps and mask.stamps[:count]
-        pixels = read_frames(mask.path, mask.frames[:count], size, smooth=False, region=mask.region, stamps=stamps)
-        return all(frame.float().mean(dim=0).max() < MASK_NOISE for frame in pixels)
-
-    def compute() -> bool:  # the first frame settles it for almost every mask
-        return are_black(1) and are_black(len(mask.frames))
-
-    return remember(cache, mask.path, ("black", mask.frames, size, mask.region), compute)
-
-
-def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
-    check_readable(path)
-    size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
-    if extra.follows == "pixels":
-        if len(size) != 4:
-            raise UserError(f"has the shape {list(size)}, not (frames, channels, height, width)")
-        _check_proportions(size[2:], source.full_size)
-    if extra.follows and (not size or size[0] <= max(source.frames)):
-        raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
-    return PairedFile(
-        path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region
-    )
-
-
-def _is_proportional(size: tuple[int, ...], clip_size: tuple[int, int]) -> bool:
-    """Whether two sizes have the same aspect ratio, to within 2% or a pixel of rounding on each side."""
-    mismatch = abs(size[0] / size[1] * clip_size[1] / clip_size[0] - 1)
-    return mismatch <= max(0.02, 1 / size[0] + 1 / size[1])
-
-
-def _check_proportions(size: tuple[int, ...], clip_size: tuple[int, int]) -> None:
-    if not _is_proportional(size, clip_size):
-        raise UserError(f"is {size[1]}x{size[0]}, which has other proportions than {clip_size[1]}x{clip_size[0]}")
-
-
-@dataclass(frozen=True)
-class FrameRules:
-    """The rules that turn a file into frames."""
-
-    shapes: tuple[Shape, ...]
-    bucketed: bool  # otherwise there is one shape, and its frame count is a limit
-    fps: float
-    skip_start: int = 0
-    skip_end: int = 0
-    only_shape: bool = False  # the model takes no other
-    windows: int = 1  # at most so many of each clip; 0 is as many as fit
-    auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
-
-
-BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
 
 
 def scan_clips(
@@ -354,3 +218,136 @@ def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache
         hdr=scan.hdr,
         region=region,
     )
+
+
+def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: Path) -> ScannedClip:
+    """Check each file that is paired with the clip, and find its frames at the clip's moments."""
+    partners = []
+    for name, path in source.clip.partners:
+        with user_input(f"its {name} {path} "):
+            examine = {"tensor": _tensor, "image": _picture, "last frame": _picture}.get(extras[name].kind, _video)
+            partners.append((name, examine(source, extras[name], path, cache)))
+    return replace(source, partners=tuple(partners))
+
+
+def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+    """Scan a paired picture. If it has the aspect ratio of the clip's whole frame, it gets the row's crop too."""
+    scan, digest, _ = scan_start(path, cache)
+    if source.region and _is_proportional((scan.height, scan.width), source.full_size):
+        return PairedFile(path, digest, source.size, (0,), region=source.region)
+    return PairedFile(path, digest, (scan.height, scan.width), (0,))
+
+
+def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+    stamps = None
+    if source.is_window:
+        clip_times = timeline_of(source.clip.path, cache).times
+    else:
+        clip_times = scan_start(source.clip.path, cache, 0, max(source.frames))[0].times
+    moments = [clip_times[index] for index in source.frames]
+    scan, digest, _ = scan_start(path, cache, 0 if source.is_window else moments[-1], 1)
+    _check_proportions((scan.height, scan.width), source.full_size)
+    if extra.kind == "mask" and len(scan.times) == 1:
+        frames = [0] * len(moments)
+    elif source.is_window and not is_still(path):
+        timeline = timeline_of(path, cache)
+        frames = indices_at(timeline.times, moments)
+        stamps = timeline.stamps(frames)
+        is_window_blank(path, cache, frames, stamps)  # for the damage that it finds
+    else:
+        frames = frames_at(scan.times, moments)
+    partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
+    return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
+
+
+def _is_black(mask: PairedFile, source: ScannedClip, cache: Path) -> bool:
+    size = cover_size(source.size, *source.shape[1:])
+
+    def are_black(count: int) -> bool:
+        stamps = mask.stamps and mask.stamps[:count]
+        pixels = read_frames(mask.path, mask.frames[:count], size, smooth=False, region=mask.region, stamps=stamps)
+        return all(frame.float().mean(dim=0).max() < MASK_NOISE for frame in pixels)
+
+    def compute() -> bool:  # the first frame settles it for almost every mask
+        return are_black(1) and are_black(len(mask.frames))
+
+    return remember(cache, mask.path, ("black", mask.frames, size, mask.region), compute)
+
+
+def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+    check_readable(path)
+    size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
+    if extra.follows == "pixels":
+        if len(size) != 4:
+            raise UserError(f"has the shape {list(size)}, not (frames, channels, height, width)")
+        _check_proportions(size[2:], source.full_size)
+    if extra.follows and (not size or size[0] <= max(source.frames)):
+        raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
+    return PairedFile(
+        path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region
+    )
+
+
+def _is_proportional(size: tuple[int, ...], clip_size: tuple[int, int]) -> bool:
+    """Whether two sizes have the same aspect ratio, to within 2% or a pixel of rounding on each side."""
+    mismatch = abs(size[0] / size[1] * clip_size[1] / clip_size[0] - 1)
+    return mismatch <= max(0.02, 1 / size[0] + 1 / size[1])
+
+
+def _check_proportions(size: tuple[int, ...], clip_size: tuple[int, int]) -> None:
+    if not _is_proportional(size, clip_size):
+        raise UserError(f"is {size[1]}x{size[0]}, which has other proportions than {clip_size[1]}x{clip_size[0]}")
+
+
+def check_readable(path: Path) -> None:
+    """Raise unless the path is a regular file that can be read."""
+    if not os.path.isfile(path):
+        raise UserError("is not a regular file" if os.path.exists(path) else "is missing")
+    if not os.access(path, os.R_OK):
+        raise UserError("cannot be read: permission denied")
+
+
+def scan_start(
+    path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
+) -> tuple[VideoScan, str, bool]:
+    """Scan the start of a file.
+
+    Returns the scan, the file's digest and whether it is blank, all from one cached note.
+    """
+
+    def compute() -> tuple[VideoScan, str, bool]:
+        digest = file_digest(cache, path)
+        scan = scan_video(path, seconds, frames, skip_start, skip_end)
+        return scan, digest, is_blank(path, _five_of(range(skip_start, skip_start + len(scan.times))))
+
+    check_readable(path)
+    scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
+    return VideoScan(*scan), digest, blank
+
+
+def timeline_of(path: Path, cache: Path) -> Timeline:
+    """Return the times of all of a file's frames, cached."""
+    return _timeline(path, cache, file_digest(cache, path))
+
+
+def stated_seconds(path: Path, cache: Path) -> float:
+    """Return the length in the file's header, cached."""
+    return remember(cache, path, "seconds", lambda: header_seconds(path))
+
+
+def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
+    """Whether a window is one flat colour. This decodes all of it, and so raises if it is damaged."""
+
+    def compute() -> bool:
+        return is_flat(read_frames(path, _five_of(frames), (64, 64), stamps=stamps and _five_of(stamps)))
+
+    return remember(cache, path, ("window is blank", frames), compute)
+
+
+@lru_cache(maxsize=16)  # all the windows of a file share it
+def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
+    return Timeline(*remember(cache, path, "timeline", lambda: read_timeline(path)))
+
+
+def _five_of(items: Sequence) -> list:
+    return sorted({items[(len(items) - 1) * k // 4] for k in range(5)})

@@ -14,6 +14,13 @@ from torch import Tensor, nn
 from ..console import warn_once
 from ..errors import UserError
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# What a script may set for one call and undo before the backward pass.
+_SWITCHES = (
+    *(*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
+    *("processor", "scaling", "_disable_adapters", "_active_adapter"),
+)
+
 
 def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
     """Compute what the stock block computes, from the same parameters, in fewer passes over memory."""
@@ -135,14 +142,6 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(turns))
     return turned.flatten(-2).to(x.dtype)
-
-
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# What a script may set for one call and undo before the backward pass.
-_SWITCHES = (
-    *(*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
-    *("processor", "scaling", "_disable_adapters", "_active_adapter"),
-)
 
 
 def find_block_edit(block: Any) -> str | None:

@@ -24,6 +24,7 @@ from .offload import pinned_size
 from .precision import PackedLinear, pack_blocks
 
 HOST = "meta"  # in a trace this device stands for CPU RAM, and "cpu" stands for the GPU
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 class TraceSegment(NamedTuple):
@@ -134,9 +135,6 @@ def _tensors(values: Any) -> list[Tensor]:
     if isinstance(values, Tensor):
         return [values]
     return [tensor for value in values for tensor in _tensors(value)] if isinstance(values, list | tuple) else []
-
-
-_CPU, _META = torch.device("cpu"), torch.device("meta")
 
 
 @contextmanager

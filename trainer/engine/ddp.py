@@ -16,6 +16,8 @@ from ..errors import UserError
 from ..model.cogvideox import Batch
 from .precision import compute_in
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class LossModule(nn.Module):
     """A script's whole loss as one forward pass, so that DDP sees every use of the model in it."""
@@ -54,9 +56,6 @@ def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.
     if isinstance(model, LossModule) and wrapped is not model:
         wrapped.device_ids = None  # or DDP would move the batch to the GPU, and lose what is not a tensor
     return accelerator, wrapped, optimizer
-
-
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def uses_deepspeed() -> bool:

@@ -15,6 +15,9 @@ from ..model.cogvideox import Base, added_modules, all_blocks, is_trainable, rep
 from ..weights import weight_readers
 from .precision import check_finite, parameter_dtype
 
+# (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
+AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
+
 
 def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
     """Make the device mesh. Each of `replicas` copies of the model is sharded over neighbouring ranks."""
@@ -22,11 +25,10 @@ def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
     return mesh if replicas > 1 else mesh["shard"]
 
 
-def parallelize_context(model: Any, device: torch.device, size: int) -> None:
-    """Split each sample's tokens over `size` neighbouring ranks."""
-    if size > 1:
-        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))
-        split_tokens(model, mesh.get_local_rank("context"), size, group_all_to_all(mesh.get_group("context")))
+def set_weights_aside(model: Any) -> None:
+    """Leave the model without weights, for `shard_model`. `load_shards` takes each rank's rows of them back."""
+    model.weights_set_aside = {name: t.detach() for name, t in [*model.named_parameters(), *model.named_buffers()]}
+    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
 
 
 def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
@@ -51,6 +53,28 @@ def unsharded_parameters(model: Any) -> set[nn.Parameter]:
     blocks = set(all_blocks(model))
     whole = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
     return {p for module in whole for p in module.parameters()}
+
+
+def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
+    """List the added modules that are sharded by themselves, so that a loss can call them outside the transformer."""
+    for module in modules:
+        if isinstance(module, nn.ModuleList | nn.ModuleDict):
+            yield from _added_units(module.children())
+        elif is_trainable(module) or any(hasattr(inner, "recompute_mode") for inner in module.modules()):
+            yield module
+
+
+def _run_outside_inference_mode(module: nn.Module) -> None:
+    """Replace inference mode with no_grad during a module's calls, since FSDP cannot gather weights in the former."""
+    contexts = ExitStack()
+
+    def enter(*_: object) -> None:
+        if torch.is_inference_mode_enabled():
+            contexts.enter_context(torch.inference_mode(False))
+            contexts.enter_context(torch.no_grad())
+
+    module.register_forward_pre_hook(enter, prepend=True)
+    module.register_forward_hook(lambda *_: contexts.close(), always_call=True)
 
 
 @torch.no_grad()
@@ -89,36 +113,11 @@ def load_shards(
         model._get_fsdp_state()._lazy_init()
 
 
-def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
-    """List the added modules that are sharded by themselves, so that a loss can call them outside the transformer."""
-    for module in modules:
-        if isinstance(module, nn.ModuleList | nn.ModuleDict):
-            yield from _added_units(module.children())
-        elif is_trainable(module) or any(hasattr(inner, "recompute_mode") for inner in module.modules()):
-            yield module
-
-
-def set_weights_aside(model: Any) -> None:
-    """Leave the model without weights, for `shard_model`. `load_shards` takes each rank's rows of them back."""
-    model.weights_set_aside = {name: t.detach() for name, t in [*model.named_parameters(), *model.named_buffers()]}
-    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
-
-
-def _run_outside_inference_mode(module: nn.Module) -> None:
-    """Replace inference mode with no_grad during a module's calls, since FSDP cannot gather weights in the former."""
-    contexts = ExitStack()
-
-    def enter(*_: object) -> None:
-        if torch.is_inference_mode_enabled():
-            contexts.enter_context(torch.inference_mode(False))
-            contexts.enter_context(torch.no_grad())
-
-    module.register_forward_pre_hook(enter, prepend=True)
-    module.register_forward_hook(lambda *_: contexts.close(), always_call=True)
-
-
-# (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
-AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
+def parallelize_context(model: Any, device: torch.device, size: int) -> None:
+    """Split each sample's tokens over `size` neighbouring ranks."""
+    if size > 1:
+        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))
+        split_tokens(model, mesh.get_local_rank("context"), size, group_all_to_all(mesh.get_group("context")))
 
 
 @dataclass

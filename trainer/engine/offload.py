@@ -18,6 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from ..errors import RunError
 
+_SMALL = 2**20  # bytes; below this, rounding does not matter
+_SLAB = 2**28
+_CHUNK = 2**23
+
 
 @dataclass
 class CopyStream:
@@ -99,11 +103,6 @@ def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Seque
 def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources):
         target.copy_(source, non_blocking=target.is_cuda or source.is_cuda)
-
-
-_SMALL = 2**20  # bytes; below this, rounding does not matter
-_SLAB = 2**28
-_CHUNK = 2**23
 
 
 def pinned_size(size: int) -> int:

@@ -19,6 +19,12 @@ from ..errors import UserError
 from ..model.cogvideox import is_trainable, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
+MATMULS = ("native", "int8", "fp8")
+PRECISIONS = ("native", "fp8", "int8", "nf4")
+_NF4_BLOCK = 64
+BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+_ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memory than the whole layer otherwise does
+
 
 def place_model(
     model: Any,
@@ -89,11 +95,6 @@ def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(next(module.parameters()).device.type, dtype, cache_enabled=False):
         out = module.fp32_forward(*args, **kwargs)
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, out)
-
-
-MATMULS = ("native", "int8", "fp8")
-PRECISIONS = ("native", "fp8", "int8", "nf4")
-_NF4_BLOCK = 64
 
 
 def pack_blocks(
@@ -237,10 +238,6 @@ def _unpack(values: Tensor, scale: Any, precision: str, shape: Any, device: torc
     if precision == "nf4":
         return torch.ops.bitsandbytes.dequantize_4bit(values, scale, _NF4_BLOCK, "nf4", shape, dtype)
     return values.to(dtype).mul_(scale)
-
-
-BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-_ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memory than the whole layer otherwise does
 
 
 def quantise_rows(matrix: Tensor, precision: str) -> tuple[Tensor, Tensor]:

@@ -36,6 +36,7 @@ from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
 
 _CPU = torch.device("cpu")
+_LIBRARIES = ("torch", "diffusers", "peft", "transformers")
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,42 +125,6 @@ def count_blocks(base: Base, job: Job) -> int:
     return job.step.blocks if job.step else base.transformer["num_layers"]
 
 
-def trace_vae(
-    base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool, cache: Path | None = None
-) -> int:
-    """Count the VAE's peak bytes, weights included.
-
-    It works by tiles and 8 frames at a time, so 17 frames show the peak.
-    """
-    return remember_count(
-        cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode)
-    )
-
-
-def _count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
-    vae = _empty_vae(base, dtype)
-    frames, height, width = part = Shape(min(shape.frames, 17), *map(min, shape[1:], tile or shape[1:]))
-    with faked(vae, lambda p: dtype), torch.no_grad(), MemoryCounter() as counter:
-        if decode:
-            size = (1, base.vae["latent_channels"], part.latent_frames, height // 8, width // 8)
-            vae.decode(torch.empty(size, dtype=dtype))
-        else:
-            vae.encode(torch.empty(1, 3, frames, height, width, dtype=dtype))
-    clip = 3 * shape.frames * shape.height * shape.width * dtype.itemsize
-    return vae_size(base, dtype) + counter.peak["device"] + clip * (4 if decode else 1)  # tiles, rows, the whole
-
-
-def vae_size(base: Base, dtype: torch.dtype) -> int:
-    return _size(_empty_vae(base, dtype).parameters())
-
-
-def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
-    from diffusers import AutoencoderKLCogVideoX
-
-    with torch.device("meta"):
-        return nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
-
-
 def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool) -> dict[str, Any]:
     """Run one step on fake tensors under the memory counter."""
     with torch.random.fork_rng(devices=[]):
@@ -182,17 +147,6 @@ def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], trai
             _block_costs(base, job, training).update(blocks.costs)  # only from a trace that reached its end
             idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
     return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
-
-
-def _plain_step(base: Base, job: Job) -> TraceableStep:
-    return TraceableStep(
-        blocks=base.transformer["num_layers"],
-        make_model=lambda: plain_model(base, job.rank, job.targets),
-        make_batch=lambda shape, size: random_batch(base, shape, size),
-        loss=lambda model, batch: plain_loss(base, model, batch, _CPU, job.dtype),
-        denoise=lambda model, batch: model(**make_inputs(base, batch, _CPU, job.dtype)[0]),
-        key="plain",
-    )
 
 
 def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:
@@ -292,7 +246,73 @@ def _size(tensors: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors)
 
 
-_LIBRARIES = ("torch", "diffusers", "peft", "transformers")
+def trace_vae(
+    base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool, cache: Path | None = None
+) -> int:
+    """Count the VAE's peak bytes, weights included.
+
+    It works by tiles and 8 frames at a time, so 17 frames show the peak.
+    """
+    return remember_count(
+        cache, [base.vae, shape, dtype, tile, decode], lambda: _count_vae(base, shape, dtype, tile, decode)
+    )
+
+
+def _count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decode: bool) -> int:
+    vae = _empty_vae(base, dtype)
+    frames, height, width = part = Shape(min(shape.frames, 17), *map(min, shape[1:], tile or shape[1:]))
+    with faked(vae, lambda p: dtype), torch.no_grad(), MemoryCounter() as counter:
+        if decode:
+            size = (1, base.vae["latent_channels"], part.latent_frames, height // 8, width // 8)
+            vae.decode(torch.empty(size, dtype=dtype))
+        else:
+            vae.encode(torch.empty(1, 3, frames, height, width, dtype=dtype))
+    clip = 3 * shape.frames * shape.height * shape.width * dtype.itemsize
+    return vae_size(base, dtype) + counter.peak["device"] + clip * (4 if decode else 1)  # tiles, rows, the whole
+
+
+def vae_size(base: Base, dtype: torch.dtype) -> int:
+    return _size(_empty_vae(base, dtype).parameters())
+
+
+def _empty_vae(base: Base, dtype: torch.dtype) -> Any:
+    from diffusers import AutoencoderKLCogVideoX
+
+    with torch.device("meta"):
+        return nn.Module.to(AutoencoderKLCogVideoX(**base.vae), dtype)
+
+
+def _plain_step(base: Base, job: Job) -> TraceableStep:
+    return TraceableStep(
+        blocks=base.transformer["num_layers"],
+        make_model=lambda: plain_model(base, job.rank, job.targets),
+        make_batch=lambda shape, size: random_batch(base, shape, size),
+        loss=lambda model, batch: plain_loss(base, model, batch, _CPU, job.dtype),
+        denoise=lambda model, batch: model(**make_inputs(base, batch, _CPU, job.dtype)[0]),
+        key="plain",
+    )
+
+
+def plain_model(base: Base, rank: int | None, targets: Sequence[str]) -> Any:
+    """A shared stock model without weights. All of it trains if `rank` is None, and none of it if that is 0."""
+    return _plain_model(base, rank, tuple(targets))
+
+
+@functools.lru_cache(maxsize=1)
+def _plain_model(base: Base, rank: int | None, targets: tuple[str, ...]) -> Any:
+    model = load_transformer(replace(base, weightless=True)).train().requires_grad_(rank is None)
+    if rank:
+        add_lora(model, rank, rank, targets)
+    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
+    return model
+
+
+def plain_loss(
+    base: Base, model: Any, batch: Batch, device: torch.device, dtype: torch.dtype, image_scale: float | None = None
+) -> Tensor:
+    """Compute the stock loss, for the planner and for programs that hand over no `step_loss`."""
+    inputs, target = make_inputs(base, batch, device, dtype, image_scale)
+    return F.mse_loss(model(**inputs).sample.float(), target)
 
 
 def remember_count(cache: Path | None, key: object, count: Callable[[], Any]) -> Any:
@@ -316,25 +336,3 @@ def _code_stamp() -> str:
     files = sorted(path for path in own | set(our_files()) if path.suffix == ".py")
     contents = [zlib.crc32(path.read_bytes()) for path in files if path.is_file()]
     return make_key([version(name) for name in _LIBRARIES], contents)
-
-
-def plain_model(base: Base, rank: int | None, targets: Sequence[str]) -> Any:
-    """A shared stock model without weights. All of it trains if `rank` is None, and none of it if that is 0."""
-    return _plain_model(base, rank, tuple(targets))
-
-
-@functools.lru_cache(maxsize=1)
-def _plain_model(base: Base, rank: int | None, targets: tuple[str, ...]) -> Any:
-    model = load_transformer(replace(base, weightless=True)).train().requires_grad_(rank is None)
-    if rank:
-        add_lora(model, rank, rank, targets)
-    replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
-    return model
-
-
-def plain_loss(
-    base: Base, model: Any, batch: Batch, device: torch.device, dtype: torch.dtype, image_scale: float | None = None
-) -> Tensor:
-    """Compute the stock loss, for the planner and for programs that hand over no `step_loss`."""
-    inputs, target = make_inputs(base, batch, device, dtype, image_scale)
-    return F.mse_loss(model(**inputs).sample.float(), target)

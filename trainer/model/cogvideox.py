@@ -14,107 +14,12 @@ from ..toolbox import rotary_tables, to_device
 
 # The extras behind --controls, --masks and --last_frame. With their spaces, they clash with no script's names.
 CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
-
-
-@dataclass(frozen=True)
-class Sample:
-    """Where one row of a batch came from, and how it was drawn."""
-
-    clip: str  # its name, relative to the data folder
-    path: Path
-    caption: str  # as encoded: with the token before it, or empty if it was dropped
-    columns: Mapping[str, Any]  # its row of the table, by lower-case column name
-    frames: tuple[int, ...]  # the file's frames that were taken
-    crop: tuple[float, float, float, float]  # top, left, height and width, in the file's pixels as displayed
-    flip: bool  # mirrored after the crop
-    generator: torch.Generator  # the script's own: a function of the seed, the step and the place in the global batch
-
-
-class _Tensors(NamedTuple):
-    latents: Tensor  # (batch, frames, 16, height / 8, width / 8), as the VAE gives them
-    text: Tensor  # (batch, 226, 4096)
-    image: Tensor | None  # I2V: one latent frame
-    noise: Tensor  # like the latents, but it covers 1.5's padding too
-    timesteps: Tensor  # (batch,)
-
-
-class Batch(_Tensors):
-    """One micro-batch, on the CPU and in fp32. It unpacks as its five tensors; the rest are attributes."""
-
-    samples: Sequence[Sample] = ()
-    extras: Mapping[str, Tensor] = {}  # what the script asked for, by name, each with the batch's axis first
-    step: int = 0  # from 0
-
-    def __new__(
-        cls,
-        latents: Tensor,
-        text: Tensor,
-        image: Tensor | None,
-        noise: Tensor,
-        timesteps: Tensor,
-        samples: Sequence[Sample] = (),
-        extras: Mapping[str, Tensor] | None = None,
-        step: int = 0,
-    ) -> "Batch":
-        batch = super().__new__(cls, latents, text, image, noise, timesteps)
-        batch.samples, batch.extras, batch.step = samples, extras or {}, step
-        return batch
-
-    @property
-    def control(self) -> Tensor | None:
-        """With --controls: the control video's latents, like `latents`."""
-        return self.extras.get(CONTROL)
-
-    @property
-    def mask(self) -> Tensor | None:
-        """With --masks: how much each latent counts, shaped like a step's target but with one channel."""
-        return self.extras.get(MASK)
-
-    @property
-    def last_image(self) -> Tensor | None:
-        """With --last_frame: one latent frame like `image`, all zeros for a sample that goes without."""
-        return self.extras.get(LAST_IMAGE)
-
-    def replace(self, **changes: Any) -> "Batch":
-        """A copy with these fields changed."""
-        return Batch(**(self._asdict() | vars(self) | changes))
-
-    _replace = replace
-
-
-class TrackedDict(dict[str, Any]):
-    """A dict that notes in `read` which of its keys are asked for."""
-
-    def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
-        super().__init__(entries)
-        self.read = read
-
-    def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
-        return super().get(name, default)
-
-
-def join_batches(batches: Sequence[Batch]) -> Batch:
-    """Concatenate batches of one shape."""
-    first = batches[0]
-    return Batch(
-        latents=torch.cat([batch.latents for batch in batches]),
-        text=torch.cat([batch.text for batch in batches]),
-        image=None if first.image is None else torch.cat([batch.image for batch in batches]),  # type: ignore[misc]
-        noise=torch.cat([batch.noise for batch in batches]),
-        timesteps=torch.cat([batch.timesteps for batch in batches]),
-        samples=[sample for batch in batches for sample in batch.samples],
-        extras={name: torch.cat([batch.extras[name] for batch in batches]) for name in first.extras},
-        step=first.step,
-    )
-
-
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
+_STOCK_PARTS = (
+    *("patch_embed", "embedding_dropout", "time_proj", "time_embedding", "ofs_proj", "ofs_embedding"),
+    *("transformer_blocks", "norm_final", "norm_out", "proj_out"),
+)
 
 
 class Shape(NamedTuple):
@@ -223,6 +128,113 @@ def check_shape(base: Base, shape: Shape) -> None:
         )
 
 
+@dataclass(frozen=True)
+class Sample:
+    """Where one row of a batch came from, and how it was drawn."""
+
+    clip: str  # its name, relative to the data folder
+    path: Path
+    caption: str  # as encoded: with the token before it, or empty if it was dropped
+    columns: Mapping[str, Any]  # its row of the table, by lower-case column name
+    frames: tuple[int, ...]  # the file's frames that were taken
+    crop: tuple[float, float, float, float]  # top, left, height and width, in the file's pixels as displayed
+    flip: bool  # mirrored after the crop
+    generator: torch.Generator  # the script's own: a function of the seed, the step and the place in the global batch
+
+
+class _Tensors(NamedTuple):
+    latents: Tensor  # (batch, frames, 16, height / 8, width / 8), as the VAE gives them
+    text: Tensor  # (batch, 226, 4096)
+    image: Tensor | None  # I2V: one latent frame
+    noise: Tensor  # like the latents, but it covers 1.5's padding too
+    timesteps: Tensor  # (batch,)
+
+
+class Batch(_Tensors):
+    """One micro-batch, on the CPU and in fp32. It unpacks as its five tensors; the rest are attributes."""
+
+    samples: Sequence[Sample] = ()
+    extras: Mapping[str, Tensor] = {}  # what the script asked for, by name, each with the batch's axis first
+    step: int = 0  # from 0
+
+    def __new__(
+        cls,
+        latents: Tensor,
+        text: Tensor,
+        image: Tensor | None,
+        noise: Tensor,
+        timesteps: Tensor,
+        samples: Sequence[Sample] = (),
+        extras: Mapping[str, Tensor] | None = None,
+        step: int = 0,
+    ) -> "Batch":
+        batch = super().__new__(cls, latents, text, image, noise, timesteps)
+        batch.samples, batch.extras, batch.step = samples, extras or {}, step
+        return batch
+
+    @property
+    def control(self) -> Tensor | None:
+        """With --controls: the control video's latents, like `latents`."""
+        return self.extras.get(CONTROL)
+
+    @property
+    def mask(self) -> Tensor | None:
+        """With --masks: how much each latent counts, shaped like a step's target but with one channel."""
+        return self.extras.get(MASK)
+
+    @property
+    def last_image(self) -> Tensor | None:
+        """With --last_frame: one latent frame like `image`, all zeros for a sample that goes without."""
+        return self.extras.get(LAST_IMAGE)
+
+    def replace(self, **changes: Any) -> "Batch":
+        """A copy with these fields changed."""
+        return Batch(**(self._asdict() | vars(self) | changes))
+
+    _replace = replace
+
+
+class TrackedDict(dict[str, Any]):
+    """A dict that notes in `read` which of its keys are asked for."""
+
+    def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
+        super().__init__(entries)
+        self.read = read
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        self.read.add(name)
+        return super().get(name, default)
+
+
+def join_batches(batches: Sequence[Batch]) -> Batch:
+    """Concatenate batches of one shape."""
+    first = batches[0]
+    return Batch(
+        latents=torch.cat([batch.latents for batch in batches]),
+        text=torch.cat([batch.text for batch in batches]),
+        image=None if first.image is None else torch.cat([batch.image for batch in batches]),  # type: ignore[misc]
+        noise=torch.cat([batch.noise for batch in batches]),
+        timesteps=torch.cat([batch.timesteps for batch in batches]),
+        samples=[sample for batch in batches for sample in batch.samples],
+        extras={name: torch.cat([batch.extras[name] for batch in batches]) for name in first.extras},
+        step=first.step,
+    )
+
+
+def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
+    """A batch of the right sizes with no data behind it, for planning and benchmarks."""
+    latents = torch.randn(size, *latent_shape(base, shape))
+    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
+    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
+    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
+    return Batch(latents, text, image, noise, timesteps, extras=extras)
+
+
 def pad_frames(base: Base, tensor: Tensor) -> Tensor:
     """Pad axis 1 to the even number of latent frames that 1.5 needs. Its pipeline drops the first, so that repeats."""
     missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
@@ -274,14 +286,16 @@ def make_inputs(
     return inputs, target
 
 
-def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
-    """A batch of the right sizes with no data behind it, for planning and benchmarks."""
-    latents = torch.randn(size, *latent_shape(base, shape))
-    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
-    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
-    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
-    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
-    return Batch(latents, text, image, noise, timesteps, extras=extras)
+def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
+    """The mean of each sample's errors where its mask is white. No mask, or a full one, gives the plain mean.
+
+    Each sample is normalised by itself, so the result does not depend on how a batch is split over ranks.
+    """
+    if mask is None:
+        return errors.mean()
+    weights = mask.to(errors.device)
+    area = weights.flatten(1).mean(dim=1).clamp(min=1e-12)  # an all-black mask gives 0, not NaN
+    return ((weights * errors).flatten(1).mean(dim=1) / area).mean()
 
 
 def accept_control(model: Any) -> None:
@@ -296,24 +310,6 @@ def accept_control(model: Any) -> None:
     setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", layer.weight.shape[1])
     layer.requires_grad_(True)
     model.register_to_config(in_channels=2 * model.config.in_channels)
-
-
-def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of each sample's errors where its mask is white. No mask, or a full one, gives the plain mean.
-
-    Each sample is normalised by itself, so the result does not depend on how a batch is split over ranks.
-    """
-    if mask is None:
-        return errors.mean()
-    weights = mask.to(errors.device)
-    area = weights.flatten(1).mean(dim=1).clamp(min=1e-12)  # an all-black mask gives 0, not NaN
-    return ((weights * errors).flatten(1).mean(dim=1) / area).mean()
-
-
-_STOCK_PARTS = (
-    *("patch_embed", "embedding_dropout", "time_proj", "time_embedding", "ofs_proj", "ofs_embedding"),
-    *("transformer_blocks", "norm_final", "norm_out", "proj_out"),
-)
 
 
 def added_modules(model: nn.Module) -> dict[str, nn.Module]:

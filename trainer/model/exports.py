@@ -45,6 +45,8 @@ from .lora import (
 
 EXTRA_FILE = "extra_weights.safetensors"
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
+_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on")
+_SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
 
 
 class LazyTensor(NamedTuple):
@@ -112,6 +114,44 @@ def stock_shapes(config: Mapping[str, Any]) -> dict[str, torch.Size]:
     return _stock_shapes(json.dumps(dict(config)))
 
 
+@lru_cache(maxsize=8)
+def _stock_shapes(config: str) -> dict[str, torch.Size]:
+    from diffusers import CogVideoXTransformer3DModel
+
+    with torch.device("meta"):
+        model = CogVideoXTransformer3DModel(**json.loads(config))
+    return {name: tensor.shape for name, tensor in model.state_dict().items()}
+
+
+def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
+    """A live model's tensors, plain or sharded."""
+
+    def read(tensor: Any) -> Tensor:
+        tensor = tensor.detach()
+        if hasattr(tensor, "full_tensor"):
+            tensor = tensor.full_tensor()
+        return tensor.cpu()
+
+    return {name: LazyTensor(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
+
+
+def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, LazyTensor]:
+    """A checkpoint's `weights` or `ema`, for one process."""
+    if not sharded:
+        return live_weights(read_plain_state(checkpoint)[part])
+    import torch.distributed.checkpoint as dcp
+
+    def read(key: str, size: torch.Size) -> Tensor:
+        state = {key: torch.empty(size)}
+        with warnings.catch_warnings(action="ignore"):  # that there is no process group
+            dcp.load(state, storage_reader=shard_reader(checkpoint), no_dist=True)
+        return state[key]
+
+    entries = shard_reader(checkpoint).read_metadata().state_dict_metadata
+    sizes = {key: entry.size for key, entry in entries.items() if key.startswith(f"{part}.")}
+    return {key.removeprefix(f"{part}."): LazyTensor(size, partial(read, key, size)) for key, size in sizes.items()}
+
+
 def write_exports(
     folder: Path,
     trained: Mapping[str, LazyTensor],
@@ -144,9 +184,52 @@ def write_exports(
     return [folder / name for name in written]
 
 
+def _write_transformer(
+    folder: Path,
+    trained: Mapping[str, LazyTensor],
+    frozen: Mapping[str, LazyTensor],
+    config: Mapping[str, Any],
+    base: Base,
+    dtype: torch.dtype | None,
+    notes: Mapping[str, str] | None,
+) -> None:
+    source = base.folder / "transformer"
+    stored = weight_readers(source, base.variant)
+
+    def fetch(name: str) -> Tensor:
+        if name in trained:
+            return trained[name].read()
+        if name not in frozen:
+            return stored[name](...)
+        live = frozen[name].read()
+        if rank() > 0 or name not in stored:
+            return live
+        original = stored[name](...)  # if unchanged, export it as stored, not as rounded to the compute type
+        return original if torch.equal(original.to(live.dtype), live) else live
+
+    with atomic_folder(folder, all_ranks=True) as partial:
+        target = partial if rank() == 0 else None
+        write_weights(target, stock_shapes(config), fetch, config, dtype or stored_dtype(source, base.variant), notes)
+
+
 def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None) -> None:
     with atomic_file(folder / EXTRA_FILE) as partial:
         save_tensors(tensors, partial, {"format": "pt", **(notes or {})})
+
+
+def check_base(
+    base: Base, config: Mapping[str, Any], trained: Mapping[str, torch.Size], changed: Sequence[str]
+) -> None:
+    """Refuse to complete a checkpoint's weights from a base that does not have the rest of them."""
+    if changed:
+        raise UserError(
+            f"the training script changed frozen weights ({first_few(changed)}), which no checkpoint holds. "
+            "Export with that script: resume from the checkpoint with --stop_at_step at its step"
+        )
+    stored = stock_shapes(base.transformer)
+    expected = stock_shapes(config).items()
+    if any(trained.get(name, stored.get(name)) != shape for name, shape in expected):
+        raise UserError(f"{base.folder} is not the base model of this checkpoint")
 
 
 def exports_in(folder: Path) -> list[Path]:
@@ -173,50 +256,6 @@ def warn_if_outdated(folder: Path) -> None:
     step, checkpoints = exported_step(folder), list_checkpoints(folder)
     if step is not None and checkpoints and checkpoint_step(checkpoints[-1]) > step:
         warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
-
-
-def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
-    """A live model's tensors, plain or sharded."""
-
-    def read(tensor: Any) -> Tensor:
-        tensor = tensor.detach()
-        if hasattr(tensor, "full_tensor"):
-            tensor = tensor.full_tensor()
-        return tensor.cpu()
-
-    return {name: LazyTensor(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
-
-
-def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, LazyTensor]:
-    """A checkpoint's `weights` or `ema`, for one process."""
-    if not sharded:
-        return live_weights(read_plain_state(checkpoint)[part])
-    import torch.distributed.checkpoint as dcp
-
-    def read(key: str, size: torch.Size) -> Tensor:
-        state = {key: torch.empty(size)}
-        with warnings.catch_warnings(action="ignore"):  # that there is no process group
-            dcp.load(state, storage_reader=shard_reader(checkpoint), no_dist=True)
-        return state[key]
-
-    entries = shard_reader(checkpoint).read_metadata().state_dict_metadata
-    sizes = {key: entry.size for key, entry in entries.items() if key.startswith(f"{part}.")}
-    return {key.removeprefix(f"{part}."): LazyTensor(size, partial(read, key, size)) for key, size in sizes.items()}
-
-
-def check_base(
-    base: Base, config: Mapping[str, Any], trained: Mapping[str, torch.Size], changed: Sequence[str]
-) -> None:
-    """Refuse to complete a checkpoint's weights from a base that does not have the rest of them."""
-    if changed:
-        raise UserError(
-            f"the training script changed frozen weights ({first_few(changed)}), which no checkpoint holds. "
-            "Export with that script: resume from the checkpoint with --stop_at_step at its step"
-        )
-    stored = stock_shapes(base.transformer)
-    expected = stock_shapes(config).items()
-    if any(trained.get(name, stored.get(name)) != shape for name, shape in expected):
-        raise UserError(f"{base.folder} is not the base model of this checkpoint")
 
 
 def find_extra_weights(path: Path) -> Path | None:
@@ -252,47 +291,6 @@ def load_extra_weights(model: nn.Module, source: Path | Mapping[str, Tensor]) ->
         else:
             left.append(name)
     return left
-
-
-@lru_cache(maxsize=8)
-def _stock_shapes(config: str) -> dict[str, torch.Size]:
-    from diffusers import CogVideoXTransformer3DModel
-
-    with torch.device("meta"):
-        model = CogVideoXTransformer3DModel(**json.loads(config))
-    return {name: tensor.shape for name, tensor in model.state_dict().items()}
-
-
-def _write_transformer(
-    folder: Path,
-    trained: Mapping[str, LazyTensor],
-    frozen: Mapping[str, LazyTensor],
-    config: Mapping[str, Any],
-    base: Base,
-    dtype: torch.dtype | None,
-    notes: Mapping[str, str] | None,
-) -> None:
-    source = base.folder / "transformer"
-    stored = weight_readers(source, base.variant)
-
-    def fetch(name: str) -> Tensor:
-        if name in trained:
-            return trained[name].read()
-        if name not in frozen:
-            return stored[name](...)
-        live = frozen[name].read()
-        if rank() > 0 or name not in stored:
-            return live
-        original = stored[name](...)  # if unchanged, export it as stored, not as rounded to the compute type
-        return original if torch.equal(original.to(live.dtype), live) else live
-
-    with atomic_folder(folder, all_ranks=True) as partial:
-        target = partial if rank() == 0 else None
-        write_weights(target, stock_shapes(config), fetch, config, dtype or stored_dtype(source, base.variant), notes)
-
-
-_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on")
-_SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,31 +43,6 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
     return replace(base, takes_control=_takes_control(base))
 
 
-def check_task(base: Base) -> None:
-    """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
-    channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
-    if channels == 2 * latent + 1:
-        kind = "an inpainting model, such as CogVideoX-Fun's InP"
-    elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
-        kind = "a model with widened layers"
-    else:
-        return
-    raise UserError(
-        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video, image-to-video and control "
-        "models work as they are; docs/hacking.md shows how a script can feed other channels"
-    )
-
-
-def _takes_control(base: Base) -> bool:
-    """Whether it is a control model. Only the pipeline named in model_index.json tells one from an I2V model."""
-    pipeline = ""
-    with suppress(OSError, ValueError, LookupError, TypeError):
-        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
-    has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
-    names_no_image = pipeline == "CogVideoXPipeline" and not has_i2v_parts
-    return base.takes_image and ("control" in pipeline.lower() or names_no_image)
-
-
 def base_from_configs(
     transformer: Mapping[str, Any],
     vae: Mapping[str, Any],
@@ -87,6 +62,42 @@ def base_from_configs(
         raise UserError(f"the scheduler in {folder} predicts {noise.config.prediction_type}; CogVideoX predicts v")
     configs = complete(CogVideoXTransformer3DModel, transformer), complete(AutoencoderKLCogVideoX, vae)
     return Base(folder, variant, *configs, dict(scheduler), noise.alphas_cumprod.double())
+
+
+def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
+    try:
+        config = json.loads(path.read_text(encoding="utf-8"))
+        found = str(config.get("_class_name", expected_class))
+    except (OSError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is missing or is not a config: download the model again") from error
+    if not found.startswith(expected_class):
+        raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
+    return config
+
+
+def _takes_control(base: Base) -> bool:
+    """Whether it is a control model. Only the pipeline named in model_index.json tells one from an I2V model."""
+    pipeline = ""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
+    has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
+    names_no_image = pipeline == "CogVideoXPipeline" and not has_i2v_parts
+    return base.takes_image and ("control" in pipeline.lower() or names_no_image)
+
+
+def check_task(base: Base) -> None:
+    """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
+    channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
+    if channels == 2 * latent + 1:
+        kind = "an inpainting model, such as CogVideoX-Fun's InP"
+    elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
+        kind = "a model with widened layers"
+    else:
+        return
+    raise UserError(
+        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video, image-to-video and control "
+        "models work as they are; docs/hacking.md shows how a script can feed other channels"
+    )
 
 
 def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:
@@ -207,24 +218,6 @@ def _check_tokenizer(base: Base) -> None:
         raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
 
 
-def release_memory() -> None:
-    """Free the memory of models that have gone out of scope."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
-
-
-def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
-    try:
-        config = json.loads(path.read_text(encoding="utf-8"))
-        found = str(config.get("_class_name", expected_class))
-    except (OSError, ValueError, AttributeError) as error:
-        raise UserError(f"{path} is missing or is not a config: download the model again") from error
-    if not found.startswith(expected_class):
-        raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
-    return config
-
-
 def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
     """Load T5 from memory-mapped files, so CPU RAM never holds a copy of all 9 GB.
 
@@ -278,3 +271,10 @@ def _send_while_it_runs(layer: nn.Module, device: torch.device, dtype: torch.dty
 
     layer.register_forward_pre_hook(lambda *_: _send(layer, device, dtype))
     layer.register_forward_hook(take_back, always_call=True)
+
+
+def release_memory() -> None:
+    """Free the memory of models that have gone out of scope."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -16,6 +16,8 @@ from ..video import read_picture, to_pil
 from .cogvideox import Base, Shape, pad_frames
 from .loading import release_memory
 
+SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
+
 
 @dataclass(frozen=True)
 class SampleConditions:
@@ -77,9 +79,6 @@ class TransformerProxy(nn.Module):
         batched = ("hidden_states", "encoder_hidden_states", "timestep")
         rows = range(len(inputs["hidden_states"]))
         return (torch.cat([self.call(inputs | {name: inputs[name][i : i + 1] for name in batched}) for i in rows]),)
-
-
-SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
 
 
 def make_pipeline(

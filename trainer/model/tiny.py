@@ -13,6 +13,19 @@ from ..video import write_video
 from .cogvideox import Shape
 
 KINDS = ("2b", "5b", "5b-I2V", "1.5-5B", "1.5-5B-I2V")
+TINY_SHAPE = Shape(9, 32, 48)
+COLOURS = {"red": (230, 40, 40), "green": (40, 210, 40), "blue": (50, 70, 240), "yellow": (235, 225, 40)}
+DIRECTIONS = ("left", "right")
+_SMALL: dict[str, dict[str, Any]] = {
+    # A transformer narrower than its patch (64 values, 128 for 1.5) cannot learn.
+    "transformer": {"num_layers": 2, "num_attention_heads": 6, "attention_head_dim": 32, "time_embed_dim": 64}
+    | {"text_embed_dim": 32, "sample_frames": 9, "sample_height": 4, "sample_width": 6},
+    # Tiles are half the sample size. At 48x80 their overlaps are whole latents, as the real VAE's are.
+    "vae": {"block_out_channels": (8, 8, 8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+    | {"sample_height": 96, "sample_width": 160},
+    "scheduler": {},
+    "text_encoder": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "vocab_size": 128},
+}
 
 
 def published_configs(kind: str) -> dict[str, dict[str, Any]]:
@@ -47,22 +60,6 @@ def published_configs(kind: str) -> dict[str, dict[str, Any]]:
         "feed_forward_proj": "gated-gelu",
     }
     return {"transformer": transformer, "vae": vae, "scheduler": scheduler, "text_encoder": text_encoder}
-
-
-TINY_SHAPE = Shape(9, 32, 48)
-COLOURS = {"red": (230, 40, 40), "green": (40, 210, 40), "blue": (50, 70, 240), "yellow": (235, 225, 40)}
-DIRECTIONS = ("left", "right")
-
-_SMALL: dict[str, dict[str, Any]] = {
-    # A transformer narrower than its patch (64 values, 128 for 1.5) cannot learn.
-    "transformer": {"num_layers": 2, "num_attention_heads": 6, "attention_head_dim": 32, "time_embed_dim": 64}
-    | {"text_embed_dim": 32, "sample_frames": 9, "sample_height": 4, "sample_width": 6},
-    # Tiles are half the sample size. At 48x80 their overlaps are whole latents, as the real VAE's are.
-    "vae": {"block_out_channels": (8, 8, 8, 16), "layers_per_block": 1, "norm_num_groups": 4}
-    | {"sample_height": 96, "sample_width": 160},
-    "scheduler": {},
-    "text_encoder": {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "vocab_size": 128},
-}
 
 
 def make_tiny_model(folder: Path, kind: str = "2b", seed: int = 0, **changes: dict[str, Any]) -> Path:

@@ -23,6 +23,67 @@ from ..toolbox import GIB, atomic_file, free_memory_gib
 from .planner import DRY_RUN_BUDGET, USABLE, Plan, describe_modes, fits, make_plan, modes_within, plan_within, usable
 
 
+class OutOfMemory(RunError):
+    """The GPU ran out of memory.
+
+    `peak_limit` is the peak, in bytes, of a leaner plan to retry with, if there is one.
+    """
+
+    def __init__(self, message: str, peak_limit: int | None = None) -> None:
+        super().__init__(message)
+        self.peak_limit = peak_limit
+
+
+def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> None:
+    """Print the plan for a CUDA GPU, and write plan.json."""
+    free = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
+    shapes = with_smaller_shapes(args, training_shapes(args))
+    plan = make_plan(args, base, shapes, args.memory_budget or free, count_samples=True, step=step)
+    job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps
+    sizes = {name: getattr(trace, name) for name in ("weights", "optimizer", "ema", "buffers", "activations")}
+    sizes |= {"sampling": plan.sample_peak, "peak": plan.peak, "host": trace.host}
+    figures = {f"{name}_gib": size / GIB for name, size in sizes.items()}
+    figures |= {"budget_gib": plan.budget, "tflop_per_step": trace.flop * per_step / 1e12}
+    if math.isfinite(plan.host_budget):
+        figures["host_budget_gib"] = plan.host_budget
+    figures |= {"traffic_gb_per_step": trace.traffic * per_step / 1e9}
+    if size_stages(args):
+        figures["mean_tflop_per_step"] = _mean_flop(args, base, plan) * per_step / 1e12
+    choices = {
+        "fits": plan.holds(plan.peak, trace.host),
+        "model": base.kind,
+        "shape": str(job.shape),
+        "tokens": count_tokens(base, job.shape),
+        "ranks": rank_count(args),
+        "mixed_precision": args.mixed_precision,
+        "base_precision": job.base_precision,
+        "blocks_to_swap": job.blocks_to_swap,
+        "offload_activations": any("offload" in mode for mode in plan.modes),
+        "copies_ahead": job.copies_ahead,
+        "recompute": plan.modes,
+        "recompute_by_shape": {str(shape): modes for shape, (modes, _) in plan.smaller.items()},
+    }
+    if rank() == 0:
+        with atomic_file(Path(args.output_dir) / "plan.json") as partial:
+            partial.write_text(json.dumps(figures | choices, indent=1))
+    say(f"{base.kind} at {job.shape}, {job.dtype}, on {rank_count(args)} x CUDA. Counted, per rank:")
+    for name, value in figures.items():
+        if value:
+            say(f"  {name:22}{value:10,.2f}")
+    say(f"  blocks: {describe_modes(plan)}")
+    check_plan(args, base, plan)
+
+
+def _mean_flop(args: Namespace, base: Base, plan: Plan) -> float:
+    """Average the largest shape's FLOPs over a run with --size_schedule."""
+    total, begin = 0.0, 0.0
+    for scale, end in [*size_stages(args), (1, 1)]:
+        shape = scaled_shape(plan.job.shape, scale)
+        modes = plan.smaller[shape][0] if shape in plan.smaller else plan.modes
+        total, begin = total + (end - begin) * trace_step(base, replace(plan.job, shape=shape), modes).flop, end
+    return total
+
+
 def check_plan(args: Namespace, base: Base, plan: Plan) -> None:
     """Raise, or warn, if the plan is over a budget, and name the flags that would make it fit."""
     if plan.holds(plan.peak, plan.trace.host):
@@ -131,64 +192,3 @@ def _remedies(args: Namespace, job: Job) -> dict[str, dict[str, Any]]:
         remedies |= {f"--base_precision {name}": {"base_precision": name} for name in ("fp8", "nf4")}
         remedies["--use_8bit_adam"] = {"optimizer": "adamw-bnb-8bit"}
     return remedies
-
-
-class OutOfMemory(RunError):
-    """The GPU ran out of memory.
-
-    `peak_limit` is the peak, in bytes, of a leaner plan to retry with, if there is one.
-    """
-
-    def __init__(self, message: str, peak_limit: int | None = None) -> None:
-        super().__init__(message)
-        self.peak_limit = peak_limit
-
-
-def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> None:
-    """Print the plan for a CUDA GPU, and write plan.json."""
-    free = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
-    shapes = with_smaller_shapes(args, training_shapes(args))
-    plan = make_plan(args, base, shapes, args.memory_budget or free, count_samples=True, step=step)
-    job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps
-    sizes = {name: getattr(trace, name) for name in ("weights", "optimizer", "ema", "buffers", "activations")}
-    sizes |= {"sampling": plan.sample_peak, "peak": plan.peak, "host": trace.host}
-    figures = {f"{name}_gib": size / GIB for name, size in sizes.items()}
-    figures |= {"budget_gib": plan.budget, "tflop_per_step": trace.flop * per_step / 1e12}
-    if math.isfinite(plan.host_budget):
-        figures["host_budget_gib"] = plan.host_budget
-    figures |= {"traffic_gb_per_step": trace.traffic * per_step / 1e9}
-    if size_stages(args):
-        figures["mean_tflop_per_step"] = _mean_flop(args, base, plan) * per_step / 1e12
-    choices = {
-        "fits": plan.holds(plan.peak, trace.host),
-        "model": base.kind,
-        "shape": str(job.shape),
-        "tokens": count_tokens(base, job.shape),
-        "ranks": rank_count(args),
-        "mixed_precision": args.mixed_precision,
-        "base_precision": job.base_precision,
-        "blocks_to_swap": job.blocks_to_swap,
-        "offload_activations": any("offload" in mode for mode in plan.modes),
-        "copies_ahead": job.copies_ahead,
-        "recompute": plan.modes,
-        "recompute_by_shape": {str(shape): modes for shape, (modes, _) in plan.smaller.items()},
-    }
-    if rank() == 0:
-        with atomic_file(Path(args.output_dir) / "plan.json") as partial:
-            partial.write_text(json.dumps(figures | choices, indent=1))
-    say(f"{base.kind} at {job.shape}, {job.dtype}, on {rank_count(args)} x CUDA. Counted, per rank:")
-    for name, value in figures.items():
-        if value:
-            say(f"  {name:22}{value:10,.2f}")
-    say(f"  blocks: {describe_modes(plan)}")
-    check_plan(args, base, plan)
-
-
-def _mean_flop(args: Namespace, base: Base, plan: Plan) -> float:
-    """Average the largest shape's FLOPs over a run with --size_schedule."""
-    total, begin = 0.0, 0.0
-    for scale, end in [*size_stages(args), (1, 1)]:
-        shape = scaled_shape(plan.job.shape, scale)
-        modes = plan.smaller[shape][0] if shape in plan.smaller else plan.modes
-        total, begin = total + (end - begin) * trace_step(base, replace(plan.job, shape=shape), modes).flop, end
-    return total

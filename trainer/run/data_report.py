@@ -31,6 +31,9 @@ from ..video import cover_size, crop, to_pil
 from .dataset import ScannedDataset
 
 _LISTED = 20
+_STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
+_INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
+_PICTURES = "data_report_files"
 
 
 def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
@@ -108,11 +111,6 @@ def _write_findings(args: Namespace, footage: ScannedDataset) -> str:
         with warn_on_error(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
             partial.write_text("".join(lines), encoding="utf-8", errors="replace")
     return f" (all are listed in {path})"
-
-
-_STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
-_INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
-_PICTURES = "data_report_files"
 
 
 class _ClipRow(NamedTuple):

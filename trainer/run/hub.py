@@ -21,6 +21,7 @@ from .folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
 _COMMENT = "<!-- {} -->"
+_UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
 
 def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
@@ -200,9 +201,6 @@ def _code(text: str) -> str:
 
 def _longest_backticks(text: str) -> int:
     return max(map(len, re.findall("`+", text)), default=0)
-
-
-_UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
 
 def create_repository(args: Namespace) -> str:

@@ -32,6 +32,16 @@ COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "e
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
 _REPORT_SECONDS = 15
 _NO_METRICS = "metrics.csv could not be written; its rows are kept, and it is tried again at each step"
+_CHARTS = {
+    "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
+    "Loss": ("loss",),
+    "Learning rate": ("lr",),
+    "Prodigy's effective learning rate": ("effective_lr",),
+    "Gradient norm": ("grad_norm",),
+}
+_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
+_MAX_POINTS = 300  # longer curves are averaged in equal bins
+Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, numbers, videos
 
 
 @contextmanager
@@ -107,17 +117,6 @@ def _record(run: Run, table: MetricsFile, step: int, numbers: dict[str, float]) 
             partial.write_text(json.dumps(baseline))
     if len(numbers) > len(baseline):
         table.add(step, numbers)
-
-
-_CHARTS = {
-    "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
-    "Loss": ("loss",),
-    "Learning rate": ("lr",),
-    "Prodigy's effective learning rate": ("effective_lr",),
-    "Gradient norm": ("grad_norm",),
-}
-_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
-_MAX_POINTS = 300  # longer curves are averaged in equal bins
 
 
 class Pace(NamedTuple):
@@ -232,9 +231,6 @@ def _chart(title: str, curves: Mapping[str, Points]) -> str:
         label = f"{escape(name)} " if len(curves) > 1 else ""
         legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
     return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>"
-
-
-Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, numbers, videos
 
 
 @contextmanager

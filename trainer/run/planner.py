@@ -24,6 +24,12 @@ from ..model.sampling import SMALLER_TILES
 from ..settings.derived import compute_dtype, rank_count, sample_shape, settings_info
 from ..toolbox import GIB, best_device, free_memory_gib
 
+USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
+CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any GPU
+DRY_RUN_BUDGET = 22.5  # GiB: a 24 GB GPU, when there is neither a budget nor a GPU to ask
+_HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the system
+Tile = tuple[int, int] | None
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -51,11 +57,6 @@ class Plan:
     def holds(self, peak: int, host: int) -> bool:
         """Whether so many bytes on the device and in CPU RAM are within the budgets."""
         return fits(peak, self.budget, self.on_cuda) and host <= self.host_budget * GIB
-
-
-def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> tuple[list[str], Trace]:
-    """Choose the recompute modes with the least work that fit a budget in GiB, less its margin."""
-    return modes_within(base, job, usable(budget, on_cuda))
 
 
 def make_plan(
@@ -176,6 +177,11 @@ def _cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line(error)}, at {frame.filename}:{frame.lineno}"
 
 
+def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> tuple[list[str], Trace]:
+    """Choose the recompute modes with the least work that fit a budget in GiB, less its margin."""
+    return modes_within(base, job, usable(budget, on_cuda))
+
+
 def modes_within(base: Base, job: Job, room: float, host_room: float = 0) -> tuple[list[str], Trace]:
     """Choose the recompute modes with the least work that fit in `room` bytes, or else those with the least memory.
 
@@ -237,12 +243,29 @@ def _candidate_plans(span: int, on_host: int) -> tuple[list[list[str]], list[int
     return plans, ends
 
 
-USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
-CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any GPU
+def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
+    """Choose the largest VAE tile with which decoding fits in `room` bytes, or else the smallest.
+
+    Also returns its peak.
+    """
+    for tile in (vae_tile(base, tiling), *SMALLER_TILES):
+        peak = trace_vae(base, job.shape, job.dtype, tile, decode=True, cache=job.cache)
+        if peak <= room:
+            break
+    return tile, peak
 
 
-DRY_RUN_BUDGET = 22.5  # GiB: a 24 GB GPU, when there is neither a budget nor a GPU to ask
-_HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the system
+def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple[bool, Trace, int]:
+    """Decide whether the two halves of guidance must run in turn to fit in `room` bytes.
+
+    Also returns the trace and peak.
+    """
+    vae = vae_size(base, job.dtype) if base.takes_image else 0  # otherwise it waits in CPU RAM
+    for size in (2, 1) if is_guided else (1,):
+        trace = trace_step(base, replace(job, batch_size=size), ["none"] * count_blocks(base, job), training=False)
+        if trace.peak + vae <= room:
+            break
+    return is_guided and size == 1, trace, trace.peak + vae
 
 
 def memory_budget(args: Namespace, device: torch.device) -> float:
@@ -304,31 +327,3 @@ def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, ti
     if not fits(peak, budget, on_cuda=torch.cuda.is_available()):
         advice = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
         raise UserError(f"encoding needs {peak / GIB:.3g} GiB, which is over the budget of {budget:.3g} GiB: {advice}")
-
-
-Tile = tuple[int, int] | None
-
-
-def choose_tile(base: Base, job: Job, tiling: bool, room: float) -> tuple[Tile, int]:
-    """Choose the largest VAE tile with which decoding fits in `room` bytes, or else the smallest.
-
-    Also returns its peak.
-    """
-    for tile in (vae_tile(base, tiling), *SMALLER_TILES):
-        peak = trace_vae(base, job.shape, job.dtype, tile, decode=True, cache=job.cache)
-        if peak <= room:
-            break
-    return tile, peak
-
-
-def choose_guidance(base: Base, job: Job, is_guided: bool, room: float) -> tuple[bool, Trace, int]:
-    """Decide whether the two halves of guidance must run in turn to fit in `room` bytes.
-
-    Also returns the trace and peak.
-    """
-    vae = vae_size(base, job.dtype) if base.takes_image else 0  # otherwise it waits in CPU RAM
-    for size in (2, 1) if is_guided else (1,):
-        trace = trace_step(base, replace(job, batch_size=size), ["none"] * count_blocks(base, job), training=False)
-        if trace.peak + vae <= room:
-            break
-    return is_guided and size == 1, trace, trace.peak + vae

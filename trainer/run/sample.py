@@ -49,6 +49,11 @@ from .planner import (
     usable,
 )
 
+_INPUT_PROJECTION = "patch_embed.proj.weight"
+_LARGEST = (2160, 3840)  # what most players can decode
+_LEAST_WIDTH = 208  # of a cell, for its label to be readable
+_GAP = 4
+
 
 class Cell(NamedTuple):
     """One video to make."""
@@ -126,7 +131,22 @@ def cell_applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iter
         p.data = before[name]
 
 
-_INPUT_PROJECTION = "patch_embed.proj.weight"
+def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
+    """Refuse weights that sample.py cannot run, and return what their headers say about sampling."""
+    extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
+    adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
+    with user_input():
+        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
+    if args.transformer:
+        warn_if_outdated(args.transformer)
+    _check_conditions(args, base, trained)
+    widened = [path for path in extras if _check_extra_weights(path, base, bool(args.control))]
+    if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):
+        raise UserError(
+            f"--control: {base.kind} takes none by itself, and these weights do not widen it. Give a control model "
+            f"as the base, or the folder of a run with --controls, which holds {EXTRA_FILE}"
+        )
+    return trained
 
 
 def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
@@ -160,6 +180,15 @@ def _check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -
         warn("these weights were always given a last frame in training: pass --last_image")
 
 
+def extras_beside(tuned: Path | None) -> list[Path]:
+    found = find_extra_weights(tuned) if tuned else None
+    return [found] if found else []
+
+
+def _is_wider(tuned: Path, base: Base) -> bool:
+    return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
+
+
 def check_inputs(
     args: Namespace, base: Base, shape: Shape, prompts: Sequence[str], device: torch.device, dtype: torch.dtype
 ) -> None:
@@ -182,13 +211,6 @@ def check_inputs(
     _check_output(args)
 
 
-def warn_of_trigger(notes: Mapping[str, str], prompts: Sequence[str]) -> None:
-    """Warn if no prompt has the trigger word that the weights were trained with."""
-    words = notes.get("trigger", "").split()
-    if missing := [word for word in words if not any(word in prompt for prompt in prompts)]:
-        warn(f"the prompt lacks {' '.join(missing)!r}, which began every caption in training")
-
-
 def _check_output(args: Namespace) -> None:
     if args.output.is_dir():
         raise UserError(f"--output {args.output} is a folder: name the mp4 file")
@@ -201,64 +223,11 @@ def _check_output(args: Namespace) -> None:
     tempfile.TemporaryFile(dir=args.output.parent).close()
 
 
-def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells: list[Cell]) -> dict[str, str]:
-    """Refuse weights that sample.py cannot run, and return what their headers say about sampling."""
-    extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
-    adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
-    with user_input():
-        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
-    if args.transformer:
-        warn_if_outdated(args.transformer)
-    _check_conditions(args, base, trained)
-    widened = [path for path in extras if _check_extra_weights(path, base, bool(args.control))]
-    if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):
-        raise UserError(
-            f"--control: {base.kind} takes none by itself, and these weights do not widen it. Give a control model "
-            f"as the base, or the folder of a run with --controls, which holds {EXTRA_FILE}"
-        )
-    return trained
-
-
-def extras_beside(tuned: Path | None) -> list[Path]:
-    found = find_extra_weights(tuned) if tuned else None
-    return [found] if found else []
-
-
-def _is_wider(tuned: Path, base: Base) -> bool:
-    return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
-
-
-_LARGEST = (2160, 3840)  # what most players can decode
-
-
-_LEAST_WIDTH = 208  # of a cell, for its label to be readable
-
-
-_GAP = 4
-
-
-def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
-    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
-    scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
-    scale = max(scale, _LEAST_WIDTH / width)
-    return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
-
-
-def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Tensor:
-    """uint8 frames (frames, 3, height, width) at this size, with the lines above them."""
-    font_size = 2 * max(6, size[1] // 80)
-    label = Image.new("RGB", (size[1], (font_size + 4) * len(lines) + _GAP))
-    for index, line in enumerate(lines):
-        short = textwrap.wrap(line, int(1.9 * size[1] / font_size), max_lines=1, placeholder="...") or [""]
-        ImageDraw.Draw(label).text((2, 2 + index * (font_size + 4)), short[0], fill="white", font_size=font_size)
-    top = torch.from_numpy(np.array(label)).permute(2, 0, 1).expand(len(frames), -1, -1, -1)
-    video = F.interpolate(frames, size, mode="bilinear", antialias=True)
-    return F.pad(torch.cat([top, video], dim=2), (0, _GAP))
-
-
-def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Join rows of equally sized videos into one."""
-    return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)
+def warn_of_trigger(notes: Mapping[str, str], prompts: Sequence[str]) -> None:
+    """Warn if no prompt has the trigger word that the weights were trained with."""
+    words = notes.get("trigger", "").split()
+    if missing := [word for word in words if not any(word in prompt for prompt in prompts)]:
+        warn(f"the prompt lacks {' '.join(missing)!r}, which began every caption in training")
 
 
 @dataclass(frozen=True)
@@ -336,3 +305,27 @@ def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter
     """The frozen transformer with this adapter, and no optimizer."""
     rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
     return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
+
+
+def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
+    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
+    scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
+    scale = max(scale, _LEAST_WIDTH / width)
+    return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
+
+
+def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Tensor:
+    """uint8 frames (frames, 3, height, width) at this size, with the lines above them."""
+    font_size = 2 * max(6, size[1] // 80)
+    label = Image.new("RGB", (size[1], (font_size + 4) * len(lines) + _GAP))
+    for index, line in enumerate(lines):
+        short = textwrap.wrap(line, int(1.9 * size[1] / font_size), max_lines=1, placeholder="...") or [""]
+        ImageDraw.Draw(label).text((2, 2 + index * (font_size + 4)), short[0], fill="white", font_size=font_size)
+    top = torch.from_numpy(np.array(label)).permute(2, 0, 1).expand(len(frames), -1, -1, -1)
+    video = F.interpolate(frames, size, mode="bilinear", antialias=True)
+    return F.pad(torch.cat([top, video], dim=2), (0, _GAP))
+
+
+def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Join rows of equally sized videos into one."""
+    return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)

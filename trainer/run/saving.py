@@ -44,18 +44,6 @@ from .start import Run
 Tensors = Mapping[str, Tensor]
 
 
-def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None) -> None:
-    """Load the checkpoint, if there is one. Nothing in the output folder is moved or rewritten until it has loaded."""
-    _check_optimizer(optimizer, params)
-    if not run.checkpoint:
-        return
-    with user_input():
-        load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
-    if not _are_finite(params):
-        raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
-    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint))
-
-
 def save_checkpoint(
     run: Run, step: int, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None, alone: bool = False
 ) -> None:
@@ -84,6 +72,95 @@ def save_checkpoint(
         barrier()
 
 
+def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None) -> None:
+    """Load the checkpoint, if there is one. Nothing in the output folder is moved or rewritten until it has loaded."""
+    _check_optimizer(optimizer, params)
+    if not run.checkpoint:
+        return
+    with user_input():
+        load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
+    if not _are_finite(params):
+        raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
+    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint))
+
+
+def _check_optimizer(optimizer: Any, params: Tensors) -> None:
+    """Raise unless the optimizer steps exactly the parameters that are saved."""
+    if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
+        return  # DeepSpeed and the offloaded optimizer step copies
+    stepped = {p for p in stepped_parameters(optimizer) if p.requires_grad}
+    if missing := [name for name, p in params.items() if p not in stepped]:
+        raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
+    if len(stepped) > len(set(params.values())):
+        raise UserError("the optimizer has parameters that would not be saved: set their module on the model")
+
+
+def _are_finite(params: Tensors, alone: bool = False) -> bool:
+    is_broken = not torch.stack([p.isfinite().all() for p in local_shards(params)]).all().item()
+    return not (is_broken if alone else any_rank(is_broken))
+
+
+def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
+    """Return this rank's part of each parameter."""
+    return [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in params.values()]
+
+
+@contextmanager
+def save_on_error(
+    run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
+) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
+    """Save the finished steps if an error ends the block. Yields `updating(step, sound)`.
+
+    That is a context for the lines that change the weights, where `sound` says whether the step's loss was finite. An
+    error inside it may leave half an update, so nothing is saved then.
+    """
+    done: int | None = run.steps.start
+    was_finite, current = True, run.steps.start
+
+    @contextmanager
+    def updating(step: int, sound: bool) -> Iterator[None]:
+        nonlocal done, was_finite, current
+        done, current = None, step
+        yield
+        done, was_finite = step + 1, sound
+        if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
+            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be healthy
+
+    try:
+        yield updating
+    except (Exception, SystemExit) as error:  # a second Ctrl-C asks not to wait
+        if done and done > run.steps.start and not isinstance(error, Diverged):
+            _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
+        taken = current if done is None else done
+        if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
+            forbid_retry(error)  # a retry would silently lose those steps
+        raise
+    if was_finite and rank() == 0 and looks_healthy(params):
+        prune(run, last_sound=math.inf)
+
+
+def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
+    # Other ranks may be waiting inside the step, unless they have the same error. Rank 0 alone has all of DDP's state.
+    is_together = world_size() == 1 or isinstance(error, SharedError)
+    if not is_together and (rank() > 0 or run.args.sharded or uses_deepspeed()):
+        return
+    if not (run.folder / f"checkpoint-{step}").is_dir():
+        with warn_on_error(f"the state after step {step} could not be saved"):
+            save(alone=not is_together)
+            say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")
+
+
+def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
+    """Write the exports and the model card, and upload them if the schedule has run to its end."""
+    export(run, run.folder, model, params, ema)
+    if rank() == 0:
+        with warn_on_error("the model card could not be written"):
+            write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
+    say(f"weights after step {run.steps.stop} are in {run.folder}")
+    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
+        wait_for_rank_zero(lambda: push_results(run.args, repository))
+
+
 def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
     """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it."""
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
@@ -110,33 +187,6 @@ def _write(
 ) -> list[Path]:
     dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args) | (origin or {})
     return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
-
-
-def _are_finite(params: Tensors, alone: bool = False) -> bool:
-    is_broken = not torch.stack([p.isfinite().all() for p in local_shards(params)]).all().item()
-    return not (is_broken if alone else any_rank(is_broken))
-
-
-def _check_optimizer(optimizer: Any, params: Tensors) -> None:
-    """Raise unless the optimizer steps exactly the parameters that are saved."""
-    if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
-        return  # DeepSpeed and the offloaded optimizer step copies
-    stepped = {p for p in stepped_parameters(optimizer) if p.requires_grad}
-    if missing := [name for name, p in params.items() if p not in stepped]:
-        raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
-    if len(stepped) > len(set(params.values())):
-        raise UserError("the optimizer has parameters that would not be saved: set their module on the model")
-
-
-def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
-    """Write the exports and the model card, and upload them if the schedule has run to its end."""
-    export(run, run.folder, model, params, ema)
-    if rank() == 0:
-        with warn_on_error("the model card could not be written"):
-            write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
-    say(f"weights after step {run.steps.stop} are in {run.folder}")
-    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
-        wait_for_rank_zero(lambda: push_results(run.args, repository))
 
 
 def prune(run: Run, last_sound: float) -> None:
@@ -204,53 +254,3 @@ def _is_intact(checkpoint: Path, written: int) -> bool:
     except ValueError as error:
         warn(f"{error}, so it does not count towards --checkpoints_total_limit: delete it")
         return False
-
-
-def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
-    """Return this rank's part of each parameter."""
-    return [(p.to_local() if hasattr(p, "to_local") else p).detach() for p in params.values()]
-
-
-@contextmanager
-def save_on_error(
-    run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
-) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
-    """Save the finished steps if an error ends the block. Yields `updating(step, sound)`.
-
-    That is a context for the lines that change the weights, where `sound` says whether the step's loss was finite. An
-    error inside it may leave half an update, so nothing is saved then.
-    """
-    done: int | None = run.steps.start
-    was_finite, current = True, run.steps.start
-
-    @contextmanager
-    def updating(step: int, sound: bool) -> Iterator[None]:
-        nonlocal done, was_finite, current
-        done, current = None, step
-        yield
-        done, was_finite = step + 1, sound
-        if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
-            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be healthy
-
-    try:
-        yield updating
-    except (Exception, SystemExit) as error:  # a second Ctrl-C asks not to wait
-        if done and done > run.steps.start and not isinstance(error, Diverged):
-            _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
-        taken = current if done is None else done
-        if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
-            forbid_retry(error)  # a retry would silently lose those steps
-        raise
-    if was_finite and rank() == 0 and looks_healthy(params):
-        prune(run, last_sound=math.inf)
-
-
-def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
-    # Other ranks may be waiting inside the step, unless they have the same error. Rank 0 alone has all of DDP's state.
-    is_together = world_size() == 1 or isinstance(error, SharedError)
-    if not is_together and (rank() > 0 or run.args.sharded or uses_deepspeed()):
-        return
-    if not (run.folder / f"checkpoint-{step}").is_dir():
-        with warn_on_error(f"the state after step {step} could not be saved"):
-            save(alone=not is_together)
-            say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")

@@ -48,6 +48,15 @@ from ..toolbox import keyed_generator
 from ..video import cover_size, crop, read_frames, read_picture, scan_video
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
+FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
+_CPU = torch.device("cpu")  # in a trace, it stands for the GPU
+# A change to a flag that begins so leaves the counts of a step as they are.
+_NOT_OF_THE_STEP = (
+    *("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute", "instance_data_root", "seed"),
+    *("learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_", "max_grad_norm", "ema_decay", "checkpoint"),
+    *("eval_steps", "eval_data_root", "validation_", "num_inference_steps", "random_flip", "caption_dropout_p"),
+)
+_ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
 @dataclass(frozen=True)
@@ -131,9 +140,6 @@ def _seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
-
-
 def pair_extras(args: Namespace) -> dict[str, Extra]:
     """Return what --controls, --masks and --last_frame load with each clip."""
     extras = {}
@@ -176,16 +182,6 @@ def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
         warn_once(f"{path} is too short for {shape.frames} frames at {fps:g} fps, so it is slowed down to fill them")
     frames = read_frames(path, indices, cover_size((scan.height, scan.width), shape.height, shape.width))
     return crop(frames, shape.height, shape.width)
-
-
-_CPU = torch.device("cpu")  # in a trace, it stands for the GPU
-# A change to a flag that begins so leaves the counts of a step as they are.
-_NOT_OF_THE_STEP = (
-    *("output_dir", "memory_budget", "host_memory_budget", "dry_run", "recompute", "instance_data_root", "seed"),
-    *("learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_", "max_grad_norm", "ema_decay", "checkpoint"),
-    *("eval_steps", "eval_data_root", "validation_", "num_inference_steps", "random_flip", "caption_dropout_p"),
-)
-_ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
 def traceable_step(

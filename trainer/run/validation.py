@@ -36,6 +36,8 @@ from .dataset import sample_sources
 from .script import script_losses, validation_pair
 from .start import Run, is_due
 
+QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
+
 
 def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
     """Call the script's `step_loss`. The result is a dict of single numbers, with the loss under "loss"."""
@@ -50,9 +52,6 @@ def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
         for name, value in numbers.items():
             values[name].append(value)
     return {name: sum(each) / len(each) for name, each in values.items()}
-
-
-QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
 
 
 class _Sample(NamedTuple):

@@ -32,6 +32,11 @@ from .derived import (
 )
 from .hardware import lacks_bf16
 
+_COMFYUI_SCALE = 0.7
+_WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
+_SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
+_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation_last_images"
+
 
 def raise_conflicts(conflicts: Iterable[str]) -> None:
     """Report all of them in one error."""
@@ -180,12 +185,6 @@ def pair_conflicts(args: Namespace, base: Base) -> Iterator[str]:
             yield f"--{name} needs --{needed}"
         if prompts and len(files) not in (0, 1, len(prompts)):
             yield f"--{name} has {len(files)} files for {len(prompts)} prompts: give one, or one per prompt"
-
-
-_COMFYUI_SCALE = 0.7
-_WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
-_SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
-_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation_last_images"
 
 
 def warn_of_settings(args: Namespace, base: Base) -> None:

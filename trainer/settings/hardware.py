@@ -23,6 +23,9 @@ from .derived import compute_dtype, sample_shape
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
 _CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 580, (7, 5)
+_MOST_ERROR = 0.1  # on normal values, int8 gives about 0.02 and fp8 0.06 through two layers
+_LEAST_GAIN = 1.03
+_MOST_ROWS = 8192  # enough to fill a GPU
 
 
 def announce_device() -> None:
@@ -94,11 +97,6 @@ def _ask_the_driver() -> tuple[str, int, tuple[int, ...]]:
     name, driver, capability, *_ = [*line.split(","), "", ""]
     numbers = [tuple(map(int, re.findall("[0-9]+", text))) for text in (driver, capability)]
     return name.strip(), numbers[0][0] if numbers[0] else 0, numbers[1] or _CUDA_13_CAPABILITY
-
-
-_MOST_ERROR = 0.1  # on normal values, int8 gives about 0.02 and fp8 0.06 through two layers
-_LEAST_GAIN = 1.03
-_MOST_ROWS = 8192  # enough to fill a GPU
 
 
 def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint: Path | None) -> str:

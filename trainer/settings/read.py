@@ -97,6 +97,39 @@ def read_settings(
     return args, base
 
 
+def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None) -> Namespace:
+    """Parse the command line, over the config file, over the defaults. The file gets the same checks as flags."""
+    parser, argv = make_parser(sharded, add_flags), sys.argv[1:] if argv is None else [str(token) for token in argv]
+    refuse_cogvideo_command(argv, {word.partition("=")[0] for word in argv} - parser._option_string_actions.keys())
+    repeated = parser.check_repeats(argv)
+    required = [action for action in parser._actions if action.required]
+    for action in required:  # checked below, since it may be in either the file or the command line
+        action.required = False
+    defaults = vars(parser.parse_known_args([])[0])
+
+    def parse(words: list[str]) -> dict[str, Any]:
+        parsed, unknown = parser.parse_known_args(words)
+        parser.refuse_unknown(unknown, REASONS)
+        return vars(parsed)
+
+    parser._defaults.clear()
+    for action in parser._actions:  # from here on, a result holds only the flags that were given
+        action.default = argparse.SUPPRESS
+    typed = parse(argv)
+    config = os.path.expanduser(typed.get("config", ""))
+    tokens = config_tokens(config, parser) if config else []
+    with user_input(f"{config}: "):
+        from_file = parse(tokens)
+
+    given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
+    if missing := [action.option_strings[0] for action in required if action.dest not in given]:
+        parser.error(f"this script needs {' and '.join(missing)}")
+    from_script = script_settings(config) if config else {}
+    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated, from_script)
+    values = defaults | from_file | typed
+    return Namespace(**from_script | values, _info=info)
+
+
 def _try_optimizer(args: Namespace) -> None:
     """Build the optimizer on a dummy weight, so that a bad option fails before the encoding."""
     is_known = args.optimizer in OPTIMIZERS
@@ -142,39 +175,6 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
         default("mixed_precision", "no")
     half = (base.native_dtype == torch.float16 or lacks_bf16()) and not args.sharded and not uses_deepspeed()
     default("mixed_precision", "fp16" if half else "bf16")
-
-
-def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None) -> Namespace:
-    """Parse the command line, over the config file, over the defaults. The file gets the same checks as flags."""
-    parser, argv = make_parser(sharded, add_flags), sys.argv[1:] if argv is None else [str(token) for token in argv]
-    refuse_cogvideo_command(argv, {word.partition("=")[0] for word in argv} - parser._option_string_actions.keys())
-    repeated = parser.check_repeats(argv)
-    required = [action for action in parser._actions if action.required]
-    for action in required:  # checked below, since it may be in either the file or the command line
-        action.required = False
-    defaults = vars(parser.parse_known_args([])[0])
-
-    def parse(words: list[str]) -> dict[str, Any]:
-        parsed, unknown = parser.parse_known_args(words)
-        parser.refuse_unknown(unknown, REASONS)
-        return vars(parsed)
-
-    parser._defaults.clear()
-    for action in parser._actions:  # from here on, a result holds only the flags that were given
-        action.default = argparse.SUPPRESS
-    typed = parse(argv)
-    config = os.path.expanduser(typed.get("config", ""))
-    tokens = config_tokens(config, parser) if config else []
-    with user_input(f"{config}: "):
-        from_file = parse(tokens)
-
-    given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
-    if missing := [action.option_strings[0] for action in required if action.dest not in given]:
-        parser.error(f"this script needs {' and '.join(missing)}")
-    from_script = script_settings(config) if config else {}
-    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated, from_script)
-    values = defaults | from_file | typed
-    return Namespace(**from_script | values, _info=info)
 
 
 def restore_script_settings(args: Namespace) -> None:
