@@ -1,4 +1,4 @@
-# A LoRA for CogVideoX-5b on one 24 GB card.
+# A LoRA for CogVideoX-5b on one 24 GB GPU.
 #   python train_cogvideox_lora.py --config examples/lora-5b-24gb.yaml --data_root clips
 pretrained_model_name_or_path: zai-org/CogVideoX-5b
 output_dir: runs/lora-5b

@@ -1,15 +1,18 @@
 """The diffs in docs/hacking.md, applied to both scripts and run."""
 
+import inspect
 import itertools
+import json
 import re
 import shutil
 
 import diffusers
 import pytest
-from helpers import ROOT, column, edited_script, weights
+from helpers import ROOT, column, edited_script, identical, weights
 from PIL import Image
 from safetensors.torch import load_file
 
+from trainer import toolbox
 from trainer.model.tiny import moving_square
 from trainer.video import read_frames, write_video
 
@@ -38,12 +41,26 @@ def changed(flags, tmp_path):
 
 
 def test_every_diff_has_a_test():
-    assert len(SECTIONS) == 5
+    assert len(SECTIONS) == 6
+
+
+@both
+def test_another_noise_schedule_is_that_of_a_shifted_scheduler(fsdp, changed, train, model, tmp_path):
+    """diffusers shifts before it rescales to zero terminal SNR, so neither side rescales here."""
+    folders = {}
+    for shift in (1.0, 4.0):
+        folders[shift] = shutil.copytree(model(), tmp_path / f"shift{shift}")
+        path = folders[shift] / "scheduler/scheduler_config.json"
+        changes = {"snr_shift_scale": shift, "rescale_betas_zero_snr": False}
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    out = changed("Another noise", fsdp, f"--pretrained_model_name_or_path {folders[1]}")
+    expected = train(f"--pretrained_model_name_or_path {folders[4]}", fsdp=fsdp)
+    assert column(out, "loss") == pytest.approx(column(expected, "loss"), rel=1e-5)
 
 
 @both
 def test_another_loss(fsdp, changed, train):
-    out, plain = changed("Other noise", fsdp, "--gamma 1 --eval_steps 2"), train(fsdp=fsdp)
+    out, plain = changed("Another loss", fsdp, "--gamma 1 --eval_steps 2"), train(fsdp=fsdp)
     assert column(out, "plain")[0] == pytest.approx(column(plain, "loss")[0])
     assert 0 < column(out, "eval_loss")[0] < column(out, "eval_plain")[0] / 2  # no weight is above a half
 
@@ -93,3 +110,34 @@ def test_reading_a_block(fsdp, changed, train):
     out = changed("Reading", fsdp, "--recompute full")
     expected = column(train(fsdp=fsdp), "loss")[0] + 0.1 * column(out, "size")[0]
     assert column(out, "loss")[0] == pytest.approx(expected) and column(out, "size")[0] > 0.1
+
+
+def test_the_toolbox_pages_loop_learns_and_resumes_exactly(tmp_path, monkeypatch):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/toolbox.md").read_text(), re.S)[1]
+    found = []
+    for folder, lengths in (("straight", [200]), ("resumed", [50, 200])):
+        (tmp_path / folder).mkdir()
+        monkeypatch.chdir(tmp_path / folder)
+        for steps in lengths:
+            exec(code.replace(", 200\n", f", {steps}\n"), names := {})
+        found.append(names["average"])
+    assert names["first"] == 50
+    assert identical(*found)
+    assert found[0]["weight"].flatten().tolist() == pytest.approx([1] * 4, abs=0.02)
+
+
+def test_the_toolbox_pages_signatures_are_the_functions_own():
+    for row in re.findall(r"^\|.*`\w+\(.*", (ROOT / "docs/toolbox.md").read_text(), re.M):
+        for name, listed in re.findall(r"`(\w+)\((.*?)\)`", row):
+            listed = re.findall(r"\w+", listed)
+            assert list(inspect.signature(getattr(toolbox, name)).parameters)[: len(listed)] == listed
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+                assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], page.name

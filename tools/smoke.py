@@ -31,6 +31,9 @@ def main() -> None:
     folder = Path("runs/smoke-fsdp" if fsdp else "runs/smoke")
     shutil.rmtree(folder, ignore_errors=True)
     model, clips, out = make_tiny_model(folder / "model", "5b"), make_clips(folder / "clips"), folder / "out"
+    captioned = shutil.copytree(clips / "videos", folder / "captioned")  # as train_minimal.py takes them
+    for path, caption in zip(sorted(captioned.iterdir()), (clips / "prompts.txt").read_text().splitlines()):
+        path.with_suffix(".txt").write_text(caption)
     flags = f"--pretrained_model_name_or_path {model} --data_root {clips} --output_dir {out} --eval_steps 20"
     flags += f" --latent_cache_dir {folder / 'cache'} --max_train_steps 60"
     if fsdp:

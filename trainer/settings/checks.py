@@ -1,4 +1,4 @@
-"""Refuse combinations of flags that cannot work, and warn of flags that have no effect. docs/flags.md lists them."""
+"""Refuse combinations of flags that cannot work, and warn of flags that have no effect."""
 
 import importlib.util
 import inspect
