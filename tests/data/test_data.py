@@ -1,9 +1,9 @@
 """Checking, caching and drawing: what is refused, what is encoded again, and what varies from step to step."""
 
-import gc
 import os
 import shutil
 import wave
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -122,8 +122,10 @@ def test_a_warm_start_reads_no_clip_and_loads_no_encoder(train, data, tmp_path, 
     more = f"--data_root {data} --latent_cache_dir {tmp_path}/fresh"
     train(f"{more} --cache_only")
     monkeypatch.setattr(av, "open", None)
-    for encoder in (diffusers.AutoencoderKLCogVideoX, transformers.T5EncoderModel):
-        monkeypatch.setattr(encoder, "from_pretrained", None)
+    for encoder, call in ((diffusers.AutoencoderKLCogVideoX, "encode"), (transformers.T5EncoderModel, "forward")):
+        monkeypatch.setattr(encoder, call, None)
+    for load in ("load_vae", "load_text_encoder"):
+        monkeypatch.setattr(encoding, load, None)
     with monkeypatch.context() as patch:  # nor is any file hashed, or any encoding read, just to check it
         patch.setattr(cache.hashlib, "file_digest", None)
         patch.setattr(cache, "_read", None)
@@ -132,15 +134,21 @@ def test_a_warm_start_reads_no_clip_and_loads_no_encoder(train, data, tmp_path, 
 
 
 def test_the_encoders_are_gone_before_the_transformer_loads(train, tmp_path, monkeypatch):
-    def alive():
-        kinds = (diffusers.AutoencoderKLCogVideoX, transformers.T5EncoderModel)
-        return sum(type(thing) in kinds for thing in gc.get_objects())
+    encoders, alive = [], []
 
-    gc.collect()
-    counts, real = [alive()], train_cogvideox_lora.load_transformer
-    monkeypatch.setattr(train_cogvideox_lora, "load_transformer", lambda *a: counts.append(alive()) or real(*a))
+    def noting(load):
+        return lambda *args: encoders.append(weakref.ref(found := load(*args))) or found
+
+    def load_transformer(base):
+        if not base.weightless:  # the planner's call comes before the encoding
+            alive.extend(encoder() is not None for encoder in encoders)
+        return trainer.load_transformer(base)
+
+    for name in ("load_vae", "load_text_encoder"):
+        monkeypatch.setattr(encoding, name, noting(getattr(encoding, name)))
+    monkeypatch.setattr(train_cogvideox_lora, "load_transformer", load_transformer)
     train(f"--latent_cache_dir {tmp_path}/cold")
-    assert counts[1] == counts[0]
+    assert alive == [False, False]
 
 
 def test_an_interrupted_encode_goes_on_and_a_damaged_entry_is_rebuilt(encoded, feed, tmp_path, monkeypatch):
