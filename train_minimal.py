@@ -3,11 +3,12 @@
     python train_minimal.py --pretrained_model_name_or_path zai-org/CogVideoX-2b --data_root clips
     torchrun --nproc_per_node 8 train_minimal.py ...
 
-Each clip, such as clips/a.mp4, takes its caption from clips/a.txt. Run the same command again to resume.
-It needs only common/, and gives the weights that train_cogvideox_lora.py gives with the same flags and --use_ema.
+Each clip, such as clips/a.mp4, takes its caption from clips/a.txt. Run the same command again to resume from the last
+checkpoint. It needs only common/, and gives train_cogvideox_lora.py's weights for the same flags, to rounding.
 """
 
 import argparse
+import glob
 import math
 import os
 from pathlib import Path
@@ -17,19 +18,19 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from av.video.reformatter import Interpolation
+from safetensors.torch import save_file
 
 from common import checkpointing
 from common.device import autocast, best_device, clip_gradients
 from common.ema import ema_weights, init_ema, update_ema
-from common.optimizers import OPTIMIZERS, make_optimizer, set_lr
+from common.optimizers import make_optimizer, set_lr
 from common.rope import rotary_tables
 from common.samplers import DENSITIES, draw_uniforms, keyed_generator, timesteps_from_uniforms
 from common.schedules import make_schedule
 
 # isort: split
-# These come after `common`, which keeps a library that they import from calling the Hub.
-from diffusers import CogVideoXPipeline
-from peft import LoraConfig, get_peft_model_state_dict
+from diffusers import CogVideoXPipeline  # after `common`, which keeps a library that it imports off the network
+from peft import LoraConfig
 
 # ---- Flags ----
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -44,12 +45,11 @@ parser.add_argument("--rank", type=int, default=128)
 parser.add_argument("--learning_rate", type=float, default=1e-4)
 parser.add_argument("--train_batch_size", type=int, default=1, help="per GPU")
 parser.add_argument("--max_train_steps", type=int, help="the default is one epoch")
-parser.add_argument("--checkpointing_steps", type=int, default=500)
+parser.add_argument("--checkpointing_steps", type=int, default=500, help="Ctrl-C loses the steps since the last")
 parser.add_argument("--seed", type=int, default=0)
-parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adamw")
 parser.add_argument("--lr_scheduler", choices=["constant", "linear", "cosine"], default="constant")
 parser.add_argument("--timestep_sampler", choices=["uniform", *DENSITIES], default="uniform")
-parser.add_argument("--ema_decay", type=float, default=0.999)
+parser.add_argument("--ema_decay", type=float, default=0.999, help="lower it for runs under a few thousand steps")
 args = parser.parse_args()
 for name, value in vars(args).items():
     if name != "seed" and isinstance(value, int | float) and not 0 < value < (1 if name == "ema_decay" else math.inf):
@@ -69,12 +69,12 @@ if world_size > 1:
 try:
     pipe = CogVideoXPipeline.from_pretrained(args.pretrained_model_name_or_path, dtype=dtype)
 except (OSError, ValueError) as error:
-    parser.error(f"cannot load {args.pretrained_model_name_or_path}: {error}")
+    parser.error(f"cannot load the model: {error}")
 model, config, scaling_factor = pipe.transformer, pipe.transformer.config, pipe.vae.config.scaling_factor
-alphas_cumprod = pipe.scheduler.alphas_cumprod.double()  # the noise schedule: the signal's share at each timestep
-native = (config.sample_frames, 8 * config.sample_height, 8 * config.sample_width, 8)
-if config.patch_size_t:  # CogVideoX 1.5, whose config does not give the size that it was trained at
-    native = (81, 768, 1360, 16)
+# The noise schedule: the signal's share at each timestep. If you change it here, sample with the same change.
+alphas_cumprod = pipe.scheduler.alphas_cumprod.double()
+is_15 = bool(config.patch_size_t)  # CogVideoX 1.5, whose config does not give the size that it was trained at
+native = (81, 768, 1360, 16) if is_15 else (config.sample_frames, 8 * config.sample_height, 8 * config.sample_width, 8)
 asked = (args.max_num_frames, args.height, args.width, args.fps)
 num_frames, height, width, fps = (value or default for value, default in zip(asked, native))
 if config.in_channels != config.out_channels:
@@ -101,7 +101,7 @@ def read_clip(path: Path) -> torch.Tensor:
     """The start of a clip as uint8 (frames, 3, height, width), picked by timestamp so that it keeps its true speed."""
     frames, stamps = [], []
     with av.open(path) as container:
-        for frame in container.decode(video=0):
+        for frame in container.decode(video=container.streams.video.index(container.streams.best("video"))):
             frames.append(to_pixels(frame))
             stamps.append(frame.time)
             if len(frames) > num_frames and stamps[-1] - stamps[0] > num_frames / fps:
@@ -111,23 +111,28 @@ def read_clip(path: Path) -> torch.Tensor:
     times = torch.tensor(stamps, dtype=torch.float64) - stamps[0]
     wanted, half_gap = torch.arange(num_frames) / fps, 0.49 * times.diff().median()
     picked = torch.searchsorted(times, wanted + half_gap, right=True) - 1  # the nearest frame to each moment
-    if len(frames) == num_frames or wanted[-1] > times[-1] + half_gap:  # too short for this fps: spread them evenly
+    if wanted[-1] > times[-1] + half_gap or len(frames) == num_frames:  # none to spare, so spread them evenly
+        if wanted[-1] > 1.1 * times[-1]:
+            print(f"warning: {path} is too short for --fps {fps:g}, and will be learned in slow motion")
         picked = torch.linspace(0, len(frames) - 1, num_frames).round().long()
     return torch.stack(frames)[picked]
 
 
-paths = [path for path in args.data_root.rglob("[!.]*") if path.suffix.lower() in (".mp4", ".mov", ".mkv", ".webm")]
-if not paths:
-    parser.error(f"there is no mp4, mov, mkv or webm file in {args.data_root}")
+names = sorted(glob.glob("**/*.*", root_dir=args.data_root, recursive=True))
+names = [name for name in names if name.lower().endswith((".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".gif"))]
+if not names:
+    parser.error(f"there is no mp4 or other video in {args.data_root}")
 pipe.text_encoder.to(device)
 pipe.vae.to(device).enable_tiling()
 clips, text_length = [], config.max_text_seq_length
-for path in sorted(paths, key=Path.as_posix):
+for path in (args.data_root / name for name in names):
     try:
         caption = " ".join(path.with_suffix(".txt").read_text(encoding="utf-8-sig").split())
         pixels = read_clip(path)
     except (OSError, ValueError, IndexError, av.FFmpegError) as error:
         parser.error(f"cannot use {path} with its caption, a UTF-8 .txt file of the same name: {error}")
+    if not caption:
+        parser.error(f"the caption of {path} is empty")
     with torch.no_grad():
         text = pipe.encode_prompt(caption, None, False, max_sequence_length=text_length, device=device)[0]
         # The VAE shrinks each side 8 times and time 4 times, into 16 channels. It gives a Gaussian, not one latent.
@@ -137,8 +142,8 @@ for path in sorted(paths, key=Path.as_posix):
 del pipe, posterior  # T5 and the VAE are no longer needed
 
 # ---- The adapter: each attention projection W becomes W + B A, and only the thin matrices A and B train ----
-lora = LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"])
-model.requires_grad_(False).add_adapter(lora)
+model.requires_grad_(False)
+model.add_adapter(LoraConfig(r=args.rank, lora_alpha=args.rank, target_modules=["to_q", "to_k", "to_v", "to_out.0"]))
 params = checkpointing.named_trainable(model)
 for name, p in params.items():  # B starts at zero, so the model starts as the base. Both are kept in fp32
     bound = p.shape[1] ** -0.5 if "lora_A" in name else 0
@@ -149,41 +154,55 @@ ddp_model = torch.nn.parallel.DistributedDataParallel(model) if world_size > 1 e
 global_batch = args.train_batch_size * world_size
 steps_per_epoch = math.ceil(len(clips) / global_batch)
 total_steps = args.max_train_steps or steps_per_epoch
-optimizer = make_optimizer(args.optimizer, params.values(), args.learning_rate)
+optimizer = make_optimizer("adamw", params.values(), args.learning_rate)
 lr_at = make_schedule(args.lr_scheduler, args.learning_rate, total_steps)
 ema = init_ema(params)
 
 # ---- Resume ----
 # Every random draw below is a function of (seed, step), so there is no state of a data loader or an RNG to restore.
-free = ("output_dir", "max_train_steps", "checkpointing_steps", "train_batch_size")
-flags = {name: str(value) for name, value in vars(args).items() if name not in free} | {"batch": str(global_batch)}
+may_change = ("output_dir", "max_train_steps", "checkpointing_steps", "train_batch_size")
+flags = {name: value for name, value in vars(args).items() if name not in may_change}
+flags |= {"data_root": names, "train_batch_size x GPUs": global_batch}
 first_step = 0
-if checkpoints := checkpointing.list_checkpoints(args.output_dir):
-    if checkpointing.read_checkpoint_info(checkpoints[-1]).get("flags") != flags:
-        parser.error(f"{args.output_dir} holds a run with other flags: restore them, or pass another --output_dir")
-    first_step = checkpointing.load_state(checkpoints[-1], params, optimizer, ema)
-elif any(args.output_dir.glob("*.safetensors")):
-    parser.error(f"{args.output_dir} holds the weights of another run: pass another --output_dir")
+try:
+    args.output_dir.mkdir(parents=True, exist_ok=True)
+    if checkpoints := checkpointing.list_checkpoints(args.output_dir):
+        saved = checkpointing.read_checkpoint_info(checkpoints[-1]).get("minimal_flags", {})
+        if changed := [name for name in flags if saved.get(name) != flags[name]]:
+            raise ValueError(f"it holds a run with another --{changed[0]}" if saved else "another script wrote it")
+        first_step = checkpointing.load_state(checkpoints[-1], params, optimizer, ema)
+    elif any(args.output_dir.glob("*.safetensors")):
+        raise ValueError("it holds the weights of another run")
+except (OSError, ValueError) as error:
+    parser.error(f"cannot use {args.output_dir}: {error}. Pass another --output_dir, or delete a damaged checkpoint")
 if rank == 0:
-    print(f"{len(clips)} clips at {num_frames}x{height}x{width}, on {device}, from step {first_step} of {total_steps}")
+    print(f"{len(clips)} clips on {device}: {first_step} steps done already, {max(0, total_steps - first_step)} to go")
+
+
+def save_adapter(folder: Path) -> None:
+    """Write the adapter so that `pipe.load_lora_weights(folder)` loads it. sample.py reads the notes in its header."""
+    tensors = {f"transformer.{name.replace('.default', '')}": p.detach().cpu() for name, p in params.items()}
+    notes = {"shape": f"{num_frames}x{height}x{width}", "fps": str(fps), "ss_network_alpha": str(args.rank)}
+    with checkpointing.atomic_file(folder / "pytorch_lora_weights.safetensors") as path:
+        save_file(tensors, path, notes)
 
 
 # ---- One step's batch ----
 def draw_batch(step: int) -> list[torch.Tensor]:
     """This rank's share of the global batch: scaled latents, noise, timesteps and text embeddings."""
-    epoch, turn = divmod(step, steps_per_epoch)
+    epoch, index = divmod(step, steps_per_epoch)
     shuffle = keyed_generator(args.seed, "order", epoch)
     order = torch.randperm(len(clips), generator=shuffle)
-    start = global_batch * torch.randperm(steps_per_epoch, generator=shuffle)[turn]
+    start = global_batch * torch.randperm(steps_per_epoch, generator=shuffle)[index]
     # Stratified: each sample's timestep comes from its own part of the range, which makes the gradient less noisy.
     u = draw_uniforms(global_batch, keyed_generator(args.seed, "timesteps", step))
-    timesteps = timesteps_from_uniforms(u, alphas_cumprod, args.timestep_sampler, image_d=min(height, width))
+    timesteps = timesteps_from_uniforms(u, alphas_cumprod, args.timestep_sampler, None, min(height, width))
     samples = []
     for place in range(rank * args.train_batch_size, (rank + 1) * args.train_batch_size):
         mean, std, text = clips[order[(start + place) % len(clips)]]
-        generator = keyed_generator(args.seed, step, place)  # by place, so any number of GPUs gives the same batch
-        torch.rand(5, generator=generator, dtype=torch.float64)  # the full script's draws for flips and dropout
-        pad = -mean.shape[1] % (config.patch_size_t or 1)  # 1.5 takes latent frames in pairs, so repeat the first
+        generator = keyed_generator(args.seed, step, place)  # by place in the global batch, not by rank
+        torch.rand(5, generator=generator, dtype=torch.float64)  # skip the full script's draws for flips and dropout
+        pad = mean.shape[1] % 2 if is_15 else 0  # 1.5 takes latent frames in pairs, so repeat the first
         noise = torch.randn(1, pad + mean.shape[1], *mean.shape[2:], generator=generator)
         latents = scaling_factor * (mean + std * torch.randn(mean.shape, generator=generator))
         samples.append((torch.cat([latents[:, :pad], latents], dim=1), noise, timesteps[place].view(1), text))
@@ -220,14 +239,14 @@ for step in range(first_step, total_steps):
         print(f"step {done}: loss {loss.item():.4f}, gradient norm {grad_norm.item():.4f}, lr {lr_at(step):.2e}")
         if done % args.checkpointing_steps == 0 or done == total_steps:
             with checkpointing.atomic_folder(args.output_dir / f"checkpoint-{done}") as folder:  # all or nothing
-                checkpointing.save_state(folder, done, params, optimizer, ema, notes={"flags": flags})
+                checkpointing.save_state(folder, done, params, optimizer, ema, notes={"minimal_flags": flags})
+                save_adapter(folder)
 
-# ---- Export the adapter, and its moving average to ema/. Load either with `pipe.load_lora_weights(folder)` ----
+# ---- Export the adapter, and its moving average ----
 if rank == 0:
-    for folder, average in ((args.output_dir, None), (args.output_dir / "ema", ema)):
-        with ema_weights(average, params):
-            layers = get_peft_model_state_dict(model)
-            CogVideoXPipeline.save_lora_weights(folder, layers, transformer_lora_adapter_metadata=lora.to_dict())
+    save_adapter(args.output_dir)
+    with ema_weights(ema, params):
+        save_adapter(args.output_dir / "ema")
     print(f"wrote {args.output_dir / 'pytorch_lora_weights.safetensors'}")
 if world_size > 1:
     dist.destroy_process_group()

@@ -12,9 +12,11 @@ import reels
 import torch
 from helpers import ROOT, error, identical, launch, python, weights
 
+import sample
 import train_cogvideox_lora
+from trainer.errors import UserError
 from trainer.model.tiny import moving_square
-from trainer.video import write_video
+from trainer.video import scan_video, write_video
 
 KINDS = ["2b", "5b", "1.5-5B"]
 
@@ -92,7 +94,7 @@ def test_two_processes_give_the_full_scripts_weights(command, full, tmp_path):
 
 
 def test_the_toolbox_flags_mean_what_they_mean_in_the_full_script(minimal, full):
-    more = "--optimizer adam --lr_scheduler cosine --timestep_sampler cosine_interpolated"
+    more = "--lr_scheduler cosine --timestep_sampler cosine_interpolated"
     assert_same_adapter(minimal("out", more), full(f"{more} --lr_warmup_steps 0"))
 
 
@@ -141,5 +143,22 @@ def test_another_runs_folder_is_left_alone(minimal, capsys):
     before = weights(out)
     with pytest.raises(SystemExit):
         minimal("out", "--seed 4")
-    assert "other flags" in capsys.readouterr().err
+    assert "another --seed" in capsys.readouterr().err
     assert identical(weights(out), before)
+
+
+def test_a_checkpoint_samples_at_the_trained_size_and_the_full_script_names_its_writer(minimal, full, model, tmp_path):
+    out = minimal("full-5b", "--height 48 --fps 4 --max_train_steps 1")
+    flags = f"--pretrained_model_name_or_path {model()} --prompt a --num_inference_steps 1 --output {tmp_path}/a.mp4"
+    sample.main([*flags.split(), "--lora", out / "checkpoint-1"])
+    scan = scan_video(tmp_path / "a.mp4")
+    assert (scan.height, scan.times[1]) == (48, 0.25)
+    with pytest.raises(UserError, match="train_minimal.py"):
+        full("--resume_from_checkpoint latest")
+
+
+def test_a_damaged_checkpoint_ends_with_status_2(minimal):
+    out = minimal("out", "--max_train_steps 1")
+    (out / "checkpoint-1/state.pt").write_bytes(b"")
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out")

@@ -104,7 +104,7 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
         except DamagedCheckpoint as error:
             faults.append(str(error))
             continue
-        except ValueError as error:  # a later release's, which must not be skipped in silence
+        except ValueError as error:  # a later release's or another script's, which must not be skipped in silence
             raise UserError(str(error)) from error
         if step != checkpoint_step(path):
             faults.append(f"{path} holds step {step}, and is someone's copy")
@@ -136,6 +136,8 @@ def verified_info(checkpoint: Path) -> dict[str, Any]:
     if not checkpoint.is_dir():
         raise DamagedCheckpoint(f"there is no folder {checkpoint}")
     info = verify_checkpoint(checkpoint)
+    if "minimal_flags" in info:
+        raise ValueError(f"{checkpoint} is train_minimal.py's: resume it there, or give it as --init_lora or --lora")
     expected = {"run_id": str, "fixed": dict, "data": str, "settings": dict}
     if not all(isinstance(info.get(key), kind) for key, kind in expected.items()):
         raise DamagedCheckpoint(f"{checkpoint} does not describe a run of these scripts")
