@@ -47,7 +47,7 @@ Readers = dict[str, Callable[[], Tensor]]
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--checkpoint", type=Path, help="a checkpoint-N folder of either training script")
+    add("--checkpoint", type=Path, help="a checkpoint-N folder of either full training script")
     add("--lora", nargs="+", help="or else adapters to convert or combine: files, runs' folders or URLs")
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
     add("--merge", action="store_true", help="bake them into the base, as transformer/")

@@ -49,6 +49,7 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]
 
     # The noise schedule: alpha_bar, the signal's share, falls from almost 1 at timestep 0 to exactly 0 at 999.
     # It stays in float64 until after the roots. In bf16, the first timesteps would get no noise at all.
+    # Samples use the base model's own scheduler, and do not follow a change here: see docs/hacking.md.
     alpha_bar = base.alphas_cumprod[timesteps].view(-1, 1, 1, 1, 1)
     signal = to_device(alpha_bar.sqrt().float(), device)
     sigma = to_device((1 - alpha_bar).sqrt().float(), device)

@@ -26,7 +26,7 @@ class EncodedDataset:
     """The encoded clips, and the rules for drawing from them."""
 
     base: Base
-    recipe: EncodeConfig
+    recipe: EncodeConfig  # how the clips were encoded
     sources: Sequence[ScannedClip]
     seed: int = 0
     batch_size: int = 1
@@ -106,19 +106,19 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     """Draw one sample: its crop and flip, its latents from the posterior, its noise, its caption and its extras."""
     generator, recipe = keyed_generator(*key), feed.recipe
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
-    flip, place, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
+    flip, crop, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
     noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
 
-    def sample(mean: Tensor, std: Tensor) -> Tensor:
+    def draw_latents(mean: Tensor, std: Tensor) -> Tensor:
         return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
 
     choices = [view for view in augmentations(recipe, source) if view.flip == (flip < recipe.flip)]
-    view = choices[int(place * len(choices))]
-    latents, image = sample(**read_entry(recipe.cache, view.video_key)), None
+    view = choices[int(crop * len(choices))]
+    latents, image = draw_latents(**read_entry(recipe.cache, view.video_key)), None
     image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
     if view.image_key:
         copies = read_entry(recipe.cache, view.image_key)
-        image = sample(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
+        image = draw_latents(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
     extras = read_extras(feed.base, recipe, source, view, key, image_copy)
     if MASK in extras:
         extras[MASK] = extras[MASK] + feed.unmasked_weight * (1 - extras[MASK])
@@ -132,7 +132,7 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     extras |= {name: read_text_embedding(recipe, x.rewrite(caption)) for name, x in recipe.extras if x.rewrite}
     top, left, height, width = crop_box(source.size, *source.shape[1:], view.position)
     row_left, row_top = source.clip.crop[2:] if source.clip.crop else (0, 0)
-    about = Sample(
+    origin = Sample(
         clip=source.clip.name,
         path=source.clip.path,
         caption=caption,
@@ -144,11 +144,11 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     )
     return Batch(
         latents=latents,
-        text=read_text_embedding(recipe, about.caption),
+        text=read_text_embedding(recipe, origin.caption),
         image=image,
         noise=noise,
         timesteps=timestep.view(1),
-        samples=[about],
+        samples=[origin],
         extras=extras,
     )
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import UserError
 from ..toolbox import rotary_tables, to_device
 
-# The extras behind --controls, --masks and --last_frame. With their spaces, they clash with no script's names.
+# The extras behind --controls, --masks and --last_frame. The spaces keep them apart from a script's own names.
 CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
@@ -74,7 +74,7 @@ class Base:
     @property
     def native_shape(self) -> Shape:
         config = self.transformer
-        if config["patch_size_t"]:  # 1.5's sample size has changed between revisions and says nothing
+        if config["patch_size_t"]:  # 1.5's config does not give the size that it was trained at
             return Shape(81, 768, 1360)
         return Shape(config["sample_frames"], 8 * config["sample_height"], 8 * config["sample_width"])
 
@@ -236,7 +236,7 @@ def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
 
 
 def pad_frames(base: Base, tensor: Tensor) -> Tensor:
-    """Pad axis 1 to the even number of latent frames that 1.5 needs. Its pipeline drops the first, so that repeats."""
+    """Pad axis 1 to the even number of latent frames that 1.5 needs, by repeating the first frame."""
     missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
     return torch.cat([tensor[:, :missing], tensor], dim=1)
 
@@ -263,8 +263,9 @@ def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: 
 def make_inputs(
     base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
 ) -> tuple[dict[str, Any], Tensor]:
-    """Return the transformer's keyword arguments and the fp32 v target, as the scripts' `step_loss` spells them out.
+    """Return the transformer's keyword arguments and the fp32 v target, with the stock noising.
 
+    An edit to a script's `step_loss` does not change this copy of it.
     Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
     """

@@ -84,13 +84,13 @@ def monitor(
     `guard_update(step, loss, norm)` is a context for the lines that change the weights. It yields whether they may run.
     `after_step(done)` evaluates, writes a checkpoint and samples when each is due, and says whether to stop.
     """
-    args, is_finite = run.args, update_guard(run.feed, scaler)
+    args, check_finite_step = run.args, update_guard(run.feed, scaler)
 
     @contextmanager
     def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
-        may_update = is_finite(step, loss, norm)
-        with updating(step, may_update):
-            yield may_update
+        is_finite = check_finite_step(step, loss, norm)
+        with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
+            yield is_finite
 
     def after_step(done: int) -> bool:
         stop = any_rank(stop_requested())
@@ -131,7 +131,7 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
         yield lambda: False
         return
     numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
-    # Beyond the first two, one that is ignored (as by nohup) or that the script handles keeps its meaning.
+    # SIGINT and SIGTERM are always taken over. The others are left alone if nohup or the script has set them.
     numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
@@ -182,7 +182,7 @@ def update_guard(
     """
     in_a_row = 0
 
-    def may_update(step: int, loss: float, norm: float) -> bool:
+    def check_finite_step(step: int, loss: float, norm: float) -> bool:
         nonlocal in_a_row
         if math.isfinite(loss) and math.isfinite(norm):
             in_a_row = 0
@@ -200,4 +200,4 @@ def update_guard(
             )
         return False
 
-    return may_update
+    return check_finite_step

@@ -124,7 +124,7 @@ def save_on_error(
         yield
         done, was_finite = step + 1, sound
         if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
-            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be healthy
+            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be good
 
     try:
         yield updating
@@ -197,16 +197,16 @@ def prune(run: Run, last_sound: float) -> None:
     """
     with warn_on_error("old checkpoints could not be removed"):
         found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
-        proven = [path for path in found if checkpoint_step(path) < last_sound]
-        spare = [*proven[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
+        known_good = [path for path in found if checkpoint_step(path) < last_sound]
+        keep = [*known_good[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
         if best := best_checkpoint(run.folder):
-            spare.append(best[0])
+            keep.append(best[0])
         # A damaged or renamed checkpoint is neither counted nor removed.
         if limit and len(found) > limit:
-            spare += [path for path in found if not _counts(run, path)]
-            counted_ones = [path for path in found if _counts(run, path)]
-            spare += counted_ones[-limit:]
-        prune_checkpoints(run.folder, limit, spare)
+            keep += [path for path in found if not _counts_towards_limit(run, path)]
+            intact = [path for path in found if _counts_towards_limit(run, path)]
+            keep += intact[-limit:]
+        prune_checkpoints(run.folder, limit, keep)
 
 
 def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
@@ -225,7 +225,7 @@ def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
 def looks_healthy(params: Mapping[str, Tensor]) -> bool:
     """Whether all of this rank's weights fit in half precision.
 
-    It vouches for a run's last checkpoint, which no step tests.
+    A run's last checkpoint has no next step to show that it is good, so this decides.
     """
     return all(p.abs().max() < 2**16 for p in local_shards(params) if p.numel())
 
@@ -240,7 +240,7 @@ def last_finite_step(run: Run, step: int) -> int:
     return step
 
 
-def _counts(run: Run, checkpoint: Path) -> bool:
+def _counts_towards_limit(run: Run, checkpoint: Path) -> bool:
     """Whether a checkpoint counts towards the limit: this process wrote or loaded it, or it passes its checksums."""
     if run.steps.start < checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
         return True

@@ -14,7 +14,8 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     """Declare every flag of the training scripts. Defaults that depend on the model are filled in by read.py."""
     what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
-    parser = Parser(usage=usage, description=f"Train {what}.", allow_abbrev=False, conflict_handler="resolve")
+    description = f"Train {what}. Defaults are in parentheses."
+    parser = Parser(usage=usage, description=description, allow_abbrev=False, conflict_handler="resolve")
     count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
     amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
     few = number(int, 1, 2**16)
@@ -59,18 +60,23 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         metavar="FxHxW",
     )
     for name in ("frame", "height", "width"):
-        flag(f"{name}_buckets", count, None, "cogvideox-factory's: every combination is a bucket", nargs="+")
-    flag("auto_buckets", bool, False, "give each clip its own frame count and aspect ratio, within those limits")
+        flag(f"{name}_buckets", count, None, "as in cogvideox-factory: each combination is a bucket", nargs="+")
+    flag("auto_buckets", bool, False, "give each clip its own length and aspect ratio, up to the size above")
     flag("windows", whole, 1, "take up to this many windows of each clip, spread over it; 0 is as many as fit")
     flag("repeats", glob_repeats, None, "clips whose names match come up N times an epoch", nargs="+", metavar="GLOB=N")
     flag("caption_variants", bool, False, "each line of a caption is a caption, and one is drawn for each sample")
     flag("class_data_dir", str, None, "regularisation clips, which get no --id_token", metavar="DIR")
     flag("class_prompt", str, None, "the caption of regularisation clips that have none")
     flag("class_share", number(float, above=0, below=1), 0.5, "the share of steps that use regularisation clips")
-    flag("video_reshape_mode", ("center", "random", "none"), "center", "where to crop; none means random")
+    flag(
+        "video_reshape_mode",
+        ("center", "random", "none"),
+        "center",
+        "where to crop each clip; none is another name for random",
+    )
     flag("skip_frames_start", whole, 0, "source frames to drop from the start")
     flag("skip_frames_end", whole, 0, "source frames to drop from the end")
-    flag("random_flip", share, 0.0, "mirror clips with this probability; alone, 0.5", nargs="?", const=0.5)
+    flag("random_flip", share, 0.0, "probability of mirroring a clip; 0.5 without X", nargs="?", const=0.5)
     flag("caption_dropout_p", share, 0.0, "share of samples given the empty prompt")
     flag("noised_image_dropout", share, 0.05, "I2V: share of samples whose image is zeroed")
     flag("image_latent_scale", positive, None, "I2V: factor on the encoded image (the stock pipeline's)")
@@ -83,7 +89,9 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         "masks", str, None, "a still or moving mask for each clip: the loss counts where it is white", metavar="SOURCE"
     )
     flag("unmasked_weight", share, 0.0, "how much the black of a mask counts")
-    flag("last_frame", share, 0.0, "I2V: share of samples given their last frame too; alone, 1", nargs="?", const=1.0)
+    flag(
+        "last_frame", share, 0.0, "I2V: share of samples given their last frame too; 1 without X", nargs="?", const=1.0
+    )
 
     group("encoding")
     flag("latent_cache_dir", str, "./.cache/cogtune", "where encodings live, shared between runs", metavar="DIR")
@@ -97,7 +105,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     group("run")
     flag("output_dir", str, "cogvideox-full" if sharded else "cogvideox-lora", "where results go", metavar="DIR")
     flag("overwrite_output_dir", bool, False, "start afresh there, moving the earlier run to replaced-N/")
-    flag("seed", whole, 0, "for clip order, noise, timesteps and dropout")
+    flag("seed", whole, 0, "for clip order, noise, timesteps and dropout (0)")
     flag("train_batch_size", few, 1, "samples per process and micro-batch")
     flag("gradient_accumulation_steps", few, 1, "micro-batches per step")
     flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
@@ -130,9 +138,10 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
 
     group("optimizer")
+    lr_note = "1e-5 without --rank" if sharded else "1.0 for Prodigy"
     flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
     flag("optimizer_args", dict, {}, "further arguments for the optimizer's constructor")
-    flag("learning_rate", positive, None, "the peak learning rate (1e-4; 1e-5 for all weights; 1.0 for Prodigy)")
+    flag("learning_rate", positive, None, f"the peak learning rate (1e-4; {lr_note})")
     flag("scale_lr", bool, False, "multiply the learning rate by the global batch size")
     flag("adam_beta1 beta1", beta, 0.9, "decay of the gradient's average")
     flag("adam_beta2 beta2", beta, 0.95, "decay of the squared gradient's average")
@@ -150,7 +159,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         "keep the optimizer's state in CPU RAM, and step there",
         only=not sharded,
     )
-    flag("offload_gradients", bool, False, "with that, move gradients to CPU RAM as they appear", only=not sharded)
+    flag("offload_gradients", bool, False, "move an offloaded optimizer's gradients there too", only=not sharded)
     flag("prodigy_decouple", bool, False, "Prodigy: weight decay as in AdamW", only=not sharded)
     flag("prodigy_use_bias_correction", bool, False, "Prodigy: Adam's bias correction", only=not sharded)
     flag("prodigy_safeguard_warmup", bool, False, "Prodigy: keep warm-up out of its estimate", only=not sharded)
@@ -167,7 +176,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("use_ema", bool, False, "keep a moving average of the weights, sample with it and export it to ema/")
     flag("ema_decay", beta, 0.999, "the EMA's decay, or the most that a warm-up reaches")
     flag("ema_power", positive, None, "warm the decay up as 1 - (1 + step / inv_gamma)^-power")
-    flag("ema_inv_gamma", positive, None, "inv_gamma of that warm-up; either flag turns it on, the other being 1")
+    flag("ema_inv_gamma", positive, None, "inv_gamma of the EMA's warm-up; this or --ema_power turns that on (1)")
 
     group("memory and speed")
     flag("mixed_precision", ("no", "fp16", "bf16"), None, "the compute type (no on a CPU; bf16, or fp16 for 2b's LoRA)")
@@ -199,7 +208,9 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
 
     group("evaluation and samples")
     flag("eval_steps", count, None, "steps between eval losses, which are measured at fixed noise")
-    flag("eval_data_root", str, None, "held-out clips for the eval loss (a few training clips)", metavar="DIR")
+    flag(
+        "eval_data_root", str, None, "held-out clips for the eval loss, in place of four training clips", metavar="DIR"
+    )
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
     flag("validation_images", str, None, "I2V: one image, or one per prompt")
     flag("validation_last_images", str, None, "with --last_frame: one last frame, or one per prompt")
