@@ -3,7 +3,7 @@
 import shutil
 import zipfile
 
-from helpers import ROOT, column, python
+from helpers import RELEASES, ROOT, column, error, python, weights
 
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
@@ -35,6 +35,20 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
         "encoding captions",
         "encoding clips",
     }
+
+    for release in ("fdba23b", "afbaf1e"):  # a released script, spelled for the package, resumes its stored run
+        with zipfile.ZipFile(RELEASES / release / "stored.zip") as archive:
+            archive.extractall(tmp_path / release)
+        text = (RELEASES / release / "train_cogvideox_lora.py").read_text()
+        (tmp_path / release / "old.py").write_text(text.replace("from common", "from cogtune.common"))
+        expected, resume = (
+            weights(tmp_path / release / "lora"),
+            "--config lora/config.yaml --resume_from_checkpoint latest",
+        )
+        result = python("old.py", *resume.split(), cwd=tmp_path / release, PYTHONPATH=str(site))
+        assert "resuming after 2" in result.stdout and result.returncode == 0, result.stderr
+        assert "encoding" not in result.stderr
+        assert error(weights(tmp_path / release / "lora"), expected) < 1e-4
 
     for path in source.glob("*.*"):
         if path.is_file() and path.name != "train_cogvideox_lora.py":

@@ -75,7 +75,7 @@ def test_damage_to_a_released_checkpoint_is_found_without_checksums(name, tmp_pa
 def test_latest_never_starts_afresh_over_damaged_checkpoints(train):
     out = train()
     zero_some(out / "checkpoint-2/state.pt")
-    with pytest.raises(UserError, match="no checkpoint in .* is sound"):
+    with pytest.raises(UserError, match="no checkpoint in .* is intact"):
         train(LATEST, out=out)
 
 

@@ -41,9 +41,9 @@ def checkpoints(out):
 
 
 def test_ctrl_c_is_answered_at_once_and_saves_after_the_pipe_has_closed(flags, tmp_path):
-    slow = "import torch, train_cogvideox_lora as t; real = t.mean_losses; x = torch.ones(2000, 2000)\n"
+    slow = "import torch, train_cogvideox_lora as s, trainer as t; real = t.mean_losses; x = torch.ones(2000, 2000)\n"
     slow += "t.mean_losses = lambda found: (print('busy', flush=True), torch.matrix_power(x, 2**30), real(found))[2]\n"
-    command = [sys.executable, "-c", f"{slow}t.run_script(t.main)", *flags(tmp_path, "--rank 4 --max_train_steps 9")]
+    command = [sys.executable, "-c", f"{slow}t.run_script(s.main)", *flags(tmp_path, "--rank 4 --max_train_steps 9")]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if "busy" in line)
         process.send_signal(signal.SIGINT)

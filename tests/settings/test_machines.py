@@ -129,7 +129,7 @@ def test_a_host_of_12_gb_is_not_asked_to_pin_more(card):
 def test_a_card_smaller_than_the_budget_is_planned_for_as_it_is(card, capsys):
     card(free=10)
     plan = plan_for("2b", "--memory_budget 22.5")
-    assert plan.budget == 10 and 8 < plan.peak / GIB <= 9.2 and "more than the card has free" in capsys.readouterr().err
+    assert plan.budget == 10 and 8 < plan.peak / GIB <= 9.2 and "more than the GPU has free" in capsys.readouterr().err
 
 
 def test_2b_does_everything_in_fp16_on_a_t4_with_12_gb_of_ram(card, capsys):
