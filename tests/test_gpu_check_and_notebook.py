@@ -9,6 +9,7 @@ import pytest
 from helpers import CPU, ROOT, column
 
 from tools import gpu_check
+from trainer.engine import recompute
 from trainer.errors import RunError
 from trainer.video import scan_video
 
@@ -25,7 +26,9 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
 
 
 def test_a_failed_check_is_recorded_and_the_rest_go_on(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.engine.block._rotate", lambda x, turns: -x.flip(-1) * x)
+    real = recompute._lean_forward
+    # As a kernel that is wrong only on the device would be: the check at the start runs on the CPU, and cannot see it.
+    monkeypatch.setattr(recompute, "_lean_forward", lambda *args: tuple(x.flip(-1) for x in real(*args)))
     for name in ("resume", "make_sample", "speed_and_memory"):
         monkeypatch.setattr(gpu_check, name, lambda *args: "went on")
     with pytest.raises(RunError, match="what failed: Parity"):

@@ -21,7 +21,7 @@ from .model.cogvideox import (
 )
 from .model.exports import load_extra_weights
 from .model.loading import load_transformer, load_vae
-from .model.lora import adapter_off, add_lora, initial_lora
+from .model.lora import adapter_off, add_lora, initial_lora, use_adapter
 from .model.sampling import decode_latents, generate_latents, make_pipeline
 from .run.build import apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary
 from .run.loop import monitor, run_training, step_batches
@@ -56,6 +56,7 @@ __all__ = [
     "pad_frames",
     "join_batches",
     "adapter_off",
+    "use_adapter",
     # For clip_extras
     "paired_video",
     "paired_image",

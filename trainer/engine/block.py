@@ -1,25 +1,31 @@
-"""A faster forward pass for diffusers' CogVideoXBlock, and the check for edits that it would skip."""
+"""A faster forward pass for diffusers' CogVideoXBlock, and the checks that it gives what the block's own would."""
 
 import inspect
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..console import warn_once
 from ..errors import UserError
+from ..fast_paths import EditFinder, find_layer_edit, random_tensor, verify
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# What a script may set for one call and undo before the backward pass.
-_SWITCHES = (
-    *(*_HOOKS, "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs"),
-    *("processor", "scaling", "_disable_adapters", "_active_adapter"),
-)
+ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
+# The layers that the fast pass calls as modules, as the stock one does, with their outputs' widths in block widths.
+PROJECTIONS = {
+    "attn1.to_q": 1,
+    "attn1.to_k": 1,
+    "attn1.to_v": 1,
+    "attn1.to_out.0": 1,
+    "ff.net.0.proj": 4,
+    "ff.net.2": 1,
+}
+PROJECTIONS |= {"norm1.linear": 6, "norm2.linear": 6}
 
 
 def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
@@ -75,6 +81,15 @@ def joint_rotary_table(cos: Tensor, sin: Tensor, text_length: int) -> Tensor:
     still = torch.zeros_like(turns[:1])
     still[..., 0] = 1
     return torch.cat([still.expand(text_length, -1, -1), turns])[:, None]
+
+
+@lru_cache(maxsize=4)
+def _are_stock_tables(cos: Tensor, sin: Tensor, version: int) -> bool:
+    """Whether each pair of channels has one fixed angle, as the fast path assumes."""
+    if version:  # changed in place
+        joint_rotary_table.cache_clear()
+    is_fixed = cos.ndim == 2 and not (cos.requires_grad or sin.requires_grad)
+    return is_fixed and all(bool((table[:, ::2] == table[:, 1::2]).all()) for table in (cos, sin))
 
 
 def _modulate(norm: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, Tensor]:
@@ -144,32 +159,55 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return turned.flatten(-2).to(x.dtype)
 
 
-def find_block_edit(block: Any) -> str | None:
-    """Say what a script has changed in a block, or return None if the fast forward pass gives the same result."""
-    from diffusers.models.attention import FeedForward
-    from diffusers.models.attention_processor import Attention, CogVideoXAttnProcessor2_0
-    from diffusers.models.normalization import CogVideoXLayerNormZero
-    from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
+def verify_block(block: Any) -> EditFinder:
+    """Compare the fast forward pass with the block's own, and return the check to make before each call."""
+    try:
+        width, heads = block.norm1.norm.normalized_shape[0], block.attn1.heads
+    except AttributeError:
+        return lambda block: "it has other layers"
 
-    if type(block).forward is not CogVideoXBlock.forward:
-        return "a forward method of its own"
-    skipped = {"norm1": CogVideoXLayerNormZero, "attn1": Attention, "norm2": CogVideoXLayerNormZero, "ff": FeedForward}
-    for name, stock in skipped.items():
-        if type(getattr(block, name)) is not stock or "forward" in vars(getattr(block, name)):
-            return f"its own {name}"
-    if type(block.attn1.processor) is not CogVideoXAttnProcessor2_0:
-        return "an attention processor"
-    dropouts = [block.attn1.to_out[1], *block.ff.net[1::2]]
-    is_stock = [type(block.norm1.norm), type(block.norm2.norm)] == [nn.LayerNorm] * 2 and len(block.ff.net) <= 4
-    if not is_stock or any(type(layer) is not nn.Dropout for layer in dropouts):
-        return "other layers"
-    for module in block.modules():
-        if module is not block and any(getattr(module, hooks) for hooks in _HOOKS):
-            return "a hook inside it"
-        if isinstance(module, nn.Dropout) and module.p > 0:
-            return "dropout"
-        if torch.is_grad_enabled() and _is_adapter_switched(module):
-            return "a scaled or disabled adapter"
+    def examples(twin: Any) -> Iterator[tuple[Any, ...]]:
+        angles = random_tensor(6, width // heads // 2).repeat_interleave(2, dim=1).float()
+        for size, tables in itertools.product((1, 2), (None, (angles.cos(), angles.sin()))):
+            video, text, temb = random_tensor(size, 6, width), random_tensor(size, 3, width), random_tensor(size, 8)
+            yield video.requires_grad_(), text.requires_grad_(), temb.requires_grad_(), tables
+
+    return verify(block, fast_forward, examples, {name: times * width for name, times in PROJECTIONS.items()})
+
+
+def fast_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> tuple[Tensor, ...]:
+    """`block_forward` with the stock block's arguments."""
+    turns = (
+        joint_rotary_table(*tables, text.shape[1]).to(torch.promote_types(video.dtype, torch.float32))
+        if tables
+        else None
+    )
+    return block_forward(block, video, text, temb, turns)
+
+
+def find_block_edit(block: Any) -> str | None:
+    """Say why a block must run its own forward pass, or return None if the fast one gives the same."""
+    return (vars(block).get("find_edit") or verify_block(block))(block)
+
+
+def find_argument_edit(arguments: Mapping[str, Any]) -> str | None:
+    """The same for the arguments of one call."""
+    if others := [name for name, value in arguments.items() if name not in ARGUMENTS[:4] and not _is_empty(value)]:
+        return f"it is given {others[0]}"
+    tables = arguments.get("image_rotary_emb")
+    if tables and not _are_stock_tables(*tables, sum(table._version for table in tables if not table.is_inference())):
+        return "it is given rotary tables of the script's own"
+    return None
+
+
+def find_projection_edit(block: Any) -> str | None:
+    """Say why the layers that the fast pass calls cannot be compiled, or recomputed without a check."""
+    for name in PROJECTIONS:
+        layer = block.get_submodule(name)
+        if found := find_layer_edit(layer, name):
+            return found
+        if "find_edit" in vars(layer) and (found := layer.find_edit(layer)):  # one of our adapters
+            return f"in {name}, {found}"
     return None
 
 
@@ -188,37 +226,5 @@ def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
         warn_once(f"{name} does not get {', '.join(dropped)} from attention_kwargs: its __call__ must name each")
 
 
-def snapshot_switches(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
-    """Return a context that restores the block's present hooks, processor and adapter state, for its recompute."""
-    inside = [module for module in block.modules() if module is not block]
-    now = [(m, name, _snapshot(getattr(m, name))) for m in inside for name in _SWITCHES if hasattr(m, name)]
-
-    @contextmanager
-    def restored() -> Iterator[None]:
-        later = [(module, name, getattr(module, name)) for module, name, _ in now]
-        try:
-            for module, name, value in now:
-                _set(module, name, value)
-            yield
-        finally:
-            for module, name, value in later:
-                _set(module, name, value)
-
-    return restored
-
-
-def _is_adapter_switched(layer: Any) -> bool:
-    if "trained_scaling" not in vars(layer):  # set by add_lora
-        return False
-    is_scaled = not math.isclose(layer.scaling["default"], layer.trained_scaling)
-    return is_scaled or layer.disable_adapters or layer.active_adapters != ["default"]
-
-
-def _snapshot(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict | list) else value
-
-
-def _set(module: nn.Module, name: str, value: Any) -> None:
-    if getattr(module, name) is not value:
-        delattr(module, name)  # a processor may be a module one time and not the next
-        setattr(module, name, value)
+def _is_empty(value: Any) -> bool:
+    return value is None or (isinstance(value, dict) and not value)

@@ -19,7 +19,7 @@ from torch.utils.flop_counter import flop_registry
 from ..errors import UserError
 from ..model.cogvideox import is_trainable, replace_buffers, replace_parameters
 from ..toolbox import forget_tables
-from .block import find_block_edit, joint_rotary_table
+from .block import find_argument_edit, find_block_edit, find_projection_edit, joint_rotary_table
 from .offload import pinned_size
 from .precision import PackedLinear, pack_blocks
 
@@ -256,13 +256,14 @@ class RepeatedBlocks:
     def _likeness(self, index: int, arguments: Mapping[str, Any]) -> object:
         """Return a key that blocks of equal cost share, or None for one that must run: the ends, and edited ones."""
         block, video = self.blocks[index], arguments.get("hidden_states")
-        if not 0 < index < len(self.blocks) - 1 or video is None or arguments.get("attention_kwargs"):
+        if not 0 < index < len(self.blocks) - 1 or video is None:
             return None
         around = self.blocks[index - 1 : index + 2]
         if (
             any(b._forward_hooks or b._forward_pre_hooks for b in around)
-            or block.has_own_forward
             or find_block_edit(block)
+            or (torch.is_grad_enabled() and find_projection_edit(block))
+            or find_argument_edit(arguments)
         ):
             return None
         if torch.is_grad_enabled() and is_trainable(block) and not video.requires_grad:

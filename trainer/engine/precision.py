@@ -6,7 +6,6 @@ Layerwise casting and group offloading do not: the graph holds their unpacked co
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
+from ..fast_paths import find_layer_edit, has_users_forward, own_forward, replace_forward
 from ..model.cogvideox import is_trainable, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
@@ -77,23 +77,24 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
         own = [p for p in module.parameters(recurse=False) if p.requires_grad]
         if isinstance(processor := getattr(module, "processor", None), nn.Module):  # called past its own forward
             own += [p for p in processor.parameters(recurse=False) if p.requires_grad]
-        if own and name and ".lora_" not in name and not hasattr(module, "fp32_forward"):
+        if own and name and ".lora_" not in name and "our_forward" not in vars(module):
             for p in own:
                 p.data = p.data.float()
-            vars(module).update(fp32_forward=module.forward, compute_dtype=dtype)
-            module.forward = MethodType(_half_forward, module)
+            vars(module)["compute_dtype"] = dtype
+            replace_forward(module, _half_forward)
 
 
 def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = module.compute_dtype
-    if type(module) in (nn.Linear, nn.LayerNorm):  # all that a block has, in a form that compiles
+    # These two are all that a block has, in a form that compiles. Only unedited blocks are compiled.
+    if type(module) in (nn.Linear, nn.LayerNorm) and (torch.compiler.is_compiling() or not find_layer_edit(module)):
         x, weight = args[0].to(dtype), module.weight.to(dtype)
         bias = None if module.bias is None else module.bias.to(dtype)
         if type(module) is nn.Linear:
             return F.linear(x, weight, bias)
         return F.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
     with torch.autocast(next(module.parameters()).device.type, dtype, cache_enabled=False):
-        out = module.fp32_forward(*args, **kwargs)
+        out = own_forward(module, *args, **kwargs)
     return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, out)
 
 
@@ -119,8 +120,13 @@ def pack_blocks(
             continue
         for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
             linear = block.get_submodule(name)
-            is_watched = linear._forward_hooks or linear._forward_pre_hooks or "forward" in vars(linear)
-            if is_trainable(linear) or is_watched:  # a packed layer would lose its gradient or its hooks
+            hooks = [
+                linear._forward_hooks,
+                linear._forward_pre_hooks,
+                linear._backward_hooks,
+                linear._backward_pre_hooks,
+            ]
+            if is_trainable(linear) or any(hooks) or has_users_forward(linear):  # a packed layer would lose those
                 continue
             if check:
                 linear.weight.data = linear.weight.data.to(device)

@@ -1,20 +1,30 @@
 """Activation checkpointing: run each block in the recompute mode that the plan chose for it, compiled or not."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
-from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+    set_checkpoint_early_stop,
+)
 
-from ..console import warn_once
+from ..console import say, warn_once
 from ..errors import UserError
+from ..fast_paths import own_forward, replace_forward
 from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
+    ARGUMENTS,
     add_attention,
     attend,
     attention_inputs,
@@ -22,10 +32,12 @@ from .block import (
     block_forward,
     block_start,
     check_processor,
+    fast_forward,
     feed_forward_start,
-    find_block_edit,
+    find_argument_edit,
+    find_projection_edit,
     joint_rotary_table,
-    snapshot_switches,
+    verify_block,
 )
 from .offload import OffloadedActivations, is_attention
 
@@ -37,7 +49,6 @@ MODES = (
     "offload",  # its input, in CPU RAM
     "selective_offload",  # its input and its attention's output, in CPU RAM
 )
-_ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 
 
 def tune_blocks(
@@ -52,7 +63,7 @@ def tune_blocks(
 
     Blocks in added modules take the first mode. With `many_shapes`, one compiled graph serves every token count.
     Latents whose frames, height and width are in `by_size` get the modes there.
-    A block that the script changes, now or later, runs through its own modules instead, in the same mode.
+    A block for which the fast pass would give anything else, now or later, runs as written, in the same mode.
     """
     if unknown := set(modes) - set(MODES):
         raise ValueError(f"unknown recompute mode {unknown.pop()!r}: choose from {', '.join(MODES)}")
@@ -61,11 +72,12 @@ def tune_blocks(
     if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     blocks, dynamic = all_blocks(model), compile and many_shapes
-    tuning = _Tuning(cache(partial(_lean, compile=compile, host=host, dynamic=dynamic)), compile, dynamic, host)
+    lean = cache(partial(_lean, compile=compile, host=host, dynamic=dynamic))
+    tuning = _Tuning(lean, compile, dynamic, host, reported=set())
     for block in blocks:
-        if not hasattr(block, "untuned_forward"):
-            block.has_own_forward, block.untuned_forward = "forward" in vars(block), block.forward
-        block.forward = MethodType(partial(_forward, tuning), block)
+        replace_forward(block, partial(_forward, tuning))
+        block.find_edit = verify_block(block)
+        tuning.reported.add(block.find_edit(block) or find_projection_edit(block))  # the summary names these
 
     def set_modes(chosen: Sequence[str]) -> None:
         for index, block in enumerate(blocks):
@@ -87,6 +99,7 @@ class _Tuning(NamedTuple):
     compiled: bool
     dynamic: bool
     host: str
+    reported: set[str | None]  # the edits that the user has been told of
 
 
 def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic: bool) -> Callable[..., Any]:
@@ -95,7 +108,7 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic
     if mode == "none":
         return prepare(body)
     if mode == "selective":
-        return partial(prepare(_selective), body)
+        return partial(prepare(_selective), body) if compile else partial(_eager_selective, body)
     if mode == "selective_offload":
         rest = _rest_of_block if body is block_forward else _rest_of_start
         return partial(_selective_offload, prepare(attention_inputs), prepare(rest), host, dynamic)
@@ -103,18 +116,20 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic
 
 
 def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
-    """Run a block by the fast path, unless the script has edited it."""
-    change = "a forward method of its own" if block.has_own_forward else find_block_edit(block)
-    named = dict(zip(_ARGUMENTS, args)) | kwargs
-    if not change and named.get("attention_kwargs"):
-        change = "attention_kwargs"
-    if change:
-        return _changed_forward(tuning, block, change, args, kwargs)
-    video, text, temb = (named[name] for name in _ARGUMENTS[:3])
-    return _lean_forward(tuning, block, video, text, temb, named.get("image_rotary_emb"))
+    """Run a block by the fast path if that gives its own result, and otherwise as written."""
+    named = dict(zip(ARGUMENTS, args)) | kwargs
+    if edit := block.find_edit(block) or find_argument_edit(named):
+        if hasattr(getattr(block, "attn1", None), "token_split"):
+            raise UserError(f"a block would see only one rank's tokens ({edit}): drop --context_parallel")
+        check_processor(block, named)
+        return _checked_forward(tuning, block, edit, own_forward, args, kwargs)
+    video, text, temb, tables = (named.get(name) for name in ARGUMENTS[:4])
+    if torch.is_grad_enabled() and (edit := find_projection_edit(block)):
+        return _checked_forward(tuning, block, edit, fast_forward, (video, text, temb, tables), {})
+    return _lean_forward(tuning, block, video, text, temb, tables)
 
 
-def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> Any:
+def _lean_forward(tuning: _Tuning, block: Any, video: Any, text: Any, temb: Any, tables: Any) -> Any:
     # The first block's inputs are slices of one tensor, whose strides would cost a compilation per shape.
     if video.stride(0) != video.shape[1:].numel():
         video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
@@ -132,27 +147,113 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Tensor, text: Tensor, temb
     return block_end(block, *tuning.lean(block_start, block.recompute_mode)(block, video, text, temb, turns))
 
 
-def _changed_forward(tuning: _Tuning, block: Any, change: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Run an edited block through diffusers' own forward pass, in its recompute mode."""
-    if hasattr(getattr(block, "attn1", None), "token_split"):
-        raise UserError(f"a block has {change}, which would see only one rank's tokens: drop --context_parallel")
-    check_processor(block, dict(zip(_ARGUMENTS, args)) | kwargs)
-    if tuning.compiled:
-        warn_once(f"a block with {change} runs uncompiled, since a compiled graph would not notice later changes")
+def _checked_forward(
+    tuning: _Tuning, block: Any, edit: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Run an edited block uncompiled. If it is recomputed, raise unless that gives what the first pass gave."""
+    if detect_fake_mode() is None:
+        _report(tuning, edit)
     if block.recompute_mode == "none" or not torch.is_grad_enabled():
-        return block.untuned_forward(*args, **kwargs)
-    restored, count, names = snapshot_switches(block), len(args), list(kwargs)
+        return forward(block, *args, **kwargs)
+    count, names = len(args), list(kwargs)
+    passes: list[Tensor] = []
 
     def run(*values: Any) -> Any:  # a tensor that it held in any other way would not be offloaded
-        with restored():
-            return block.untuned_forward(*values[:count], **dict(zip(names, values[count:])))
+        # The selective modes replay attention's output, so a change to its inputs would not show in the block's.
+        with _AttentionInputs() as attention:
+            out = forward(block, *values[:count], **dict(zip(names, values[count:])))
+        passes.append(torch.cat([*attention.checksums, *map(_checksum, tree_leaves(out))]))
+        if not _are_close(passes[0], passes[-1]):
+            raise UserError(
+                f"an edited block ({edit}) gave another result when it was recomputed, so its gradient would be wrong. "
+                "Keep what changes between passes in an attribute of a module or processor, or pass --recompute none"
+            )
+        return out
 
     stash = OffloadedActivations(tuning.host) if "offload" in block.recompute_mode else None
     options: dict[str, Any] = {}
     if "selective" in block.recompute_mode:
         options["context_fn"] = stash.attention_modes if stash else _KEEP_ATTENTION
-    with stash.saved_tensors() if stash else nullcontext():
-        return checkpoint(run, *args, *kwargs.values(), use_reentrant=False, **options)
+    with stash.saved_tensors() if stash else nullcontext(), set_checkpoint_early_stop(False):
+        return checkpoint(_repeatable(block, run), *args, *kwargs.values(), use_reentrant=False, **options)
+
+
+def _report(tuning: _Tuning, edit: str) -> None:
+    if edit not in tuning.reported:
+        tuning.reported.add(edit)
+        say(f"{'fast paths':11}a block runs as written: {edit}")
+    if tuning.compiled:
+        warn_once(f"--compile leaves out a block that runs as written ({edit}), as it would not notice later changes")
+
+
+class _AttentionInputs(TorchFunctionMode):
+    """Collects a checksum of each argument that attention is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.checksums: list[Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
+            for value in tree_leaves([args, kwargs]):
+                if isinstance(value, Tensor | float):
+                    self.checksums.append(_checksum(torch.as_tensor(value, device=args[0].device if args else None)))
+        return function(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def _checksum(x: Any) -> Tensor:
+    """A weighted mean over the tokens, so that it changes if any of them changes or moves."""
+    x = torch.atleast_2d(x if x.is_floating_point() else x.sum(dim=-1).float())
+    weights = torch.arange(x.shape[-2], device=x.device).cos() * x.shape[-2] ** -0.5
+    return (weights.to(x.dtype) @ x).flatten().float().nan_to_num(0, 0, 0)
+
+
+def _are_close(first: Tensor, again: Tensor) -> bool:
+    if first is again:
+        return True
+    with _disable_current_modes():  # a selective recompute allows only the operations of the first pass
+        return first.shape == again.shape and bool(torch.isclose(first, again, 1e-3, 1e-5).all())
+
+
+def _repeatable(block: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `run` so that a recompute finds the block as its first pass did, whatever the script has set since."""
+    restored, calls = snapshot_block(block), itertools.count()
+
+    def repeat(*args: Any) -> Any:
+        with restored() if next(calls) else nullcontext():
+            return run(*args)
+
+    return repeat
+
+
+def snapshot_block(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Return a context in which the attributes, hooks and processors of a block's modules are as they are now."""
+    states: list[Any] = [vars(module) for module in block.modules()]
+    states += [vars(state[name]) for state in states for name in ("processor", "token_split") if name in state]
+    states += [value for state in states for value in state.values() if isinstance(value, dict | list)]
+    saved = [state.copy() for state in states]
+
+    def put(contents: list[Any]) -> None:
+        for state, content in zip(states, contents):
+            if (state or content) and list(map(id, _entries(state))) != list(map(id, _entries(content))):
+                state.clear()
+                (state.update if isinstance(state, dict) else state.extend)(content)
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        later = [state.copy() for state in states]
+        put(saved)
+        try:
+            yield
+        finally:
+            put(later)
+
+    return restored
+
+
+def _entries(state: Any) -> Any:
+    return state.values() if isinstance(state, dict) else state
 
 
 def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -166,6 +267,10 @@ def _selective(body: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=_KEEP_ATTENTION)
 
 
+def _eager_selective(body: Callable[..., Any], block: Any, *args: Any) -> Any:
+    return _selective(_repeatable(block, body), block, *args)
+
+
 def _full(
     body: Callable[..., Any], host: str | None, block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any
 ) -> Any:
@@ -173,7 +278,7 @@ def _full(
         return body(block, video, text, temb, turns)
 
     with OffloadedActivations(host).saved_tensors() if host else nullcontext():
-        return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
 
 
 def _selective_offload(
@@ -202,7 +307,7 @@ def _selective_offload(
         return after(block, video, text, temb, out, gates)
 
     with stash.saved_tensors():
-        return checkpoint(run, video, text, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
 
 
 def _rest_of_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:

@@ -6,10 +6,10 @@ import math
 import re
 import shutil
 import urllib.request
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..console import warn
 from ..errors import UserError, suggest
+from ..fast_paths import find_layer_edit, own_forward, random_tensor, replace_forward, verify
 from ..text import read_text
 from ..toolbox import atomic_file, keyed_generator, list_checkpoints
 from ..weights import read_metadata, read_tensors, save_tensors
@@ -44,25 +45,32 @@ _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 
 
-def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS) -> None:
+def add_lora(
+    model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS, name: str = "default"
+) -> None:
     """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet.
 
-    What the script has already added or unfrozen stays trainable.
+    What the script has already added or unfrozen stays trainable. An adapter of another `name` is active only inside
+    `use_adapter`, and is exported among the extra weights.
     """
     from peft import LoraConfig
 
-    names = list(target_layers(model, targets))
+    paths = list(target_layers(model, targets))
     chosen = [p for p in model.parameters() if p.requires_grad]
     if len(chosen) == len(list(model.parameters())):  # a new model, in which nothing has been chosen
         chosen = [p for module in added_modules(model).values() for p in module.parameters()]
     model.requires_grad_(False)
-    with torch.random.fork_rng(devices=[]):
-        model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=names, init_lora_weights=False))
-    for name in names:
-        layer = model.get_submodule(name)
-        for linear in (layer.lora_A["default"], layer.lora_B["default"]):
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
+        model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=paths, init_lora_weights=False), name)
+    for layer in _adapted_layers(model):
+        layer._active_adapter = ["default"]
+    for layer in map(model.get_submodule, paths):
+        for linear in (layer.lora_A[name], layer.lora_B[name]):
             linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.float32))
-        layer.forward, layer.trained_scaling = MethodType(_forward, layer), layer.scaling["default"]
+        replace_forward(layer, _forward)
+        layer.find_edit = verify(
+            layer, _fast_forward, _examples, {"base_layer": layer.out_features}, ["_active_adapter"]
+        )
     for p in chosen:
         p.requires_grad_(True)
 
@@ -70,7 +78,9 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAU
 def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Linear]:
     """The linear layers whose names end in one of `targets`. A target that matches none is an error."""
     added = tuple(f"{name}." for name in added_modules(model))
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    modules = {name: getattr(module, "base_layer", module) for name, module in model.named_modules()}
+    linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+    linears = {name: layer for name, layer in linears.items() if not re.search(r"\.(base_layer|lora_)", name)}
     linears = {name: layer for name, layer in linears.items() if not name.startswith(added)} or linears
     found = set()
     for target in targets:
@@ -85,15 +95,33 @@ def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Line
     return {name: layer for name, layer in linears.items() if name in found}
 
 
-def _forward(layer: Any, x: Tensor) -> Tensor:
+def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Run an adapted layer by the fast path if that gives peft's result. A compiled block has checked that already."""
+    is_plain = not (args or kwargs) and len(layer.active_adapters) == 1 and layer.active_adapters[0] in layer.lora_A
+    if is_plain and (torch.compiler.is_compiling() or not find_adapter_edit(layer)):
+        return _fast_forward(layer, x)
+    return own_forward(layer, x, *args, **kwargs)
+
+
+def find_adapter_edit(layer: Any) -> str | None:
+    """Say why an adapted layer must run peft's own forward pass, or return None."""
+    return layer.find_edit(layer) or find_layer_edit(layer.base_layer, "base_layer")
+
+
+def _fast_forward(layer: Any, x: Tensor) -> Tensor:
     """Compute peft's result in fewer passes: cast the small weights, not the activations, and add inside the matmul."""
-    if layer.disable_adapters or layer.merged or layer.active_adapters != ["default"]:
-        return type(layer).forward(layer, x)
-    down, up = layer.lora_A["default"].weight.to(x.dtype), layer.lora_B["default"].weight.to(x.dtype)
+    name = layer.active_adapters[0]
+    down, up = layer.lora_A[name].weight.to(x.dtype), layer.lora_B[name].weight.to(x.dtype)
     rows = x.flatten(0, -2)
     out = layer.base_layer(rows)
     low = rows @ down.T
-    return out.addmm_(low, up.T.to(low.dtype), alpha=layer.scaling["default"]).unflatten(0, x.shape[:-1])
+    return out.addmm_(low, up.T.to(low.dtype), alpha=layer.scaling[name]).unflatten(0, x.shape[:-1])
+
+
+def _examples(twin: Any) -> Iterator[tuple[Tensor]]:
+    for name in twin.lora_A:
+        twin._active_adapter = [name]
+        yield (random_tensor(2, 3, twin.in_features).requires_grad_(),)
 
 
 def initial_lora(
@@ -113,7 +141,7 @@ def initial_lora(
             values[name] = torch.empty(p.shape).uniform_(-bound, bound, generator=keyed_generator(seed, name))
         else:
             values[name] = torch.zeros(p.shape)
-        if start and module in start:
+        if start and module in start and rest.endswith(".default.weight"):
             down, up = start[module]
             if rest.startswith("A"):
                 values[name][: len(down)] = down
@@ -122,20 +150,40 @@ def initial_lora(
     return values
 
 
-@contextmanager
-def adapter_off(model: nn.Module) -> Iterator[None]:
-    """Run as the base model inside the block.
+def adapter_off(model: nn.Module) -> AbstractContextManager[None]:
+    """Run as the base model inside a `with` block."""
+    return _switched(model, "_disable_adapters", True)
 
-    peft's own switch would also freeze the adapter, in the middle of a step.
+
+def use_adapter(model: nn.Module, name: str) -> AbstractContextManager[None]:
+    """Run with the adapter of this name, in place of the default one, inside a `with` block.
+
+    A step updates only the adapters that its loss depends on. The others, and their optimizer state, stay as they are.
     """
-    before = {layer: layer._disable_adapters for layer in model.modules() if hasattr(layer, "lora_A")}
+    if name not in adapter_names(model):
+        raise UserError(f"the model has no adapter named {name!r}, only {', '.join(adapter_names(model)) or 'none'}")
+    return _switched(model, "_active_adapter", [name])
+
+
+def adapter_names(model: nn.Module) -> list[str]:
+    return list(dict.fromkeys(name for layer in _adapted_layers(model) for name in layer.lora_A))
+
+
+@contextmanager
+def _switched(model: nn.Module, switch: str, value: Any) -> Iterator[None]:
+    """Set one of peft's switches directly. Its own methods would also freeze adapters, in the middle of a step."""
+    before = {layer: getattr(layer, switch) for layer in _adapted_layers(model)}
     try:
         for layer in before:
-            layer._disable_adapters = True  # type: ignore[assignment]
+            setattr(layer, switch, value)
         yield
     finally:
-        for layer, value in before.items():
-            layer._disable_adapters = value
+        for layer, earlier in before.items():
+            setattr(layer, switch, earlier)
+
+
+def _adapted_layers(model: nn.Module) -> list[Any]:
+    return [layer for layer in model.modules() if hasattr(layer, "lora_A")]
 
 
 def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int | None = None) -> None:

@@ -1,7 +1,7 @@
 """Build what a run trains: the model, its optimizer and its parallel wrapper. Then print a summary of it."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -10,14 +10,16 @@ import torch
 
 from ..console import say, warn
 from ..data.frames import scaled_shape
+from ..engine.block import find_block_edit, find_projection_edit
 from ..engine.ddp import LossModule, accelerate_model
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.precision import PackedLinear
 from ..errors import UserError, first_few, user_input
-from ..model.cogvideox import count_tokens
+from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
-from ..settings.derived import optimizer_for
+from ..model.lora import find_adapter_edit
+from ..settings.derived import optimizer_for, stock_flag
 from ..toolbox import GIB, count_parameters
 from .planner import describe_modes
 from .script import FLAG_OF, script_losses, script_model
@@ -94,6 +96,7 @@ def print_summary(run: Run, model: Any) -> None:
             "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
         )
     _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
+    _line("fast paths", _fast_paths(model) if stock_flag(run.args, "fast_paths") is not False else "off")
     _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
 
     def at_first_call(*_: object) -> None:
@@ -104,6 +107,19 @@ def print_summary(run: Run, model: Any) -> None:
         _line("recompute", _recompute(run, model))
     else:  # the script may still tune its blocks, or leave them
         hook = model.register_forward_pre_hook(at_first_call)
+
+
+def _fast_paths(model: Any) -> str:
+    """Name the modules that run as written, and why."""
+    names = defaultdict(list)
+    blocks = set(all_blocks(model))
+    for name, module in model.named_modules():
+        if module in blocks:
+            names[find_block_edit(module) or find_projection_edit(module)].append(name)
+        elif "find_edit" in vars(module) and "blocks." not in name:
+            names[find_adapter_edit(module)].append(name)
+    edited = [f"{first_few(found, 2)} ({edit})" for edit, found in names.items() if edit]
+    return f"all but these, which run as written: {'; '.join(edited)}" if edited else "all verified"
 
 
 def _recompute(run: Run, model: Any) -> str:

@@ -4,7 +4,7 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
 from ..engine.trace import Job, trace_step
 from ..errors import RunError, UserError, user_input
+from ..fast_paths import fast_paths
 from ..model.cogvideox import LAST_IMAGE, Base, count_tokens
 from ..model.exports import find_extra_weights, warn_if_outdated
 from ..model.loading import check_task, empty_transformer, fetch_weights
@@ -93,7 +94,8 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
         if args.instance_data_root or args.dataset_file:
             with warn_on_error("planning without the data"):  # a few clips lend their columns and their files' sizes
                 sources = examine_data(args, base, extras, limit=8).train
-        dry_run(args, base, traceable_step(script, args, base, sources, best_device(), set()))
+        with _fast_paths(args):
+            dry_run(args, base, traceable_step(script, args, base, sources, best_device(), set()))
     elif args.check_data or args.cache_only:
         with _connected(args) as device:
             footage = examine_data(args, base, extras)
@@ -190,8 +192,12 @@ def _connected(args: Namespace) -> Iterator[torch.device]:
         check_device(device, compute_dtype(args))
     # Under a launcher, accelerate would otherwise make a lone process a group that takes no CPU tensors.
     even_alone = args.sharded or "LOCAL_RANK" in os.environ
-    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32):
+    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32), _fast_paths(args):
         yield device
+
+
+def _fast_paths(args: Namespace) -> AbstractContextManager[None]:
+    return fast_paths(stock_flag(args, "fast_paths") is not False)
 
 
 def _fetch_weights(args: Namespace, base: Base) -> None:

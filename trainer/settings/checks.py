@@ -65,6 +65,8 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
         yield f"--report_to {args.report_to} needs a package: pip install {' '.join(missing)}"
     if args.gradient_checkpointing and args.recompute not in (None, "full"):
         yield "--gradient_checkpointing means --recompute full: pass one of them"
+    if stock_flag(args, "fast_paths") is False and (args.compile or args.context_parallel > 1):
+        yield "--compile and --context_parallel work through the fast block: drop them, or --no-fast_paths"
     if args.offload_activations and args.recompute == "none":
         yield "--offload_activations moves what recomputed blocks keep: use --recompute auto, selective or full"
     if not args.rank and (

@@ -187,6 +187,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("gradient_checkpointing", bool, False, "means --recompute full")
     flag("memory_budget", positive, None, "GPU memory per process (what is free)", metavar="GIB")
     flag("host_memory_budget", positive, None, "CPU RAM for offloading (what is free, less 2)", metavar="GIB")
+    flag("fast_paths", bool, True, "use the faster block and adapter where they are verified to give the same")
     flag("compile", bool, False, "torch.compile each block")
     flag("offload_activations", bool, False, "keep what each recomputed block saves in CPU RAM")
     flag("base_precision", PRECISIONS, "native", "quantise the frozen weights; lossy", only=not sharded)
