@@ -1,6 +1,7 @@
 """What a script asks for with each clip: found, checked, in step with the clip, and cached."""
 
 import io
+import sys
 from contextlib import redirect_stdout
 
 import numpy as np
@@ -148,3 +149,62 @@ def test_an_encoder_runs_again_only_when_its_code_or_its_arguments_change(batche
         (3, True),
         (4, False),
     ]
+
+
+ENCODERS = {
+    "a tensor": "GAIN = torch.tensor({n}.)\ndef load(device): return lambda frames: GAIN",
+    "an array": "GAIN = np.full(2000, {n}.)\ndef load(device): return lambda frames: torch.tensor(GAIN[1000])",
+    "a layer": "L = torch.nn.PReLU(init={n})\ndef load(device): return lambda frames: -L(torch.tensor(-1.))",
+    "an object": "C = SimpleNamespace(a=[{n}])\ndef load(device): return lambda frames: torch.tensor(C.a[0])",
+    "a set": "def load(device): return lambda frames: torch.tensor(1 + (2 in {{0, {n}}}))",
+    "a class": "class E:\n def __call__(self, frames): return torch.tensor({n})\ndef load(device): return E()",
+    "a class as load": "class load:\n def __init__(s, device): pass\n def __call__(s, f): return torch.tensor({n})",
+    "a method": "class E:\n def load(s, d): return lambda f: torch.tensor(s.n)\ne = E(); e.n = {n}; load = e.load",
+    "a keyword": "def load(device, *, n={n}): return lambda frames: torch.tensor(n)",
+    "a decorated helper": "@cache\ndef n(): return {n}\ndef load(device): return lambda frames: torch.tensor(n())",
+    "another file": "from beside import gain\ndef load(device): return lambda frames: torch.tensor(gain())",
+    "a module": "import beside\ndef load(device): return lambda frames: torch.tensor(beside.gain())",
+    "a late import": "def load(device):\n from beside import gain\n return lambda frames: torch.tensor(gain())",
+    "a variable": "def load(device): return lambda frames: torch.tensor(int(os.environ['GAIN']))",
+    "a file": "def load(device): return lambda frames: torch.load('gain.pt')",
+    "a folder": "def load(device): return lambda frames: torch.load(os.path.join('encoder', 'part', 'w.pt'))",
+    "a flag in a helper": "A = Namespace(n={n})\ndef h(a): return a.n\ndef load(d): return lambda f: torch.tensor(h(A))",
+}
+IMPORTS = """import os, torch, numpy as np
+from argparse import Namespace
+from functools import cache
+from types import SimpleNamespace
+"""
+
+
+def encoder(text):
+    names = {"__name__": "mine"}
+    exec(compile(IMPORTS + text, "mine.py", "exec"), names)
+    return encoded(names["load"])
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_a_change_to_anything_that_an_encoder_reaches_encodes_again(name, batches, tmp_path, monkeypatch):
+    timed(tmp_path / "data/a.mp4", 8, 2)
+    (tmp_path / "encoder/part").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    for n in (1, 2):
+        monkeypatch.setenv("GAIN", str(n))
+        (tmp_path / "beside.py").write_text(f"N = {n}\ndef gain(): return N")
+        for path in ("gain.pt", "encoder/part/w.pt"):
+            torch.save(torch.tensor(n), path)
+        extra, again = (encoder(ENCODERS[name].format(n=n)) for _ in range(2))
+        assert batches({"x": extra})[0].extras["x"].item() == n
+        assert again.key == extra.key
+        sys.modules.pop("beside", None)
+
+
+def test_a_word_that_happens_to_name_a_folder_is_only_a_word(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = "NAME = 'data'\ndef load(device): return lambda frames: {'clips': frames, NAME: frames}['clips']"
+    before = encoder(text).key
+    for folder in ("clips", "data"):
+        timed(tmp_path / folder / "a.mp4", 8, 1)
+    assert encoder(text).key == before

@@ -3,20 +3,16 @@
 A `source` is a column of the table, a list file beside videos.txt, or a folder that mirrors the clips' names.
 """
 
-import inspect
-import os
-from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..errors import UserError
 from .cache import make_key
+from .fingerprint import fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +65,7 @@ def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, so
     """What the script's own encoder makes of the clip, or of the paired video in `source`.
 
     `load(device, *arguments)` returns a function of uint8 frames (frames, 3, height, width), already cropped and
-    flipped. It is called only if the cache lacks something. The cache is keyed by its code and its arguments.
+    flipped. It is called only if the cache lacks something. The cache is keyed by all that the two can reach.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
 
@@ -83,40 +79,3 @@ def _required(source: str | None) -> str:
     if not source:
         raise UserError("the script pairs a file with each clip, but no column, list file or folder was named for it")
     return str(source)
-
-
-def fingerprint(value: Any, seen: tuple[Any, ...] = ()) -> Any:
-    """Describe a function's code and what it refers to, or a model's files, as plain data that changes when they do.
-
-    Cache keys and checkpoints hold hashes of it, so its result for an unchanged function must never change.
-    """
-    if isinstance(value, partial):
-        return [fingerprint(part, seen) for part in (value.func, *value.args, *sorted(value.keywords.items()))]
-    if inspect.isfunction(value) and value not in seen:
-        return fingerprint([value.__code__, value.__defaults__, *_referred_to(value)], (*seen, value))
-    if isinstance(value, dict):
-        return fingerprint(list(value.items()), seen)
-    if inspect.iscode(value):
-        return [value.co_code.hex(), value.co_names, fingerprint(value.co_consts, seen)]
-    if isinstance(value, tuple | list):
-        return [fingerprint(item, seen) for item in value]
-    if isinstance(value, Path) or (isinstance(value, str) and len(value) > 2 and os.path.exists(value)):
-        files = sorted(Path(value).glob("*")) or [Path(value)]
-        return [str(value), [(f.name, f.stat().st_size, f.stat().st_mtime_ns) for f in files if f.is_file()]]
-    if isinstance(value, str | int | float | torch.dtype | None):
-        return repr(value)
-    return getattr(value, "__name__", type(value).__name__)
-
-
-def _referred_to(function: Any) -> Iterator[Any]:
-    """The constants, flags and helper functions of its own file that a function uses."""
-    names, enclosed = sorted(_names(function.__code__)), inspect.getclosurevars(function).nonlocals
-    for value in [*enclosed.values(), *(function.__globals__.get(name) for name in names)]:
-        if isinstance(value, Namespace):
-            yield [getattr(value, name, None) for name in names]
-        elif not inspect.isfunction(value) or value.__module__ == function.__module__:
-            yield value
-
-
-def _names(code: Any) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if inspect.iscode(inner)))

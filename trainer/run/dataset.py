@@ -322,6 +322,9 @@ def encode_once(
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
     cache, dtype, budget = Path(args.latent_cache_dir), compute_dtype(args), memory_budget(args, device)
     digests = from_rank_zero(lambda: encoder_digests(base, cache))
+    keys = from_rank_zero(lambda: {name: extra.key for name, extra in (extras or {}).items()})
+    for name, extra in (extras or {}).items():
+        vars(extra)["key"] = keys[name]  # an encoder may reach something that differs by rank, such as LOCAL_RANK
     recipe = EncodeConfig(
         cache=cache,
         vae=digests[0],

@@ -14,7 +14,8 @@ from ..console import say, warn, warn_once
 from ..data.cache import make_key
 from ..data.clips import Clip
 from ..data.encoding import example_extra
-from ..data.extras import Extra, fingerprint, paired_mask, paired_video
+from ..data.extras import Extra, paired_mask, paired_video
+from ..data.fingerprint import fingerprint
 from ..data.frames import frames_at, pick_frames
 from ..data.scan import ScannedClip
 from ..engine.trace import TraceableStep, remember_count

@@ -17,7 +17,8 @@ from ..compat.stock_loss import had_digest
 from ..console import ignore_broken_output, say, warn_on_error
 from ..data.batches import EncodedDataset, epoch_length
 from ..data.cache import files_digest, make_key
-from ..data.extras import Extra, fingerprint
+from ..data.extras import Extra
+from ..data.fingerprint import fingerprint
 from ..data.pairing import LAST_IMAGE_COLUMNS
 from ..data.scan import ScannedClip
 from ..distributed import from_rank_zero, process_group
@@ -277,7 +278,10 @@ def _check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extr
         check_task(base)
         if base.takes_control and not stock_flag(args, "controls"):
             raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
-    return extras_of(script, args)
+    extras = extras_of(script, args)
+    for extra in extras.values():
+        _ = extra.key  # fixed now, since an encoder that has run may have left its model in a global
+    return extras
 
 
 def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
