@@ -168,7 +168,7 @@ ENCODERS = {
     "a variable": "def load(device): return lambda frames: torch.tensor(int(os.environ['GAIN']))",
     "a file": "def load(device): return lambda frames: torch.load('gain.pt')",
     "a folder": "def load(device): return lambda frames: torch.load(os.path.join('encoder', 'part', 'w.pt'))",
-    "a flag in a helper": "A = Namespace(n={n})\ndef h(a): return a.n\ndef load(d): return lambda f: torch.tensor(h(A))",
+    "a helper's flag": "A = Namespace(n={n})\ndef h(a): return a.n\ndef load(d): return lambda f: torch.tensor(h(A))",
 }
 IMPORTS = """import os, torch, numpy as np
 from argparse import Namespace

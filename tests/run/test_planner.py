@@ -273,3 +273,48 @@ def test_a_containers_limit_counts(tmp_path):
     for limit, left in (("1000\n", 600), ("max\n", math.inf)):
         (tmp_path / "memory.max").write_text(limit)
         assert _left_in_container(tmp_path) == left
+
+
+def with_more_passes(condition):
+    passes = f"sum(model(**inputs).sample for _ in range(3 if {condition} else 1))"
+    return edited_script(
+        ROOT / "train_cogvideox_lora.py", {"model(**inputs).sample": passes, "import math": "import os"}
+    )
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        "batch.step % 6 == 5",
+        "not (1 + batch.step) % 70",
+        "batch.step > 500.5 and batch.step % 97 == 11",
+        "[0, 1, 0][batch.step % 3]",
+    ],
+)
+def test_the_plan_is_for_the_most_expensive_kind_of_step(condition, model, tmp_path):
+    more = f"--latent_cache_dir {tmp_path}/cache --max_train_steps 1000 --recompute none"
+    always, sometimes = (dry_run(with_more_passes(text), model(), tmp_path, more) for text in ("True", condition))
+    assert sometimes == always
+
+
+def test_a_cached_count_says_so_and_never_refuses_a_run(model, tmp_path, monkeypatch, capsys):
+    more = f"--latent_cache_dir {tmp_path}/cache --recompute none --height 256 --width 256"
+    named, hidden = (with_more_passes(f"os.getenv({name})") for name in ("'MORE'", "'more'.upper()"))
+    monkeypatch.setenv("MORE", "1")
+    three = [dry_run(script, model(), tmp_path, more)["peak_gib"] for script in (named, hidden)]
+    assert "cached" not in capsys.readouterr().out
+    monkeypatch.delenv("MORE")
+    one = dry_run(named, model(), tmp_path, more)["peak_gib"]
+    assert one < three[0] / 2 and dry_run(hidden, model(), tmp_path, more)["peak_gib"] == three[1]
+    assert "cached counts" in capsys.readouterr().out
+    assert dry_run(hidden, model(), tmp_path, f"{more} --memory_budget {1.2 * one}")["peak_gib"] == one
+
+
+@pytest.mark.parametrize("more", ["--check_data", ""])
+def test_an_error_in_the_trace_is_said_and_no_column_is_called_unread(more, flags, clips, tmp_path, capsys):
+    (tmp_path / "table.csv").write_text("file_name,text,weight\nvideos/000.mp4,a,1\n")
+    script = with_more_passes("clean[clean > 0].numel() and batch.samples[0].columns['weight']")
+    script.math = math
+    script.main(flags(tmp_path / "out", f"--rank 4 --dataset_file {tmp_path}/table.csv {more}"))
+    said = capsys.readouterr().err
+    assert "the step cannot be counted" in said and "nothing reads" not in said

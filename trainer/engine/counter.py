@@ -271,5 +271,5 @@ class RepeatedBlocks:
         tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
         packed = [t for module in block.modules() for t in getattr(module, "packed", ())]
         kinds = tuple((t.shape, t.dtype, t.requires_grad) for t in [*tensors, *block.parameters()])
-        is_off = any(getattr(module, "_disable_adapters", False) for module in block.modules())
-        return block.recompute_mode, torch.is_grad_enabled(), is_off, kinds, tuple(t.device for t in packed[:1])
+        adapters = tuple((m.disable_adapters, *m.active_adapters) for m in block.modules() if hasattr(m, "lora_A"))
+        return block.recompute_mode, torch.is_grad_enabled(), adapters, kinds, tuple(t.device for t in packed[:1])

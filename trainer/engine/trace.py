@@ -34,6 +34,7 @@ from .fsdp import split_tokens, unsharded_parameters
 from .offload import PinnedSlabs, pinned_size
 from .precision import compute_in, parameter_dtype
 from .recompute import tune_blocks
+from .step_kinds import steps_to_try
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("torch", "diffusers", "peft", "transformers")
@@ -51,6 +52,9 @@ class TraceableStep:
     idle: list[str] = field(default_factory=list)  # after a trace: the trainable parameters that got no gradient
     columns: set[str] = field(default_factory=set)  # and the table's columns that were read
     key: str | None = None  # changes when the step does; without one, its traces are not stored
+    is_cached: bool = False  # whether an earlier start has stored traces under that key
+    total_steps: int = 0  # the run's, if the script reads `batch.step`
+    kinds: list[int] = field(default_factory=list)  # after a trace: one step for each different cost
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class Trace(NamedTuple):
 
 
 def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True) -> Trace:
-    """Count one micro-batch, forward and backward; or, when not `training`, one denoising step of a sample."""
+    """Count one micro-batch of the dearest kind, forward and backward; or, when not `training`, one denoising step."""
     return _trace_step(base, job, tuple(modes), training)
 
 
@@ -108,9 +112,9 @@ def trace_step(base: Base, job: Job, modes: Sequence[str], training: bool = True
 def _trace_step(base: Base, job: Job, modes: tuple[str, ...], training: bool) -> Trace:
     step = job.step or _plain_step(base, job)
     key = [base.transformer, step.key, repr(replace(job, step=None, cache=None)), modes, training]
-    found = remember_count(job.cache if step.key else None, key, lambda: _count(base, job, step, modes, training))
+    found = remember_count(job.cache if step.key else None, key, lambda: _dearest(base, job, step, modes, training))
     if training:
-        step.idle[:] = found["idle"]
+        step.idle[:], step.kinds[:] = found["idle"], found["kinds"]
     step.columns.update(found["columns"])
     return Trace(*found["trace"])
 
@@ -125,10 +129,26 @@ def count_blocks(base: Base, job: Job) -> int:
     return job.step.blocks if job.step else base.transformer["num_layers"]
 
 
-def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool) -> dict[str, Any]:
-    """Run one step on fake tensors under the memory counter."""
+def _dearest(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool) -> dict[str, Any]:
+    """Count each kind of step, and return the most that any takes of each thing."""
+    kinds: dict[tuple[Trace, frozenset[str]], int] = {}
+    for number in step.kinds or steps_to_try(step.total_steps) if training and step.total_steps else [0]:
+        kinds.setdefault(_count(base, job, step, modes, training, number), int(number))
+    traces, idle = zip(*kinds)
+    return {
+        "trace": [max(values) for values in zip(*traces)],
+        "idle": sorted(frozenset.intersection(*idle)),
+        "kinds": list(kinds.values()),
+        "columns": sorted(step.columns),
+    }
+
+
+def _count(
+    base: Base, job: Job, step: TraceableStep, modes: Sequence[str], training: bool, number: int
+) -> tuple[Trace, frozenset[str]]:
+    """Run one step on fake tensors under the memory counter. Also names the parameters that got no gradient."""
     with torch.random.fork_rng(devices=[]):
-        model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size)
+        model, batch = step.make_model(), step.make_batch(job.shape, job.batch_size).replace(step=number)
         rotary_tables(base.transformer, batch.noise.shape[1], *batch.noise.shape[3:])  # made once, in no step
         # FSDP hands the blocks all their weights in the compute type.
         dtype_of = (lambda p: job.dtype) if job.shards else partial(parameter_dtype, dtype=job.dtype)
@@ -146,7 +166,7 @@ def _count(base: Base, job: Job, step: TraceableStep, modes: Sequence[str], trai
             trace = trace._replace(buffers=trace.buffers + job.copies_ahead * _prefetch_bytes(base, model, job, modes))
             _block_costs(base, job, training).update(blocks.costs)  # only from a trace that reached its end
             idle = [name for name, p in trainable.items() if name not in reached and p not in blocks.skipped]
-    return {"trace": list(trace), "idle": idle, "columns": sorted(step.columns)}
+    return trace, frozenset(idle)
 
 
 def _tune(model: Any, job: Job, modes: Sequence[str]) -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from ..console import warn, warn_once
+from ..console import say, warn, warn_once
 from ..distributed import gather, local_world_size
 from ..engine.trace import Job, Trace, TraceableStep, count_blocks, our_files, trace_step, trace_vae, vae_size
 from ..errors import UserError, first_line
@@ -104,11 +104,16 @@ def make_plan(
     )
     blank = replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
     try:
-        return plan_within(args, base, blank, settings_info(args).peak_limit, count_samples)
+        plan = plan_within(args, base, blank, settings_info(args).peak_limit, count_samples)
+        if step and step.is_cached and not plan.holds(plan.peak, plan.trace.host):  # never refuse on an old count
+            say("that is over the budget: counting again, without the cache")
+            afresh = replace(job, step=replace(step, key=None, kinds=[]))
+            plan = plan_within(args, base, replace(blank, job=afresh), settings_info(args).peak_limit, count_samples)
+        return plan
     except UserError:
         raise
     except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1
-        message = f"the step cannot be counted: it has a mistake, or needs its tensors' values ({_cause(error)})"
+        message = why_uncounted(error)
         if args.dry_run:
             raise UserError(message) from error
     warn(f"{message}. Memory is not planned, and every block takes the recompute mode {blank.modes[0]}")
@@ -167,14 +172,15 @@ def describe_modes(plan: Plan) -> str:
     return text + (f"; needs {plan.trace.host / GIB:.3g} GiB of CPU RAM" if plan.trace.host else "")
 
 
-def _cause(error: Exception) -> str:
-    """Describe an error by its first line, and the last line of the script that led to it."""
+def why_uncounted(error: Exception) -> str:
+    """Describe an error in a trace by its first line, and the last line of the script that led to it."""
     ours = map(str, our_files())
     frames = traceback.extract_tb(error.__traceback__)
     libraries = (*ours, sys.prefix, sys.base_prefix)
     outside = [frame for frame in frames if not frame.filename.startswith(libraries)]
     frame = (outside or frames)[-1]
-    return f"{type(error).__name__}: {first_line(error)}, at {frame.filename}:{frame.lineno}"
+    cause = f"{type(error).__name__}: {first_line(error)}, at {frame.filename}:{frame.lineno}"
+    return f"the step cannot be counted: it has a mistake, or needs its tensors' values ({cause})"
 
 
 def choose_modes(base: Base, job: Job, budget: float, on_cuda: bool = False) -> tuple[list[str], Trace]:

@@ -15,7 +15,7 @@ from ..data.cache import make_key
 from ..data.clips import Clip
 from ..data.encoding import example_extra
 from ..data.extras import Extra, paired_mask, paired_video
-from ..data.fingerprint import fingerprint
+from ..data.fingerprint import fingerprint, names_used
 from ..data.frames import frames_at, pick_frames
 from ..data.scan import ScannedClip
 from ..engine.trace import TraceableStep, remember_count
@@ -57,6 +57,7 @@ _NOT_OF_THE_STEP = (
     *("learning_rate", "lr_scheduler", "lr_warmup_steps", "adam_", "max_grad_norm", "ema_decay", "checkpoint"),
     *("eval_steps", "eval_data_root", "validation_", "num_inference_steps", "random_flip", "caption_dropout_p"),
 )
+_LONG_RUN = 10_000  # steps, for a run whose length is given in epochs
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
@@ -198,11 +199,13 @@ def traceable_step(
     make_model = cache(lambda: script_model(script.make_model, setup))
 
     def look_at_model() -> tuple[int, bool]:
+        say("planning memory: the first time, that takes a few seconds")
         model = make_model()
         return len(model.transformer_blocks), any(hasattr(module, "lora_A") for module in model.modules())
 
-    say("planning memory: the first time, that takes a few seconds")
     blocks, has_adapter = remember_count(Path(args.latent_cache_dir), [base.transformer, key], look_at_model)
+    if is_cached := not make_model.cache_info().currsize:
+        say("planning memory with cached counts, from an earlier start of the same code and flags")
     if not has_adapter and (flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]):
         warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
 
@@ -224,8 +227,7 @@ def traceable_step(
             flip=False,
             generator=keyed_generator("rehearsal"),
         )
-        last_step = (args.max_train_steps or 1) - 1  # by then, whatever a script phases in has begun
-        one = random_batch(base, shape).replace(samples=[sample], extras=example_extras(shape, source), step=last_step)
+        one = random_batch(base, shape).replace(samples=[sample], extras=example_extras(shape, source))
         unpadded = one.latents[:, : shape.latent_frames]
         return join_batches([one.replace(latents=unpadded)] * size)
 
@@ -241,17 +243,17 @@ def traceable_step(
         denoise=denoise,
         columns=read,
         key=key,
+        is_cached=is_cached,
+        total_steps=(args.max_train_steps or _LONG_RUN) if "step" in names_used(script.step_loss) else 0,
     )
 
 
 def _step_key(script: Script, args: Namespace, sources: Sequence[ScannedClip]) -> str:
     """Hash all that could change the trace: the script's functions, the flags and the dummy batch."""
-    flags = {
-        name: value
-        for name, value in stored_settings(args).items()
-        if name in settings_info(args).own or not name.startswith(_NOT_OF_THE_STEP)
-    }
+    functions = list(vars(script).values())
+    read = {*settings_info(args).own, *names_used([script.step_loss, script.predict])}
+    flags = {k: v for k, v in stored_settings(args).items() if k in read or not k.startswith(_NOT_OF_THE_STEP)}
     examples = {source.shape: source for source in reversed(sources)}.values()
     borrowed = [(source.clip.columns, [partner.size for _, partner in source.partners]) for source in examples]
     extras = {name: extra.key for name, extra in extras_of(script, args).items()}
-    return make_key(fingerprint(list(vars(script).values())), flags, borrowed, extras)
+    return make_key(fingerprint(functions), flags, borrowed, extras)

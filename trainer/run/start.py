@@ -4,7 +4,7 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..compat.stock_loss import had_digest
-from ..console import ignore_broken_output, say, warn_on_error
+from ..console import ignore_broken_output, say, warn, warn_on_error
 from ..data.batches import EncodedDataset, epoch_length
 from ..data.cache import files_digest, make_key
 from ..data.extras import Extra
@@ -43,7 +43,7 @@ from .data_report import accept_data, warn_of_unread_columns, write_data_report
 from .dataset import ScannedDataset, encode_once, examine_data, run_length
 from .folder import claim_folder, find_resume, prepare_folder, run_notes
 from .hub import create_repository
-from .planner import Plan, make_plan, memory_budget
+from .planner import Plan, make_plan, memory_budget, why_uncounted
 from .script import Script, Setup, extras_of, traceable_step, validation_pair
 
 
@@ -103,14 +103,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
             if args.check_data:
                 from_rank_zero(lambda: write_data_report(args, base, footage, extras))
             accept_data(args, footage)
-            read = _source_names(args, script)
-            if len(footage.train[0].clip.columns) > 2:  # only the script's own step shows what it reads
-                step = traceable_step(script, args, base, footage.train, device, read)
-                with suppress(Exception):
-                    trace_step(
-                        base, Job(footage.train[0].shape, compute_dtype(args), step=step), ["none"] * step.blocks
-                    )
-            warn_of_unread_columns(args, footage, read)
+            _check_columns(args, base, script, footage, device)
             if args.cache_only:
                 _fetch_weights(args, base)
                 encode_once(args, base, footage, device, extras, bool(script.predict))
@@ -259,9 +252,25 @@ def _plan(
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
-    warn_of_unread_columns(args, footage, read)
+    if plan.peak:  # or the trace ended before it had read them all
+        warn_of_unread_columns(args, footage, read)
     step.make_model.cache_clear()  # type: ignore[attr-defined]  # its dummy model holds a real adapter
     return plan
+
+
+def _check_columns(args: Namespace, base: Base, script: Script, footage: ScannedDataset, device: torch.device) -> None:
+    """Warn of a table's columns that nothing reads. Only the script's own step shows what it reads."""
+    if len(footage.train[0].clip.columns) <= 2:
+        return
+    read = _source_names(args, script)
+    step = traceable_step(script, args, base, footage.train, device, read)
+    try:
+        trace_step(base, Job(footage.train[0].shape, compute_dtype(args), step=step), ["none"] * step.blocks)
+    except UserError:
+        raise
+    except Exception as error:
+        return warn(f"{why_uncounted(error)}. So it is not known which columns of the table it reads")
+    warn_of_unread_columns(args, footage, read)
 
 
 def _source_names(args: Namespace, script: Script) -> set[str]:
