@@ -6,7 +6,9 @@ import torch
 from helpers import column, identical, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
+from trainer import Script, UserError
 from trainer.model import tiny
 from trainer.run import validation
 from trainer.video import read_picture, to_pil
@@ -86,3 +88,32 @@ def test_trackers_get_scalars_and_videos_but_not_the_token(train, monkeypatch, t
     assert len(list(out.glob("board/wandb/offline-*/files/media/**/*.mp4"))) == 2
     assert b"grad_norm" in next(out.glob("board/wandb/offline-*/*.wandb")).read_bytes()
     assert not any(b"hf_secret" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+
+
+def test_the_eval_has_one_meaning_and_best_by_picks_the_checkpoint(flags, tmp_path):
+    def step_loss(setup, model, batch):
+        loss = stock.step_loss(setup, model, batch)["loss"]
+        return {"loss": loss * (1 + 9 * (batch.step % 2)), "plain": loss, "worse": -loss}
+
+    def run(out, name):
+        more = "--rank 4 --max_train_steps 5 --eval_steps 1 --checkpointing_steps 1 --checkpoints_total_limit 1"
+        stock.main(flags(tmp_path / out, f"{more} --best_by {name}"), Script(stock.make_model, step_loss))
+        return tmp_path / out
+
+    out = run("out", "eval_worse")
+    assert column(out, "eval_loss") == column(out, "eval_plain") == sorted(column(out, "eval_plain"), reverse=True)
+    assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-5"]
+    assert "best checkpoint is checkpoint-1" in (out / "report.html").read_text()
+    with pytest.raises(UserError, match="no number eval_wores, only eval_loss, eval_plain, eval_worse"):
+        run("other", "wores")
+
+
+def test_predict_gets_the_samplers_timestep(flags, tmp_path, capsys):
+    def predict(setup, model, inputs, batch):
+        print("timesteps", batch.timesteps.tolist())
+        return model(**inputs).sample
+
+    line = flags(tmp_path, "--rank 4 --max_train_steps 1 --validation_prompt a --num_inference_steps 2")
+    stock.main(line, Script(stock.make_model, stock.step_loss, predict=predict))
+    said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("timesteps")]
+    assert said == ["timesteps [999, 999]", "timesteps [499, 499]"] * 2

@@ -21,7 +21,7 @@ from ..errors import UserError
 from ..html import COLOURS, Points, line_chart, table, write_page
 from ..metrics import BASELINE_FILE, MetricsFile, read_metrics
 from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import stored_settings
+from ..settings.derived import best_by, stored_settings
 from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
 from ..video import read_frames, scan_video, to_pil
 from .saving import best_checkpoint
@@ -153,7 +153,7 @@ def write_report(
 
     def body() -> Iterator[str]:
         yield _progress(int(rows[-1]["step"]) if rows else 0, pace)
-        yield _best(folder, curve("eval_loss"), bool(settings.get("eval_data_root")))
+        yield _best(folder, best_by(settings), curve(best_by(settings)), bool(settings.get("eval_data_root")))
         yield '<div class="charts">'
         for title, columns in _charts(rows).items():
             if curves := {column: points for column in columns if (points := curve(column))}:
@@ -204,13 +204,14 @@ def _duration(seconds: float) -> str:
     return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
-def _best(folder: Path, eval_curve: Points, is_held_out: bool) -> str:
+def _best(folder: Path, column: str, eval_curve: Points, is_held_out: bool) -> str:
     if not eval_curve:
         return '<p class="soft">With --eval_steps, this page shows whether it learns, and the best checkpoint.</p>'
-    if not (best := best_checkpoint(folder)):
+    if not (best := best_checkpoint(folder, column)):
         return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
     path, loss = best
-    text = f"<b>The best checkpoint is {path.name}</b>, with an eval loss of {loss:.4g}"
+    name = "eval loss" if column == "eval_loss" else escape(column)
+    text = f"<b>The best checkpoint is {path.name}</b>, with an {name} of {loss:.4g}"
     text += f" against {eval_curve[0][1]:.4g} before training. " if eval_curve[0][0] == 0 else ". "
     if has_lora_file(path):
         text += f"Its weights are in <code>{escape(str(path / LORA_FILES['diffusers']))}</code>."

@@ -25,7 +25,7 @@ from ..model.exports import (
     recorded_layout,
     write_exports,
 )
-from ..settings.derived import DTYPES, export_notes
+from ..settings.derived import DTYPES, best_by, export_notes
 from ..toolbox import (
     atomic_file,
     atomic_folder,
@@ -199,7 +199,7 @@ def prune(run: Run, last_sound: float) -> None:
         found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
         known_good = [path for path in found if checkpoint_step(path) < last_sound]
         keep = [*known_good[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
-        if best := best_checkpoint(run.folder):
+        if best := best_checkpoint(run.folder, best_by(vars(run.args))):
             keep.append(best[0])
         # A damaged or renamed checkpoint is neither counted nor removed.
         if limit and len(found) > limit:
@@ -209,13 +209,13 @@ def prune(run: Run, last_sound: float) -> None:
         prune_checkpoints(run.folder, limit, keep)
 
 
-def best_checkpoint(folder: Path) -> tuple[Path, float] | None:
-    """Find the checkpoint with the lowest eval loss, and that loss. Of equals, the later one wins."""
+def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
+    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later."""
     losses = {}
     for row in read_metrics(folder / "metrics.csv"):
         with suppress(KeyError, ValueError):
-            if math.isfinite(float(row["eval_loss"])):
-                losses[int(row["step"])] = float(row["eval_loss"])
+            if math.isfinite(float(row[column])):
+                losses[int(row["step"])] = float(row[column])
     found = [
         (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
     ]

@@ -19,6 +19,7 @@ from ..console import say, warn
 from ..data.batches import fixed_batch, read_text_embedding
 from ..data.cache import make_key
 from ..distributed import barrier, even_share, gather, rank, read_on_every_rank
+from ..errors import UserError
 from ..model.cogvideox import Batch, Shape, join_batches
 from ..model.loading import load_vae, release_memory
 from ..model.sampling import (
@@ -29,7 +30,7 @@ from ..model.sampling import (
     generate_latents,
     make_pipeline,
 )
-from ..settings.derived import sample_shape, validation_inputs
+from ..settings.derived import best_by, sample_shape, validation_inputs
 from ..toolbox import ema_weights
 from ..video import write_video
 from .dataset import sample_sources
@@ -84,11 +85,13 @@ def evaluate(
     """
     if not (run.args.eval_steps and is_due(run, step, run.args.eval_steps)):
         return {}
-    losses = {f"eval_{name}": value for name, value in _eval_losses(run, step, model).items()}
+    losses = {f"eval_{name}": value for name, value in _eval_losses(run, model).items()}
     if ema:
         with ema_weights(ema, params):
-            losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, step, model).items()}
+            losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, model).items()}
     say(f"step {step}: " + ", ".join(f"{name} {value:.5f}" for name, value in losses.items()))
+    if (wanted := best_by(vars(run.args))) not in losses:
+        raise UserError(f"--best_by: the eval has no number {wanted}, only {', '.join(losses)}")
     return losses
 
 
@@ -169,17 +172,17 @@ def _sampling_model(run: Run, step: int, model: Any, sample: _Sample) -> tuple[A
 
     def call(inputs: dict[str, Any]) -> Tensor:
         batch = join_batches([one] * len(inputs["hidden_states"]))  # both halves of guidance get the same extras
-        return predict(run.setup, model, inputs, batch)
+        return predict(run.setup, model, inputs, batch.replace(timesteps=inputs["timestep"].cpu()))
 
     return TransformerProxy(call, model, run.base, run.plan.split_guidance), source.shape
 
 
-def _eval_losses(run: Run, step: int, model: Any) -> dict[str, float]:
+def _eval_losses(run: Run, model: Any) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     with evaluating(model):
         for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
             batch = read_on_every_rank(partial(fixed_batch, run.feed, source, quantile))
-            losses = batch_losses(run, model, batch.replace(step=step))
+            losses = batch_losses(run, model, batch)  # its step is always 0, so that the numbers keep one meaning
             if counts:
                 found.append(losses)
     return mean_losses(found)

@@ -270,6 +270,8 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield "num_train_epochs", "beside --max_train_steps"
     if not args.use_ema:
         yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
+    if not args.eval_steps:
+        yield "best_by", "without --eval_steps"
     if not args.validation_prompt:
         yield _SAMPLE_FLAGS, "without --validation_prompt"
     if not stock_flag(args, "masks"):

@@ -125,6 +125,11 @@ def stock_flag(args: Namespace, name: str) -> Any:
     return None if name in settings_info(args).own else getattr(args, name, None)
 
 
+def best_by(settings: Mapping[str, Any]) -> str:
+    """Name the column of metrics.csv whose lowest value picks the best checkpoint."""
+    return "eval_" + str(settings.get("best_by") or "loss").removeprefix("eval_")
+
+
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
     """Make the optimizer that the flags describe."""
     switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
