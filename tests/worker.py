@@ -8,7 +8,7 @@ import runpy
 import signal
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -20,6 +20,7 @@ import train_full_fsdp
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.optimizers import make_optimizer
 from trainer.console import run_script
+from trainer.data import encoding
 from trainer.distributed import process_group, wait_for_rank_zero
 from trainer.run import loop
 
@@ -39,6 +40,23 @@ def at_call(owner, name, number, action):
     return mock.patch.object(owner, name, wrapper) if is_last else nullcontext()
 
 
+@contextmanager
+def as_two_nodes():
+    """Each rank is alone on its node, and lists what it encodes beside the cache."""
+
+    def write_entry(cache, key, tensors):
+        with open(cache.with_name("encoded.txt"), "a") as file:
+            print(key, file=file)
+        real(cache, key, tensors)
+
+    real = encoding.write_entry
+    with (
+        mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1", LOCAL_RANK="0"),
+        mock.patch.object(encoding, "write_entry", write_entry),
+    ):
+        yield
+
+
 def inject(script, fault):
     def send(number):
         return lambda result: os.kill(os.getpid(), number) or result
@@ -54,6 +72,8 @@ def inject(script, fault):
             return at_call(script, "masked_mean", 2, lambda found: 1 / 0)
         case "unreadable":
             return at_call(loop, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
+        case "two nodes":
+            return as_two_nodes()
         case [target, number]:  # kill -9 after that call
             module, _, name = target.rpartition(".")
             return at_call(sys.modules[module], name, number, send(signal.SIGKILL))

@@ -91,6 +91,7 @@ def two(job, folder):
     for name in ("ddp-one-clip", "fsdp-2b"):
         jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
     jobs += [
+        [*job("ddp-controls", "nodes", f"--cache_only --latent_cache_dir {folder}/nodes-cache"), "two nodes"],
         ["pipeline", folder],
         ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
@@ -255,3 +256,9 @@ def test_a_lost_encoding_on_one_rank_is_saved_by_all(job, folder, tmp_path):
     result = launch(2, [[*job("fsdp-2b", "lost", "--checkpointing_steps 9"), "unreadable"]], tmp_path)
     assert result.returncode != 0 and "error: " in result.stderr
     assert [verify_checkpoint(path)["step"] for path in list_checkpoints(folder / "lost")] == [1]
+
+
+def test_nodes_that_share_a_cache_encode_everything_once(two, folder):
+    written = (folder / "encoded.txt").read_text().split()
+    stored = [path.stem for path in folder.glob("nodes-cache/*/encodings/*/*")]
+    assert sorted(written) == sorted(stored) and len(stored) > 30

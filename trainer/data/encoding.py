@@ -216,6 +216,8 @@ def _encode(
                 whole = read_paired_file(extra, partner, source)
             check_unchanged(recipe.cache, partner.path, partner.digest)
             for view in wanted:
+                if has_entry(recipe.cache, _key(recipe, name, source, view)):  # an earlier job had the same view
+                    continue
                 is_picture = extra.kind != "tensor" or extra.follows == "pixels"
                 seen = crop(whole, *source.shape[1:], view.position, view.flip) if is_picture else whole
                 store_finite(

@@ -349,6 +349,10 @@ def encode_once(
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 
+    # An eval clip may be a training clip too, or one file may have two rows. One rank takes all that share encodings.
+    alike: dict[object, list[tuple[EncodeConfig, ScannedClip]]] = {}
+    for how, source in clips:
+        alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
     shares = [slice(rank(), None, world_size())]
     if local_world_size() < world_size():  # nodes that do not share the cache's disk still lack the others' part
         shares.append(slice(int(os.environ.get("LOCAL_RANK", 0)), None, local_world_size()))
@@ -356,12 +360,13 @@ def encode_once(
         if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
             encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
             release_memory()
-        if jobs := [(source, wanted) for how, source in clips[share] if (wanted := missing_augmentations(how, source))]:
+        mine = [pair for pairs in list(alike.values())[share] for pair in pairs]
+        if jobs := [(source, wanted) for how, source in mine if (wanted := missing_augmentations(how, source))]:
             if args.memory_budget or device.type == "cuda":
                 check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
             encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
             release_memory()
-        encode_extras(base, recipe, clips[share], device)
+        encode_extras(base, recipe, mine, device)
         barrier()
     feed = EncodedDataset(
         base,
