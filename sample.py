@@ -74,6 +74,7 @@ from trainer.settings.parser import Parser, number, parse_shape
 from trainer.video import write_video
 
 _CACHE = Path(".cache/cogtune")
+_USUAL = {"num_inference_steps": 50, "guidance_scale": 6.0}
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -99,8 +100,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--width", type=count, help="a multiple of 16")
     add("--fps", type=number(float, 0.01, 1000), help="frames per second of the mp4")
     add("--seed", type=number(int, 0), default=0, help="of the noise (0)")
-    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="denoising steps (50)")
-    add("--guidance_scale", type=number(float, 0), default=6.0, help="classifier-free guidance (6)")
+    add("--num_inference_steps", type=number(int, 1, 1000), help="denoising steps (50, or what it was distilled for)")
+    add("--guidance_scale", type=number(float, 0), help="classifier-free guidance (6, or likewise)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
     add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the checkpoint's on a GPU)")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="GPU memory (what is free)")
@@ -110,6 +111,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--dry_run", action="store_true", help="plan the memory for a CUDA GPU, from the configs alone, and stop")
     args = parser.parse_args(argv)
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
+    args.usual = {name: value for name, value in _USUAL.items() if getattr(args, name) is None}
+    vars(args).update(args.usual)
     args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
     args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
     return args
@@ -162,6 +165,10 @@ def main(argv: list[str] | None = None) -> None:
     prompts = list(dict.fromkeys(cell.prompt for cell in cells))
     tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
     trained = check_sampled_weights(args, base, tuned, cells)
+    for name, usual in args.usual.items():
+        with suppress(KeyError, ValueError):
+            setattr(args, name, type(usual)(trained[name]))
+            print(f"--{name} is {trained[name]}, as these weights were trained for")
     largest = covering_adapter(base, cells)
     shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
     plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)

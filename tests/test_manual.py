@@ -41,7 +41,7 @@ def changed(flags, tmp_path):
 
 
 def test_every_diff_has_a_test():
-    assert len(SECTIONS) == 6
+    assert len(SECTIONS) == 7
 
 
 @both
@@ -103,6 +103,14 @@ def test_a_wider_projection(kind, fsdp, changed, train, clips, tmp_path):
         assert loaded.config.in_channels == (48 if "I2V" in kind else 32)
     trained = weights(out) if fsdp else load_file(out / "extra_weights.safetensors")
     assert trained["patch_embed.proj.weight"][:, -1].abs().max() > 0
+
+
+@both
+def test_your_own_sampler(fsdp, changed, train):
+    out = changed("Your own", fsdp, "--validation_prompt a")
+    plain = train("--validation_prompt a --num_inference_steps 4 --guidance_scale 1", fsdp=fsdp)
+    ours, theirs = (read_frames(next(run.glob("samples/step-000002*")), [4], (32, 48)).float() for run in (out, plain))
+    assert (ours - theirs).abs().mean() < 1
 
 
 @both

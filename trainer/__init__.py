@@ -5,7 +5,16 @@ docs/script-reference.md describes the names, and says what is where.
 """
 
 from .console import run_script
-from .data.extras import Extra, encoded, paired_image, paired_mask, paired_video, rewritten_caption, tensor_file
+from .data.extras import (
+    Extra,
+    edited_video,
+    encoded,
+    paired_image,
+    paired_mask,
+    paired_video,
+    rewritten_caption,
+    tensor_file,
+)
 from .engine.precision import place_model
 from .engine.recompute import tune_blocks
 from .errors import UserError
@@ -62,6 +71,7 @@ __all__ = [
     "paired_image",
     "paired_mask",
     "tensor_file",
+    "edited_video",
     "encoded",
     "rewritten_caption",
     # For sampling by hand

@@ -82,13 +82,14 @@ def find_clips(
     encoding: str | None = None,
     variants: bool = False,
     usual_caption: str | None = None,
+    needs_files: bool = True,
 ) -> list[Clip]:
     """List the clips under `root`, sorted by name so that every layout trains alike.
 
     List files and tables are looked for in `listing_root` (by default `root`); the paths in them start at `root`.
     `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
     `encoding` is for text files that are not Unicode. With `variants`, each line of a caption is a caption.
-    A clip without one gets `usual_caption`.
+    A clip without one gets `usual_caption`. Unless it `needs_files`, a table's row may name no file.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -106,7 +107,8 @@ def find_clips(
         readers["--dataset_layout lists"] = partial(_from_lists, root, listings, *columns, more_lists, encoding)
     if layout in (None, "table"):
         for table in [dataset_file] if dataset_file else _present(listings, _TABLES):
-            readers[f"--dataset_file {table.name}"] = partial(_from_table, root, table, *columns, encoding, variants)
+            read = partial(_from_table, root, table, *columns, encoding, variants, needs_files)
+            readers[f"--dataset_file {table.name}"] = read
     if layout in (None, "beside"):
         beside = _beside(
             root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token or usual_caption)
@@ -186,10 +188,18 @@ def _from_lists(
 
 
 def _from_table(
-    root: Path, path: Path, video_column: str | None, caption_column: str | None, encoding: str | None, variants: bool
+    root: Path,
+    path: Path,
+    video_column: str | None,
+    caption_column: str | None,
+    encoding: str | None,
+    variants: bool,
+    needs_files: bool,
 ) -> list[Clip]:
     """Read a CSV or JSON table."""
-    rows = read_table(path, [column_name(video_column)] if video_column else VIDEO_COLUMNS, encoding)
+    titles = [column_name(video_column)] if video_column else list(VIDEO_COLUMNS)
+    captions = [column_name(caption_column)] if caption_column else list(CAPTION_COLUMNS)
+    rows = read_table(path, titles if needs_files else titles + captions, encoding)
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
 
     def choose(given: str | None, usual: Sequence[str], flag: str) -> list[str]:
@@ -214,13 +224,15 @@ def _from_table(
             raise UserError(f"{path}, line {line}: {names[0]} should be one piece of text, not {str(value)[:60]}")
         return str(value).strip()
 
-    files = choose(video_column, VIDEO_COLUMNS, "--video_column")
+    files = choose(video_column, VIDEO_COLUMNS, "--video_column") if needs_files or set(titles) & set(columns) else []
     captions = choose(caption_column, CAPTION_COLUMNS, "--caption_column")
     clips = []
     for line, row in rows:
         listed, caption = cell(line, row, files), cell(line, row, captions)
         if listed.startswith('"'):  # every cell is in a second pair of quotes, as diffusers' example shows
             caption = _unquote(caption)
+        if not (listed or needs_files):
+            listed = f"line-{line:04}"  # a file that is not there
         if not listed:
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
         elif not is_system_file(listed):
@@ -315,7 +327,7 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
         name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
     }
     if os.path.basename(folder) == "samples":
-        outputs |= {name for name in names if re.fullmatch(r"step-\d{6,}-.*-seed\d+\.mp4", name)}
+        outputs |= {name for name in names if re.fullmatch(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4", name)}
     return outputs
 
 

@@ -23,8 +23,8 @@ from .scan import MASK_NOISE, PairedFile, ScannedClip
 
 RANDOM_CROPS = 4  # cached per clip
 NOISED_IMAGES = 4  # cached per I2V image
-_THROUGH_THE_VAE = ("video", "image", "last frame")
-_Encoder = Callable[[Tensor], dict[str, Tensor]]
+_THROUGH_THE_VAE = ("video", "edited", "image", "last frame")
+_Encoder = Callable[..., dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -213,15 +213,18 @@ def _encode(
         for source, wanted in jobs:
             partner = paired_file(source, name)
             with user_input(f"{partner.path} "):
-                whole = read_paired_file(extra, partner, source)
+                files = [read_paired_file(extra, partner, source)]
+            if extra.kind == "edited" and extra.source:
+                files.insert(0, source_frames(source))
+                check_unchanged(recipe.cache, source.clip.path, source.digest)
             check_unchanged(recipe.cache, partner.path, partner.digest)
             for view in wanted:
                 if has_entry(recipe.cache, _key(recipe, name, source, view)):  # an earlier job had the same view
                     continue
                 is_picture = extra.kind != "tensor" or extra.follows == "pixels"
-                seen = crop(whole, *source.shape[1:], view.position, view.flip) if is_picture else whole
+                seen = [crop(x, *source.shape[1:], view.position, view.flip) for x in files] if is_picture else files
                 store_finite(
-                    recipe, _key(recipe, name, source, view), encoder(seen), f"the {name} of {source.clip.name}"
+                    recipe, _key(recipe, name, source, view), encoder(*seen), f"the {name} of {source.clip.name}"
                 )
             bar.update()
 
@@ -236,7 +239,17 @@ def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.devic
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     if extra.kind == "last frame":
         return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
+    if extra.kind == "edited":
+        return lambda *frames: posterior(vae, _edited(extra, *frames))
     return lambda pixels: posterior(vae, pixels / 127.5 - 1)
+
+
+def _edited(extra: Extra, frames: Tensor, *paired: Tensor) -> Tensor:
+    assert extra.load
+    edited = extra.load(frames, *paired, *extra.arguments)
+    if not (isinstance(edited, Tensor) and edited.is_floating_point() and edited.shape == frames.shape):
+        raise UserError(f"the script's edit must return floats from -1 to 1, in the clip's shape {list(frames.shape)}")
+    return edited
 
 
 def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
@@ -296,7 +309,8 @@ def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentatio
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
     vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
     part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
-    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part)
+    clip = [view.video_key] if extra.kind == "edited" else []
+    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part, *clip)
 
 
 def read_extras(
@@ -339,7 +353,7 @@ def example_extra(
     if extra.kind == "mask":
         return torch.zeros(1, frames, 1, height, width)
     if extra.kind in _THROUGH_THE_VAE:
-        return torch.zeros(1, shape.latent_frames if extra.kind == "video" else 1, channels, height, width)
+        return torch.zeros(1, shape.latent_frames if extra.kind in ("video", "edited") else 1, channels, height, width)
     if extra.load:  # only the encoder knows its output's size, so it runs once for each shape
         key = make_key("example", extra.key, shape)
         if not has_entry(cache, key):

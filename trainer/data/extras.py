@@ -19,13 +19,17 @@ from .fingerprint import fingerprint
 class Extra:
     """Something to load with each clip. Make one with the functions below."""
 
-    kind: str  # video, image, last frame, mask, tensor, encoded or caption
+    kind: str  # video, image, last frame, mask, tensor, edited, encoded or caption
     source: str | None  # None is the clip itself
     sample: bool = False
     follows: str | None = None
-    load: Callable[..., Callable[[Tensor], Tensor]] | None = None
+    load: Callable[..., Any] | None = None
     arguments: tuple[Any, ...] = ()
     rewrite: Callable[[str], str] | None = None
+
+    @property
+    def reads_the_clip(self) -> bool:
+        return self.kind == "edited" or (self.kind == "encoded" and not self.source)
 
     @cached_property
     def key(self) -> str:
@@ -68,6 +72,15 @@ def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, so
     flipped. It is called only if the cache lacks something. The cache is keyed by all that the two can reach.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
+
+
+def edited_video(edit: Callable[..., Tensor], *arguments: Any, source: str | None = None) -> Extra:
+    """Latents like `batch.latents`, of what the script makes of the clip: blurred or partly hidden, for example.
+
+    `edit(frames, *arguments)` takes uint8 frames (frames, 3, height, width), and returns frames from -1 to 1. With a
+    `source`, that paired video's or picture's frames come second. The posterior's mode is cached, as for `encoded`.
+    """
+    return Extra("edited", source, load=edit, arguments=arguments)
 
 
 def rewritten_caption(rewrite: Callable[[str], str]) -> Extra:

@@ -184,7 +184,7 @@ def _contents(value: Any) -> Any:
     if isinstance(value, property):
         return value.fget
     if isinstance(value, Tensor):
-        content = b"" if value.is_meta else value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+        content = b"" if value.is_meta else value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
         return [value.dtype, value.shape, hashlib.sha256(content).hexdigest()]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)

@@ -247,7 +247,7 @@ def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Paired
     moments = [clip_times[index] for index in source.frames]
     scan, digest, _ = scan_start(path, cache, 0 if source.is_window else moments[-1], 1)
     _check_proportions((scan.height, scan.width), source.full_size)
-    if extra.kind == "mask" and len(scan.times) == 1:
+    if extra.kind in ("mask", "edited", "encoded") and len(scan.times) == 1:
         frames = [0] * len(moments)
     elif source.is_window and not is_still(path):
         timeline = timeline_of(path, cache)

@@ -38,6 +38,7 @@ from .lora import (
     check_adapter,
     find_adapter,
     has_lora_file,
+    is_of_another_adapter,
     read_adapter,
     with_one_rank,
     write_adapter,
@@ -45,7 +46,10 @@ from .lora import (
 
 EXTRA_FILE = "extra_weights.safetensors"
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
-_CARRIED_NOTES = ("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on")
+_CARRIED_NOTES = (
+    *("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on"),
+    *("needs_script", "num_inference_steps", "guidance_scale"),
+)
 _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
 
 
@@ -275,6 +279,7 @@ def sort_extra_weights(path: Path, base: Base) -> tuple[list[str], list[str], li
         read_metadata(path)
     with safe_open(path, "pt") as file:
         shapes = {name: torch.Size(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    shapes = {name: shape for name, shape in shapes.items() if not is_of_another_adapter(name)}
     fitting = [name for name in shapes if stock.get(name) == shapes[name]]
     resized = [name for name in shapes if name in stock and name not in fitting]
     return fitting, resized, [name for name in shapes if name not in stock]
@@ -350,7 +355,7 @@ def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
     """Merge the adapters' extra weights. Two that replace the same tensor are refused."""
     joint: dict[str, Tensor] = {}
     for path in stack.extras:
-        tensors = read_tensors(path)
+        tensors = {name: tensor for name, tensor in read_tensors(path).items() if not is_of_another_adapter(name)}
         if both := [name for name in tensors if name in joint and not torch.equal(joint[name], tensors[name])]:
             raise UserError(f"{path} and an earlier adapter both replace {first_few(both)}, so they cannot be stacked")
         joint |= tensors

@@ -89,15 +89,12 @@ def check_task(base: Base) -> None:
     """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
     channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
     if channels == 2 * latent + 1:
-        kind = "an inpainting model, such as CogVideoX-Fun's InP"
+        kind, advice = "an inpainting model, such as CogVideoX-Fun's InP", "train and sample it with recipes/inpaint.py"
     elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
-        kind = "a model with widened layers"
+        kind, advice = "a model with widened layers", "docs/hacking.md shows how a script can feed them"
     else:
         return
-    raise UserError(
-        f"{base.folder} is {kind}, with {channels} input channels. Only text-to-video, image-to-video and control "
-        "models work as they are; docs/hacking.md shows how a script can feed other channels"
-    )
+    raise UserError(f"{base.folder} is {kind}, with {channels} input channels: {advice}")
 
 
 def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:

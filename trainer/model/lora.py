@@ -169,6 +169,11 @@ def adapter_names(model: nn.Module) -> list[str]:
     return list(dict.fromkeys(name for layer in _adapted_layers(model) for name in layer.lora_A))
 
 
+def is_of_another_adapter(name: str) -> bool:
+    """Whether a parameter belongs to a named adapter, such as a critic. Stock sampling uses only the default one."""
+    return bool(re.search(r"\.lora_[AB]\.(?!default\.)", name))
+
+
 @contextmanager
 def _switched(model: nn.Module, switch: str, value: Any) -> Iterator[None]:
     """Set one of peft's switches directly. Its own methods would also freeze adapters, in the middle of a step."""

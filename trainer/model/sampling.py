@@ -33,7 +33,7 @@ class SampleConditions:
             hidden = torch.cat([hidden, self.control.to(hidden).expand_as(hidden)], dim=2)
         if self.last_image is not None:
             hidden = hidden.clone()
-            hidden[:, -1:, -self.last_image.shape[2] :] = self.last_image
+            hidden[:, -1:, -self.last_image.shape[2] :] = self.last_image.to(hidden)
         return {**inputs, "hidden_states": hidden}
 
 
@@ -42,15 +42,24 @@ def encode_conditions(
     base: Base, vae: Any, control: Tensor | None, last_image: Tensor | None, image_scale: float | None = None
 ) -> SampleConditions:
     """Encode uint8 frames (frames, 3, height, width). The VAE must be on the device."""
+    control, last_image = (None if pixels is None else latent_mode(vae, pixels) for pixels in (control, last_image))
+    return scaled_conditions(base, control, last_image, image_scale)
 
-    def mode(pixels: Tensor) -> Tensor:
-        video = (pixels / 127.5 - 1).transpose(0, 1)[None].to(vae.device, vae.dtype)
-        return vae.encode(video).latent_dist.mode().transpose(1, 2)
 
+def scaled_conditions(
+    base: Base, control: Tensor | None, last_image: Tensor | None, image_scale: float | None
+) -> SampleConditions:
+    """Scale and pad the VAE's latents."""
     return SampleConditions(
-        control=None if control is None else pad_frames(base, mode(control) * base.vae["scaling_factor"]),
-        last_image=None if last_image is None else mode(last_image) * (image_scale or base.image_latent_scale),
+        control=None if control is None else pad_frames(base, control * base.vae["scaling_factor"]),
+        last_image=None if last_image is None else last_image * (image_scale or base.image_latent_scale),
     )
+
+
+def latent_mode(vae: Any, pixels: Tensor) -> Tensor:
+    """Encode uint8 frames to their posterior's mode, as a batch of one."""
+    video = (pixels / 127.5 - 1).transpose(0, 1)[None].to(vae.device, vae.dtype)
+    return vae.encode(video).latent_dist.mode().transpose(1, 2)
 
 
 class TransformerProxy(nn.Module):
@@ -68,8 +77,8 @@ class TransformerProxy(nn.Module):
         super().__init__()
         self.split, self.conditions = split, conditions or SampleConditions()
         self.call, self.cache_context, self.config = call, model.cache_context, SimpleNamespace(**base.transformer)
-        if base.takes_control:  # the pipeline makes the noisy channels, and `conditions` adds the others
-            self.config.in_channels //= 2
+        if not base.takes_image:  # the pipeline makes the noisy channels, and `conditions` or `call` adds any others
+            self.config.in_channels = base.vae["latent_channels"]
 
     def forward(self, return_dict: bool = False, **inputs: Any) -> tuple[Tensor]:
         inputs.pop("attention_kwargs", None)  # the pipeline has none, and a script may pass its own

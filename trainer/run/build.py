@@ -11,14 +11,14 @@ import torch
 from ..console import say, warn
 from ..data.frames import scaled_shape
 from ..engine.block import find_block_edit, find_projection_edit
-from ..engine.ddp import LossModule, accelerate_model
+from ..engine.ddp import LossModule, accelerate_model, uses_deepspeed
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.precision import PackedLinear
 from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
-from ..model.lora import find_adapter_edit
+from ..model.lora import adapter_names, find_adapter_edit, is_of_another_adapter
 from ..settings.derived import optimizer_for, stock_flag
 from ..toolbox import GIB, count_parameters
 from .planner import describe_modes
@@ -29,9 +29,14 @@ from .start import Run
 def build_model(run: Run) -> Any:
     """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
     model = script_model(run.script.make_model, run.setup)
-    if run.init_extra and (left := load_extra_weights(model, run.init_extra)):
+    left = load_extra_weights(model, run.init_extra or {})
+    if others := [name for name in left if is_of_another_adapter(name)]:
+        say(f"--init_lora: this script has no use for the export's other adapters ({first_few(others, 1)})")
+    if left := [name for name in left if name not in others]:
         hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
         raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
+    if len(adapter_names(model)) > 1 and (uses_deepspeed() or run.args.use_cpu_offload_optimizer):
+        raise UserError("DeepSpeed and --use_cpu_offload_optimizer cannot leave one of several adapters out of a step")
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     changed = changed_frozen_weights(model, run.base)
     run.notes.update(layout=asdict(layout), changed_frozen=changed)
@@ -91,10 +96,9 @@ def print_summary(run: Run, model: Any) -> None:
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
     if names := ", ".join(name for name, _ in run.feed.recipe.extras):
         has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
-        is_unused = has_own and run.args.validation_prompt and not run.script.predict
-        _line(
-            "extras", f"{names}; samples are made without the script's, as it has no `predict`" if is_unused else names
-        )
+        is_unused = has_own and run.args.validation_prompt and not run.script.has_own_sampling
+        note = "; samples are made without the script's, as it has no `predict` or `sample`"
+        _line("extras", names + note if is_unused else names)
     _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
     _line("fast paths", _fast_paths(model) if stock_flag(run.args, "fast_paths") is not False else "off")
     _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -71,27 +72,7 @@ def examine_data(
 ) -> ScannedDataset:
     """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files."""
     extras = extras or {}
-    bucketed = bool(args.video_resolution_buckets) or base.has_one_shape
-    framing = FrameRules(
-        shapes=training_shapes(args),
-        bucketed=bucketed,
-        fps=args.fps,
-        skip_start=args.skip_frames_start,
-        skip_end=args.skip_frames_end,
-        only_shape=base.has_one_shape,
-        windows=1 if stock_flag(args, "windows") is None else args.windows,
-        auto_buckets=args.auto_buckets,
-    )
-
-    def examine(clips: list[Clip]) -> tuple[list[ScannedClip], list[BadClip]]:
-        clips = [clip for clip in clips if clip.repeats]
-        clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
-        options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
-        if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
-            scan_clips(clips[rank() :: world_size()], *options)
-            barrier()
-        return scan_clips(clips, *options)
-
+    examine = partial(examine_clips, args, base, extras)
     clips, root = training_clips(args, extras)
     held_out = held_out_clips(args, extras) if args.eval_data_root else []
     train, faults = examine(clips[:limit])
@@ -115,6 +96,29 @@ def examine_data(
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
     return ScannedDataset(train, evaluated, faults, _unused(args, base, root, listed), warnings, regular, scales)
+
+
+def examine_clips(
+    args: Namespace, base: Base, extras: Mapping[str, Extra], clips: list[Clip]
+) -> tuple[list[ScannedClip], list[BadClip]]:
+    """Choose each clip's frames as the flags ask. Returns the usable clips, and the others with the reason for each."""
+    framing = FrameRules(
+        shapes=training_shapes(args),
+        bucketed=bool(args.video_resolution_buckets) or base.has_one_shape,
+        fps=args.fps,
+        skip_start=args.skip_frames_start,
+        skip_end=args.skip_frames_end,
+        only_shape=base.has_one_shape,
+        windows=1 if stock_flag(args, "windows") is None else args.windows,
+        auto_buckets=args.auto_buckets,
+    )
+    clips = [clip for clip in clips if clip.repeats]
+    clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
+    options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
+    if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
+        scan_clips(clips[rank() :: world_size()], *options)
+        barrier()
+    return scan_clips(clips, *options)
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
@@ -204,6 +208,7 @@ def _paired_clips(
         encoding=args.caption_encoding,
         variants=args.caption_variants,
         usual_caption=usual_caption,
+        needs_files=not stock_flag(args, "sample_only"),
     )
     sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
     others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]
@@ -343,9 +348,10 @@ def encode_once(
         groups.append((how, [source.scaled(scale) for source in sources for scale in (1, *footage.scales)]))
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
-    if prompts and with_sample_clips:  # a script's `predict` gets a clip's batch, without augmentation
+    if prompts and with_sample_clips:  # a script's `predict` or `sample` gets a clip's batch, without augmentation
         clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
+    captions += prompts if with_sample_clips else []
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 

@@ -14,7 +14,7 @@ from ..errors import RunError, UserError, first_few, first_line
 from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import sample_shape, stock_flag, validation_inputs
+from ..settings.derived import own_sampling_flags, sample_shape, settings_info, stock_flag, validation_inputs
 from ..text import has_stamp, is_as_stamped, stamped
 from ..toolbox import atomic_file
 from .folder import move_aside
@@ -48,10 +48,8 @@ def write_model_card(args: Namespace, base: Base, repository: str | None, steps:
 
 
 def sampling_flags(folder: str) -> str:
-    """Return the flags with which a training script samples its own export, before the first step of a new run."""
-    return (
-        f"--config {folder}/config.yaml --init_lora {folder} --output_dir NEW --stop_at_step 1 --validation_prompt TEXT"
-    )
+    """Return the flags with which a training script samples its own export."""
+    return f"--config {folder}/config.yaml --init_lora {folder} --sample_only --output_dir NEW --validation_prompt TEXT"
 
 
 def _description(args: Namespace, base: Base, steps: int) -> str:
@@ -79,6 +77,11 @@ def _description(args: Namespace, base: Base, steps: int) -> str:
 def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     """Write the card's usage section: a snippet for stock diffusers, or why that cannot run these weights."""
     folder = Path(args.output_dir)
+    if script := settings_info(args).sampling_script:
+        return [
+            f"The stock diffusers pipeline cannot run these weights. They need their training script, {_code(script)}, "
+            f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}."
+        ]
     extra = folder / EXTRA_FILE
     fitting, resized, foreign = sort_extra_weights(extra, base) if extra.is_file() else ([], [], [])
     is_whole = (folder / "transformer").is_dir()
@@ -184,6 +187,7 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
     if stock_flag(args, "controls"):
         lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
         given = "control_video=control"
+    given += "".join(f", {name}={value!r}" for name, value in own_sampling_flags(args).items())
     lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
 

@@ -18,10 +18,11 @@ from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..errors import Diverged, first_few, forbid_retry
 from ..model.cogvideox import Base, Batch
 from ..model.loading import release_memory
-from ..settings.derived import settings_info
+from ..settings.derived import settings_info, stock_flag
 from ..toolbox import GIB, list_checkpoints
 from .advice import OutOfMemory
 from .logs import open_log
+from .sample_only import sample_only
 from .saving import Tensors, export, save_checkpoint, save_on_error
 from .script import Script
 from .start import Run, is_due, start_run
@@ -37,7 +38,10 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
     """Check the data, plan the memory, encode the clips, and call `train(run)`. T5 and the VAE are gone by then.
 
     If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
+    With --sample_only, it writes videos instead.
     """
+    if stock_flag(args, "sample_only"):
+        return sample_only(args, base, script)
     for attempt in range(1, MAX_ATTEMPTS + 1):
         try:
             with start_run(args, base, script) as run:

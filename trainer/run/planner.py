@@ -69,6 +69,33 @@ def make_plan(
     matmul: str | None = None,
 ) -> Plan:
     """Plan for the largest of `shapes`, with less recomputation for smaller ones. It may not fit: see `check_plan`."""
+    blank = blank_plan(args, base, shapes, budget, step, matmul)
+    try:
+        plan = plan_within(args, base, blank, settings_info(args).peak_limit, count_samples)
+        if step and step.is_cached and not plan.holds(plan.peak, plan.trace.host):  # never refuse on an old count
+            say("that is over the budget: counting again, without the cache")
+            afresh = replace(blank.job, step=replace(step, key=None, kinds=[]))
+            plan = plan_within(args, base, replace(blank, job=afresh), settings_info(args).peak_limit, count_samples)
+        return plan
+    except UserError:
+        raise
+    except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1
+        message = why_uncounted(error)
+        if args.dry_run:
+            raise UserError(message) from error
+    warn(f"{message}. Memory is not planned, and every block takes the recompute mode {blank.modes[0]}")
+    return blank
+
+
+def blank_plan(
+    args: Namespace,
+    base: Base,
+    shapes: Collection[Shape],
+    budget: float,
+    step: TraceableStep | None,
+    matmul: str | None,
+) -> Plan:
+    """Make the plan that the flags give before anything is counted."""
     ranks, by_tokens = rank_count(args), sorted(sorted(shapes), key=lambda shape: -count_tokens(base, shape))
     job = Job(
         by_tokens[0],
@@ -102,22 +129,7 @@ def make_plan(
         host_budget=host_memory_budget(args, device),
         shapes=tuple(by_tokens),
     )
-    blank = replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
-    try:
-        plan = plan_within(args, base, blank, settings_info(args).peak_limit, count_samples)
-        if step and step.is_cached and not plan.holds(plan.peak, plan.trace.host):  # never refuse on an old count
-            say("that is over the budget: counting again, without the cache")
-            afresh = replace(job, step=replace(step, key=None, kinds=[]))
-            plan = plan_within(args, base, replace(blank, job=afresh), settings_info(args).peak_limit, count_samples)
-        return plan
-    except UserError:
-        raise
-    except Exception as error:  # a loss that needs real values, or a new torch; a real mistake shows again in step 1
-        message = why_uncounted(error)
-        if args.dry_run:
-            raise UserError(message) from error
-    warn(f"{message}. Memory is not planned, and every block takes the recompute mode {blank.modes[0]}")
-    return blank
+    return replace(blank, host_room=spare_host_room(args, blank.host_budget, blank.on_cuda))
 
 
 def plan_within(args: Namespace, base: Base, plan: Plan, limit: float, count_samples: bool) -> Plan:

@@ -139,6 +139,11 @@ def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells
         trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
     if args.transformer:
         warn_if_outdated(args.transformer)
+    if script := trained.get("needs_script"):
+        raise UserError(
+            f"these weights need their training script, {script}, which has its own way to sample. "
+            f"Give it {sampling_flags('RUN')}, where RUN is the run's folder"
+        )
     _check_conditions(args, base, trained)
     widened = [path for path in extras if _check_extra_weights(path, base, bool(args.control))]
     if args.control and not (base.takes_control or widened or (tuned and _is_wider(tuned, base))):

@@ -87,6 +87,11 @@ class Script:
     clip_extras: Callable[[Namespace], Mapping[str, Extra]] | None = None
     parameter_groups: Callable[[Setup, dict[str, Tensor]], list[dict[str, Any]]] | None = None
     predict: Callable[[Setup, Any, dict[str, Any], Batch], Tensor] | None = None  # the model's call, for samples
+    sample: Callable[[Setup, Any, Batch], Tensor | Mapping[str, Tensor]] | None = None  # or a whole sampler
+
+    @property
+    def has_own_sampling(self) -> bool:
+        return bool(self.predict or self.sample)
 
 
 def extras_of(script: Script | None, args: Namespace) -> dict[str, Extra]:
@@ -118,7 +123,7 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
 def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
-        _seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
+        seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
     read: set[str] = set()
     found = script.step_loss(setup, model, batch.replace(extras=TrackedDict(batch.extras, read)))
     for name, flag in FLAG_OF.items():
@@ -136,7 +141,7 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
     return {name: value if name == "loss" else value.detach() for name, value in numbers.items()}
 
 
-def _seed_torch(seed: int, device: torch.device) -> None:
+def seed_torch(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
@@ -232,6 +237,8 @@ def traceable_step(
         return join_batches([one.replace(latents=unpadded)] * size)
 
     def denoise(model: Any, batch: Batch) -> object:
+        if script.sample:  # a whole sampler would take too long to trace, so the loss without gradients stands for it
+            return script_losses(script, setup, model, batch)
         inputs, _ = make_inputs(base, batch, _CPU, setup.dtype)
         return script.predict(setup, model, inputs, batch) if script.predict else model(**inputs)
 

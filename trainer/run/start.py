@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -32,7 +33,7 @@ from ..model.exports import find_extra_weights, warn_if_outdated
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
 from ..settings.checks import warn_of_length
-from ..settings.derived import compute_dtype, sample_shape, stock_flag, validation_inputs
+from ..settings.derived import compute_dtype, sample_shape, settings_info, stock_flag, validation_inputs
 from ..settings.hardware import choose_matmul
 from ..settings.read import restore_script_settings
 from ..toolbox import GIB, best_device, check_device, read_checkpoint_info, tf32
@@ -88,9 +89,9 @@ def is_due(run: Run, step: int, every: int | None) -> bool:
 
 def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
-    extras = _check_script(args, base, script)
+    extras = check_script(args, base, script)
     if args.dry_run:
-        _check_adapter_flags(args, base)
+        check_adapter_flags(args, base)
         sources: list[ScannedClip] = []
         if args.instance_data_root or args.dataset_file:
             with warn_on_error("planning without the data"):  # a few clips lend their columns and their files' sizes
@@ -98,15 +99,15 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
         with _fast_paths(args):
             dry_run(args, base, traceable_step(script, args, base, sources, best_device(), set()))
     elif args.check_data or args.cache_only:
-        with _connected(args) as device:
+        with connected(args) as device:
             footage = examine_data(args, base, extras)
             if args.check_data:
                 from_rank_zero(lambda: write_data_report(args, base, footage, extras))
             accept_data(args, footage)
             _check_columns(args, base, script, footage, device)
             if args.cache_only:
-                _fetch_weights(args, base)
-                encode_once(args, base, footage, device, extras, bool(script.predict))
+                fetch_base(args, base)
+                encode_once(args, base, footage, device, extras, script.has_own_sampling)
                 say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
     return args.dry_run or args.check_data or args.cache_only
 
@@ -114,22 +115,20 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
 @contextmanager
 def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
     """Do everything before the transformer loads, in the order that makes a mistake cheapest, and yield the `Run`."""
-    extras = _check_script(args, base, script)
+    if stock_flag(args, "sample_only"):
+        raise UserError("--sample_only needs a script that calls run_training, as today's scripts do")
+    extras = check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
-    with ignore_broken_output(), _connected(args) as device, claim_folder(folder):
+    with ignore_broken_output(), connected(args) as device, claim_folder(folder):
         checkpoint = from_rank_zero(lambda: find_resume(args))
-        _check_adapter_flags(args, base)
-        init_lora, init_extra = (None, None) if checkpoint else _starting_weights(args, base)
-        for image in {image for _, image in validation_inputs(args) if image}:
-            with user_input(f"--validation_images: {image} "):
-                read_picture(image, *sample_shape(args)[1:])
-        for index in range(len(validation_inputs(args))):
-            validation_pair(args, index)
+        check_adapter_flags(args, base)
+        init_lora, init_extra = (None, None) if checkpoint else starting_weights(args, base)
+        check_validation_files(args)
         footage = accept_data(args, examine_data(args, base, extras))
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
         plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint))
-        _fetch_weights(args, base)
+        fetch_base(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
@@ -138,7 +137,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
-            feed = encode_once(args, base, footage, device, extras, bool(script.predict))
+            feed = encode_once(args, base, footage, device, extras, script.has_own_sampling)
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "out of memory while encoding (is another program using the GPU?). A lower --memory_budget makes T5 "
@@ -179,7 +178,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
 
 
 @contextmanager
-def _connected(args: Namespace) -> Iterator[torch.device]:
+def connected(args: Namespace) -> Iterator[torch.device]:
     """Check the device, and join the other ranks."""
     device = best_device()
     with user_input():
@@ -194,11 +193,19 @@ def _fast_paths(args: Namespace) -> AbstractContextManager[None]:
     return fast_paths(stock_flag(args, "fast_paths") is not False)
 
 
-def _fetch_weights(args: Namespace, base: Base) -> None:
+def fetch_base(args: Namespace, base: Base) -> None:
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, token=args.hub_token)
 
 
-def _check_adapter_flags(args: Namespace, base: Base) -> None:
+def check_validation_files(args: Namespace) -> None:
+    for image in {image for _, image in validation_inputs(args) if image}:
+        with user_input(f"--validation_images: {image} "):
+            read_picture(image, *sample_shape(args)[1:])
+    for index in range(len(validation_inputs(args))):
+        validation_pair(args, index)
+
+
+def check_adapter_flags(args: Namespace, base: Base) -> None:
     """Try the adapter's flags on a model without weights."""
     if not args.rank:
         return
@@ -212,7 +219,7 @@ def _check_adapter_flags(args: Namespace, base: Base) -> None:
         raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
 
 
-def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor] | None]:
+def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor] | None]:
     """Read the adapter that --init_lora names, and any other weights that were exported with it."""
     if not args.init_lora:
         return None, None
@@ -280,13 +287,16 @@ def _source_names(args: Namespace, script: Script) -> set[str]:
     return names | set(LAST_IMAGE_COLUMNS) if LAST_IMAGE in extras else names
 
 
-def _check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
+def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
     """Check that the script can feed this base model, and return what it loads with each clip."""
     restore_script_settings(args)
-    if not (script.clip_extras or script.predict):  # such a script may know what the model takes
+    if not (script.clip_extras or script.has_own_sampling):  # such a script may know what the model takes
         check_task(base)
         if base.takes_control and not stock_flag(args, "controls"):
             raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
+    if sampler := script.sample or script.predict:
+        code = getattr(getattr(sampler, "func", sampler), "__code__", None)
+        settings_info(args).sampling_script = Path(code.co_filename if code else sys.argv[0]).name
     extras = extras_of(script, args)
     for extra in extras.values():
         _ = extra.key  # fixed now, since an encoder that has run may have left its model in a global

@@ -21,6 +21,7 @@ from ..model.loading import load_tokenizer
 from ..model.lora import DEFAULT_TARGETS
 from ..toolbox import best_device, optimizer_class
 from .derived import (
+    has_data,
     rank_count,
     settings_info,
     size_stages,
@@ -34,8 +35,9 @@ from .hardware import lacks_bf16
 
 _COMFYUI_SCALE = 0.7
 _WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
-_SAMPLE_FLAGS = "validation_images validation_steps validation_epochs num_validation_videos num_inference_steps"
-_SAMPLE_FLAGS += " guidance_scale use_dynamic_cfg validation_controls validation_last_images"
+_PROMPT_FLAGS = "validation_images validation_controls validation_last_images"
+_SAMPLE_FLAGS = " validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale"
+_SAMPLE_FLAGS += " use_dynamic_cfg"
 
 
 def raise_conflicts(conflicts: Iterable[str]) -> None:
@@ -48,10 +50,13 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     """The combinations that can be refused before the model is known."""
     if not args.pretrained_model_name_or_path:
         yield "--pretrained_model_name_or_path is required"
-    if not (args.dry_run or args.instance_data_root or args.dataset_file or args.dataset_name):
-        yield "no data: pass --data_root, --dataset_file or --dataset_name"
-    if args.dry_run + args.check_data + args.cache_only > 1:
-        yield "--dry_run, --check_data and --cache_only each stop early: pass one"
+    only_samples = bool(stock_flag(args, "sample_only"))
+    if not (args.dry_run or has_data(args) or (only_samples and args.validation_prompt)):
+        yield "no data: pass --data_root, --dataset_file or --dataset_name" + ", or --validation_prompt" * only_samples
+    if args.dry_run + args.check_data + args.cache_only + only_samples > 1:
+        yield "--dry_run, --check_data, --cache_only and --sample_only each stop early: pass one"
+    if only_samples and args.resume_from_checkpoint:
+        yield "--sample_only takes its weights from --init_lora: drop --resume_from_checkpoint"
     if args.plan_ranks and not args.dry_run:
         yield "--plan_ranks is for --dry_run; a real run has as many ranks as its launcher starts"
     if args.dataset_config_name and not args.dataset_name:
@@ -273,7 +278,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if not args.eval_steps:
         yield "best_by", "without --eval_steps"
     if not args.validation_prompt:
-        yield _SAMPLE_FLAGS, "without --validation_prompt"
+        yield _PROMPT_FLAGS + ("" if stock_flag(args, "sample_only") else _SAMPLE_FLAGS), "without --validation_prompt"
     if not stock_flag(args, "masks"):
         yield "unmasked_weight", "without --masks"
     if not args.class_data_dir:

@@ -18,6 +18,7 @@ from .config_file import DERIVED_KEYS, SCRIPT_KEYS
 from .parser import parse_shape
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")
 _NOT_STORED = ("hub_token", "config", "sharded")
 # These say how one invocation starts and stops, not what the run is.
 _ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
@@ -35,6 +36,7 @@ class SettingsInfo:
     from_script: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that are not flags
     derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
     base_kind: str | None = None
+    sampling_script: str | None = None  # the script's file name, if it has a `predict` or a `sample`
     found_shapes: Sequence[Shape] = ()  # by --auto_buckets, the commonest first
     peak_limit: float = math.inf  # bytes; lowered after running out of memory
     is_folder_prepared: bool = False  # whether an earlier run's output has been moved aside
@@ -67,15 +69,25 @@ def export_notes(args: Namespace) -> dict[str, str]:
     shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
     notes |= {"trigger": getattr(args, "id_token", None), "trained_on": settings_info(args).base_kind}
+    notes |= {"needs_script": settings_info(args).sampling_script, **own_sampling_flags(args)}
     if stock_flag(args, "controls"):
         notes["needs"] = "control video"
     if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds
         notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
-    return {key: str(value) for key, value in notes.items() if value}
+    return {key: str(value) for key, value in notes.items() if value or key in SAMPLING_FLAGS}
+
+
+def own_sampling_flags(args: Namespace) -> dict[str, Any]:
+    """The steps and the guidance, where the script declares them itself, as one that trains for few steps does."""
+    return {name: getattr(args, name) for name in SAMPLING_FLAGS if name in settings_info(args).own}
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:
     return DTYPES[args.mixed_precision]
+
+
+def has_data(args: Namespace) -> bool:
+    return bool(args.instance_data_root or args.dataset_file or args.dataset_name)
 
 
 def rank_count(args: Namespace) -> int:

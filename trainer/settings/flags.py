@@ -214,6 +214,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     )
     flag("best_by", str, "eval_loss", "the eval number whose lowest value picks the best checkpoint", metavar="NAME")
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
+    flag("sample_only", bool, False, "load --init_lora, write a video for each prompt or else each row, and stop")
     flag("validation_images", str, None, "I2V: one image, or one per prompt")
     flag("validation_last_images", str, None, "with --last_frame: one last frame, or one per prompt")
     flag("validation_controls", str, None, "with --controls: one control video, or one per prompt")
