@@ -1,8 +1,8 @@
 """From nothing to videos that follow their prompts, with no published weights: the one check on pixels.
 
 It trains a tiny VAE, then a tiny transformer with train_full_fsdp.py on moving squares. On that base it teaches a new
-word, with and without harm to an old one, then a control video and a last frame.
-Each result is sampled, and the pixels are checked.
+word, with and without harm to an old one, then a control video, a last frame, four-step sampling and
+inpainting. Each result is sampled, and the pixels are checked.
 """
 
 import itertools
@@ -31,6 +31,7 @@ from tools.demo_parts import (
     training_flags,
     write_gif,
 )
+from tools.demo_recipes import restore_a_square, sample_in_four_steps
 from trainer.console import run_script
 from trainer.errors import RunError
 from trainer.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
@@ -148,7 +149,8 @@ def main() -> None:
     started = time.monotonic()
     shutil.rmtree(FOLDER, ignore_errors=True)
     base = make_base()
-    results = [part(base) for part in (teach_a_word, keep_an_old_word, follow_controls, end_on_last_frames)]
+    parts = teach_a_word, keep_an_old_word, follow_controls, end_on_last_frames, sample_in_four_steps, restore_a_square
+    results = [part(base) for part in parts]
     write_gif(FOLDER / "demo.gif", [row for row, _ in results])
     if wrong := [fault for _, faults in results for fault in faults]:
         raise RunError(f"the samples are wrong for: {'; '.join(wrong)}. See {FOLDER}/demo.gif")

@@ -73,7 +73,8 @@ def generate(pipeline: Any, prompt: str, **more: Any) -> Tensor:
     """uint8 frames from a stock pipeline."""
     pipeline.to(best_device()).set_progress_bar_config(disable=True)
     options = {"num_inference_steps": 20, "guidance_scale": 2, "max_sequence_length": TEXT_LENGTH} | more
-    video = pipeline(prompt=prompt, output_type="pt", generator=torch.Generator().manual_seed(0), **options).frames[0]
+    options.setdefault("generator", torch.Generator().manual_seed(0))
+    video = pipeline(prompt=prompt, output_type="pt", **options).frames[0]
     return (video * 255).round().byte().cpu()
 
 

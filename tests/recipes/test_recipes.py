@@ -3,19 +3,29 @@
 import itertools
 import json
 import math
+import re
 from statistics import fmean
 
+import diffusers
+import numpy as np
 import pytest
-from helpers import CPU, column, error, identical, launch, python, weights
+import torch
+from helpers import CPU, adapted, column, error, identical, launch, python, weights
+from PIL import Image
 from safetensors.torch import load_file
 
+import sample
 import train_cogvideox_lora
-from recipes import controlnet, dpo, preserve, repa
+import train_full_fsdp
+from recipes import controlnet, distill, dpo, inpaint, preserve, repa
+from trainer import Script, Setup, read_settings
 from trainer.engine.counter import measure_peak
-from trainer.model.tiny import DIRECTIONS, make_tiny_model, moving_square
-from trainer.video import write_video
+from trainer.model.cogvideox import random_batch
+from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
+from trainer.video import read_frames, write_video
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
+RECIPES |= {"distill": distill, "inpaint": inpaint}
 BUSY = (
     "--max_train_steps 3 --checkpointing_steps 1 --use_ema --ema_decay 0.5 --random_flip --epsilon 1e-5 --eval_steps 3"
 )
@@ -44,7 +54,7 @@ def line(flags, data, tmp_path_factory):
     encoder = tmp_path_factory.mktemp("encoder")
     Dinov2Model(Dinov2Config(hidden_size=24, num_hidden_layers=1, num_attention_heads=2)).save_pretrained(encoder)
     own = {"controlnet": "--controls twin", "repa": f"--rank 8 --encoder {encoder}", "dpo": "--rank 8 --rejected twin"}
-    own["preserve"] = "--rank 8 --id_token zxq"
+    own |= {"preserve": "--rank 8 --id_token zxq", "distill": "--rank 8 --critic_steps 1", "inpaint": "--rank 8"}
     return lambda name, out, more="", kind="5b": flags(
         out, f"--data_root {data} --dataset_file paired.csv {own[name]} {more}", kind
     )
@@ -122,6 +132,89 @@ def test_preserve_holds_the_plain_captions_output_to_the_base(run, train, data):
     assert column(held, "eval_drift")[0] < column(free, "eval_drift")[0] / 5
 
 
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_step_updates_only_the_adapter_that_its_loss_depends_on(fsdp, line, tmp_path):
+    script = Script(distill.make_model, distill.step_loss, distill.add_flags, distill.clip_extras)
+    found = []
+    for steps in (1, 2, 3):
+        more = f"--stop_at_step {steps} --max_train_steps 3 --resume_from_checkpoint latest --weight_decay 0.1"
+        (train_full_fsdp if fsdp else train_cogvideox_lora).main(line("distill", tmp_path, more), script)
+        found.append([weights(tmp_path), load_file(tmp_path / "extra_weights.safetensors")])
+    assert [identical(*pair) for pair in zip(found[0], found[1])] == [True, False]  # the student, and the critic
+    assert [identical(*pair) for pair in zip(found[1], found[2])] == [False, True]
+
+
+@pytest.mark.parametrize("kind, steps", [("2b", 4), ("1.5-5B", 3)])
+def test_the_student_trains_on_what_the_stock_pipeline_samples(kind, steps, line, tmp_path):
+    args, base = read_settings(
+        line("distill", tmp_path, f"--num_inference_steps {steps}", kind), False, distill.add_flags
+    )
+    setup, model, batch = Setup(args, base, CPU, torch.float32), adapted(base), random_batch(base, TINY_SHAPE)
+    pipeline = diffusers.CogVideoXPipeline.from_pretrained(base.folder, transformer=model)
+    options = {"guidance_scale": 1, "num_frames": 9, "height": 32, "width": 48, "output_type": "latent"}
+    expected = pipeline(prompt_embeds=batch.text, latents=batch.noise, num_inference_steps=steps, **options).frames
+    torch.testing.assert_close(distill.generate(setup, model, batch, steps), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_distilled_export_runs_from_its_cards_snippet_and_in_sample_py(run, model, tmp_path, monkeypatch, capsys):
+    out, names = run("distill", "--validation_prompt a --learning_rate 3e-2 --no-enable_tiling"), {}
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("diffusers.utils.export_to_video", lambda *args, **kwargs: None)
+    snippet = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.S)[1]
+    exec(snippet.replace("video = pipe(", "video = pipe(generator=torch.Generator().manual_seed(0), "), names)
+    capsys.readouterr()
+    sample.main(f"--pretrained_model_name_or_path {model()} --lora {out} --prompt a".split())
+    stock = torch.from_numpy(np.stack(names["video"])).permute(0, 3, 1, 2).float()
+    before, after, ours = (
+        read_frames(path, range(9), (32, 48)).float()
+        for path in [*sorted(out.glob("samples/*")), tmp_path / "sample.mp4"]
+    )
+    write_video(tmp_path / "stock.mp4", stock.byte(), 8)
+    stock = read_frames(tmp_path / "stock.mp4", range(9), (32, 48)).float()
+    assert max((stock - after).abs().mean(), (ours - after).abs().mean()) < (before - after).abs().mean() / 5
+    assert "warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["2b", "1.5-5B"])
+def test_a_widened_model_starts_as_the_base_in_its_loss_and_its_samples(kind, run, train, data):
+    more = "--validation_prompt a --num_inference_steps 2 --max_train_steps 1"
+    out, plain = run("inpaint", more, kind), train(f"{more} --data_root {data} --dataset_file paired.csv", kind)
+    assert column(out, "loss") == pytest.approx(column(plain, "loss"))
+    ours, theirs = (read_frames(next(x.glob("samples/step-000000*")), range(9), (32, 48)).float() for x in (out, plain))
+    assert (ours - theirs).abs().mean() < 1
+
+
+def test_an_inp_base_gets_videox_funs_channels(line, tmp_path, monkeypatch):
+    folder = make_tiny_model(tmp_path / "model", "5b", transformer={"in_channels": 33})
+    mask = torch.zeros(9, 3, 32, 48, dtype=torch.uint8)
+    mask[2:, :, 8:20, 16:32] = 255
+    write_video(tmp_path / "new/a.mp4", moving_square("red", "left"), 8)
+    write_video(tmp_path / "new/some/a.mp4", mask, 8)
+    (tmp_path / "new/all").mkdir()
+    Image.new("L", (48, 32), 255).save(tmp_path / "new/all/a.png")
+    (tmp_path / "new/paired.csv").write_text("file_name,text\na.mp4,a\n")
+
+    def channels(masks):
+        def keep(module, args):
+            if isinstance(module, torch.nn.Conv2d) and module.in_channels == 33:
+                seen.append(args[0][:3, 16:])
+
+        seen, more = [], f"--pretrained_model_name_or_path {folder} --data_root {tmp_path}/new --paint {masks}"
+        with torch.nn.modules.module.register_module_forward_pre_hook(keep):
+            inpaint.main(line("inpaint", tmp_path / "out", f"{more} --sample_only --num_inference_steps 1"))
+        return seen[0]
+
+    vae = diffusers.AutoencoderKLCogVideoX.from_pretrained(folder / "vae")
+    hidden = (read_frames(tmp_path / "new/a.mp4", range(9), (32, 48)) / 127.5 - 1).masked_fill(mask > 0, -1)
+    latents = vae.encode(hidden.transpose(0, 1)[None]).latent_dist.mode()[0].transpose(0, 1)
+    kept = torch.ones(3, 1, 4, 6)
+    kept[1:, :, 1:2, 2:4] = 0  # trilinear resizing reads the middle two of each eight pixels, and of each four frames
+    kept[1:, :, 2:3, 2:4] = 0.5
+    expected = torch.cat([kept, latents], dim=1) * vae.config.scaling_factor
+    torch.testing.assert_close(channels("some"), expected, atol=1e-4, rtol=1e-4)
+    assert not channels("all").any()
+
+
 @pytest.mark.parametrize("job", JOBS)
 def test_a_resume_is_bit_identical(job, run):
     name, more = JOBS[job]
@@ -161,7 +254,8 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, ru
     assert peaks[0] == pytest.approx(peaks[1], rel=0.1)
 
 
-@pytest.mark.parametrize("name", RECIPES)
+# The student's first loss is the gap between two nearly equal predictions of an untrained model, so mostly rounding.
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "distill"])
 def test_half_precision_follows_fp32(name, run):
     half, exact = (run(name, f"--mixed_precision {precision} --max_train_steps 1") for precision in ("bf16", "no"))
     assert column(half, "loss") == pytest.approx(column(exact, "loss"), rel=0.02)
