@@ -1,6 +1,7 @@
 """Whatever a script does to a block, the gradient is that of stock diffusers and peft with that edit, or refused."""
 
 import functools
+import json
 import random
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
@@ -226,6 +227,15 @@ def test_the_summary_and_the_flag(fsdp, train, capsys):
     assert (adapter.call_count, block.call_count) == (0, 0)
     assert error(weights(plain), weights(fast)) < 1e-4
     assert column(plain, "loss") == pytest.approx(column(fast, "loss"), rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["selective", "full"])
+def test_blocks_that_run_as_written_are_planned(mode, train):
+    def activations(mode):
+        out = train(f"--dry_run --no-fast_paths --recompute {mode} --height 128 --width 128")
+        return json.loads((out / "plan.json").read_text())["activations_gib"]
+
+    assert 0 < activations(mode) < activations("none")
 
 
 def test_the_summary_says_which_modules_run_as_written_and_why(train, capsys):

@@ -210,7 +210,7 @@ def _checksum(x: Any) -> Tensor:
 
 
 def _are_close(first: Tensor, again: Tensor) -> bool:
-    if first is again:
+    if first is again or detect_fake_mode(again):  # the planner's tensors have no values
         return True
     with _disable_current_modes():  # a selective recompute allows only the operations of the first pass
         return first.shape == again.shape and bool(torch.isclose(first, again, 1e-3, 1e-5).all())
