@@ -30,6 +30,7 @@ from trainer.model.exports import (
     joint_adapter,
     joint_extras,
     recorded_layout,
+    warn_of_formats,
     write_exports,
     write_extra_weights,
     write_merged,
@@ -91,7 +92,8 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
         check_base(base, layout.config, shapes, info.get("changed_frozen", []))
     if args.lora_formats and not layout.adapter:
         raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
-    formats, dtype = args.lora_formats or run.lora_formats, DTYPES.get(args.save_dtype or run.save_dtype)
+    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or run.lora_formats)]))
+    dtype = DTYPES.get(args.save_dtype or run.save_dtype)
     notes = info.get("export_notes") or export_notes(run)
     if is_whole or not getattr(args, "merge", False):
         _check_formats(args.lora_formats, shapes, notes)
@@ -125,6 +127,7 @@ def _check_formats(formats: list[str] | None, names: Collection[str], notes: Map
     others = [name for name in formats or () if name != "diffusers"]
     if others and notes.get("needs") == "control video" and "patch_embed.proj.weight" in names:
         raise UserError(f"the {others[0]} format cannot carry the wider input projection of --controls: use --merge")
+    warn_of_formats(others, notes.get("needs_script"))
 
 
 def _open_base(args: argparse.Namespace, run: argparse.Namespace, with_weights: bool) -> Base:

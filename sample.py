@@ -144,7 +144,8 @@ def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Pat
             raise UserError(
                 f"--transformer: {folder} has another {key} than {base.kind}, so sample.py cannot run it. "
                 "If it was trained with --controls, pass --control. "
-                f"If a changed script trained it, sample with that: {sampling_flags(str(folder.parent))}"
+                f"If a changed script trained it, sample with that: {sampling_flags('RUN')}, "
+                "where RUN is the run's folder"
             )
     return folder
 

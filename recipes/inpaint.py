@@ -9,6 +9,7 @@ The model takes 33 channels: the noisy video (16), a mask of what is kept (1), a
 random moving boxes. The hidden videos are encoded once, into the cache.
 """
 
+import logging
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -121,6 +122,10 @@ def sample(setup: Setup, model: Any, batch: Batch) -> Tensor:
     """The stock text-to-video pipeline, with the condition appended to each of its calls."""
     args, channels = setup.args, condition(setup, batch)
     _, frames, _, height, width = batch.latents.shape
+    if args.sample_only and not args.paint:
+        logging.warning("painting a random box: name the masks with --paint")
+    if args.paint and batch.extras["kept0"].min() == 1:
+        logging.warning("this clip's mask has nothing to paint: --paint takes white where to paint")
 
     def append(module: nn.Module, arguments: Any, inputs: dict[str, Any]) -> None:
         noisy = inputs["hidden_states"]  # with both halves of guidance

@@ -116,7 +116,7 @@ def test_sampling_the_card_and_init_lora_apply_extra_weights(edited, model, monk
 def test_sampling_and_the_card_name_what_they_cannot_apply(edited, model, monkeypatch, capsys):
     head = {ADD_LORA: ADD_LORA + "    model.head = torch.nn.Linear(2, 2)\n"}
     out = edited(LORA, False, head)
-    assert "does not depend on them: head.weight" in capsys.readouterr().err
+    assert "does not depend on them: head.bias, head.weight" in capsys.readouterr().err
     sampled_latents(monkeypatch, model(), "--lora", out)
     assert (
         "sampling without head." in capsys.readouterr().err and "cannot apply `head." in (out / "README.md").read_text()

@@ -184,6 +184,19 @@ def test_a_widened_model_starts_as_the_base_in_its_loss_and_its_samples(kind, ru
     assert (ours - theirs).abs().mean() < 1
 
 
+def test_inpainting_says_how_to_run_it_and_when_it_has_no_mask(run, tmp_path, caplog):
+    out = run("inpaint")
+    assert "python -m recipes.inpaint" in (out / "README.md").read_text()
+    write_video(tmp_path / "new/a.mp4", moving_square("red", "left"), 8)
+    for colour in ("black", "white"):
+        Image.new("RGB", (48, 32), colour).save(tmp_path / f"new/{colour}.png")
+    (tmp_path / "new/paired.csv").write_text("file_name,text,black,white\na.mp4,a,black.png,white.png\n")
+    for more, said in (("", ["painting"]), ("--paint black", ["this"]), ("--paint white", [])):
+        caplog.clear()
+        run("inpaint", f"--init_lora {out} --sample_only --num_inference_steps 1 --data_root {tmp_path}/new {more}")
+        assert [message.split()[0] for message in caplog.messages if "--paint" in message] == said
+
+
 def test_an_inp_base_gets_videox_funs_channels(line, tmp_path, monkeypatch):
     folder = make_tiny_model(tmp_path / "model", "5b", transformer={"in_channels": 33})
     mask = torch.zeros(9, 3, 32, 48, dtype=torch.uint8)

@@ -7,6 +7,7 @@ import torch
 from helpers import identical, weights
 from PIL import Image
 
+import export
 import sample
 import train_cogvideox_lora as stock
 import train_full_fsdp
@@ -71,6 +72,21 @@ def test_an_export_says_that_it_needs_its_script(flags, model, tmp_path):
         for source in (tmp_path / name, tmp_path / name / "checkpoint-2"):
             with pytest.raises(UserError, match="need their training script, test_own_sampling.py"):
                 sample.main(f"--pretrained_model_name_or_path {model()} --lora {source} --prompt a".split())
+
+
+def test_other_ways_to_run_such_an_export_are_warned_of(flags, tmp_path, capsys):
+    def warns(main, *arguments):
+        capsys.readouterr()
+        main(*arguments)
+        return "test_own_sampling.py" in capsys.readouterr().err
+
+    out = tmp_path / "a"
+    assert warns(stock.main, flags(out, "--rank 4 --lora_formats kohya"), own())
+    assert not warns(stock.main, flags(tmp_path / "b", "--rank 4"), own())
+    assert warns(export.main, f"--checkpoint {out}/checkpoint-2 --output_dir {out}-x --lora_formats comfyui".split())
+    assert identical(weights(tmp_path / "a-x"), weights(out))  # the diffusers format is always written
+    line = again(tmp_path / "b", "--validation_prompt a --num_inference_steps 1")
+    assert warns(stock.main, line) and not warns(stock.main, line, own())
 
 
 @pytest.fixture

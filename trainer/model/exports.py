@@ -262,6 +262,12 @@ def warn_if_outdated(folder: Path) -> None:
         warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
 
 
+def warn_of_formats(formats: Sequence[str], script: str | None) -> None:
+    """Warn of formats for other programs, if the weights need their own `script` to sample."""
+    if script and (others := [name for name in formats if name != "diffusers"]):
+        warn_once(f"--lora_formats {' '.join(others)}: no other program samples these weights as {script} does")
+
+
 def find_extra_weights(path: Path) -> Path | None:
     """The extra weights that belong with an export: its folder, one of its adapter files, or its transformer/."""
     folder = path if path.is_dir() else path.parent

@@ -80,7 +80,8 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     if script := settings_info(args).sampling_script:
         return [
             f"The stock diffusers pipeline cannot run these weights. They need their training script, {_code(script)}, "
-            f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}."
+            f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}, "
+            "and for new clips or paired files, `--data_root` and the flags that name them."
         ]
     extra = folder / EXTRA_FILE
     fitting, resized, foreign = sort_extra_weights(extra, base) if extra.is_file() else ([], [], [])

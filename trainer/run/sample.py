@@ -162,7 +162,7 @@ def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
     if not is_widened and (resized or (is_alone and not fitting)):
         raise UserError(
             f"sample.py cannot apply {path}: only its training script has layers for {first_few(resized or foreign)}. "
-            f"Sample with that script: {sampling_flags(str(path.parent))}"
+            f"Sample with that script: {sampling_flags('RUN')}, where RUN is the run's folder"
         )
     if foreign:
         warn(f"sampling without {first_few(foreign)} in {path}: only the training script has those modules")

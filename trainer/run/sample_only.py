@@ -16,6 +16,7 @@ from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
 from ..errors import UserError, bullets, first_few, plural
 from ..model.cogvideox import CONTROL, Base, stock_name
+from ..model.exports import export_header
 from ..settings.derived import compute_dtype, has_data, sample_shape, validation_inputs
 from ..settings.hardware import choose_matmul
 from ..toolbox import named_trainable
@@ -48,6 +49,9 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
     with connected(args) as device:
         check_adapter_flags(args, base)
         init_lora, init_extra = starting_weights(args, base)
+        needed = export_header(Path(args.init_lora)).get("needs_script") if args.init_lora else None
+        if needed and not script.has_own_sampling:
+            warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
         check_validation_files(args)
         jobs, left_out = _jobs(args, base, script, extras)
         fetch_base(args, base)

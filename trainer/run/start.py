@@ -29,7 +29,7 @@ from ..engine.trace import Job, trace_step
 from ..errors import RunError, UserError, user_input
 from ..fast_paths import fast_paths
 from ..model.cogvideox import LAST_IMAGE, Base, count_tokens
-from ..model.exports import find_extra_weights, warn_if_outdated
+from ..model.exports import find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
 from ..settings.checks import warn_of_length
@@ -295,12 +295,21 @@ def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra
         if base.takes_control and not stock_flag(args, "controls"):
             raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
     if sampler := script.sample or script.predict:
-        code = getattr(getattr(sampler, "func", sampler), "__code__", None)
-        settings_info(args).sampling_script = Path(code.co_filename if code else sys.argv[0]).name
+        settings_info(args).sampling_script = _script_name(sampler)
+        if not stock_flag(args, "sample_only"):
+            warn_of_formats(args.lora_formats, settings_info(args).sampling_script)
     extras = extras_of(script, args)
     for extra in extras.values():
         _ = extra.key  # fixed now, since an encoder that has run may have left its model in a global
     return extras
+
+
+def _script_name(function: Any) -> str:
+    """Name the file that defines a function, or the command that runs it if it lies in a package."""
+    names = getattr(getattr(function, "func", function), "__globals__", {})
+    if names.get("__package__") and (spec := names.get("__spec__")):
+        return f"python -m {spec.name}"
+    return Path(names.get("__file__", sys.argv[0])).name
 
 
 def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
