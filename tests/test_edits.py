@@ -448,3 +448,10 @@ def test_a_full_fine_tune_starts_another_whole_and_an_edited_loss_is_announced(e
     for change in ({}, {"F.mse_loss": "2 * F.mse_loss"}):
         edited(FULL, False, edit | change, "--resume_from_checkpoint latest", out, "5b-I2V")
         assert ("step_loss has changed" in capsys.readouterr().out) == bool(change)
+
+
+def test_a_loss_may_leave_its_tensors_in_a_global(edited, train):
+    edit = {'    return {"loss":': '    seen.append(prediction.detach())\n    return {"loss":'}
+    seen, plain = [], weights(train())
+    for _ in range(2):  # the second run finds what the planner left there
+        assert identical(weights(edited(LORA, False, edit, seen=seen)), plain)

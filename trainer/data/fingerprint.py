@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 
 from ..fast_paths import is_users_file
 
@@ -184,7 +185,8 @@ def _contents(value: Any) -> Any:
     if isinstance(value, property):
         return value.fget
     if isinstance(value, Tensor):
-        content = b"" if value.is_meta else value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+        is_dummy = value.is_meta or isinstance(value, FakeTensor)  # as the planner may have left in a global
+        content = b"" if is_dummy else value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
         return [value.dtype, value.shape, hashlib.sha256(content).hexdigest()]
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)

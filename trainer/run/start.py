@@ -127,11 +127,12 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         footage = accept_data(args, examine_data(args, base, extras))
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
+        # Before the planner runs the script's functions, which may change its globals.
+        code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
         plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint))
         fetch_base(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
-        code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
         weights = from_rank_zero(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
 
