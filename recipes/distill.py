@@ -4,12 +4,16 @@
 
 Three models share the frozen weights. The teacher is the base with guidance, and the student is the default adapter.
 The critic is a second adapter, which learns to denoise the student's videos. The student moves each of its videos away
-from what the critic expects, and towards what the teacher does. DMD2's adversarial loss is left out.
+from what the critic expects, and towards what the teacher does.
 
-The clips give only their captions and shapes, and for I2V their first frames. Neither loss falls as the student gets
-better, since each chases the other, so judge a run by its samples.
+Matching a guided teacher overshoots its colours. So in place of DMD2's adversarial loss, a regression loss holds each
+of the student's steps near where the teacher's own steps go.
+
+The clips give only their captions and shapes, and for I2V their first frames. The student's and the critic's losses
+do not fall, since each chases the other, so judge a run by its samples and its regression loss.
 """
 
+import itertools
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -37,11 +41,14 @@ from trainer import (
     use_adapter,
 )
 
+TEACHER_STEPS = 5  # for each of the student's, in the regression loss
+
 
 def add_flags(flag: Callable[..., None]) -> None:
     flag("num_inference_steps", number(int, 1, 50), 4, "the steps in which the student learns to sample")
     flag("guidance_scale", number(float, 0), 1.0, "of samples; the student needs none")
     flag("teacher_guidance", number(float, 1), 6.0, "the guidance whose look the student learns")
+    flag("regression_weight", number(float, 0), 10.0, "of following the teacher's own steps; 0 only matches")
     flag("critic_steps", number(int, 1), 5, "the critic's steps after each of the student's")
 
 
@@ -61,9 +68,19 @@ def make_model(setup: Setup) -> Any:
 
 
 def levels(setup: Setup, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-    """How much of the clean video, and how much noise, a noisy one holds."""
-    alpha_bar = setup.base.alphas_cumprod[timesteps].view(-1, 1, 1, 1, 1)
+    """How much of the clean video, and how much noise, a noisy one holds. Timestep -1 is the clean video."""
+    alpha_bar = F.pad(setup.base.alphas_cumprod, (0, 1), value=1)[timesteps].view(-1, 1, 1, 1, 1)
     return alpha_bar.sqrt().float().to(setup.device), (1 - alpha_bar).sqrt().float().to(setup.device)
+
+
+def denoise(setup: Setup, noisy: Tensor, v: Tensor, timesteps: Tensor, until: Tensor | None = None) -> Tensor:
+    """One DDIM step, from `timesteps` to `until`, or else to the clean video."""
+    signal, sigma = levels(setup, timesteps)
+    clean, noise = signal * noisy - sigma * v, sigma * noisy + signal * v
+    if until is None:
+        return clean
+    signal, sigma = levels(setup, until)
+    return signal * clean + sigma * noise
 
 
 def predict_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
@@ -73,20 +90,33 @@ def predict_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: 
     return model(**inputs).sample.float()
 
 
-def generate(setup: Setup, model: Any, batch: Batch, steps: int) -> Tensor:
-    """The student's clean video after so many of the stock sampler's steps. Only the last has a gradient."""
+@torch.no_grad()
+def teachers_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
+    with adapter_off(model):
+        guided = predict_v(setup, model, batch, noisy, timesteps)
+        unguided = predict_v(setup, model, batch.replace(text=batch.extras["no_text"]), noisy, timesteps)
+    return torch.lerp(unguided, guided, setup.args.teacher_guidance)
+
+
+@torch.no_grad()
+def students_input(setup: Setup, model: Any, batch: Batch, steps: int) -> tuple[Tensor, Tensor]:
+    """The noisy video and its timesteps, after the student has taken so many of the stock sampler's steps."""
     total, count = len(setup.base.alphas_cumprod), setup.args.num_inference_steps
+    schedule = [torch.full_like(batch.timesteps, round(total - step * total / count) - 1) for step in range(count)]
     noisy = batch.noise.to(setup.device)
-    for step in range(steps):
-        timesteps = torch.full_like(batch.timesteps, round(total - step * total / count) - 1)
-        signal, sigma = levels(setup, timesteps)
-        with torch.set_grad_enabled(torch.is_grad_enabled() and step == steps - 1):
-            v = predict_v(setup, model, batch, noisy, timesteps)
-        clean, noise = signal * noisy - sigma * v, sigma * noisy + signal * v
-        if step < steps - 1:
-            signal, sigma = levels(setup, timesteps - total // count)
-            noisy = signal * clean + sigma * noise
-    return clean
+    for now in schedule[:steps]:
+        noisy = denoise(setup, noisy, predict_v(setup, model, batch, noisy, now), now, now - total // count)
+    return noisy, schedule[steps]
+
+
+def regression_target(setup: Setup, model: Any, batch: Batch, start: Tensor, timesteps: Tensor) -> Tensor:
+    """The clean video with which the student's one step would end where the teacher's several do."""
+    stride, noisy = len(setup.base.alphas_cumprod) // setup.args.num_inference_steps, start
+    schedule = [timesteps - stride * step // TEACHER_STEPS for step in range(TEACHER_STEPS + 1)]
+    for now, until in itertools.pairwise(schedule):
+        noisy = denoise(setup, noisy, teachers_v(setup, model, batch, noisy, now), now, until)
+    (signal, sigma), (end_signal, end_sigma) = levels(setup, timesteps), levels(setup, schedule[-1])
+    return (sigma * noisy - end_sigma * start) / (sigma * end_signal - end_sigma * signal)
 
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -96,8 +126,9 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     is_students_turn = place == 0
     # The student and the critic each take the sampler's steps in turn, beginning with the whole way.
     turn = rounds if is_students_turn else batch.step - rounds
+    start, at = students_input(setup, model, batch, args.num_inference_steps - 1 - turn % args.num_inference_steps)
     with torch.set_grad_enabled(torch.is_grad_enabled() and is_students_turn):
-        video = generate(setup, model, batch, args.num_inference_steps - turn % args.num_inference_steps)
+        video = denoise(setup, start, predict_v(setup, model, batch, start, at), at)
 
     timesteps = batch.timesteps.clamp(20, 980)  # at the two ends, neither teacher nor critic has much to say
     signal, sigma = levels(setup, timesteps)
@@ -110,15 +141,15 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
 
     with torch.no_grad():
         with use_adapter(model, "critic"):
-            critics = signal * noisy - sigma * predict_v(setup, model, batch, noisy, timesteps)
-        with adapter_off(model):
-            guided = predict_v(setup, model, batch, noisy, timesteps)
-            unguided = predict_v(setup, model, batch.replace(text=batch.extras["no_text"]), noisy, timesteps)
-        teachers = signal * noisy - sigma * torch.lerp(unguided, guided, args.teacher_guidance)
+            critics = denoise(setup, noisy, predict_v(setup, model, batch, noisy, timesteps), timesteps)
+        teachers = denoise(setup, noisy, teachers_v(setup, model, batch, noisy, timesteps), timesteps)
         # Dividing by the teacher's own correction gives every noise level about the same say.
         direction = (teachers - critics) / (teachers - video).abs().mean(dim=(1, 2, 3, 4), keepdim=True).clamp(min=1e-4)
     loss = F.mse_loss(video, (video + direction).detach()) / 2
-    return {"loss": loss, "student_loss": loss}
+    if not args.regression_weight:
+        return {"loss": loss, "student_loss": loss}
+    regression = F.mse_loss(video, regression_target(setup, model, batch, start, at))
+    return {"loss": loss + args.regression_weight * regression, "student_loss": loss, "regression_loss": regression}
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -40,7 +40,8 @@ def distance(ours: Tensor, theirs: Tensor) -> float:
 def sample_in_four_steps(base: Path) -> tuple[Row, list[str]]:
     from diffusers import CogVideoXPipeline
 
-    more = f"--max_train_steps 1200 --learning_rate 5e-4 --rank 16 --teacher_guidance {GUIDANCE}"
+    more = f"--max_train_steps 1800 --learning_rate 2e-3 --rank 16 --teacher_guidance {GUIDANCE}"
+    more += " --critic_steps 2 --regression_weight 50"
     distill.main(training_flags(base, "distill", FOLDER / "full-clips", more))
     pipeline = CogVideoXPipeline.from_pretrained(base)
     target = samples(pipeline, 50, GUIDANCE)

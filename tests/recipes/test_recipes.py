@@ -153,7 +153,23 @@ def test_the_student_trains_on_what_the_stock_pipeline_samples(kind, steps, line
     pipeline = diffusers.CogVideoXPipeline.from_pretrained(base.folder, transformer=model)
     options = {"guidance_scale": 1, "num_frames": 9, "height": 32, "width": 48, "output_type": "latent"}
     expected = pipeline(prompt_embeds=batch.text, latents=batch.noise, num_inference_steps=steps, **options).frames
-    torch.testing.assert_close(distill.generate(setup, model, batch, steps), expected, atol=1e-4, rtol=1e-4)
+    start, at = distill.students_input(setup, model, batch, steps - 1)
+    video = distill.denoise(setup, start, distill.predict_v(setup, model, batch, start, at), at)
+    torch.testing.assert_close(video, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_a_student_that_meets_its_regression_targets_samples_as_the_guided_stock_pipeline(line, tmp_path):
+    args, base = read_settings(line("distill", tmp_path, "--num_inference_steps 2"), False, distill.add_flags)
+    setup, model, batch = Setup(args, base, CPU, torch.float32), adapted(base), random_batch(base, TINY_SHAPE)
+    batch = batch.replace(extras={"no_text": batch.text.flip(1)})
+    pipeline = diffusers.CogVideoXPipeline.from_pretrained(base.folder)
+    options = {"num_frames": 9, "height": 32, "width": 48, "output_type": "latent", "num_inference_steps": 10}
+    options |= {"prompt_embeds": batch.text, "negative_prompt_embeds": batch.extras["no_text"], "latents": batch.noise}
+    first = distill.regression_target(setup, model, batch, batch.noise, torch.tensor([999]))
+    alpha_bar = base.alphas_cumprod[499].float()
+    halfway = alpha_bar.sqrt() * first + (1 - alpha_bar).sqrt() * batch.noise
+    video = distill.regression_target(setup, model, batch, halfway, torch.tensor([499]))
+    torch.testing.assert_close(video, pipeline(guidance_scale=6, **options).frames, atol=1e-3, rtol=1e-3)
 
 
 def test_the_distilled_export_runs_from_its_cards_snippet_and_in_sample_py(run, model, tmp_path, monkeypatch, capsys):
