@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from diffusers import CogVideoXTransformer3DModel
 from torch import Tensor, nn
 
 import train_cogvideox_lora
@@ -76,6 +75,8 @@ def shrink(mask: Tensor) -> Tensor:
 
 
 def clip_extras(args: Namespace) -> dict[str, Extra]:
+    from diffusers import CogVideoXTransformer3DModel
+
     hub = {"revision": args.revision, "cache_dir": args.cache_dir, "token": args.hub_token}
     config = CogVideoXTransformer3DModel.load_config(args.pretrained_model_name_or_path, subfolder="transformer", **hub)
     noise = PIXEL_NOISE if config.get("add_noise_in_inpaint_model") else 0.0

@@ -3,6 +3,8 @@
 import ast
 import importlib
 import re
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -52,6 +54,13 @@ def test_scripts_and_recipes_use_public_names_only(path):
             assert {alias.name for alias in node.names} <= set(trainer.__all__)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "trainer":
             assert node.attr in trainer.__all__
+
+
+def test_importing_a_script_prints_nothing_and_leaves_diffusers_until_its_logs_are_quiet():
+    recipes = ", ".join(f"recipes.{path.stem}" for path in ROOT.glob("recipes/[!_]*.py"))
+    code = f"import sys, train_cogvideox_lora, train_full_fsdp, {recipes}; assert 'diffusers' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
 def test_the_reference_lists_every_public_name():
