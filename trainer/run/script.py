@@ -204,7 +204,7 @@ def traceable_step(
     make_model = cache(lambda: script_model(script.make_model, setup))
 
     def look_at_model() -> tuple[int, bool]:
-        say("planning memory: the first time, that takes a few seconds")
+        say("planning memory: the first time, that takes seconds, or minutes if a step has many passes")
         model = make_model()
         return len(model.transformer_blocks), any(hasattr(module, "lora_A") for module in model.modules())
 
