@@ -74,7 +74,7 @@ from trainer.settings.parser import Parser, number, parse_shape
 from trainer.video import write_video
 
 _CACHE = Path(".cache/cogtune")
-_USUAL = {"num_inference_steps": 50, "guidance_scale": 6.0}
+_SET_BY_EXPORTS = ("num_inference_steps", "guidance_scale")  # a distilled adapter brings its own
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -100,8 +100,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--width", type=count, help="a multiple of 16")
     add("--fps", type=number(float, 0.01, 1000), help="frames per second of the mp4")
     add("--seed", type=number(int, 0), default=0, help="of the noise (0)")
-    add("--num_inference_steps", type=number(int, 1, 1000), help="denoising steps (50, or what it was distilled for)")
-    add("--guidance_scale", type=number(float, 0), help="classifier-free guidance (6, or likewise)")
+    add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="denoising steps (50, or as distilled)")
+    add("--guidance_scale", type=number(float, 0), default=6.0, help="classifier-free guidance (6, or as distilled)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
     add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the checkpoint's on a GPU)")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="GPU memory (what is free)")
@@ -109,9 +109,9 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--base_precision", choices=PRECISIONS, default="native", help="quantise the blocks' weights; lossy")
     add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay in CPU RAM (as few as fit)")
     add("--dry_run", action="store_true", help="plan the memory for a CUDA GPU, from the configs alone, and stop")
-    args = parser.parse_args(argv)
+    args = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(_SET_BY_EXPORTS)))  # None unless given
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
-    args.usual = {name: value for name, value in _USUAL.items() if getattr(args, name) is None}
+    args.usual = {name: parser.get_default(name) for name in _SET_BY_EXPORTS if getattr(args, name) is None}
     vars(args).update(args.usual)
     args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
     args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
