@@ -323,6 +323,7 @@ def encode_once(
     device: torch.device,
     extras: Mapping[str, Extra] | None = None,
     with_sample_clips: bool = False,
+    rewrites_prompts: bool = False,
 ) -> EncodedDataset:
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
     cache, dtype, budget = Path(args.latent_cache_dir), compute_dtype(args), memory_budget(args, device)
@@ -351,7 +352,7 @@ def encode_once(
     if prompts and with_sample_clips:  # a script's `predict` or `sample` gets a clip's batch, without augmentation
         clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
-    captions += prompts if with_sample_clips else []
+    captions += prompts if rewrites_prompts else []  # `sample` gets a prompt's extras, and `predict` a clip's
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 

@@ -65,7 +65,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
             device=device,
             dtype=compute_dtype(args),
             footage=footage,
-            feed=encode_once(args, base, footage, device, extras, script.has_own_sampling),
+            feed=encode_once(args, base, footage, device, extras, script.has_own_sampling, bool(script.sample)),
             plan=replace(plan, split_guidance=True),  # nothing is counted, so it takes the way with less memory
             attention="",
             init_lora=init_lora,

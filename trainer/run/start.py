@@ -107,7 +107,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
             _check_columns(args, base, script, footage, device)
             if args.cache_only:
                 fetch_base(args, base)
-                encode_once(args, base, footage, device, extras, script.has_own_sampling)
+                encode_once(args, base, footage, device, extras, script.has_own_sampling, bool(script.sample))
                 say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
     return args.dry_run or args.check_data or args.cache_only
 
@@ -138,7 +138,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
-            feed = encode_once(args, base, footage, device, extras, script.has_own_sampling)
+            feed = encode_once(args, base, footage, device, extras, script.has_own_sampling, bool(script.sample))
         except torch.OutOfMemoryError as error:
             raise RunError(
                 "out of memory while encoding (is another program using the GPU?). A lower --memory_budget makes T5 "
