@@ -10,7 +10,7 @@ import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
 from trainer import Script, UserError
 from trainer.model import tiny
-from trainer.run import validation
+from trainer.run import validation, videos
 from trainer.video import read_picture, to_pil
 
 SAMPLED = "--num_inference_steps 2 --validation_prompt"
@@ -41,8 +41,8 @@ def test_eval_loss_repeats_exactly_and_uses_held_out_clips(train, tmp_path):
 
 @pytest.mark.parametrize("kind", ["5b", "1.5-5B-I2V"])
 def test_samples_are_the_stock_pipelines_with_the_average(kind, train, model, clips, tmp_path, monkeypatch):
-    written, real = [], validation.write_video
-    monkeypatch.setattr(validation, "write_video", lambda *args: written.append(args[1]) or real(*args))
+    written, real = [], videos.write_video
+    monkeypatch.setattr(videos, "write_video", lambda *args: written.append(args[1]) or real(*args))
     image = {"image": to_pil(read_picture(clips / "videos/000.mp4", 32, 48)[0])} if "I2V" in kind else {}
     more = f"{SAMPLED} cat --use_ema --ema_decay 0.5 --learning_rate 5e-2 --seed 7 --guidance_scale 3 --use_dynamic_cfg"
     out = train(more + f" --validation_images {clips}/videos/000.mp4" * bool(image), kind)
@@ -59,8 +59,8 @@ def test_samples_are_the_stock_pipelines_with_the_average(kind, train, model, cl
 
 
 def test_a_checkpoint_is_saved_before_sampling(train, tmp_path, monkeypatch):
-    real = validation._generate
-    monkeypatch.setattr(validation, "_generate", lambda run, step, model: 1 / 0 if step else real(run, step, model))
+    real = validation.write_videos
+    monkeypatch.setattr(validation, "write_videos", lambda run, step, *rest: 1 / 0 if step else real(run, step, *rest))
     with pytest.raises(ZeroDivisionError):
         train(f"{SAMPLED} cat --validation_steps 1", out=tmp_path / "out")
     assert [path.name for path in list_checkpoints(tmp_path / "out")] == ["checkpoint-1"]
