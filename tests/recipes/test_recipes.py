@@ -26,9 +26,9 @@ from trainer.video import read_frames, write_video
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 RECIPES |= {"distill": distill, "inpaint": inpaint}
-BUSY = (
-    "--max_train_steps 3 --checkpointing_steps 1 --use_ema --ema_decay 0.5 --random_flip --epsilon 1e-5 --eval_steps 3"
-)
+FEW = "--dataset_file few.csv"  # an eval of all the rows would take most of a test's time
+BUSY = f"{FEW} --max_train_steps 3 --checkpointing_steps 1 --eval_steps 3"
+BUSY += " --use_ema --ema_decay 0.5 --random_flip --epsilon 1e-5"
 JOBS = {name: (name, "") for name in RECIPES} | {"sharded": ("controlnet", "--fsdp --recompute selective")}
 
 
@@ -41,7 +41,8 @@ def data(tmp_path_factory):
         write_video(folder / f"videos/{index}.mp4", moving_square("red", direction, level=level), 8)
         write_video(folder / f"blue/{index}.mp4", moving_square("blue", direction, level=level), 8)
     rows = [(index, twin) for index in range(4) for twin in range(4)]
-    for name, pairs in (("paired", [(index, index) for index, _ in rows]), ("shuffled", rows)):
+    paired = [(index, index) for index, _ in rows]
+    for name, pairs in (("paired", paired), ("shuffled", rows), ("few", paired[::6])):
         lines = "".join(f"videos/{index}.mp4,a square,blue/{twin}.mp4\n" for index, twin in pairs)
         (folder / f"{name}.csv").write_text(f"file_name,text,twin\n{lines}")
     return folder
@@ -137,7 +138,7 @@ def test_a_step_updates_only_the_adapter_that_its_loss_depends_on(fsdp, line, tm
     script = Script(distill.make_model, distill.step_loss, distill.add_flags, distill.clip_extras)
     found = []
     for steps in (1, 2, 3):
-        more = f"--stop_at_step {steps} --max_train_steps 3 --resume_from_checkpoint latest --weight_decay 0.1"
+        more = f"{FEW} --stop_at_step {steps} --max_train_steps 3 --resume_from_checkpoint latest --weight_decay 0.1"
         (train_full_fsdp if fsdp else train_cogvideox_lora).main(line("distill", tmp_path, more), script)
         found.append([weights(tmp_path), load_file(tmp_path / "extra_weights.safetensors")])
     assert [identical(*pair) for pair in zip(found[0], found[1])] == [True, False]  # the student, and the critic
@@ -173,7 +174,7 @@ def test_a_student_that_meets_its_regression_targets_samples_as_the_guided_stock
 
 
 def test_the_distilled_export_runs_from_its_cards_snippet_and_in_sample_py(run, model, tmp_path, monkeypatch, capsys):
-    out, names = run("distill", "--validation_prompt a --learning_rate 3e-2 --no-enable_tiling"), {}
+    out, names = run("distill", f"{FEW} --validation_prompt a --learning_rate 3e-2 --no-enable_tiling"), {}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("diffusers.utils.export_to_video", lambda *args, **kwargs: None)
     snippet = re.search(r"```python\n(.*?)```", (out / "README.md").read_text(), re.S)[1]
@@ -278,7 +279,7 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, ru
 
     peaks, real = [], train_cogvideox_lora.train
     monkeypatch.setattr(train_cogvideox_lora, "train", measured)
-    run(name, f"--height 256 --width 256 --recompute {mode}")
+    run(name, f"{FEW} --height 256 --width 256 --recompute {mode}")
     print(f"{name}, {mode}: predicted {peaks[0] / peaks[1]:.3f} of measured")
     assert peaks[0] == pytest.approx(peaks[1], rel=0.1)
 
