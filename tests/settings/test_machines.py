@@ -122,7 +122,7 @@ def test_the_cards_snippet_takes_fp16_there(train):
 @pytest.mark.slow
 def test_a_host_of_12_gb_is_not_asked_to_pin_more(card):
     card(free=11, ram=10.5)
-    with pytest.raises(UserError, match=r"keeps [\d.]+ GiB on the host, which is over the 8.5 GiB"):
+    with pytest.raises(UserError, match=r"keeps [\d.]+ GiB in CPU RAM, which is over the 8.5 GiB"):
         plan_for("1.5-5B", "--base_precision nf4")
 
 
