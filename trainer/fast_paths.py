@@ -3,7 +3,7 @@
 `verify` runs both on a small random twin of the module, and compares their outputs and gradients. Equal numbers are not
 enough, since a script's edit may start as the identity, or only record something. So it also watches which functions
 run, and fails if one is the script's. Before each real call, those functions and the attributes that they name are
-compared with what was verified, which takes microseconds.
+compared with what was verified, which touches no tensor, so it never waits for the GPU.
 """
 
 import gc
