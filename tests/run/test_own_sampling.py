@@ -64,6 +64,18 @@ def test_an_own_sampler_gives_the_stock_pipelines_videos_in_validation_and_alone
     assert {path.suffix for path in (tmp_path / "own-new").rglob("*")} == {"", ".mp4"}
 
 
+def test_an_own_sampler_gets_the_rewritten_prompt(flags, tmp_path):
+    def keep(setup, model, batch):
+        seen[batch.samples[0].caption] = batch
+        return batch.noise
+
+    seen, script = {}, own(keep, longer=trainer.rewritten_caption(lambda text: f"{text} dog"))
+    for out, prompt in (("short", "cat"), ("long", "cat dog")):
+        stock.main(flags(tmp_path / out, f"--rank 4 --max_train_steps 1 --validation_prompt '{prompt}'"), script)
+    assert torch.equal(seen["cat"].extras["longer"], seen["cat dog"].text)
+    assert not torch.equal(seen["cat"].extras["longer"], seen["cat"].text)
+
+
 def test_an_export_says_that_it_needs_its_script(flags, model, tmp_path):
     for name, script in (("a", own()), ("b", Script(stock.make_model, stock.step_loss, predict=lambda *_: None))):
         stock.main(flags(tmp_path / name, "--rank 4"), script)

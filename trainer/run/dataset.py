@@ -352,7 +352,8 @@ def encode_once(
     if prompts and with_sample_clips:  # a script's `predict` or `sample` gets a clip's batch, without augmentation
         clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
-    captions += prompts if rewrites_prompts else []  # `sample` gets a prompt's extras, and `predict` a clip's
+    if rewrites_prompts:  # only a script's `sample` needs that, since `predict` gets a clip's extras
+        captions += prompts
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 
