@@ -4,7 +4,8 @@
     accelerate launch --multi_gpu train_cogvideox_lora.py ...
 
 `make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
-the exports follow whatever you make of them. docs/hacking.md shows how.
+the exports follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
+model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
 
 The only progress state is `step`. Clips, noise, timesteps, dropout, the learning rate and the EMA's decay are
 functions of (seed, step), which is what makes a resume exact. Keep it so when you change this file.
