@@ -109,7 +109,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--base_precision", choices=PRECISIONS, default="native", help="quantise the blocks' weights; lossy")
     add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay in CPU RAM (as few as fit)")
     add("--dry_run", action="store_true", help="plan the memory for a CUDA GPU, from the configs alone, and stop")
-    args = parser.parse_args(argv, argparse.Namespace(**dict.fromkeys(_SET_BY_EXPORTS)))  # None unless given
+    unset = argparse.Namespace(**dict.fromkeys(_SET_BY_EXPORTS))  # argparse leaves these None unless they are given
+    args = parser.parse_args(argv, unset)
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
     args.usual = {name: parser.get_default(name) for name in _SET_BY_EXPORTS if getattr(args, name) is None}
     vars(args).update(args.usual)

@@ -75,7 +75,7 @@ def shrink(mask: Tensor) -> Tensor:
 
 
 def clip_extras(args: Namespace) -> dict[str, Extra]:
-    from diffusers import CogVideoXTransformer3DModel
+    from diffusers import CogVideoXTransformer3DModel  # here, after run_script has silenced its import notices
 
     hub = {"revision": args.revision, "cache_dir": args.cache_dir, "token": args.hub_token}
     config = CogVideoXTransformer3DModel.load_config(args.pretrained_model_name_or_path, subfolder="transformer", **hub)
