@@ -12,8 +12,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from scenedetect import AdaptiveDetector, FrameTimecode
 
+from trainer.decoding import displayed_size, open_video, orientation
 from trainer.errors import UserError
-from trainer.video import displayed_size, open_video, orientation
 
 from .bars import Edges, find_edges
 

@@ -12,8 +12,9 @@ import preparation.cutting  # noqa: F401  (so that importing it is not timed)
 import prepare
 from common.device import peak_memory_gib, reset_peak_memory
 from tools.textures import PATTERNS, textured_clip
+from trainer.decoding import open_video
 from trainer.model.cogvideox import Shape
-from trainer.video import open_video, write_video
+from trainer.video import write_video
 
 
 def preparing(folder: Path) -> None:

@@ -23,6 +23,7 @@ _JOINED = {
     "data.frames": "dataset.buckets dataset.windows",
     "data.pairing": "dataset.pairing",
     "data.scan": "dataset.inspection dataset.partners dataset.probes dataset.sources",
+    "decoding": "formats.decoding formats.video",
     "distributed": "system.parallel",
     "engine.attention": "engine.attention_kernel engine.timing",
     "engine.block": "engine.block_changes engine.blocks",
@@ -65,7 +66,7 @@ _JOINED = {
     "settings.other_trainers": "startup.other_trainers",
     "settings.read": "startup.command_line startup.settings",
     "text": "formats.stamps formats.textfiles",
-    "video": "formats.decoding formats.seeking formats.video formats.video_grid",
+    "video": "formats.seeking formats.video formats.video_grid",
     "weights": "formats.tensor_files formats.weights",
 }
 # Each module of fdba23b, with the modules of afbaf1e that it became.
