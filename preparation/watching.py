@@ -12,13 +12,13 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from scenedetect import AdaptiveDetector, FrameTimecode
 
-from trainer.decoding import displayed_size, open_video, orientation
-from trainer.errors import UserError
+from trainer.decoding import glance
+from trainer.video import timed_frames
 
 from .bars import Edges, find_edges
 
 THUMBNAIL = (16, 9)
-_SMALL = (64, 36)  # what cuts and motion are judged on
+_SMALL = (36, 64)  # what cuts and motion are judged on
 _LOOK_EVERY = 0.079  # seconds. The one or two frames between two looks are dropped at a cut
 _BARS_EVERY = 0.9
 
@@ -50,7 +50,7 @@ def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
     for look, (frame, time) in enumerate(_in_a_thread(_looks(path, seen))):
-        small = to_small.reformat(frame, *_SMALL, "bgr24", interpolation="AREA", threads=1).to_ndarray()
+        small = glance(frame, _SMALL, "bgr24", to_small)
         seen.thumbnails += cv2.resize(small, THUMBNAIL, interpolation=cv2.INTER_AREA).tobytes()
         seen.is_black.append(is_black(small))
         seen.has_moved.append(still is None or _differs(small, still))
@@ -60,7 +60,7 @@ def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
         if seen.has_moved[-1] or time > moved_at + 0.3:
             seen.cuts.update(cut.frame_num for cut in detector.process_frame(FrameTimecode(look, 1.0), small))
         if time >= measured_at + _BARS_EVERY and not seen.is_black[-1]:
-            seen.edges[look], measured_at = find_edges(_as_displayed(frame, to_full, seen.size)), time
+            seen.edges[look], measured_at = find_edges(glance(frame, seen.size, "gray", to_full)), time
             on_progress(time)
     seen.times = sorted(time - min(seen.times[:32]) for time in seen.times)
     return seen
@@ -74,24 +74,16 @@ def is_black(pixels: np.ndarray) -> bool:
 
 def _looks(path: Path, seen: Seen) -> Iterator[tuple[Any, float]]:
     """The frames to look at, with the last one. It notes the time of every frame."""
-    times, looked_at, frame = seen.times, -np.inf, None
-    with open_video(path) as (container, stream):
-        gap = 1 / float(stream.guessed_rate or 25)
-        for index, frame in enumerate(container.decode(stream)):
-            if frame.is_corrupt:
-                raise UserError(f"is damaged at frame {index}")
-            if index == 0:
-                seen.size = displayed_size(frame, stream)
-            times.append(frame.time if frame.pts is not None else times[-1] + gap if times else 0.0)
-            if abs(times[-1] - looked_at) >= _LOOK_EVERY:
-                looked_at = times[-1]
-                seen.frames.append(index)
-                yield frame, looked_at - times[0]
-        if frame is None:
-            raise UserError("has no frames")
-        if seen.frames[-1] < len(times) - 1:
-            seen.frames.append(len(times) - 1)
-            yield frame, times[-1] - times[0]
+    times, looked_at = seen.times, -np.inf
+    for index, (frame, time) in enumerate(timed_frames(path)):
+        times.append(time)
+        if abs(time - looked_at) >= _LOOK_EVERY:
+            seen.size, looked_at = frame.video.size, time
+            seen.frames.append(index)
+            yield frame, time - times[0]
+    if seen.frames[-1] < len(times) - 1:
+        seen.frames.append(len(times) - 1)
+        yield frame, times[-1] - times[0]
 
 
 def _in_a_thread(items: Iterator[Any]) -> Iterator[Any]:
@@ -110,11 +102,3 @@ def _in_a_thread(items: Iterator[Any]) -> Iterator[Any]:
 def _differs(now: np.ndarray, before: np.ndarray) -> bool:
     """By more than compression would, in a picture of this contrast."""
     return cv2.norm(now, before, cv2.NORM_INF) > min(6, max(2, int(now.max()) // 8))
-
-
-def _as_displayed(frame: Any, converter: VideoReformatter, size: tuple[int, int]) -> np.ndarray:
-    """Its brightness, with 0 for black."""
-    swapped, reversed_axes = orientation(frame)
-    width, height = size if swapped else size[::-1]
-    pixels = converter.reformat(frame, width, height, "gray", dst_color_range=2, threads=1).to_ndarray()
-    return np.flip(pixels.T if swapped else pixels, tuple(reversed_axes))

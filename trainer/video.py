@@ -1,4 +1,4 @@
-"""Decode videos and stills to frames as a player shows them, and write frames to mp4.
+"""Scan videos and stills, read chosen frames of them at a chosen size, and write frames to mp4.
 
 Decode in threads, never in forked workers: PyAV's converters keep worker threads, and a fork hangs on them.
 """
@@ -11,20 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import av
-import numpy as np
 import torch
 import torch.nn.functional as F
-from av.video.reformatter import VideoReformatter
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 
-from .decoding import check_size, displayed_pixels, displayed_size, is_cut_off, open_video, over_black
+from .decoding import HDR_TRANSFERS, Frame, corrections, is_cut_off, open_video, packets, play, show, start_video
 from .errors import UserError
+from .photos import open_photo, read_photo
 from .toolbox import atomic_file
 
 VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts m2ts flv wmv ogv 3gp mxf y4m".split()}  # noqa: SIM905
 STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
-_HDR_TRANSFERS = (16, 18)  # FFmpeg's codes for PQ and HLG
 _SAME_TIME = 1e-5  # seconds; times are kept to the microsecond
 
 
@@ -69,42 +67,59 @@ def scan_video(
 
     Raises UserError with the reason when the file cannot be used.
     """
+    return scan_with_corrections(path, seconds, frames, skip_start, skip_end)[0]
+
+
+def scan_with_corrections(
+    path: Path, seconds: float, frames: int, skip_start: int, skip_end: int
+) -> tuple[VideoScan, list[str]]:
+    """As `scan_video`. It also names the corrections that those frames need, such as deinterlacing."""
     if not path.is_file():
         raise UserError("is missing")
     if is_still(path):
-        return VideoScan([0.0], *_read_still(path).shape[1:], False)  # type: ignore[call-arg]
-    with open_video(path) as (container, stream):
-        if is_cut_off(path, container, stream):
-            raise UserError("is cut off: it is shorter than its header says")
-        times: list[float] = []
-        size, hdr = None, False
-        gap = 1 / float(stream.guessed_rate or 25)
-        for frame in container.decode(stream):
-            if frame.is_corrupt:
-                raise UserError(f"is damaged at frame {len(times)}")
-            size = size or displayed_size(frame, stream)
-            hdr = hdr or frame.color_trc in _HDR_TRANSFERS
-            times.append(frame.time if frame.pts is not None else times[-1] + gap if times else 0.0)
-            kept = len(times) - skip_start - skip_end
-            if kept > frames and times[-1 - skip_end] - times[skip_start] > seconds:
-                break
-    if size is None:
-        raise UserError("has no frames")
+        pixels, of_photo = read_photo(path)
+        return VideoScan([0.0], pixels.shape[1], pixels.shape[2], False), of_photo
+    times: list[float] = []
+    needed: set[str] = set()
+    hdr = False
+    for frame, time in timed_frames(path):
+        times.append(time)
+        needed |= corrections(frame)
+        hdr = hdr or frame.decoded.color_trc in HDR_TRANSFERS
+        if len(times) - skip_start - skip_end > frames and times[-1 - skip_end] - times[skip_start] > seconds:
+            break
     kept_times = sorted(times)[skip_start : len(times) - skip_end] if skip_start + skip_end < len(times) else []
     if not kept_times:
         raise UserError(f"has {len(times)} frames, and --skip_frames_start and --skip_frames_end leave none")
-    return VideoScan([round(time - kept_times[0], 6) for time in kept_times], *size, hdr)
+    return VideoScan([round(time - kept_times[0], 6) for time in kept_times], *frame.video.size, hdr), sorted(needed)
+
+
+def timed_frames(path: Path) -> Iterator[tuple[Frame, float]]:
+    """Yield a video's frames with their timestamps, which are guessed where they are missing. Raise at damage."""
+    with open_video(path) as (container, stream):
+        if is_cut_off(path, container, stream):
+            raise UserError("is cut off: it is shorter than its header says")
+        time, gap = None, 1 / float(stream.guessed_rate or 25)
+        for index, frame in enumerate(play(start_video(container, stream))):
+            if frame.decoded.is_corrupt:
+                raise UserError(f"is damaged at frame {index}")
+            time = frame.decoded.time if frame.decoded.pts is not None else 0.0 if time is None else time + gap
+            yield frame, time
+    if time is None:
+        raise UserError("has no frames")
 
 
 def read_timeline(path: Path) -> Timeline:
     """Read the frames' times from the packets, which is far faster than decoding them."""
     with open_video(path) as (container, stream):
-        first = next(container.decode(stream), None)
+        first = next((frame.decoded for frame in play(start_video(container, stream))), None)
     with open_video(path) as (container, stream):
-        stamps = [packet.pts for packet in container.demux(stream) if packet.size and not packet.is_discard]
+        video = start_video(container, stream)
+        stamps = [packet.pts for packet in packets(video) if packet.size and not packet.is_discard]
         guesses_order = container.format.name == "avi" and stream.codec_context.has_b_frames
         tick = stream.time_base
-    if first is None or first.pts is None or None in stamps or guesses_order or len(set(stamps)) < len(stamps):
+    is_unsure = None in stamps or guesses_order or video.has_new_clock or len(set(stamps)) < len(stamps)
+    if first is None or first.pts is None or is_unsure:
         return Timeline(scan_video(path).times, None)
     return Timeline(
         [round(float((pts - first.pts) * tick), 6) for pts in sorted(stamps) if pts >= first.pts], first.time
@@ -124,15 +139,10 @@ def is_still(path: Path) -> bool:
     if path.suffix.lower() in STILL_SUFFIXES | VIDEO_SUFFIXES:
         return path.suffix.lower() in STILL_SUFFIXES
     try:
-        with _open_picture(path) as picture:
+        with open_photo(path) as picture:
             return picture.format not in ("GIF", "MPEG")
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
         return False
-
-
-def is_blank(path: Path, indices: Sequence[int]) -> bool:
-    """Whether these frames are all of one flat colour. For almost every file, only the first is decoded."""
-    return all(is_flat(read_frames(path, wanted, (64, 64))) for wanted in (indices[:1], indices[1:]) if wanted)
 
 
 def is_flat(frames: Tensor) -> bool:
@@ -154,11 +164,24 @@ def read_frames(
     would spread beyond its edges.
     """
     if is_still(path):
-        return resize(_read_still(path), size, smooth, region).repeat(len(indices), 1, 1, 1)
-    decoded = _frames_at(path, sorted(set(stamps))) if stamps else _frames_by_index(path, set(indices))
-    converter = VideoReformatter()
-    found = {key: resize(displayed_pixels(frame, converter), size, smooth, region) for key, frame in decoded}
+        return resize(read_photo(path).pixels, size, smooth, region).repeat(len(indices), 1, 1, 1)
+    found = {key: resize(show(frame), size, smooth, region) for key, frame in _wanted_frames(path, indices, stamps)}
     return torch.stack([found[key] for key in stamps or indices])
+
+
+def inspect_frames(path: Path, indices: Sequence[int], stamps: Sequence[float] | None = None) -> tuple[bool, list[str]]:
+    """Decode these frames. Returns whether they are all one flat colour, and the corrections that they need."""
+    if is_still(path):
+        photo = read_photo(path)
+        return is_flat(resize(photo.pixels, (64, 64))[None]), photo.corrections
+    seen: list[Tensor] = []
+    needed: set[str] = set()
+    for place, (_, frame) in enumerate(_wanted_frames(path, indices, stamps)):
+        needed |= corrections(frame)
+        is_due = place % max(1, len(indices) // 4) == 0
+        if is_due and (not seen or is_flat(torch.stack(seen))):  # the first settles it for almost every file
+            seen.append(resize(show(frame), (64, 64)))
+    return is_flat(torch.stack(seen)), sorted(needed)
 
 
 def read_picture(path: Path, height: int, width: int, position: float = 0.5, flip: bool = False) -> Tensor:
@@ -168,10 +191,14 @@ def read_picture(path: Path, height: int, width: int, position: float = 0.5, fli
     return crop(frames, height, width, position, flip)
 
 
-def _frames_by_index(path: Path, wanted: set[int]) -> Iterator[tuple[float, Any]]:
+def _wanted_frames(path: Path, indices: Sequence[int], stamps: Sequence[float] | None) -> Iterator[tuple[float, Frame]]:
+    return _frames_at(path, sorted(set(stamps))) if stamps else _frames_by_index(path, set(indices))
+
+
+def _frames_by_index(path: Path, wanted: set[int]) -> Iterator[tuple[float, Frame]]:
     last = max(wanted)
     with open_video(path) as (container, stream):
-        for index, frame in enumerate(container.decode(stream)):
+        for index, frame in enumerate(play(start_video(container, stream))):
             if index in wanted:
                 yield index, frame
             if index == last:
@@ -179,67 +206,43 @@ def _frames_by_index(path: Path, wanted: set[int]) -> Iterator[tuple[float, Any]
     raise UserError("has fewer frames than when it was checked")
 
 
-def _frames_at(path: Path, stamps: list[float]) -> Iterator[tuple[float, Any]]:
+def _frames_at(path: Path, stamps: list[float]) -> Iterator[tuple[float, Frame]]:
     """The frame that is on screen at each of these rising timestamps."""
     shown = None
     for frame in _decode_from(path, stamps[0]):
-        if frame.is_corrupt and frame.time >= stamps[0] - _SAME_TIME:
-            raise UserError(f"is damaged at {frame.time:.2f} s")
-        while stamps and shown and stamps[0] < frame.time - _SAME_TIME:  # its packet gave no frame of its own
+        time = frame.decoded.time
+        if frame.decoded.is_corrupt and time >= stamps[0] - _SAME_TIME:
+            raise UserError(f"is damaged at {time:.2f} s")
+        while stamps and shown and stamps[0] < time - _SAME_TIME:  # its packet gave no frame of its own
             yield stamps.pop(0), shown
-        if stamps and stamps[0] < frame.time + _SAME_TIME:
+        if stamps and stamps[0] < time + _SAME_TIME:
             yield stamps.pop(0), frame
         if not stamps:
             return
         shown = frame
-    if shown is None or stamps[-1] > shown.time + 0.5:
+    if shown is None or stamps[-1] > shown.decoded.time + 0.5:
         raise UserError(f"is damaged or cut off before {stamps[-1]:.2f} s")
     yield from ((stamp, shown) for stamp in stamps)
 
 
-def _decode_from(path: Path, stamp: float) -> Iterator[Any]:
+def _decode_from(path: Path, stamp: float) -> Iterator[Frame]:
     """Frames from a keyframe at or before `stamp`. In some containers a seek lands late, so it tries further back."""
     for margin in (0, 2, 12, 60, None):
         with open_video(path) as (container, stream):
+            video = start_video(container, stream)
             if margin is not None:
                 try:
                     # Only the first frame names its encoder, whose known bugs the decoder works around.
-                    next(container.decode(stream), None)
+                    next(play(video), None)
                     container.seek(int((stamp - margin + _SAME_TIME) / stream.time_base), stream=stream)
+                    video.decoder.flush_buffers()
                 except av.FFmpegError:
                     continue
-            frames = (frame for frame in container.decode(stream) if frame.pts is not None)
-            first = next((frame for frame in frames if frame.key_frame or margin is None), None)
-            if first and (first.time <= stamp + _SAME_TIME or margin is None):
+            frames = (frame for frame in play(video) if frame.decoded.pts is not None)
+            first = next((frame for frame in frames if frame.decoded.key_frame or margin is None), None)
+            if first and (first.decoded.time <= stamp + _SAME_TIME or margin is None):
                 yield from itertools.chain([first], frames)
                 return
-
-
-def _open_picture(path: Path) -> Any:
-    with open(path, "rb") as file:
-        head = file.read(12)
-    if head[4:8] == b"ftyp" and head[8:].startswith((b"hei", b"hev", b"mif", b"msf")):  # HEIC, whatever it is named
-        from pillow_heif import register_heif_opener
-
-        register_heif_opener()
-    Image.init()
-    return Image.open(path, formats=[name for name in Image.ID if name != "EPS"])  # that one would run Ghostscript
-
-
-def _read_still(path: Path) -> Tensor:
-    try:
-        with _open_picture(path) as file:
-            check_size(file.height, file.width)
-            if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
-                raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            return over_black(torch.from_numpy(np.array(image.convert("RGBA"))).permute(2, 0, 1))
-    except (PermissionError, UserError):
-        raise
-    except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
-        raise UserError(f"is cut off, damaged or not an image ({error})") from error
 
 
 def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, int]:

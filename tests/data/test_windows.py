@@ -2,8 +2,6 @@
 
 import shutil
 from collections import Counter
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -92,15 +90,8 @@ def test_the_frames_decoded_for_all_windows_grow_with_the_length(examined, data,
 
 def test_the_first_frame_is_decoded_before_a_seek(data, monkeypatch):
     """It alone names the encoder. Without that, FFmpeg garbles the 4:4:4 video of older versions of x264."""
-    path, seen, real = time_coded(data / "a.mp4", STEADY, **KEYFRAMES), [], video.open_video
-
-    @contextmanager
-    def watched(path):
-        with real(path) as (container, stream):
-            decode = lambda stream: (seen.append(frame.time) or frame for frame in container.decode(stream))  # noqa: E731
-            yield SimpleNamespace(decode=decode, seek=container.seek), stream
-
-    monkeypatch.setattr(video, "open_video", watched)
+    path, seen, real = time_coded(data / "a.mp4", STEADY, **KEYFRAMES), [], video.play
+    monkeypatch.setattr(video, "play", lambda opened: (seen.append(one.decoded.time) or one for one in real(opened)))
     assert shown_times(video.read_frames(path, [300], (32, 48), stamps=[10.0])) == [10] and seen[0] == 0 and seen[1] > 8
 
 

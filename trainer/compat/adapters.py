@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from ..console import warn
+from ..data.scan import scan_frames
+from ..decoding import Frame, Video, own_size, show
 from ..distributed import read_on_every_rank
 from ..engine.trace import plain_loss
 from ..errors import UserError
@@ -25,7 +27,7 @@ from ..run.start import Run
 from ..settings.checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts
 from ..settings.derived import settings_info, stock_flag
 from ..toolbox import named_trainable
-from ..video import Region, read_frames
+from ..video import Region, inspect_frames, read_frames
 
 
 def keep_old_paths(package: str) -> None:
@@ -57,6 +59,28 @@ def read_moments(
     smooth: bool = True,
 ) -> Tensor:
     return read_frames(path, indices, size, smooth, region, stamps)
+
+
+def is_blank(path: Path, indices: Sequence[int]) -> bool:
+    return not indices or inspect_frames(path, indices)[0]
+
+
+def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
+    return scan_frames(path, cache, frames, stamps)[1]
+
+
+def _lone_frame(decoded: Any, aspect: Any, converter: Any) -> Frame:
+    frame = Frame(Video(None, None, None, (), aspect, converter), decoded, None)
+    frame.video.size = own_size(frame)
+    return frame
+
+
+def displayed_size(frame: Any, stream: Any) -> tuple[int, int]:
+    return _lone_frame(frame, stream.sample_aspect_ratio, None).video.size
+
+
+def displayed_pixels(frame: Any, converter: Any) -> Tensor:
+    return show(_lone_frame(frame, None, converter))
 
 
 def _stock_model(setup: Setup) -> Any:

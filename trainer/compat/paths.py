@@ -8,8 +8,8 @@ from typing import Any
 # Each of today's modules, with the modules of afbaf1e whose names it holds. The adapters come before the others.
 _JOINED = {
     "compat.adapters": (
-        "formats.seeking model.lora startup.conflicts startup.retrying startup.start startup.training_model "
-        "system.old_paths system.parallel "
+        "dataset.probes formats.decoding formats.seeking formats.video model.lora startup.conflicts startup.retrying "
+        "startup.start startup.training_model system.old_paths system.parallel "
     ),
     "console": "system.console system.process",
     "data.batches": "dataset.batches",

@@ -63,9 +63,17 @@ def file_digest(cache: Path, path: Path) -> str:
     return remember(cache, path, "sha256", compute)
 
 
+def marked_digest(digest: str, corrections: Iterable[str]) -> str:
+    """Add to a file's digest the corrections that earlier releases did not make, such as deinterlacing.
+
+    So a file that they read wrongly gets new keys, and every other file keeps its entries.
+    """
+    return "+".join([digest, *corrections])
+
+
 def check_unchanged(cache: Path, path: Path, digest: str) -> None:
     """Raise if a file has changed since it was scanned. Call it after reading, or the cache could get a wrong entry."""
-    if not os.path.isfile(path) or file_digest(cache, path) != digest:
+    if not os.path.isfile(path) or file_digest(cache, path) != digest.partition("+")[0]:
         raise UserError(f"{path} was changed or removed after it was checked: run again")
 
 

@@ -166,8 +166,6 @@ def _guess(path: str) -> str:
 
 
 def _frame_warnings(source: ScannedClip, fps: float) -> Iterator[str]:
-    if source.hdr:
-        yield "are HDR and are used without tone mapping, so they will look washed out"
     if source.slowdown > 1.1:
         yield f"are too short for --fps {fps:g} and will be learned in slow motion"
     if source.shape.frames == 1 < source.frames_seen:

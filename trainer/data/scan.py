@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..console import progress
+from ..decoding import check_size
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..model.cogvideox import Shape
@@ -15,18 +16,16 @@ from ..video import (
     Region,
     Timeline,
     VideoScan,
-    check_size,
     cover_size,
     header_seconds,
-    is_blank,
-    is_flat,
+    inspect_frames,
     is_still,
     read_frames,
     read_timeline,
-    scan_video,
+    scan_with_corrections,
 )
 from ..weights import read_tensor
-from .cache import file_digest, remember
+from .cache import file_digest, marked_digest, remember
 from .clips import Clip
 from .extras import Extra
 from .frames import (
@@ -177,8 +176,8 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
         stamps = timeline.stamps(frames)
         end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
         source = replace(whole, frames=frames, slowdown=slowdown, is_window=True, stamps=stamps, file_seconds=seconds)
-        blank = is_window_blank(clip.path, cache, frames, stamps)
-        sources.append(replace(source, blank=blank, span=(start + times[indices[0]], end)))
+        digest, blank = scan_frames(clip.path, cache, frames, stamps)
+        sources.append(replace(source, digest=digest, blank=blank, span=(start + times[indices[0]], end)))
     return sources
 
 
@@ -253,7 +252,7 @@ def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Paired
         timeline = timeline_of(path, cache)
         frames = indices_at(timeline.times, moments)
         stamps = timeline.stamps(frames)
-        is_window_blank(path, cache, frames, stamps)  # for the damage that it finds
+        digest = scan_frames(path, cache, frames, stamps)[0]
     else:
         frames = frames_at(scan.times, moments)
     partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
@@ -271,7 +270,7 @@ def _is_black(mask: PairedFile, source: ScannedClip, cache: Path) -> bool:
     def compute() -> bool:  # the first frame settles it for almost every mask
         return are_black(1) and are_black(len(mask.frames))
 
-    return remember(cache, mask.path, ("black", mask.frames, size, mask.region), compute)
+    return remember(cache, mask.path, ("black as shown", mask.frames, size, mask.region), compute)
 
 
 def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
@@ -317,12 +316,25 @@ def scan_start(
 
     def compute() -> tuple[VideoScan, str, bool]:
         digest = file_digest(cache, path)
-        scan = scan_video(path, seconds, frames, skip_start, skip_end)
-        return scan, digest, is_blank(path, _five_of(range(skip_start, skip_start + len(scan.times))))
+        scan, corrections = scan_with_corrections(path, seconds, frames, skip_start, skip_end)
+        scanned = range(skip_start, skip_start + len(scan.times))
+        blank = inspect_frames(path, scanned[:1])[0] and inspect_frames(path, scanned)[0]
+        return scan, marked_digest(digest, corrections), blank
 
     check_readable(path)
-    scan, digest, blank = remember(cache, path, ("scan, digest, blank", seconds, frames, skip_start, skip_end), compute)
+    scan, digest, blank = remember(cache, path, ("start as shown", seconds, frames, skip_start, skip_end), compute)
     return VideoScan(*scan), digest, blank
+
+
+def scan_frames(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> tuple[str, bool]:
+    """Decode a window, and raise if it is damaged. Returns its file's digest and whether it is blank, cached."""
+
+    def compute() -> tuple[str, bool]:
+        digest, (blank, corrections) = file_digest(cache, path), inspect_frames(path, frames, stamps)
+        return marked_digest(digest, corrections), blank
+
+    digest, blank = remember(cache, path, ("frames as shown", frames, stamps), compute)
+    return digest, blank
 
 
 def timeline_of(path: Path, cache: Path) -> Timeline:
@@ -335,19 +347,6 @@ def stated_seconds(path: Path, cache: Path) -> float:
     return remember(cache, path, "seconds", lambda: header_seconds(path))
 
 
-def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
-    """Whether a window is one flat colour. This decodes all of it, and so raises if it is damaged."""
-
-    def compute() -> bool:
-        return is_flat(read_frames(path, _five_of(frames), (64, 64), stamps=stamps and _five_of(stamps)))
-
-    return remember(cache, path, ("window is blank", frames), compute)
-
-
 @lru_cache(maxsize=16)  # all the windows of a file share it
 def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
-    return Timeline(*remember(cache, path, "timeline", lambda: read_timeline(path)))
-
-
-def _five_of(items: Sequence) -> list:
-    return sorted({items[(len(items) - 1) * k // 4] for k in range(5)})
+    return Timeline(*remember(cache, path, "timeline as played", lambda: read_timeline(path)))

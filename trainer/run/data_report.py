@@ -179,8 +179,6 @@ def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _Cl
 
 
 def _problems(source: ScannedClip) -> Iterator[str]:
-    if source.hdr:
-        yield "HDR"
     if _cropped(source) > 0.3:
         yield "much is cropped"
     if abs(source.slowdown - 1) > 0.1:
@@ -198,7 +196,7 @@ def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
             (folder / _PICTURES).mkdir(exist_ok=True)
             (folder / address).write_bytes(jpeg)
         images += f'<img alt="{escape(name)}" title="{escape(name)}" loading="lazy" src="{address}">'
-    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", look.role]))
+    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", "tone mapped" * source.hdr, look.role]))
     return (
         f'{images}{escape(source.label)} <span class="soft">{about}</span>',
         f'<span class="flag">{"<br>".join(look.problems)}</span>',
