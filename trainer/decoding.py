@@ -3,6 +3,7 @@
 Converting a frame costs more than decoding it, so `play` converts none, and `show` converts those that are wanted.
 """
 
+import math
 import re
 import threading
 from collections.abc import Iterator
@@ -215,7 +216,7 @@ def glance(frame: Frame, size: tuple[int, int], pixel_format: str, converter: Vi
     height, width = max(1, round(size[0] * down)), max(1, round(size[1] * across))
     options: dict[str, Any] = {"interpolation": "AREA", "dst_color_range": 2, "threads": 1}
     sides = (height, width) if swapped else (width, height)
-    pixels = converter.reformat(decoded, *sides, pixel_format, **options).to_ndarray()
+    pixels: np.ndarray = converter.reformat(decoded, *sides, pixel_format, **options).to_ndarray()
     if _has_alpha(decoded):
         alpha = decoded.reformat(*sides, "rgba", **options).to_ndarray()[..., 3]
         pixels = (pixels.T * (alpha.T / 255)).T.astype(np.uint8)
@@ -244,7 +245,7 @@ def _geometry_filters(frame: Frame) -> tuple[str, ...]:
     if (height, width) != (frame.decoded.height, frame.decoded.width):
         filters.append(f"crop={width}:{height}:{frame.video.margins[0]}:{frame.video.margins[2]}:exact=1")
     if tilt := _tilt(frame.decoded):
-        filters.append(f"rotate={-tilt}*PI/180")
+        filters.append(f"rotate={tilt}*PI/180")
     return tuple(filters)
 
 
@@ -322,9 +323,11 @@ def orientation(frame: Any) -> tuple[bool, list[int]]:
 
 
 def _tilt(decoded: Any) -> int:
-    """Return the degrees of a rotation that is no multiple of a right angle, or else 0."""
-    degrees = decoded.rotation
-    return degrees if 1 < degrees % 90 < 89 and abs(degrees) <= 180 else 0
+    """Return the degrees, clockwise, of a rotation that is no multiple of a right angle, or else 0."""
+    if not (1 < decoded.rotation % 90 < 89 and abs(decoded.rotation) <= 180):
+        return 0
+    cosine, sine = np.frombuffer(bytes(decoded.side_data["DISPLAYMATRIX"]), np.int32)[:2]
+    return round(math.degrees(math.atan2(sine, cosine)))  # PyAV's own figure is cut, not rounded
 
 
 def _orientation(frame: Frame) -> tuple[bool, list[int]]:
