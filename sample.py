@@ -50,17 +50,19 @@ from trainer.run.sample import (
     Cell,
     cell_applied,
     cell_size,
+    check_grid_size,
     check_inputs,
     check_sampled_weights,
     covering_adapter,
     extras_beside,
+    following_the_input,
     labelled,
     plan_for_flags,
     sample_cells,
     video_grid,
     warn_of_trigger,
 )
-from trainer.run.script import read_pair
+from trainer.run.script import read_pair, say_what_is_cropped
 from trainer.settings.checks import warn_if_file
 from trainer.settings.derived import DTYPES
 from trainer.settings.hardware import (
@@ -171,8 +173,9 @@ def main(argv: list[str] | None = None) -> None:
         with suppress(KeyError, ValueError):
             setattr(args, name, type(usual)(trained[name]))
             print(f"--{name} is {trained[name]}, as these weights were trained for")
-    largest = covering_adapter(base, cells)
     shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
+    check_grid_size(grid, shape)
+    largest = covering_adapter(base, cells)
     plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
     if args.dry_run:
         return
@@ -180,6 +183,7 @@ def main(argv: list[str] | None = None) -> None:
     fps = args.fps or float(trained.get("fps", base.native_fps))
     control, last_image = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
     check_inputs(args, base, shape, prompts, device, dtype)
+    say_what_is_cropped({"--image": args.image, "--last_image": args.last_image, "--control": args.control}, shape)
     warn_of_trigger(trained, prompts)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
@@ -206,6 +210,9 @@ def main(argv: list[str] | None = None) -> None:
     for place, cell in enumerate(dict.fromkeys(cells), 1):
         if args.compare is not None:
             print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
+            if not all(path.exists() for path, _ in cell.stack.adapters):
+                warn(f"{cell.name} has been removed meanwhile, as a live run does with old checkpoints: it stays black")
+                continue
         with cell_applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
             text, negative = texts[cell.prompt], texts[args.negative_prompt]
             latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
@@ -220,6 +227,8 @@ def main(argv: list[str] | None = None) -> None:
     size, videos = cell_size(len(grid), len(grid[0]), shape.height, shape.width), {}
     for cell, found in latents.items():
         videos[cell] = labelled(decode_within_memory(base, vae, found, shape), [cell.name, cell.prompt], size)
+    for cell in set(cells) - set(latents):
+        videos[cell] = labelled(torch.zeros(shape.frames, 3, *size, dtype=torch.uint8), [cell.name, "removed"], size)
     _write(args, video_grid([[videos[cell] for cell in row] for row in grid]), fps)
 
 
@@ -242,6 +251,10 @@ def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str])
     usual = base.native_shape
     with suppress(KeyError, argparse.ArgumentTypeError):  # another trainer's header may mean something else by it
         usual = parse_shape(trained["shape"])
+    if usual.frames == 1:  # what was learned from photos is for videos too
+        usual = usual._replace(frames=base.native_shape.frames)
+    if not (args.height or args.width or base.has_one_shape):
+        usual = following_the_input(args, usual)
     shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
     check_shape(base, shape)
     return shape

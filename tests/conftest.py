@@ -17,6 +17,9 @@ import torch
 import train_cogvideox_lora
 import train_full_fsdp
 from trainer.model import tiny
+from trainer.run.data_report import accept_data
+from trainer.run.dataset import encode_once, examine_data
+from trainer.settings.read import read_settings
 
 
 @pytest.fixture(scope="session")
@@ -60,6 +63,23 @@ def train(flags, tmp_path):
         return out
 
     return run
+
+
+@pytest.fixture
+def data(tmp_path):
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def examined(flags, data, tmp_path):
+    def examine(more="", extras=None, encode=False):
+        args, base = read_settings(flags(tmp_path / "out", f"--data_root {data} --id_token zxq {more}"), sharded=False)
+        extras = extras(args) if callable(extras) else extras
+        footage = accept_data(args, examine_data(args, base, extras))
+        return encode_once(args, base, footage, torch.device("cpu"), extras) if encode else footage.train
+
+    return examine
 
 
 @pytest.fixture

@@ -23,6 +23,7 @@ from .toolbox import atomic_file
 
 VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts m2ts flv wmv ogv 3gp mxf y4m".split()}  # noqa: SIM905
 STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}
+MUCH_CROPPED = 0.3  # of a picture. 16:9 in 3:2 loses 0.16, and a square 0.33
 _SAME_TIME = 1e-5  # seconds; times are kept to the microsecond
 
 
@@ -249,6 +250,12 @@ def cover_size(source: tuple[int, int], height: int, width: int) -> tuple[int, i
     """The least size with the source's proportions that covers `height` x `width`."""
     scale = max(height / source[0], width / source[1])
     return max(height, round(source[0] * scale)), max(width, round(source[1] * scale))
+
+
+def cropped_share(source: tuple[int, int], height: int, width: int) -> float:
+    """The share of a picture that is lost when it is scaled to cover `height` x `width` and cropped."""
+    covered = cover_size(source, height, width)
+    return 1 - height * width / (covered[0] * covered[1])
 
 
 def resize(pixels: Tensor, size: tuple[int, int], smooth: bool = True, region: Region | None = None) -> Tensor:

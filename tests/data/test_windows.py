@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, column, identical, weights
+from helpers import column, identical, weights
 from PIL import Image
 from reels import shown_times, time_coded, write
 
@@ -18,31 +18,12 @@ from trainer.data.frames import natural_shape
 from trainer.errors import UserError
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import make_clips, moving_square
-from trainer.run.data_report import accept_data
-from trainer.run.dataset import encode_once, examine_data
-from trainer.settings.read import read_settings
 from trainer.video import write_video
 from trainer.weights import read_metadata
 
 STEADY = [index / 30 for index in range(600)]
 VARIABLE = np.concatenate([np.arange(0, 5, 1 / 50), np.arange(5, 9, 1 / 10), np.arange(9, 20, 1 / 24)]).tolist()
 KEYFRAMES = {"options": {"crf": "18", "g": "40"}}
-
-
-@pytest.fixture
-def data(tmp_path):
-    (tmp_path / "data").mkdir()
-    return tmp_path / "data"
-
-
-@pytest.fixture
-def examined(flags, data, tmp_path):
-    def examine(more="", extras=None, encode=False):
-        args, base = read_settings(flags(tmp_path / "out", f"--data_root {data} --id_token zxq {more}"), sharded=False)
-        footage = accept_data(args, examine_data(args, base, extras))
-        return encode_once(args, base, footage, CPU, extras) if encode else footage.train
-
-    return examine
 
 
 @pytest.mark.parametrize(

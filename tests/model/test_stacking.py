@@ -1,5 +1,7 @@
 """Adapters stacked, compared, combined and baked, against the stock pipeline with set_adapters."""
 
+import shutil
+
 import diffusers
 import pytest
 import torch
@@ -121,3 +123,21 @@ def test_refusals(two, model, tmp_path):
     with pytest.raises(UserError, match="put quotes around it"):
         sample.main([*common[:2], "--prompt", "a", "cat"])
     assert not (tmp_path / "out").exists()
+
+
+def test_a_grid_that_is_too_large_is_refused_before_anything_loads(two, model, tmp_path, no_weights):
+    for step in range(40):
+        shutil.copytree(two[1], tmp_path / f"run/{step}")
+    common = ["--pretrained_model_name_or_path", model(), "--output", tmp_path / "grid.mp4", "--prompt", "a"]
+    with pytest.raises(UserError, match="40 adapters, and a grid holds 37"):
+        sample.main([*common, "--compare", *(tmp_path / "run").iterdir()])
+    with pytest.raises(UserError, match="61 rows"):
+        sample.main([*common, *range(60), "--compare", two[1]])
+
+
+def test_a_checkpoint_that_is_pruned_during_a_comparison_leaves_a_black_cell(two, model, tmp_path, monkeypatch):
+    real, gone = sample.generate_latents, shutil.copytree(two[1], tmp_path / "gone")
+    monkeypatch.setattr(sample, "generate_latents", lambda *a, **k: shutil.rmtree(gone, True) or real(*a, **k))
+    sampled(monkeypatch, model(), tmp_path / "grid.mp4", "--compare", gone, two[1], "--prompt", "a")
+    cells = read_frames(tmp_path / "grid.mp4", [0], (174, 3 * 212))[0, :, 40:].chunk(3, dim=-1)
+    assert [cell[..., 8:-8].max() > 20 for cell in cells] == [True, False, True]

@@ -21,6 +21,7 @@ _JOINED = {
     "data.extras": "dataset.extras",
     "data.fingerprint": "dataset.fingerprints",
     "data.frames": "dataset.buckets dataset.windows",
+    "data.masks": "dataset.partners",
     "data.pairing": "dataset.pairing",
     "data.scan": "dataset.inspection dataset.partners dataset.probes dataset.sources",
     "decoding": "formats.decoding formats.video",

@@ -1,6 +1,7 @@
 """Find what deserves a warning in a dataset: unused files, odd captions, and cuts or black bars in a clip."""
 
 import itertools
+import math
 import mimetypes
 import os
 import re
@@ -11,7 +12,7 @@ from typing import Any
 
 from ..text import is_encoding_guessed
 from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
-from .clips import Clip, is_system_file, run_outputs
+from .clips import Clip, is_mask_label, is_system_file, run_outputs
 from .scan import ScannedClip
 
 CAPTION_LIKE = "seem to hold captions"
@@ -67,16 +68,17 @@ def is_ignored_file(name: str) -> bool:
 
 
 def clip_warnings(
-    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool
+    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool, slowest: float = 1.1
 ) -> list[DataWarning]:
     """List what can be trained on, but may not be what was meant. Each warning completes "3 clips ...".
 
-    With `is_listed`, the user has named each clip, so none is there by accident.
+    With `is_listed`, the user has named each clip, so none is there by accident. A clip may be slowed down by the
+    factor `slowest` without a warning.
     """
     warnings = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_warnings(source, fps), *_caption_warnings(own_caption, id_token)]
+        found = [*_frame_warnings(source, fps, slowest), *_caption_warnings(own_caption, id_token)]
         warnings += [(source.label, warning) for warning in found]
     first_with: dict[object, str] = {}
     for source in sources:
@@ -157,6 +159,8 @@ def _guess(path: str) -> str:
     suffix = os.path.splitext(path)[1].lower()
     if os.path.basename(path).startswith("."):
         return "are hidden, as their names begin with a dot"
+    if is_mask_label(path):
+        return "seem to be masks, which `--masks .` would use"
     if suffix in _CAPTION_SUFFIXES:
         return CAPTION_LIKE
     kind = mimetypes.guess_type(f"a{suffix}")[0] or ""
@@ -165,9 +169,11 @@ def _guess(path: str) -> str:
     return "are not clips with a caption"
 
 
-def _frame_warnings(source: ScannedClip, fps: float) -> Iterator[str]:
-    if source.slowdown > 1.1:
+def _frame_warnings(source: ScannedClip, fps: float, slowest: float) -> Iterator[str]:
+    if source.slowdown > slowest:
         yield f"are too short for --fps {fps:g} and will be learned in slow motion"
+    if source.slowdown < 0.5 and slowest == math.inf:
+        yield "will be learned at over twice their speed: cut them shorter, or drop --keep_whole"
     if source.shape.frames == 1 < source.frames_seen:
         yield "have under 9 frames, so only their first is used"
     if any(partner.is_black for _, partner in source.partners):
@@ -199,4 +205,5 @@ def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]
         has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
         is_in_folder = has_namesake and is_in_paired_folder(stem)
         if is_twin or is_in_folder or (shorter != stem and shorter in stems):
-            yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"
+            advice = " (`--masks .` would use them as masks)" if is_mask_label(source.clip.name) else ""
+            yield source.clip.name, f"look like another clip's mask, depth map or thumbnail{advice}, but train as clips"

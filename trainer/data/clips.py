@@ -16,6 +16,7 @@ from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 
 OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats")
 MAX_REPEATS = 10_000
+MASK_ENDING = "-masklabel"  # as OneTrainer names the mask beside a clip
 LAYOUTS = ("lists", "table", "beside")
 VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
 CAPTION_COLUMNS = ("text", "caption", "prompt")
@@ -389,6 +390,11 @@ def locate(root: Path, listed: str) -> Path:
 
 def _present(folder: Path, names: Collection[str]) -> list[Path]:
     return [folder / name for name in sorted(os.listdir(folder)) if name.lower() in names]
+
+
+def is_mask_label(name: str) -> bool:
+    """Whether a file is named as the mask that lies beside a clip."""
+    return os.path.splitext(name)[0].endswith(MASK_ENDING)
 
 
 def is_system_file(path: str) -> bool:

@@ -15,11 +15,12 @@ from ..errors import UserError, user_input
 from ..model.cogvideox import LAST_IMAGE, Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
 from ..toolbox import keyed_generator
-from ..video import cover_size, crop, read_frames, read_picture
+from ..video import cover_size, crop, is_still, read_frames, read_picture
 from ..weights import read_tensor, weight_files
 from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
 from .extras import Extra
-from .scan import MASK_NOISE, PairedFile, ScannedClip
+from .masks import latent_mask, mask_whiteness
+from .scan import PairedFile, ScannedClip
 
 RANDOM_CROPS = 4  # cached per clip
 NOISED_IMAGES = 4  # cached per I2V image
@@ -194,6 +195,8 @@ def encode_extras(
         for how, source in sources:
             if extra.kind == "caption" or name not in dict(how.extras):  # captions are T5's work
                 continue
+            if _lacks_mask(extra, name, source):
+                continue
             wanted = [
                 view for view in augmentations(how, source) if not has_entry(how.cache, _key(how, name, source, view))
             ]
@@ -214,6 +217,8 @@ def _encode(
             partner = paired_file(source, name)
             with user_input(f"{partner.path} "):
                 files = [read_paired_file(extra, partner, source)]
+            if extra.kind == "mask":  # before the crop, which could leave out what shows that it holds labels
+                files = [mask_whiteness(files[0], is_still(partner.path))]
             if extra.kind == "edited" and extra.source:
                 files.insert(0, source_frames(source))
                 check_unchanged(recipe.cache, source.clip.path, source.digest)
@@ -233,7 +238,7 @@ def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.devic
     if extra.kind == "tensor":
         return lambda tensor: {"value": tensor[None]}
     if extra.kind == "mask":
-        return lambda pixels: {"value": _latent_mask(pixels)[None]}
+        return lambda whiteness: {"value": latent_mask(whiteness)[None]}
     if extra.kind == "encoded":
         return _own_encoder(extra, device)
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
@@ -265,14 +270,8 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
     return checked
 
 
-def _latent_mask(pixels: Tensor) -> Tensor:
-    """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
-    grey = pixels.float().mean(dim=1, keepdim=True)
-    grey[grey < MASK_NOISE] = 0
-    grey[grey > 255 - MASK_NOISE] = 255
-    small = F.avg_pool2d(grey / 255, 8)
-    small[small < 1 / 65] = 0  # less than one white pixel
-    return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
+def _lacks_mask(extra: Extra, name: str, source: ScannedClip) -> bool:
+    return extra.optional and name not in dict(source.partners)
 
 
 def paired_file(source: ScannedClip, name: str) -> PairedFile:
@@ -328,6 +327,10 @@ def read_extras(
     found = {}
     for name, extra in recipe.extras:
         if extra.kind == "caption":
+            continue
+        if _lacks_mask(extra, name, source):
+            frames, _, height, width = latent_shape(base, source.shape)
+            found[name] = torch.ones(1, frames, 1, height, width)
             continue
         entry = read_entry(recipe.cache, _key(recipe, name, source, view))
         if "value" in entry:

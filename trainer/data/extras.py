@@ -1,6 +1,7 @@
 """What a script can load with each clip. Each extra is checked with the data, cached, and put in `batch.extras`.
 
-A `source` is a column of the table, a list file beside videos.txt, or a folder that mirrors the clips' names.
+A `source` is a column of the table, a list file beside videos.txt, a folder that mirrors the clips' names, or one
+picture or video for all clips.
 """
 
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Extra:
     load: Callable[..., Any] | None = None
     arguments: tuple[Any, ...] = ()
     rewrite: Callable[[str], str] | None = None
+    optional: bool = False  # a mask that a clip may lack. All of that clip then counts
 
     @property
     def reads_the_clip(self) -> bool:

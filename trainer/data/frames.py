@@ -20,10 +20,18 @@ def longest_shape(frame_count: int, limit: Shape) -> Shape:
     return limit._replace(frames=(min(frame_count, limit.frames) - 1) // 8 * 8 + 1)
 
 
+def frames_available(times: Sequence[float], fps: float) -> int:
+    """Count the frames that a clip can give: those that it stores, or more if it shows each for longer than 1 / fps.
+
+    A clip of 8k+1 frames was made for training, so it gives just those.
+    """
+    return len(times) if len(times) % 8 == 1 else max(len(times), int(_last_moment(times, fps) * fps + 1e-3) + 1)
+
+
 def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequence[Shape], fps: float) -> Shape:
     """Choose a clip's bucket: of those nearest its aspect ratio, the longest that it fills, or else the shortest."""
-    still = len(times) == 1
-    possible = [b for b in buckets if (b.frames == 1) == still and b.frames <= len(times)]
+    still, available = len(times) == 1, frames_available(times, fps)
+    possible = [b for b in buckets if (b.frames == 1) == still and b.frames <= available]
     if not possible:
         if still:
             raise UserError(f"is a still, and no bucket has one frame (such as {buckets[0]._replace(frames=1)})")
@@ -41,12 +49,17 @@ def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequen
 
 
 def natural_shape(times: Sequence[float], size: tuple[int, int], limit: Shape, fps: float) -> Shape:
-    """Choose a shape for --auto_buckets: as many frames as the clip fills at its true speed, near its aspect ratio."""
-    filled = int((times[-1] + _slack(times)) * fps + 1e-6) + 1
-    frames = longest_shape(min(len(times), max(filled, 9)), limit).frames
+    """Choose a shape for --auto_buckets: the frame count nearest the clip's length, near its aspect ratio."""
+    nearest = 8 * int(_last_moment(times, fps) * fps / 8 + 0.5) + 1
+    frames = min(limit.frames, max(nearest, 9 if len(times) >= 9 else 1))
+    return nearest_proportions(size, limit._replace(frames=frames))
+
+
+def nearest_proportions(size: tuple[int, int], limit: Shape) -> Shape:
+    """Give a shape the usual aspect ratio that is nearest to a picture's, within the same area."""
     ratios = [limit.width / limit.height, limit.height / limit.width, *_RATIOS, *(1 / ratio for ratio in _RATIOS)]
     ratio = min(ratios, key=lambda ratio: round(abs(math.log(ratio * size[0] / size[1])), 6))
-    return Shape(frames, *_sides(ratio, limit.height * limit.width))
+    return Shape(limit.frames, *_sides(ratio, limit.height * limit.width))
 
 
 @lru_cache
@@ -65,11 +78,19 @@ def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[in
     """Pick `count` frames at `fps`. Returns their indices, and how many times slower than life they will play."""
     if count == 1:
         return [0], 1.0
-    if len(times) > count and _fills(times, count, fps):
+    if len(times) != count and _fills(times, count, fps):
         slack = _slack(times)
         return [bisect_right(times, k / fps + slack) - 1 for k in range(count)], 1.0
+    if len(times) < count:
+        return spread_frames(times, count, fps)
     indices = [round(k * (len(times) - 1) / (count - 1)) for k in range(count)]
     return indices, (count - 1) / fps / max(times[-1], 1e-3)
+
+
+def spread_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
+    """As `pick_frames`, but evenly in time from the first frame to the last, whatever speed that gives."""
+    indices = frames_at(times, [times[-1] * k / (count - 1) for k in range(count - 1)])
+    return [*indices, len(times) - 1], (count - 1) / fps / max(times[-1], 1e-3)
 
 
 def frames_at(times: Sequence[float], moments: Sequence[float]) -> list[int]:
@@ -121,7 +142,13 @@ def _slack(times: Sequence[float]) -> float:
 
 
 def _fills(times: Sequence[float], count: int, fps: float) -> bool:
-    return (count - 1) / fps <= times[-1] + _slack(times)
+    held = usual_gap(times) + 1e-3 if len(times) < count else _slack(times)
+    return (count - 1) / fps <= times[-1] + held
+
+
+def _last_moment(times: Sequence[float], fps: float) -> float:
+    """Return the last time at which a frame can be taken. At a low frame rate, that is after the last one begins."""
+    return times[-1] + max(0, usual_gap(times) - 1 / fps)
 
 
 def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:

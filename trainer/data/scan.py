@@ -30,18 +30,20 @@ from .clips import Clip
 from .extras import Extra
 from .frames import (
     choose_bucket,
-    frames_at,
+    frames_available,
     frames_in_range,
     indices_at,
     longest_shape,
     natural_shape,
     pick_frames,
     scaled_shape,
+    spread_frames,
     spread_windows,
     usual_gap,
 )
+from .masks import has_labels, mask_whiteness
 
-MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
+_HALF_A_STEP = 4  # frames, between one count of the form 8k+1 and the next
 BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
 
 
@@ -57,6 +59,7 @@ class FrameRules:
     only_shape: bool = False  # the model takes no other
     windows: int = 1  # at most so many of each clip; 0 is as many as fit
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
+    keep_whole: bool = False  # a clip's frames span all of it, at whatever speed
 
 
 class PairedFile(NamedTuple):
@@ -140,7 +143,7 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
         raise UserError(clip.fault)
     check_readable(clip.path)
     has_range = bool(clip.start) or clip.end is not None
-    if (has_range or framing.windows != 1) and not is_still(clip.path):
+    if (has_range or framing.windows != 1 or framing.keep_whole) and not is_still(clip.path):
         return _windows(clip, framing, cache)
     if clip.start:
         raise UserError("is a still, which has no start_seconds")
@@ -148,13 +151,14 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     if any(skips) and is_still(clip.path):
         skips = (0, 0)
     longest = max(shape.frames for shape in framing.shapes)
-    scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
+    reach = (longest + _HALF_A_STEP * framing.auto_buckets) / framing.fps
+    scan, digest, blank = scan_start(clip.path, cache, reach, longest, *skips)
     source = _framed(clip, framing, scan, digest, cache)
-    indices, slowdown = pick_frames(scan.times, source.shape.frames, framing.fps)
+    indices, slowdown = _pick(scan.times, source.shape.frames, framing)
     seconds = scan.times[-1] + usual_gap(scan.times)
     if scan.times[-1] > longest / framing.fps:  # the scan may have stopped before the end
         seconds = max(seconds, stated_seconds(clip.path, cache))
-    span = (0.0, min(seconds, scan.times[indices[-1]] + 1 / framing.fps))
+    span = (0.0, min(seconds, scan.times[indices[-1]] + max(1 / framing.fps, usual_gap(scan.times))))
     frames = tuple(index + skips[0] for index in indices)
     return [replace(source, frames=frames, slowdown=slowdown, blank=blank, span=span, file_seconds=seconds)]
 
@@ -171,7 +175,8 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     times = [max(0, time - start) for time in timeline.times[kept.start : kept.stop]]
     whole = _framed(clip, framing, scan._replace(times=times), digest, cache)
     seconds, sources = timeline.times[-1] + usual_gap(timeline.times[-20:]), []
-    for indices, slowdown in spread_windows(times, whole.shape.frames, framing.fps, framing.windows):
+    windows = spread_windows(times, whole.shape.frames, framing.fps, framing.windows)
+    for indices, slowdown in windows if len(windows) > 1 else [_pick(times, whole.shape.frames, framing)]:
         frames = tuple(kept[index] for index in indices)
         stamps = timeline.stamps(frames)
         end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
@@ -179,6 +184,15 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
         digest, blank = scan_frames(clip.path, cache, frames, stamps)
         sources.append(replace(source, digest=digest, blank=blank, span=(start + times[indices[0]], end)))
     return sources
+
+
+def _pick(times: Sequence[float], count: int, framing: FrameRules) -> tuple[list[int], float]:
+    """Pick a clip's frames at its true speed, unless that would drop an ending that is to be kept."""
+    indices, slowdown = pick_frames(times, count, framing.fps)
+    dropped = (times[-1] - times[indices[-1]]) * framing.fps  # in frames
+    is_rounded_down = framing.auto_buckets and 0.999 < dropped < _HALF_A_STEP + 0.5
+    keeps_ending = is_rounded_down or (framing.keep_whole and dropped > 0)
+    return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
 
 
 def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path) -> ScannedClip:
@@ -194,15 +208,19 @@ def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache
         region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
         size = (height, width)
     limit = framing.shapes[0]
-    if framing.only_shape and len(scan.times) < limit.frames:
+    available = frames_available(scan.times, framing.fps)
+    if framing.only_shape and available < limit.frames and not (framing.keep_whole and available > 1):
         found = "is a still" if len(scan.times) == 1 else f"has {len(scan.times)} frames"
-        raise UserError(f"{found}, and needs at least {limit.frames} frames: this model takes no other length")
-    if framing.auto_buckets:
+        advice = "" if available == 1 else ". --keep_whole would repeat its frames"
+        raise UserError(f"{found}, and needs at least {limit.frames} frames: this model takes no other length{advice}")
+    if framing.only_shape:
+        shape = limit
+    elif framing.auto_buckets:
         shape = natural_shape(scan.times, size, limit, framing.fps)
     elif framing.bucketed:
         shape = choose_bucket(scan.times, size, framing.shapes, framing.fps)
     else:
-        shape = longest_shape(len(scan.times), limit)
+        shape = longest_shape(available, limit)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache)[1] if clip.image else None
     return ScannedClip(
@@ -238,39 +256,33 @@ def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Pair
 
 
 def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
-    stamps = None
-    if source.is_window:
-        clip_times = timeline_of(source.clip.path, cache).times
-    else:
-        clip_times = scan_start(source.clip.path, cache, 0, max(source.frames))[0].times
-    moments = [clip_times[index] for index in source.frames]
-    scan, digest, _ = scan_start(path, cache, 0 if source.is_window else moments[-1], 1)
+    """Scan a paired video. With as many frames as its clip it is paired frame for frame, and otherwise by time."""
+    scan, digest, _ = scan_start(path, cache, 0, 1)
     _check_proportions((scan.height, scan.width), source.full_size)
-    if extra.kind in ("mask", "edited", "encoded") and len(scan.times) == 1:
-        frames = [0] * len(moments)
-    elif source.is_window and not is_still(path):
-        timeline = timeline_of(path, cache)
-        frames = indices_at(timeline.times, moments)
-        stamps = timeline.stamps(frames)
+    frames, stamps = [0] * len(source.frames), None
+    if len(scan.times) > 1 or extra.kind not in ("mask", "edited", "encoded"):
+        clip_times, timeline = timeline_of(source.clip.path, cache).times, timeline_of(path, cache)
+        frames = list(source.frames)
+        if len(timeline.times) != len(clip_times):
+            frames = indices_at(timeline.times, [clip_times[index] for index in frames])
+        stamps = timeline.stamps(frames) if source.is_window else None
         digest = scan_frames(path, cache, frames, stamps)[0]
-    else:
-        frames = frames_at(scan.times, moments)
     partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
-    return partner._replace(is_black=_is_black(partner, source, cache)) if extra.kind == "mask" else partner
+    return _as_mask(partner, source, cache) if extra.kind == "mask" else partner
 
 
-def _is_black(mask: PairedFile, source: ScannedClip, cache: Path) -> bool:
+def _as_mask(mask: PairedFile, source: ScannedClip, cache: Path) -> PairedFile:
+    """Note whether a mask is all black, and whether it holds labels, which earlier releases took for greys."""
     size = cover_size(source.size, *source.shape[1:])
 
-    def are_black(count: int) -> bool:
-        stamps = mask.stamps and mask.stamps[:count]
-        pixels = read_frames(mask.path, mask.frames[:count], size, smooth=False, region=mask.region, stamps=stamps)
-        return all(frame.float().mean(dim=0).max() < MASK_NOISE for frame in pixels)
+    def compute() -> tuple[bool, bool]:
+        frames = list(dict.fromkeys(mask.frames))
+        stamps = mask.stamps and list(dict.fromkeys(mask.stamps))
+        pixels = read_frames(mask.path, frames, size, smooth=False, region=mask.region, stamps=stamps)
+        return not mask_whiteness(pixels, is_still(mask.path)).any(), has_labels(pixels, is_still(mask.path))
 
-    def compute() -> bool:  # the first frame settles it for almost every mask
-        return are_black(1) and are_black(len(mask.frames))
-
-    return remember(cache, mask.path, ("black as shown", mask.frames, size, mask.region), compute)
+    is_black, is_labelled = remember(cache, mask.path, ("mask", mask.frames, size, mask.region), compute)
+    return mask._replace(is_black=is_black, digest=marked_digest(mask.digest, ["labels"] * is_labelled))
 
 
 def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
@@ -339,6 +351,8 @@ def scan_frames(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence
 
 def timeline_of(path: Path, cache: Path) -> Timeline:
     """Return the times of all of a file's frames, cached."""
+    if is_still(path):
+        return Timeline([0.0], None)
     return _timeline(path, cache, file_digest(cache, path))
 
 

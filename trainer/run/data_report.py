@@ -27,7 +27,7 @@ from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer
 from ..text import column_name
 from ..toolbox import atomic_file
-from ..video import cover_size, crop, to_pil
+from ..video import MUCH_CROPPED, crop, cropped_share, to_pil
 from .dataset import ScannedDataset
 
 _LISTED = 20
@@ -179,7 +179,7 @@ def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _Cl
 
 
 def _problems(source: ScannedClip) -> Iterator[str]:
-    if _cropped(source) > 0.3:
+    if _cropped(source) > MUCH_CROPPED:
         yield "much is cropped"
     if abs(source.slowdown - 1) > 0.1:
         yield "not at its true speed"
@@ -233,9 +233,7 @@ def _covered(sources: Sequence[ScannedClip]) -> float:
 
 
 def _cropped(source: ScannedClip) -> float:
-    _, height, width = source.shape
-    covered = cover_size(source.size, height, width)
-    return 1 - height * width / (covered[0] * covered[1])
+    return cropped_share(source.size, *source.shape[1:])
 
 
 def _strip(frames: Tensor) -> bytes:

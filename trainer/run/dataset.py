@@ -1,5 +1,6 @@
 """Load the dataset that the flags name: list the clips, scan them, and fill the cache. The ranks share the work."""
 
+import math
 import os
 from argparse import Namespace
 from collections import Counter
@@ -111,6 +112,7 @@ def examine_clips(
         only_shape=base.has_one_shape,
         windows=1 if stock_flag(args, "windows") is None else args.windows,
         auto_buckets=args.auto_buckets,
+        keep_whole=bool(stock_flag(args, "keep_whole")),
     )
     clips = [clip for clip in clips if clip.repeats]
     clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
@@ -165,7 +167,7 @@ def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
 def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, caption: str | None = None) -> list[Clip]:
     """List a second folder's clips in the training set's layout, or else in any layout that is found there."""
     table = root / Path(args.dataset_file).name if args.dataset_file else None
-    extras = {name: _held_out_extra(extra, root) for name, extra in extras.items()}
+    extras = {name: _held_out_extra(extra, root, args.instance_data_root) for name, extra in extras.items()}
     try:
         return _paired_clips(args, extras, root, root, table, caption)
     except UserError:
@@ -173,8 +175,14 @@ def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, capti
         return _paired_clips(unnamed, extras, root, root, None, caption)
 
 
-def _held_out_extra(extra: Extra, root: Path) -> Extra:
+def _held_out_extra(extra: Extra, root: Path, data_root: str | None) -> Extra:
     """Point an extra at the second folder's own list or folder, as its clips may share names with training clips."""
+    data = Path(data_root or ".")
+    kind, place = source_kind(extra.source, data, data) if extra.source else ("", None)
+    if place and kind == "file":
+        return replace(extra, source=str(place.absolute()))
+    if place and place.samefile(data):  # the masks lie beside the clips
+        return replace(extra, source=".")
     if not extra.source or not Path(extra.source).expanduser().exists():
         return extra
     own = root / Path(extra.source).name
@@ -289,10 +297,11 @@ def _data_warnings(
     regular: list[ScannedClip],
 ) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
+    slowest = math.inf if stock_flag(args, "keep_whole") else 1.4 if args.auto_buckets else 1.1  # as was asked for
     warnings = [
-        *clip_warnings(train, args.fps, args.id_token, is_listed),
-        *clip_warnings(held_out, args.fps, args.id_token, True),
-        *clip_warnings(regular, args.fps, None, True),
+        *clip_warnings(train, args.fps, args.id_token, is_listed, slowest),
+        *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
+        *clip_warnings(regular, args.fps, None, True, slowest),
         *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
     ]
     if not args.caption_encoding:

@@ -14,7 +14,7 @@ from ..errors import RunError, UserError, first_few, first_line
 from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import own_sampling_flags, sample_shape, settings_info, stock_flag, validation_inputs
+from ..settings.derived import main_shape, own_sampling_flags, settings_info, stock_flag, validation_inputs
 from ..text import has_stamp, is_as_stamped, stamped
 from ..toolbox import atomic_file
 from .folder import move_aside
@@ -58,7 +58,7 @@ def _description(args: Namespace, base: Base, steps: int) -> str:
         what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
     elif (folder / "transformer").is_dir():
         what = "A full fine-tune of"
-    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {sample_shape(args)}, {args.fps:g} fps."]
+    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {main_shape(args)}, {args.fps:g} fps."]
     if args.id_token:
         notes.append(f"Begin prompts with {_code(args.id_token)}.")
     if stock_flag(args, "controls"):
@@ -158,7 +158,8 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
 
 def _sampling(args: Namespace, base: Base) -> list[str]:
     """Write the snippet's lines that make a video."""
-    frames, height, width = sample_shape(args)
+    frames, height, width = main_shape(args)
+    frames = frames if frames > 1 else base.native_shape.frames
     prompt = next((prompt for prompt, _ in validation_inputs(args)), "your prompt")
     if args.id_token and args.id_token not in prompt:
         prompt = f"{args.id_token} {prompt}"

@@ -17,6 +17,7 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from ..console import say, warn
+from ..data.frames import nearest_proportions
 from ..engine.trace import Job, count_blocks
 from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, Shape, stock_name
@@ -35,7 +36,7 @@ from ..model.lora import Adapter, has_lora_file, initial_lora
 from ..settings.checks import precision_conflicts, raise_conflicts, swap_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
 from ..toolbox import GIB, check_device, list_checkpoints, named_trainable
-from ..video import read_picture
+from ..video import MUCH_CROPPED, cropped_share, read_picture, scan_video
 from ..weights import weight_files
 from .hub import sampling_flags
 from .planner import (
@@ -51,6 +52,7 @@ from .planner import (
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
 _LARGEST = (2160, 3840)  # what most players can decode
+_LONGEST_SIDE = 8192  # beyond which few play at all
 _LEAST_WIDTH = 208  # of a cell, for its label to be readable
 _GAP = 4
 
@@ -310,6 +312,36 @@ def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter
     """The frozen transformer with this adapter, and no optimizer."""
     rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
     return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
+
+
+def following_the_input(args: Namespace, usual: Shape) -> Shape:
+    """Give the shape the proportions of --image or --control, if much of that would be cropped away."""
+    flag, path = ("--image", args.image) if args.image else ("--control", args.control)
+    if not path:
+        return usual
+    with user_input(f"{flag}: {path} "):
+        size = scan_video(path, seconds=0)[1:3]
+    if cropped_share(size, *usual[1:]) <= MUCH_CROPPED:
+        return usual
+    shape = nearest_proportions(size, usual)
+    say(f"the video will be {shape.width}x{shape.height}, to suit {flag}. --height and --width choose another size")
+    return shape
+
+
+def check_grid_size(grid: list[list[Cell]], shape: Shape) -> None:
+    """Refuse a comparison that would be too large to write or to play."""
+    rows, columns = len(grid), len(grid[0])
+    blank = torch.zeros(1, 3, 2, 2, dtype=torch.uint8)
+    height, width = labelled(blank, ["", ""], cell_size(rows, columns, shape.height, shape.width)).shape[2:]
+    if columns > 1 and columns * width > _LONGEST_SIDE:
+        raise UserError(
+            f"--compare has {columns - 1} adapters, and a grid holds {_LONGEST_SIDE // (_LEAST_WIDTH + _GAP) - 1}: "
+            "name fewer checkpoints, as in --compare RUN/checkpoint-*000"
+        )
+    if columns > 1 and rows * height > _LONGEST_SIDE:
+        raise UserError(
+            f"--compare has {rows} rows, and a grid holds {_LONGEST_SIDE // height}: give fewer prompts or strengths"
+        )
 
 
 def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:

@@ -46,7 +46,7 @@ from ..settings.derived import (
     was_given,
 )
 from ..toolbox import keyed_generator
-from ..video import cover_size, crop, read_frames, read_picture, scan_video
+from ..video import MUCH_CROPPED, cover_size, crop, cropped_share, read_frames, read_picture, scan_video
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
 FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
@@ -153,7 +153,7 @@ def pair_extras(args: Namespace) -> dict[str, Extra]:
     if stock_flag(args, "controls"):
         extras[CONTROL] = paired_video(args.controls)
     if stock_flag(args, "masks"):
-        extras[MASK] = paired_mask(args.masks)
+        extras[MASK] = replace(paired_mask(args.masks), optional=bool(stock_flag(args, "allow_missing_masks")))
     if stock_flag(args, "last_frame"):
         extras[LAST_IMAGE] = Extra("last frame", None, sample=True)
     return extras
@@ -176,6 +176,15 @@ def read_pair(
     with user_input(f"{flags[1]}: {last_image} "):
         picture = read_picture(last_image, shape.height, shape.width) if last_image else None
     return frames, picture
+
+
+def say_what_is_cropped(files: Mapping[str, Path | None], shape: Shape) -> None:
+    """Say which of a sample's input files lose much to its shape. They are given by their flags."""
+    for flag, path in files.items():
+        size = scan_video(path, seconds=0)[1:3] if path else shape[1:]
+        if (share := cropped_share(size, *shape[1:])) > MUCH_CROPPED:
+            sides = f"{shape.width}x{shape.height}"
+            say(f"{flag} {path} is {size[1]}x{size[0]}, so {share:.0%} of it is cropped away to make {sides}")
 
 
 def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:

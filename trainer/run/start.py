@@ -33,7 +33,7 @@ from ..model.exports import find_extra_weights, warn_if_outdated, warn_of_format
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
 from ..settings.checks import warn_of_length
-from ..settings.derived import compute_dtype, sample_shape, settings_info, stock_flag, validation_inputs
+from ..settings.derived import compute_dtype, sample_shape, settings_info, split_list, stock_flag, validation_inputs
 from ..settings.hardware import choose_matmul
 from ..settings.read import restore_script_settings
 from ..toolbox import GIB, best_device, check_device, read_checkpoint_info, tf32
@@ -45,7 +45,7 @@ from .dataset import ScannedDataset, encode_once, examine_data, run_length
 from .folder import claim_folder, find_resume, prepare_folder, run_notes
 from .hub import create_repository
 from .planner import Plan, make_plan, memory_budget, why_uncounted
-from .script import Script, Setup, extras_of, traceable_step, validation_pair
+from .script import Script, Setup, extras_of, say_what_is_cropped, traceable_step, validation_pair
 
 
 @dataclass(frozen=True)
@@ -204,6 +204,9 @@ def check_validation_files(args: Namespace) -> None:
             read_picture(image, *sample_shape(args)[1:])
     for index in range(len(validation_inputs(args))):
         validation_pair(args, index)
+    for name in ("validation_images", "validation_last_images", "validation_controls"):
+        for file in dict.fromkeys(split_list(args, getattr(args, name)) if args.validation_prompt else ()):
+            say_what_is_cropped({f"--{name}": Path(file).expanduser()}, sample_shape(args))
 
 
 def check_adapter_flags(args: Namespace, base: Base) -> None:

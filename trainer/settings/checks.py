@@ -130,6 +130,8 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule"
     if shares != sorted(set(shares)):
         yield "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8"
+    if stock_flag(args, "keep_whole") and stock_flag(args, "windows") not in (None, 1):
+        yield "--keep_whole makes one sample of each clip, and --windows makes several: drop one of them"
     if args.auto_buckets and args.video_resolution_buckets:
         yield "--auto_buckets chooses the buckets: drop it, or the buckets that you named"
     if args.context_parallel > most_ranks:
@@ -280,7 +282,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if not args.validation_prompt:
         yield _PROMPT_FLAGS + ("" if stock_flag(args, "sample_only") else _SAMPLE_FLAGS), "without --validation_prompt"
     if not stock_flag(args, "masks"):
-        yield "unmasked_weight", "without --masks"
+        yield "unmasked_weight allow_missing_masks", "without --masks"
     if not args.class_data_dir:
         yield "class_share", "without --class_data_dir"
     if not args.init_lora:

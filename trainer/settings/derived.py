@@ -66,7 +66,7 @@ def config_entries(args: Namespace) -> dict[str, Any]:
 def export_notes(args: Namespace) -> dict[str, str]:
     """Collect what sampling needs to know, for the header of each exported file."""
     buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
-    shape = sample_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
+    shape = main_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
     notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
     notes |= {"trigger": getattr(args, "id_token", None), "trained_on": settings_info(args).base_kind}
     notes |= {"needs_script": settings_info(args).sampling_script, **own_sampling_flags(args)}
@@ -103,10 +103,16 @@ def training_shapes(args: Namespace) -> tuple[Shape, ...]:
     return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
 
 
-def sample_shape(args: Namespace) -> Shape:
-    """Choose the shape of samples: the first bucket that is a video, if any is."""
+def main_shape(args: Namespace) -> Shape:
+    """Choose the shape that stands for the run: the first bucket that is a video, if any is."""
     shapes = settings_info(args).found_shapes or training_shapes(args)
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
+
+
+def sample_shape(args: Namespace) -> Shape:
+    """Choose the shape of samples. They are videos even if the run has only photos."""
+    shape = main_shape(args)
+    return shape if shape.frames > 1 else shape._replace(frames=(args.max_num_frames - 1) // 8 * 8 + 1)
 
 
 def size_stages(args: Namespace) -> list[tuple[float, float]]:

@@ -62,6 +62,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     for name in ("frame", "height", "width"):
         flag(f"{name}_buckets", count, None, "as in cogvideox-factory: each combination is a bucket", nargs="+")
     flag("auto_buckets", bool, False, "give each clip its own length and aspect ratio, up to the size above")
+    flag("keep_whole", bool, False, "take frames from a clip's first to its last, at whatever speed that needs")
     flag("windows", whole, 1, "take up to this many windows of each clip, spread over it; 0 is as many as fit")
     flag("repeats", glob_repeats, None, "clips whose names match come up N times an epoch", nargs="+", metavar="GLOB=N")
     flag("caption_variants", bool, False, "each line of a caption is a caption, and one is drawn for each sample")
@@ -83,11 +84,12 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
     flag("skip_bad_clips", bool, False, "train on the clips that are usable")
 
-    group("pairs: SOURCE is a column, a list file, or a folder that mirrors the clips' names")
+    group("pairs: SOURCE is a column, a list file, a folder that mirrors the clips' names, or one file for all")
     flag("controls", str, None, "a control video for each clip, such as its depth or pose", metavar="SOURCE")
     flag(
         "masks", str, None, "a still or moving mask for each clip: the loss counts where it is white", metavar="SOURCE"
     )
+    flag("allow_missing_masks", bool, False, "all of a clip counts if it has no mask")
     flag("unmasked_weight", share, 0.0, "how much the black of a mask counts")
     flag(
         "last_frame", share, 0.0, "I2V: share of samples given their last frame too; 1 without X", nargs="?", const=1.0

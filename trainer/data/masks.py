@@ -1,0 +1,30 @@
+"""Turn the pixels of a mask into weights for the loss."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
+_COLOURED = 48  # of 255, between a pixel's channels. The darkest label of the usual palette has 64
+
+
+def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
+    """Whether uint8 frames mark objects by colour, as SAM 2's do, or by the value 1, and not by shades of grey."""
+    return bool((pixels.amax(dim=1) - pixels.amin(dim=1)).max() > _COLOURED or (is_lossless and pixels.max() == 1))
+
+
+def mask_whiteness(pixels: Tensor, is_lossless: bool) -> Tensor:
+    """Return how much each pixel counts, from 0 to 1, as (frames, 1, height, width). Every label counts whole."""
+    if has_labels(pixels, is_lossless):
+        return (pixels.amax(dim=1, keepdim=True) >= min(4 * MASK_NOISE, int(pixels.max()))).float()
+    grey = pixels.float().mean(dim=1, keepdim=True)
+    grey[grey < MASK_NOISE] = 0
+    grey[grey > 255 - MASK_NOISE] = 255
+    return grey / 255
+
+
+def latent_mask(whiteness: Tensor) -> Tensor:
+    """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
+    small = F.avg_pool2d(whiteness, 8)
+    small[small < 1 / 65] = 0  # less than one white pixel
+    return torch.cat([small[:1], small[1:].unflatten(0, (len(small) // 4, 4)).mean(dim=1)])
