@@ -14,14 +14,14 @@ from tqdm import tqdm
 
 from trainer.console import progress, say, warn
 from trainer.data.clips import Clip
+from trainer.data.flaws import crop_text, find_edges, shot_bars
+from trainer.data.shots import Stretch, find_stretches, is_repeat
+from trainer.data.watching import THUMBNAIL, is_black, watch
 from trainer.errors import UserError, bullets, plural
 from trainer.video import header_seconds, read_frames, scan_video
 
-from .bars import crop_text, find_edges, shot_bars
-from .shots import Stretch, find_stretches, is_repeat
 from .stock import caption_of, take_stock
 from .table import COPY_OF, Row, add_to_record, name_of, new_row, read_rows, write_rows
-from .watching import THUMBNAIL, is_black, watch
 
 _SAVE_EVERY = 2  # seconds
 

@@ -16,8 +16,8 @@ from reels import FPS, barred, blend, shot, write
 import prepare
 import train_cogvideox_lora
 from preparation import captioning, cutting
-from preparation.shots import find_stretches
-from preparation.watching import watch
+from trainer.data.shots import find_stretches
+from trainer.data.watching import watch
 from trainer.errors import UserError
 
 BLACK = np.zeros((180, 320, 3), np.uint8)

@@ -79,6 +79,13 @@ def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
     return tuple(bars)
 
 
+def crop_text(bars: Bars, size: tuple[int, int]) -> str:
+    """Format bars as the table's crop. It is empty for no bars, and for bars that would leave hardly any picture."""
+    top, bottom, left, right = bars
+    height, width = size[0] - top - bottom, size[1] - left - right
+    return f"{width}:{height}:{left}:{top}" if any(bars) and min(height / size[0], width / size[1]) > 0.2 else ""
+
+
 def _is_framed(edges: Sequence[Edges]) -> bool:
     """Whether the picture spans most of the height or the width, as between bars. An object on black does not."""
     return any(max(1 - sum(e.dark[:2]) / e.size[0], 1 - sum(e.dark[2:]) / e.size[1]) > 0.58 for e in edges)

@@ -1,0 +1,103 @@
+"""Decode a video once, and keep only small facts about some of its frames."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from scenedetect import AdaptiveDetector, FrameTimecode
+
+from ..decoding import glance
+from ..video import timed_frames
+from .flaws import Edges, find_edges
+
+THUMBNAIL = (16, 9)
+_SMALL = (36, 64)  # what cuts and motion are judged on
+_LOOK_EVERY = 0.079  # seconds. The one or two frames between two looks are dropped at a cut
+_BARS_EVERY = 0.9
+
+
+@dataclass
+class Seen:
+    """What one pass over a video found. A look is a frame that was examined, about one in every 0.08 seconds.
+
+    All fields but `times`, `cuts` and `edges` have an entry for each look.
+    """
+
+    size: tuple[int, int] = (0, 0)  # height and width, as displayed
+    times: list[float] = field(default_factory=list)  # of every frame, in seconds from the first
+    frames: list[int] = field(default_factory=list)
+    thumbnails: bytearray = field(default_factory=bytearray)
+    is_black: list[bool] = field(default_factory=list)
+    has_moved: list[bool] = field(default_factory=list)
+    cuts: set[int] = field(default_factory=set)  # the looks that begin a new shot
+    edges: dict[int, Edges] = field(default_factory=dict)  # by look
+
+    @property
+    def pictures(self) -> np.ndarray:
+        return np.frombuffer(self.thumbnails, np.uint8).reshape(len(self.frames), -1)
+
+
+def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
+    """Decode a video once, and note its cuts, black frames, motion and bars. `on_progress` gets the seconds done."""
+    seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
+    to_small, to_full = VideoReformatter(), VideoReformatter()
+    still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
+    for look, (frame, time) in enumerate(_in_a_thread(_looks(path, seen))):
+        small = glance(frame, _SMALL, "bgr24", to_small)
+        seen.thumbnails += cv2.resize(small, THUMBNAIL, interpolation=cv2.INTER_AREA).tobytes()
+        seen.is_black.append(is_black(small))
+        seen.has_moved.append(still is None or _differs(small, still))
+        if seen.has_moved[-1]:
+            still, moved_at = small.copy(), time
+        # Animation holds each drawing for a few frames, which would make every new drawing look like a cut.
+        if seen.has_moved[-1] or time > moved_at + 0.3:
+            seen.cuts.update(cut.frame_num for cut in detector.process_frame(FrameTimecode(look, 1.0), small))
+        if time >= measured_at + _BARS_EVERY and not seen.is_black[-1]:
+            seen.edges[look], measured_at = find_edges(glance(frame, seen.size, "gray", to_full)), time
+            on_progress(time)
+    seen.times = sorted(time - min(seen.times[:32]) for time in seen.times)
+    return seen
+
+
+def is_black(pixels: np.ndarray) -> bool:
+    """Whether a picture shows nothing. A dark scene does not count, but black stored with the wrong range does."""
+    brightest = int(pixels.max())
+    return brightest <= 10 or (brightest < 30 and brightest - int(pixels.min()) <= 4)
+
+
+def _looks(path: Path, seen: Seen) -> Iterator[tuple[Any, float]]:
+    """The frames to look at, with the last one. It notes the time of every frame."""
+    times, looked_at = seen.times, -np.inf
+    for index, (frame, time) in enumerate(timed_frames(path)):
+        times.append(time)
+        if abs(time - looked_at) >= _LOOK_EVERY:
+            seen.size, looked_at = frame.video.size, time
+            seen.frames.append(index)
+            yield frame, time - times[0]
+    if seen.frames[-1] < len(times) - 1:
+        seen.frames.append(len(times) - 1)
+        yield frame, times[-1] - times[0]
+
+
+def _in_a_thread(items: Iterator[Any]) -> Iterator[Any]:
+    """The next few frames are decoded while the last few are looked at."""
+
+    def take() -> list[Any]:
+        return list(itertools.islice(items, 6))
+
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(take)
+        while some := coming.result():
+            coming = pool.submit(take)
+            yield from some
+
+
+def _differs(now: np.ndarray, before: np.ndarray) -> bool:
+    """By more than compression would, in a picture of this contrast."""
+    return cv2.norm(now, before, cv2.NORM_INF) > min(6, max(2, int(now.max()) // 8))
