@@ -13,8 +13,8 @@ import cv2
 from tqdm import tqdm
 
 from trainer.console import progress, say, warn
+from trainer.data.bars import crop_text, find_edges, shot_bars
 from trainer.data.clips import Clip
-from trainer.data.flaws import crop_text, find_edges, shot_bars
 from trainer.data.shots import Stretch, find_stretches, is_repeat
 from trainer.data.watching import THUMBNAIL, is_black, watch
 from trainer.errors import UserError, bullets, plural

@@ -110,6 +110,15 @@ def timed_frames(path: Path) -> Iterator[tuple[Frame, float]]:
         raise UserError("has no frames")
 
 
+def frames_between(path: Path, indices: Sequence[int], stamps: Sequence[float] | None) -> Iterator[tuple[Frame, float]]:
+    """As `timed_frames`, from the first of these frames to the last."""
+    if not stamps:
+        return itertools.islice(timed_frames(path), indices[0], indices[-1] + 1)
+    timed = ((frame, frame.decoded.time) for frame in _decode_from(path, stamps[0]))
+    from_first = itertools.dropwhile(lambda pair: pair[1] < stamps[0] - _SAME_TIME, timed)
+    return itertools.islice(from_first, indices[-1] - indices[0] + 1)
+
+
 def read_timeline(path: Path) -> Timeline:
     """Read the frames' times from the packets, which is far faster than decoding them."""
     with open_video(path) as (container, stream):

@@ -7,10 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from ..console import warn
+from ..data.bars import find_edges, shot_bars
 from ..data.scan import scan_frames
+from ..data.transitions import sudden_changes
 from ..decoding import Frame, Video, own_size, show
 from ..distributed import read_on_every_rank
 from ..engine.trace import plain_loss
@@ -67,6 +70,19 @@ def is_blank(path: Path, indices: Sequence[int]) -> bool:
 
 def is_window_blank(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> bool:
     return scan_frames(path, cache, frames, stamps)[1]
+
+
+def find_flaws(frames: Tensor) -> list[str]:
+    pixels = frames.permute(0, 2, 3, 1).numpy()
+    lit = np.flatnonzero(pixels.max(axis=(1, 2, 3)) > 10)
+    if not len(lit):
+        return ["all black"]
+    flaws = [f"{len(pixels) - len(lit)} black frames"] if len(lit) < len(pixels) else []
+    if any(shot_bars([find_edges(frame.max(axis=2)) for frame in pixels[lit[::4]]])):
+        flaws.append("black bars")
+    coarse = pixels[lit, ::2, ::2]
+    cuts = sudden_changes(coarse, 15) | sudden_changes(coarse, 8, by_colour=True)
+    return flaws + [f"a cut at frame {lit[index] + 1}" for index in sorted(cuts)]
 
 
 def _lone_frame(decoded: Any, aspect: Any, converter: Any) -> Frame:

@@ -8,14 +8,13 @@ from typing import Any
 # Each of today's modules, with the modules of afbaf1e whose names it holds. The adapters come before the others.
 _JOINED = {
     "compat.adapters": (
-        "dataset.probes formats.decoding formats.seeking formats.video model.lora startup.conflicts startup.retrying "
-        "startup.start startup.training_model system.old_paths system.parallel "
+        "dataset.flaws dataset.probes formats.decoding formats.seeking formats.video model.lora startup.conflicts "
+        "startup.retrying startup.start startup.training_model system.old_paths system.parallel "
     ),
     "console": "system.console system.process",
     "data.batches": "dataset.batches",
     "data.cache": "dataset.cache",
     "data.checks": "dataset.accounting dataset.doubts",
-    "data.flaws": "dataset.flaws",
     "data.clips": "dataset.clips dataset.row_options",
     "data.encoding": "dataset.encoding dataset.extra_encoding",
     "data.extras": "dataset.extras",

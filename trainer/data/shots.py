@@ -1,16 +1,22 @@
-"""From what was seen of a video to its shots, their windows, and the stretches that are left out."""
+"""From what was seen of a video to its shots, their windows, and the stretches that are left out.
+
+prepare.py cuts by these, and the data report flags by them. Only those two import this file, as it needs PySceneDetect.
+"""
 
 import itertools
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import cv2
 import numpy as np
+from torch import Tensor
 
-from .flaws import NO_BARS, crop_text, shot_bars, sudden_changes
+from .bars import NO_BARS, crop_text, find_edges, shot_bars
 from .frames import usual_gap
-from .watching import Seen
+from .transitions import dissolves, flashes, slow_transitions, sudden_changes
+from .watching import THUMBNAIL, Seen, is_black
 
 SHORTEST = 1.05  # seconds: nine frames at 8 fps
 _FROZEN_SECONDS = 1.5
@@ -24,10 +30,9 @@ class Stretch(NamedTuple):
     signature: bytes = b""  # five small pictures, by which a repeat is known
 
 
-def find_stretches(seen: Seen, seconds: float) -> list[Stretch]:
+def find_stretches(seen: Seen, seconds: float, shortest: float = SHORTEST) -> list[Stretch]:
     """The whole video in order, as windows of at most `seconds` and as what is left out."""
-    problems = _problems(seen)
-    cuts = seen.cuts | sudden_changes(seen.pictures, 5, by_colour=True)  # fast motion hides some from the detector
+    cuts, problems = _cuts_and_problems(seen)
     starts = [
         i for i in range(len(problems)) if i == 0 or problems[i] != problems[i - 1] or (i in cuts and not problems[i])
     ]
@@ -44,37 +49,90 @@ def find_stretches(seen: Seen, seconds: float) -> list[Stretch]:
             stretches.append(Stretch(start, end, problems[run.start]))
         else:
             crop = crop_text(shot_bars(edges[run], usual), seen.size)
-            stretches += [window._replace(crop=crop) for window in _windows(seen, start, end, seconds)]
+            stretches += [window._replace(crop=crop) for window in _windows(seen, start, end, seconds, shortest)]
     return stretches
+
+
+def whole_stretch(seen: Seen) -> Stretch:
+    """All of a video as one window, without the bars that it has throughout."""
+    end = seen.times[-1] + usual_gap(seen.times[-20:])
+    return Stretch(0, end, "", crop_text(shot_bars(list(seen.edges.values())), seen.size), _signature(seen, 0, end))
+
+
+def photo_stretch(frame: Tensor) -> Stretch:
+    """A still as a window, from uint8 (3, height, width)."""
+    pixels = frame.permute(1, 2, 0).contiguous().numpy()
+    crop = crop_text(shot_bars([find_edges(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))]), pixels.shape[:2])
+    small = cv2.resize(pixels, THUMBNAIL, interpolation=cv2.INTER_AREA)
+    return Stretch(0, 0, "black" if is_black(pixels) else "", crop, small.tobytes())
+
+
+def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> list[str]:
+    """Say what prepare.py would have left out of a clip, by the numbers of its frames at these moments."""
+    spans = [(stretch, *(bisect_left(moments, time - 1e-4) for time in stretch[:2])) for stretch in stretches]
+    if all(stretch.problem == "black" for stretch in stretches):
+        return ["all black"]
+    black = sum(stop - first for stretch, first, stop in spans if stretch.problem == "black")
+    flaws = [f"{black} black frames"] * bool(black) + ["black bars"] * any(stretch.crop for stretch in stretches)
+    for before, (stretch, first, stop) in zip([None, *stretches], spans):
+        if stretch.problem in ("a fade", "frozen") and stop > first:
+            flaws.append(f"{stretch.problem} from frame {first + 1} to {stop}")
+        elif before and not before.problem and not stretch.problem:
+            flaws.append(f"a cut at frame {first + 1}")
+    return flaws
 
 
 def is_repeat(signature: bytes, earlier: bytes) -> bool:
     """Whether two windows differ far less than either changes as it plays. Two takes of one set do not count."""
     if len(signature) != len(earlier):
         return False
-    ours, theirs = (np.frombuffer(data, np.uint8).reshape(-1, 432).astype(np.float32) for data in (signature, earlier))
-    motion = np.abs(ours - ours.mean(axis=0)).mean()
-    return bool(np.abs(ours - theirs).mean() <= (0.25 * motion if len(ours) > 1 else 1))  # a photo may be saved anew
+    ours, theirs = (np.frombuffer(data, np.uint8).astype(np.int16) for data in (signature, earlier))
+    return bool(np.abs(ours - theirs).mean() <= repeat_tolerance(signature))
 
 
-def _windows(seen: Seen, start: float, end: float, seconds: float) -> Iterator[Stretch]:
+def repeat_tolerance(signature: bytes) -> float:
+    """How much a copy of a window may differ from it, of 255."""
+    ours = np.frombuffer(signature, np.uint8).reshape(-1, 432).astype(np.float32)
+    return 0.25 * float(np.abs(ours - ours.mean(axis=0)).mean()) if len(ours) > 1 else 1  # a photo may be saved anew
+
+
+def _windows(seen: Seen, start: float, end: float, seconds: float, shortest: float) -> Iterator[Stretch]:
     """Whole windows from the start of a shot, and then what remains."""
     while end - start > 1e-3:
         stop = min(end, start + seconds)
-        if stop - start < min(SHORTEST, seconds - 1e-3):
+        if stop - start < min(shortest, seconds - 1e-3):
             yield Stretch(start, stop, "too short")
         else:
-            frames = [bisect_left(seen.times, time) for time in np.linspace(start + 0.1, stop - 0.2, 5)]
-            looks = [min(bisect_left(seen.frames, frame), len(seen.frames) - 1) for frame in frames]
-            yield Stretch(start, stop, signature=seen.pictures[looks].tobytes())
+            yield Stretch(start, stop, signature=_signature(seen, start, stop))
         start = stop
 
 
-def _problems(seen: Seen) -> list[str]:
+def _signature(seen: Seen, start: float, stop: float) -> bytes:
+    frames = [bisect_left(seen.times, time) for time in np.linspace(start + 0.1, stop - 0.2, 5)]
+    return seen.pictures[[min(bisect_left(seen.frames, frame), len(seen.frames) - 1) for frame in frames]].tobytes()
+
+
+def _cuts_and_problems(seen: Seen) -> tuple[set[int], list[str]]:
+    """The looks that begin a new shot, and what is wrong with each look. A flash within a shot is neither."""
+    lit, is_plain = list(flashes(seen.pictures)), np.ones(len(seen.frames), bool)
+    for flash in lit:
+        is_plain[flash] = False
+    plain = np.flatnonzero(is_plain)
+    pictures = seen.pictures[plain] if lit else seen.pictures
+    cuts = seen.cuts - {look for flash in lit for look in (*flash, flash.stop)}
+    cuts |= {int(plain[index]) for index in sudden_changes(pictures, 5, by_colour=True)}  # those beside fast motion
+    is_fade = np.zeros(len(seen.frames), bool)
+    for looks in [*slow_transitions(pictures), *(range(look, look + 1) for look in dissolves(pictures))]:
+        is_fade[plain[looks[0]] : plain[looks[-1]] + 1] = True
+    for flash in lit:
+        is_fade[flash] |= flash.stop in cuts or (is_fade[flash.start - 1] and is_fade[flash.stop])
+    return cuts, _problems(seen, is_fade)
+
+
+def _problems(seen: Seen, is_fade: np.ndarray) -> list[str]:
     """For each look, what is wrong with it, if anything."""
-    problems, count = ["black" if is_black else "" for is_black in seen.is_black], len(seen.frames)
-    for look in _dissolves(seen.pictures):
-        problems[look] = problems[look] or "a fade"
+    problems = ["black" if black else "a fade" if fade else "" for black, fade in zip(seen.is_black, is_fade)]
+    count = len(problems)
     brightness = seen.pictures.mean(axis=1)
     for black, step in itertools.product(np.flatnonzero(seen.is_black).tolist(), (-1, 1)):
         look = black + step
@@ -88,17 +146,3 @@ def _problems(seen: Seen) -> list[str]:
         if end - seen.times[seen.frames[first]] >= _FROZEN_SECONDS:
             problems[first:stop] = [problem or "frozen" for problem in problems[first:stop]]
     return problems
-
-
-def _dissolves(pictures: np.ndarray) -> Iterator[int]:
-    """Find the looks inside a dissolve: each is the mean of two unlike pictures around it, and paler than those."""
-    for reach, first in itertools.product((2, 4, 8), range(0, len(pictures), 512)):
-        part = pictures[first : first + 512 + 2 * reach].astype(np.float32)
-        before, middle, after = part[: -2 * reach], part[reach:-reach], part[2 * reach :]
-        if not len(before):
-            continue
-        apart = np.abs(after - before).mean(axis=1)
-        is_mean = np.abs(middle - (before + after) / 2).mean(axis=1) < 0.2 * apart
-        is_paler = middle.var(axis=1) < 0.8 * (before.var(axis=1) + after.var(axis=1)) / 2
-        for index in np.flatnonzero((apart > 15) & is_mean & is_paler):
-            yield from range(first + index, first + index + 2 * reach + 1)

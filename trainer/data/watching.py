@@ -12,14 +12,16 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from scenedetect import AdaptiveDetector, FrameTimecode
 
-from ..decoding import glance
-from ..video import timed_frames
-from .flaws import Edges, find_edges
+from ..decoding import Frame, glance
+from ..video import Region, timed_frames
+from .bars import Edges, find_edges
 
 THUMBNAIL = (16, 9)
 _SMALL = (36, 64)  # what cuts and motion are judged on
 _LOOK_EVERY = 0.079  # seconds. The one or two frames between two looks are dropped at a cut
 _BARS_EVERY = 0.9
+_HELD = 0.5
+_END: Any = (None, np.inf)
 
 
 @dataclass
@@ -45,11 +47,22 @@ class Seen:
 
 def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
     """Decode a video once, and note its cuts, black frames, motion and bars. `on_progress` gets the seconds done."""
+    return watch_frames(timed_frames(path), None, on_progress)
+
+
+def watch_frames(
+    frames: Iterator[tuple[Frame, float]], region: Region | None, on_progress: Callable[[float], object] = float
+) -> Seen:
+    """As `watch`, for some of a video's frames with their timestamps, and a region of them."""
     seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
-    for look, (frame, time) in enumerate(_in_a_thread(_looks(path, seen))):
-        small = glance(frame, _SMALL, "bgr24", to_small)
+    for look, (frame, time) in enumerate(_in_a_thread(_looks(frames, seen))):
+        if region:
+            whole = glance(frame, frame.video.size, "bgr24", to_small)
+            small = cv2.resize(_part(whole, region), _SMALL[::-1], interpolation=cv2.INTER_AREA)
+        else:
+            small = glance(frame, _SMALL, "bgr24", to_small)
         seen.thumbnails += cv2.resize(small, THUMBNAIL, interpolation=cv2.INTER_AREA).tobytes()
         seen.is_black.append(is_black(small))
         seen.has_moved.append(still is None or _differs(small, still))
@@ -59,9 +72,11 @@ def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
         if seen.has_moved[-1] or time > moved_at + 0.3:
             seen.cuts.update(cut.frame_num for cut in detector.process_frame(FrameTimecode(look, 1.0), small))
         if time >= measured_at + _BARS_EVERY and not seen.is_black[-1]:
-            seen.edges[look], measured_at = find_edges(glance(frame, seen.size, "gray", to_full)), time
+            grey = glance(frame, frame.video.size, "gray", to_full)
+            seen.edges[look], measured_at = find_edges(_part(grey, region) if region else grey), time
             on_progress(time)
-    seen.times = sorted(time - min(seen.times[:32]) for time in seen.times)
+    first = min(seen.times[:32])
+    seen.times = sorted(time - first for time in seen.times)
     return seen
 
 
@@ -71,18 +86,19 @@ def is_black(pixels: np.ndarray) -> bool:
     return brightest <= 10 or (brightest < 30 and brightest - int(pixels.min()) <= 4)
 
 
-def _looks(path: Path, seen: Seen) -> Iterator[tuple[Any, float]]:
-    """The frames to look at, with the last one. It notes the time of every frame."""
-    times, looked_at = seen.times, -np.inf
-    for index, (frame, time) in enumerate(timed_frames(path)):
-        times.append(time)
-        if abs(time - looked_at) >= _LOOK_EVERY:
+def _part(pixels: np.ndarray, region: Region) -> np.ndarray:
+    return np.ascontiguousarray(region.of(pixels.T.swapaxes(-1, -2)).swapaxes(-1, -2).T)  # type: ignore[arg-type]
+
+
+def _looks(frames: Iterator[tuple[Frame, float]], seen: Seen) -> Iterator[tuple[Frame, float]]:
+    """The frames to look at, with the last one and any that stays on screen for long. It notes every frame's time."""
+    looked_at = -np.inf
+    for index, ((frame, time), (_, next_time)) in enumerate(itertools.pairwise(itertools.chain(frames, [_END]))):
+        seen.times.append(time)
+        if abs(time - looked_at) >= _LOOK_EVERY or next_time - time > _HELD:
             seen.size, looked_at = frame.video.size, time
             seen.frames.append(index)
-            yield frame, time - times[0]
-    if seen.frames[-1] < len(times) - 1:
-        seen.frames.append(len(times) - 1)
-        yield frame, times[-1] - times[0]
+            yield frame, time - seen.times[0]
 
 
 def _in_a_thread(items: Iterator[Any]) -> Iterator[Any]:

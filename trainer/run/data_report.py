@@ -1,7 +1,9 @@
 """Tell the user what the check of the data found: in warnings, in data_findings.txt and in data_report.html."""
 
 import base64
+import importlib.util
 import io
+import math
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,12 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..console import progress, say, warn, warn_on_error
+from ..console import progress, say, warn, warn_on_error, warn_once
 from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
-from ..data.flaws import find_flaws
 from ..data.scan import ScannedClip
 from ..distributed import map_in_threads, rank
 from ..errors import UserError, bullets, first_few
@@ -27,7 +28,7 @@ from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer
 from ..text import column_name
 from ..toolbox import atomic_file
-from ..video import MUCH_CROPPED, crop, cropped_share, to_pil
+from ..video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil
 from .dataset import ScannedDataset
 
 _LISTED = 20
@@ -175,7 +176,23 @@ def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _Cl
     for name, extra in extras.items():
         if extra.kind != "tensor" and name in dict(source.partners):
             pictures[name] = _strip(crop(read_paired_file(extra, paired_file(source, name), small), *small.shape[1:]))
-    return _ClipRow(source, role, pictures, [*find_flaws(frames), *_problems(source)])
+    return _ClipRow(source, role, pictures, [*_flaws(source), *_problems(source)])
+
+
+def _flaws(source: ScannedClip) -> list[str]:
+    """Look for cuts, fades, bars and black or frozen frames, as prepare.py does."""
+    if not importlib.util.find_spec("scenedetect"):
+        warn_once("to flag cuts and black bars too, run: pip install -r requirements-prepare.txt")
+        return []
+    from ..data.shots import describe_flaws, find_stretches, photo_stretch
+    from ..data.watching import watch_frames
+
+    if len(source.frames) == 1:
+        whole = read_frames(source.clip.path, source.frames, source.size, True, source.region, source.stamps)
+        return describe_flaws([photo_stretch(whole[0])], [0])
+    seen = watch_frames(frames_between(source.clip.path, source.frames, source.stamps), source.region)
+    moments = [seen.times[min(index - source.frames[0], len(seen.times) - 1)] for index in source.frames]
+    return describe_flaws(find_stretches(seen, math.inf, shortest=0), moments)
 
 
 def _problems(source: ScannedClip) -> Iterator[str]:

@@ -1,48 +1,13 @@
-"""Find cuts, black bars and black frames in small pictures. The data report and prepare.py both use these."""
+"""Find black bars in grey pictures."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 Bars = tuple[int, ...]  # their thickness at the top, bottom, left and right
 NO_BARS = (0, 0, 0, 0)
 _SLACK = 4  # pixels
-_BLACK = 10  # of 255
-
-
-def find_flaws(frames: Tensor) -> list[str]:
-    """Describe what is wrong with a clip, from small uint8 frames (frames, 3, height, width)."""
-    pixels = frames.permute(0, 2, 3, 1).numpy()
-    lit = pixels[pixels.max(axis=(1, 2, 3)) > _BLACK]
-    if not len(lit):
-        return ["all black"]
-    flaws = [f"{len(pixels) - len(lit)} black frames"] if len(lit) < len(pixels) else []
-    if any(shot_bars([find_edges(frame.max(axis=2)) for frame in lit[::4]])):
-        flaws.append("black bars")
-    coarse = lit[:, ::2, ::2]
-    cuts = sudden_changes(coarse, 15) | sudden_changes(coarse, 8, by_colour=True)
-    return flaws + [f"a cut at frame {index + 1}" for index in sorted(cuts)]
-
-
-def sudden_changes(pictures: np.ndarray, least: float, by_colour: bool = False) -> set[int]:
-    """The pictures that differ from the one before by over `least` of 255, and three times more than their neighbours.
-
-    `by_colour` ignores where each colour is. Fast motion moves colours about but keeps them, and a cut does not.
-    """
-    change = np.zeros(len(pictures))
-    for first in range(0, len(pictures) - 1, 512):  # in parts, to keep memory flat
-        part = pictures[first : first + 513]
-        part = part.reshape(len(part), -1, 3).astype(np.int16)
-        part = np.sort(part, axis=1) if by_colour else part
-        change[first + 1 : first + len(part)] = np.abs(np.diff(part, axis=0)).mean(axis=(1, 2))
-    found = set()
-    for index in np.flatnonzero(change > least).tolist():
-        neighbours = np.delete(change[max(0, index - 3) : index + 4], min(index, 3))
-        if change[index] > 3 * neighbours.max():
-            found.add(index)
-    return found
 
 
 class Edges(NamedTuple):
