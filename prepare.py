@@ -11,11 +11,14 @@ import argparse
 import importlib.util
 from pathlib import Path
 
-from preparation.advice import NATIVE_SECONDS, training_command
+from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
-from preparation.table import TABLE, read_rows
+from preparation.record import TABLE, claim_folder
+from preparation.stock import note_rows
+from preparation.table import read_rows
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, bullets, plural
+from trainer.model.loading import open_base
 from trainer.settings.parser import Parser, number, text_encoding
 
 
@@ -23,18 +26,18 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--data_root", type=Path, required=True, metavar="DIR", help="the videos and photos, in any depth of folders")
-    add(
-        "--seconds",
-        type=number(float, 0.2),
-        default=NATIVE_SECONDS,
-        help="the longest window (6.125: 49 frames at 8 fps)",
-    )
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="the model that will be trained (CogVideoX-5b)")
+    add("--seconds", type=number(float, 0.2), default=NATIVE_SECONDS, help="the longest window (the model's length)")
+    add("--keep_whole", action="store_true", help="one row for each file, for clips that are cut already")
+    add("--cut_again", nargs="*", metavar="FILE", help="bring back the rows of these files, or of all that lost theirs")
     add(
         "--caption_model", default=DEFAULT_MODEL, metavar="NAME", help=f"a Hub name, a folder or none ({DEFAULT_MODEL})"
     )
     add("--caption_instruction", metavar="TEXT", help="what to ask that model, in place of the usual")
     add("--caption_encoding", type=text_encoding, metavar="NAME", help="of captions that are not Unicode, such as gbk")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv, argparse.Namespace(seconds=None))  # which then stays None unless it is given
+    args.has_seconds, args.seconds = args.seconds is not None, args.seconds or NATIVE_SECONDS
+    return args
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -44,12 +47,18 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError("prepare.py needs more packages than training does: pip install -r requirements-prepare.txt")
     if args.caption_instruction and not captions:
         warn("--caption_instruction: no effect with --caption_model none")
+    if args.has_seconds and args.keep_whole:
+        raise UserError("--keep_whole cuts nothing, so it has no use for --seconds: drop one of them")
     from preparation.cutting import cut_new_files
 
-    faults = cut_new_files(root, args.seconds, args.caption_encoding)
-    if captions:
-        faults += caption_rows(root, args.caption_model, args.caption_instruction, args.caption_encoding)
-    rows = read_rows(root, args.caption_encoding)
+    model, encoding = args.pretrained_model_name_or_path, args.caption_encoding
+    base = open_base(model) if model else None
+    seconds = args.seconds if args.has_seconds else native_seconds(base)
+    with claim_folder(root):
+        faults = cut_new_files(root, seconds, encoding, rules_for(base, args.keep_whole), args.cut_again)
+        faults += caption_rows(root, args.caption_model if captions else None, args.caption_instruction, encoding)
+        rows = read_rows(root, encoding)
+        note_rows(root, rows)
     if not rows:
         raise UserError(f"nothing in {root} can be trained on: {TABLE} has no rows{bullets(faults)}")
     if faults:
@@ -58,7 +67,7 @@ def main(argv: list[str] | None = None) -> None:
     say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to fix captions and delete rows.")
     if missing := sum(not row["caption"] for row in rows):
         say(f"Rows without a caption ({missing}) would train on --id_token alone.")
-    say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows)}")
+    say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows, model, base)}")
 
 
 if __name__ == "__main__":

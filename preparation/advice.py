@@ -1,28 +1,54 @@
-"""The training command that suits a prepared folder."""
+"""The lengths that suit a model, and the training command that suits a prepared folder."""
 
 import math
+import os
 import shlex
 from contextlib import suppress
 from pathlib import Path
 
-from trainer.data.clips import locate, row_options
+from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
+from trainer.data.frames import SHORTEST
 from trainer.errors import UserError
+from trainer.model.cogvideox import Base
 from trainer.video import scan_video
 
-from .table import Row
+from .record import Rules, read_entries
+from .table import Row, name_of
 
 NATIVE_SECONDS = 49 / 8  # of 2b and 5b
 
 
-def training_command(root: Path, rows: list[Row]) -> str:
-    lengths, ratios = _lengths_and_ratios(root, rows)
-    flags = ["--pretrained_model_name_or_path zai-org/CogVideoX-5b", f"--data_root {shlex.quote(str(root))}"]
-    flags += ["--output_dir my-lora", "--id_token zxq"]
-    is_short = any(length < NATIVE_SECONDS - 0.1 for length in lengths)
-    if is_short or any(abs(math.log(ratio / 1.5)) > 0.2 for ratio in ratios):
+def rules_for(base: Base | None, keep_whole: bool) -> Rules:
+    """Choose what is too short for a model, and whether it learns from stills."""
+    if not base:
+        return Rules(keep_whole)
+    shortest = (base.native_shape.frames - 1) / base.native_fps if base.has_one_shape else SHORTEST
+    return Rules(keep_whole, shortest, takes_stills=not base.takes_image)
+
+
+def native_seconds(base: Base | None) -> float:
+    return base.native_shape.frames / base.native_fps if base else NATIVE_SECONDS
+
+
+def training_command(root: Path, rows: list[Row], model: str | None = None, base: Base | None = None) -> str:
+    """Write the command that trains this model, or 5b, on the table."""
+    (lengths, ratios), seconds = _lengths_and_ratios(root, rows), native_seconds(base)
+    ratio = base.native_shape.width / base.native_shape.height if base else 1.5
+    flags = [f"--pretrained_model_name_or_path {shlex.quote(model or 'zai-org/CogVideoX-5b')}"]
+    flags += [f"--data_root {shlex.quote(str(root))}", "--output_dir my-lora", "--id_token zxq"]
+    is_other_shape = any(length < seconds - 0.1 for length in lengths)
+    is_other_shape = is_other_shape or any(abs(math.log(own / ratio)) > 0.2 for own in ratios)
+    if is_other_shape and not (base and base.has_one_shape):
         flags.append("--auto_buckets")
-    if any(length >= 2 * NATIVE_SECONDS for length in lengths):
+    record, names = read_entries(root), {name_of(root, row) for row in rows}
+    if any(Rules(*record.get(name, {}).get("rules") or ()).keep_whole for name in names):
+        flags.append("--keep_whole")
+    elif any(length >= 2 * seconds for length in lengths):
         flags.append("--windows 0")
+    masked = {os.path.splitext(name)[0].removesuffix(MASK_ENDING) for name in record if is_mask_label(name)}
+    has_mask = [os.path.splitext(name)[0] in masked for name in names]
+    if any(has_mask):
+        flags.append("--masks ." if all(has_mask) else "--masks . --allow_missing_masks")
     steps = min(4000, max(1000, 250 * round(len(rows) * 30 / 250)))  # each row comes up about 30 times
     flags += ["--rank 64", f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_steps 250"]
     return " ".join(["python train_cogvideox_lora.py", *flags, "--resume_from_checkpoint latest"])

@@ -2,8 +2,8 @@
 
 import importlib.util
 import re
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
 from trainer.errors import RunError, UserError, first_line
 from trainer.settings.hardware import lacks_bf16
-from trainer.video import Region, read_frames, read_timeline, scan_video
+from trainer.video import Region, Timeline, read_frames, read_timeline, scan_video
 
-from .table import Row, read_rows, write_rows
+from .record import add_to_record, claim_folder, identify, read_captions, read_entries
+from .table import CANNOT_HOLD, Row, Table, change_table, name_of, read_rows, saving_now_and_then
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"  # trained on video, under Apache 2.0, and 4.3 GB in half precision
 DEFAULT_INSTRUCTION = (
@@ -34,25 +35,82 @@ _FRAMES, _LONG_SIDE = 8, 512
 Captioner = Callable[[Tensor, float, str], str]  # from uint8 frames, the seconds that they span, and an instruction
 
 
-def caption_rows(root: Path, model: str, instruction: str | None, encoding: str | None = None) -> list[str]:
-    """Caption the rows that have none, and save each at once. Returns a line for each row that got none."""
-    waiting = [row for row in read_rows(root, encoding) if not row["caption"]]
-    if not waiting:
-        return []
-    describe, count_tokens, faults = load_captioner(model), _token_counter(), []
-    with progress("captioning", len(waiting)) as bar:
-        for row in waiting:
+def caption_rows(root: Path, model: str | None, instruction: str | None, encoding: str | None = None) -> list[str]:
+    """Caption the rows that have none. Returns a line for each row that got none.
+
+    Each caption goes into the record at once, and from there into the table. So one that is not in the table, because
+    a run was killed or an older table was saved over it, is not made twice. Without a `model`, none is made.
+    """
+    with claim_folder(root):
+        by, known, key_of = f"{model} {instruction}", read_captions(root), _keys(root)
+        ready = {key: one["text"] for key, one in known.items() if one["by"] == by or not one["is_written"]}
+        unwritten = {key for key, one in known.items() if not one["is_written"]}
+        faults: dict[str, None] = {}
+
+        def fill(table: Table) -> None:
+            for index, row in enumerate(table.rows):
+                caption = None if row["caption"] else ready.get(key_of(row))
+                if caption and table.can_hold({"caption": caption}):
+                    table.new_cells[index] = {"caption": caption}
+                elif caption:
+                    faults[f"the caption of {row['file_name']} {CANNOT_HOLD}"] = None
+
+        def save(attempts: int) -> None:
+            table = change_table(root, encoding, fill, attempts)
+            written = {key for key in unwritten if table.can_hold({"caption": ready[key]})}
+            add_to_record(root, [{"written": sorted(written)}] if written else [])
+            unwritten.difference_update(written)
+
+        with saving_now_and_then(save) as save_if_due:
+            empty = {key_of(row): row for row in read_rows(root, encoding) if not row["caption"]}
+            waiting = {key: row for key, row in empty.items() if key not in ready}
+            for key, caption in _describe_rows(root, waiting, model, instruction, faults) if model and waiting else ():
+                add_to_record(root, [{"caption_of": key, "text": caption, "by": by}])
+                ready[key] = caption
+                unwritten.add(key)
+                save_if_due()
+    return list(faults)
+
+
+def _keys(root: Path) -> Callable[[Row], str]:
+    """Make a function that names what a row shows: its file's content, its range and its crop."""
+    record = read_entries(root)
+
+    @cache
+    def content(listed: str) -> str:
+        try:
+            return identify(locate(root, listed), record.get(name_of(root, {"file_name": listed}), {}))["digest"]
+        except (OSError, ValueError):
+            return listed
+
+    def key_of(row: Row) -> str:
+        try:
+            options = row_options(row | {"repeats": ""})
+        except UserError:  # captioning will name the cell
+            return str(row)
+        return f"{content(row['file_name'])} {options['start'] or 0:.3f} {options['end'] or 0:.3f} {options['crop']}"
+
+    return key_of
+
+
+def _describe_rows(
+    root: Path, rows: dict[str, Row], model: str, instruction: str | None, faults: dict[str, None]
+) -> Iterator[tuple[str, str]]:
+    """Yield each row's key with its caption. Those that get none are noted in `faults`."""
+    describe, count_tokens = load_captioner(model), _token_counter()
+    timeline_of = lru_cache(maxsize=1)(read_timeline)  # a file's rows follow each other
+    with progress("captioning", len(rows)) as bar:
+        for key, row in rows.items():
             try:
-                frames, seconds = _frames_of(root, row)
+                frames, seconds = _frames_of(root, row, timeline_of)
                 usual = DEFAULT_INSTRUCTION.format(kind="video" if len(frames) > 1 else "picture")
                 caption = tidy_caption(describe(frames, seconds, instruction or usual), count_tokens)
                 if not caption:
                     raise UserError("got an empty caption")
-                _save(root, row, caption, encoding)
+                yield key, caption
             except UserError as error:
-                faults.append(f"{row['file_name']} {error}")
+                faults[f"{row['file_name']} {error}"] = None
             bar.update()
-    return faults
 
 
 def load_captioner(name: str) -> Captioner:
@@ -122,10 +180,7 @@ def _token_counter() -> Callable[[str], int]:
     return lambda text: len(tokenizer(text, verbose=False).input_ids)
 
 
-_timeline = lru_cache(maxsize=1)(read_timeline)  # a file's rows follow each other
-
-
-def _frames_of(root: Path, row: Row) -> tuple[Tensor, float]:
+def _frames_of(root: Path, row: Row, timeline_of: Callable[[Path], Timeline]) -> tuple[Tensor, float]:
     """A few frames from all of the row's range, with its crop, and the seconds between the first and the last."""
     path, options = locate(root, row["file_name"]), row_options(row)
     scan = scan_video(path, seconds=0)
@@ -135,24 +190,8 @@ def _frames_of(root: Path, row: Row) -> tuple[Tensor, float]:
     size = (max(32, round(height * scale)), max(32, round(width * scale)))
     if len(scan.times) == 1:
         return read_frames(path, [0], size, region=region), 0.0
-    timeline = _timeline(path)
+    timeline = timeline_of(path)
     inside = frames_in_range(timeline.times, options["start"], options["end"])
     indices = np.linspace(inside[0], inside[-1], _FRAMES).round().astype(int).tolist()
     seconds = max(0.01, timeline.times[inside[-1]] - timeline.times[inside[0]])
     return read_frames(path, indices, size, region=region, stamps=timeline.stamps(indices)), seconds
-
-
-def _save(root: Path, row: Row, caption: str, encoding: str | None) -> None:
-    """Put a caption into the table as it is now. The row may have been deleted or captioned by hand in the meantime."""
-    rows = read_rows(root, encoding)
-    for now in rows:
-        if not now["caption"] and now["file_name"] == row["file_name"] and _range(now) == _range(row):
-            now["caption"] = caption
-    write_rows(root, rows, encoding)
-
-
-def _range(row: Row) -> object:
-    try:
-        return row_options({name: row[name] for name in ("start_seconds", "end_seconds")})
-    except UserError:
-        return None

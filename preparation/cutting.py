@@ -1,71 +1,63 @@
-"""Give each new file of the folder its rows in the table. A file that has been looked at is never touched again."""
+"""Give each new file of the folder its rows in the table. A file that has been cut is not cut again unasked."""
 
 import base64
 import os
-import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import cv2
+import numpy as np
 from tqdm import tqdm
 
 from trainer.console import progress, say, warn
-from trainer.data.bars import crop_text, find_edges, shot_bars
 from trainer.data.clips import Clip
-from trainer.data.shots import Stretch, find_stretches, is_repeat
-from trainer.data.watching import THUMBNAIL, is_black, watch
+from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
+from trainer.data.watching import watch
 from trainer.errors import UserError, bullets, plural
 from trainer.video import header_seconds, read_frames, scan_video
 
+from .record import COPY_OF, Entry, Record, Rules, add_to_record, claim_folder
 from .stock import caption_of, take_stock
-from .table import COPY_OF, Row, add_to_record, name_of, new_row, read_rows, write_rows
-
-_SAVE_EVERY = 2  # seconds
+from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, new_row, saving_now_and_then
 
 
-def cut_new_files(root: Path, seconds: float, encoding: str | None = None) -> list[str]:
-    """Add rows for the new files. Returns a line for each that could not be read, which is tried again next time."""
-    record, new = take_stock(root, seconds, encoding)
-    if not new:
-        return []
-
-    known = _Signatures(record)
-    found: dict[str, list[Row]] = {}
-    entries: list[dict[str, Any]] = []
-    faults, saved_at = [], time.monotonic()
-
-    def save() -> None:
-        if found:
-            _add_rows(root, found, encoding)
-            add_to_record(root, entries)  # second, so that no file is recorded without its rows
-            found.clear()
-            entries.clear()
-
-    sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]
-    with progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False) as bar:
-        try:
+def cut_new_files(
+    root: Path,
+    seconds: float,
+    encoding: str | None = None,
+    rules: Rules | None = None,
+    cut_again: Collection[str] | None = None,
+) -> list[str]:
+    """Add rows for the new files. Returns a line for each that could not be added, which is tried again next time."""
+    rules, faults = rules or Rules(), []
+    with claim_folder(root):
+        record, new = take_stock(root, seconds, encoding, rules.stored, cut_again, _looks_like)
+        known = _Signatures(record)
+        waiting = {name: entry["rows"] for name, entry in record.items() if entry.get("rows")}  # for the table
+        sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]
+        with (
+            saving_now_and_then(partial(_add_rows, root, encoding, waiting)) as save_if_due,
+            progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False) as bar,
+        ):
             for clip, size in zip(new, sizes):
                 done = bar.n
                 try:
-                    stretches = _stretches(clip, seconds, partial(_advance, bar, done, size))
+                    stretches = _stretches(clip, seconds, rules, partial(_advance, bar, done, size))
                 except (UserError, OSError) as error:
                     faults.append(f"{clip.name} {getattr(error, 'strerror', None) or error}")
                     continue
                 finally:
                     _advance(bar, done, size, 1)
-                stretches = [known.checked(clip.name, stretch) for stretch in stretches]
-                found[clip.name] = _rows(clip, stretches)
-                entries.append(_entry(clip, size, seconds, stretches))
+                if not rules.keep_whole:
+                    stretches = [known.checked(clip.name, stretch) for stretch in stretches]
+                entry = _entry(clip, seconds, rules, stretches)
+                add_to_record(root, [entry])
+                waiting[clip.name] = entry["rows"]
                 say(_describe(clip, stretches))
-                if time.monotonic() > saved_at + _SAVE_EVERY:
-                    save()
-                    saved_at = time.monotonic()
-        finally:
-            save()
-    return faults
+                save_if_due()
+    return faults + [f"the name or the caption of {name} {CANNOT_HOLD}" for name in waiting]
 
 
 def _advance(bar: tqdm, done: int, size: int, share: float) -> None:
@@ -73,67 +65,102 @@ def _advance(bar: tqdm, done: int, size: int, share: float) -> None:
 
 
 class _Signatures:
-    """The windows that have been kept, by their brightness, so that a new one is compared with only a few."""
+    """The windows that have been kept, by their brightness, so that a new one is compared with only some."""
 
-    def __init__(self, record: dict[str, dict[str, Any]]) -> None:
-        self.kept: dict[int, list[tuple[str, bytes]]] = defaultdict(list)
+    def __init__(self, record: Record) -> None:
+        self.places: dict[tuple[int, int], list[str]] = defaultdict(list)
+        self.pictures: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         for name, entry in record.items():
             for start, text in entry["signatures"]:
                 self._keep(name, start, base64.b64decode(text))
 
     def checked(self, name: str, stretch: Stretch) -> Stretch:
+        """Mark a window as a copy, or else keep it."""
         if stretch.problem:
             return stretch
-        level = sum(stretch.signature) // len(stretch.signature)
-        for where, earlier in (pair for near in range(level - 2, level + 3) for pair in self.kept[near]):
-            if is_repeat(stretch.signature, earlier):
-                return stretch._replace(problem=f"{COPY_OF}{where}")
+        ours, (length, level) = np.frombuffer(stretch.signature, np.uint8)[None], self._key(stretch.signature)
+        most = repeat_tolerance(stretch.signature) * length
+        for key in [(length, near) for near in range(level - 2, level + 3) if (length, near) in self.places]:
+            earlier = np.frombuffer(self.pictures[key], np.uint8).reshape(-1, length)
+            distances, nearest = cv2.batchDistance(ours, earlier, cv2.CV_32S, normType=cv2.NORM_L1, K=1)
+            del earlier  # a bytearray cannot grow while it is viewed
+            if distances.item() <= most:
+                return stretch._replace(problem=f"{COPY_OF}{self.places[key][nearest.item()]}")
         self._keep(name, stretch.start, stretch.signature)
         return stretch
 
     def _keep(self, name: str, start: float, signature: bytes) -> None:
-        self.kept[sum(signature) // len(signature)].append((f"{name} at {start:.1f} s" if start else name, signature))
+        self.places[self._key(signature)].append(f"{name} at {start:.1f} s" if start else name)
+        self.pictures[self._key(signature)] += signature
+
+    @staticmethod
+    def _key(signature: bytes) -> tuple[int, int]:
+        return len(signature), sum(signature) // len(signature)
 
 
-def _stretches(clip: Clip, seconds: float, on_progress: Callable[[float], object]) -> list[Stretch]:
+def _stretches(clip: Clip, seconds: float, rules: Rules, on_progress: Callable[[float], object]) -> list[Stretch]:
     scan = scan_video(clip.path, seconds=0)
     if len(scan.times) > 1:
         length = header_seconds(clip.path) or float("inf")
-        return find_stretches(watch(clip.path, lambda time: on_progress(min(1, time / length))), seconds)
-    pixels = read_frames(clip.path, [0], (scan.height, scan.width))[0].permute(1, 2, 0).contiguous().numpy()
-    crop = crop_text(shot_bars([find_edges(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY))]), (scan.height, scan.width))
-    small = cv2.resize(pixels, THUMBNAIL, interpolation=cv2.INTER_AREA)
-    return [Stretch(0, 0, "black" if is_black(pixels) else "", crop, small.tobytes())]
+        seen = watch(clip.path, lambda time: on_progress(min(1, time / length)))
+        return [whole_stretch(seen)] if rules.keep_whole else find_stretches(seen, seconds, rules.shortest)
+    if not rules.takes_stills:
+        return [Stretch(0, 0, "a still, from which an image-to-video model learns nothing")]
+    photo = photo_stretch(read_frames(clip.path, [0], (scan.height, scan.width))[0])
+    return [photo._replace(problem="") if rules.keep_whole else photo]
 
 
-def _rows(clip: Clip, stretches: list[Stretch]) -> list[Row]:
-    caption = {"caption": caption_of(clip)}
-    kept = [stretch for stretch in stretches if not stretch.problem]
-    return [new_row(clip.name, s.start, s.end, s.crop) | caption for s in kept]
+def _looks_like(clip: Clip, entry: Entry) -> bool:
+    """Whether a file still gives an entry's windows, as it does when only its tags have been edited."""
+    if not entry["signatures"]:
+        return False
+    try:
+        stretches = _stretches(clip, entry["seconds"], Rules(*entry.get("rules") or ()), float)
+    except (UserError, OSError):
+        return False
+    now = {round(stretch.start, 2): stretch.signature for stretch in stretches}
+    found = [is_repeat(base64.b64decode(text), now.get(round(start, 2), b"")) for start, text in entry["signatures"]]
+    return all(found) if "digest" in entry else any(found)  # an entry without one was made by other detectors
 
 
-def _add_rows(root: Path, found: dict[str, list[Row]], encoding: str | None) -> None:
-    """Add rows to the table as it is now. A row for a whole file passes its caption and other cells to its windows."""
-    rows, waiting = [], dict(found)
-    for row in read_rows(root, encoding):
-        name = name_of(root, row)
-        if not found.get(name) or row["start_seconds"] or row["end_seconds"]:
-            rows.append(row)
-            if name in found and not found[name]:
+def _add_rows(root: Path, encoding: str | None, waiting: dict[str, list[Row]], attempts: int) -> None:
+    """Add the waiting files' rows to the table, and take those files out of `waiting`.
+
+    A person's row for a whole file becomes its first window, and passes its other cells to the rest.
+    """
+
+    def add(table: Table) -> None:
+        own: dict[str, list[int]] = defaultdict(list)
+        for index, row in enumerate(table.rows):
+            own[name_of(root, row)].append(index)
+        for name, windows in waiting.items():
+            if not all(map(table.can_hold, windows)):
+                continue
+            if not own[name]:
+                table.new_rows += windows
+            elif not windows:
                 warn(f"{name} has nothing usable, but keeps the row that you gave it")
-        else:
-            rows += [window | {column: cell for column, cell in row.items() if cell} for window in found[name]]
-        waiting.pop(name, None)
-    write_rows(root, [*rows, *(row for windows in waiting.values() for row in windows)], encoding)
+            elif len(own[name]) == 1 and not has_range(table.rows[own[name][0]]):
+                given = {column: cell for column, cell in table.rows[own[name][0]].items() if column and cell.strip()}
+                if cells := {column: cell for column, cell in windows[0].items() if cell and column not in given}:
+                    table.new_cells[own[name][0]] = cells
+                table.new_rows += [window | given for window in windows[1:]]
+
+    if waiting:
+        table = change_table(root, encoding, add, attempts)
+        added = [name for name, windows in waiting.items() if all(map(table.can_hold, windows))]
+        add_to_record(root, [{"name": name, "rows": []} for name in added if waiting.pop(name)])
 
 
-def _entry(clip: Clip, size: int, seconds: float, stretches: list[Stretch]) -> dict[str, Any]:
+def _entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch]) -> Entry:
+    kept = [stretch for stretch in stretches if not stretch.problem]
     return {
         "name": clip.name,
-        "bytes": size,
         "seconds": seconds,
-        "signatures": [(s.start, base64.b64encode(s.signature).decode()) for s in stretches if not s.problem],
+        "rules": rules.stored,
+        "signatures": [(s.start, base64.b64encode(s.signature).decode()) for s in kept],
         "left_out": [(round(s.start, 2), round(s.end, 2), s.problem) for s in stretches if s.problem],
+        "rows": [new_row(clip.name, s.start, s.end, s.crop) | {"caption": caption_of(clip)} for s in kept],
     }
 
 

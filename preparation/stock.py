@@ -1,51 +1,81 @@
-"""Compare the folder with its table: which files are new, renamed, changed or gone."""
+"""Compare the folder with its table and its record: which files are new, renamed, changed or gone."""
 
 import json
 import os
-from collections import Counter
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
 
-from trainer.console import say, warn
+from trainer.console import progress, say, warn
 from trainer.data.checks import is_in_paired_folder, unused_files
-from trainer.data.clips import CAPTION_COLUMNS, NO_CAPTION, VIDEO_COLUMNS, Clip, find_clips
+from trainer.data.clips import (
+    CAPTION_COLUMNS,
+    MAX_CAPTION_CHARACTERS,
+    NO_CAPTION,
+    VIDEO_COLUMNS,
+    Clip,
+    find_clips,
+    is_mask_label,
+)
 from trainer.data.pairing import LAST_IMAGE_LIST
-from trainer.errors import UserError, bullets, first_few
-from trainer.video import is_still
+from trainer.errors import UserError, bullets, first_few, plural
 
-from .table import COLUMNS, COPY_OF, RECORD, TABLE, Row, add_to_record, name_of, read_record, read_rows, write_rows
+from .record import COPY_OF, TABLE, Entry, Record, add_to_record, identify, read_entries
+from .table import CANNOT_HOLD, COLUMNS, Row, Table, change_table, has_range, name_of, read_record, read_rows
 
-Record = dict[str, dict[str, Any]]
+LooksLike = Callable[[Clip, Entry], bool]  # whether a file shows what an entry's windows did
+_NOT_CUT: Entry = {"seconds": None, "signatures": [], "left_out": []}
 
 
-def take_stock(root: Path, seconds: float, encoding: str | None) -> tuple[Record, list[Clip]]:
-    """Update the table for renamed files and new captions. Returns the record of known files, and the files to cut."""
-    files = _footage(root, encoding)
-    record, before = read_record(root), read_rows(root, encoding)
-    rows = [dict(row) for row in before] if (root / TABLE).exists() else _rows_of_other_layouts(root, encoding)
-    renamed = _renamed(record, files)
-    for row in rows:
-        name = name_of(root, row)
-        if name in renamed:
-            row["file_name"] = name = renamed[name]
-        if not row["caption"] and name in files:
-            row["caption"] = caption_of(files[name])
-    if rows != before:
-        write_rows(root, rows, encoding)
-    for old, name in renamed.items():
-        record[name] = record[old]
-        add_to_record(root, [{"name": name} | record[old]])
-        say(f"{old} is now {name}, and keeps its rows")
+def take_stock(
+    root: Path,
+    seconds: float,
+    encoding: str | None,
+    rules: object = None,
+    cut_again: Collection[str] | None = None,
+    looks_like: LooksLike = lambda clip, entry: False,
+) -> tuple[Record, list[Clip]]:
+    """Update the table for renamed files and new captions. Returns the record of the files, and those to cut.
 
-    names = Counter(name_of(root, row) for row in rows)
-    if gone := [name for name in names if not os.path.isfile(root / name) and name not in files]:
-        warn(f"these files are gone, so delete their rows: {first_few(gone, 10)}")
-    record = {name: entry for name, entry in record.items() if name in files and not _was_only_a_copy(entry, files)}
-    _warn_of_changes(root, files, record, seconds)
-    settled = {*record, *(name_of(root, row) for row in rows if row["start_seconds"] or row["end_seconds"])}
-    if several := [name for name, count in names.items() if count > 1 and name not in settled]:
+    `rules` stands for whatever decides the windows, beside `seconds`. An empty `cut_again` stands for every file whose
+    rows are gone.
+    """
+    files, record = _footage(root, encoding), read_record(root)
+    if not (root / TABLE).exists():
+        earlier = _rows_of_other_layouts(root, encoding)
+        change_table(root, encoding, lambda table: table.new_rows.extend(earlier))
+    content = _identify_all(files, record)
+    renamed = _find_renamed(record, files, content, looks_like)
+    change_table(root, encoding, lambda table: _follow(root, table, files, record, renamed))
+    record = _after_renaming(root, record, renamed)
+
+    rows = _rows_by_name(root, read_rows(root, encoding))
+    again = {name_of(root, {"file_name": _inside(root, name)}) for name in cut_again or ()}
+    if cut_again is not None and not cut_again:
+        again = {name for name in _without_rows(record, rows) if name in files}
+    _check_cut_again(again, files, rows)
+    updates: Record = {}
+    changed = []
+    for name, now in content.items():
+        entry = record.get(name)
+        is_other = entry and not _is_same(entry, now) and not looks_like(files[name], entry)
+        if is_other and name in rows and entry and entry["seconds"] is not None:
+            changed.append(name)
+        elif not entry or is_other or name in again or _may_give_rows_now(entry, seconds, rules, files):
+            updates[name] = _NOT_CUT | now
+        elif entry.get("stamp") != now["stamp"]:
+            updates[name] = entry | now
+    add_to_record(root, [{"name": name} | entry for name, entry in updates.items()])
+    record |= updates
+    record = {name: entry for name, entry in record.items() if name in files}
+    _tell(root, files, record, rows, changed, seconds, rules)
+
+    settled = {name for name, entry in record.items() if entry["seconds"] is not None}
+    settled |= {name for name, own in rows.items() if any(map(has_range, own))}
+    if several := [name for name, own in rows.items() if len(own) > 1 and name in files and name not in settled]:
         warn(f"these have several rows but no start_seconds, and are left as they are: {first_few(several, 10)}")
-    settled |= {*several, *_partner_files(rows, files)}
+    settled |= {*several, *changed, *_partner_files(rows, files)}
     return record, [clip for name, clip in files.items() if name not in settled]
 
 
@@ -53,19 +83,49 @@ def caption_of(clip: Clip) -> str:
     return "\n".join(clip.variants or [clip.caption])
 
 
+def note_rows(root: Path, rows: list[Row]) -> None:
+    """Record which rows each file has, to tell later whether the person has followed a renaming by themselves."""
+    by_name, entries = _rows_by_name(root, rows), read_entries(root)
+    marks = {name: _marks(by_name.get(name, [])) for name in entries}
+    changed = [name for name in entries if marks[name] != entries[name].get("marks", [])]
+    add_to_record(root, [{"name": name, "marks": marks[name]} for name in changed])
+
+
+def _marks(rows: list[Row]) -> list[int]:
+    return [zlib.crc32(f"{row['end_seconds']} {row['caption']}".encode(errors="replace")) for row in rows]
+
+
+def _rows_by_name(root: Path, rows: list[Row]) -> dict[str, list[Row]]:
+    by_name = defaultdict(list)
+    for row in rows:
+        by_name[name_of(root, row)].append(row)
+    return dict(by_name)
+
+
 def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
     """Every video and still by its name, with the caption that lies beside it."""
-    clips = find_clips(root, layout="beside", encoding=encoding, variants=True)
-    if unread := [clip.fault for clip in clips if clip.fault and clip.fault != NO_CAPTION]:
+    clips = find_clips(root, layout="beside", encoding=encoding, variants=True, tries_all=True)
+    unread = [f"{clip.name}: {clip.fault}" for clip in clips if clip.fault and clip.fault != NO_CAPTION]
+    too_long = [clip for clip in clips if not clip.fault and len(caption_of(clip)) > MAX_CAPTION_CHARACTERS]
+    unread += [f"{clip.listed_in[0]} has over {MAX_CAPTION_CHARACTERS:,} characters: shorten it" for clip in too_long]
+    if unread:
         raise UserError(f"these captions cannot be read:{bullets(unread)}")
     if unused := [name for name, _ in unused_files(root, clips, [root / TABLE])]:
         warn(f"these files are not footage, and get no rows: {first_few(unused, 5)}")
-    return {clip.name: clip for clip in clips}
+    if misnamed := {clip.name for clip in clips if not _can_be_listed(clip.name)}:
+        names = first_few([ascii(name) for name in sorted(misnamed)], 10)
+        warn(f"rename these, as a table cannot hold a name that is not UTF-8 or has a space at one end: {names}")
+    return {clip.name: clip for clip in clips if clip.name not in misnamed}
+
+
+def _can_be_listed(name: str) -> bool:
+    return name == name.encode(errors="ignore").decode().strip() and "\r" not in name
 
 
 def _rows_of_other_layouts(root: Path, encoding: str | None) -> list[Row]:
     """What lists or a JSON table say, with all of its columns, since the new table will take their place."""
-    clips = [c for c in find_clips(root, encoding=encoding, variants=True) if c.columns or len(c.listed_in) > 1]
+    found = find_clips(root, encoding=encoding, variants=True, tries_all=True)
+    clips = [clip for clip in found if clip.columns or len(clip.listed_in) > 1]
     if any(clip.image for clip in clips) or (clips and (root / LAST_IMAGE_LIST).exists()):
         raise UserError(f"{root} pairs pictures with its clips by line, which a table cannot: train from it as it is")
     if ranged := next((clip for clip in clips if "start_seconds" in clip.columns), None):
@@ -78,50 +138,150 @@ def _rows_of_other_layouts(root: Path, encoding: str | None) -> list[Row]:
             for name, cell in cells.items()
             if cell is not None
         }
-        rows.append(dict.fromkeys(COLUMNS, "") | texts | {"file_name": clip.name, "caption": caption_of(clip)})
+        row = dict.fromkeys(COLUMNS, "") | texts | {"file_name": clip.name, "caption": caption_of(clip)}
+        if max(map(len, row.values())) > 5 * MAX_CAPTION_CHARACTERS:
+            raise UserError(f"{clip.listed_in[0]} has a value for {clip.name} that is too long for a cell: shorten it")
+        rows.append(row)
     return rows
 
 
-def _renamed(record: Record, files: dict[str, Clip]) -> dict[str, str]:
-    """The new name of each file that is gone, where just one new file has its very size."""
-    sizes = {
-        name: clip.path.stat().st_size for name, clip in files.items() if name not in record and clip.path.is_file()
-    }
-    counts, by_size = Counter(sizes.values()), {size: name for name, size in sizes.items()}
-    gone = {name: entry["bytes"] for name, entry in record.items() if name not in files}
-    return {name: by_size[size] for name, size in gone.items() if counts[size] == 1 and _is_compressed(name)}
+def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
+    """Tell each file's content. One that cannot be read is left out here, and is named when it is to be cut."""
+    content = {}
+    with progress("reading files", len(files), delay=2, leave=False) as bar:
+        for name, clip in files.items():
+            if clip.path.is_file() and os.access(clip.path, os.R_OK):
+                content[name] = identify(clip.path, record.get(name, {}))
+            bar.update()
+    return content
 
 
-def _is_compressed(name: str) -> bool:
-    """Uncompressed pictures and videos of one shape all have the same size."""
-    return not name.lower().endswith((".bmp", ".tif", ".tiff", ".y4m"))
+def _is_same(entry: Entry, now: Entry) -> bool:
+    """Whether a file has an entry's content. The first records have only its size."""
+    return entry["digest"] == now["digest"] if "digest" in entry else entry["bytes"] == now["bytes"]
 
 
-def _was_only_a_copy(entry: dict[str, Any], files: dict[str, Clip]) -> bool:
-    """Whether it was left out whole, for a file that has gone since."""
+def _find_renamed(
+    record: Record, files: dict[str, Clip], content: dict[str, Entry], looks_like: LooksLike
+) -> dict[str, str]:
+    """Find the new name of each file whose content is no longer under its old one."""
+    in_place = {name for name, now in content.items() if name in record and _is_same(record[name], now)}
+    arrived: dict[object, list[str]] = defaultdict(list)
+    for name in sorted(content.keys() - in_place):
+        for key in (content[name]["digest"], content[name]["bytes"]):
+            arrived[key].append(name)
+    renamed, taken = {}, set()
+    for old in sorted(record.keys() - in_place):
+        entry = record[old]
+        for name in arrived[entry.get("digest", entry["bytes"])]:
+            if name not in taken and ("digest" in entry or looks_like(files[name], entry)):
+                renamed[old] = name
+                taken.add(name)
+                break
+    return renamed
+
+
+def _follow(root: Path, table: Table, files: dict[str, Clip], record: Record, renamed: dict[str, str]) -> None:
+    """Make the table's cells follow the renamed files, and fill empty captions from the text files beside them."""
+    rows = _rows_by_name(root, table.rows)
+
+    def rows_found(old: str, under: str) -> int:
+        return len({*record[old].get("marks", ())} & {*_marks(rows.get(under, []))})
+
+    # A file that is gone has left rows under a name that is another file's now.
+    moves = {name: f"{name} (gone)" for name in renamed.values() if name in record and name not in renamed} | renamed
+    if sum(rows_found(old, new) - rows_found(old, old) for old, new in renamed.items()) > 0:
+        moves = {old: new for old, new in renamed.items() if old not in files}  # the person has followed the others
+    for index, row in enumerate(table.rows):
+        name = name_of(root, row)
+        cells = {column: moves[cell] for column, cell in row.items() if column not in ("", *COLUMNS) and cell in moves}
+        if name in moves:
+            cells["file_name"] = name = moves[name]
+        if not row["caption"] and name in files and caption_of(files[name]):
+            cells["caption"] = caption_of(files[name])
+        if not table.can_hold(cells):
+            raise UserError(f"the name or the caption of {name} {CANNOT_HOLD}")
+        if cells:
+            table.new_cells[index] = cells
+
+
+def _after_renaming(root: Path, record: Record, renamed: dict[str, str]) -> Record:
+    moved = {name: record[old] for old, name in renamed.items()}
+    for name, entry in moved.items():
+        entry["rows"] = [row | {"file_name": name} for row in entry.get("rows", ())]
+    forgotten = [{"name": old, "forgotten": True} for old in renamed if old not in moved]
+    add_to_record(root, [*({"name": name} | entry for name, entry in moved.items()), *forgotten])
+    if renamed:
+        say(f"these were renamed, and keep their rows:{bullets([f'{a} is now {b}' for a, b in renamed.items()])}")
+    return {name: entry for name, entry in record.items() if name not in renamed} | moved
+
+
+def _inside(root: Path, name: str) -> str:
+    """Take a name as the table has it, or as a shell completes it."""
+    return name if (root / name).exists() or not os.path.exists(name) else os.path.relpath(name, root)
+
+
+def _without_rows(record: Record, rows: dict[str, list[Row]]) -> list[str]:
+    """The files whose rows were added once, and are gone."""
+    added = (name for name, entry in record.items() if entry["signatures"] and not entry.get("rows"))
+    return [name for name in added if name not in rows]
+
+
+def _check_cut_again(names: set[str], files: dict[str, Clip], rows: dict[str, list[Row]]) -> None:
+    if unknown := sorted(names - files.keys()):
+        raise UserError(f"--cut_again: the folder has no footage named {first_few(unknown, 10)}")
+    if kept := sorted(name for name in names if any(map(has_range, rows.get(name, ())))):
+        raise UserError(f"--cut_again: first delete the rows of {first_few(kept, 10)}, as prepare.py never deletes any")
+
+
+def _is_cut_otherwise(entry: Entry, seconds: float, rules: object) -> bool:
+    return entry["seconds"] is not None and (entry["seconds"], entry.get("rules")) != (seconds, rules)
+
+
+def _may_give_rows_now(entry: Entry, seconds: float, rules: object, files: dict[str, Clip]) -> bool:
+    """Whether a file that gave no rows was cut by other rules, or was a copy of a file that has gone since."""
     originals = [why.removeprefix(COPY_OF) for *_, why in entry["left_out"] if why.startswith(COPY_OF)]
-    return not entry["signatures"] and any(
-        text not in files and text.rpartition(" at ")[0] not in files for text in originals
-    )
+    has_no_original = any(text not in files and text.rpartition(" at ")[0] not in files for text in originals)
+    return not entry["signatures"] and (has_no_original or _is_cut_otherwise(entry, seconds, rules))
 
 
-def _partner_files(rows: list[Row], files: dict[str, Clip]) -> set[str]:
+def _partner_files(rows: dict[str, list[Row]], files: dict[str, Clip]) -> set[str]:
     """Those that a column names, and those in a folder such as masks/ that have the name of another file."""
-    named = {cell for row in rows for column, cell in row.items() if column not in COLUMNS and cell in files}
     stems = Counter(Path(name).stem for name in files)
-    found = named | {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
-    found -= {row["file_name"] for row in rows}
+    found = {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
+    found |= set(filter(is_mask_label, files))
+    found = (found | (files.keys() & _other_cells(rows))) - rows.keys()
     if found:
         say(f"these look like other clips' masks or control videos, and get no rows: {first_few(sorted(found), 5)}")
     return found
 
 
-def _warn_of_changes(root: Path, files: dict[str, Clip], record: Record, seconds: float) -> None:
-    afresh = f"To cut a file again, delete its rows, and its lines in {root / RECORD}"
-    there = {name: entry for name, entry in record.items() if files[name].path.is_file()}
-    if changed := [name for name, entry in there.items() if files[name].path.stat().st_size != entry["bytes"]]:
-        warn(f"these have changed since they were cut, and keep their rows: {first_few(changed)}. {afresh}")
-    if other := [
-        name for name, entry in there.items() if entry["seconds"] != seconds and not is_still(files[name].path)
-    ]:
-        warn(f"these were cut with another --seconds, and keep their rows: {first_few(other)}. {afresh}")
+def _other_cells(rows: dict[str, list[Row]]) -> Iterator[str]:
+    return (cell for own in rows.values() for row in own for column, cell in row.items() if column not in COLUMNS)
+
+
+def _tell(
+    root: Path,
+    files: dict[str, Clip],
+    record: Record,
+    rows: dict[str, list[Row]],
+    changed: list[str],
+    seconds: float,
+    rules: object,
+) -> None:
+    """Say where the table and the folder disagree."""
+    if gone := [name for name in rows if name not in files and not os.path.isfile(root / name)]:
+        warn(f"these files are gone, so delete their rows: {first_few(gone, 10)}")
+    if changed:
+        warn(f"these have changed since they were cut, so delete their rows to cut them anew: {first_few(changed, 10)}")
+    videos = [name for name in record if any(map(has_range, rows.get(name, ())))]
+    if other := [name for name in videos if _is_cut_otherwise(record[name], seconds, rules)]:
+        say(
+            f"these were cut with other flags, and keep their rows: {first_few(other)}. "
+            "To change that, delete a file's rows and pass --cut_again FILE"
+        )
+    if lost := _without_rows(record, rows):
+        say(
+            f"the rows of {plural(len(lost), 'file')} are no longer in the table: {first_few(lost, 10)}. "
+            "If you did not mean to delete them, --cut_again FILE brings them back, and --cut_again alone all of them"
+        )

@@ -177,6 +177,15 @@ def test_a_prepared_folder_is_left_as_it_is_and_is_cut_alike_afresh(release, cop
     assert table.read_bytes() == before
 
 
+@pytest.mark.parametrize("release", [SECOND])
+def test_a_file_that_a_release_prepared_keeps_its_rows_when_it_is_renamed(release, stored):
+    table, video = stored / "footage/metadata.csv", next(stored.glob("footage/*.mp4"))
+    expected = table.read_bytes().replace(video.name.encode(), b"renamed.mp4")
+    video.rename(video.with_name("renamed.mp4"))
+    prepare.main(PREPARE_FLAGS.split())
+    assert table.read_bytes() == expected
+
+
 @pytest.mark.parametrize("release", INTERFACES)
 def test_the_released_benchmark_runs(release):
     results = released_script("benchmark", release=release).main(

@@ -17,6 +17,7 @@ from .console import warn_once
 from .errors import UserError
 
 MAX_TEXT_BYTES = 2**30
+LINE_END = r"\r*\n|\r"
 _UNICODE = ("utf_8", "utf_16", "utf_32")
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
 _STAMP = "cogtune replaces this file unless you edit it"
@@ -28,7 +29,12 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
         raise UserError(f"there is no file {path}")
     if path.stat().st_size > max_bytes:
         raise UserError(f"{path} is {path.stat().st_size:,} bytes; the limit for such a file is {max_bytes:,}")
-    reading = _decode(path.read_bytes(), encoding)
+    return decode_text(path.read_bytes(), path, encoding)[0]
+
+
+def decode_text(raw: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
+    """Return the text of a file's bytes, as `read_text` does, and the encoding that it is in."""
+    reading = _decode(raw, encoding)
     is_gibberish = reading and not encoding and reading.encoding not in _UNICODE and reading.chaos >= 1
     if not reading or is_gibberish or "\0" in str(reading):
         raise UserError(
@@ -36,7 +42,7 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
             "or name the encoding of captions with --caption_encoding, such as gbk, cp1251 or utf-16-le"
         )
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
-    return re.sub(r"\r+\n|\r", "\n", str(reading)).replace("\ufeff", "").removesuffix("\x1a")
+    return re.sub(LINE_END, "\n", str(reading)).replace("\ufeff", "").removesuffix("\x1a"), reading.encoding
 
 
 def is_encoding_guessed(path: Path) -> bool:
@@ -63,7 +69,7 @@ def read_table(path: Path, wanted: Collection[str], encoding: str | None = None)
     text = read_text(path, encoding=encoding)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, text)
-    return _delimited_rows(path, text, wanted)
+    return delimited_rows(path, text, wanted)
 
 
 def _decode(raw: bytes, encoding: str | None) -> CharsetMatch | None:
@@ -102,7 +108,8 @@ def _json_rows(path: Path, text: str) -> list[Row]:
     return [(number, {column_name(key): value for key, value in record.items()}) for number, record in records]
 
 
-def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]:
+def find_header(path: Path, text: str, wanted: Collection[str]) -> tuple[int, str, list[str]]:
+    """Find a delimited table's header. Returns the number of lines above it, the delimiter and the columns' names."""
     *top, _ = (text + "\n").split("\n", 20)
     headers = (
         (skipped, delimiter, [column_name(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])])
@@ -123,7 +130,12 @@ def _delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]
         header.pop()
     if repeated := next((name for name in header if name and header.count(name) > 1), None):
         raise UserError(f"{path} has two columns named {repeated}: remove or rename one")
+    return skipped, delimiter, header
 
+
+def delimited_rows(path: Path, text: str, wanted: Collection[str]) -> list[Row]:
+    """Read the rows of a delimited table."""
+    skipped, delimiter, header = find_header(path, text, wanted)
     body = io.StringIO((text + "\n").split("\n", skipped + 1)[-1])
     # Spaces after a closing quote are harmless; anything else there means that a quote has swallowed a delimiter.
     lines = (re.sub(r'" +$', '"', line) for line in body)

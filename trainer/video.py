@@ -45,10 +45,12 @@ class Region(NamedTuple):
     width: float
 
     def of(self, pixels: Tensor) -> Tensor:
-        rows, columns = pixels.shape[-2:]
+        return pixels[..., *self.slices(*pixels.shape[-2:])]
+
+    def slices(self, rows: int, columns: int) -> tuple[slice, slice]:
         top, left = min(round(self.top * rows), rows - 1), min(round(self.left * columns), columns - 1)
         height, width = max(1, round(self.height * rows)), max(1, round(self.width * columns))
-        return pixels[..., top : top + height, left : left + width]
+        return slice(top, top + height), slice(left, left + width)
 
 
 class Timeline(NamedTuple):

@@ -77,7 +77,7 @@ def test_a_reel_of_known_shots(seed, tmp_path, capsys):
     share = np.average([share for share, _ in usable], weights=[count for _, count in usable])
     printed = capsys.readouterr().out
     print(f"{share:.1%} of the usable time is used")
-    assert share > 0.85 and min(share for share, _ in usable) > 0.7
+    assert share > 0.9 and min(share for share, _ in usable) > 0.7
     assert all(f" s: {why}" in printed for why in ("black", "frozen", "a fade", "a copy of reel.mp4 at 1.2 s"))
     assert hashlib.sha256(path.read_bytes()).digest() == digest
 
@@ -149,7 +149,7 @@ def test_a_second_run_keeps_captions_edits_and_deletions(footage, captioner):
     assert table.read_text(encoding="utf-8-sig").splitlines() == [
         *lines[:2],
         'a.mp4;3;5;;" -a ""thing"", number 3.";',
-        './=new.mp4;0.0000;2.0000;;" -a ""thing"", number 4.";',
+        './=new.mp4;0,0000;2,0000;;" -a ""thing"", number 4.";',
     ]
     before = table.stat().st_mtime_ns
     prepare.main(["--data_root", str(footage)])
@@ -172,7 +172,7 @@ def test_an_interrupted_run_goes_on_and_a_bad_file_is_named(footage, monkeypatch
         run(footage)
     rows = run(footage)
     assert watched == ["a.mp4", "=é.mp4", "=é.mp4"] and "broken.mp4 is cut off" in capsys.readouterr().err
-    assert [(row["caption"], row["who"]) for row in rows] == [("two shots", "me")] * 2 + [("", "")] * 2
+    assert [(row["text"], row["who"]) for row in rows] == [("two shots", "me")] * 2 + [("", "")] * 2
 
 
 def test_the_printed_command_trains_on_the_table(footage, flags, tmp_path, capsys):

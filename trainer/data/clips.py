@@ -84,6 +84,7 @@ def find_clips(
     variants: bool = False,
     usual_caption: str | None = None,
     needs_files: bool = True,
+    tries_all: bool = False,
 ) -> list[Clip]:
     """List the clips under `root`, sorted by name so that every layout trains alike.
 
@@ -91,6 +92,7 @@ def find_clips(
     `more_lists` are read line for line with the list of clips, as columns. The folders in `not_clips` are passed over.
     `encoding` is for text files that are not Unicode. With `variants`, each line of a caption is a caption.
     A clip without one gets `usual_caption`. Unless it `needs_files`, a table's row may name no file.
+    Files of unusual types are tried if they would have a caption, or if it `tries_all`.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -111,9 +113,8 @@ def find_clips(
             read = partial(_from_table, root, table, *columns, encoding, variants, needs_files)
             readers[f"--dataset_file {table.name}"] = read
     if layout in (None, "beside"):
-        beside = _beside(
-            root, not_clips, encoding, is_only_layout=not readers, has_token=bool(id_token or usual_caption)
-        )
+        tries_all = tries_all or bool(id_token or usual_caption)
+        beside = _beside(root, not_clips, encoding, is_only_layout=not readers, tries_all=tries_all)
         if readers:  # a file without a caption may be a paired file that the table or a list names
             beside = [clip for clip in beside if clip.caption]
         if beside or not readers:
@@ -243,7 +244,7 @@ def _from_table(
 
 
 def _beside(
-    root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, has_token: bool
+    root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, tries_all: bool
 ) -> list[Clip]:
     """Find clips with a text file of the same name.
 
@@ -267,7 +268,7 @@ def _beside(
         for name in files:
             stem, path = os.path.splitext(name)[0], Path(folder, name)
             text = texts.get(normalize_accents(name)) or texts.get(normalize_accents(stem))
-            may_be_clip = is_only_layout and (text or has_token) and stem not in taken
+            may_be_clip = is_only_layout and (text or tries_all) and stem not in taken
             if name in usual or (may_be_clip and _opens(path)):
                 clips.append(_captioned(root, path, Path(folder, text) if text else None, encoding))
     return clips

@@ -12,6 +12,7 @@ from ..errors import UserError
 from ..model.cogvideox import Shape
 from ..toolbox import keyed_generator
 
+SHORTEST = 1.05  # seconds that are worth a window: nine frames at 8 fps
 _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
 
 

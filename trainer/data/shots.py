@@ -14,11 +14,10 @@ import numpy as np
 from torch import Tensor
 
 from .bars import NO_BARS, crop_text, find_edges, shot_bars
-from .frames import usual_gap
+from .frames import SHORTEST, usual_gap
 from .transitions import dissolves, flashes, slow_transitions, sudden_changes
 from .watching import THUMBNAIL, Seen, is_black
 
-SHORTEST = 1.05  # seconds: nine frames at 8 fps
 _FROZEN_SECONDS = 1.5
 
 
@@ -69,7 +68,7 @@ def photo_stretch(frame: Tensor) -> Stretch:
 
 def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> list[str]:
     """Say what prepare.py would have left out of a clip, by the numbers of its frames at these moments."""
-    spans = [(stretch, *(bisect_left(moments, time - 1e-4) for time in stretch[:2])) for stretch in stretches]
+    spans = [(s, bisect_left(moments, s.start - 1e-4), bisect_left(moments, s.end - 1e-4)) for s in stretches]
     if all(stretch.problem == "black" for stretch in stretches):
         return ["all black"]
     black = sum(stop - first for stretch, first, stop in spans if stretch.problem == "black")

@@ -87,7 +87,7 @@ def is_black(pixels: np.ndarray) -> bool:
 
 
 def _part(pixels: np.ndarray, region: Region) -> np.ndarray:
-    return np.ascontiguousarray(region.of(pixels.T.swapaxes(-1, -2)).swapaxes(-1, -2).T)  # type: ignore[arg-type]
+    return np.ascontiguousarray(pixels[region.slices(*pixels.shape[:2])])
 
 
 def _looks(frames: Iterator[tuple[Frame, float]], seen: Seen) -> Iterator[tuple[Frame, float]]:

@@ -1,0 +1,108 @@
+"""prepare.py's own record of a folder: each file's content and windows, and every caption that it has written.
+
+It is a log of JSON lines that only grows. A line with a `name` sets those fields of that file's entry, or the whole
+entry if it has `bytes`. A line with `caption_of` holds a caption, and one with `written` names captions that have
+reached the table.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock, Timeout
+
+from trainer.console import warn_once
+from trainer.data.frames import SHORTEST
+from trainer.errors import UserError
+
+TABLE, RECORD = "metadata.csv", ".prepared.jsonl"
+COPY_OF = "a copy of "  # how the record names a window that another file has too
+Entry = dict[str, Any]
+Record = dict[str, Entry]
+_FIELDS = {"bytes", "seconds", "signatures", "left_out"}  # which every entry has
+
+
+class Rules(NamedTuple):
+    """What decides a file's windows, beside their greatest length."""
+
+    keep_whole: bool = False
+    shortest: float = SHORTEST  # seconds
+    takes_stills: bool = True
+
+    @property
+    def stored(self) -> list[object] | None:
+        return None if self == Rules() else list(self)
+
+
+@contextmanager
+def claim_folder(root: Path) -> Iterator[None]:
+    """Lock the folder against a second run. The lock ends with the process, and one run may take it again."""
+    if not root.is_dir():
+        raise UserError(f"there is no data folder {root}")
+    lock = FileLock(os.path.realpath(root / ".prepared.lock"), is_singleton=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"another prepare.py is working on {root}: wait for it, or stop it") from None
+    except NotImplementedError:
+        warn_once(f"the file system of {root} has no locks: do not prepare it twice at once")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def read_entries(root: Path) -> Record:
+    """Read the entries by file name."""
+    entries: Record = {}
+    for line in _lines(root):
+        name = line.pop("name", None)
+        if line.get("forgotten"):
+            entries.pop(name, None)
+        elif line.keys() >= _FIELDS:
+            entries[name] = line
+        elif name in entries:
+            entries[name] |= line
+    return entries
+
+
+def read_captions(root: Path) -> dict[str, Entry]:
+    """Read the captions by what they describe. Each has its `text`, who it is `by`, and whether it `is_written`."""
+    captions: dict[str, Entry] = {}
+    for line in _lines(root):
+        if "caption_of" in line:
+            captions[line["caption_of"]] = line | {"is_written": False}
+        for key in line.get("written", ()):
+            captions.get(key, {})["is_written"] = True
+    return captions
+
+
+def add_to_record(root: Path, entries: list[dict[str, Any]]) -> None:
+    if entries:
+        with open(root / RECORD, "a", encoding="utf-8") as file:
+            file.writelines(f"\n{json.dumps(entry)}" for entry in entries)
+
+
+def identify(path: Path, known: Entry) -> Entry:
+    """Return the fields that tell a file's content. It is hashed only if it has been touched since `known`."""
+    status = path.stat()
+    stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    if known.get("stamp") == stamp:
+        return {"digest": known["digest"], "stamp": stamp, "bytes": status.st_size}
+    with open(path, "rb") as file:
+        return {"digest": hashlib.file_digest(file, "sha256").hexdigest(), "stamp": stamp, "bytes": status.st_size}
+
+
+def _lines(root: Path) -> Iterator[dict[str, Any]]:
+    with suppress(FileNotFoundError), open(root / RECORD, "rb") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:  # blank, or cut off by a kill
+                continue
+            if isinstance(line, dict):
+                yield line
