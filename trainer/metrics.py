@@ -1,6 +1,8 @@
 """metrics.csv: one row a step, and a column for every number that has been logged."""
 
 import csv
+import io
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,18 +23,28 @@ class MetricsFile:
         self.rows = {int(row["step"]): row for row in rows}
 
     def add(self, step: int, numbers: Mapping[str, float]) -> None:
+        """Record numbers for a step. Only the rows from that step on are written again."""
         new_columns = [name for name in numbers if name not in self.columns]
-        is_next = step > next(reversed(self.rows), -1)
+        later = list(itertools.takewhile(lambda other: other >= step, reversed(self.rows)))[::-1]
+        stale = self._text(later)
         self.columns += new_columns
         self.rows.setdefault(step, {"step": str(step)}).update({name: str(value) for name, value in numbers.items()})
-        if not is_next:
-            self.rows = dict(sorted(self.rows.items()))
-        if new_columns or not is_next or not self.path.is_file() or self.path.stat().st_size != self.size:
+        steps = list(dict.fromkeys([step, *later]))
+        for other in steps:  # back into their order
+            self.rows[other] = self.rows.pop(other)
+        if new_columns or not self.path.is_file() or self.path.stat().st_size != self.size:
             return self.write()
-        self.size = -1  # until the row is known to be there
-        with open(self.path, "a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, self.columns).writerow(self.rows[step])
+        start, self.size = self.size - len(stale), -1  # until the rows are known to be there
+        with open(self.path, "r+b") as file:
+            file.seek(start)
+            file.write(self._text(steps))
+            file.truncate()
         self.size = self.path.stat().st_size
+
+    def _text(self, steps: Sequence[int]) -> bytes:
+        text = io.StringIO()
+        csv.DictWriter(text, self.columns).writerows(self.rows[step] for step in steps)
+        return text.getvalue().encode()
 
     def write(self) -> None:
         self.size = -1
