@@ -17,7 +17,7 @@ from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from ..video import crop_box
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, EncodeConfig, augmentations, read_extras, text_key
-from .frames import clips_at, steps_per_epoch
+from .frames import bucket_numbers, clips_at, steps_per_epoch
 from .scan import ScannedClip
 
 
@@ -46,17 +46,21 @@ class EncodedDataset:
     def shapes(self) -> tuple[Shape, ...]:
         return tuple(source.shape for source in self.sources)
 
+    @cached_property
+    def buckets(self) -> Tensor:
+        return bucket_numbers(self.shapes)
+
 
 def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
     """List the clips of a step's global batch."""
     scale = next((scale for scale, end in feed.sizes if step < end), 1)
     feed, turn = _dataset_at(feed, step)
-    return [feed.sources[i].scaled(scale) for i in clips_at(feed.shapes, feed.global_batch, feed.seed, turn)]
+    return [feed.sources[i].scaled(scale) for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn)]
 
 
 def epoch_length(feed: EncodedDataset) -> int:
     """Count the steps in which every training clip comes up, with the regularisation steps between them."""
-    return math.ceil(steps_per_epoch(feed.shapes, feed.global_batch) / (1 - _class_share(feed)))
+    return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch) / (1 - _class_share(feed)))
 
 
 def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:

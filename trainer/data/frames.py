@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
 from ..errors import UserError
 from ..model.cogvideox import Shape
@@ -152,29 +153,39 @@ def _last_moment(times: Sequence[float], fps: float) -> float:
     return times[-1] + max(0, usual_gap(times) - 1 / fps)
 
 
-def steps_per_epoch(shapes: Sequence[Shape], global_batch: int) -> int:
-    return len(_epoch(tuple(shapes), global_batch, 0, 0))
+def bucket_numbers(shapes: Sequence[Shape]) -> Tensor:
+    """Number the clips' buckets. Given these in place of shapes, the two functions below shuffle once an epoch."""
+    numbers: dict[Shape, int] = {}
+    return torch.tensor([numbers.setdefault(shape, len(numbers)) for shape in shapes], dtype=torch.int32)
 
 
-def clips_at(shapes: Sequence[Shape], global_batch: int, seed: int, step: int) -> list[int]:
+def steps_per_epoch(shapes: Sequence[Shape] | Tensor, global_batch: int) -> int:
+    return _steps(shapes if isinstance(shapes, Tensor) else bucket_numbers(shapes), global_batch)
+
+
+def clips_at(shapes: Sequence[Shape] | Tensor, global_batch: int, seed: int, step: int) -> list[int]:
     """The indices of the clips in this step's global batch. They share one shape."""
-    epoch, index = divmod(step, steps_per_epoch(shapes, global_batch))
-    return _epoch(tuple(shapes), global_batch, seed, epoch)[index]
+    buckets = shapes if isinstance(shapes, Tensor) else bucket_numbers(shapes)
+    epoch, index = divmod(step, _steps(buckets, global_batch))
+    return _epoch(buckets, global_batch, seed, epoch)[index].tolist()
+
+
+@lru_cache(maxsize=4)  # a tensor is known by its identity
+def _steps(buckets: Tensor, global_batch: int) -> int:
+    return sum(-(-count // global_batch) for count in buckets.bincount().tolist())
 
 
 @lru_cache(maxsize=4)
-def _epoch(shapes: tuple[Shape, ...], global_batch: int, seed: int, epoch: int) -> list[list[int]]:
-    """Shuffle an epoch into batches of one shape.
+def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int) -> Tensor:
+    """Shuffle an epoch into batches of one shape, as (steps, global_batch).
 
     A bucket's last batch is filled with repeats, so no clip is dropped.
     """
     generator = keyed_generator(seed, "order", epoch)
-    members: dict[Shape, list[int]] = {}
-    for index in torch.randperm(len(shapes), generator=generator).tolist():
-        members.setdefault(shapes[index], []).append(index)
-    batches = [
-        [clips[(start + i) % len(clips)] for i in range(global_batch)]
-        for clips in members.values()
-        for start in range(0, len(clips), global_batch)
-    ]
-    return [batches[i] for i in torch.randperm(len(batches), generator=generator).tolist()]
+    order = torch.randperm(len(buckets), generator=generator)
+    shuffled, parts = buckets[order], []
+    for bucket in dict.fromkeys(shuffled.tolist()):
+        clips = order[shuffled == bucket]
+        parts.append(clips[torch.arange(-(-len(clips) // global_batch) * global_batch) % len(clips)])
+    batches = torch.cat(parts).view(-1, global_batch)
+    return batches[torch.randperm(len(batches), generator=generator)]
