@@ -8,7 +8,7 @@ import runpy
 import signal
 import sys
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -42,15 +42,17 @@ def at_call(owner, name, number, action):
 
 @contextmanager
 def as_two_nodes():
-    """Each rank is alone on its node, and lists what it encodes beside the cache."""
+    """Each rank is alone on its node, with a working folder of its own, and lists what it encodes beside that."""
 
     def write_entry(cache, key, tensors):
-        with open(cache.with_name("encoded.txt"), "a") as file:
+        with open(node.with_name("encoded.txt"), "a") as file:
             print(key, file=file)
         real(cache, key, tensors)
 
-    real = encoding.write_entry
+    real, node = encoding.write_entry, Path(sys.argv[1]).with_name(f"node{dist.get_rank()}")
+    node.mkdir(exist_ok=True)
     with (
+        chdir(node),
         mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1", LOCAL_RANK="0"),
         mock.patch.object(encoding, "write_entry", write_entry),
     ):

@@ -91,7 +91,7 @@ def two(job, folder):
     for name in ("ddp-one-clip", "fsdp-2b"):
         jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
     jobs += [
-        [*job("ddp-controls", "nodes", f"--cache_only --latent_cache_dir {folder}/nodes-cache"), "two nodes"],
+        [*job("ddp-controls", "nodes", "--cache_only --latent_cache_dir cache"), "two nodes"],
         ["pipeline", folder],
         ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
@@ -258,7 +258,7 @@ def test_a_lost_encoding_on_one_rank_is_saved_by_all(job, folder, tmp_path):
     assert [verify_checkpoint(path)["step"] for path in list_checkpoints(folder / "lost")] == [1]
 
 
-def test_nodes_that_share_a_cache_encode_everything_once(two, folder):
-    written = (folder / "encoded.txt").read_text().split()
-    stored = [path.stem for path in folder.glob("nodes-cache/*/encodings/*/*")]
-    assert sorted(written) == sorted(stored) and len(stored) > 30
+def test_nodes_with_caches_of_their_own_encode_everything_once(two, folder):
+    stored = [{path.stem: path.read_bytes() for path in folder.glob(f"node{n}/cache/*/encodings/*/*")} for n in (0, 1)]
+    assert stored[0] == stored[1] and len(stored[0]) > 30
+    assert sorted((folder / "encoded.txt").read_text().split()) == sorted(stored[0])

@@ -231,8 +231,8 @@ def test_another_file_of_the_same_size_gets_no_caption_of_the_first(data, capsys
     for name in ("cat.bmp", "cat.avi"):
         (data / name).unlink()
     grey(data / "dog.bmp", 90), write(data / "dog.avi", shot(1, 2, (32, 48)), codec="rawvideo", options={"x": "0"})
-    assert run(data, NONE) == [*first, ("dog.bmp", ""), ("dog.avi", "")]
-    assert "gone, so delete their rows: cat.bmp, cat.avi" in capsys.readouterr().err
+    assert run(data, NONE) == [*first, ("dog.avi", ""), ("dog.bmp", "")]
+    assert "gone, so delete their rows: cat.avi, cat.bmp" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

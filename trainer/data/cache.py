@@ -13,10 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from ..console import progress
+from ..distributed import gather, rank
 from ..errors import RunError, UserError
 from ..toolbox import atomic_file
 
@@ -112,6 +115,21 @@ def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
             os.unlink(path)
         raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
     return content
+
+
+def exchange_entries(cache: Path, keys: Iterable[str]) -> None:
+    """Give each node's cache the entries that it lacks. Every rank calls this with the keys that it answers for."""
+    owners = {key: owner for owner, own in enumerate(gather(list(keys))) for key in own}
+    writes_for_node = os.environ.get("LOCAL_RANK", "0") == "0"
+    lacking = {key for key in owners if writes_for_node and not has_entry(cache, key)}
+    wanted = sorted(set().union(*gather(lacking)))
+    with progress("exchanging encodings", len(wanted), delay=2, leave=False) as bar:
+        for key in wanted:
+            box = [read_entry(cache, key) if rank() == owners[key] else {}]
+            dist.broadcast_object_list(box, owners[key], device=torch.device("cpu"))
+            if key in lacking:
+                write_entry(cache, key, box[0])
+            bar.update()
 
 
 def _stamp(path: Path | str) -> list[int]:

@@ -270,6 +270,14 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
     return checked
 
 
+def entry_keys(recipe: EncodeConfig, source: ScannedClip) -> list[str]:
+    """List the keys of all that is encoded of a clip, but for its captions."""
+    views = augmentations(recipe, source)
+    names = [name for name, extra in recipe.extras if extra.kind != "caption" and not _lacks_mask(extra, name, source)]
+    own = [key for view in views for key in (view.video_key, view.image_key) if key]
+    return own + [_key(recipe, name, source, view) for name in names for view in views]
+
+
 def _lacks_mask(extra: Extra, name: str, source: ScannedClip) -> bool:
     return extra.optional and name not in dict(source.partners)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 import torch
 
-from ..console import warn
+from ..console import progress, warn
 from ..data.batches import EncodedDataset, epoch_length, without_augmentation
-from ..data.cache import has_entry
+from ..data.cache import exchange_entries, has_entry
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, is_ignored_file, token_warnings, unused_files
 from ..data.clips import Clip, find_clips, normalize_accents
 from ..data.encoding import (
@@ -23,6 +23,7 @@ from ..data.encoding import (
     encode_clips,
     encode_extras,
     encoder_digests,
+    entry_keys,
     missing_augmentations,
     text_key,
 )
@@ -30,7 +31,7 @@ from ..data.extras import Extra
 from ..data.frames import scaled_shape
 from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
-from ..distributed import barrier, from_rank_zero, local_world_size, rank, world_size
+from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
 from ..errors import UserError, first_few, plural
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK, Base, Shape
 from ..model.loading import download, load_tokenizer, release_memory
@@ -47,6 +48,7 @@ from ..settings.derived import (
 )
 from .planner import check_vae_fits, memory_budget, text_encoder_fits
 
+MAX_EPOCH = 5_000_000
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
 
@@ -114,13 +116,17 @@ def examine_clips(
         auto_buckets=args.auto_buckets,
         keep_whole=bool(stock_flag(args, "keep_whole")),
     )
+    if (total := sum(clip.repeats for clip in clips)) > MAX_EPOCH:
+        raise UserError(
+            f"with their repeats, the clips make an epoch of {total:,} samples, and the limit is {MAX_EPOCH:,}. "
+            "Divide the repeats: only their proportions matter beside --max_train_steps"
+        )
     clips = [clip for clip in clips if clip.repeats]
     clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
     options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
-    if world_size() > 1:  # each rank decodes a share; afterwards the cache answers for all
-        scan_clips(clips[rank() :: world_size()], *options)
-        barrier()
-    return scan_clips(clips, *options)
+    share = -(-len(clips) // world_size())
+    found = gather(scan_clips(clips[rank() * share :][:share], *options))
+    return [source for sources, _ in found for source in sources], [fault for _, faults in found for fault in faults]
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
@@ -370,21 +376,26 @@ def encode_once(
     alike: dict[object, list[tuple[EncodeConfig, ScannedClip]]] = {}
     for how, source in clips:
         alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
-    shares = [slice(rank(), None, world_size())]
-    if local_world_size() < world_size():  # nodes that do not share the cache's disk still lack the others' part
-        shares.append(slice(int(os.environ.get("LOCAL_RANK", 0)), None, local_world_size()))
-    for share in shares:
-        if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
-            encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
-            release_memory()
-        mine = [pair for pairs in list(alike.values())[share] for pair in pairs]
-        if jobs := [(source, wanted) for how, source in mine if (wanted := missing_augmentations(how, source))]:
-            if args.memory_budget or device.type == "cuda":
-                check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
-            encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
-            release_memory()
-        encode_extras(base, recipe, mine, device)
-        barrier()
+    share = slice(rank(), None, world_size())
+    if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
+        encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
+        release_memory()
+    mine, jobs = [pair for pairs in list(alike.values())[share] for pair in pairs], []
+    with progress("reading the cache", len(mine), delay=2, leave=False) as bar:
+        for how, source in mine:
+            if wanted := missing_augmentations(how, source):
+                jobs.append((source, wanted))
+            bar.update()
+    if jobs:
+        if args.memory_budget or device.type == "cuda":
+            check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
+        encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
+        release_memory()
+    encode_extras(base, recipe, mine, device)
+    if local_world_size() < world_size():  # the nodes may not share the cache's disk
+        keys_of_mine = [key for how, source in mine for key in entry_keys(how, source)]
+        exchange_entries(cache, [*keys_of_mine, *(text_key(recipe, caption) for caption in captions[share])])
+    barrier()
     feed = EncodedDataset(
         base,
         recipe,

@@ -1,0 +1,47 @@
+"""Work that must not grow faster than the job. It is counted here, and tools/measure_growth.py times it."""
+
+import random
+
+import pytest
+import torch
+
+from common.samplers import keyed_generator
+from trainer import metrics
+from trainer.data import frames
+from trainer.errors import UserError
+from trainer.model.cogvideox import Shape
+
+
+def test_a_second_log_in_a_step_writes_only_the_last_rows(tmp_path, monkeypatch):
+    file, rng = metrics.MetricsFile(tmp_path / "metrics.csv", ["step", "loss", "x"]), random.Random(0)
+    file.add(0, {"loss": 1.0})
+    monkeypatch.setattr(file, "write", None)
+    expected = {0: {"step": "0", "loss": "1.0", "x": ""}}
+    for step in range(2, 100, 2):
+        for logged, name in ((step, "loss"), (max(0, step - rng.randrange(5)), "x")):
+            value = round(rng.random(), rng.randrange(9))
+            file.add(logged, {name: value})
+            expected.setdefault(logged, {"step": str(logged), "loss": "", "x": ""})[name] = str(value)
+    assert metrics.read_metrics(file.path) == [expected[step] for step in sorted(expected)]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_order_of_clips_is_the_released_one(size):
+    shapes = [Shape(count, 16, 16) for count in random.Random(0).choices([1, 9, 17], k=20)]
+    generator, members = keyed_generator(7, "order", 0), {}
+    for index in torch.randperm(20, generator=generator).tolist():
+        members.setdefault(shapes[index], []).append(index)
+    starts = [(own, start) for own in members.values() for start in range(0, len(own), size)]
+    batches = [[own[(start + i) % len(own)] for i in range(size)] for own, start in starts]
+    expected = [batches[index] for index in torch.randperm(len(batches), generator=generator).tolist()]
+    assert [frames.clips_at(shapes, size, 7, step) for step in range(len(batches))] == expected
+
+
+def test_an_epoch_is_shuffled_once_and_its_length_has_a_limit(train, data, monkeypatch):
+    shuffles, real = [], frames.keyed_generator
+    monkeypatch.setattr(frames, "keyed_generator", lambda *key: shuffles.append(key) or real(*key))
+    train("--repeats *=9999 --max_train_steps 3")
+    assert len(shuffles) == 1
+    (data / "metadata.csv").write_text("file_name,text,repeats\n" + "a.mp4,a,9999\n" * 2000)
+    with pytest.raises(UserError, match="19,998,000 samples, and the limit is 5,000,000"):
+        train(f"--data_root {data}")
