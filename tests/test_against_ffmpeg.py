@@ -1,11 +1,15 @@
 """Our frames beside those of the ffmpeg program, for many containers, codecs, scan types, colours and rotations."""
 
+import re
 import shutil
 import subprocess
 
 import numpy as np
 import pytest
+from helpers import ROOT
+from reels import time_coded
 
+from trainer.run.script import pair_extras
 from trainer.video import read_frames, read_timeline, scan_video
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")]
@@ -111,3 +115,13 @@ def test_frames_agree_with_ffmpeg(name, turn, tmp_path):
         worst = np.abs(ours.numpy() - theirs[indices]).mean(axis=1).max()
         print(f"{name} {turn}: {worst:.2f}")
         assert worst < TOLERANCE
+
+
+def test_the_manuals_command_makes_edge_videos_that_pair_frame_for_frame(examined, tmp_path):
+    times = [index / 30 + 0.01 * (index % 3) for index in range(40)]
+    time_coded(tmp_path / "clips/a b.mp4", times)
+    command = re.search(r"```bash\n(mkdir -p clips/edges.*?)```", (ROOT / "docs/pairs.md").read_text(), re.S)[1]
+    subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True, timeout=60)
+    (source,) = examined(f"--data_root {tmp_path}/clips --controls edges", pair_extras)
+    assert source.partners[0][1].frames == source.frames
+    assert len(scan_video(tmp_path / "clips/edges/a b.mp4").times) == 40

@@ -21,7 +21,7 @@ def test_the_guide_goes_from_footage_to_a_file_for_comfyui(model, tmp_path, monk
     monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "A pattern drifts.")
     monkeypatch.setattr(captioning, "_token_counter", lambda: len)
 
-    guide = (ROOT / "docs/first-lora.md").read_text()
+    guide = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")[0]
     commands = re.findall(r"```bash\npython (\w+)\.py (.*?)```", guide, re.S)
     assert [name for name, _ in commands] == ["prepare", *["train_cogvideox_lora"] * 2, "sample", "export"]
     for name, text in commands:
