@@ -27,10 +27,10 @@ test: $(READY)
 test-slow: $(READY)
 	$(BIN)/python -m pytest -q -m slow
 
-# The same tests with every lower bound of requirements.txt as an exact version, in an environment of their own.
+# The same tests with every lower bound of the requirements as an exact version, in an environment of their own.
 test-oldest:
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
-	sed -n 's/>=/==/p' requirements.txt > .venv-oldest/bounds.txt
+	sed -n 's/>=/==/p' requirements.txt requirements-prepare.txt > .venv-oldest/bounds.txt
 	.venv-oldest/bin/python -m pip install -r requirements-dev.txt -c .venv-oldest/bounds.txt
 	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -q -n 2 --dist loadfile
 
