@@ -1,6 +1,7 @@
 """The output folder: lock it, find the checkpoint to resume from, and move aside what a run would overwrite."""
 
 import itertools
+import math
 import re
 import shutil
 import uuid
@@ -215,6 +216,19 @@ def run_notes(
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     return {key: f"{key}: {now} (was {before[key]})" for key, now in after.items() if before.get(key, now) != now}
+
+
+def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
+    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later."""
+    losses = {}
+    for row in read_metrics(folder / "metrics.csv"):
+        with suppress(KeyError, ValueError):
+            if math.isfinite(float(row[column])):
+                losses[int(row["step"])] = float(row[column])
+    found = [
+        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
+    ]
+    return min(reversed(found), key=lambda pair: pair[1], default=None)
 
 
 def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:

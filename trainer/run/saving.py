@@ -37,7 +37,7 @@ from ..toolbox import (
     stepped_parameters,
     verify_checkpoint,
 )
-from .folder import move_aside, prepare_folder
+from .folder import best_checkpoint, move_aside, prepare_folder
 from .hub import push_results, write_model_card
 from .start import Run
 
@@ -207,19 +207,6 @@ def prune(run: Run, last_sound: float) -> None:
             intact = [path for path in found if _counts_towards_limit(run, path)]
             keep += intact[-limit:]
         prune_checkpoints(run.folder, limit, keep)
-
-
-def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
-    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later."""
-    losses = {}
-    for row in read_metrics(folder / "metrics.csv"):
-        with suppress(KeyError, ValueError):
-            if math.isfinite(float(row[column])):
-                losses[int(row["step"])] = float(row[column])
-    found = [
-        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
-    ]
-    return min(reversed(found), key=lambda pair: pair[1], default=None)
 
 
 def looks_healthy(params: Mapping[str, Tensor]) -> bool:
