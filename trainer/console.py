@@ -4,6 +4,8 @@ import errno
 import logging
 import os
 import re
+import shlex
+import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -54,6 +56,19 @@ def warn(message: str) -> None:
 @cache
 def warn_once(message: str) -> None:
     warn(message)
+
+
+def command_line(*words: object) -> str:
+    """Join words into a command that can be pasted into this system's shell."""
+    texts = [str(word) for word in words]
+    return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
+
+
+def duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
 def progress(label: str, total: int, **options: Any) -> tqdm:

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from pathlib import Path
 from .toolbox import atomic_file
 
 BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
+EVAL_CLIPS = "eval_clips"  # a column with a number that stands for the clips which its row's eval losses were on
 
 
 class MetricsFile:
@@ -68,3 +70,19 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
         rows.extend(csv.DictReader(line.replace("\0", "") for line in file))
     whole = [row for row in rows if re.fullmatch("[0-9]{1,18}", row.get("step") or "")]
     return [{name: value or "" for name, value in row.items() if name} for row in whole]
+
+
+def column_points(rows: Sequence[Mapping[str, str]], column: str) -> list[tuple[int, float]]:
+    """List a column's finite values with their steps."""
+    points = []
+    for row in rows:
+        with suppress(KeyError, ValueError):  # an empty cell, or one that a spreadsheet has made its own
+            if math.isfinite(float(row[column])):
+                points.append((int(row["step"]), float(row[column])))
+    return points
+
+
+def on_latest_clips(rows: Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
+    """Keep the rows whose eval losses were measured on the same clips as the last one. Only those can be compared."""
+    evaluated = [row for row in rows if row.get("eval_loss")]
+    return [row for row in rows if not evaluated or row.get(EVAL_CLIPS, "") == evaluated[-1].get(EVAL_CLIPS, "")]

@@ -63,6 +63,7 @@ class Clip:
     crop: tuple[int, ...] | None = None  # its row's: width, height, left and top
     repeats: int = 1  # how often it comes up in an epoch
     variants: tuple[str, ...] = ()  # its captions, where it has several; `caption` is the first
+    line: int | None = field(default=None, compare=False)  # of its row, in the first file that it is listed in
 
     @property
     def label(self) -> str:
@@ -185,7 +186,8 @@ def _from_lists(
         is_title = i == 0 and column_name(listed).removesuffix("s") in VIDEO_COLUMNS
         if listed and not is_title and not is_system_file(listed):
             clip = replace(_listed_clip(root, listed, caption), columns={str(p): columns[p][i] for p in more_lists})
-            clips.append(replace(clip, image=locate(root, image) if image else None, listed_in=tuple(columns)))
+            clip = replace(clip, image=locate(root, image) if image else None)
+            clips.append(replace(clip, listed_in=tuple(columns), line=i + 1))
     return clips
 
 
@@ -239,7 +241,7 @@ def _from_table(
             clips.append(Clip(f"{path.name}, line {line}", path, caption, fault="names no file"))
         elif not is_system_file(listed):
             cells = {name: row.get(name) for name in columns}
-            clips.append(replace(_with_row(_listed_clip(root, listed, caption), cells), listed_in=(path,)))
+            clips.append(replace(_with_row(_listed_clip(root, listed, caption), cells), listed_in=(path,), line=line))
     return clips
 
 

@@ -4,6 +4,7 @@ import base64
 import importlib.util
 import io
 import math
+import re
 from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -22,7 +23,7 @@ from ..data.encoding import is_too_long, paired_file, read_paired_file, source_f
 from ..data.extras import Extra
 from ..data.scan import ScannedClip
 from ..distributed import map_in_threads, rank
-from ..errors import UserError, bullets, first_few
+from ..errors import UserError, bullets, first_few, plural
 from ..html import table, write_page
 from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer
@@ -32,29 +33,24 @@ from ..video import MUCH_CROPPED, crop, cropped_share, frames_between, read_fram
 from .dataset import ScannedDataset
 
 _LISTED = 20
-_STRIP_FRAMES, _STRIP_HEIGHT = 5, 72
+_NOTES = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # columns that are a person's own
+_STRIP_FRAMES = 5
+_LEAST_HEIGHT, _MOST_HEIGHT = 72, 320  # of a strip, which the page shows small until it is opened
 _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
 _PICTURES = "data_report_files"
 
 
-def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
-    """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings."""
-    whole = _write_findings(args, footage)
-    if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
-        names = first_few([name for name, _ in footage.unused], 5)
-        warn(f"only the table's rows and its own captions count, so these files are not used{whole}: {names}")
-    elif footage.unused:
-        warn(f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}")
-        if any(reason == CAPTION_LIKE for _, reason in footage.unused):
-            warn("to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root")
-    print_data_warnings(footage.doubts)
-    used, offered = footage_seconds(footage.train)
-    if used < offered / 2:
-        warn(
-            f"only {used:,.0f} of the {offered:,.0f} seconds of footage are used ({used / offered:.0%}). prepare.py "
-            "cuts long videos into shots, and --windows 0 takes as many windows of each clip as fit"
-        )
+def accept_data(args: Namespace, footage: ScannedDataset, is_known: bool = False) -> ScannedDataset:
+    """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings.
 
+    A resumed run whose data `is_known` only counts them.
+    """
+    whole = _write_findings(args, footage)
+    warnings = list(_warnings(footage, whole))
+
+    if not is_known:
+        for warning in warnings:
+            warn(warning)
     listing = whole + ":" + bullets([f"{name}: {reason}" for name, reason in footage.faults], _LISTED)
     if not footage.train or (args.eval_data_root and not footage.eval):
         which = "held-out clips" if footage.train else "clips"
@@ -66,15 +62,39 @@ def accept_data(args: Namespace, footage: ScannedDataset) -> ScannedDataset:
             f"{len(footage.faults)} clips cannot be used{listing}\n"
             f"Fix them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
         )
-    if footage.faults:
+    if is_known and (count := len(warnings) + bool(footage.faults)):
+        say(f"the clips are as before, with {plural(count, 'warning')}, which --check_data shows")
+    elif footage.faults:
         warn(f"skipping {len(footage.faults)} clips{listing}")
     return footage
 
 
+def _warnings(footage: ScannedDataset, whole: str) -> Iterator[str]:
+    if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
+        names = first_few([name for name, _ in footage.unused], 5)
+        yield f"only the table's rows and its own captions count, so these files are not used{whole}: {names}"
+    elif footage.unused:
+        yield f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}"
+        if any(reason == CAPTION_LIKE for _, reason in footage.unused):
+            yield "to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root"
+    yield from _doubts(footage.doubts)
+    used, offered = footage_seconds(footage.train)
+    if used < offered / 2:
+        yield (
+            f"only {used:,.0f} of the {offered:,.0f} seconds of footage are used ({used / offered:.0%}). prepare.py "
+            "cuts long videos into shots, and --windows 0 takes as many windows of each clip as fit"
+        )
+
+
+def _doubts(doubts: Sequence[DataWarning]) -> Iterator[str]:
+    for warning, names in _by_reason(doubts).items():
+        yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
+
+
 def print_data_warnings(doubts: Sequence[DataWarning]) -> None:
     """Print one warning for each kind of finding, with the first few names."""
-    for warning, names in _by_reason(doubts).items():
-        warn(f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}")
+    for warning in _doubts(doubts):
+        warn(warning)
 
 
 def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Collection[str]) -> None:
@@ -84,8 +104,9 @@ def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Colle
     known = {*files, *captions, *OPTION_COLUMNS, *read, *(column_name(name) for name in read)}
     columns = dict.fromkeys(name for source in footage.train for name in source.clip.columns)
     lists = {str(path) for path in footage.train[0].clip.listed_in}
-    if unread := [name for name in columns if name not in known and name not in lists]:
-        warn(f"nothing reads these columns of the table: {first_few(unread, _LISTED)}")
+    if unread := [name for name in columns if name not in known and name not in lists and not _NOTES.search(name)]:
+        names = first_few(unread, _LISTED)
+        warn(f"nothing reads these columns of the table: {names}. If they are notes, begin their names with #")
 
 
 def _by_reason(findings: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
@@ -135,7 +156,7 @@ def write_data_report(
         summary += f", {len(footage.unused)} other files not used"
 
     def body() -> Iterator[str]:
-        yield f'<p>{summary}. <span class="soft">Click a heading of a table to sort by it.</span></p>'
+        yield f'<p>{summary}. <span class="soft">Click a heading to sort by it, and a clip to enlarge it.</span></p>'
         for title, heading, findings in (
             ("Unusable", "Reason", footage.faults),
             ("Warnings", "Among those that", footage.doubts),
@@ -154,7 +175,7 @@ def write_data_report(
 
 
 def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra]) -> list[_ClipRow]:
-    held_out = footage.eval if args.eval_data_root else []
+    held_out = footage.eval if footage.is_held_out else []
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
     tokenizer, looks = load_tokenizer(base), []
@@ -170,7 +191,8 @@ def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: M
 
 def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
     count, height, width = source.shape
-    small = replace(source, shape=Shape(count, _STRIP_HEIGHT, round(width * _STRIP_HEIGHT / height)))
+    rows = min(max(height, _LEAST_HEIGHT), _MOST_HEIGHT)
+    small = replace(source, shape=Shape(count, rows, round(width * rows / height)))
     frames = crop(source_frames(small), *small.shape[1:])
     pictures = {"frames": _strip(frames)}
     for name, extra in extras.items():
@@ -212,10 +234,12 @@ def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
             address = f"{_PICTURES}/{index}-{number}.jpg"
             (folder / _PICTURES).mkdir(exist_ok=True)
             (folder / address).write_bytes(jpeg)
-        images += f'<img alt="{escape(name)}" title="{escape(name)}" loading="lazy" src="{address}">'
-    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", "tone mapped" * source.hdr, look.role]))
+        label = f"<figcaption>{escape(name)}</figcaption>" if len(look.pictures) > 1 else ""
+        images += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{label}</figure>'
+    row = f"line {source.clip.line} of {escape(source.clip.listed_in[0].name)}" if source.clip.line else ""
+    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", "tone mapped" * source.hdr, look.role, row]))
     return (
-        f'{images}{escape(source.label)} <span class="soft">{about}</span>',
+        f'<div class="clip">{images}</div>{escape(source.label)} <span class="soft">{about}</span>',
         f'<span class="flag">{"<br>".join(look.problems)}</span>',
         "<br>".join(map(escape, source.clip.variants or [source.clip.caption])),
         str(source.shape),

@@ -1,10 +1,12 @@
 """Load the dataset that the flags name: list the clips, scan them, and fill the cache. The ranks share the work."""
 
+import json
 import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -12,11 +14,11 @@ from pathlib import Path
 
 import torch
 
-from ..console import progress, warn
+from ..console import progress, say, warn
 from ..data.batches import EncodedDataset, epoch_length, without_augmentation
 from ..data.cache import exchange_entries, has_entry
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, is_ignored_file, token_warnings, unused_files
-from ..data.clips import Clip, find_clips, normalize_accents
+from ..data.clips import Clip, find_clips, is_mask_label, normalize_accents
 from ..data.encoding import (
     EncodeConfig,
     encode_captions,
@@ -63,6 +65,7 @@ class ScannedDataset:
     doubts: list[DataWarning] = field(default_factory=list)
     regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
     scales: tuple[float, ...] = ()  # of --size_schedule
+    is_held_out: bool = False  # none of the eval clips is trained on
 
     @property
     def shapes(self) -> set[Shape]:
@@ -71,7 +74,11 @@ class ScannedDataset:
 
 
 def examine_data(
-    args: Namespace, base: Base, extras: Mapping[str, Extra] | None = None, limit: int | None = None
+    args: Namespace,
+    base: Base,
+    extras: Mapping[str, Extra] | None = None,
+    limit: int | None = None,
+    held_out_before: Collection[str] = (),
 ) -> ScannedDataset:
     """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files."""
     extras = extras or {}
@@ -98,7 +105,32 @@ def examine_data(
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
-    return ScannedDataset(train, evaluated, faults, _unused(args, base, root, listed), warnings, regular, scales)
+    if chosen := _held_out_files(train, stock_flag(args, "eval_share"), held_out_before):
+        evaluated = [source for source in train if content_of(source) in chosen]
+        train = [source for source in train if content_of(source) not in chosen]
+    unused = _unused(args, base, root, listed)
+    return ScannedDataset(train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen))
+
+
+def content_of(source: ScannedClip) -> str:
+    return source.digest.partition("+")[0]
+
+
+def _held_out_files(sources: Sequence[ScannedClip], share: float | None, before: Collection[str]) -> set[str]:
+    """Choose the files of --eval_share, each by its own content, so that adding others does not move it.
+
+    Each side gets at least one. The files that a resumed run held out `before` stay held out.
+    """
+    files = sorted({content_of(source) for source in sources})
+    if not (share and files):
+        return set()
+    if len(files) == 1:
+        say("--eval_share: there is only one file, so the eval loss is on training clips")
+        return set()
+    chosen = [file for file in files if int(file[:8], 16) < share * 16**8 or file in before] or files[:1]
+    chosen = chosen[: len(files) - 1]
+    say(f"{'held out':11}{len(chosen):,} of {len(files):,} files, for the eval loss")
+    return set(chosen)
 
 
 def examine_clips(
@@ -287,11 +319,28 @@ def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[
     for files in (args.validation_images, args.validation_last_images, args.validation_controls):
         given += split_list(args, files)
     not_data = [Path(path).expanduser() for path in given if path]
-    unused = unused_files(root, clips, not_data)
+    unused, seen = unused_files(root, clips, not_data), _seen_by_prepare(root)
+    unused = [(name, why) for name, why in unused if not _is_left_out_on_purpose(name, seen)]
     for other in (args.eval_data_root, args.class_data_dir):
         if other and not root.samefile(other):
             unused += [(f"{other}/{name}", reason) for name, reason in unused_files(Path(other), clips, not_data)]
     return unused
+
+
+def _seen_by_prepare(root: Path) -> set[str]:
+    """Name the files in prepare.py's record, with and without their extensions."""
+    names = set()
+    with suppress(OSError), open(root / ".prepared.jsonl", "rb") as record:
+        for line in record:
+            with suppress(ValueError, LookupError, TypeError):
+                names.add(json.loads(line)["name"])
+    return names | {os.path.splitext(name)[0] for name in names}
+
+
+def _is_left_out_on_purpose(name: str, seen: Collection[str]) -> bool:
+    """Whether prepare.py or the person left a file without rows, or it is a caption that went into the table."""
+    name = normalize_accents(name)
+    return (name in seen and not is_mask_label(name)) or (name.endswith(".txt") and name[:-4] in seen)
 
 
 def _data_warnings(
@@ -308,7 +357,6 @@ def _data_warnings(
         *clip_warnings(train, args.fps, args.id_token, is_listed, slowest),
         *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
         *clip_warnings(regular, args.fps, None, True, slowest),
-        *((clip.label, "have 0 repeats, and are left out") for clip in clips if not clip.repeats),
     ]
     if not args.caption_encoding:
         warnings += encoding_warnings([clip for clip in clips if not clip.fault])

@@ -1,13 +1,13 @@
 """The output folder: lock it, find the checkpoint to resume from, and move aside what a run would overwrite."""
 
 import itertools
-import math
 import re
 import shutil
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,12 @@ from filelock import FileLock, Timeout
 from ..console import say, warn, warn_on_error
 from ..distributed import from_rank_zero
 from ..errors import UserError, bullets, first_few, user_input
-from ..metrics import BASELINE_FILE, read_metrics, write_metrics
+from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
 from ..settings.config_file import entry_tokens, is_written_by_a_run, write_config
 from ..settings.derived import config_entries, export_notes, global_batch, settings_info, stock_flag, stored_settings
 from ..settings.flags import make_parser
+from ..settings.parser import parse_shape
 from ..toolbox import (
     DamagedCheckpoint,
     checkpoint_folders,
@@ -33,6 +34,7 @@ from ..toolbox import (
 )
 
 _RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
+_ABOUT_THE_OUTPUT = ("output_dir", "resume_from_checkpoint", "save_dtype", "push_to_hub", "hub_model_id", "cache_dir")
 _FOR_EXPORTS = (
     "pretrained_model_name_or_path",
     "revision",
@@ -200,7 +202,7 @@ def run_notes(
     if conflicts := _changes(saved["fixed"], fixed):
         raise UserError(
             f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\nRestore them, "
-            "or start a new run from its weights (for an adapter, with --init_lora)"
+            "or start a new run in another --output_dir (with --init_lora, from this one's weights)"
         )
     for name, change in _changes(saved["settings"], stored_settings(args)).items():
         unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
@@ -214,17 +216,45 @@ def run_notes(
     return notes | {"run_id": saved["run_id"]}
 
 
+def eval_notes(args: Namespace, checkpoint: Path | None, data_digest: str, eval_digest: str) -> dict[str, Any]:
+    """Record which clips the eval loss is on, and say so if a resumed run has others."""
+    notes = {"eval_digest": eval_digest, "eval_clips": int(eval_digest[:7], 16)}
+    saved = read_checkpoint_info(checkpoint) if checkpoint else None
+    if not (saved and saved["settings"].get("eval_steps")):
+        return notes
+    if not args.eval_steps:  # so that a later resume still knows
+        return {name: saved[name] for name in notes if name in saved}
+    # Checkpoints of the first two releases do not say, and their rows have no number.
+    same_data = saved["data"] == data_digest and saved["settings"].get("eval_data_root") == args.eval_data_root
+    if saved.get("eval_digest", eval_digest if same_data else None) == eval_digest:
+        return notes | {"eval_clips": saved.get("eval_clips")}
+    say(f"the eval clips have changed, so the best checkpoint is chosen among those after step {saved['step']}")
+    return notes
+
+
+def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
+    """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
+    saved = read_checkpoint_info(checkpoint)
+    settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
+    trained = Namespace(**vars(args) | settings)
+    trained.video_resolution_buckets = export_settings(saved["settings"], checkpoint).video_resolution_buckets
+    trained.lora_formats = list(dict.fromkeys([*trained.lora_formats, *args.lora_formats]))
+    trained._info = replace(settings_info(args), derived={}, found_shapes=())
+    if shape := saved.get("export_notes", {}).get("shape"):
+        trained._info.found_shapes = [parse_shape(shape)]
+    return trained
+
+
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
     return {key: f"{key}: {now} (was {before[key]})" for key, now in after.items() if before.get(key, now) != now}
 
 
 def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
-    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later."""
-    losses = {}
-    for row in read_metrics(folder / "metrics.csv"):
-        with suppress(KeyError, ValueError):
-            if math.isfinite(float(row[column])):
-                losses[int(row["step"])] = float(row[column])
+    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later.
+
+    Only losses on the latest eval clips count.
+    """
+    losses = dict(column_points(on_latest_clips(read_metrics(folder / "metrics.csv")), column))
     found = [
         (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
     ]
@@ -243,8 +273,8 @@ def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
     return args
 
 
-def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
-    """Move aside what this run would replace, and write its config."""
+def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True) -> None:
+    """Move aside what this run would replace, and write its config. Unless it `trains`, that is the checkpoint's."""
     folder = Path(args.output_dir)
     continues = _continues(folder, checkpoint)
     step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
@@ -261,7 +291,10 @@ def prepare_folder(args: Namespace, checkpoint: Path | None) -> None:
     if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / "config.yaml"):
         old.append(folder / "config.yaml")
     move_aside(folder, old)
-    _write_config(args, folder)
+    if trains or checkpoint is None:
+        _write_config(args, folder)
+    elif is_rewound or not continues or not (folder / "config.yaml").exists():
+        _write_config(as_trained(args, checkpoint), folder)
     settings_info(args).is_folder_prepared = True
     if checkpoint:
         with warn_on_error("the earlier rows of metrics.csv could not be restored"):

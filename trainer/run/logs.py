@@ -1,6 +1,7 @@
 """Log a run's numbers and samples: to metrics.csv, the progress bar, report.html, TensorBoard and wandb."""
 
 import io
+import itertools
 import json
 import math
 import sys
@@ -15,13 +16,12 @@ from typing import Any
 from ..console import progress, warn_on_error
 from ..distributed import rank
 from ..errors import UserError
-from ..metrics import BASELINE_FILE, MetricsFile
+from ..metrics import BASELINE_FILE, EVAL_CLIPS, MetricsFile
 from ..settings.derived import stored_settings
 from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
 from ..video import read_frames, scan_video, to_pil
-from .report import Pace, write_report
+from .report import refresh_report
 from .start import Run
-from .validation import sample_files
 
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
@@ -32,11 +32,11 @@ Track = Callable[[int, Mapping[str, float], Mapping[str, Path]], None]  # step, 
 
 @contextmanager
 def open_log(run: Run) -> Iterator[Callable[..., None]]:
-    """Yield `log(step, videos=None, **numbers)`, with `step` from 1. It does nothing but on rank 0.
+    """Yield `log(step, videos=None, **numbers)`, with `step` from 1. It acts on rank 0, if the run takes a step.
 
     A number of any name gets a column, a chart and a curve in the trackers. Calls for one step share its row.
     """
-    if rank() > 0:
+    if rank() > 0 or not run.steps:
         yield lambda step, **values: None
         return
     table, average, next_report = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
@@ -48,14 +48,13 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         progress("training", run.total_steps, initial=run.steps.start) as bar,
     ):
 
-        def refresh_report(is_running: bool = True) -> None:
+        def report(is_running: bool = True) -> None:
             nonlocal next_report
             started, seconds = time.monotonic(), None
             if len(step_ends) > 1:
                 seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
-            with warn_on_error("report.html could not be written"):
-                pace = Pace(run.total_steps, is_running, seconds)
-                write_report(run.folder, run.notes["settings"], sample_files(run), pace)
+            longest_step = max((end - start for start, end in itertools.pairwise(step_ends)), default=0)
+            refresh_report(run, is_running, seconds, longest_step)
             # A long run's report takes a while to write, and must not slow it by more than a hundredth.
             next_report = started + max(_REPORT_SECONDS, 100 * (time.monotonic() - started))
 
@@ -75,7 +74,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
                 _record(run, table, step, numbers)
             track(step, numbers, videos or {})
             if videos or time.monotonic() > next_report:
-                refresh_report()
+                report()
             reset_peak_memory(run.device)
 
         reset_peak_memory(run.device)
@@ -85,7 +84,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             if table.size < 0:
                 with warn_on_error(_NO_METRICS):
                     table.write()
-            refresh_report(is_running=False)
+            report(is_running=False)
 
 
 def _number(name: str, value: Any) -> float:
@@ -97,6 +96,8 @@ def _number(name: str, value: Any) -> float:
 
 
 def _record(run: Run, table: MetricsFile, step: int, numbers: dict[str, float]) -> None:
+    if "eval_loss" in numbers and run.notes.get("eval_clips") is not None:
+        numbers = numbers | {EVAL_CLIPS: run.notes["eval_clips"]}
     baseline = {name: value for name, value in numbers.items() if step == 0 and name.startswith("eval_")}
     if baseline:
         with atomic_file(run.folder / BASELINE_FILE, sync=False) as partial:

@@ -1,22 +1,28 @@
 """Write report.html: how far a run is, its best checkpoint, its curves, its samples and its settings."""
 
 import json
-import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from html import escape
 from pathlib import Path
-from statistics import fmean
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
+from ..console import command_line, duration, warn_on_error
+from ..distributed import rank
 from ..html import COLOURS, Points, line_chart, table, write_page
-from ..metrics import BASELINE_FILE, read_metrics
+from ..metrics import BASELINE_FILE, EVAL_CLIPS, column_points, on_latest_clips, read_metrics
+from ..model.exports import EXTRA_FILE, exported_step
 from ..model.lora import LORA_FILES, has_lora_file
 from ..settings.derived import best_by
+from ..toolbox import checkpoint_step, list_checkpoints
 from .folder import best_checkpoint
+from .start import Run
+from .validation import sample_files
 
+Rows = Sequence[Mapping[str, str]]
 _CHARTS = {
     "Eval loss (fixed noise)": ("eval_loss", "eval_loss_ema"),
     "Loss": ("loss",),
@@ -24,8 +30,8 @@ _CHARTS = {
     "Prodigy's effective learning rate": ("effective_lr",),
     "Gradient norm": ("grad_norm",),
 }
-_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped")
-_MAX_POINTS = 300  # longer curves are averaged in equal bins
+_UNCHARTED = ("step", "step_time", "peak_memory_gib", "skipped", EVAL_CLIPS)
+_LEAST_PATIENCE = 180  # seconds without an update, after which a live page says so
 
 
 class Pace(NamedTuple):
@@ -36,38 +42,35 @@ class Pace(NamedTuple):
     seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
 
 
+def refresh_report(run: Run, is_running: bool, seconds_a_step: float | None = None, longest_step: float = 0) -> None:
+    """Write the run's report as things are now. A failure is only a warning."""
+    if rank() == 0:
+        with warn_on_error("report.html could not be written"):
+            pace = Pace(run.total_steps, is_running, seconds_a_step)
+            write_report(run.folder, run.notes["settings"], sample_files(run), pace, 2 * longest_step)
+
+
 def write_report(
     folder: Path,
     settings: Mapping[str, Any],
     samples: Sequence[tuple[str, Mapping[int, Path]]],
     pace: Pace | None = None,
+    patience: float = 0,
 ) -> None:
-    """Write report.html: the run's progress, its best checkpoint, its curves, its samples and its settings.
+    """Write report.html. `samples` holds each prompt with its videos by step.
 
-    `samples` holds each prompt with its videos by step.
+    A live page that is older than `patience` seconds, and than a few minutes, says that it has not been updated.
     """
-    rows = read_metrics(folder / "metrics.csv")
-    with suppress(OSError, ValueError):
-        rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
-
-    def curve(column: str) -> Points:
-        points = []
-        for row in rows:
-            with suppress(KeyError, ValueError):  # an empty cell, or one that a spreadsheet has made its own
-                if math.isfinite(float(row[column])):
-                    points.append((float(row["step"]), float(row[column])))
-        size = -(-len(points) // _MAX_POINTS) or 1
-        bins = (points[i : i + size] for i in range(0, len(points), size))
-        return [(part[-1][0], fmean(y for _, y in part)) for part in bins]
+    rows = _read_rows(folder)
 
     def body() -> Iterator[str]:
-        yield _progress(int(rows[-1]["step"]) if rows else 0, pace)
-        yield _best(folder, best_by(settings), curve(best_by(settings)), bool(settings.get("eval_data_root")))
+        yield _progress(folder, int(rows[-1]["step"]) if rows else 0, pace, max(patience, _LEAST_PATIENCE))
+        yield _best(folder, settings, rows)
         yield '<div class="charts">'
         for title, columns in _charts(rows).items():
-            if curves := {column: points for column in columns if (points := curve(column))}:
-                yield _chart(title, curves)
+            yield _chart(title, {name: points for column in columns for name, points in _curves(rows, column)})
         yield "</div>"
+        yield from _other_runs(folder, rows)
         if samples:
             yield "<h2>Samples</h2>"
         for prompt, videos in samples:
@@ -81,12 +84,29 @@ def write_report(
         given = ((name, escape(str(value))) for name, value in settings.items() if value not in (None, {}))
         yield from table(("Flag", "Value"), given)
 
-    write_page(
-        folder / "report.html", f"Training report: {folder.resolve().name}", body(), bool(pace and pace.is_running)
-    )
+    title = f"Training report: {folder.resolve().name}"
+    write_page(folder / "report.html", title, body(), reloads=bool(pace and pace.is_running))
 
 
-def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
+def _read_rows(folder: Path) -> Rows:
+    """Read metrics.csv, after a row for step 0 with the eval losses before training."""
+    rows = read_metrics(folder / "metrics.csv")
+    with suppress(OSError, ValueError, AttributeError):
+        rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
+    return rows
+
+
+def _curves(rows: Rows, column: str) -> Iterator[tuple[str, Points]]:
+    """Yield a column's curve by its name. Eval losses on other clips than the latest are a curve of their own."""
+    latest = on_latest_clips(rows) if column.startswith("eval_") else rows
+    if points := column_points(latest, column):
+        yield column, points
+    steps = {row["step"] for row in latest}
+    if earlier := column_points([row for row in rows if row["step"] not in steps], column):
+        yield f"{column} on earlier clips", earlier
+
+
+def _charts(rows: Rows) -> dict[str, tuple[str, ...]]:
     """Choose each chart's columns: the usual ones, and one chart for each other number, with its EMA's curve."""
     known = {*_UNCHARTED, *(column for columns in _CHARTS.values() for column in columns)}
     others = [name for name in dict.fromkeys(name for row in rows for name in row) if name not in known]
@@ -94,50 +114,99 @@ def _charts(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[str, ...]]:
     return _CHARTS | {name: (name, f"{name}_ema") for name in own}
 
 
-def _progress(step: int, pace: Pace | None) -> str:
-    if pace is None:
-        return f"<p>After step {step:,}.</p>"
-    state = "The run has finished." if step >= pace.total_steps else "The run has stopped."
-    if pace.is_running:
-        state = f"This page was written at {time.strftime('%H:%M')}, and reloads by itself."
-        if pace.seconds_a_step:
-            state = f"About {_duration((pace.total_steps - step) * pace.seconds_a_step)} to go at this pace. {state}"
-    done = f"<b>Step {step:,} of {pace.total_steps:,} ({step / pace.total_steps:.0%}).</b>"
-    return f'<p>{done} {state}</p><progress value="{step}" max="{pace.total_steps}"></progress>'
-
-
-def _duration(seconds: float) -> str:
-    hours, minutes = divmod(round(seconds / 60), 60)
-    if hours:
-        return f"{hours} h {minutes} min"
-    return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
-
-
-def _best(folder: Path, column: str, eval_curve: Points, is_held_out: bool) -> str:
-    if not eval_curve:
-        return '<p class="soft">With --eval_steps, this page shows whether it learns, and the best checkpoint.</p>'
-    if not (best := best_checkpoint(folder, column)):
-        return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
-    path, loss = best
-    name = "eval loss" if column == "eval_loss" else escape(column)
-    text = f"<b>The best checkpoint is {path.name}</b>, with an {name} of {loss:.4g}"
-    text += f" against {eval_curve[0][1]:.4g} before training. " if eval_curve[0][0] == 0 else ". "
-    if has_lora_file(path):
-        text += f"Its weights are in <code>{escape(str(path / LORA_FILES['diffusers']))}</code>."
-    else:
-        text += (
-            f"For its weights, run <code>python export.py --checkpoint {escape(str(path))} --output_dir best</code>."
-        )
-    if not is_held_out:
-        text += (
-            ' <span class="soft">That loss is on training clips, so it cannot show overfitting. Look at samples.</span>'
-        )
-    return f"<p>{text}</p>"
-
-
 def _chart(title: str, curves: Mapping[str, Points]) -> str:
     legend = ""
     for (name, points), colour in zip(curves.items(), COLOURS):
         label = f"{escape(name)} " if len(curves) > 1 else ""
         legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
-    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>"
+    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>" if curves else ""
+
+
+def _progress(folder: Path, step: int, pace: Pace | None, patience: float) -> str:
+    written = f"This page was written at {time.strftime('%H:%M on %Y-%m-%d')}"
+    if pace is None:
+        return f"<p>After step {step:,}. {written}.</p>"
+    checkpoints, how = list_checkpoints(folder), "The same command with --resume_from_checkpoint latest goes on."
+    if checkpoints and exported_step(folder) != checkpoint_step(checkpoints[-1]):
+        how += f" To export its last checkpoint, run {_export_command(checkpoints[-1], 'exported')}."
+    if pace.is_running:
+        state = f"{written}, and reloads by itself."
+        if pace.seconds_a_step and step < pace.total_steps:
+            state = f"About {duration((pace.total_steps - step) * pace.seconds_a_step)} to go at this pace. {state}"
+        state += (
+            f'</span><span id="stale" class="flag" data-after="{time.time() + patience:.0f}" hidden>{written}, and has '
+            f"not been updated since. Unless it is making samples, the run has been killed, or this is a copy. {how}"
+        )
+    elif step >= pace.total_steps and exported_step(folder) == step:
+        state = f"The run has finished. {written}."
+    else:
+        state = f"The run has stopped. {how} {written}."
+    done = f"<b>Step {step:,} of {pace.total_steps:,} ({step / pace.total_steps:.0%}).</b>"
+    bar = f'<progress aria-label="steps" value="{step}" max="{pace.total_steps}"></progress>'
+    return f'<p><span id="state">{done} {state}</span></p>{bar}'
+
+
+def _export_command(checkpoint: Path, output: str) -> str:
+    flags = ["--checkpoint", checkpoint, "--output_dir", f"{checkpoint.parent}-{output}"]
+    return f"<code>{escape(command_line('python', 'export.py', *flags))}</code>"
+
+
+def _best(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:
+    column, rows = best_by(settings), on_latest_clips(all_rows)
+    losses = dict(column_points(rows, column))
+    if not losses:
+        return '<p class="soft">With --eval_share, this page shows whether it learns, and the best checkpoint.</p>'
+    if not (best := best_checkpoint(folder, column)):
+        return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
+    (path, loss), name = best, "eval loss" if column == "eval_loss" else escape(column)
+    parts = [f"<b>The best checkpoint is {path.name}</b>, with an {name} of {loss:.4g}"]
+    parts[0] += f" against {losses[0]:.4g} before training." if 0 in losses else "."
+    if 0 in losses and loss > losses[0]:
+        parts.append('<span class="flag">That is worse than the base model. Try a lower --learning_rate.</span>')
+    if len(losses) < len(column_points(all_rows, column)):
+        parts.append("The eval clips changed in this run, and only losses on the latest ones are compared.")
+
+    if column.endswith("_ema"):
+        parts.append(f"For its averaged weights, run {_export_command(path, 'best')}, and take those in ema/.")
+    elif has_lora_file(path):
+        files = [path / file for file in (LORA_FILES["diffusers"], EXTRA_FILE) if (path / file).is_file()]
+        parts.append(f"Its weights are in {' together with '.join(f'<code>{escape(str(f))}</code>' for f in files)}.")
+    else:
+        parts.append(f"For its weights, run {_export_command(path, 'best')}.")
+    averaged = dict(column_points(rows, f"{column}_ema")).get(checkpoint_step(path))
+    if averaged is not None:
+        parts.append(
+            f"The samples are of the averaged weights (EMA), which have {averaged:.4g} there. "
+            f"--best_by {escape(column)}_ema would choose by those."
+        )
+    if not (settings.get("eval_data_root") or settings.get("eval_share")):
+        parts.append('<span class="soft">That loss is on training clips, so it cannot show overfitting.</span>')
+    return f"<p>{' '.join(parts)}</p>"
+
+
+def _other_runs(folder: Path, rows: Rows) -> Iterator[str]:
+    """Lay the curves of the latest runs that lie beside this one over its own."""
+    found = []
+    for metrics in folder.resolve().parent.glob("*/metrics.csv"):
+        with suppress(OSError):
+            if metrics.parent != folder.resolve() and metrics.with_name("config.yaml").is_file():
+                found.append((metrics.stat().st_mtime_ns, metrics.parent))
+    runs = {path.name: _rows_at(path, changed) for changed, path in sorted(found, reverse=True)[: len(COLOURS) - 1]}
+    if not runs:
+        return
+    runs = {folder.resolve().name: rows} | runs
+    evaluated = {name: [row for row in on_latest_clips(own) if row.get("eval_loss")] for name, own in runs.items()}
+    clips = {name: own[-1].get(EVAL_CLIPS) or name for name, own in evaluated.items() if own}
+    first = next(iter(clips.values()), None)
+    evals = {name if clips[name] == first else f"{name} (on other clips)": evaluated[name] for name in clips}
+    yield '<details id="others"><summary>Beside other runs</summary><div class="charts">'
+    for title, column, chosen in (("Eval loss", "eval_loss", evals), ("Loss", "loss", runs)):
+        yield _chart(title, {name: points for name, own in chosen.items() if (points := column_points(own, column))})
+    yield "</div></details>"
+
+
+@lru_cache(maxsize=len(COLOURS))
+def _rows_at(folder: Path, changed: int) -> Rows:
+    with suppress(OSError):
+        return _read_rows(folder)
+    return []

@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,13 @@ from ..model.exports import (
     ExportLayout,
     LazyTensor,
     describe_model,
+    exported_step,
     exports_in,
     live_weights,
     recorded_layout,
     write_exports,
 )
+from ..model.lora import LORA_FILES, has_lora_file
 from ..settings.derived import DTYPES, best_by, export_notes
 from ..toolbox import (
     atomic_file,
@@ -37,8 +40,9 @@ from ..toolbox import (
     stepped_parameters,
     verify_checkpoint,
 )
-from .folder import best_checkpoint, move_aside, prepare_folder
+from .folder import as_trained, best_checkpoint, move_aside, prepare_folder
 from .hub import push_results, write_model_card
+from .report import refresh_report
 from .start import Run
 
 Tensors = Mapping[str, Tensor]
@@ -81,7 +85,7 @@ def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scale
         load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
-    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint))
+    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint, trains=bool(run.steps)))
 
 
 def _check_optimizer(optimizer: Any, params: Tensors) -> None:
@@ -151,14 +155,39 @@ def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) 
 
 
 def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
-    """Write the exports and the model card, and upload them if the schedule has run to its end."""
-    export(run, run.folder, model, params, ema)
-    if rank() == 0:
+    """Write the exports and the model card, and upload them if the schedule has run to its end.
+
+    A run that took no step writes only what is missing, and describes it as the run that trained it would have.
+    """
+    if not run.steps and run.checkpoint:
+        run = replace(run, args=as_trained(run.args, run.checkpoint))
+        ema = ema if run.args.use_ema else None
+    is_due = from_rank_zero(lambda: bool(run.steps) or not _is_exported(run))
+    if is_due:
+        refresh_report(run, is_running=True)
+        try:
+            export(run, run.folder, model, params, ema)
+        finally:
+            refresh_report(run, is_running=False)
+    if rank() == 0 and (is_due or not (run.folder / "README.md").exists()):
         with warn_on_error("the model card could not be written"):
             write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
         wait_for_rank_zero(lambda: push_results(run.args, repository))
+    if not run.steps:
+        say(
+            f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
+            "--max_train_steps or --stop_at_step. For other data or settings, pass another --output_dir"
+        )
+
+
+def _is_exported(run: Run) -> bool:
+    """Whether the folder has every export of the run's last step, in the type that is asked for."""
+    formats = run.args.lora_formats if has_lora_file(run.folder) else []
+    wanted = [*(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
+    is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
+    return is_complete and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
 
 
 def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:

@@ -41,8 +41,8 @@ from ..video import read_picture
 from ..weights import check_weights, mapped_weights, read_tensors, weight_files
 from .advice import advice_on_out_of_memory, check_plan, dry_run
 from .data_report import accept_data, warn_of_unread_columns, write_data_report
-from .dataset import ScannedDataset, encode_once, examine_data, run_length
-from .folder import claim_folder, find_resume, prepare_folder, run_notes
+from .dataset import ScannedDataset, content_of, encode_once, examine_data, run_length
+from .folder import claim_folder, eval_notes, find_resume, prepare_folder, run_notes
 from .hub import create_repository
 from .planner import Plan, make_plan, memory_budget, why_uncounted
 from .script import Script, Setup, extras_of, say_what_is_cropped, traceable_step, validation_pair
@@ -108,7 +108,8 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
             if args.cache_only:
                 fetch_base(args, base)
                 encode_once(args, base, footage, device, extras, script.has_own_sampling, bool(script.sample))
-                say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}")
+                precision = f"--mixed_precision {args.mixed_precision}"
+                say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}, for runs with {precision}")
     return args.dry_run or args.check_data or args.cache_only
 
 
@@ -124,17 +125,23 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         check_adapter_flags(args, base)
         init_lora, init_extra = (None, None) if checkpoint else starting_weights(args, base)
         check_validation_files(args)
-        footage = accept_data(args, examine_data(args, base, extras))
+        saved = read_checkpoint_info(checkpoint) if checkpoint else {}
+        footage = examine_data(args, base, extras, held_out_before=saved.get("held_out", ()))
+        data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
+        is_known_data = saved.get("data") == data
+        accept_data(args, footage, is_known_data)
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
         # Before the planner runs the script's functions, which may change its globals.
         code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
-        plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint))
+        plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint), is_known_data)
         fetch_base(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
-        data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         weights = from_rank_zero(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
+        notes |= eval_notes(args, checkpoint, data, make_key([_identity(source) for source in footage.eval]))
+        if stock_flag(args, "eval_share"):
+            notes["held_out"] = sorted({content_of(source) for source in footage.eval if footage.is_held_out})
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
@@ -147,10 +154,10 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
             epoch, total = epoch_length(feed), run_length(args, feed)
             warn_of_length(args, total)
-            first = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
+            first = saved.get("step", 0)
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
             if not steps:
-                say(f"{checkpoint} is already at step {first}: raise --max_train_steps or --stop_at_step to train on")
+                notes |= {name: saved[name] for name in ("settings", "export_notes") if name in saved}
             if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
                 from_rank_zero(lambda: prepare_folder(args, None))
             runs_ahead = plan.job.copies_ahead and device.type == "cuda"
@@ -255,7 +262,13 @@ def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[
 
 
 def _plan(
-    args: Namespace, base: Base, script: Script, footage: ScannedDataset, device: torch.device, matmul: str
+    args: Namespace,
+    base: Base,
+    script: Script,
+    footage: ScannedDataset,
+    device: torch.device,
+    matmul: str,
+    is_known_data: bool,
 ) -> Plan:
     """Plan the memory for the script's own step, and check that it fits."""
     read = _source_names(args, script)
@@ -263,7 +276,7 @@ def _plan(
     is_tight = bool(args.memory_budget) or device.type == "cuda"
     plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
     check_plan(args, base, plan)
-    if plan.peak:  # or the trace ended before it had read them all
+    if plan.peak and not is_known_data:  # without a peak, the trace ended before it had read them all
         warn_of_unread_columns(args, footage, read)
     step.make_model.cache_clear()  # type: ignore[attr-defined]  # its dummy model holds a real adapter
     return plan

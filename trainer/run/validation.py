@@ -4,6 +4,7 @@ Every rank calls both, because a forward pass of a sharded model needs them all.
 """
 
 import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -101,11 +102,13 @@ def write_samples(
 
 
 def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
-    """Each prompt with the videos that it has so far, by step."""
-    return [
-        (job.prompt, {int(p.name.split("-")[1]): p for p in run.folder.glob(f"samples/step-*-{job.name}.mp4")})
-        for job in prompt_jobs(run.args, run.script, run.footage)
-    ]
+    """Each prompt with the videos that it has so far, by step. Earlier prompts follow, named as in their files."""
+    prompts = {job.name.partition("-")[2]: job.prompt for job in prompt_jobs(run.args, run.script, run.footage)}
+    videos: dict[str, dict[int, Path]] = {name: {} for name in prompts}
+    for path in sorted(run.folder.glob("samples/step-*.mp4")):
+        if found := re.fullmatch(r"step-(\d+)-\d+-(.*)", path.stem):  # a resume may have moved the prompt in the list
+            videos.setdefault(found[2], {})[int(found[1])] = path
+    return [(prompts.get(name, name.replace("-", " ")), by_step) for name, by_step in videos.items()]
 
 
 def _eval_losses(run: Run, model: Any) -> dict[str, float]:

@@ -130,6 +130,8 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule"
     if shares != sorted(set(shares)):
         yield "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8"
+    if stock_flag(args, "eval_share") and args.eval_data_root:
+        yield "--eval_share and --eval_data_root both name the held-out clips: drop one of them"
     if stock_flag(args, "keep_whole") and stock_flag(args, "windows") not in (None, 1):
         yield "--keep_whole makes one sample of each clip, and --windows makes several: drop one of them"
     if args.auto_buckets and args.video_resolution_buckets:

@@ -24,7 +24,15 @@ from .checks import (
     warn_of_settings,
 )
 from .config_file import config_tokens, script_settings
-from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
+from .derived import (
+    SettingsInfo,
+    optimizer_for,
+    schedule_for,
+    settings_info,
+    stock_flag,
+    stored_settings,
+    training_shapes,
+)
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
@@ -166,7 +174,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
-    default("eval_steps", args.eval_data_root and args.checkpointing_steps)
+    default("eval_steps", (args.eval_data_root or stock_flag(args, "eval_share")) and args.checkpointing_steps)
     default("ema_power", args.ema_inv_gamma and 1.0)
     default("ema_inv_gamma", args.ema_power and 1.0)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
