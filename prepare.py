@@ -14,7 +14,7 @@ from pathlib import Path
 from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
 from preparation.record import TABLE, claim_folder
-from preparation.stock import note_rows
+from preparation.renaming import note_rows
 from preparation.table import read_rows
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, bullets, plural

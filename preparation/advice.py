@@ -45,7 +45,8 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
         flags.append("--keep_whole")
     elif any(length >= 2 * seconds for length in lengths):
         flags.append("--windows 0")
-    masked = {os.path.splitext(name)[0].removesuffix(MASK_ENDING) for name in record if is_mask_label(name)}
+    masks = [name for name in record if is_mask_label(name) and locate(root, name).exists()]
+    masked = {os.path.splitext(name)[0].removesuffix(MASK_ENDING) for name in masks}
     has_mask = [os.path.splitext(name)[0] in masked for name in names]
     if any(has_mask):
         flags.append("--masks ." if all(has_mask) else "--masks . --allow_missing_masks")

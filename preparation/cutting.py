@@ -39,7 +39,7 @@ def cut_new_files(
         sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]
         with (
             saving_now_and_then(partial(_add_rows, root, encoding, waiting)) as save_if_due,
-            progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False) as bar,
+            progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False, delay=0 if new else 1) as bar,
         ):
             for clip, size in zip(new, sizes):
                 done = bar.n

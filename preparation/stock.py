@@ -2,9 +2,8 @@
 
 import json
 import os
-import zlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainer.console import progress, say, warn
@@ -21,10 +20,21 @@ from trainer.data.clips import (
 from trainer.data.pairing import LAST_IMAGE_LIST
 from trainer.errors import UserError, bullets, first_few, plural
 
-from .record import COPY_OF, TABLE, Entry, Record, add_to_record, identify, read_entries
-from .table import CANNOT_HOLD, COLUMNS, Row, Table, change_table, has_range, name_of, read_record, read_rows
+from .record import COPY_OF, TABLE, Entry, Record, add_to_record, identify
+from .renaming import LooksLike, follow_renamed, is_same
+from .table import (
+    CANNOT_HOLD,
+    COLUMNS,
+    Row,
+    Table,
+    change_table,
+    has_range,
+    name_of,
+    read_record,
+    read_rows,
+    rows_by_name,
+)
 
-LooksLike = Callable[[Clip, Entry], bool]  # whether a file shows what an entry's windows did
 _NOT_CUT: Entry = {"seconds": None, "signatures": [], "left_out": []}
 
 
@@ -46,11 +56,10 @@ def take_stock(
         earlier = _rows_of_other_layouts(root, encoding)
         change_table(root, encoding, lambda table: table.new_rows.extend(earlier))
     content = _identify_all(files, record)
-    renamed = _find_renamed(record, files, content, looks_like)
-    change_table(root, encoding, lambda table: _follow(root, table, files, record, renamed))
-    record = _after_renaming(root, record, renamed)
+    record = follow_renamed(root, encoding, record, files, content, looks_like)
+    change_table(root, encoding, lambda table: _fill_from_text_files(root, table, files))
 
-    rows = _rows_by_name(root, read_rows(root, encoding))
+    rows = rows_by_name(root, read_rows(root, encoding))
     again = {name_of(root, {"file_name": _inside(root, name)}) for name in cut_again or ()}
     if cut_again is not None and not cut_again:
         again = {name for name in _without_rows(record, rows) if name in files}
@@ -59,7 +68,7 @@ def take_stock(
     changed = []
     for name, now in content.items():
         entry = record.get(name)
-        is_other = entry and not _is_same(entry, now) and not looks_like(files[name], entry)
+        is_other = entry and not is_same(entry, now) and not looks_like(files[name], entry)
         if is_other and name in rows and entry and entry["seconds"] is not None:
             changed.append(name)
         elif not entry or is_other or name in again or _may_give_rows_now(entry, seconds, rules, files):
@@ -76,30 +85,13 @@ def take_stock(
     if several := [name for name, own in rows.items() if len(own) > 1 and name in files and name not in settled]:
         warn(f"these have several rows but no start_seconds, and are left as they are: {first_few(several, 10)}")
     settled |= {*several, *changed, *_partner_files(rows, files)}
+    for name in _without_rows(record, rows) if again else ():  # or their copies could not be brought in
+        del record[name]
     return record, [clip for name, clip in files.items() if name not in settled]
 
 
 def caption_of(clip: Clip) -> str:
     return "\n".join(clip.variants or [clip.caption])
-
-
-def note_rows(root: Path, rows: list[Row]) -> None:
-    """Record which rows each file has, to tell later whether the person has followed a renaming by themselves."""
-    by_name, entries = _rows_by_name(root, rows), read_entries(root)
-    marks = {name: _marks(by_name.get(name, [])) for name in entries}
-    changed = [name for name in entries if marks[name] != entries[name].get("marks", [])]
-    add_to_record(root, [{"name": name, "marks": marks[name]} for name in changed])
-
-
-def _marks(rows: list[Row]) -> list[int]:
-    return [zlib.crc32(f"{row['end_seconds']} {row['caption']}".encode(errors="replace")) for row in rows]
-
-
-def _rows_by_name(root: Path, rows: list[Row]) -> dict[str, list[Row]]:
-    by_name = defaultdict(list)
-    for row in rows:
-        by_name[name_of(root, row)].append(row)
-    return dict(by_name)
 
 
 def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
@@ -156,64 +148,13 @@ def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
     return content
 
 
-def _is_same(entry: Entry, now: Entry) -> bool:
-    """Whether a file has an entry's content. The first records have only its size."""
-    return entry["digest"] == now["digest"] if "digest" in entry else entry["bytes"] == now["bytes"]
-
-
-def _find_renamed(
-    record: Record, files: dict[str, Clip], content: dict[str, Entry], looks_like: LooksLike
-) -> dict[str, str]:
-    """Find the new name of each file whose content is no longer under its old one."""
-    in_place = {name for name, now in content.items() if name in record and _is_same(record[name], now)}
-    arrived: dict[object, list[str]] = defaultdict(list)
-    for name in sorted(content.keys() - in_place):
-        for key in (content[name]["digest"], content[name]["bytes"]):
-            arrived[key].append(name)
-    renamed, taken = {}, set()
-    for old in sorted(record.keys() - in_place):
-        entry = record[old]
-        for name in arrived[entry.get("digest", entry["bytes"])]:
-            if name not in taken and ("digest" in entry or looks_like(files[name], entry)):
-                renamed[old] = name
-                taken.add(name)
-                break
-    return renamed
-
-
-def _follow(root: Path, table: Table, files: dict[str, Clip], record: Record, renamed: dict[str, str]) -> None:
-    """Make the table's cells follow the renamed files, and fill empty captions from the text files beside them."""
-    rows = _rows_by_name(root, table.rows)
-
-    def rows_found(old: str, under: str) -> int:
-        return len({*record[old].get("marks", ())} & {*_marks(rows.get(under, []))})
-
-    # A file that is gone has left rows under a name that is another file's now.
-    moves = {name: f"{name} (gone)" for name in renamed.values() if name in record and name not in renamed} | renamed
-    if sum(rows_found(old, new) - rows_found(old, old) for old, new in renamed.items()) > 0:
-        moves = {old: new for old, new in renamed.items() if old not in files}  # the person has followed the others
+def _fill_from_text_files(root: Path, table: Table, files: dict[str, Clip]) -> None:
     for index, row in enumerate(table.rows):
-        name = name_of(root, row)
-        cells = {column: moves[cell] for column, cell in row.items() if column not in ("", *COLUMNS) and cell in moves}
-        if name in moves:
-            cells["file_name"] = name = moves[name]
-        if not row["caption"] and name in files and caption_of(files[name]):
-            cells["caption"] = caption_of(files[name])
-        if not table.can_hold(cells):
-            raise UserError(f"the name or the caption of {name} {CANNOT_HOLD}")
-        if cells:
-            table.new_cells[index] = cells
-
-
-def _after_renaming(root: Path, record: Record, renamed: dict[str, str]) -> Record:
-    moved = {name: record[old] for old, name in renamed.items()}
-    for name, entry in moved.items():
-        entry["rows"] = [row | {"file_name": name} for row in entry.get("rows", ())]
-    forgotten = [{"name": old, "forgotten": True} for old in renamed if old not in moved]
-    add_to_record(root, [*({"name": name} | entry for name, entry in moved.items()), *forgotten])
-    if renamed:
-        say(f"these were renamed, and keep their rows:{bullets([f'{a} is now {b}' for a, b in renamed.items()])}")
-    return {name: entry for name, entry in record.items() if name not in renamed} | moved
+        clip = None if row["caption"] else files.get(name_of(root, row))
+        if clip and caption_of(clip):
+            table.new_cells[index] = {"caption": caption_of(clip)}
+            if not table.can_hold(table.new_cells[index]):
+                raise UserError(f"the caption of {clip.name} {CANNOT_HOLD}")
 
 
 def _inside(root: Path, name: str) -> str:

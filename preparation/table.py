@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -129,6 +130,13 @@ def name_of(root: Path, row: Row) -> str:
     """The file's name as training knows it."""
     path = locate(root, row["file_name"])
     return normalize_accents((path.relative_to(root) if path.is_relative_to(root) else path).as_posix())
+
+
+def rows_by_name(root: Path, rows: list[Row]) -> dict[str, list[Row]]:
+    by_name = defaultdict(list)
+    for row in rows:
+        by_name[name_of(root, row)].append(row)
+    return dict(by_name)
 
 
 def has_range(row: Row) -> bool:

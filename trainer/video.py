@@ -245,8 +245,9 @@ def _decode_from(path: Path, stamp: float) -> Iterator[Frame]:
             if margin is not None:
                 try:
                     # Only the first frame names its encoder, whose known bugs the decoder works around.
-                    next(play(video), None)
-                    container.seek(int((stamp - margin + _SAME_TIME) / stream.time_base), stream=stream)
+                    opening = next(play(video), None)
+                    lead = 0.1 if opening and opening.decoded.interlaced_frame else 0  # for the frame before
+                    container.seek(int((stamp - margin - lead + _SAME_TIME) / stream.time_base), stream=stream)
                     video.decoder.flush_buffers()
                 except av.FFmpegError:
                     continue

@@ -40,9 +40,9 @@ def test_every_label_counts_whole(form, masks_of, data):
     if form == "video":
         write(data / "m.mkv", [np.array(picture.convert("RGB"))] * 30, options={"crf": "8"})
     else:
-        {"palette": picture, "colours": picture.convert("RGB"), "ones": Image.fromarray(LEFT.astype(np.uint8))}[
-            form
-        ].save(data / "m.png")
+        {"palette": picture, "colours": picture.convert("RGB"), "ones": Image.fromarray(labels.clip(0, 2))}[form].save(
+            data / "m.png"
+        )
     name, tolerance = ("m.mkv", 0.06) if form == "video" else ("m.png", 0)  # its colours bleed by a pixel
     torch.testing.assert_close(masks_of(f"--masks {name}")["a.mp4"], WEIGHTS, atol=tolerance, rtol=0)
 

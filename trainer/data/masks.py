@@ -9,14 +9,16 @@ _COLOURED = 48  # of 255, between a pixel's channels. The darkest label of the u
 
 
 def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
-    """Whether uint8 frames mark objects by colour, as SAM 2's do, or by the value 1, and not by shades of grey."""
-    return bool((pixels.amax(dim=1) - pixels.amin(dim=1)).max() > _COLOURED or (is_lossless and pixels.max() == 1))
+    """Whether uint8 frames mark objects by colour, as SAM 2's do, or by small numbers, and not by shades of grey."""
+    return bool(
+        (pixels.amax(dim=1) - pixels.amin(dim=1)).max() > _COLOURED or (is_lossless and 0 < pixels.max() < MASK_NOISE)
+    )
 
 
 def mask_whiteness(pixels: Tensor, is_lossless: bool) -> Tensor:
     """Return how much each pixel counts, from 0 to 1, as (frames, 1, height, width). Every label counts whole."""
     if has_labels(pixels, is_lossless):
-        return (pixels.amax(dim=1, keepdim=True) >= min(4 * MASK_NOISE, int(pixels.max()))).float()
+        return (pixels.amax(dim=1, keepdim=True) >= (4 * MASK_NOISE if pixels.max() >= MASK_NOISE else 1)).float()
     grey = pixels.float().mean(dim=1, keepdim=True)
     grey[grey < MASK_NOISE] = 0
     grey[grey > 255 - MASK_NOISE] = 255
