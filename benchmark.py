@@ -7,6 +7,7 @@ python benchmark.py --model 5b      # a published architecture at full size, on 
 import argparse
 import json
 import statistics
+from collections import Counter
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -79,6 +80,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--offload", action="store_true", help="also time the other ways of keeping things in CPU RAM")
     add("--matmuls", nargs="+", choices=MATMULS[1:], default=[], help="also time these, as in --matmul_precision")
     add("--sizes", nargs="*", type=number(float, above=0, most=1), default=[0.5], help="scales of the frames (0.5)")
+    add("--one_at_a_time", action="store_true", help="give each variant the whole GPU, as a run has; do not interleave")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser.parse_args(argv)
 
@@ -153,7 +155,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     # The other variants' adapters and optimizer states wait on the GPU too: four fp32 copies of 8 matrices a block.
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
     waiting = (len(chosen) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
-    budget = args.memory_budget or free_memory_gib(device) - waiting
+    budget = args.memory_budget or free_memory_gib(device) - (0 if args.one_at_a_time else waiting)
     with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB GPU
         torch.set_default_dtype(job.dtype)
         source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
@@ -168,6 +170,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
         return nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens)
 
     steps, results = {}, {}
+    times: dict[str, list[float]] = {}
     for name, variant in chosen.items():
         result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
         own = replace(job, shape=scaled_shape(shape, variant.scale), blocks_to_swap=blocks * variant.swaps)
@@ -178,13 +181,15 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
             modes = [variant.mode] * blocks
             if variant.mode == "auto":
                 modes = choose_modes(base, own, budget, device.type == "cuda")[0]
+                print(f"{name}: {', '.join(f'{count} {mode}' for mode, count in Counter(modes).items())}")
+            trace = trace_step(base, own, modes)
+            if trace.host > free_memory_gib(torch.device("cpu")) * GIB / 2:
+                print(f"{name}: needs too much CPU RAM")
+                continue
             model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul)
             # The weights that it swaps are on the device all the same, for the other variants.
             swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
-            result["predicted_gib"] = (trace_step(base, own, modes).peak + swapped) / GIB
-            if trace_step(base, own, modes).host > free_memory_gib(torch.device("cpu")) * GIB / 2:
-                print(f"{name}: needs too much CPU RAM")
-                continue
+            result["predicted_gib"] = (trace.peak + swapped) / GIB
         step = make_step(base, own, device, model, optimizer, stock)
         try:
             with as_in_training(name), copies_ahead(ahead):
@@ -192,20 +197,25 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
                 state = [t for state in optimizer.state.values() for t in state.values()]
                 held = frozen + sum(t.nbytes for t in [*named_trainable(model).values(), *state])
                 result["peak_gib"] = (held + measure_peak(step, device)) / GIB
-            steps[name], results[name] = step, result
+                if args.one_at_a_time:
+                    times[name] = [best_seconds(step, device, tries=1) for _ in range(rounds)]
+                else:
+                    steps[name] = step
+            results[name] = result
         except torch.OutOfMemoryError:
             print(f"{name}: out of memory")
         except RuntimeError as error:
             if variant.matmul == "native" and not isinstance(error, RunError):
                 raise
             print(f"{name}: does not run here ({str(error).splitlines()[0]})")
+        state = []
         del model, optimizer, step
         release_memory()
 
-    times: dict[str, list[float]] = {name: [] for name in steps}
+    times |= {name: [] for name in steps}
     with progress("timing", rounds) as bar:
         for _ in range(rounds):  # interleaved, so that drift in the machine's speed falls on all alike
-            for name in list(times):
+            for name in [name for name in steps if name in times]:
                 try:
                     with as_in_training(name), copies_ahead(chosen[name].ahead and device.type == "cuda"):
                         if chosen[name].swaps:

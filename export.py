@@ -1,8 +1,8 @@
 """Write loadable weights from a checkpoint, or convert, combine and bake adapters. One process; no GPU and no data.
 
 python export.py --checkpoint cogvideox-full/checkpoint-500 --output_dir exported
-python export.py --pretrained_model_name_or_path MODEL --lora A B --lora_scale 1 0.6 --output_dir both
-python export.py --pretrained_model_name_or_path MODEL --lora A --merge --output_dir baked
+python export.py --lora RUN OTHER --lora_scale 1 0.6 --output_dir both
+python export.py --lora RUN --merge --output_dir baked
 """
 
 import argparse
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from common.checkpointing import atomic_folder
-from trainer.console import run_script
+from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
 from trainer.model.cogvideox import Base
 from trainer.model.exports import (
@@ -25,7 +25,6 @@ from trainer.model.exports import (
     LazyTensor,
     check_base,
     checkpoint_weights,
-    exports_in,
     find_stack,
     joint_adapter,
     joint_extras,
@@ -36,11 +35,14 @@ from trainer.model.exports import (
     write_merged,
 )
 from trainer.model.loading import fetch_weights, open_base
-from trainer.model.lora import LORA_FILES, module_key, write_adapter
-from trainer.run.folder import export_settings, verified_info
+from trainer.model.lora import LORA_FILES, comfyui_name, module_key, write_adapter
+from trainer.run.folder import export_settings, use_model_of_run, verified_info
+from trainer.settings.checks import comfyui_scale_advice
 from trainer.settings.derived import DTYPES, export_notes
 from trainer.settings.parser import Parser, number
+from trainer.weights import join_shards
 
+SINGLE_FILE = "transformer.safetensors"
 _DOWNLOADS = Path(".cache/cogtune/downloads")
 Readers = dict[str, Callable[[], Tensor]]
 
@@ -52,20 +54,28 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--lora", nargs="+", help="or else adapters to convert or combine: files, runs' folders or URLs")
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
     add("--merge", action="store_true", help="bake them into the base, as transformer/")
+    add(
+        "--single_file", action="store_true", help="write a baked or fully trained transformer as one file, for ComfyUI"
+    )
     add("--output_dir", type=Path, required=True, help="a new or empty folder; the EMA goes to its ema/")
     add("--lora_formats", nargs="+", choices=tuple(LORA_FILES), help="of an adapter (the run's, or diffusers)")
     add("--save_dtype", choices=("fp32", "bf16", "fp16"), help="type to write (the run's; fp32; the base's to merge)")
-    add("--pretrained_model_name_or_path", metavar="MODEL", help="the base; a checkpoint knows its own")
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="the base; a run knows its own")
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
     add("--cache_dir", help="where Hub downloads go")
     args = parser.parse_args(argv)
     if bool(args.checkpoint) == bool(args.lora):
         parser.error("give either --checkpoint or --lora")
-    if args.lora and not args.pretrained_model_name_or_path:
-        parser.error("--lora needs the base model, as --pretrained_model_name_or_path")
+    if args.lora:
+        use_model_of_run(args, args.lora)
     if args.checkpoint and args.lora_scale != [1]:
         parser.error("--lora_scale goes with --lora, which takes a checkpoint's folder too")
+    args.single_format = None
+    if args.single_file:  # then the format names its tensors, and any adapter is baked in
+        if args.lora_formats not in (None, ["diffusers"], ["comfyui"]):
+            parser.error("with --single_file, --lora_formats is either diffusers (for kijai's wrapper) or comfyui")
+        args.merge, args.single_format, args.lora_formats = True, (args.lora_formats or ["diffusers"])[0], None
     if args.merge and args.lora_formats:
         parser.error("--merge writes a whole transformer, so --lora_formats does not apply")
     return args
@@ -97,8 +107,9 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
     notes = info.get("export_notes") or export_notes(run)
     if is_whole or not getattr(args, "merge", False):
         _check_formats(args.lora_formats, shapes, notes)
+        _check_for_comfyui(args, base, notes)
         write_exports(folder, weights, layout, base, formats, dtype, notes)
-        return
+        return _join_if_asked(folder, args)
     with tempfile.TemporaryDirectory() as adapter:
         write_exports(Path(adapter), weights, layout, base, notes=notes)
         _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, run, True), args)
@@ -106,12 +117,13 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
 
 def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
     adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
+    _check_for_comfyui(args, base, stack.notes)
     if args.merge:
         if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):
             raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
         with atomic_folder(folder / "transformer") as partial:
             write_merged(partial, base, adapter, extras, dtype, stack.notes)
-        return
+        return _join_if_asked(folder, args)
     _check_formats(args.lora_formats, extras, stack.notes)
     formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or ())]))
     for module, lora_format in itertools.product(adapter, formats):
@@ -120,6 +132,25 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
         write_adapter(folder, adapter, formats, dtype or torch.float32, stack.notes)
     if extras:
         write_extra_weights(folder, {name: t.to(dtype or t.dtype) for name, t in extras.items()}, stack.notes)
+
+
+def _check_for_comfyui(args: argparse.Namespace, base: Base | None, notes: Mapping[str, str]) -> None:
+    """Refuse a whole model that ComfyUI's own loader would run wrongly, and warn of an image scale that it lacks."""
+    single_format = getattr(args, "single_format", None)
+    if single_format == "comfyui" and base and not base.transformer["patch_size_t"]:
+        raise UserError(
+            f"ComfyUI's own loader gives {base.kind} wrong positions, and suits only CogVideoX 1.5: "
+            "drop --lora_formats, and load the file with kijai's wrapper"
+        )
+    if advice := comfyui_scale_advice(float(notes.get("image_latent_scale", 0))):
+        is_for_comfyui = single_format or {"comfyui", "kohya"} & set(args.lora_formats or ())
+        (warn if is_for_comfyui else say)(advice)
+
+
+def _join_if_asked(folder: Path, args: argparse.Namespace) -> None:
+    if single_format := getattr(args, "single_format", None):
+        rename = comfyui_name if single_format == "comfyui" else str
+        join_shards(folder / "transformer", folder / SINGLE_FILE, rename)
 
 
 def _check_formats(formats: list[str] | None, names: Collection[str], notes: Mapping[str, str]) -> None:
@@ -147,7 +178,7 @@ def main(argv: list[str] | None = None) -> None:
     if args.lora:
         base = _open_base(args, args, with_weights=args.merge)
         _export_stack(args.output_dir, find_stack(args.lora, args.lora_scale, _DOWNLOADS), base, args)
-        return print(f"wrote {first_few(exports_in(args.output_dir), 6)}")
+        return print(f"wrote {first_few(sorted(args.output_dir.iterdir()), 6)}")
     with user_input():
         info = verified_info(args.checkpoint)
         _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)

@@ -1,14 +1,17 @@
-"""Generate an mp4 with the stock pipeline: a base model, with an adapter or fine-tuned weights if you have them.
+"""Generate videos with the stock pipeline: a base model, with an adapter or fine-tuned weights if you have them.
 
-    python sample.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --lora cogvideox-lora --prompt "a cat"
-    python sample.py ... --lora my-character my-style --lora_scale 1 0.6 --prompt "a cat"
-    python sample.py ... --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
+    python sample.py --lora cogvideox-lora --prompt "a cat"
+    python sample.py --lora cogvideox-lora --prompt_file prompts.txt --seed 1 2 3 --output videos
+    python sample.py --lora my-character my-style --lora_scale 1 0.6 --prompt "a cat"
+    python sample.py --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
 
-The size, the fps and the I2V image scale default to those that the adapter or the weights were trained with.
+A run's folder names its own base model. The size, the fps and the I2V image scale default to those of training.
 """
 
 import argparse
 import itertools
+import math
+import traceback
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +26,7 @@ from trainer.data.encoding import tokenize
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
-from trainer.errors import RunError, UserError
+from trainer.errors import RunError, UserError, first_few, user_input
 from trainer.model.cogvideox import Base, Shape, accept_control, check_shape
 from trainer.model.exports import AdapterStack, joint_adapter, joint_extras, load_extra_weights
 from trainer.model.loading import (
@@ -44,23 +47,29 @@ from trainer.model.sampling import (
     generate_latents,
     make_pipeline,
 )
+from trainer.run.folder import use_model_of_run
 from trainer.run.hub import sampling_flags
-from trainer.run.planner import text_encoder_fits
+from trainer.run.planner import text_encoder_fits, usable
 from trainer.run.sample import (
     Cell,
     cell_applied,
-    cell_size,
-    check_grid_size,
     check_inputs,
     check_sampled_weights,
     covering_adapter,
     extras_beside,
     following_the_input,
-    labelled,
     plan_for_flags,
-    sample_cells,
-    video_grid,
     warn_of_trigger,
+)
+from trainer.run.sample_outputs import (
+    Output,
+    cell_size,
+    check_grid_size,
+    how_it_was_made,
+    labelled,
+    list_outputs,
+    time_estimator,
+    video_grid,
 )
 from trainer.run.script import read_pair, say_what_is_cropped
 from trainer.settings.checks import warn_if_file
@@ -73,6 +82,7 @@ from trainer.settings.hardware import (
     refuse_the_cpu_by_accident,
 )
 from trainer.settings.parser import Parser, number, parse_shape
+from trainer.text import read_lines
 from trainer.video import write_video
 
 _CACHE = Path(".cache/cogtune")
@@ -82,7 +92,7 @@ _SET_BY_EXPORTS = ("num_inference_steps", "guidance_scale")  # a distilled adapt
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add, count = parser.add_argument, number(int, 1)
-    add("--pretrained_model_name_or_path", required=True, metavar="MODEL", help="the base: a Hub name or a folder")
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="the base: a Hub name or a folder (the run's own)")
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
     add("--cache_dir", help="where Hub downloads go")
@@ -90,18 +100,19 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
     add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
     add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
-    add("--prompt", nargs="+", required=True, help="one text; with --compare, several")
+    add("--prompt", nargs="+", help="one text or several, each in quotes")
+    add("--prompt_file", type=Path, metavar="FILE", help="more prompts, one on each line")
     add("--negative_prompt", default="", help="what guidance steers away from")
-    add("--image", type=Path, help="I2V: the first frame")
+    add("--image", type=Path, nargs="+", help="I2V: the first frame, or several")
     add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
     add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
-    add("--output", type=Path, help="the mp4 to write (sample.mp4; an earlier one is then kept as sample-N.mp4)")
+    add("--output", type=Path, help="the mp4 to write, or a folder for several (sample.mp4; an earlier one is kept)")
     add("--num_frames", "--max_num_frames", type=count, help="frames to make, 8k+1")
     add("--height", type=count, help="a multiple of 16")
     add("--width", type=count, help="a multiple of 16")
     add("--fps", type=number(float, 0.01, 1000), help="frames per second of the mp4")
-    add("--seed", type=number(int, 0), default=0, help="of the noise (0)")
+    add("--seed", type=number(int, 0), nargs="+", default=0, help="of the noise, or several (0)")
     add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="denoising steps (50, or as distilled)")
     add("--guidance_scale", type=number(float, 0), default=6.0, help="classifier-free guidance (6, or as distilled)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
@@ -116,8 +127,19 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
     args.usual = {name: parser.get_default(name) for name in _SET_BY_EXPORTS if getattr(args, name) is None}
     vars(args).update(args.usual)
-    args.loras, args.lora_scales, args.prompts = args.lora, args.lora_scale, args.prompt
+    args.prompts = [*(args.prompt or ()), *filter(None, read_lines(args.prompt_file) if args.prompt_file else ())]
+    if not args.prompts:
+        parser.error("give a --prompt, or a --prompt_file that has one")
+    args.loras, args.lora_scales, args.seeds, args.images = (
+        args.lora,
+        args.lora_scale,
+        args.seed or [0],
+        args.image or [None],
+    )
+    # Under its own name, each flag holds its first value.
     args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
+    args.seed, args.image = args.seeds[0], args.images[0]
+    use_model_of_run(args, [*args.loras, *(args.compare or ()), *filter(None, [args.transformer])])
     return args
 
 
@@ -164,8 +186,8 @@ def main(argv: list[str] | None = None) -> None:
     check_task(base)
     warn_if_file("--prompt", args.prompts)
 
-    grid = sample_cells(args, _CACHE / "downloads")
-    cells = [cell for row in grid for cell in row]
+    outputs = list_outputs(args, _CACHE / "downloads")
+    cells = [cell for output in outputs for cell in output.cells]
     prompts = list(dict.fromkeys(cell.prompt for cell in cells))
     tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
     trained = check_sampled_weights(args, base, tuned, cells)
@@ -173,18 +195,25 @@ def main(argv: list[str] | None = None) -> None:
         with suppress(KeyError, ValueError):
             setattr(args, name, type(usual)(trained[name]))
             print(f"--{name} is {trained[name]}, as these weights were trained for")
-    shape, dtype = _choose_shape(args, base, trained), _choose_dtype(args, base, device)
-    check_grid_size(grid, shape)
+    shapes = {image: _choose_shape(args, base, trained, image) for image in args.images}
+    largest_shape, dtype = max(shapes.values(), key=math.prod), _choose_dtype(args, base, device)
+    check_grid_size(outputs[0].grid, largest_shape)
     largest = covering_adapter(base, cells)
-    plan, budget = plan_for_flags(args, base, shape, dtype, largest, device, _CACHE)
+    plan, budget = plan_for_flags(args, base, largest_shape, dtype, largest, device, _CACHE)
     if args.dry_run:
         return
     refuse_the_cpu_by_accident(gpu_problem, base)
     fps = args.fps or float(trained.get("fps", base.native_fps))
-    control, last_image = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
-    check_inputs(args, base, shape, prompts, device, dtype)
-    say_what_is_cropped({"--image": args.image, "--last_image": args.last_image, "--control": args.control}, shape)
+    pairs = {}
+    for image, shape in shapes.items():
+        pairs[shape] = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
+        with user_input(f"--image: {image} "):
+            say_what_is_cropped({"--image": image, "--last_image": args.last_image, "--control": args.control}, shape)
+    check_inputs(args, base, shapes[args.image], prompts, device, dtype)
     warn_of_trigger(trained, prompts)
+    count = sum(len(output.cells) for output in outputs)
+    if count > 1:
+        print(f"{count} videos of {args.num_inference_steps} steps each")
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
     # T5, the transformer and the VAE take turns on the GPU.
@@ -197,39 +226,81 @@ def main(argv: list[str] | None = None) -> None:
 
     vae = load_vae(base, device if base.takes_image or args.control else torch.device("cpu"), dtype, tiling=True)
     scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    conditions = encode_conditions(base, vae, control, last_image, scale)
+    conditions = {shape: encode_conditions(base, vae, *pair, scale) for shape, pair in pairs.items()}
     vae.to(device if base.takes_image else "cpu")
 
     model = _make_model(args, base, tuned, cells, largest)
     place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
     tune_blocks(model, ["none"] * len(model.transformer_blocks))
-    transformer = TransformerProxy(partial(_predict, model), model, base, plan.split_guidance, conditions)
+    transformer = TransformerProxy(partial(_predict, model), model, base, plan.split_guidance)
     pipeline = make_pipeline(base, transformer, vae, device, scale)
     options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
-    latents = {}
-    for place, cell in enumerate(dict.fromkeys(cells), 1):
-        if args.compare is not None:
-            print(f"video {place} of {len(set(cells))}: {cell.name}, {cell.prompt}")
-            if not all(path.exists() for path, _ in cell.stack.adapters):
-                warn(f"{cell.name} has been removed meanwhile, as a live run does with old checkpoints: it stays black")
-                continue
-        with cell_applied(base, model, cell, swaps_extras=args.compare is not None), copies_ahead(plan.copies_ahead):
-            text, negative = texts[cell.prompt], texts[args.negative_prompt]
-            latents[cell] = generate_latents(pipeline, shape, text, negative, args.image, args.seed, **options)
-    del model, transformer, pipeline
-    release_memory()
-    if not any(found.isfinite().all() for found in latents.values()):
-        raise RunError(f"the sample is not finite in {dtype}: try a lower --lora_scale or another --mixed_precision")
+    options["callback_on_step_end"] = time_estimator(count * args.num_inference_steps, device)
 
-    vae.to(device).enable_tiling(*plan.decode_tile or ())
+    # A video is decoded at once if that fits beside the transformer, and otherwise when the transformer is gone.
+    resident = torch.cuda.memory_allocated(device) if device.type == "cuda" else plan.peak
+    decodes_at_once, places = resident + plan.peak <= usable(budget, device.type == "cuda"), itertools.count(1)
+    waiting: list[tuple[Output, dict[Cell, torch.Tensor]]] = []
+
+    def write_waiting() -> None:
+        while waiting:
+            output, latents = waiting.pop(0)
+            if any(found.isfinite().all() for found in latents.values()):
+                vae.to(device).enable_tiling(*plan.decode_tile or ())
+                _write(args, output, _decoded(args, base, vae, output, latents, shapes[output.image]), fps)
+                vae.to(device if base.takes_image else "cpu").enable_tiling(*usual_tile)
+            elif latents:
+                not_finite.append(output.path)
+
+    not_finite: list[Path] = []
+    usual_tile = vae.tile_sample_min_height, vae.tile_sample_min_width  # in which the next image is encoded
+    try:
+        for output in outputs:
+            shape, latents = shapes[output.image], dict[Cell, torch.Tensor]()
+            transformer.conditions = conditions[shape]
+            waiting.append((output, latents))
+            for cell in output.cells:
+                if count > 1:
+                    print(f"video {next(places)} of {count}: {', '.join(filter(None, [cell.name, cell.prompt]))}")
+                if not all(path.exists() for path, _ in cell.stack.adapters):
+                    warn(f"the adapter of {cell.name or output.path} is gone, as a live run's old checkpoints go")
+                    continue
+                with cell_applied(base, model, cell, args.compare is not None), copies_ahead(plan.copies_ahead):
+                    text, negative = texts[cell.prompt], texts[args.negative_prompt]
+                    latents[cell] = generate_latents(
+                        pipeline, shape, text, negative, output.image, output.seed, **options
+                    )
+            if decodes_at_once and output is not outputs[-1]:
+                write_waiting()
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # which hold the transformer
+        raise
+    finally:  # so an error or Ctrl-C costs only the video that was being made
+        del model, transformer, pipeline
+        release_memory()
+        write_waiting()
+    if not_finite:
+        advice = "try a lower --lora_scale or another --mixed_precision"
+        raise RunError(f"the sample is not finite in {dtype}, so {first_few(not_finite)} is not written: {advice}")
+
+
+def _decoded(
+    args: argparse.Namespace, base: Base, vae: Any, output: Output, latents: dict[Cell, torch.Tensor], shape: Shape
+) -> torch.Tensor:
+    """Decode one video, or a comparison's grid. A cell that could not be made stays black."""
     if args.compare is None:
-        return _write(args, decode_within_memory(base, vae, latents[cells[0]], shape), fps)
-    size, videos = cell_size(len(grid), len(grid[0]), shape.height, shape.width), {}
-    for cell, found in latents.items():
-        videos[cell] = labelled(decode_within_memory(base, vae, found, shape), [cell.name, cell.prompt], size)
-    for cell in set(cells) - set(latents):
-        videos[cell] = labelled(torch.zeros(shape.frames, 3, *size, dtype=torch.uint8), [cell.name, "removed"], size)
-    _write(args, video_grid([[videos[cell] for cell in row] for row in grid]), fps)
+        return decode_within_memory(base, vae, latents[output.cells[0]], shape)
+    size, videos = cell_size(len(output.grid), len(output.grid[0]), shape.height, shape.width), {}
+    for cell in output.cells:
+        if cell in latents:
+            videos[cell] = labelled(
+                decode_within_memory(base, vae, latents[cell], shape), [cell.name, cell.prompt], size
+            )
+        else:
+            videos[cell] = labelled(
+                torch.zeros(shape.frames, 3, *size, dtype=torch.uint8), [cell.name, "not made"], size
+            )
+    return video_grid([[videos[cell] for cell in row] for row in output.grid])
 
 
 def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
@@ -247,14 +318,14 @@ def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells:
     return model.eval()
 
 
-def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str]) -> Shape:
+def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str], image: Path | None) -> Shape:
     usual = base.native_shape
     with suppress(KeyError, argparse.ArgumentTypeError):  # another trainer's header may mean something else by it
         usual = parse_shape(trained["shape"])
     if usual.frames == 1:  # what was learned from photos is for videos too
         usual = usual._replace(frames=base.native_shape.frames)
     if not (args.height or args.width or base.has_one_shape):
-        usual = following_the_input(args, usual)
+        usual = following_the_input(usual, *(("--image", image) if image else ("--control", args.control)))
     shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
     check_shape(base, shape)
     return shape
@@ -272,13 +343,14 @@ def _predict(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
     return model(**inputs).sample
 
 
-def _write(args: argparse.Namespace, frames: torch.Tensor, fps: float) -> None:
-    if args.output_is_usual and args.output.exists():  # nobody asked for the last sample to be replaced
-        earlier = next(path for n in itertools.count(1) if not (path := Path(f"sample-{n}.mp4")).exists())
-        move(args.output, earlier)
-        print(f"the earlier {args.output} is now {earlier}")
-    write_video(args.output, frames, fps)
-    print(f"wrote {args.output}")
+def _write(args: argparse.Namespace, output: Output, frames: torch.Tensor, fps: float) -> None:
+    path, is_named = output.path, output.path == args.output and not args.output_is_usual
+    if path.exists() and not is_named:  # nobody asked for the last sample to be replaced
+        earlier = next(other for n in itertools.count(1) if not (other := path.with_stem(f"{path.stem}-{n}")).exists())
+        move(path, earlier)
+        print(f"the earlier {path} is now {earlier}")
+    write_video(path, frames, fps, how_it_was_made(args, output))
+    print(f"wrote {path}")
 
 
 if __name__ == "__main__":

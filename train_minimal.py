@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from av.video.reformatter import Interpolation
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from common import checkpointing
 from common.device import autocast, best_device, clip_gradients
@@ -184,7 +184,7 @@ def save_adapter(folder: Path) -> None:
     tensors = {f"transformer.{name.replace('.default', '')}": p.detach().cpu() for name, p in params.items()}
     notes = {"shape": f"{num_frames}x{height}x{width}", "fps": str(fps), "ss_network_alpha": str(args.rank)}
     with checkpointing.atomic_file(folder / "pytorch_lora_weights.safetensors") as path:
-        save_file(tensors, path, notes)
+        path.write_bytes(save(tensors, notes))
 
 
 # ---- One step's batch ----

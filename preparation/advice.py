@@ -2,10 +2,10 @@
 
 import math
 import os
-import shlex
 from contextlib import suppress
 from pathlib import Path
 
+from trainer.console import command_line
 from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
 from trainer.data.frames import SHORTEST
 from trainer.errors import UserError
@@ -34,8 +34,9 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     """Write the command that trains this model, or 5b, on the table."""
     (lengths, ratios), seconds = _lengths_and_ratios(root, rows), native_seconds(base)
     ratio = base.native_shape.width / base.native_shape.height if base else 1.5
-    flags = [f"--pretrained_model_name_or_path {shlex.quote(model or 'zai-org/CogVideoX-5b')}"]
-    flags += [f"--data_root {shlex.quote(str(root))}", "--output_dir my-lora", "--id_token zxq"]
+    output = root.resolve() if root.name in ("", "..") else root  # beside the data, so that each set has its own
+    flags = [command_line("--pretrained_model_name_or_path", model or "zai-org/CogVideoX-5b", "--data_root", root)]
+    flags += [command_line("--output_dir", f"{output}-lora"), "--id_token zxq"]
     is_other_shape = any(length < seconds - 0.1 for length in lengths)
     is_other_shape = is_other_shape or any(abs(math.log(own / ratio)) > 0.2 for own in ratios)
     if is_other_shape and not (base and base.has_one_shape):
@@ -51,7 +52,7 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     if any(has_mask):
         flags.append("--masks ." if all(has_mask) else "--masks . --allow_missing_masks")
     steps = min(4000, max(1000, 250 * round(len(rows) * 30 / 250)))  # each row comes up about 30 times
-    flags += ["--rank 64", f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_steps 250"]
+    flags += ["--rank 64", f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_share 0.1"]
     return " ".join(["python train_cogvideox_lora.py", *flags, "--resume_from_checkpoint latest"])
 
 

@@ -16,7 +16,7 @@ from trainer.console import progress, warn
 from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
 from trainer.errors import RunError, UserError, first_line
-from trainer.settings.hardware import lacks_bf16
+from trainer.settings.hardware import announce_device, find_gpu_problem, lacks_bf16
 from trainer.video import Region, Timeline, read_frames, read_timeline, scan_video
 
 from .record import add_to_record, claim_folder, identify, read_captions, read_entries
@@ -105,8 +105,8 @@ def _describe_rows(
                 frames, seconds = _frames_of(root, row, timeline_of)
                 usual = DEFAULT_INSTRUCTION.format(kind="video" if len(frames) > 1 else "picture")
                 caption = tidy_caption(describe(frames, seconds, instruction or usual), count_tokens)
-                if not caption:
-                    raise UserError("got an empty caption")
+                if not any(map(str.isalpha, caption)):  # a model whose numbers overflow writes one sign over and over
+                    raise UserError(f"got a caption without a letter ({caption[:20]!r}): try another --caption_model")
                 yield key, caption
             except UserError as error:
                 faults[f"{row['file_name']} {error}"] = None
@@ -117,7 +117,10 @@ def load_captioner(name: str) -> Captioner:
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from transformers.video_utils import VideoMetadata
 
-    device = best_device()
+    gpu_problem, device = find_gpu_problem(), best_device()
+    announce_device()
+    if gpu_problem:
+        warn(gpu_problem)
     dtype = torch.float32 if device.type == "cpu" else torch.float16 if lacks_bf16() else torch.bfloat16
     if "smolvlm" in name.lower() and not importlib.util.find_spec("num2words"):
         raise UserError(f"{name} needs one more package: pip install num2words")

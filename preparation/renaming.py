@@ -47,7 +47,7 @@ def follow_renamed(
 
     if change_table(root, encoding, follow).new_cells:
         say(f"the table follows these renamed files:{listing}" if renamed else "the table had older names of files")
-    moved = {new: record[old] | {"was": old} for old, new in renamed.items()}
+    moved: Record = {new: record[old] | {"was": old} for old, new in renamed.items()}
     for name, entry in moved.items():
         entry["rows"] = [row | {"file_name": name} for row in entry.get("rows", ())]
     forgotten = [{"name": old, "forgotten": True} for old in renamed if old not in moved]

@@ -138,7 +138,7 @@ def attention_race(base: Base, device: torch.device, dtype: torch.dtype) -> str:
 
 def speed_and_memory(base: Base, device: torch.device, compiled: bool) -> str:
     """The benchmark, on the model's architecture. Its weights are random, which changes neither."""
-    flags = ["--rounds", "2", "--offload", "--compile" if compiled else "--no-compile"]
+    flags = ["--rounds", "2", "--one_at_a_time", "--offload", "--compile" if compiled else "--no-compile"]
     flags += ["--matmuls", "int8", "fp8"] if device.type == "cuda" else []
     if base.transformer["num_layers"] < 30:
         flags += ["--shape", str(base.native_shape)]

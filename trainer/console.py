@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import platform
 import re
 import shlex
 import subprocess
@@ -19,6 +20,7 @@ from .distributed import rank
 from .errors import RunError, UserError, first_line
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FROM_WIN32 = {2: errno.ENOENT, 3: errno.ENOENT, 5: errno.EACCES, 32: errno.EBUSY, 39: errno.ENOSPC, 112: errno.ENOSPC}
 _LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
 _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
@@ -26,7 +28,9 @@ _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` with the libraries' logs silenced, and turn expected failures into a message and an exit status."""
     _quiet_libraries()
-    if "PYTORCH_ALLOC_CONF" not in os.environ and sys.platform == "linux":  # less fragmentation; only Linux has it
+    # For less fragmentation. Only Linux has it, and under WSL 2 it fails with some drivers.
+    is_native_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    if "PYTORCH_ALLOC_CONF" not in os.environ and is_native_linux:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     try:
         with ignore_broken_output():
@@ -101,7 +105,8 @@ def system_error(error: BaseException | None) -> OSError | None:
         if isinstance(error, OSError) and error.errno and error.errno > 0:
             return error
         if quoted := re.search(r"\(os error (\d+)\)", str(error)):
-            return OSError(int(quoted[1]), os.strerror(int(quoted[1])))
+            number = _FROM_WIN32.get(int(quoted[1])) if sys.platform == "win32" else int(quoted[1])
+            return OSError(number, os.strerror(number)) if number else None
         error = error.__cause__ or error.__context__
     return None
 

@@ -5,7 +5,7 @@ Decode in threads, never in forked workers: PyAV's converters keep worker thread
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -297,11 +297,12 @@ def to_pil(frame: Tensor) -> Image.Image:
     return Image.fromarray(frame.permute(1, 2, 0).numpy())
 
 
-def write_video(path: Path, frames: Tensor, fps: float) -> None:
+def write_video(path: Path, frames: Tensor, fps: float, tags: Mapping[str, str] | None = None) -> None:
     """Write uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
     # With AVX-512, x264 would otherwise write different files from the same small frames.
     options = {"crf": "16", "x264-params": "cpu-independent=1"}
     with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
+        container.metadata.update(tags or {})
         stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         codec = stream.codec_context
         codec.height, codec.width = frames.shape[-2:]

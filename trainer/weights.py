@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from .console import warn
 from .errors import RunError, UserError, first_few
+from .toolbox import atomic_file
 
 _SHARD = r"(-\d+-of-\d+)?"
 _CHECKSUM = "cogtune_crc32"
@@ -197,7 +200,37 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str])
             f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported. If it is only too large "
             "for that type, run export.py on the last checkpoint with --save_dtype fp32"
         )
+    path.touch()
+    mode = path.stat().st_mode  # the umask's. safetensors puts a private temporary file in its place
     save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+    with suppress(OSError):  # some file systems have no modes
+        path.chmod(mode)
+
+
+def join_shards(folder: Path, path: Path, rename: Callable[[str], str] = str) -> None:
+    """Turn a folder of safetensors shards into one file, which safetensors could write only from memory.
+
+    The bytes are copied shard by shard, and each is then removed, so it needs little memory or room on the disk.
+    """
+    shards, header, end = weight_files(folder), {}, 0
+    for shard in shards:
+        with open(shard, "rb") as file:
+            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            size = shard.stat().st_size - file.tell()
+        header["__metadata__"] = {name: note for name, note in entries.pop("__metadata__").items() if name != _CHECKSUM}
+        for name, entry in entries.items():
+            header[rename(name)] = entry | {"data_offsets": [end + offset for offset in entry["data_offsets"]]}
+        end += size
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with atomic_file(path) as partial, open(partial, "wb") as joined:
+        joined.write(len(text).to_bytes(8, "little") + text)
+        for shard in shards:
+            with open(shard, "rb") as file:
+                file.seek(8 + int.from_bytes(file.read(8), "little"))
+                shutil.copyfileobj(file, joined)
+            shard.unlink()
+    shutil.rmtree(folder)
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> str:

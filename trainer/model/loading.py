@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from ..console import system_error
-from ..errors import UserError, first_line, user_input
+from ..errors import RunError, UserError, first_line, user_input
 from ..weights import check_weights, mapped_weights, weight_files, weight_readers
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
@@ -115,6 +115,7 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).exists():
         raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
     try:
         return Path(snapshot_download(name, repo_type=repo_type, **options))
@@ -124,6 +125,10 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
             raise UserError(
                 f"{name} cannot be downloaded to this disk ({cause.strerror}): free some space, or choose another "
                 "place with --cache_dir. What has arrived is kept"
+            ) from error
+        if not isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled | ValueError):
+            raise RunError(
+                f"the download of {name} broke off ({first_line(error)}): run again, as what has arrived is kept"
             ) from error
         raise UserError(
             f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({first_line(error)}). "

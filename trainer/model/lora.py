@@ -243,6 +243,14 @@ def module_key(module: str, lora_format: str) -> str:
     return f"diffusion_model.blocks.{match[1]}.{_COMFYUI[match[2]]}"
 
 
+def comfyui_name(name: str) -> str:
+    """Return the name that ComfyUI's own CogVideoX has for one of the transformer's tensors."""
+    for ours, theirs in (_COMFYUI | {"attn1.norm_q": "norm_q", "attn1.norm_k": "norm_k"}).items():
+        name = name.replace(f".{ours}.", f".{theirs}.")
+    name = re.sub(r"^(time|ofs)_embedding\.", r"\1_embedding_", name)
+    return name.replace("transformer_blocks.", "blocks.")
+
+
 def with_one_rank(adapter: Adapter) -> Adapter:
     """Pad every layer to the highest rank, since loaders assume that there is only one. The effect is the same."""
     rank = max(len(down) for down, _ in adapter.values())
@@ -296,6 +304,11 @@ def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
             raise UserError(f"{path} gives {module} an alpha that is not a number")
         adapter[module] = (down, up * alpha / (rank**0.5 if config.get("use_rslora") else rank))
     return adapter
+
+
+def adapter_ranks(path: Path, modules: Iterable[str]) -> dict[str, int]:
+    """Read which layers an adapter covers, each with its rank."""
+    return {module: len(part["down"]) for module, part in _by_module(path, read_tensors(path), modules).items()}
 
 
 def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]) -> dict[str, dict[str, Tensor]]:
@@ -367,9 +380,13 @@ def _unrecorded_alpha(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, fl
     if path.name == "adapter_model.safetensors" and has_bare_keys and has_rank_128:
         warn(f"{path} records no alpha. It is laid out as CogKit's, so it is read with CogKit's alpha of 64")
         return {"lora_alpha": 64}
+    usual = "0.5 with the defaults of zai-org/CogVideo and CogKit"
+    if has_bare_keys:
+        rank = max(min(tensor.shape) for tensor in tensors.values())
+        usual = f"1 / rank, here {1 / rank:.6g}, if it comes from CogVideo's SAT trainer, as DimensionX's do"
     warn(
         f"{path} records no alpha, so alpha = rank is assumed. If it was trained with another, give alpha / rank as "
-        "--lora_scale or --init_lora_scale (0.5 with the defaults of zai-org/CogVideo and CogKit)"
+        f"--lora_scale or --init_lora_scale ({usual})"
     )
     return {}
 
@@ -384,6 +401,8 @@ def _download(source: str, folder: Path) -> Path:
             try:
                 with urllib.request.urlopen(url, timeout=60) as response, open(partial, "wb") as file:
                     shutil.copyfileobj(response, file)
+                    if response.length:  # what the server had promised, and did not send
+                        raise ConnectionError("the connection was dropped, so try again")
             except OSError as error:
                 raise UserError(f"cannot download {url}: {error}") from error
             with open(partial, "rb") as file:

@@ -106,8 +106,17 @@ def make_pipeline(
             return rotary_tables(base.transformer, frames, height // 8, width // 8, device)
 
     is_dpm = base.scheduler.get("_class_name") == "CogVideoXDPMScheduler"
-    scheduler = diffusers.CogVideoXDPMScheduler if is_dpm else diffusers.CogVideoXDDIMScheduler
-    pipeline = Pipeline(None, None, vae, transformer, scheduler.from_config(base.scheduler))
+    stock_scheduler = diffusers.CogVideoXDPMScheduler if is_dpm else diffusers.CogVideoXDDIMScheduler
+
+    class Scheduler(stock_scheduler):  # type: ignore[valid-type,misc]
+        def set_timesteps(self, num_inference_steps: int, device: Any = None) -> None:
+            """For some counts, the stock schedule has a step too many, or ends before all the noise is gone."""
+            super().set_timesteps(num_inference_steps, device)
+            self.timesteps: Tensor = self.timesteps[:num_inference_steps]
+            if self.config.timestep_spacing == "trailing":
+                self.timesteps[-1] = self.config.num_train_timesteps // num_inference_steps - 1
+
+    pipeline = Pipeline(None, None, vae, transformer, Scheduler.from_config(base.scheduler))
     if scale := image_latent_scale:
         pipeline.vae_scaling_factor_image = 1 / scale if base.vae["invert_scale_latents"] else scale
     return pipeline

@@ -18,7 +18,7 @@ from ..distributed import from_rank_zero
 from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
-from ..settings.config_file import entry_tokens, is_written_by_a_run, write_config
+from ..settings.config_file import config_tokens, entry_tokens, is_written_by_a_run, write_config
 from ..settings.derived import config_entries, export_notes, global_batch, settings_info, stock_flag, stored_settings
 from ..settings.flags import make_parser
 from ..settings.parser import parse_shape
@@ -259,6 +259,35 @@ def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, floa
         (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
     ]
     return min(reversed(found), key=lambda pair: pair[1], default=None)
+
+
+def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
+    """Unless the flags name a base model, take that of the first source which is, or lies in, a run's folder."""
+    if args.pretrained_model_name_or_path:
+        return
+    for path in (Path(source).expanduser() for source in sources):
+        inner = path.parent if path.is_file() else path
+        folder = (
+            inner.parent if inner.name in ("ema", "peft", "transformer") or inner.name.startswith("export-") else inner
+        )
+        if model_flags := _model_flags(folder):
+            vars(args).update({name: value for name, value in model_flags.items() if not getattr(args, name)})
+            return say(f"{'model':11}{args.pretrained_model_name_or_path}, as in {folder}")
+    raise UserError("name the base model with --pretrained_model_name_or_path, or give the folder of a run")
+
+
+def _model_flags(folder: Path) -> dict[str, str | None] | None:
+    """Read the flags that name a run's base model, from a checkpoint or else from its config.yaml."""
+    names = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
+    for checkpoint in [folder, *reversed(list_checkpoints(folder))]:
+        with suppress(ValueError, KeyError, OSError):
+            settings = read_checkpoint_info(checkpoint)["settings"]
+            return {name: settings[name] for name in names}
+    if not (folder / "config.yaml").is_file():
+        return None
+    parser = make_parser(sharded=True)
+    args = parser.parse_known_args(config_tokens(str(folder / "config.yaml"), parser))[0]
+    return {name: getattr(args, name) for name in names}
 
 
 def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:

@@ -20,6 +20,7 @@ from ..toolbox import atomic_file
 from .folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
+_LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
 _COMMENT = "<!-- {} -->"
 _UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
@@ -38,11 +39,19 @@ def write_model_card(args: Namespace, base: Base, repository: str | None, steps:
         "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
         "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
     }
+    is_2b = not base.transformer["use_rotary_positional_embeddings"]
+    header |= (
+        {"license": "apache-2.0"}
+        if is_2b
+        else {"license": "other", "license_name": "cogvideox", "license_link": _LICENCE}
+    )
     if not Path(source).expanduser().is_dir():
         header["base_model"] = source
     title = (repository or folder.resolve().name).rpartition("/")[2]
     parts = [f"---\n{yaml.safe_dump(header)}---", f"# {_plain(title)}", _description(args, base, steps), "## Usage"]
     parts += _usage(args, base, repository)
+    terms = "Apache 2.0" if is_2b else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
+    parts += ["## License", f"{base.kind} is under {terms}. Its terms apply to weights that are trained from it."]
     with atomic_file(path) as partial:
         partial.write_text(stamped("\n\n".join(parts) + "\n\n", _COMMENT), encoding="utf-8", errors="replace")
 

@@ -1,8 +1,7 @@
-"""For sample.py: which videos to make, what to refuse first, how to fit the GPU, and how to lay out a grid."""
+"""For sample.py: which videos to make, what to refuse first, and how to fit the GPU."""
 
 import json
 import tempfile
-import textwrap
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,11 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from PIL import Image, ImageDraw
-from torch import Tensor
 
 from ..console import say, warn
 from ..data.frames import nearest_proportions
@@ -51,10 +46,6 @@ from .planner import (
 )
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
-_LARGEST = (2160, 3840)  # what most players can decode
-_LONGEST_SIDE = 8192  # beyond which few play at all
-_LEAST_WIDTH = 208  # of a cell, for its label to be readable
-_GAP = 4
 
 
 class Cell(NamedTuple):
@@ -218,7 +209,22 @@ def check_inputs(
     _check_output(args)
 
 
+def is_several(args: Namespace) -> bool:
+    """Whether the flags ask for more than one mp4. A released copy of sample.py has one seed and one image."""
+    prompts = len(args.prompts) if args.compare is None else 1
+    return prompts * len(getattr(args, "seeds", [0])) * len(getattr(args, "images", [0])) > 1
+
+
+def output_folder(args: Namespace) -> Path:
+    """The folder for several videos: --output itself, unless that names an mp4."""
+    return args.output.parent if args.output.suffix.lower() == ".mp4" else args.output
+
+
 def _check_output(args: Namespace) -> None:
+    if is_several(args):
+        folder = output_folder(args)
+        folder.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=folder).close()
     if args.output.is_dir():
         raise UserError(f"--output {args.output} is a folder: name the mp4 file")
     inputs = [path for path in (args.image, args.last_image, args.control) if path and path.exists()]
@@ -314,9 +320,8 @@ def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter
     return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
 
 
-def following_the_input(args: Namespace, usual: Shape) -> Shape:
+def following_the_input(usual: Shape, flag: str, path: Path | None) -> Shape:
     """Give the shape the proportions of --image or --control, if much of that would be cropped away."""
-    flag, path = ("--image", args.image) if args.image else ("--control", args.control)
     if not path:
         return usual
     with user_input(f"{flag}: {path} "):
@@ -324,45 +329,5 @@ def following_the_input(args: Namespace, usual: Shape) -> Shape:
     if cropped_share(size, *usual[1:]) <= MUCH_CROPPED:
         return usual
     shape = nearest_proportions(size, usual)
-    say(f"the video will be {shape.width}x{shape.height}, to suit {flag}. --height and --width choose another size")
+    say(f"the video will be {shape.width}x{shape.height}, to suit {path}. --height and --width choose another size")
     return shape
-
-
-def check_grid_size(grid: list[list[Cell]], shape: Shape) -> None:
-    """Refuse a comparison that would be too large to write or to play."""
-    rows, columns = len(grid), len(grid[0])
-    blank = torch.zeros(1, 3, 2, 2, dtype=torch.uint8)
-    height, width = labelled(blank, ["", ""], cell_size(rows, columns, shape.height, shape.width)).shape[2:]
-    if columns > 1 and columns * width > _LONGEST_SIDE:
-        raise UserError(
-            f"--compare has {columns - 1} adapters, and a grid holds {_LONGEST_SIDE // (_LEAST_WIDTH + _GAP) - 1}: "
-            "name fewer checkpoints, as in --compare RUN/checkpoint-*000"
-        )
-    if columns > 1 and rows * height > _LONGEST_SIDE:
-        raise UserError(
-            f"--compare has {rows} rows, and a grid holds {_LONGEST_SIDE // height}: give fewer prompts or strengths"
-        )
-
-
-def cell_size(rows: int, columns: int, height: int, width: int) -> tuple[int, int]:
-    """Choose the height and width of each video in a grid. Both are even, as H.264 needs."""
-    scale = min(1, _LARGEST[0] / (1.2 * rows * height), _LARGEST[1] / (columns * (width + _GAP)))
-    scale = max(scale, _LEAST_WIDTH / width)
-    return 2 * round(scale * height / 2), 2 * round(scale * width / 2)
-
-
-def labelled(frames: Tensor, lines: Sequence[str], size: tuple[int, int]) -> Tensor:
-    """uint8 frames (frames, 3, height, width) at this size, with the lines above them."""
-    font_size = 2 * max(6, size[1] // 80)
-    label = Image.new("RGB", (size[1], (font_size + 4) * len(lines) + _GAP))
-    for index, line in enumerate(lines):
-        short = textwrap.wrap(line, int(1.9 * size[1] / font_size), max_lines=1, placeholder="...") or [""]
-        ImageDraw.Draw(label).text((2, 2 + index * (font_size + 4)), short[0], fill="white", font_size=font_size)
-    top = torch.from_numpy(np.array(label)).permute(2, 0, 1).expand(len(frames), -1, -1, -1)
-    video = F.interpolate(frames, size, mode="bilinear", antialias=True)
-    return F.pad(torch.cat([top, video], dim=2), (0, _GAP))
-
-
-def video_grid(rows: Sequence[Sequence[Tensor]]) -> Tensor:
-    """Join rows of equally sized videos into one."""
-    return torch.cat([torch.cat(list(row), dim=3) for row in rows], dim=2)

@@ -156,8 +156,14 @@ def conflicts_with_machine(args: Namespace) -> Iterator[str]:
         yield "FSDP and several GPUs need NCCL, which torch for Windows lacks: use WSL 2, or a LoRA on one GPU"
     if device == "mps" and is_distributed:
         yield "FSDP and several processes do not run on Apple's GPU: use train_cogvideox_lora.py in one process"
-    if device == "cuda" and args.compile and not importlib.util.find_spec("triton"):
+    lacks_triton = device == "cuda" and not importlib.util.find_spec("triton")
+    if lacks_triton and args.compile:
         yield "--compile on a GPU needs Triton, which torch for Windows comes without: drop the flag, or use WSL 2"
+    if lacks_triton and "-ao-" in args.optimizer:
+        yield f"--optimizer {args.optimizer} needs Triton, which torch for Windows comes without: use adamw-bnb-8bit"
+    has_fp8 = "fp8" in (args.base_precision, args.matmul_precision)
+    if device == "cuda" and args.compile and has_fp8 and torch.cuda.get_device_capability(best_device()) < (8, 9):
+        yield "--compile cannot use fp8 on a GPU older than the RTX 40 series: use int8, or drop --compile"
     yield from precision_conflicts(args)
 
 
@@ -208,14 +214,13 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
-    if (
-        "comfyui" in args.lora_formats
-        and base.takes_image
-        and not math.isclose(args.image_latent_scale, _COMFYUI_SCALE)
-    ):
+    if {"comfyui", "kohya"} & set(args.lora_formats) and (advice := comfyui_scale_advice(args.image_latent_scale)):
+        warn(advice)
+    if _is_fun_2b(base):
         warn(
-            f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, and this run by {args.image_latent_scale:.3g}: "
-            f"to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
+            "CogVideoX-Fun's own code stretches this model's 480x720 position table, where diffusers and this trainer "
+            "make a new one, and its noise schedule may lack snr_shift_scale. To sample there, train at 480x720 with "
+            "the scheduler config that it uses"
         )
     for scale, share in size_stages(args):
         if scale < 1 and share == 1:
@@ -230,6 +235,22 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
         warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
     if args.mixed_precision == "no" and "mixed_precision" not in info.typed and best_device().type == "cuda":
         warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
+
+
+def comfyui_scale_advice(scale: float | None) -> str | None:
+    """Say what to do if ComfyUI would scale the encoded image otherwise than training does."""
+    if not scale or math.isclose(scale, _COMFYUI_SCALE):
+        return None
+    return (
+        f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, in kijai's wrapper too, and these weights by "
+        f"{scale:.3g}: to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
+    )
+
+
+def _is_fun_2b(base: Base) -> bool:
+    """Whether it is a 2b model of CogVideoX-Fun. No other 2b is published with more input channels."""
+    config = base.transformer
+    return not config["use_rotary_positional_embeddings"] and config["in_channels"] > base.vae["latent_channels"]
 
 
 def warn_of_length(args: Namespace, total_steps: int) -> None:

@@ -122,7 +122,13 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("rank", count, None if sharded else 128, "the adapter's rank" + "; unset trains all weights" * sharded)
     flag("lora_alpha", positive, None, "the adapter is scaled by alpha / rank (the rank)")
     flag("target_modules", str, list(DEFAULT_TARGETS), "endings of the linear layers to adapt", nargs="+")
-    flag("init_lora", str, None, "start from this adapter: a file, or a URL with #sha256=...", metavar="FILE")
+    flag(
+        "init_lora",
+        str,
+        None,
+        "start from this adapter, with its rank and layers: a file, or a URL with #sha256=...",
+        metavar="FILE",
+    )
     flag("init_lora_scale", positive, 1.0, "that adapter's strength; alpha / rank, if its file records no alpha")
     flag(
         "lora_formats",

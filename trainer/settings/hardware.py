@@ -23,6 +23,7 @@ from .derived import compute_dtype, main_shape
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
 _CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 580, (7, 5)
+_CUDA_12_6_CAPABILITY = (9, 0)  # the newest that it has kernels for
 _MOST_ERROR = 0.1  # on normal values, int8 gives about 0.02 and fp8 0.06 through two layers
 _LEAST_GAIN = 1.03
 _MOST_ROWS = 8192  # enough to fill a GPU
@@ -45,6 +46,10 @@ def find_gpu_problem() -> str | None:
     if not (complaint or name):
         return None
     gpu, is_cuda_13 = name or "an NVIDIA GPU", (torch.version.cuda or "").startswith("13")
+    is_driver_old = "too old" in complaint or 0 < driver < _CUDA_13_DRIVER
+    if is_driver_old and capability > _CUDA_12_6_CAPABILITY:  # no build for the older drivers has kernels for it
+        then = "" if is_cuda_13 else f", and then install: {_INSTALL.format('cu130')}"
+        return f"{gpu} is there, but its driver is too old. Update the driver to {_CUDA_13_DRIVER} or later{then}"
     if "too old" in complaint or (is_cuda_13 and 0 < driver < _CUDA_13_DRIVER):
         return (
             f"{gpu} is there, but its driver is too old for this build of torch (CUDA {torch.version.cuda}). Update "

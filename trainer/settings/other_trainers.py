@@ -1,11 +1,11 @@
 """Accept cogvideox-factory's bucket flags, and translate a command for zai-org/CogVideo's trainer into ours."""
 
 import itertools
-import shlex
 from argparse import Namespace
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from ..console import command_line
 from ..errors import UserError, bullets
 from ..model.cogvideox import Shape
 from ..text import read_lines
@@ -16,6 +16,13 @@ REASONS = {
     "captions: they are encoded once, and cached",
     "--base_height": "positions follow the model's config, as in the pipeline: drop it",
     "--base_width": "positions follow the model's config, as in the pipeline: drop it",
+    # The flags of kohya's tools and of ai-toolkit, and one of CogVideo's that is also a natural guess.
+    "--lr": "here it is --learning_rate",
+    "--network_dim": "here it is --rank",
+    "--network_alpha": "here it is --lora_alpha",
+    "--trigger_word": "here it is --id_token",
+    "--model_name": "here it is --pretrained_model_name_or_path",
+    "--model_path": "here it is --pretrained_model_name_or_path",
 }
 _COGVIDEO_SIGNS = ("--model_path", "--model_name", "--training_type", "--train_resolution")
 _RENAMED = {
@@ -56,7 +63,7 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
 
 def refuse_cogvideo_command(argv: Sequence[str], unknown: Collection[str]) -> None:
     """If these are the flags of zai-org/CogVideo's finetune/train.py, say what they are here."""
-    if not set(unknown) & set(_COGVIDEO_SIGNS):
+    if len(set(unknown) & set(_COGVIDEO_SIGNS)) < 2:  # one alone may be a slip
         return
     flags: dict[str, list[str]] = {}
     for word in argv:
@@ -66,7 +73,7 @@ def refuse_cogvideo_command(argv: Sequence[str], unknown: Collection[str]) -> No
         elif flags:
             flags[next(reversed(flags))].append(word)
     script, notes = _translate(flags)
-    command = shlex.join([*script, *(word for name, values in flags.items() for word in (f"--{name}", *values))])
+    command = command_line(*script, *(word for name, values in flags.items() for word in (f"--{name}", *values)))
     raise UserError(
         "these are the flags of zai-org/CogVideo's finetune/train.py. With its defaults where ours differ, "
         f"the command here is:\n\n{command}\n{bullets(notes)}"

@@ -5,16 +5,26 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..console import say, warn
 from ..engine.ddp import read_zero_config, uses_deepspeed
-from ..errors import UserError, user_input
+from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, check_shape
-from ..model.loading import open_base
-from ..toolbox import OPTIMIZERS, best_device, optimizer_name, timesteps_from_uniforms
+from ..model.loading import empty_transformer, open_base
+from ..model.lora import adapter_ranks, find_adapter, target_layers
+from ..toolbox import (
+    OPTIMIZERS,
+    best_device,
+    list_checkpoints,
+    optimizer_name,
+    read_checkpoint_info,
+    timesteps_from_uniforms,
+)
 from .checks import (
     conflicts_in_flags,
     conflicts_with_machine,
@@ -83,6 +93,7 @@ def read_settings(
         refuse_the_cpu_by_accident(gpu_problem, base)
     settings_info(args).base_kind = base.kind
     join_factory_buckets(args, base.native_shape)
+    _fit_to_init_lora(args, base)
     _fill_defaults(args, base)
     resolved = stored_settings(args)
     changed = [name for name in asked if asked[name] != resolved[name]]
@@ -156,6 +167,35 @@ def _try_optimizer(args: Namespace) -> None:
         optimizer.step()
     except Exception as error:  # any class may be named, and may raise anything
         raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
+
+
+def _fit_to_init_lora(args: Namespace, base: Base) -> None:
+    """Take the rank and the layers from --init_lora, unless flags give them. A resumed run takes its checkpoint's."""
+    info = settings_info(args)
+    missing = [name for name in ("rank", "target_modules") if name not in info.given and name not in info.own]
+    if not (args.init_lora and missing):
+        return
+    found, folder, wanted = {}, Path(args.output_dir), args.resume_from_checkpoint
+    checkpoints = list_checkpoints(folder) if wanted == "latest" else [Path(wanted), folder / wanted] if wanted else []
+    for checkpoint in checkpoints:
+        with suppress(ValueError, KeyError, OSError):
+            found = {name: read_checkpoint_info(checkpoint)["settings"][name] for name in missing}
+    if not found:
+        with suppress(ValueError, OSError):  # it is no adapter, or its fault is named when it is loaded
+            path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
+            model = empty_transformer(base)
+            ranks = adapter_ranks(path, (name for name, _ in model.named_modules()))
+            endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
+            usual = target_layers(model, args.target_modules).keys()
+            found = {"rank": max(ranks.values())}
+            # A command that trained the usual layers in earlier releases still does.
+            if not (usual == ranks.keys() or (usual > ranks.keys() and args.rank == found["rank"])):
+                is_regular = target_layers(model, endings).keys() == ranks.keys()
+                found["target_modules"] = endings if is_regular else sorted(ranks)
+    for name in missing:
+        if found.get(name) not in (None, getattr(args, name)):
+            setattr(args, name, found[name])
+            say(f"--{name} is {first_few(found[name], 8) if name != 'rank' else found[name]}, as in {args.init_lora}")
 
 
 def _fill_defaults(args: Namespace, base: Base) -> None:
