@@ -16,7 +16,7 @@ def clip(folder, seconds, fps, name="a.mp4"):
 
 @pytest.mark.parametrize("windows", [1, 0])
 @pytest.mark.parametrize(
-    ("seconds", "fps", "count"), [(2, 30, 17), (2.4, 30, 17), (2.75, 24, 25), (6, 14 / 6, 49), (6.4, 25, 49)]
+    ("seconds", "fps", "count"), [(2, 30, 17), (2.4, 30, 17), (2.75, 24, 25), (6, 14 / 6, 49), (5.4, 25, 41)]
 )
 def test_auto_buckets_take_the_nearest_count_and_keep_the_ending(seconds, fps, count, windows, examined, data, capsys):
     clip(data, seconds, fps)

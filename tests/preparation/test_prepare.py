@@ -2,6 +2,7 @@
 
 import csv
 import hashlib
+import re
 import shlex
 import shutil
 import tracemalloc
@@ -259,4 +260,5 @@ def test_a_real_captioner_sees_the_colours(tmp_path):
     result = python("prepare.py", "--data_root", tmp_path, "--caption_model", model, *asked, HF_HUB_OFFLINE="0")
     assert result.returncode == 0, result.stderr
     video, still = (row["caption"].lower() for row in rows_of(tmp_path))
+    assert re.search("^device +", result.stdout, re.M)
     assert "red" in video and "blue" in still

@@ -290,6 +290,11 @@ def test_a_file_with_another_picture_is_named_and_one_with_other_tags_is_not(gre
     assert run(greys.parent) == [*ALL[1:], ("040.png", "Grey 200.")]
 
 
+def test_a_caption_without_a_letter_is_a_failure(greys, monkeypatch, capsys):
+    monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "!" * 220)
+    assert {caption for _, caption in run(greys.parent)} == {""} and "without a letter" in capsys.readouterr().err
+
+
 def test_two_crops_of_one_range_get_a_caption_each(data):
     write(data / "a.mp4", [np.uint8([[60] * 32 + [180] * 32] * 32)[..., None].repeat(3, axis=2)] * 50)
     (data / "metadata.csv").write_text(f"{HEADER}\na.mp4,0,2,32:32:0:0,\na.mp4,0,2,30:32:34:0,\n")

@@ -6,19 +6,23 @@ from torch import Tensor
 
 MASK_NOISE = 8  # of 255: what video compression leaves in a mask's black and white
 _COLOURED = 48  # of 255, between a pixel's channels. The darkest label of the usual palette has 64
+_LEAST_LABEL = 32
 
 
 def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
-    """Whether uint8 frames mark objects by colour, as SAM 2's do, or by small numbers, and not by shades of grey."""
-    return bool(
-        (pixels.amax(dim=1) - pixels.amin(dim=1)).max() > _COLOURED or (is_lossless and 0 < pixels.max() < MASK_NOISE)
-    )
+    """Whether uint8 frames mark objects on black by colours, as SAM 2's do, or by small numbers, and not by shades."""
+    brightest = pixels.amax(dim=1)
+    if brightest.max() < MASK_NOISE:
+        return is_lossless and bool(brightest.any())
+    ground = brightest[brightest < _LEAST_LABEL]
+    is_on_black = not len(ground) or ground.median() < MASK_NOISE
+    return bool(is_on_black and (brightest - pixels.amin(dim=1)).max() > _COLOURED)
 
 
 def mask_whiteness(pixels: Tensor, is_lossless: bool) -> Tensor:
     """Return how much each pixel counts, from 0 to 1, as (frames, 1, height, width). Every label counts whole."""
     if has_labels(pixels, is_lossless):
-        return (pixels.amax(dim=1, keepdim=True) >= (4 * MASK_NOISE if pixels.max() >= MASK_NOISE else 1)).float()
+        return (pixels.amax(dim=1, keepdim=True) >= (_LEAST_LABEL if pixels.max() >= MASK_NOISE else 1)).float()
     grey = pixels.float().mean(dim=1, keepdim=True)
     grey[grey < MASK_NOISE] = 0
     grey[grey > 255 - MASK_NOISE] = 255

@@ -43,7 +43,6 @@ from .frames import (
 )
 from .masks import has_labels, mask_whiteness
 
-_HALF_A_STEP = 4  # frames, between one count of the form 8k+1 and the next
 BadClip = tuple[str, str]  # a clip's name, and what is wrong with it
 
 
@@ -151,8 +150,7 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     if any(skips) and is_still(clip.path):
         skips = (0, 0)
     longest = max(shape.frames for shape in framing.shapes)
-    reach = (longest + _HALF_A_STEP * framing.auto_buckets) / framing.fps
-    scan, digest, blank = scan_start(clip.path, cache, reach, longest, *skips)
+    scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
     source = _framed(clip, framing, scan, digest, cache)
     indices, slowdown = _pick(scan.times, source.shape.frames, framing)
     seconds = scan.times[-1] + usual_gap(scan.times)
@@ -190,7 +188,7 @@ def _pick(times: Sequence[float], count: int, framing: FrameRules) -> tuple[list
     """Pick a clip's frames at its true speed, unless that would drop an ending that is to be kept."""
     indices, slowdown = pick_frames(times, count, framing.fps)
     dropped = (times[-1] - times[indices[-1]]) * framing.fps  # in frames
-    is_rounded_down = framing.auto_buckets and 0.999 < dropped < _HALF_A_STEP + 0.5
+    is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and dropped > 0.999
     keeps_ending = is_rounded_down or (framing.keep_whole and dropped > 0)
     return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
 
