@@ -1,9 +1,12 @@
-"""The commands of docs/first-lora.md, as they stand, on the tiny model and with fewer steps."""
+"""The commands of the guide and of the page on renting, as they stand, on the tiny models and with fewer steps."""
 
 import importlib
 import re
 import shlex
+import shutil
 
+import diffusers
+import transformers
 from helpers import ROOT, column
 from PIL import Image
 from reels import barred, shot, write
@@ -14,24 +17,71 @@ from trainer.video import scan_video
 from trainer.weights import read_metadata
 
 
-def test_the_guide_goes_from_footage_to_a_file_for_comfyui(model, tmp_path, monkeypatch):
+def shortened(text, model):
+    text = re.sub(r"(_steps:? |checkpoint-)(\d+)", lambda found: f"{found[1]}{-(-int(found[2]) // 1000)}", text)
+    return re.sub(r"zai-org/CogVideoX-(\S+)", lambda found: str(model(found[1])), text)
+
+
+def follow(text, model):
+    blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.S)).replace("\\\n", " ")
+    commands = re.findall(r"^python (\w+)\.py (.*)", shortened(blocks, model), re.M)
+    for name, flags in commands:
+        flags += " --num_inference_steps 1" * ("prompt" in flags)
+        flags += " --max_num_frames 49" * ("--auto_buckets" in flags)  # as the published model has
+        importlib.import_module(name).main(shlex.split(flags))
+    return [name for name, _ in commands]
+
+
+def contents(*folders):
+    return {path: path.read_bytes() for folder in folders for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "footage/day.mp4", shot(0, 8, (64, 96)) + barred(shot(1, 2, (48, 96)), 8, 8, 0, 0))
+    (tmp_path / "footage/day.txt").write_text("a day out")
+    write(tmp_path / "footage/black.mp4", shot(0, 2, (64, 96), gain=0))
+    for seed in range(3):
+        write(tmp_path / f"footage/{seed}.mp4", shot(10 + seed, 1.7, (64, 96)))
+        write(tmp_path / f"effects/{seed}.mp4", shot(20 + seed, 0.6 + seed / 2, (64, 96)))
     Image.fromarray(shot(2, 0.04, (96, 64))[0]).save("footage/photo.jpg")
-    monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "A pattern drifts.")
+    Image.fromarray(shot(3, 0.04, (64, 96))[0]).save("cake.jpg")
+    monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "a pattern drifts.")
     monkeypatch.setattr(captioning, "_token_counter", lambda: len)
+    character, _, effect = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")
 
-    guide = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")[0]
-    commands = re.findall(r"```bash\npython (\w+)\.py (.*?)```", guide, re.S)
-    assert [name for name, _ in commands] == ["prepare", *["train_cogvideox_lora"] * 2, "sample", "export"]
-    for name, text in commands:
-        text = re.sub(r"(_steps |checkpoint-)(\d+)", lambda found: f"{found[1]}{-(-int(found[2]) // 1000)}", text)
-        text = text.replace("\\\n", " ").replace("zai-org/CogVideoX-5b", str(model()))
-        fewer = " --num_inference_steps 1" if "prompt" in text else ""
-        importlib.import_module(name).main(shlex.split(text + fewer))
+    assert follow(character, model) == ["prepare", *["train_cogvideox_lora"] * 2, "sample", "export"]
+    assert column(tmp_path / "footage-lora", "step") == [1, 2] and scan_video(tmp_path / "compare.mp4").width == 3 * 212
+    (exported,) = re.findall(r"`(finished/\S+)`", character)
+    assert read_metadata(tmp_path / exported)["trigger"] == "zxq"
+    assert load_file(exported)["transformer.transformer_blocks.0.attn1.to_q.lora_B.weight"].any()
+    first = [tmp_path / name for name in ("footage", "footage-lora", "finished")]
+    before = contents(*first)
 
-    assert "4 usable clips" in (tmp_path / "my-lora/data_report.html").read_text()
-    assert column(tmp_path / "my-lora", "step") == [1, 2] and scan_video(tmp_path / "compare.mp4").width == 3 * 212
-    for name in re.findall(r"`(finished/\S+)`", guide):
-        assert read_metadata(tmp_path / name)["trigger"] == "zxq"
-    assert load_file("finished/comfyui.safetensors")["diffusion_model.blocks.0.q.lora_B.weight"].any()
+    assert follow(effect, model) == ["prepare", "train_cogvideox_lora", "sample"]
+    assert len(list(tmp_path.glob("melting/*.mp4"))) == 2 and contents(*first) == before
+    printed = capsys.readouterr()
+    assert re.findall("warning: .*", printed.err) == []
+    assert re.findall(r"^python train.*--output_dir (\S+).*--eval_share", printed.out, re.M) == [
+        "footage-lora",
+        "effects-lora",
+    ]
+
+
+def test_a_cache_that_was_made_at_home_serves_the_rented_machine(model, tmp_path, monkeypatch):
+    home, _, rented = (ROOT / "docs/renting.md").read_text().partition("## On the rented")
+    for seed in range(3):
+        write(tmp_path / f"home/footage/{seed}.mp4", shot(seed, 1.2, (64, 96)))
+    (tmp_path / "home/run.yaml").write_text(shortened(re.search(r"```yaml\n(.*?)```", home, re.S)[1], model))
+    monkeypatch.chdir(tmp_path / "home")
+    assert len(follow(home, model)) == 3
+
+    shutil.copytree(tmp_path / "home", tmp_path / "rented", copy_function=shutil.copyfile)
+    shutil.copytree(model(), tmp_path / "downloaded", copy_function=shutil.copyfile)
+    config = tmp_path / "rented/run.yaml"
+    config.write_text(config.read_text().replace(str(model()), str(tmp_path / "downloaded")))
+    monkeypatch.chdir(tmp_path / "rented")
+    monkeypatch.setattr(diffusers.AutoencoderKLCogVideoX, "encode", None)
+    monkeypatch.setattr(transformers.T5EncoderModel, "forward", None)
+    follow(rented, model)
+    assert column(tmp_path / "rented/footage-lora", "step") == [1, 2]

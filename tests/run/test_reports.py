@@ -8,16 +8,16 @@ from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
 from trainer.html import line_chart
-from trainer.run import logs
-from trainer.run.logs import Pace, write_report
+from trainer.run import report
+from trainer.run.report import Pace, write_report
 
 
 def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     losses = iter([0.9, 0.5, 0.2, 0.4, 0.3, 0.6])
     monkeypatch.setattr("trainer.run.validation._eval_losses", lambda *args: {"loss": next(losses)})
-    pages, real = [], logs.write_report
+    pages, real = [], report.write_report
     monkeypatch.setattr(
-        logs, "write_report", lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text())
+        report, "write_report", lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text())
     )
     out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
     assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-5"]

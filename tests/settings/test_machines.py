@@ -19,10 +19,10 @@ from helpers import ROOT, identical, weights
 
 import sample
 from common.device import GIB, best_device
-from trainer.console import warn_once
-from trainer.errors import UserError
+from trainer.console import command_line, run_script, system_error, warn_once
+from trainer.errors import RunError, UserError
 from trainer.model.loading import open_base
-from trainer.model.tiny import write_published_configs
+from trainer.model.tiny import make_tiny_model, write_published_configs
 from trainer.run.advice import check_plan
 from trainer.run.planner import check_vae_fits, make_plan, memory_budget
 from trainer.settings.derived import training_shapes
@@ -184,3 +184,51 @@ def test_the_1_5_example_trains_with_comfyuis_image_and_anything_else_is_warned_
     assert "ComfyUI" not in capsys.readouterr().err
     settings(model("1.5-5B-I2V"), "--lora_formats comfyui")
     assert "by 0.7, and this run by 1.43" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cuda", [None, "13.0"])
+def test_an_rtx_50_with_an_old_driver_is_told_to_update_it(cuda, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr("trainer.settings.hardware._ask_the_driver", lambda: ("RTX 5070", 572, (12, 0)))
+    assert "Update the driver to 580" in find_gpu_problem() and "cu126" not in find_gpu_problem()
+
+
+def test_what_would_crash_late_on_this_gpu_is_refused_at_the_start(card, model, monkeypatch):
+    card((8, 6))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    with pytest.raises(UserError, match="--compile cannot use fp8"):
+        settings(model(), "--compile --base_precision fp8")
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(UserError, match="adamw-ao-8bit needs Triton"):
+        settings(model(), "--optimizer adamw-ao-8bit")
+
+
+@pytest.mark.parametrize(
+    ("release", "expected"), [("6.6.87-microsoft-standard-WSL2", None), ("6.8.0", "expandable_segments:True")]
+)
+def test_expandable_segments_are_off_under_wsl(release, expected, monkeypatch):
+    monkeypatch.setattr("platform.release", lambda: release)
+    with mock.patch.dict(os.environ, clear=True):
+        run_script(lambda: None)
+        assert os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == expected
+
+
+def test_windows_error_numbers_and_quotes(monkeypatch):
+    monkeypatch.setattr("trainer.console.sys", SimpleNamespace(platform="win32"))
+    assert system_error(RuntimeError("There is not enough space on the disk. (os error 112)")).errno == errno.ENOSPC
+    assert system_error(RuntimeError("Access is denied. (os error 5)")).errno == errno.EACCES
+    assert command_line("python", r"C:\my runs\a", r"D:\b") == r'python "C:\my runs\a" D:\b'
+
+
+def test_a_dropped_download_is_not_blamed_on_the_name(monkeypatch):
+    failure = RuntimeError("Data processing error: error decoding response body")
+    monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=failure))
+    with pytest.raises(RunError, match="broke off.*run again"):
+        open_base("someone/model")
+
+
+def test_a_fun_2b_model_is_told_how_its_own_code_differs(tmp_path, capsys):
+    settings(make_tiny_model(tmp_path / "fun", "2b", transformer={"in_channels": 33}))
+    assert re.search("position table.*snr_shift_scale", capsys.readouterr().err)

@@ -1,0 +1,125 @@
+"""Both pages in headless Chromium, as a reader uses them."""
+
+import re
+import shutil
+import time
+
+import pytest
+import torch
+from reels import barred, shot, write
+
+from trainer.metrics import read_metrics, write_metrics
+from trainer.run.report import Pace, write_report
+from trainer.video import write_video
+
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]
+NARROW = {"width": 375, "height": 700}
+
+
+@pytest.fixture
+def tab():
+    errors = []
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
+        tab = playwright.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1200, "height": 700})
+        tab.set_default_timeout(20_000)
+        tab.on("pageerror", lambda error: errors.append(error))
+        yield tab
+    assert errors == []
+
+
+def made_up_run(folder, steps, samples=0, seed=0):
+    torch.manual_seed(seed)
+    rows = [{"step": str(step), "loss": str(torch.rand(()).item() + 99 / (step + 99))} for step in range(1, steps + 1)]
+    for row in rows[::5]:
+        row |= {"eval_loss": str(1 - int(row["step"]) / (4000 + 999 * seed)), "eval_clips": "7"}
+    write_metrics(folder / "metrics.csv", rows)
+    (folder / "baseline.json").write_text('{"eval_loss": 1.25, "eval_clips": 7}')
+    (folder / "config.yaml").touch()
+    videos = {step: folder / f"samples/{step}.mp4" for step in range(samples)}
+    for path in videos.values():
+        write_video(path, torch.randint(255, (9, 3, 32, 48), dtype=torch.uint8), 8)
+    settings = {f"flag{index}": index for index in range(60)}
+    write_report(folder, settings, [("a cat", videos)] if samples else [], Pace(4000, True, 1.0))
+    return (folder / "report.html").as_uri()
+
+
+def shown(chart):
+    visible = "all => all.filter(g => getComputedStyle(g).opacity > 0).map(g => g.textContent)"
+    (text,) = chart.locator(".hover").evaluate_all(visible)
+    step, values = re.fullmatch(r"step ([\d,]+): (.*)", text).groups()
+    return int(step.replace(",", "")), [float(value) for value in values.split(", ")]
+
+
+def test_values_on_hover_and_by_keyboard_are_those_of_the_file(tab, tmp_path):
+    made_up_run(tmp_path / "other", 2000, seed=1)
+    tab.goto(made_up_run(tmp_path / "run", 2000))
+    rows = {int(row["step"]): row for row in read_metrics(tmp_path / "run/metrics.csv")} | {0: {"eval_loss": 1.25}}
+    for chart, name, first in zip(tab.locator("svg").all(), ("eval_loss", "loss"), (0, 1)):
+        box, seen = chart.bounding_box(), set()
+        for share in range(15, 94, 3):
+            tab.mouse.move(box["x"] + box["width"] * share / 100, box["y"] + box["height"] / 2)
+            step, values = shown(chart)
+            assert values == pytest.approx([float(rows[step][name])], rel=1e-5)
+            seen.add(step)
+        assert len(seen) > 20
+        tab.mouse.move(0, 0)
+        chart.press("Tab"), chart.press("Home")
+        assert shown(chart) == (first, pytest.approx([float(rows[first][name])], rel=1e-5))
+
+    tab.get_by_text("Beside other runs").press("Enter")
+    chart = tab.locator("details svg").last
+    chart.press("End")
+    expected = [float(read_metrics(tmp_path / name / "metrics.csv")[-1]["loss"]) for name in ("run", "other")]
+    assert shown(chart) == (2000, pytest.approx(expected, rel=1e-5))
+
+
+def test_a_refresh_keeps_the_place_and_a_stale_page_says_so(tab, tmp_path):
+    tab.clock.install()
+    tab.goto(made_up_run(tmp_path / "run", 100, samples=8))
+    tab.get_by_role("button", name="Pause").press("Enter")
+    for _ in range(2):
+        tab.get_by_role("button", name="Value").press("Enter")
+    tab.get_by_label("Search").fill("flag1")
+    tab.evaluate("scrollTo(0, 450)")
+
+    made_up_run(tmp_path / "run", 200, samples=9)
+    with tab.expect_navigation():
+        tab.clock.fast_forward(31_000)
+    assert "Step 200 of" in tab.inner_text("#state") and "to go" in tab.inner_text("#state")
+    assert tab.evaluate("scrollY") == 450 and tab.get_by_role("button", name="Play").is_visible()
+    assert tab.locator("tbody td:first-child").all_inner_texts() == [f"flag{n}" for n in (*range(19, 9, -1), 1)]
+    assert tab.evaluate("document.activeElement.placeholder") == "Search"
+    assert tab.locator("video").last.bounding_box()["x"] < 1000 and not tab.is_visible("#stale")
+
+    tab.clock.set_system_time(time.time() + 3600)
+    tab.reload()
+    assert "has not been updated" in tab.inner_text("body") and "to go" not in tab.inner_text("body")
+    tab.set_viewport_size(NARROW)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
+
+
+def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data):
+    size = (96, 144)
+    clips = {"a": shot(0, 1.2, size), "b": shot(1, 0.6, size) + shot(2, 0.6, size), "c": shot(3, 1.2, size)}
+    clips["d"] = barred(shot(4, 1.2, (72, 144)), 12, 12, 0, 0)
+    for name, frames in clips.items():
+        write(data / f"{name}.mp4", frames), write(data / f"depth/{name}.mp4", [255 - frame for frame in frames])
+    (data / "metadata.csv").write_text("file_name,caption\n" + "".join(f"{name}.mp4,a cute cat\n" for name in clips))
+    tab.goto((train(f"--data_root {data} --controls depth --check_data") / "data_report.html").as_uri())
+
+    def names():
+        return "".join(re.search(r"(\w)\.mp4", cell)[1] for cell in tab.locator("td:has(.clip)").all_inner_texts())
+
+    for expected in ("bdac", "dbac"):
+        tab.get_by_role("button", name="Problems").press("Enter")
+        assert names() == expected
+    for problem, expected in (("black bars", "d"), ("a cut", "b")):
+        tab.get_by_label("Problem").select_option(problem)
+        assert names() == expected
+    tab.locator(".clip").press("Enter")
+    assert "line 3 of metadata.csv" in tab.inner_text("dialog") and "control" in tab.inner_text("dialog")
+    assert [image.bounding_box()["height"] for image in tab.locator("dialog img").all()] == [320, 320]
+    tab.keyboard.press("Escape")
+    tab.set_viewport_size(NARROW)
+    assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]

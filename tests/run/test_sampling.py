@@ -1,0 +1,83 @@
+"""sample.py as people use it: many videos from one load, a run's own model, and any number of steps."""
+
+import json
+
+import av
+import pytest
+import torch
+from helpers import CPU
+from PIL import Image
+
+import sample
+from trainer.errors import UserError
+from trainer.model.loading import open_base
+from trainer.model.sampling import make_pipeline
+from trainer.video import read_frames
+
+
+def tags(path):
+    with av.open(str(path)) as container:
+        return json.loads(container.metadata["comment"])
+
+
+@pytest.mark.parametrize("budget", [[], ["--memory_budget", 0.03]])  # with the second, decoding waits for the end
+def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp_path, monkeypatch, capsys):
+    run, loads, real = train("--max_train_steps 1", "5b-I2V"), [], sample.load_transformer
+    monkeypatch.setattr(sample, "load_transformer", lambda *a, **k: loads.append(a) or real(*a, **k))
+    images = [tmp_path / f"{name}.png" for name in "xy"]
+    for path in images:
+        Image.effect_noise((48, 32), 90).save(path)
+    (tmp_path / "prompts.txt").write_text("\nb é\n\n")
+    common = ["--lora", run, "--num_inference_steps", 2, *budget]
+    many = ["--prompt", "a", "--prompt_file", tmp_path / "prompts.txt", "--seed", 1, 2, "--image", *images]
+    sample.main([*common, *many, "--output", tmp_path / "many/take.mp4"])
+    made = {(t["prompt"], t["image"], t["seed"]): path for path in tmp_path.glob("many/*") for t in [tags(path)]}
+    assert made.keys() == {(p, str(image), seed) for p in ("a", "b é") for image in images for seed in (1, 2)}
+    assert len(loads) == 1 and "8 videos of 2 steps" in capsys.readouterr().out
+
+    sample.main([*common, "--prompt", "b é", "--seed", 2, "--image", images[1], "--output", tmp_path / "one.mp4"])
+    alone, *others = (read_frames(path, range(9), (32, 48)) for path in (tmp_path / "one.mp4", *made.values()))
+    assert [key for key, frames in zip(made, others) if torch.equal(frames, alone)] == [("b é", str(images[1]), 2)]
+    assert tags(tmp_path / "one.mp4")["adapters"] == [
+        {"file": str(run / "pytorch_lora_weights.safetensors"), "strength": 1}
+    ]
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_finished_videos_are_kept_when_a_later_one_fails(fits, model, tmp_path, monkeypatch):
+    real, on_disk = sample.generate_latents, []
+
+    def generate(*arguments, **options):
+        if arguments[5] == 3:
+            on_disk.extend(tmp_path.glob("*.mp4"))
+            raise KeyboardInterrupt
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(sample, "generate_latents", generate)
+    monkeypatch.setattr(sample, "usable", lambda *budget: 1 if fits else -1)
+    flags = ["--prompt", "a", "--seed", 1, 2, 3, 4, "--num_inference_steps", 1, "--output", tmp_path]
+    with pytest.raises(KeyboardInterrupt):
+        sample.main(["--pretrained_model_name_or_path", model(), *flags])
+    assert sorted(tags(path)["seed"] for path in tmp_path.glob("*.mp4")) == [1, 2] and len(on_disk) == 2 * fits
+
+
+def test_a_runs_folder_names_its_model(train, model, tmp_path):
+    run = train("--max_train_steps 1 --use_ema")
+    for source in (run, run / "checkpoint-1", run / "ema", run / "pytorch_lora_weights.safetensors"):
+        assert sample.parse_args(["--lora", source, "--prompt", "a"]).pretrained_model_name_or_path == str(model("5b"))
+    (run / "checkpoint-1").rename(tmp_path / "elsewhere")
+    assert sample.parse_args(["--lora", run, "--prompt", "a"]).pretrained_model_name_or_path == str(model("5b"))
+    with pytest.raises(UserError, match="name the base model"):
+        sample.parse_args(["--lora", tmp_path / "nowhere", "--prompt", "a"])
+
+
+@pytest.mark.parametrize("steps", [1, 28, 35, 50, 60, 61, 64, 103, 121, 122])
+def test_every_count_of_steps_takes_all_the_noise_out(steps, model):
+    base = open_base(str(model()))
+    scheduler = make_pipeline(base, None, None, CPU).scheduler
+    scheduler.set_timesteps(steps)
+    clean, x = torch.tensor([0.5], dtype=torch.float64), torch.tensor([2.0], dtype=torch.float64)
+    for t in scheduler.timesteps:  # with a model that knows the answer
+        kept = base.alphas_cumprod[t]
+        x = scheduler.step((kept.sqrt() * x - clean) / (1 - kept).sqrt(), t, x, return_dict=False)[0]
+    assert len(scheduler.timesteps) == steps and x.item() == pytest.approx(0.5, abs=1e-5)
