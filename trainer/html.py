@@ -75,13 +75,13 @@ def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool =
             shapes += [f'<circle cx="{left(x)}" cy="{top(y)}" r="2.2" fill="{colour}"/>' for x, y in points]
 
     places, values = sorted(set(xs)) if hover else [], [dict(points) for points in curves.values()]
-    edges = [_LEFT, *((left(a) + left(b)) / 2 for a, b in zip(places, places[1:])), _RIGHT]
-    for x, begin, end in zip(places, edges, edges[1:]):
+    edges = [_LEFT, *((left(a) + left(b)) / 2 for a, b in zip(places, places[1:]))]
+    for x, begin in zip(places, edges):  # each area reaches the right side under the next, so rounding leaves no gap
         found = [(f"{curve[x]:.6g}", colour) for curve, colour in zip(values, COLOURS) if x in curve]
         coloured = (text if len(values) == 1 else f'<tspan fill="{colour}">{text}</tspan>' for text, colour in found)
         text = f"{escape(x_name)} {x:,.10g}: {', '.join(coloured)}"
         shapes.append(
-            f'<g class="hover"><rect x="{begin:.1f}" width="{end - begin:.2f}" height="{_BOTTOM}" fill="transparent"/>'
+            f'<g class="hover"><path d="M{begin:.1f} 0H{_RIGHT}V{_BOTTOM}H{begin:.1f}" fill="transparent"/>'
             f'<path d="M{left(x)} {_TOP}V{_BOTTOM}" stroke="#888"/><text x="4" y="12">{text}</text></g>'
         )
     style = 'fill="#888" font-size="11" font-family="sans-serif"'
