@@ -72,7 +72,7 @@ def test_init_lora_gives_its_rank_and_its_layers(layers, fsdp, flags, tmp_path):
     }
     write_adapter(tmp_path / "start", adapter)
     start, script = weights(tmp_path / "start"), train_full_fsdp if fsdp else train_cogvideox_lora
-    more = f"--init_lora {tmp_path}/start --learning_rate 1e-7 --resume_from_checkpoint latest"
+    more = f"--init_lora {tmp_path}/start --learning_rate 1e-7 --resume_from_checkpoint latest --lora_formats peft"
     script.main(flags(tmp_path / "out", more))
     (tmp_path / "start").rename(tmp_path / "gone")  # which a resumed run does not need
     script.main(flags(tmp_path / "out", f"{more} --max_train_steps 3"))

@@ -74,7 +74,7 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
         yield "--compile and --context_parallel work through the fast block: drop them, or --no-fast_paths"
     if args.offload_activations and args.recompute == "none":
         yield "--offload_activations moves what recomputed blocks keep: use --recompute auto, selective or full"
-    if not args.rank and (
+    if not (args.rank or args.init_lora) and (
         args.lora_alpha or args.lora_formats != ["diffusers"] or args.target_modules != list(DEFAULT_TARGETS)
     ):
         yield "--lora_alpha, --target_modules and --lora_formats need --rank; without it there is no adapter"
