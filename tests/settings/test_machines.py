@@ -183,7 +183,7 @@ def test_the_1_5_example_trains_with_comfyuis_image_and_anything_else_is_warned_
     settings(model("1.5-5B-I2V"), f"--config {ROOT}/examples/lora-1.5-i2v.yaml --validation_images a.png")
     assert "ComfyUI" not in capsys.readouterr().err
     settings(model("1.5-5B-I2V"), "--lora_formats comfyui")
-    assert "by 0.7, and this run by 1.43" in capsys.readouterr().err
+    assert "and these weights by 1.43" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("cuda", [None, "13.0"])
