@@ -179,10 +179,10 @@ def write_exports(
     dtype = dtype or torch.float32
     adapter = {name: (down.read(), up.read() * layout.adapter[name]) for name, (down, up) in pairs.items()}
     extra = {stock_name(name): weight.read().to(dtype).contiguous() for name, weight in rest.items()}
-    if adapter and rank() == 0:
-        write_adapter(folder, adapter, formats, dtype, notes)
     if extra and rank() == 0:
         write_extra_weights(folder, extra, notes)
+    if adapter and rank() == 0:  # the file that `export_header` reads comes last, so its step holds for all the others
+        write_adapter(folder, adapter, sorted(formats, key=lambda name: name == "diffusers"), dtype, notes)
     written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
     written += [name for name, content in (("transformer", layout.config), (EXTRA_FILE, extra)) if content]
     return [folder / name for name in written]

@@ -169,7 +169,7 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
             export(run, run.folder, model, params, ema)
         finally:
             refresh_report(run, is_running=False)
-    if rank() == 0 and (is_due or not (run.folder / "README.md").exists()):
+    if is_due and rank() == 0:
         with warn_on_error("the model card could not be written"):
             write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
@@ -185,7 +185,7 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
 def _is_exported(run: Run) -> bool:
     """Whether the folder has every export of the run's last step, in the type that is asked for."""
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
-    wanted = [*(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
+    wanted = ["README.md", *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
     return is_complete and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
 
@@ -195,9 +195,8 @@ def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | N
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     frozen = live_weights(model.state_dict())
     origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]} if folder == run.folder else {}
-    written = _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)
-    if ema:
-        written += [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"]
+    written = [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"] if ema else []
+    written += _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)  # last: it names the step
     # What an earlier part of the run exported, and this one does not, would pass for current.
     stale = [
         path for path in [*exports_in(folder), *(exports_in(folder / "ema") if ema else ())] if path not in written
