@@ -185,6 +185,8 @@ def main(argv: list[str] | None = None) -> None:
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
     warn_if_file("--prompt", args.prompts)
+    if len(args.prompts) > 2 and not args.prompt_file and all(len(prompt.split()) == 1 for prompt in args.prompts):
+        warn("each word after --prompt is a prompt of its own: if they are one text, put quotes around it")
 
     outputs = list_outputs(args, _CACHE / "downloads")
     cells = [cell for output in outputs for cell in output.cells]

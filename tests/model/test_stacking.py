@@ -120,8 +120,6 @@ def test_refusals(two, model, tmp_path):
     ):
         with pytest.raises(UserError, match=message):
             export.main([*common, *more])
-    with pytest.raises(UserError, match="put quotes around it"):
-        sample.main([*common[:2], "--prompt", "a", "cat"])
     assert not (tmp_path / "out").exists()
 
 

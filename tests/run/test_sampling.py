@@ -81,3 +81,9 @@ def test_every_count_of_steps_takes_all_the_noise_out(steps, model):
         kept = base.alphas_cumprod[t]
         x = scheduler.step((kept.sqrt() * x - clean) / (1 - kept).sqrt(), t, x, return_dict=False)[0]
     assert len(scheduler.timesteps) == steps and x.item() == pytest.approx(0.5, abs=1e-5)
+
+
+def test_a_prompt_without_quotes_is_warned_of(model, tmp_path, capsys):
+    flags = ["--pretrained_model_name_or_path", model(), "--output", tmp_path / "out", "--num_inference_steps", 1]
+    sample.main([*flags, "--prompt", "a", "grey", "cat"])
+    assert "put quotes around it" in capsys.readouterr().err and len(list(tmp_path.glob("out/*.mp4"))) == 3
