@@ -26,7 +26,7 @@ from trainer.model.tiny import moving_square
 from trainer.run.data_report import accept_data
 from trainer.run.dataset import examine_data
 from trainer.run.folder import find_resume, run_notes
-from trainer.run.logs import write_report
+from trainer.run.report import write_report
 from trainer.settings.config_file import is_written_by_a_run
 from trainer.settings.read import parse_flags, read_settings
 from trainer.video import write_video

@@ -22,7 +22,7 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
     assert page.count("0.00% (") == 5 and "wrote sample.mp4: 9x32x48" in page
     measured, predicted = map(float, re.search(r"ours, full  .* (\S+) +(\S+)\n", page).groups())
     assert predicted == pytest.approx(measured, rel=0.15) and "ours, offload" in page
-    assert "--one_at_a_time" in page and re.search(r"auto\S*: 2 none\n", page)
+    assert "--one_at_a_time" in page and re.search(r"auto: 4 none\n", page)
     assert all(words in page for words in ("- flash_attention: ", "With int8 matmuls", "swapped", "lossy, size"))
 
 

@@ -88,7 +88,7 @@ def test_init_lora_reads_every_format_at_its_strength(train, tmp_path):
     with pytest.raises(UserError, match="pass --rank 4"):
         train(f"{ALL} --init_lora {first} --rank 8")
     with pytest.raises(UserError, match="ff.net.*--target_modules"):
-        train(f"--init_lora {first}")
+        train(f"--init_lora {first} --target_modules to_q to_k to_v to_out.0")
 
 
 def test_init_lora_checks_a_download(train):

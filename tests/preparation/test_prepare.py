@@ -182,7 +182,7 @@ def test_the_printed_command_trains_on_the_table(footage, flags, tmp_path, capsy
     words = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert words[:2] == ["python", "train_cogvideox_lora.py"] and "--auto_buckets" in words
     train_cogvideox_lora.main([*words[2:], *flags(tmp_path / "out", f"--data_root '{footage}' --rank 4")])
-    assert column(tmp_path / "out", "step") == [1, 2] and "4 clips" in capsys.readouterr().out
+    assert column(tmp_path / "out", "step") == [1, 2] and "1 of 3 files" in capsys.readouterr().out
 
 
 def test_renamed_and_removed_files_and_captions_that_come_later(footage, capsys):

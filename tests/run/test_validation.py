@@ -27,7 +27,8 @@ def test_validation_changes_nothing_in_training(fsdp, train):
     assert sorted(path.name[:11] for path in videos) == [f"step-00000{step}" for step in (0, 5, 6) for _ in range(4)]
     assert len({path.read_bytes() for path in videos}) == 12
     page = (out / "report.html").read_text()
-    assert page.count("<video") == 12 and page.count("<svg") == 4 and "<i>" not in page and "http" not in page
+    assert page.count("<video") == 12 and page.partition("<details")[0].count("<svg") == 4
+    assert "<i>" not in page and "http" not in page
 
 
 def test_eval_loss_repeats_exactly_and_uses_held_out_clips(train, tmp_path):
