@@ -1,4 +1,4 @@
-"""Load the dataset that the flags name: list the clips, scan them, and fill the cache. The ranks share the work."""
+"""Load the dataset that the flags name: scan the clips, and fill the cache. The ranks share the work."""
 
 import json
 import math
@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +16,8 @@ import torch
 from ..console import progress, say, warn
 from ..data.batches import EncodedDataset, epoch_length, without_augmentation
 from ..data.cache import exchange_entries, has_entry
-from ..data.checks import DataWarning, clip_warnings, encoding_warnings, is_ignored_file, token_warnings, unused_files
-from ..data.clips import Clip, find_clips, is_mask_label, normalize_accents
+from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
+from ..data.clips import Clip, is_mask_label, normalize_accents
 from ..data.encoding import (
     EncodeConfig,
     encode_captions,
@@ -31,12 +30,11 @@ from ..data.encoding import (
 )
 from ..data.extras import Extra
 from ..data.frames import scaled_shape
-from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
 from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
-from ..errors import UserError, first_few, plural
-from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK, Base, Shape
-from ..model.loading import download, load_tokenizer, release_memory
+from ..errors import UserError
+from ..model.cogvideox import MASK, Base, Shape
+from ..model.loading import load_tokenizer, release_memory
 from ..settings.checks import warn_of_prompts
 from ..settings.derived import (
     compute_dtype,
@@ -48,6 +46,7 @@ from ..settings.derived import (
     training_shapes,
     validation_inputs,
 )
+from .listing import class_clips, held_out_clips, training_clips
 from .planner import check_vae_fits, memory_budget, text_encoder_fits
 
 MAX_EPOCH = 5_000_000
@@ -159,142 +158,6 @@ def examine_clips(
     share = -(-len(clips) // world_size())
     found = gather(scan_clips(clips[rank() * share :][:share], *options))
     return [source for sources, _ in found for source in sources], [fault for _, faults in found for fault in faults]
-
-
-def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
-    """List the training clips, and return the folder that they are in."""
-    root = listings = Path(args.instance_data_root or ".")
-    if args.dataset_name:
-        listings, config = Path(args.dataset_name), args.dataset_config_name
-        if not listings.is_dir():
-            only = [f"{config}/*"] if config else None
-            hub = {"cache_dir": args.cache_dir, "token": args.hub_token, "allow_patterns": only}
-            listings = download(args.dataset_name, "dataset", **hub)
-        if config and not (listings := listings / config).is_dir():
-            raise UserError(f"--dataset_config_name names a folder of the dataset, and it has no folder {config}")
-        has_listing = any(_may_list_clips(path) for path in listings.iterdir())
-        if args.instance_data_root and not has_listing and not (listings / "train").is_dir():
-            warn(f"beside --data_root, only the listing of --dataset_name counts, and {listings} has none")
-        if (listings / "train").is_dir() and not has_listing:
-            listings /= "train"  # the Hub's convention for splits
-        root = root if args.instance_data_root else listings
-    table = None
-    if args.dataset_file:
-        inside = listings / args.dataset_file
-        table = inside if inside.is_file() else Path(args.dataset_file)
-        root = root if args.instance_data_root or args.dataset_name else table.parent
-    return _with_repeats(_paired_clips(args, extras, root, listings, table), stock_flag(args, "repeats") or ()), root
-
-
-def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
-    """List the clips of --eval_data_root."""
-    return _other_clips(args, extras, Path(args.eval_data_root))
-
-
-def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
-    """List the regularisation clips. They get no trigger word, and need no masks."""
-    root, data = Path(args.class_data_dir), args.instance_data_root
-    if data and root.is_dir() and root.samefile(data):
-        raise UserError("--class_data_dir is the training clips' own folder: give the regularisation clips another")
-    unmasked = {name: extra for name, extra in extras.items() if name != MASK}
-    clips = _other_clips(Namespace(**vars(args) | {"id_token": None}), unmasked, root, args.class_prompt)
-    advice = "has no caption: give it one, or pass --class_prompt"
-    return [clip if clip.caption else replace(clip, fault=advice) for clip in clips]
-
-
-def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, caption: str | None = None) -> list[Clip]:
-    """List a second folder's clips in the training set's layout, or else in any layout that is found there."""
-    table = root / Path(args.dataset_file).name if args.dataset_file else None
-    extras = {name: _held_out_extra(extra, root, args.instance_data_root) for name, extra in extras.items()}
-    try:
-        return _paired_clips(args, extras, root, root, table, caption)
-    except UserError:
-        unnamed = Namespace(**vars(args) | dict.fromkeys(["video_column", "caption_column", "dataset_layout"]))
-        return _paired_clips(unnamed, extras, root, root, None, caption)
-
-
-def _held_out_extra(extra: Extra, root: Path, data_root: str | None) -> Extra:
-    """Point an extra at the second folder's own list or folder, as its clips may share names with training clips."""
-    data = Path(data_root or ".")
-    kind, place = source_kind(extra.source, data, data) if extra.source else ("", None)
-    if place and kind == "file":
-        return replace(extra, source=str(place.absolute()))
-    if place and place.samefile(data):  # the masks lie beside the clips
-        return replace(extra, source=".")
-    if not extra.source or not Path(extra.source).expanduser().exists():
-        return extra
-    own = root / Path(extra.source).name
-    if not own.exists():
-        raise UserError(f"the clips in {root} need a {own} of their own, as the training clips have {extra.source}")
-    return replace(extra, source=str(own.absolute()))
-
-
-def _paired_clips(
-    args: Namespace,
-    extras: Mapping[str, Extra],
-    root: Path,
-    listings: Path,
-    table: Path | None,
-    usual_caption: str | None = None,
-) -> list[Clip]:
-    places = [source_kind(extra.source, root, listings) for extra in extras.values() if extra.source]
-    lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
-    if LAST_IMAGE in extras and (listings / LAST_IMAGE_LIST).is_file():
-        lists.append(listings / LAST_IMAGE_LIST)
-    clips = find_clips(
-        root,
-        dataset_file=table,
-        video_column=args.video_column,
-        caption_column=args.caption_column,
-        id_token=args.id_token,
-        layout=args.dataset_layout,
-        listing_root=listings,
-        more_lists=lists,
-        not_clips=[*folders, Path(args.class_data_dir)] if args.class_data_dir else folders,
-        encoding=args.caption_encoding,
-        variants=args.caption_variants,
-        usual_caption=usual_caption,
-        needs_files=not stock_flag(args, "sample_only"),
-    )
-    sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
-    others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]
-    return pair_clips(_outside(clips, [*others, args.class_data_dir]), extras, root, listings)
-
-
-def _outside(clips: list[Clip], folders: Sequence[Path | str | None]) -> list[Clip]:
-    """Drop the listed files that lie in a folder of paired files or of regularisation clips."""
-    for folder in filter(None, folders):
-        inside = os.path.join(os.path.abspath(folder), "")
-        rest = [clip for clip in clips if not os.path.abspath(clip.path).startswith(inside)]
-        if 0 < len(rest) < len(clips):
-            listed = plural(len(clips) - len(rest), "listed file")
-            warn(f"{listed} in {folder} will serve only as paired files or for regularisation")
-            clips = rest
-    return clips
-
-
-def _may_list_clips(path: Path) -> bool:
-    return path.suffix.lower() in (".txt", ".csv", ".json", ".jsonl") and not is_ignored_file(path.name)
-
-
-def _with_repeats(clips: list[Clip], rules: Sequence[str]) -> list[Clip]:
-    """Apply --repeats. A rule overrules the table, and a later rule an earlier one."""
-    for rule in rules:
-        glob, _, count = rule.rpartition("=")
-        pattern = normalize_accents(glob).replace("\\", "/").removeprefix("./").rstrip("/")
-        matching = {clip.name for clip in clips if _matches(clip.name, pattern)}
-        if not matching:
-            names = first_few(list(dict.fromkeys(clip.name for clip in clips)))
-            raise UserError(f"--repeats {rule} matches no clip. Names start at the data folder, as in {names}")
-        clips = [replace(clip, repeats=int(count)) if clip.name in matching else clip for clip in clips]
-    return clips
-
-
-def _matches(name: str, pattern: str) -> bool:
-    """Whether a pattern matches the clip's whole path, its file name, or a folder above it."""
-    parts = name.split("/")
-    candidates = [parts[-1], *("/".join(parts[:end]) for end in range(1, len(parts) + 1))]
-    return any(part == pattern or fnmatchcase(part, pattern) for part in candidates)
 
 
 def _with_stackable_tensors(

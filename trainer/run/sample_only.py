@@ -22,8 +22,9 @@ from ..settings.hardware import choose_matmul
 from ..toolbox import named_trainable
 from ..video import is_still, write_video
 from .build import build_model
-from .dataset import ScannedDataset, encode_once, examine_clips, training_clips
+from .dataset import ScannedDataset, encode_once, examine_clips
 from .folder import move_aside
+from .listing import training_clips
 from .planner import blank_plan, memory_budget
 from .script import Script
 from .start import (
