@@ -32,6 +32,7 @@ from .model.exports import load_extra_weights
 from .model.loading import load_transformer, load_vae
 from .model.lora import adapter_off, add_lora, initial_lora, use_adapter
 from .model.sampling import decode_latents, generate_latents, make_pipeline
+from .model.subsets import keep_frames
 from .run.build import apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary
 from .run.loop import monitor, run_training, step_batches
 from .run.saving import finish, resume
@@ -60,6 +61,7 @@ __all__ = [
     # For step_loss
     "clean_latents",
     "add_conditions",
+    "keep_frames",
     "masked_mean",
     "make_inputs",
     "pad_frames",

@@ -27,7 +27,7 @@ WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
 CONTROLS = "--controls {one}/../pairs --masks {one}/../pairs --random_flip --eval_steps 3"
 LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
 FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_variants --repeats a*=2"
-FOOTAGE += " --class_data_dir {one} --class_share 0.4 --size_schedule 0.5:0.4"
+FOOTAGE += " --class_data_dir {one} --class_share 0.4 --size_schedule 0.5:0.4 --frame_schedule 2:0.7"
 ON_HOST = "--recompute selective --offload_activations"
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
@@ -49,6 +49,7 @@ TWO = {
     "fsdp-last-frame": ("fsdp", "1.5-5B-I2V", LAST_FRAME, "", "--train_batch_size 2"),
     "context-controls": ("fsdp", "1.5-5B", CONTROLS, f"--context_parallel 2 {ON_HOST}", ""),
     "context-last-frame": ("fsdp", "5b-I2V", LAST_FRAME, "--context_parallel 2", ""),
+    "context-frames": ("fsdp", "5b", f"{ODD} --frame_schedule 1:0.3 2:0.7", "--context_parallel 2", ""),
     "fsdp-low-bit": ("fsdp", "5b", LOW_BIT, "", "--train_batch_size 2"),
 }
 FOUR = {

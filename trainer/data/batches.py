@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join_batches, latent_shape
+from ..model.subsets import KEPT_FRAMES, draw_frames
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from ..video import crop_box
 from .cache import read_entry
@@ -41,6 +42,7 @@ class EncodedDataset:
     regular: "EncodedDataset | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
+    frames: Sequence[tuple[int, int]] = ()  # likewise, a count of latent frames
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
@@ -65,7 +67,8 @@ def epoch_length(feed: EncodedDataset) -> int:
 
 def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
     """Yield this rank's micro-batches of a step, counted from 0."""
-    sources, feed = sources_at(feed, step), _dataset_at(feed, step)[0]
+    sources = sources_at(feed, step)
+    subset, feed = _subset_at(feed, step, sources[0].shape), _dataset_at(feed, step)[0]
     u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
     short_side = min(sources[0].shape[1:])
     timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
@@ -73,7 +76,8 @@ def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: 
     for first in range(data_rank * share, (data_rank + 1) * share, feed.batch_size):
         places = range(first, first + feed.batch_size)
         drawn = [_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places]
-        yield join_batches(drawn).replace(step=step)
+        batch = join_batches(drawn)
+        yield batch.replace(step=step, extras={**batch.extras, **subset})
 
 
 def fixed_batch(feed: EncodedDataset, source: ScannedClip, quantile: float) -> Batch:
@@ -100,6 +104,15 @@ def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
     """
     before, after = (math.floor(count * _class_share(feed)) for count in (step, step + 1))
     return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
+
+
+def _subset_at(feed: EncodedDataset, step: int, shape: Shape) -> dict[str, Tensor]:
+    """Draw the extra that lists a step's latent frames. All its samples keep the same ones, as they share positions."""
+    if not feed.frames:
+        return {}
+    count = next((count for count, end in feed.frames if step < end), shape.frames)
+    kept = draw_frames(feed.base, shape, count, keyed_generator(feed.seed, KEPT_FRAMES, step), feed.last_frame > 0)
+    return {KEPT_FRAMES: kept.expand(feed.batch_size, -1)}
 
 
 def _class_share(feed: EncodedDataset) -> Fraction:

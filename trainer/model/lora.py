@@ -43,6 +43,7 @@ _COMFYUI = {
 }
 _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
+BLOCK_TARGETS = (*DEFAULT_TARGETS, "ff.net.0.proj", "ff.net.2")
 
 
 def add_lora(

@@ -91,6 +91,9 @@ def print_summary(run: Run, model: Any) -> None:
     if run.feed.sizes:
         stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
         _line("sizes", ", ".join([*stages, f"then {shape}"] if run.feed.sizes[-1][1] < run.total_steps else stages))
+    if run.feed.frames:
+        stages = [f"{count} until step {end}" for count, end in run.feed.frames]
+        _line("frames", ", ".join([*stages, "then all"] if run.feed.frames[-1][1] < run.total_steps else stages))
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))

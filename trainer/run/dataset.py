@@ -35,9 +35,10 @@ from ..distributed import barrier, from_rank_zero, gather, local_world_size, ran
 from ..errors import UserError
 from ..model.cogvideox import MASK, Base, Shape
 from ..model.loading import load_tokenizer, release_memory
-from ..settings.checks import warn_of_prompts
+from ..settings.checks import warn_of_idle_stages, warn_of_prompts
 from ..settings.derived import (
     compute_dtype,
+    frame_stages,
     global_batch,
     settings_info,
     size_stages,
@@ -45,6 +46,7 @@ from ..settings.derived import (
     stock_flag,
     training_shapes,
     validation_inputs,
+    with_fewer_frames,
 )
 from .listing import class_clips, held_out_clips, training_clips
 from .planner import check_vae_fits, memory_budget, text_encoder_fits
@@ -65,11 +67,12 @@ class ScannedDataset:
     regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
     scales: tuple[float, ...] = ()  # of --size_schedule
     is_held_out: bool = False  # none of the eval clips is trained on
+    subsets: Collection[Shape] = ()  # the shapes whose steps cost as much as those of --frame_schedule
 
     @property
     def shapes(self) -> set[Shape]:
         full = {source.shape for source in [*self.train, *self.regular]}
-        return {scaled_shape(shape, scale) for shape in full for scale in (1, *self.scales)}
+        return {scaled_shape(shape, scale) for shape in full for scale in (1, *self.scales)} | {*self.subsets}
 
 
 def examine_data(
@@ -108,7 +111,9 @@ def examine_data(
         evaluated = [source for source in train if content_of(source) in chosen]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
-    return ScannedDataset(train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen))
+    footage = ScannedDataset(train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen))
+    warn_of_idle_stages(args, base, footage.shapes)
+    return replace(footage, subsets=with_fewer_frames(args, base, footage.shapes))
 
 
 def content_of(source: ScannedClip) -> str:
@@ -325,7 +330,9 @@ def encode_once(
     if footage.regular:
         regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
         feed = replace(feed, regular=regular, class_share=args.class_share)
-    return replace(feed, sizes=[(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)])
+    sizes = [(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)]
+    frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
+    return replace(feed, sizes=sizes, frames=frames)
 
 
 def run_length(args: Namespace, feed: EncodedDataset) -> int:

@@ -36,8 +36,10 @@ from ..model.cogvideox import (
     random_batch,
 )
 from ..model.lora import Adapter
+from ..model.subsets import KEPT_FRAMES
 from ..settings.derived import (
     compute_dtype,
+    frame_stages,
     per_prompt,
     sample_shape,
     settings_info,
@@ -49,7 +51,7 @@ from ..toolbox import keyed_generator
 from ..video import MUCH_CROPPED, cover_size, crop, cropped_share, read_frames, read_picture, scan_video
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
-FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame"}
+FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame", KEPT_FRAMES: "frame_schedule"}
 _CPU = torch.device("cpu")  # in a trace, it stands for the GPU
 # A change to a flag that begins so leaves the counts of a step as they are.
 _NOT_OF_THE_STEP = (
@@ -126,6 +128,8 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
         seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
     read: set[str] = set()
     found = script.step_loss(setup, model, batch.replace(extras=TrackedDict(batch.extras, read)))
+    if KEPT_FRAMES in batch.extras and KEPT_FRAMES not in read:
+        raise UserError("this script's step_loss does not call trainer.keep_frames: pass --frame_schedule none")
     for name, flag in FLAG_OF.items():
         if name in batch.extras and name not in read:
             raise UserError(f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}")
@@ -242,6 +246,8 @@ def traceable_step(
             generator=keyed_generator("rehearsal"),
         )
         one = random_batch(base, shape).replace(samples=[sample], extras=example_extras(shape, source))
+        if frame_stages(args):  # it keeps them all, since a subset is traced as a shorter clip
+            one = one.replace(extras={**one.extras, KEPT_FRAMES: torch.arange(one.noise.shape[1])[None]})
         unpadded = one.latents[:, : shape.latent_frames]
         return join_batches([one.replace(latents=unpadded)] * size)
 

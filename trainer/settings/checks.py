@@ -5,7 +5,7 @@ import inspect
 import math
 import os
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -16,11 +16,13 @@ from ..data.frames import scaled_shape
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import UserError
-from ..model.cogvideox import Base, count_tokens
+from ..model.cogvideox import Base, Shape, count_tokens
 from ..model.loading import load_tokenizer
 from ..model.lora import DEFAULT_TARGETS
+from ..model.subsets import subset_shape, takes_subsets
 from ..toolbox import best_device, optimizer_class
 from .derived import (
+    frame_stages,
     has_data,
     rank_count,
     settings_info,
@@ -29,6 +31,7 @@ from .derived import (
     stock_flag,
     training_shapes,
     was_given,
+    with_fewer_frames,
     with_smaller_shapes,
 )
 from .hardware import lacks_bf16
@@ -122,6 +125,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     """The flags that this base model cannot take. Call it once the defaults are filled in."""
     prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
     shapes, shares = with_smaller_shapes(args, training_shapes(args)), [share for _, share in size_stages(args)]
+    shapes, ends = with_fewer_frames(args, base, shapes), [share for _, share in frame_stages(args)]
     fewest_tokens = min(count_tokens(base, shape) for shape in shapes) - base.transformer["max_text_seq_length"]
     most_ranks = min(base.transformer["num_attention_heads"], fewest_tokens)
     if args.mixed_precision == "fp16" and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer):
@@ -130,6 +134,13 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule"
     if shares != sorted(set(shares)):
         yield "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8"
+    if ends and not takes_subsets(base):
+        yield f"{base.kind} adds positions from a table of whole clips, so it cannot leave frames out: pass --frame_schedule none"
+    if ends != sorted(set(ends)):
+        yield "--frame_schedule's shares say when each stage ends, so they must rise, as in 3:0.5 7:0.8"
+    shown = base.takes_image + bool(stock_flag(args, "last_frame"))
+    if any(count <= shown for count, _ in frame_stages(args)):
+        yield f"--frame_schedule must keep at least {shown + 1} frames, since the model is given {shown} of them"
     if stock_flag(args, "eval_share") and args.eval_data_root:
         yield "--eval_share and --eval_data_root both name the held-out clips: drop one of them"
     if stock_flag(args, "keep_whole") and stock_flag(args, "windows") not in (None, 1):
@@ -266,6 +277,15 @@ def warn_of_length(args: Namespace, total_steps: int) -> None:
             f"after {total_steps} steps the average, which samples use, is still {args.ema_decay**total_steps:.0%} the "
             "starting weights: lower --ema_decay, or warm it up with --ema_power 0.75"
         )
+
+
+def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) -> None:
+    """Warn where --frame_schedule leaves out no frame of these shapes, or never trains on whole clips."""
+    for count, share in frame_stages(args):
+        if all(subset_shape(base, shape, count) == shape for shape in shapes):
+            warn(f"--frame_schedule: no effect from {count}:{share:g}, which is all of every clip. Pass fewer, or none")
+        elif share == 1:
+            warn("--frame_schedule never reaches whole clips, on which samples are made: end it earlier, as in 5:0.8")
 
 
 def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS, LORA_FILES
 from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
-from .parser import Parser, add_flag, glob_repeats, number, parse_shape, size_stage, text_encoding
+from .parser import Parser, add_flag, frame_stage, glob_repeats, number, parse_shape, size_stage, text_encoding
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -207,6 +207,14 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         "train at a lower resolution until that share of the steps; lossy",
         nargs="+",
         metavar="SCALE:SHARE",
+    )
+    flag(
+        "frame_schedule",
+        frame_stage,
+        None,
+        "train on so many random latent frames of each clip until that share of the steps; lossy",
+        nargs="+",
+        metavar="FRAMES:SHARE",
     )
     flag("blocks_to_swap", whole, 0, "blocks whose frozen weights stay in CPU RAM", only=not sharded)
     flag("dry_run", bool, False, "plan memory and work for a CUDA GPU, from the configs alone, and stop")

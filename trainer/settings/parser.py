@@ -112,15 +112,23 @@ def glob_repeats(text: str) -> str:
     return text
 
 
+def frame_stage(text: str) -> str:
+    return _stage(text, number(int, 1), "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8")
+
+
 def size_stage(text: str) -> str:
-    scale, _, share = text.partition(":")
+    return _stage(text, number(float, above=0, most=1), "SCALE:SHARE, both above 0 and at most 1, such as 0.5:0.5")
+
+
+def _stage(text: str, check_value: Callable[[str], Any], form: str) -> str:
+    if text == "none":  # which overrules a config file
+        return text
+    value, _, share = text.partition(":")
     try:
-        for part in (scale, share):
-            number(float, above=0, most=1)(part)
+        check_value(value)
+        number(float, above=0, most=1)(share)
     except argparse.ArgumentTypeError:
-        raise argparse.ArgumentTypeError(
-            f"{text!r} is not SCALE:SHARE, both above 0 and at most 1, such as 0.5:0.5"
-        ) from None
+        raise argparse.ArgumentTypeError(f"{text!r} is not {form}") from None
     return text
 
 

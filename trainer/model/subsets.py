@@ -1,0 +1,59 @@
+"""--frame_schedule: a step on a random subset of a clip's latent frames, each at its true position in time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..toolbox import to_device
+from .cogvideox import MASK, Base, Batch, Shape, latent_shape
+
+KEPT_FRAMES = "kept frames"  # the batch's extra that lists them
+
+
+def takes_subsets(base: Base) -> bool:
+    """Whether the model's positions are all rotary. 2b and 5b-I2V add a table, which has no gaps, to their tokens."""
+    return base.transformer["use_rotary_positional_embeddings"] and not base.has_one_shape
+
+
+def usual_count(base: Base, shape: Shape) -> int:
+    """How many frames, or pairs, to keep: the share that won `make quality`, which is 7 of 13."""
+    return round(7 / 13 * latent_shape(base, shape)[0] / (base.transformer["patch_size_t"] or 1))
+
+
+def draw_frames(base: Base, shape: Shape, count: int, generator: torch.Generator, has_last: bool = False) -> Tensor:
+    """Choose `count` of a clip's latent frames in order, or for 1.5, whose tokens span two frames, so many pairs.
+
+    The first is always kept, since it carries I2V's image. With `has_last` the last is too, for the same reason.
+    """
+    span = base.transformer["patch_size_t"] or 1
+    order = torch.rand(latent_shape(base, shape)[0] // span, generator=generator)
+    order[-1] -= int(has_last)
+    order[0] = -2
+    kept = order.argsort()[:count].sort().values
+    return (span * kept[:, None] + torch.arange(span)).flatten()
+
+
+def subset_shape(base: Base, shape: Shape, count: int) -> Shape:
+    """The shape of a whole clip whose step costs as much as one on `count` of this clip's frames."""
+    frames = count * (base.transformer["patch_size_t"] or 1)
+    return shape._replace(frames=min(shape.frames, 4 * frames - 3))
+
+
+def keep_frames(
+    base: Base, batch: Batch, inputs: dict[str, Any], target: Tensor
+) -> tuple[Batch, dict[str, Any], Tensor]:
+    """Cut the batch's mask, the transformer's inputs and the target down to the frames that this step keeps.
+
+    Without --frame_schedule, or once it has ended, they come back as they are.
+    """
+    listed, frames = batch.extras.get(KEPT_FRAMES), target.shape[1]
+    if listed is None or listed.shape[1] == frames:
+        return batch, inputs, target
+    if batch.mask is not None:
+        batch = batch.replace(extras={**batch.extras, MASK: batch.mask[:, listed[0]]})
+    span, kept = base.transformer["patch_size_t"] or 1, to_device(listed[0], target.device)
+    tables = (table.unflatten(0, (frames // span, -1)) for table in inputs["image_rotary_emb"])
+    positions = tuple(table[kept[::span] // span].flatten(0, 1) for table in tables)
+    inputs = inputs | {"hidden_states": inputs["hidden_states"][:, kept], "image_rotary_emb": positions}
+    return batch, inputs, target[:, kept]
