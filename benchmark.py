@@ -8,7 +8,7 @@ import argparse
 import json
 import statistics
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +31,8 @@ from trainer.engine.trace import Job, trace_step
 from trainer.errors import RunError
 from trainer.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
 from trainer.model.loading import base_from_configs, release_memory
-from trainer.model.lora import DEFAULT_TARGETS, add_lora, initial_lora
+from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
+from trainer.model.subsets import KEPT_FRAMES, draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
 from trainer.model.tiny import KINDS, published_configs
 from trainer.run.planner import choose_modes
 from trainer.settings.parser import number, parse_shape
@@ -41,6 +42,7 @@ REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 STOCK = {REFERENCE: ("full", False), UNCHECKPOINTED: ("none", False), "stock, checkpointing, compiled": ("full", True)}
 OURS = {f"ours, {mode}": (mode, False) for mode in ("full", "selective", "auto")}
 OURS["ours, auto, compiled"] = ("auto", True)
+_FEED_FORWARD, _SUBSET = "ours, auto, feed-forward too", "lossy, about half the frames"
 
 
 class Variant(NamedTuple):
@@ -55,6 +57,7 @@ class Variant(NamedTuple):
 def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
     found = {name: Variant(*how) for name, how in (STOCK | OURS).items()}
     found["ours, selective_offload"] = Variant("selective_offload")
+    found[_FEED_FORWARD] = Variant("auto")
     if args.offload:
         found["ours, offload"] = Variant("offload")
         found["ours, full, swapped"] = Variant("full", swaps=True)
@@ -65,6 +68,7 @@ def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
         found[f"lossy, {matmul}"] = Variant("auto", matmul=matmul)
         found[f"lossy, {matmul}, compiled"] = Variant("auto", compiled=True, matmul=matmul)
     found |= {f"lossy, size {scale:g}": Variant("auto", scale=scale) for scale in args.sizes}
+    found[_SUBSET] = Variant("auto")
     return {name: variant for name, variant in found.items() if args.compile or not variant.compiled}
 
 
@@ -111,10 +115,16 @@ def stock_model(source: Any, rank: int, checkpointing: bool, compiled: bool) -> 
 
 
 def our_model(
-    source: Any, rank: int, modes: list[str], compiled: bool, blocks_to_swap: int = 0, matmul: str = "native"
+    source: Any,
+    rank: int,
+    modes: list[str],
+    compiled: bool,
+    blocks_to_swap: int = 0,
+    matmul: str = "native",
+    targets: Sequence[str] = DEFAULT_TARGETS,
 ) -> tuple[Any, torch.optim.Optimizer]:
     model = share_weights(source)
-    add_lora(model, rank, rank)
+    add_lora(model, rank, rank, targets)
     model.load_state_dict(initial_lora(named_trainable(model), seed=0), strict=False)
     pack_blocks(model, "native", blocks_to_swap, source.device, matmul=matmul)
     tune_blocks(model, modes, compiled)
@@ -122,12 +132,14 @@ def our_model(
 
 
 def make_step(
-    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool
+    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool, frames: int | None = None
 ) -> Callable[[], None]:
     batch = random_batch(base, job.shape)
+    if frames:
+        batch = batch.replace(extras={KEPT_FRAMES: draw_frames(base, job.shape, frames, torch.Generator())[None]})
 
     def step() -> None:
-        inputs, target = make_inputs(base, batch, device, job.dtype)
+        _, inputs, target = keep_frames(base, batch, *make_inputs(base, batch, device, job.dtype))
         with autocast(device, job.dtype) if stock else nullcontext():
             prediction = model(**inputs).sample
         F.mse_loss(prediction.float(), target).backward()
@@ -152,9 +164,12 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
     job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
     chosen, blocks = variants(args, device.type == "cuda"), base.transformer["num_layers"]
+    if not takes_subsets(base):
+        del chosen[_SUBSET]
     # The other variants' adapters and optimizer states wait on the GPU too: four fp32 copies of 8 matrices a block.
+    # The feed-forward layers' are 1.25 times as large.
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
-    waiting = (len(chosen) - 1) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
+    waiting = (len(chosen) + 0.25) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
     budget = args.memory_budget or free_memory_gib(device) - (0 if args.one_at_a_time else waiting)
     with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB GPU
         torch.set_default_dtype(job.dtype)
@@ -174,23 +189,26 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     for name, variant in chosen.items():
         result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
         own = replace(job, shape=scaled_shape(shape, variant.scale), blocks_to_swap=blocks * variant.swaps)
-        own = replace(own, matmul=variant.matmul, copies_ahead=ahead)
+        targets = BLOCK_TARGETS if name == _FEED_FORWARD else DEFAULT_TARGETS
+        own = replace(own, matmul=variant.matmul, copies_ahead=ahead, targets=targets)
+        frames = usual_count(base, shape) if name == _SUBSET else None
+        planned = replace(own, shape=subset_shape(base, shape, frames)) if frames else own
         if stock:
             model, optimizer = stock_model(source, rank, variant.mode == "full", variant.compiled)
         else:
             modes = [variant.mode] * blocks
             if variant.mode == "auto":
-                modes = choose_modes(base, own, budget, device.type == "cuda")[0]
+                modes = choose_modes(base, planned, budget, device.type == "cuda")[0]
                 print(f"{name}: {', '.join(f'{count} {mode}' for mode, count in Counter(modes).items())}")
-            trace = trace_step(base, own, modes)
+            trace = trace_step(base, planned, modes)
             if trace.host > free_memory_gib(torch.device("cpu")) * GIB / 2:
                 print(f"{name}: needs too much CPU RAM")
                 continue
-            model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul)
+            model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul, targets)
             # The weights that it swaps are on the device all the same, for the other variants.
             swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
             result["predicted_gib"] = (trace.peak + swapped) / GIB
-        step = make_step(base, own, device, model, optimizer, stock)
+        step = make_step(base, own, device, model, optimizer, stock, frames)
         try:
             with as_in_training(name), copies_ahead(ahead):
                 step()  # compiles, and makes the optimizer's state

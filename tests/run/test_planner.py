@@ -181,8 +181,12 @@ def test_encoding_and_sampling_keep_to_the_budget(model, tmp_path):
 
 def test_the_benchmark_reports_every_variant(capsys):
     results = benchmark.main(["--shape", "9x32x48", "--rounds", "2", "--no-compile"])
-    assert len(results) == 7 and results["stock, checkpointing"]["speedup"] == 1
+    assert len(results) == 9 and results["stock, checkpointing"]["speedup"] == 1
     assert results["ours, full"]["peak_gib"] < results["ours, auto"]["peak_gib"] < results["stock"]["peak_gib"]
+    for figure in ("peak_gib", "predicted_gib"):
+        names = ("lossy, about half the frames", "ours, auto", "ours, auto, feed-forward too")
+        subset, plain, wider = (results[name][figure] for name in names)
+        assert subset < plain < wider
     assert capsys.readouterr().out.count("x ") >= 10
 
 
