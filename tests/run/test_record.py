@@ -104,6 +104,23 @@ def test_eval_share_is_a_run_on_the_other_files_and_keeps_its_file_on_a_resume(t
     assert len({row["eval_clips"] for row in read_metrics(out / "metrics.csv")}) == 1
 
 
+def test_a_file_that_was_trained_on_is_never_held_out(train, data, tmp_path, capsys):
+    for seed in range(2):
+        write(tmp_path / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
+    low, high = sorted(tmp_path.glob("*.mp4"), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
+    flags, caveat = f"--data_root {data} --id_token z --checkpointing_steps 1", "cannot show overfitting"
+    shutil.move(low, data)
+    out = train(f"{flags} --eval_share 0.001")
+    assert caveat in page(out)
+    shutil.move(high, data)
+    train(f"{flags} --eval_share 0.001 --max_train_steps 3 {AGAIN}", out=out)
+    assert f"for the eval loss: {high.name}" in capsys.readouterr().out and caveat not in page(out)
+
+    late = train(flags)
+    train(f"{flags} --eval_share 0.5 --max_train_steps 3 {AGAIN}", out=late)
+    assert "has trained on every file" in capsys.readouterr().err and caveat in page(late)
+
+
 def test_a_run_that_ends_before_its_export_has_stopped_and_its_command_exports(train, tmp_path, monkeypatch):
     def interrupt(run, step, *rest):
         if step == 2:

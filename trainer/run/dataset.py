@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -32,7 +33,7 @@ from ..data.extras import Extra
 from ..data.frames import scaled_shape
 from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
 from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
-from ..errors import UserError
+from ..errors import UserError, first_few
 from ..model.cogvideox import MASK, Base, Shape
 from ..model.loading import load_tokenizer, release_memory
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
@@ -80,9 +81,12 @@ def examine_data(
     base: Base,
     extras: Mapping[str, Extra] | None = None,
     limit: int | None = None,
-    held_out_before: Collection[str] = (),
+    resumed: Mapping[str, Any] | None = None,
 ) -> ScannedDataset:
-    """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files."""
+    """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files.
+
+    `resumed` is the record of the checkpoint that the run goes on from.
+    """
     extras = extras or {}
     examine = partial(examine_clips, args, base, extras)
     clips, root = training_clips(args, extras)
@@ -107,7 +111,7 @@ def examine_data(
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
-    if chosen := _held_out_files(train, stock_flag(args, "eval_share"), held_out_before):
+    if chosen := _held_out_files(train, stock_flag(args, "eval_share"), resumed or {}):
         evaluated = [source for source in train if content_of(source) in chosen]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
@@ -120,20 +124,26 @@ def content_of(source: ScannedClip) -> str:
     return source.digest.partition("+")[0]
 
 
-def _held_out_files(sources: Sequence[ScannedClip], share: float | None, before: Collection[str]) -> set[str]:
+def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
     """Choose the files of --eval_share, each by its own content, so that adding others does not move it.
 
-    Each side gets at least one. The files that a resumed run held out `before` stay held out.
+    Each side gets at least one. In a resumed run, the files that it held out or trained on stay on their side.
     """
-    files = sorted({content_of(source) for source in sources})
-    if not (share and files):
+    names = {content_of(source): source.clip.name for source in sources}
+    if not (share and names):
         return set()
-    if len(files) == 1:
+    if len(names) == 1:
         say("--eval_share: there is only one file, so the eval loss is on training clips")
         return set()
+    trained = resumed.get("trained_files", names) if resumed else ()  # earlier releases do not list them
+    if not (files := sorted(names.keys() - trained)):
+        warn("--eval_share: the run has trained on every file, so none can be held out. Add new files, or start afresh")
+        return set()
+    before = set(resumed.get("held_out", ()))
     chosen = [file for file in files if int(file[:8], 16) < share * 16**8 or file in before] or files[:1]
-    chosen = chosen[: len(files) - 1]
-    say(f"{'held out':11}{len(chosen):,} of {len(files):,} files, for the eval loss")
+    chosen = chosen[: len(names) - 1]
+    listed = first_few(sorted(names[file] for file in chosen))
+    say(f"{'held out':11}{len(chosen):,} of {len(names):,} files, for the eval loss: {listed}")
     return set(chosen)
 
 

@@ -17,7 +17,7 @@ from ..metrics import BASELINE_FILE, EVAL_CLIPS, column_points, on_latest_clips,
 from ..model.exports import EXTRA_FILE, exported_step
 from ..model.lora import LORA_FILES, has_lora_file
 from ..settings.derived import best_by
-from ..toolbox import checkpoint_step, list_checkpoints
+from ..toolbox import checkpoint_step, list_checkpoints, read_checkpoint_info
 from .folder import best_checkpoint
 from .start import Run
 from .validation import sample_files
@@ -179,7 +179,7 @@ def _best(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:
             f"The samples are of the averaged weights (EMA), which have {averaged:.4g} there. "
             f"--best_by {escape(column)}_ema would choose by those."
         )
-    if not (settings.get("eval_data_root") or settings.get("eval_share")):
+    if not (settings.get("eval_data_root") or read_checkpoint_info(path).get("held_out")):
         parts.append('<span class="soft">That loss is on training clips, so it cannot show overfitting.</span>')
     return f"<p>{' '.join(parts)}</p>"
 

@@ -126,7 +126,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         init_lora, init_extra = (None, None) if checkpoint else starting_weights(args, base)
         check_validation_files(args)
         saved = read_checkpoint_info(checkpoint) if checkpoint else {}
-        footage = examine_data(args, base, extras, held_out_before=saved.get("held_out", ()))
+        footage = examine_data(args, base, extras, resumed=saved)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         is_known_data = saved.get("data") == data
         accept_data(args, footage, is_known_data)
@@ -140,6 +140,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         weights = from_rank_zero(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
         notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
         notes |= eval_notes(args, checkpoint, data, make_key([_identity(source) for source in footage.eval]))
+        notes["trained_files"] = sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)})
         if stock_flag(args, "eval_share"):
             notes["held_out"] = sorted({content_of(source) for source in footage.eval if footage.is_held_out})
 

@@ -135,7 +135,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     if shares != sorted(set(shares)):
         yield "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8"
     if ends and not takes_subsets(base):
-        yield f"{base.kind} adds positions from a table of whole clips, so it cannot leave frames out: pass --frame_schedule none"
+        yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule none"
     if ends != sorted(set(ends)):
         yield "--frame_schedule's shares say when each stage ends, so they must rise, as in 3:0.5 7:0.8"
     shown = base.takes_image + bool(stock_flag(args, "last_frame"))
