@@ -84,6 +84,9 @@ function sortAndFilter(table, number) {  // a long table shows in parts
     table.tBodies[0].replaceChildren(...found.slice(0, state.limit));
     headers.forEach((header, column) => {
       header.ariaSort = column !== state.column ? null : state.sign > 0 ? "ascending" : "descending";
+      for (const {cells} of table.tBodies[0].rows) {  // on a narrow screen, a number is not under its heading
+        if (column && /^\d/.test(cells[column].textContent)) cells[column].dataset.label = header.textContent;
+      }
     });
     more.textContent = `Show more (${found.length - state.limit} left)`;
     more.hidden = found.length <= state.limit;
