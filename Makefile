@@ -43,7 +43,7 @@ bench: $(READY)
 	$(BIN)/python benchmark.py --matmuls int8
 
 quality: $(READY)
-	$(BIN)/python -m tools.quality
+	$(BIN)/python -m tools.quality $(if $(FOOTAGE),--footage "$(FOOTAGE)")
 
 test-gpu: $(READY)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "test-gpu needs a CUDA device")'

@@ -1,162 +1,159 @@
-"""Work to quality: does a cheaper step reach the same adapter with less work? It needs no published weights.
+"""A race to the same adapter: how much work does each recipe need to reach the loss that the usual one ends with?
 
-    python -m tools.quality
+    python -m tools.quality                    # on generated clips, in about an hour on two cores
+    python -m tools.quality --footage videos   # on windows of your own videos
 
-It pretrains a small model on textured, moving clips at one size, and fine-tunes adapters on a new concept in several
-ways. Each way gets the best of several rates, and three seeds. The held-out loss at full size is plotted against the
-counted work. Finished runs are kept, so it goes on after an interruption.
+It pretrains a small 5b on camera pans, and teaches adapters a new look and a new motion. Work is counted at the
+published 5b's prices. To enter a recipe, add its flags to `ENTRIES`. Finished runs are kept and not repeated.
 """
 
-import io
+import argparse
 import json
+import math
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import redirect_stderr, redirect_stdout
-from functools import cache
-from itertools import accumulate
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-import torch
+from tools.race.base import CONCEPTS, pretrain, tune_process
+from tools.race.runs import Course, fine_tune, load_footage
+from trainer.console import progress, quiet_libraries, run_script
+from trainer.data.cache import make_key
+from trainer.html import COLOURS, line_chart
+from trainer.model.lora import BLOCK_TARGETS
 
-import train_cogvideox_lora
-import train_full_fsdp
-from tools.demo_parts import train_vae
-from tools.textures import COLOURS, NEW_CONCEPT, PATTERNS, textured_clip, write_clips
-from trainer import html
-from trainer.console import run_script
-from trainer.data.frames import scaled_shape
-from trainer.engine.trace import Job, trace_step
-from trainer.html import line_chart
-from trainer.metrics import read_metrics
-from trainer.model.cogvideox import Shape
-from trainer.model.loading import open_base
-from trainer.model.tiny import make_tiny_model
-
-FOLDER = Path("runs/quality")
-SHAPE, BLOCKS, RANK, BATCH = Shape(9, 128, 192), 6, 16, 2
-STEPS, FIRST_RATE, SEEDS = 200, 1e-2, (0, 1, 2)
-Curve = list[tuple[float, float]]
-
-
-class Way(NamedTuple):
-    work: float  # as a share of the long plain run's
-    sizes: str = ""  # --size_schedule
-    cosine: bool = False  # otherwise the rate falls late, as a square root does
-
-
-WAYS = {
-    "plain": Way(1),
-    "plain, 0.7 as long": Way(0.7),
-    "plain, half as long": Way(0.5),
-    "0.5:0.5 0.75:0.8": Way(0.5, "0.5:0.5 0.75:0.8"),
-    "0.5:0.4 0.75:0.8": Way(0.5, "0.5:0.4 0.75:0.8"),
-    "cosine: half as long": Way(0.5, cosine=True),
-    "cosine: 0.5:0.5 0.75:0.8": Way(0.5, "0.5:0.5 0.75:0.8", cosine=True),
+SEEDS, PRETRAINING_CLIPS, PRETRAINING_STEPS = (0, 1, 2), 2000, 4000
+GOAL, LEAST, MOST = 0.47, 0.05, 1  # shares of the peers' work
+FEED_FORWARD = f"--target_modules {' '.join(BLOCK_TARGETS)}"
+DECAY = "--lr_scheduler linear --lr_warmup_steps 20"
+PLAIN = f"{FEED_FORWARD} {DECAY} --max_grad_norm 0.01 --adam_beta1 0.5"
+# The default rank, 128, is this model's whole width, so no higher rank could help the peers.
+ENTRIES = {
+    "peers": "",
+    "peers at rank 64": "--rank 64",
+    "averaged weights": "--use_ema --ema_power 0.75",
+    "feed-forward": FEED_FORWARD,
+    "decay": DECAY,
+    "feed-forward, decay": f"{FEED_FORWARD} {DECAY}",
+    "best plain": PLAIN,
+    "plain, smaller sizes": f"{PLAIN} --size_schedule 0.5:0.5 0.75:0.8",
+    "plain, stills first": f"{PLAIN} --frame_schedule 1:0.3",
+    "plain, DropBP": f"{PLAIN} --drop_backward 0.25",
+    "recommended": f"{PLAIN} --frame_schedule 7:0.7",
+    "recommended, log-normal": f"{PLAIN} --frame_schedule 7:0.7 --timestep_sampler log_normal",
 }
+SHOWN = ("peers", "best plain", "recommended")  # in the figure
 
 
-def pretrain() -> None:
-    from diffusers import CogVideoXPipeline, CogVideoXTransformer3DModel
-
-    torch.manual_seed(0)
-    untrained = make_tiny_model(
-        FOLDER / "untrained",
-        "5b",
-        vae={"block_out_channels": (16, 16, 32, 32), "sample_height": 480, "sample_width": 720},
-        transformer={"num_layers": BLOCKS, "num_attention_heads": 4, "max_text_seq_length": 16}
-        | {"sample_height": SHAPE.height // 8, "sample_width": SHAPE.width // 8},
-    )
-    # A real VAE has seen every size and subject, so this one gets patches of all the patterns at both sizes.
-    patches = []
-    for index in range(192):
-        shape, pattern = scaled_shape(SHAPE, (1, 0.5)[index % 2]), (*PATTERNS, NEW_CONCEPT)[index // 2 % 4]
-        top, left = (int(torch.randint(side - 47, ())) for side in shape[1:])
-        patches.append(textured_clip(shape, list(COLOURS)[index % 3], pattern, index)[..., top:, left:][..., :32, :48])
-    train_vae(untrained / "vae", torch.stack(patches), 500, 250)
-
-    clips = write_clips(FOLDER / "old", SHAPE, 135, is_new=False)
-    more = "--max_train_steps 1500 --train_batch_size 4 --learning_rate 2e-3 --lr_warmup_steps 50 --random_flip"
-    train_full_fsdp.main(flags(untrained, clips, FOLDER / "pretrained", more))
-    write_clips(FOLDER / "new", SHAPE, 24, is_new=True)
-    write_clips(FOLDER / "held-out", SHAPE, 6, is_new=True)
-    transformer = CogVideoXTransformer3DModel.from_pretrained(FOLDER / "pretrained", subfolder="transformer")
-    CogVideoXPipeline.from_pretrained(untrained, transformer=transformer).save_pretrained(FOLDER / "base")
+class Result(NamedTuple):
+    rate: float
+    losses: dict[float, list[float]]  # by work, one for each seed. Each is the end of a whole run of that length
+    motion: list[float]  # in samples, at the work that the rate was tuned for
 
 
-def flags(model: Path, clips: Path, out: Path, more: str) -> list[str]:
-    text = f"--pretrained_model_name_or_path {model} --data_root {clips} --output_dir {out} --lr_scheduler cosine"
-    return f"{text} --latent_cache_dir {FOLDER}/cache --checkpointing_steps 9999 --overwrite_output_dir {more}".split()
+def race(course: Course, concept: str, name: str, target: float | None = None) -> Result:
+    """Tune an entry's rate, and halve or double its work until its mean loss lies on both sides of `target`.
 
+    Without a target it does the peers' whole work.
+    """
 
-@cache
-def flop_a_step(shape: Shape) -> float:
-    job = Job(shape, torch.float32, batch_size=BATCH, rank=RANK, cache=FOLDER / "cache")
-    return trace_step(open_base(str(FOLDER / "base")), job, ["none"] * BLOCKS).flop
+    def run(work: float, rate: float, seed: int) -> dict[str, float]:
+        flags = f"{ENTRIES[name]} --learning_rate {rate} --seed {seed}"
+        return fine_tune(course, concept, flags, work, judge=work == first)
 
-
-def cost_at(way: Way, share: float) -> float:
-    """The counted work of the step that comes when this share of the run is done."""
-    stages = (map(float, stage.split(":")) for stage in way.sizes.split())
-    return flop_a_step(scaled_shape(SHAPE, next((scale for scale, end in stages if share < end), 1)))
-
-
-def fine_tune(way: Way, rate: float, seed: int) -> Curve:
-    """The held-out loss against the work so far, as a share of the long plain run's."""
-    whole = STEPS * flop_a_step(SHAPE)
-    steps = int(way.work * whole / fmean(cost_at(way, index / 100) for index in range(100))) // 5 * 5
-    out = FOLDER / "runs" / f"{steps} {way.sizes} {way.cosine} {rate} {seed}".replace(" ", "_").replace(":", "-")
-    more = f"--max_train_steps {steps} --learning_rate {rate} --seed {seed} --rank {RANK} --train_batch_size {BATCH}"
-    more += f" --lr_warmup_steps 10 --eval_data_root {FOLDER}/held-out --eval_steps {steps // 5}"
-    more += f" --size_schedule {way.sizes}" if way.sizes else ""
-    if not way.cosine:
-        more += " --lr_scheduler polynomial --lr_power 0.5"
-    if not (out / "README.md").exists():
-        torch.set_num_threads(1)
-        with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-            train_cogvideox_lora.main(flags(FOLDER / "base", FOLDER / "new", out, more))
-    work = list(accumulate((cost_at(way, step / steps) / whole for step in range(steps)), initial=0.0))
-    rows = [row for row in read_metrics(out / "metrics.csv") if row["eval_loss"]]
-    before = json.loads((out / "baseline.json").read_text())["eval_loss"]
-    return [(0.0, before), *((work[int(row["step"])], float(row["eval_loss"])) for row in rows)]
-
-
-def tuned(way: Way) -> tuple[float, list[Curve]]:
-    """The rate moves by factors of two, on the first seed, until both of its neighbours are worse."""
-    rate = FIRST_RATE
-    while True:
-        best = min((rate, rate / 2, rate * 2), key=lambda tried: fine_tune(way, tried, SEEDS[0])[-1][1])
-        if best == rate:
-            return rate, [fine_tune(way, rate, seed) for seed in SEEDS]
+    first, rate = GOAL if target else 1, 2e-3 if DECAY in ENTRIES[name] else 1e-3
+    while (best := min((rate, rate / 2, rate * 2), key=lambda tried: run(first, tried, SEEDS[0])["loss"])) != rate:
         rate = best
+    losses, work = {}, first
+    while work not in losses and LEAST <= work <= MOST:
+        losses[work] = [run(work, rate, seed)["loss"] for seed in SEEDS]
+        if target:
+            work = work / 2 if fmean(losses[work]) <= target else work * 2
+    return Result(rate, dict(sorted(losses.items())), [run(first, rate, seed)["motion"] for seed in SEEDS])
 
 
-def write_figure(curves: dict[str, Curve]) -> None:
-    """Without step 0, which is far above the rest."""
-    chart = line_chart(
-        {name: curve[1:] for name, curve in curves.items()}, "work, as a share of the plain run's", False
-    )
-    legend = ['<text x="4" y="12" fill="#555">held-out loss at full size, mean of three seeds</text>']
-    for index, (name, colour) in enumerate(zip(curves, html.COLOURS)):
-        legend.append(f'<text x="386" y="{34 + 13 * index}" text-anchor="end" fill="{colour}">{name}</text>')
-    opening = '<svg xmlns="http://www.w3.org/2000/svg" width="720" style="background: white" '
-    (FOLDER / "quality.svg").write_text(chart.replace("<svg ", opening).replace("</svg>", "".join(legend) + "</svg>"))
+def work_to_reach(curve: dict[float, float], target: float) -> float:
+    """Interpolate, in the logarithm of the work, where the loss falls to `target`. It is infinite if it never does."""
+    reached = min((work for work, loss in curve.items() if loss <= target), default=math.inf)
+    before = reached / 2
+    if reached == math.inf or before not in curve:
+        return reached
+    return before * 2 ** ((curve[before] - target) / (curve[before] - curve[reached]))
 
 
-def main() -> None:
-    if not (FOLDER / "base/model_index.json").exists():
-        pretrain()
-    with ProcessPoolExecutor(2, get_context("spawn")) as pool:
-        results = dict(zip(WAYS, pool.map(tuned, WAYS.values())))
-    means = {}
-    for name, (rate, curves) in results.items():
-        means[name] = [(points[0][0], fmean(loss for _, loss in points)) for points in zip(*curves)]
-        (_, before), (work, loss), each = means[name][0], means[name][-1], [curve[-1][1] for curve in curves]
-        spread = f"{min(each):.4f} to {max(each):.4f}"
-        print(f"{name:24} rate {rate:<7g} work {work:.2f}  loss from {before:.4f} to {loss:.4f} ({spread})")
-    write_figure({name: curve for name, curve in means.items() if not WAYS[name].cosine})
-    print(f"wrote {FOLDER}/quality.svg")
+def mean_curve(result: Result) -> dict[float, float]:
+    return {work: fmean(losses) for work, losses in result.losses.items()}
+
+
+def table(results: dict[str, Result], base: dict[str, float]) -> str:
+    """Write one concept's results as Markdown."""
+    target = mean_curve(results["peers"])[1]
+    lines = ["| Entry | Rate | Work | Held-out loss (range) | Motion in samples | Work to the peers' loss |"]
+    lines += ["|---" * 6 + "|", f"| the base | | 0 | {base['loss']:.4f} | {base['motion']:.2f} | |"]
+    for name, result in results.items():
+        work = GOAL if GOAL in result.losses else 1
+        losses, needed = result.losses[work], work_to_reach(mean_curve(result), target)
+        loss = f"{fmean(losses):.4f} ({min(losses):.4f} to {max(losses):.4f})"
+        reached = f"{needed:.2f}" if needed < math.inf else f"over {max(result.losses):g}"
+        lines.append(f"| {name} | {result.rate:g} | {work:g} | {loss} | {fmean(result.motion):.2f} | {reached} |")
+    return "\n".join(lines)
+
+
+def figure(results: dict[str, dict[str, Result]]) -> str:
+    """Draw the mean loss against the work, with the concepts side by side. The peers' final loss is a level line."""
+    parts = []
+    for place, (concept, entries) in enumerate(results.items()):
+        curves = {name: list(mean_curve(entries[name]).items()) for name in SHOWN}
+        curves["peers"].insert(0, (0, curves["peers"][-1][1]))
+        chart = line_chart(curves, "work, as a share of the peers'", hover=False)
+        legend = f'<text x="4" y="12">{concept}: held-out loss at the end of a run, mean of {len(SEEDS)} seeds</text>'
+        for row, (name, colour) in enumerate(zip(["the peers' final loss", *SHOWN[1:]], COLOURS)):
+            legend += f'<text x="386" y="{34 + 13 * row}" text-anchor="end" fill="{colour}">{name}</text>'
+        chart = chart.replace("<svg ", f'<svg x="{410 * place}" width="410" height="216" ')
+        parts.append(chart.replace("</svg>", f"{legend}</svg>"))
+    opening = '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 820 216" style="background: white">'
+    return f"{opening}{''.join(parts)}</svg>\n"
+
+
+def _start_process() -> None:
+    quiet_libraries()
+    tune_process()
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--footage", type=Path, metavar="FOLDER", help="take the scenes from the videos in here")
+    parser.add_argument("--folder", type=Path, default=Path("runs/quality"), help="for the results (runs/quality)")
+    args = parser.parse_args(argv)
+    footage = load_footage(args.footage)
+    key = make_key([video.sum().item() for video in footage], PRETRAINING_CLIPS, PRETRAINING_STEPS)
+    course = Course(args.folder / key[:12], args.footage)
+    course.folder.mkdir(parents=True, exist_ok=True)
+
+    results: dict[str, dict[str, Result]] = {concept: {} for concept in CONCEPTS}
+    with ProcessPoolExecutor(2, get_context("spawn"), _start_process) as pool:
+        if not (course.folder / "encoder.pt").exists():
+            pool.submit(pretrain, course.folder, footage, PRETRAINING_CLIPS, PRETRAINING_STEPS).result()
+        bases = {concept: pool.submit(fine_tune, course, concept, "--learning_rate 1", 0, True) for concept in CONCEPTS}
+        targets: dict[str, float] = {}
+        with progress("racing", len(ENTRIES) * len(CONCEPTS)) as bar:
+            peers = [name for name in ENTRIES if name.startswith("peers")]
+            for names in (peers, [name for name in ENTRIES if name not in peers]):
+                jobs = {(c, n): pool.submit(race, course, c, n, targets.get(c)) for n, c in product(names, CONCEPTS)}
+                for (concept, name), job in jobs.items():
+                    results[concept][name] = job.result()
+                    bar.update()
+                targets = {concept: mean_curve(results[concept]["peers"])[1] for concept in CONCEPTS}
+
+    text = "\n\n".join(f"**A {c}**\n\n{table(results[c], bases[c].result())}" for c in CONCEPTS)
+    needed = {c: work_to_reach(mean_curve(results[c]["recommended"]), targets[c]) for c in CONCEPTS}
+    numbers = {concept: round(work, 3) if work < math.inf else None for concept, work in needed.items()}
+    (args.folder / "table.md").write_text(f"{text}\n")
+    (args.folder / "quality.svg").write_text(figure(results))
+    (args.folder / "result.json").write_text(json.dumps(numbers))
+    print(f"{text}\n\nrecommended: {json.dumps(numbers)}. See table.md, quality.svg and result.json in {args.folder}")
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ _NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` with the libraries' logs silenced, and turn expected failures into a message and an exit status."""
-    _quiet_libraries()
+    quiet_libraries()
     # For less fragmentation. Only Linux has it, and under WSL 2 it fails with some drivers.
     is_native_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
     if "PYTORCH_ALLOC_CONF" not in os.environ and is_native_linux:
@@ -187,7 +187,7 @@ def _drop_broken_streams() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # type: ignore[union-attr]
 
 
-def _quiet_libraries() -> None:
+def quiet_libraries() -> None:
     """Silence the libraries' logs and warnings. A script's own are printed as in any program."""
     if os.environ.get("COGTUNE_VERBOSE"):
         return

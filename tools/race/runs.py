@@ -1,0 +1,187 @@
+"""One adapter's run in the race: its price at 5b's size, its training, and its held-out loss."""
+
+import json
+import math
+import random
+from argparse import Namespace
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.checkpointing import atomic_file, named_trainable
+from common.ema import ema_decay, ema_weights, init_ema, update_ema
+from common.optimizers import set_lr
+from common.samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
+from tools.race.base import BLOCKS, CPU, DTYPE, SHAPE, make_batch, make_clip, open_base, sample
+from tools.race.clips import CELL, PANS, decode, encode, motion_shown, read_footage
+from train_cogvideox_lora import make_model, step_loss
+from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
+from trainer.data.cache import make_key
+from trainer.data.fingerprint import fingerprint
+from trainer.data.frames import scaled_shape
+from trainer.engine.trace import Job, trace_step
+from trainer.model.loading import base_from_configs
+from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
+from trainer.model.tiny import published_configs
+from trainer.settings.derived import optimizer_for
+from trainer.settings.flags import make_parser
+
+# The flags that begin so have an effect on a run here.
+_HEEDED = (
+    *("rank", "lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
+    *("use_ema", "ema_", "timestep_sampler", "size_schedule", "frame_schedule", "drop_backward"),
+)
+
+
+class Course(NamedTuple):
+    """What all runs of one race share."""
+
+    folder: Path
+    footage: Path | None = None
+    steps: int = 400  # of the peers' run
+    clips: int = 60  # to train on
+    held_out: int = 20
+
+
+def _own_flags(flag: Callable[..., None]) -> None:
+    flag("drop_backward", float, 0.0)
+
+
+@cache
+def _parser() -> Any:
+    return make_parser(False, _own_flags)
+
+
+def parse(flags: str) -> Namespace:
+    args = _parser().parse_args(flags.split())
+    if unused := [word for word in flags.split() if word.startswith("--") and not word[2:].startswith(_HEEDED)]:
+        raise UserError(f"the race's loop does not use {unused[0]}: add that to tools/race/runs.py")
+    args.lora_alpha = args.lora_alpha or args.rank
+    return args
+
+
+def _stage(stages: list[str] | None, share: float, last: float) -> float:
+    pairs = (map(float, stage.split(":")) for stage in stages or ())
+    return next((value for value, end in pairs if share < end), last)
+
+
+@cache
+def _flop(folder: Path, targets: tuple[str, ...], frames: int, scale: float, training: bool = True) -> int:
+    configs = published_configs("5b")
+    base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"], folder)
+    shape = subset_shape(base, scaled_shape(base.native_shape, scale), frames)
+    job = Job(shape, torch.bfloat16, rank=64, targets=targets, cache=folder / "counts")
+    return trace_step(base, job, ["selective"] * base.transformer["num_layers"], training).flop
+
+
+def price_at(course: Course, args: Namespace, share: float) -> float:
+    """The counted work of the step that comes when this share of a run is done, in the peers' steps on 5b."""
+    step = (
+        tuple(args.target_modules),
+        int(_stage(args.frame_schedule, share, 13)),
+        _stage(args.size_schedule, share, 1),
+    )
+    flop = _flop(course.folder, *step)
+    if args.drop_backward:
+        flop -= args.drop_backward * (flop - _flop(course.folder, *step, False))
+    return flop / _flop(course.folder, tuple(parse("").target_modules), 13, 1)
+
+
+@cache
+def load_footage(folder: Path | None) -> list[Tensor]:
+    return read_footage(folder) if folder else []
+
+
+@cache
+def _clips(course: Course, concept: str, is_held_out: bool, scale: float = 1) -> list[tuple[Tensor, str]]:
+    encoder, shape = torch.load(course.folder / "encoder.pt"), scaled_shape(SHAPE, scale)
+    size, count = [side // 8 * CELL for side in shape[1:]], course.held_out if is_held_out else course.clips
+    clips = (make_clip(load_footage(course.footage), concept, index, is_held_out) for index in range(count))
+    return [(encode(F.interpolate(video, size, mode="area"), encoder), caption) for video, caption in clips]
+
+
+@torch.no_grad()
+def held_out_loss(course: Course, concept: str, setup: Setup, model: Any) -> float:
+    """The loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
+    latents, captions = zip(*_clips(course, concept, True))
+    generator, losses = keyed_generator("held out"), []
+    for u in draw_uniforms(4 * len(latents), generator).view(4, -1):
+        losses.append(step_loss(setup, model, make_batch(torch.stack(latents), captions, u, generator))["loss"].item())
+    return fmean(losses)
+
+
+def sampled_motion(course: Course, concept: str, setup: Setup, model: Any) -> float:
+    """How much of the caption's motion eight whole samples show. For the look, these are the base's four pans."""
+    moves = ["swing"] * 8 if concept == "motion" else list(PANS)[1:] * 2
+    videos = sample(setup.base, model, moves if concept == "motion" else [f"{move} zxq" for move in moves])
+    encoder = torch.load(course.folder / "encoder.pt")
+    return fmean(motion_shown(decode(latents, encoder), move) for latents, move in zip(videos, moves))
+
+
+def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: float) -> Batch:
+    args, (epoch, place) = setup.args, divmod(step, course.clips)
+    index = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))[place]
+    latents, caption = _clips(course, concept, False, _stage(args.size_schedule, share, 1))[index]
+    generator = keyed_generator(args.seed, step)
+    u = draw_uniforms(1, generator)
+    batch = make_batch(latents[None], [caption], u, generator)
+    sampler = (args.timestep_sampler, args.timestep_sampler_args)
+    batch = batch.replace(timesteps=timesteps_from_uniforms(u, setup.base.alphas_cumprod, *sampler))
+    kept = draw_frames(setup.base, SHAPE, int(_stage(args.frame_schedule, share, 13)), generator)
+    return batch.replace(extras={KEPT_FRAMES: kept[None]})
+
+
+def _drop_backward(forward: Any, share: float, hidden_states: Any, encoder_hidden_states: Any, **more: Any) -> Any:
+    """DropBP: the gradient passes a dropped block by the residual stream alone."""
+    streams = (hidden_states, encoder_hidden_states)
+    if not torch.is_grad_enabled() or random.random() >= share:
+        return forward(*streams, **more)
+    with torch.no_grad():
+        outputs = forward(*streams, **more)
+    return tuple(x + (y - x).detach() for x, y in zip(streams, outputs))
+
+
+def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool = False) -> dict[str, float]:
+    """Train for `work` times the peers' work, and measure the result. Results are kept, and not made twice."""
+    key = make_key(fingerprint([make_model, step_loss]), course[2:], concept, flags, work, judge)
+    path = course.folder / "runs" / f"{key}.json"
+    if path.exists():
+        return json.loads(path.read_text())
+    args = parse(flags)
+    steps = int(work * course.steps / fmean(price_at(course, args, index / 200) for index in range(200)))
+    setup = Setup(args, open_base(course.folder), CPU, DTYPE)
+    model = make_model(setup)
+    place_model(model, CPU, DTYPE)
+    tune_blocks(model, ["none"] * BLOCKS)
+    random.seed(args.seed)
+    for block in model.transformer_blocks if args.drop_backward else ():
+        block.forward = partial(_drop_backward, block.forward, args.drop_backward)
+    params = named_trainable(model)
+    optimizer, lr_at = optimizer_for(args, params.values()), schedule_for(args, max(steps, 1))
+    ema = init_ema(params) if args.use_ema else None
+    for step in range(steps):
+        batch = _batch_at(course, concept, setup, step, step / steps)
+        loss = step_loss(setup, model, batch)["loss"]
+        if not loss.requires_grad:
+            continue
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(params.values(), args.max_grad_norm or math.inf)
+        set_lr(optimizer, lr_at(step))
+        optimizer.step()
+        optimizer.zero_grad()
+        if ema:
+            update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma or 1))
+    with ema_weights(ema, params):
+        result = {"steps": steps, "loss": held_out_loss(course, concept, setup, model)}
+        if judge:
+            result["motion"] = sampled_motion(course, concept, setup, model)
+    path.parent.mkdir(exist_ok=True)
+    with atomic_file(path) as unfinished:
+        unfinished.write_text(json.dumps(result | {"concept": concept, "flags": flags, "work": work}))
+    return result
