@@ -102,5 +102,5 @@ def test_the_whole_race_writes_its_results(course, tmp_path, monkeypatch):
     quality.main(["--folder", str(tmp_path), "--footage", str(course.footage)])
     result = json.loads((tmp_path / "result.json").read_text())
     lines = (tmp_path / "table.md").read_text().splitlines()
-    rows = [line.split("|")[-2].strip() for line in lines if "recommended" in line]
+    rows = [line.split("|")[-2].strip() for line in lines if line.startswith("| recommended")]
     assert rows == [f"{work:.2f}" if work else "over 0.94" for work in (result["look"], result["motion"])]

@@ -39,8 +39,6 @@ ENTRIES = {
     "feed-forward, decay": f"{FEED_FORWARD} {DECAY}",
     "best plain": PLAIN,
     "plain, smaller sizes": f"{PLAIN} --size_schedule 0.5:0.5 0.75:0.8",
-    "plain, stills first": f"{PLAIN} --frame_schedule 1:0.3",
-    "plain, DropBP": f"{PLAIN} --drop_backward 0.25",
     "recommended": f"{PLAIN} --frame_schedule 7:0.7",
     "recommended, log-normal": f"{PLAIN} --frame_schedule 7:0.7 --timestep_sampler log_normal",
 }
@@ -71,7 +69,7 @@ def race(course: Course, concept: str, name: str, target: float | None = None) -
         losses[work] = [run(work, rate, seed)["loss"] for seed in SEEDS]
         if target:
             work = work / 2 if fmean(losses[work]) <= target else work * 2
-    return Result(rate, dict(sorted(losses.items())), [run(first, rate, seed)["motion"] for seed in SEEDS])
+    return Result(rate, losses, [run(first, rate, seed)["motion"] for seed in SEEDS])
 
 
 def work_to_reach(curve: dict[float, float], target: float) -> float:
@@ -84,7 +82,7 @@ def work_to_reach(curve: dict[float, float], target: float) -> float:
 
 
 def mean_curve(result: Result) -> dict[float, float]:
-    return {work: fmean(losses) for work, losses in result.losses.items()}
+    return {work: fmean(losses) for work, losses in sorted(result.losses.items())}
 
 
 def table(results: dict[str, Result], base: dict[str, float]) -> str:
@@ -146,8 +144,14 @@ def main(argv: list[str] | None = None) -> None:
                     results[concept][name] = job.result()
                     bar.update()
                 targets = {concept: mean_curve(results[concept]["peers"])[1] for concept in CONCEPTS}
+        ours = {concept: mean_curve(results[concept]["recommended"])[GOAL] for concept in CONCEPTS}
+        for concept, job in {c: pool.submit(race, course, c, "best plain", ours[c]) for c in CONCEPTS}.items():
+            results[concept]["best plain"].losses.update(job.result().losses)
 
     text = "\n\n".join(f"**A {c}**\n\n{table(results[c], bases[c].result())}" for c in CONCEPTS)
+    for concept in CONCEPTS:
+        plain = work_to_reach(mean_curve(results[concept]["best plain"]), ours[concept])
+        text += f"\n\nFor the {concept}, best plain needs {plain:.2f} to match the recommended run of {GOAL}."
     needed = {c: work_to_reach(mean_curve(results[c]["recommended"]), targets[c]) for c in CONCEPTS}
     numbers = {concept: round(work, 3) if work < math.inf else None for concept, work in needed.items()}
     (args.folder / "table.md").write_text(f"{text}\n")

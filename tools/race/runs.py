@@ -2,10 +2,8 @@
 
 import json
 import math
-import random
 from argparse import Namespace
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -27,6 +25,7 @@ from trainer.data.fingerprint import fingerprint
 from trainer.data.frames import scaled_shape
 from trainer.engine.trace import Job, trace_step
 from trainer.model.loading import base_from_configs
+from trainer.model.lora import DEFAULT_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
 from trainer.model.tiny import published_configs
 from trainer.settings.derived import optimizer_for
@@ -35,7 +34,7 @@ from trainer.settings.flags import make_parser
 # The flags that begin so have an effect on a run here.
 _HEEDED = (
     *("rank", "lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
-    *("use_ema", "ema_", "timestep_sampler", "size_schedule", "frame_schedule", "drop_backward"),
+    *("use_ema", "ema_", "timestep_sampler", "size_schedule", "frame_schedule"),
 )
 
 
@@ -49,17 +48,8 @@ class Course(NamedTuple):
     held_out: int = 20
 
 
-def _own_flags(flag: Callable[..., None]) -> None:
-    flag("drop_backward", float, 0.0)
-
-
-@cache
-def _parser() -> Any:
-    return make_parser(False, _own_flags)
-
-
 def parse(flags: str) -> Namespace:
-    args = _parser().parse_args(flags.split())
+    args = make_parser(False).parse_args(flags.split())
     if unused := [word for word in flags.split() if word.startswith("--") and not word[2:].startswith(_HEEDED)]:
         raise UserError(f"the race's loop does not use {unused[0]}: add that to tools/race/runs.py")
     args.lora_alpha = args.lora_alpha or args.rank
@@ -72,25 +62,19 @@ def _stage(stages: list[str] | None, share: float, last: float) -> float:
 
 
 @cache
-def _flop(folder: Path, targets: tuple[str, ...], frames: int, scale: float, training: bool = True) -> int:
+def _flop(folder: Path, targets: tuple[str, ...], frames: int, scale: float) -> int:
     configs = published_configs("5b")
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"], folder)
     shape = subset_shape(base, scaled_shape(base.native_shape, scale), frames)
     job = Job(shape, torch.bfloat16, rank=64, targets=targets, cache=folder / "counts")
-    return trace_step(base, job, ["selective"] * base.transformer["num_layers"], training).flop
+    return trace_step(base, job, ["selective"] * base.transformer["num_layers"]).flop
 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
     """The counted work of the step that comes when this share of a run is done, in the peers' steps on 5b."""
-    step = (
-        tuple(args.target_modules),
-        int(_stage(args.frame_schedule, share, 13)),
-        _stage(args.size_schedule, share, 1),
-    )
-    flop = _flop(course.folder, *step)
-    if args.drop_backward:
-        flop -= args.drop_backward * (flop - _flop(course.folder, *step, False))
-    return flop / _flop(course.folder, tuple(parse("").target_modules), 13, 1)
+    frames, scale = int(_stage(args.frame_schedule, share, 13)), _stage(args.size_schedule, share, 1)
+    flop = _flop(course.folder, tuple(args.target_modules), frames, scale)
+    return flop / _flop(course.folder, DEFAULT_TARGETS, 13, 1)
 
 
 @cache
@@ -137,16 +121,6 @@ def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: floa
     return batch.replace(extras={KEPT_FRAMES: kept[None]})
 
 
-def _drop_backward(forward: Any, share: float, hidden_states: Any, encoder_hidden_states: Any, **more: Any) -> Any:
-    """DropBP: the gradient passes a dropped block by the residual stream alone."""
-    streams = (hidden_states, encoder_hidden_states)
-    if not torch.is_grad_enabled() or random.random() >= share:
-        return forward(*streams, **more)
-    with torch.no_grad():
-        outputs = forward(*streams, **more)
-    return tuple(x + (y - x).detach() for x, y in zip(streams, outputs))
-
-
 def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool = False) -> dict[str, float]:
     """Train for `work` times the peers' work, and measure the result. Results are kept, and not made twice."""
     key = make_key(fingerprint([make_model, step_loss]), course[2:], concept, flags, work, judge)
@@ -159,18 +133,12 @@ def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool
     model = make_model(setup)
     place_model(model, CPU, DTYPE)
     tune_blocks(model, ["none"] * BLOCKS)
-    random.seed(args.seed)
-    for block in model.transformer_blocks if args.drop_backward else ():
-        block.forward = partial(_drop_backward, block.forward, args.drop_backward)
     params = named_trainable(model)
     optimizer, lr_at = optimizer_for(args, params.values()), schedule_for(args, max(steps, 1))
     ema = init_ema(params) if args.use_ema else None
     for step in range(steps):
         batch = _batch_at(course, concept, setup, step, step / steps)
-        loss = step_loss(setup, model, batch)["loss"]
-        if not loss.requires_grad:
-            continue
-        loss.backward()
+        step_loss(setup, model, batch)["loss"].backward()
         torch.nn.utils.clip_grad_norm_(params.values(), args.max_grad_norm or math.inf)
         set_lr(optimizer, lr_at(step))
         optimizer.step()
