@@ -10,12 +10,17 @@ from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
 from trainer.data.frames import SHORTEST
 from trainer.errors import UserError
 from trainer.model.cogvideox import Base
+from trainer.model.lora import BLOCK_TARGETS
+from trainer.model.subsets import takes_subsets, usual_count
 from trainer.video import scan_video
 
 from .record import Rules, read_entries
 from .table import Row, name_of
 
 NATIVE_SECONDS = 49 / 8  # of 2b and 5b
+# The winner of `make quality`, as in examples/lora-fast.yaml.
+_RECIPE = f"--rank 64 --target_modules {' '.join(BLOCK_TARGETS)} --learning_rate 2e-4 --lr_scheduler linear"
+_RECIPE += " --lr_warmup_steps 100 --max_grad_norm 0.01 --adam_beta1 0.5"
 
 
 def rules_for(base: Base | None, keep_whole: bool) -> Rules:
@@ -51,9 +56,17 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     has_mask = [os.path.splitext(name)[0] in masked for name in names]
     if any(has_mask):
         flags.append("--masks ." if all(has_mask) else "--masks . --allow_missing_masks")
-    steps = min(4000, max(1000, 250 * round(len(rows) * 30 / 250)))  # each row comes up about 30 times
-    flags += ["--rank 64", f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_share 0.1"]
+    steps = min(3000, max(750, 250 * round(len(rows) * 22 / 250)))  # each row comes up about 22 times
+    flags += [_RECIPE, *_frame_schedule(base, max(lengths, default=0) / seconds), f"--max_train_steps {steps}"]
+    flags += ["--checkpointing_steps 250", "--eval_share 0.1"]
     return " ".join(["python train_cogvideox_lora.py", *flags, "--resume_from_checkpoint latest"])
+
+
+def _frame_schedule(base: Base | None, longest: float) -> list[str]:
+    """The flag, if the model can leave frames out, and the longest clip, as a share of its own length, has enough."""
+    count = usual_count(base, base.native_shape) if base else 7
+    is_possible = not base or (takes_subsets(base) and count > base.takes_image)
+    return [f"--frame_schedule {count}:0.7"] if is_possible and longest >= 0.75 else []
 
 
 def _lengths_and_ratios(root: Path, rows: list[Row]) -> tuple[list[float], list[float]]:

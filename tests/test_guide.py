@@ -18,6 +18,7 @@ from trainer.weights import read_metadata
 
 
 def shortened(text, model):
+    text = text.replace("--lr_warmup_steps 100", "--lr_warmup_steps 0")
     text = re.sub(r"(_steps:? |checkpoint-)(\d+)", lambda found: f"{found[1]}{-(-int(found[2]) // 1000)}", text)
     return re.sub(r"zai-org/CogVideoX-(\S+)", lambda found: str(model(found[1])), text)
 

@@ -10,16 +10,22 @@ import tracemalloc
 import cv2
 import numpy as np
 import pytest
-from helpers import column, python
+from helpers import ROOT, column, python
 from PIL import Image
 from reels import FPS, barred, blend, shot, write
 
 import prepare
 import train_cogvideox_lora
 from preparation import captioning, cutting
+from preparation.advice import training_command
+from tools.quality import ENTRIES
+from tools.race.runs import parse
+from trainer import parse_flags
 from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
 from trainer.errors import UserError
+from trainer.model.loading import base_from_configs
+from trainer.model.tiny import published_configs
 
 BLACK = np.zeros((180, 320, 3), np.uint8)
 
@@ -183,6 +189,29 @@ def test_the_printed_command_trains_on_the_table(footage, flags, tmp_path, capsy
     assert words[:2] == ["python", "train_cogvideox_lora.py"] and "--auto_buckets" in words
     train_cogvideox_lora.main([*words[2:], *flags(tmp_path / "out", f"--data_root '{footage}' --rank 4")])
     assert column(tmp_path / "out", "step") == [1, 2] and "1 of 3 files" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("kind", "seconds", "stages"),
+    [
+        (None, 6, ["7:0.7"]),
+        ("5b", 6, ["7:0.7"]),
+        ("5b", 3, None),
+        ("1.5-5B-I2V", 5, ["6:0.7"]),
+        ("2b", 6, None),
+        ("5b-I2V", 6, None),
+    ],
+)
+def test_the_printed_command_has_the_winning_settings_that_the_model_takes(kind, seconds, stages, tmp_path):
+    configs = published_configs(kind or "5b")
+    base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
+    rows = [{"file_name": "a.mp4", "start_seconds": "0", "end_seconds": str(seconds), "crop": "720:480:0:0"}]
+    printed = parse_flags(shlex.split(training_command(tmp_path, rows, kind, kind and base))[2:], False)
+    example = parse_flags(["--config", str(ROOT / "examples/lora-fast.yaml")], False)
+    raced = parse(ENTRIES["recommended"])
+    assert printed.frame_schedule == stages and example.frame_schedule == raced.frame_schedule
+    for name in ("target_modules", "lr_scheduler", "max_grad_norm", "adam_beta1"):
+        assert getattr(printed, name) == getattr(example, name) == getattr(raced, name)
 
 
 def test_renamed_and_removed_files_and_captions_that_come_later(footage, capsys):

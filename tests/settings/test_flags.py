@@ -259,7 +259,9 @@ def test_bad_configs(text, message, tmp_path):
         parse_flags(["--config", tmp_path / "a.yaml"], False)
 
 
-@pytest.mark.parametrize(("name", "kind"), [("lora-5b-24gb", "5b"), ("lora-1.5-i2v", "1.5-5B-I2V"), ("full-5b", "5b")])
+@pytest.mark.parametrize(
+    ("name", "kind"), [("lora-fast", "5b"), ("lora-5b-24gb", "5b"), ("lora-1.5-i2v", "1.5-5B-I2V"), ("full-5b", "5b")]
+)
 def test_the_examples_run(name, kind, train, clips):
     images = f"--validation_images {clips}/videos/000.mp4" * ("I2V" in kind)
     out = train(f"--config {ROOT}/examples/{name}.yaml --num_inference_steps 1 {images}", kind, fsdp="full" in name)
