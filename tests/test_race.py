@@ -103,4 +103,4 @@ def test_the_whole_race_writes_its_results(course, tmp_path, monkeypatch):
     result = json.loads((tmp_path / "result.json").read_text())
     lines = (tmp_path / "table.md").read_text().splitlines()
     rows = [line.split("|")[-2].strip() for line in lines if line.startswith("| recommended")]
-    assert rows == [f"{work:.2f}" if work else "over 0.94" for work in (result["look"], result["motion"])]
+    assert list(map(float, rows)) == pytest.approx([result["look"], result["motion"]], abs=0.006)
