@@ -119,7 +119,7 @@ STOCK_SCRIPT = Script(_stock_model, _stock_loss)  # plans and evaluates for a pr
 def _without_script(args: Namespace) -> Script:
     info = settings_info(args)  # such a program may have parsed a flag of one of these names by itself
     info.own = {*info.own, *(name for name in FLAG_OF.values() if name not in info.given)}
-    if flags := [f"--{name}" for name in ("controls", "masks", "frame_schedule") if stock_flag(args, name)]:
+    if flags := [f"--{name}" for name in ("controls", "masks") if stock_flag(args, name)]:
         raise UserError(f"this script has no make_model and step_loss to heed {flags[0]}: copy today's script")
     return STOCK_SCRIPT
 

@@ -128,11 +128,12 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
         seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
     read: set[str] = set()
     found = script.step_loss(setup, model, batch.replace(extras=TrackedDict(batch.extras, read)))
-    if KEPT_FRAMES in batch.extras and KEPT_FRAMES not in read:
-        raise UserError("this script's step_loss does not call trainer.keep_frames: pass --frame_schedule none")
     for name, flag in FLAG_OF.items():
         if name in batch.extras and name not in read:
-            raise UserError(f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}")
+            raise UserError(
+                f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}. "
+                "Turn the flag off, or follow the step_loss of train_cogvideox_lora.py"
+            )
     numbers = dict(found) if isinstance(found, Mapping) else {"loss": found}
     if not isinstance(numbers.get("loss"), Tensor):
         raise UserError('step_loss must return the loss, or a dict of numbers with the loss under "loss"')
