@@ -65,7 +65,8 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]
         "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),  # None for 2b
         "ofs": torch.full((1,), 2.0, device=device, dtype=dtype),  # a constant that only 1.5-5B-I2V reads
     }
-    batch, inputs, target = trainer.keep_frames(base, batch, inputs, target)  # all, without --frame_schedule
+    # With --frame_schedule, these three shrink to some of the frames, while `noisy` and `clean` stay whole.
+    batch, inputs, target = trainer.keep_frames(base, batch, inputs, target)
     prediction = model(**inputs).sample.float()
     errors = F.mse_loss(prediction, target, reduction="none")
     return {"loss": masked_mean(errors, batch.mask)}  # without --masks, the plain mean
