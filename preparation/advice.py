@@ -57,16 +57,20 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     if any(has_mask):
         flags.append("--masks ." if all(has_mask) else "--masks . --allow_missing_masks")
     steps = min(3000, max(750, 250 * round(len(rows) * 22 / 250)))  # each row comes up about 22 times
-    flags += [_RECIPE, *_frame_schedule(base, max(lengths, default=0) / seconds), f"--max_train_steps {steps}"]
-    flags += ["--checkpointing_steps 250", "--eval_share 0.1"]
+    flags.append(_RECIPE)
+    has_long_clip = any(length >= 0.75 * seconds for length in lengths)  # a short one has no frames to spare
+    if has_long_clip and (count := _frames_to_keep(base)):
+        flags.append(f"--frame_schedule {count}:0.7")
+    flags += [f"--max_train_steps {steps}", "--checkpointing_steps 250", "--eval_share 0.1"]
     return " ".join(["python train_cogvideox_lora.py", *flags, "--resume_from_checkpoint latest"])
 
 
-def _frame_schedule(base: Base | None, longest: float) -> list[str]:
-    """The flag, if the model can leave frames out, and the longest clip, as a share of its own length, has enough."""
-    count = usual_count(base, base.native_shape) if base else 7
-    is_possible = not base or (takes_subsets(base) and count > base.takes_image)
-    return [f"--frame_schedule {count}:0.7"] if is_possible and longest >= 0.75 else []
+def _frames_to_keep(base: Base | None) -> int | None:
+    """Choose --frame_schedule's count for a model, or for 5b. None means that it cannot leave frames out."""
+    if not base:
+        return 7
+    count, fewest = usual_count(base, base.native_shape), 2 if base.takes_image else 1
+    return count if takes_subsets(base) and count >= fewest else None
 
 
 def _lengths_and_ratios(root: Path, rows: list[Row]) -> tuple[list[float], list[float]]:
