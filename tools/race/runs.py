@@ -3,6 +3,7 @@
 import json
 import math
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -28,10 +29,10 @@ from trainer.model.loading import base_from_configs
 from trainer.model.lora import DEFAULT_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
 from trainer.model.tiny import published_configs
-from trainer.settings.derived import optimizer_for
+from trainer.settings.derived import frame_stages, optimizer_for, size_stages
 from trainer.settings.flags import make_parser
 
-# The flags that begin so have an effect on a run here.
+# The flags that the loop below uses, by their beginnings. An entry with any other is refused.
 _HEEDED = (
     *("rank", "lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
     *("use_ema", "ema_", "timestep_sampler", "size_schedule", "frame_schedule"),
@@ -56,9 +57,8 @@ def parse(flags: str) -> Namespace:
     return args
 
 
-def _stage(stages: list[str] | None, share: float, last: float) -> float:
-    pairs = (map(float, stage.split(":")) for stage in stages or ())
-    return next((value for value, end in pairs if share < end), last)
+def _stage_at(stages: Sequence[tuple[float, float]], share: float, last: float) -> float:
+    return next((value for value, end in stages if share < end), last)
 
 
 @cache
@@ -72,7 +72,7 @@ def _flop(folder: Path, targets: tuple[str, ...], frames: int, scale: float) -> 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
     """The counted work of the step that comes when this share of a run is done, in the peers' steps on 5b."""
-    frames, scale = int(_stage(args.frame_schedule, share, 13)), _stage(args.size_schedule, share, 1)
+    frames, scale = int(_stage_at(frame_stages(args), share, 13)), _stage_at(size_stages(args), share, 1)
     flop = _flop(course.folder, tuple(args.target_modules), frames, scale)
     return flop / _flop(course.folder, DEFAULT_TARGETS, 13, 1)
 
@@ -111,13 +111,13 @@ def sampled_motion(course: Course, concept: str, setup: Setup, model: Any) -> fl
 def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: float) -> Batch:
     args, (epoch, place) = setup.args, divmod(step, course.clips)
     index = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))[place]
-    latents, caption = _clips(course, concept, False, _stage(args.size_schedule, share, 1))[index]
+    latents, caption = _clips(course, concept, False, _stage_at(size_stages(args), share, 1))[index]
     generator = keyed_generator(args.seed, step)
     u = draw_uniforms(1, generator)
     batch = make_batch(latents[None], [caption], u, generator)
     sampler = (args.timestep_sampler, args.timestep_sampler_args)
     batch = batch.replace(timesteps=timesteps_from_uniforms(u, setup.base.alphas_cumprod, *sampler))
-    kept = draw_frames(setup.base, SHAPE, int(_stage(args.frame_schedule, share, 13)), generator)
+    kept = draw_frames(setup.base, SHAPE, int(_stage_at(frame_stages(args), share, 13)), generator)
     return batch.replace(extras={KEPT_FRAMES: kept[None]})
 
 
