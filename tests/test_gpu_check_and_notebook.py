@@ -24,6 +24,8 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
     assert predicted == pytest.approx(measured, rel=0.15) and "ours, offload" in page
     assert "--one_at_a_time" in page and re.search(r"auto: 4 none\n", page)
     assert all(words in page for words in ("- flash_attention: ", "With int8 matmuls", "swapped", "lossy, size"))
+    for row in ("lossy, about half the frames", "ours, auto, feed-forward too"):
+        assert float(re.search(rf"^{row} +([\d.]+) ", page, re.M)[1]) > 0
 
 
 def test_a_failed_check_is_recorded_and_the_rest_go_on(model, tmp_path, monkeypatch):
