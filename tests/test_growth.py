@@ -2,12 +2,15 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 
 from common.samplers import keyed_generator
 from trainer import metrics
-from trainer.data import frames
+from trainer.data import frames, shots
+from trainer.data.bars import Edges
+from trainer.data.watching import Seen
 from trainer.errors import UserError
 from trainer.model.cogvideox import Shape
 
@@ -45,3 +48,15 @@ def test_an_epoch_is_shuffled_once_and_its_length_has_a_limit(train, data, monke
     (data / "metadata.csv").write_text("file_name,text,repeats\n" + "a.mp4,a,9999\n" * 2000)
     with pytest.raises(UserError, match="19,998,000 samples, and the limit is 5,000,000"):
         train(f"--data_root {data}")
+
+
+def test_the_bars_of_one_long_take_cost_no_more_than_its_length(monkeypatch):
+    examined, real = [], shots.shot_bars
+    monkeypatch.setattr(shots, "shot_bars", lambda edges, *usual: examined.append(len(edges)) or real(edges, *usual))
+    looks, pictures = range(600), np.random.default_rng(0).integers(100, 110, (600, 432), np.uint8)
+    seen = Seen(
+        (180, 320), [look / 10 for look in looks], list(looks), bytearray(pictures), [False] * 600, [True] * 600
+    )
+    seen.edges = {look: Edges((20, 20, 0, 0), (True,) * 4, seen.size) for look in looks[::10]}
+    assert [stretch.crop for stretch in shots.find_stretches(seen, 6)] == ["320:140:0:20"] * 10
+    assert sum(examined) <= 2 * len(seen.edges)

@@ -27,7 +27,7 @@ Job = Callable[[], object]
 
 
 def growth(folder: Path) -> None:
-    sizes = {_files: 300, _minutes: 12, _captions: 2_000, _repeats: 100, _logs: 2_000, _rows: 10_000}
+    sizes = {_files: 300, _minutes: 12, _one_take: 12, _captions: 2_000, _repeats: 100, _logs: 2_000, _rows: 10_000}
     for make_job, size in sizes.items():
         for count in (size, 10 * size):
             own = folder / f"{make_job.__name__}{count}"
@@ -62,6 +62,13 @@ def _files(folder: Path, count: int) -> Job:
 def _minutes(folder: Path, count: int) -> Job:
     """minutes of footage for prepare.py"""
     write_video(folder / "a.mp4", torch.cat([_pan(48) for _ in range(10 * count)]), 8)
+    return _prepare(folder, "--caption_model", "none")
+
+
+def _one_take(folder: Path, count: int) -> Job:
+    """minutes without a cut for prepare.py"""
+    pan = _pan(240)
+    write_video(folder / "a.mp4", torch.cat([pan, pan.flip(0)] * count), 8)
     return _prepare(folder, "--caption_model", "none")
 
 

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from torch import Tensor
 
-from .bars import NO_BARS, crop_text, find_edges, shot_bars
+from .bars import NO_BARS, Bars, crop_text, find_edges, shot_bars
 from .frames import SHORTEST, usual_gap
 from .transitions import dissolves, flashes, slow_transitions, sudden_changes
 from .watching import THUMBNAIL, Seen, is_black
@@ -38,7 +38,10 @@ def find_stretches(seen: Seen, seconds: float, shortest: float = SHORTEST) -> li
     runs = [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(problems)])]
 
     edges = {run: [seen.edges[look] for look in run if look in seen.edges] for run in runs}
-    counts = Counter(shot_bars(edges[run]) for run in runs if not problems[run.start] for _ in run)
+    counts: Counter[Bars] = Counter()
+    for run in runs:
+        if not problems[run.start]:
+            counts[shot_bars(edges[run])] += len(run)
     usual = next((bars for bars, _ in counts.most_common() if any(bars)), NO_BARS)
     ends = [*seen.times[1:], seen.times[-1] + usual_gap(seen.times[-20:])]
     stretches = []
