@@ -42,8 +42,8 @@ def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, t
     write(tmp_path / "footage/day.mp4", shot(0, 8, (64, 96)) + barred(shot(1, 2, (48, 96)), 8, 8, 0, 0))
     (tmp_path / "footage/day.txt").write_text("a day out")
     write(tmp_path / "footage/black.mp4", shot(0, 2, (64, 96), gain=0))
-    for seed in range(3):
-        write(tmp_path / f"footage/{seed}.mp4", shot(10 + seed, 1.7, (64, 96)))
+    for seed in range(3):  # any file may be held out, so several are long enough for --frame_schedule
+        write(tmp_path / f"footage/{seed}.mp4", shot(10 + seed, 4.2 if seed else 1.7, (64, 96)))
         write(tmp_path / f"effects/{seed}.mp4", shot(20 + seed, 0.6 + seed / 2, (64, 96)))
     Image.fromarray(shot(2, 0.04, (96, 64))[0]).save("footage/photo.jpg")
     Image.fromarray(shot(3, 0.04, (64, 96))[0]).save("cake.jpg")

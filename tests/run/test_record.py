@@ -83,14 +83,14 @@ def test_eval_share_holds_out_whole_files_that_stay_on_their_side(flags, data, t
     assert [len(side) for side in sides(2)] == [1, 1]
     (trained, held), (later_trained, later_held) = sides(30), sides(60)
     assert trained <= later_trained and held <= later_held and not later_trained & later_held
-    assert 6 <= len(later_held) <= 24
+    assert later_held == {path.name for path in data.iterdir() if hashlib.sha256(path.read_bytes()).digest()[0] < 64}
 
 
 def test_eval_share_is_a_run_on_the_other_files_and_keeps_its_file_on_a_resume(train, data, tmp_path):
     for seed in range(3):
         write(data / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
     flags = f"--data_root {data} --id_token z --checkpointing_steps 1"
-    out = train(f"{flags} --eval_share 0.001")
+    out = train(f"{flags} --eval_share 1e-9")
     held = min(data.iterdir(), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
     (tmp_path / "held").mkdir()
     shutil.move(held, tmp_path / "held")
@@ -100,7 +100,7 @@ def test_eval_share_is_a_run_on_the_other_files_and_keeps_its_file_on_a_resume(t
     shutil.move(tmp_path / "held" / held.name, held)
     for seed in range(3, 30):
         write(data / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
-    train(f"{flags} --eval_share 0.001 --max_train_steps 3 {AGAIN}", out=out)
+    train(f"{flags} --eval_share 1e-9 --max_train_steps 3 {AGAIN}", out=out)
     assert len({row["eval_clips"] for row in read_metrics(out / "metrics.csv")}) == 1
 
 
@@ -110,10 +110,10 @@ def test_a_file_that_was_trained_on_is_never_held_out(train, data, tmp_path, cap
     low, high = sorted(tmp_path.glob("*.mp4"), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
     flags, caveat = f"--data_root {data} --id_token z --checkpointing_steps 1", "cannot show overfitting"
     shutil.move(low, data)
-    out = train(f"{flags} --eval_share 0.001")
+    out = train(f"{flags} --eval_share 1e-9")
     assert caveat in page(out)
     shutil.move(high, data)
-    train(f"{flags} --eval_share 0.001 --max_train_steps 3 {AGAIN}", out=out)
+    train(f"{flags} --eval_share 1e-9 --max_train_steps 3 {AGAIN}", out=out)
     assert f"for the eval loss: {high.name}" in capsys.readouterr().out and caveat not in page(out)
 
     late = train(flags)
