@@ -24,7 +24,8 @@ def videos(out, pattern="*"):
 
 
 def are_close(ours, theirs):
-    return len(ours) == len(theirs) > 0 and all((a - b).abs().mean() < 1 for a, b in zip(ours, theirs))
+    """H.264 can make one level in a few pixels into one level on average. Two steps of training make over twenty."""
+    return len(ours) == len(theirs) > 0 and all((a - b).abs().mean() < 3 for a, b in zip(ours, theirs))
 
 
 def ddim(setup, model, batch):
