@@ -35,7 +35,7 @@ def save(path):
 @pytest.mark.parametrize("form", ["palette", "colours", "ones", "video"])
 def test_every_label_counts_whole(form, masks_of, data):
     labels = LEFT * np.uint8([1, 2, 7, 8]).repeat(8)[:, None]
-    picture = Image.fromarray(labels, "P")
+    picture = Image.fromarray(labels)
     picture.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, *[0] * 12, 128, 128, 128, 64, 0, 0])
     if form == "video":
         write(data / "m.mkv", [np.array(picture.convert("RGB"))] * 30, options={"crf": "8"})
