@@ -198,6 +198,8 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
     if stock_flag(args, "controls"):
         lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
         given = "control_video=control"
+    if config["max_text_seq_length"] != 226:  # the pipelines' default, whatever the model's is
+        given += f", max_sequence_length={config['max_text_seq_length']}"
     given += "".join(f", {name}={value!r}" for name, value in own_sampling_flags(args).items())
     lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
