@@ -23,9 +23,25 @@ from trainer.settings.read import read_settings
 
 
 @pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    """The folder of a tiny model of a kind."""
-    return cache(lambda kind="5b": tiny.make_tiny_model(tmp_path_factory.mktemp("model"), kind))
+def model_with_text(tmp_path_factory):
+    def make(kind, length):
+        return tiny.make_tiny_model(tmp_path_factory.mktemp("model"), kind, transformer={"max_text_seq_length": length})
+
+    return cache(make)
+
+
+@pytest.fixture(scope="module")
+def model(model_with_text, request):
+    """The folder of a tiny model of a kind.
+
+    The published 226 text tokens are nine tenths of a tiny step, so a file of many runs may set a lower TEXT_LENGTH.
+    """
+    return lambda kind="5b": model_with_text(kind, getattr(request.module, "TEXT_LENGTH", 226))
+
+
+@pytest.fixture(scope="session")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
 
 
 @pytest.fixture(scope="session")
@@ -33,10 +49,9 @@ def clips(tmp_path_factory):
     return tiny.make_clips(tmp_path_factory.mktemp("clips"), count=5)
 
 
-@pytest.fixture(scope="session")
-def flags(model, clips, tmp_path_factory):
+@pytest.fixture(scope="module")
+def flags(model, clips, shared_cache):
     """A command line for a small run. Later flags win."""
-    shared_cache = tmp_path_factory.mktemp("cache")
 
     def make(out, more="", kind="5b"):
         text = f"--pretrained_model_name_or_path {model(kind)} --data_root {clips} --latent_cache_dir {shared_cache}"

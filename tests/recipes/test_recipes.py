@@ -24,6 +24,7 @@ from trainer.model.cogvideox import random_batch
 from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
 from trainer.video import read_frames, write_video
 
+TEXT_LENGTH = 34
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 RECIPES |= {"distill": distill, "inpaint": inpaint}
 FEW = "--dataset_file few.csv"  # an eval of all the rows would take most of a test's time
@@ -42,7 +43,7 @@ def data(tmp_path_factory):
         write_video(folder / f"blue/{index}.mp4", moving_square("blue", direction, level=level), 8)
     rows = [(index, twin) for index in range(4) for twin in range(4)]
     paired = [(index, index) for index, _ in rows]
-    for name, pairs in (("paired", paired), ("shuffled", rows), ("few", paired[::6])):
+    for name, pairs in (("paired", paired), ("shuffled", rows), ("few", paired[::6]), ("one", paired[:1])):
         lines = "".join(f"videos/{index}.mp4,a square,blue/{twin}.mp4\n" for index, twin in pairs)
         (folder / f"{name}.csv").write_text(f"file_name,text,twin\n{lines}")
     return folder
@@ -81,10 +82,8 @@ def baseline(out):
     return json.loads((out / "baseline.json").read_text())
 
 
-def test_the_controlnet_starts_as_the_base_and_beats_shuffled_controls(run, train, data, tmp_path):
-    short = make_tiny_model(
-        tmp_path / "model", "5b", transformer={"max_text_seq_length": 8}
-    )  # text is most of the work
+def test_the_controlnet_starts_as_the_base_and_beats_shuffled_controls(run, train, data, model_with_text):
+    short = model_with_text("5b", 8)
     more = f"--pretrained_model_name_or_path {short} --max_train_steps 200 --train_batch_size 4 --eval_steps 200"
     paired, shuffled = (run("controlnet", f"{more} --dataset_file {name}.csv") for name in ("paired", "shuffled"))
     plain = train(f"{more} --data_root {data} --dataset_file paired.csv --max_train_steps 1")
@@ -279,7 +278,7 @@ def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, ru
 
     peaks, real = [], train_cogvideox_lora.train
     monkeypatch.setattr(train_cogvideox_lora, "train", measured)
-    run(name, f"{FEW} --height 256 --width 256 --recompute {mode}")
+    run(name, f"--dataset_file one.csv --height 256 --width 256 --recompute {mode}")
     print(f"{name}, {mode}: predicted {peaks[0] / peaks[1]:.3f} of measured")
     assert peaks[0] == pytest.approx(peaks[1], rel=0.1)
 

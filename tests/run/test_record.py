@@ -17,6 +17,7 @@ from trainer.model.tiny import make_clips
 from trainer.run import loop
 from trainer.weights import read_metadata
 
+TEXT_LENGTH = 34
 AGAIN = "--resume_from_checkpoint latest"
 ADAPTER = "pytorch_lora_weights.safetensors"
 

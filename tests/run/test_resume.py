@@ -21,6 +21,7 @@ from trainer.errors import RunError, UserError
 from trainer.run import saving
 from trainer.run.folder import claim_folder
 
+TEXT_LENGTH = 34
 BUSY = "--use_ema --ema_power 0.7 --gradient_accumulation_steps 2 --caption_dropout_p 0.3 --random_flip"
 BUSY += " --lr_scheduler cosine --lr_warmup_steps 1 --max_train_steps 4"
 LATEST = "--resume_from_checkpoint latest"
