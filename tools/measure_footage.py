@@ -1,9 +1,11 @@
 """For tools/measure.py: prepare.py's time beside that of decoding, and its memory, for one minute and for ten."""
 
 import io
+import shutil
 import time
 from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import median
 
 import av
 import torch
@@ -16,6 +18,8 @@ from trainer.decoding import open_video
 from trainer.model.cogvideox import Shape
 from trainer.video import write_video
 
+ROUNDS = 5  # a single one moves by a third
+
 
 def preparing(folder: Path) -> None:
     for height, width in ((192, 288), (360, 540), (720, 1080)):
@@ -24,17 +28,25 @@ def preparing(folder: Path) -> None:
         del shots
         for minutes in (1, 10):
             path = _looped(folder / "shots.mp4", folder / f"{height}-{minutes}/a.mp4", 10 * minutes)
-            started = time.perf_counter()
-            with open_video(path) as (container, stream):
-                sum(1 for _ in container.decode(stream))
-            decoding = time.perf_counter() - started
-            reset_peak_memory(torch.device("cpu"))
-            with redirect_stdout(io.StringIO()):
-                prepare.main(["--data_root", str(path.parent), "--caption_model", "none"])
-            whole, peak = time.perf_counter() - started - decoding, peak_memory_gib(torch.device("cpu"))
+            decoding, whole, peak = map(median, zip(*(_round(path, folder / "work") for _ in range(ROUNDS))))
             print(
                 f"{height}p, {minutes} min: {whole:.1f} s, {whole / decoding:.2f}x decoding; {peak:.3f} GiB at the peak"
             )
+
+
+def _round(source: Path, folder: Path) -> tuple[float, float, float]:
+    """Decode a file and then prepare a fresh copy of it. Returns the seconds of each, and the second's peak in GiB."""
+    shutil.copytree(source.parent, folder)
+    started = time.perf_counter()
+    with open_video(source) as (container, stream):
+        sum(1 for _ in container.decode(stream))
+    decoding = time.perf_counter() - started
+    reset_peak_memory(torch.device("cpu"))
+    with redirect_stdout(io.StringIO()):
+        prepare.main(["--data_root", str(folder), "--caption_model", "none"])
+    whole, peak = time.perf_counter() - started - decoding, peak_memory_gib(torch.device("cpu"))
+    shutil.rmtree(folder)
+    return decoding, whole, peak
 
 
 def _looped(source: Path, path: Path, times: int) -> Path:
