@@ -34,8 +34,11 @@ def blend(first, second):
 def write(path, frames, times=None, codec="libx264", options=None):
     """At FPS, or at these times, which are kept to the millisecond."""
     path.parent.mkdir(parents=True, exist_ok=True)
+    options = options or {"crf": "20", "preset": "veryfast"}
+    if codec == "libx264":  # with AVX-512, it would otherwise write different files from the same small frames
+        options = {"x264-params": "cpu-independent=1", **options}
     with av.open(str(path), "w") as container:
-        stream = container.add_stream(codec, FPS, options or {"crf": "20", "preset": "veryfast"})
+        stream = container.add_stream(codec, FPS, options)
         for index, pixels in enumerate(frames):
             if index == 0:
                 stream.height, stream.width = pixels.shape[:2]
