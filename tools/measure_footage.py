@@ -18,7 +18,7 @@ from trainer.decoding import open_video
 from trainer.model.cogvideox import Shape
 from trainer.video import write_video
 
-ROUNDS = 5  # a single one moves by a third
+ROUNDS = 5  # the time of a single round varies by up to a third
 
 
 def preparing(folder: Path) -> None:

@@ -74,7 +74,8 @@ def test_eval_share_holds_out_whole_files_that_stay_on_their_side(flags, data, t
     from trainer.settings.read import read_settings
 
     def sides(count):
-        for seed in range(len(list(data.iterdir())), count):
+        already_written = len(list(data.iterdir()))
+        for seed in range(already_written, count):
             write(data / f"{seed}.mp4", shot(seed, 2.4, (32, 48)))
         words = flags(tmp_path / "out", f"--data_root {data} --id_token z --windows 0 --eval_share 0.25")
         footage = examine_data(*read_settings(words, sharded=False))
