@@ -86,6 +86,8 @@ def ffmpeg(*words):
 
 @pytest.mark.parametrize(("name", "turn"), CASES)
 def test_frames_agree_with_ffmpeg(name, turn, tmp_path):
+    if b"out_primaries" not in ffmpeg("-h", "filter=scale"):
+        pytest.skip("needs a newer ffmpeg program, whose scale filter converts primaries")
     (written_with, options, shown_with), path = FILES[name], tmp_path / name
     ffmpeg("-f", "lavfi", "-i", SOURCE, "-vf", written_with, "-r", 25, *options.split(), path)
     decoder = {"alpha-vp9.webm": ["-c:v", "libvpx-vp9"], "alpha-vp8.mkv": ["-c:v", "libvpx"]}.get(name, [])
