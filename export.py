@@ -8,12 +8,11 @@ python export.py --lora RUN --merge --output_dir baked
 import argparse
 import itertools
 import tempfile
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from common.checkpointing import atomic_folder
 from trainer.console import run_script, say, warn
@@ -44,7 +43,6 @@ from trainer.weights import join_shards
 
 SINGLE_FILE = "transformer.safetensors"
 _DOWNLOADS = Path(".cache/cogtune/downloads")
-Readers = dict[str, Callable[[], Tensor]]
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -81,16 +79,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def tensor_readers(checkpoint: Path, sharded: bool, part: str) -> Readers:
-    """By name, a function that reads one whole tensor of the checkpoint's `weights` or `ema`."""
-    return {name: weight.read for name, weight in checkpoint_weights(checkpoint, sharded, part).items()}
-
-
-def export_transformer(folder: Path, readers: Readers, args: argparse.Namespace, run: argparse.Namespace) -> None:
-    weights = {name: LazyTensor(read().shape, read) for name, read in readers.items()}
-    _export(folder, weights, {"settings": vars(run)}, args)
-
-
 def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], args: argparse.Namespace) -> None:
     run, base = export_settings(info["settings"], args.checkpoint), None
     shapes = {name: weight.shape for name, weight in weights.items()}
@@ -105,7 +93,7 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
     formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or run.lora_formats)]))
     dtype = DTYPES.get(args.save_dtype or run.save_dtype)
     notes = info.get("export_notes") or export_notes(run)
-    if is_whole or not getattr(args, "merge", False):
+    if is_whole or not args.merge:
         _check_formats(args.lora_formats, shapes, notes)
         _check_for_comfyui(args, base, notes)
         write_exports(folder, weights, layout, base, formats, dtype, notes)
@@ -136,20 +124,19 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
 
 def _check_for_comfyui(args: argparse.Namespace, base: Base | None, notes: Mapping[str, str]) -> None:
     """Refuse a whole model that ComfyUI's own loader would run wrongly, and warn of an image scale that it lacks."""
-    single_format = getattr(args, "single_format", None)
-    if single_format == "comfyui" and base and not base.transformer["patch_size_t"]:
+    if args.single_format == "comfyui" and base and not base.transformer["patch_size_t"]:
         raise UserError(
             f"ComfyUI's own loader gives {base.kind} wrong positions, and suits only CogVideoX 1.5: "
             "drop --lora_formats, and load the file with kijai's wrapper"
         )
     if advice := comfyui_scale_advice(float(notes.get("image_latent_scale", 0))):
-        is_for_comfyui = single_format or {"comfyui", "kohya"} & set(args.lora_formats or ())
+        is_for_comfyui = args.single_format or {"comfyui", "kohya"} & set(args.lora_formats or ())
         (warn if is_for_comfyui else say)(advice)
 
 
 def _join_if_asked(folder: Path, args: argparse.Namespace) -> None:
-    if single_format := getattr(args, "single_format", None):
-        rename = comfyui_name if single_format == "comfyui" else str
+    if args.single_format:
+        rename = comfyui_name if args.single_format == "comfyui" else str
         join_shards(folder / "transformer", folder / SINGLE_FILE, rename)
 
 

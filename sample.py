@@ -28,7 +28,7 @@ from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError, first_few, user_input
 from trainer.model.cogvideox import Base, Shape, accept_control, check_shape
-from trainer.model.exports import AdapterStack, joint_adapter, joint_extras, load_extra_weights
+from trainer.model.exports import joint_extras, load_extra_weights
 from trainer.model.loading import (
     check_task,
     fetch_weights,
@@ -39,7 +39,7 @@ from trainer.model.loading import (
     open_base,
     release_memory,
 )
-from trainer.model.lora import Adapter, add_lora, module_key
+from trainer.model.lora import Adapter, add_lora
 from trainer.model.sampling import (
     TransformerProxy,
     decode_within_memory,
@@ -141,15 +141,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     args.seed, args.image = args.seeds[0], args.images[0]
     use_model_of_run(args, [*args.loras, *(args.compare or ()), *filter(None, [args.transformer])])
     return args
-
-
-def read_lora(path: Path, base: Base, strength: float) -> dict[str, torch.Tensor]:
-    """Read an adapter in any format as the state dict that diffusers' `load_lora_weights` takes."""
-    return {
-        f"{module_key(module, 'diffusers')}.lora_{side}.weight": tensor
-        for module, (down, up) in joint_adapter(base, AdapterStack(((path, strength),), (), {})).items()
-        for side, tensor in (("A", down), ("B", up))
-    }
 
 
 def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Path:

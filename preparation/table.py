@@ -13,13 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from common.checkpointing import atomic_file
 from trainer.console import warn_once
 from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normalize_accents
 from trainer.errors import UserError
 from trainer.text import LINE_END, decode_text, delimited_rows, find_header
 
-from .record import COPY_OF, RECORD, TABLE, Record, add_to_record, read_entries  # noqa: F401  (offered here)
+from .record import RECORD, TABLE, Record, read_entries
 
 COLUMNS = ("file_name", "start_seconds", "end_seconds", "crop", "caption")
 CANNOT_HOLD = f"has characters that {TABLE} cannot hold: save the table as CSV in UTF-8"
@@ -107,14 +106,6 @@ def saving_now_and_then(save: Callable[[int], object]) -> Iterator[Callable[[], 
         save(20)
     except UserError as error:
         raise UserError(f"{error}. Then run this again: all results are kept, and will be added") from error
-
-
-def write_rows(root: Path, rows: list[Row], encoding: str | None = None) -> None:
-    """Replace the whole table by these rows, in its own dialect. It is for other programs: prepare.py never does so."""
-    table = _parse(root / TABLE, _read_settled(root / TABLE), encoding)
-    table.text, table.new_rows = table.text[: _line_starts(table.text)[table.header_line]], rows
-    with atomic_file(Path(os.path.realpath(root / TABLE))) as partial:
-        partial.write_bytes(_changed(table).encode(table.encoding))
 
 
 def new_row(name: str, start: float, end: float, crop: str) -> Row:

@@ -18,7 +18,7 @@ from trainer.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ROOT / "tests/released"
-FIRST_RELEASE = RELEASES / "fdba23b"
+FIRST_RELEASE, LATEST_RELEASE = RELEASES / "fdba23b", RELEASES / "759d366"
 CPU = torch.device("cpu")
 
 
@@ -31,10 +31,6 @@ def edited_script(path, edits=None):
     module = types.ModuleType(path.stem)
     exec(compile(text, str(path), "exec"), vars(module))
     return module
-
-
-def released_script(name, edits=None, release="fdba23b"):
-    return edited_script(RELEASES / release / f"{name}.py", edits)
 
 
 def column(out, name):

@@ -3,13 +3,14 @@
 import re
 import shutil
 import subprocess
+from functools import partial
 
 import numpy as np
 import pytest
 from helpers import ROOT
 from reels import time_coded
 
-from trainer.run.script import pair_extras
+from trainer.run.script import Script, extras_of
 from trainer.video import read_frames, read_timeline, scan_video
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")]
@@ -124,6 +125,6 @@ def test_the_manuals_command_makes_edge_videos_that_pair_frame_for_frame(examine
     time_coded(tmp_path / "clips/a b.mp4", times)
     command = re.search(r"```bash\n(mkdir -p clips/edges.*?)```", (ROOT / "docs/pairs.md").read_text(), re.S)[1]
     subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True, timeout=60)
-    (source,) = examined(f"--data_root {tmp_path}/clips --controls edges", pair_extras)
+    (source,) = examined(f"--data_root {tmp_path}/clips --controls edges", partial(extras_of, Script(None, None)))
     assert source.partners[0][1].frames == source.frames
     assert len(scan_video(tmp_path / "clips/edges/a b.mp4").times) == 40

@@ -1,6 +1,5 @@
-"""An edit to a script is honoured everywhere or refused by name: in today's scripts, and in the released ones."""
+"""An edit to a script is honoured everywhere or refused by name."""
 
-import argparse
 import csv
 import itertools
 import json
@@ -13,19 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
-from helpers import (
-    CPU,
-    FIRST_RELEASE,
-    ROOT,
-    adapted,
-    column,
-    edited_script,
-    error,
-    gradients,
-    identical,
-    python,
-    weights,
-)
+from helpers import CPU, ROOT, adapted, column, edited_script, error, gradients, identical, python, weights
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -45,7 +32,6 @@ from trainer.settings.flags import make_parser
 LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"
 ADD_LORA = "    add_lora(model, args.rank, args.lora_alpha, args.target_modules)\n"
 UNFREEZE = "    model.patch_embed.proj.requires_grad_(True)\n"
-both = pytest.mark.parametrize("released", [False, True], ids=["today", "released"])
 
 
 @pytest.fixture
@@ -53,9 +39,9 @@ def edited(flags, tmp_path):
     """Run a script with some of its text replaced, and return its output folder."""
     numbers = itertools.count()
 
-    def run(name, released, edits, more="", out=None, kind="5b", **names):
+    def run(name, edits, more="", out=None, kind="5b", **names):
         out = out or tmp_path / f"edited{next(numbers)}"
-        script = edited_script((FIRST_RELEASE if released else ROOT) / f"{name}.py", edits)
+        script = edited_script(ROOT / f"{name}.py", edits)
         vars(script).update(names)
         script.main(flags(out, f"--rank 4 {more}" if name == LORA else more, kind))
         return out
@@ -63,8 +49,8 @@ def edited(flags, tmp_path):
     return run
 
 
-def line_with(words, name, released):
-    lines = ((FIRST_RELEASE if released else ROOT) / f"{name}.py").read_text().splitlines(True)
+def line_with(words, name):
+    lines = (ROOT / f"{name}.py").read_text().splitlines(True)
     return next(line for line in lines if words in line)
 
 
@@ -84,14 +70,12 @@ def sampled_latents(monkeypatch, model, *flags):
     return found[0]
 
 
-@both
 @pytest.mark.parametrize(("name", "precision"), [(LORA, "no"), (LORA, "bf16"), (LORA, "fp16"), (FULL, "no")])
-def test_an_unfrozen_layer_starts_from_the_base_and_is_exported(name, precision, released, edited, model, tmp_path):
+def test_an_unfrozen_layer_starts_from_the_base_and_is_exported(name, precision, edited, model, tmp_path):
     edit = {ADD_LORA: ADD_LORA + ("    " + UNFREEZE if name == FULL else UNFREEZE)}
-    out = edited(name, released, edit, f"--rank 4 --mixed_precision {precision} --learning_rate 1e-5 --use_ema")
+    out = edited(name, edit, f"--rank 4 --mixed_precision {precision} --learning_rate 1e-5 --use_ema")
     moved = extra(out)["patch_embed.proj.weight"] - weights(model())["patch_embed.proj.weight"]
-    rounding = 5e-4 if released and precision != "no" else 0  # that script loads it in the half type
-    assert 1e-5 < moved.abs().max() < 2.1e-5 + rounding and extra(out).keys() == extra(out / "ema").keys()
+    assert 1e-5 < moved.abs().max() < 2.1e-5 and extra(out).keys() == extra(out / "ema").keys()
     assert set(extra(out)) == {"patch_embed.proj.weight", "patch_embed.proj.bias"}
     export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
     for other in (tmp_path / "again", out / "checkpoint-2"):
@@ -100,7 +84,7 @@ def test_an_unfrozen_layer_starts_from_the_base_and_is_exported(name, precision,
 
 def test_sampling_the_card_and_init_lora_apply_extra_weights(edited, model, monkeypatch):
     edit = {ADD_LORA: UNFREEZE + "    model.transformer_blocks[0].attn1.to_q.requires_grad_(True)\n" + ADD_LORA}
-    out = edited(LORA, False, edit, "--learning_rate 1e-2")
+    out = edited(LORA, edit, "--learning_rate 1e-2")
     snippet = (out / "README.md").read_text().partition("```python\n")[2].partition("video = ")[0]
     exec(snippet, names := {})
     loaded = {name.replace(".base_layer", ""): p for name, p in names["pipe"].transformer.state_dict().items()}
@@ -109,13 +93,13 @@ def test_sampling_the_card_and_init_lora_apply_extra_weights(edited, model, monk
     expected = names["pipe"]("a", generator=torch.Generator().manual_seed(0), **options).frames
     torch.testing.assert_close(sampled_latents(monkeypatch, model(), "--lora", out), expected, atol=1e-4, rtol=0)
 
-    again = edited(LORA, False, edit, f"--init_lora {out} --learning_rate 1e-30")
+    again = edited(LORA, edit, f"--init_lora {out} --learning_rate 1e-30")
     assert identical(extra(again), extra(out))
 
 
 def test_sampling_and_the_card_name_what_they_cannot_apply(edited, model, monkeypatch, capsys):
     head = {ADD_LORA: ADD_LORA + "    model.head = torch.nn.Linear(2, 2)\n"}
-    out = edited(LORA, False, head)
+    out = edited(LORA, head)
     assert "does not depend on them: head.bias, head.weight" in capsys.readouterr().err
     sampled_latents(monkeypatch, model(), "--lora", out)
     assert (
@@ -126,9 +110,8 @@ def test_sampling_and_the_card_name_what_they_cannot_apply(edited, model, monkey
         sampled_latents(monkeypatch, model(), "--lora", out)
 
 
-@both
-def test_an_adapter_is_exported_at_the_strength_that_the_script_gave_it(released, edited, train):
-    out = edited(LORA, released, {ADD_LORA: ADD_LORA.replace("args.lora_alpha", "12")})
+def test_an_adapter_is_exported_at_the_strength_that_the_script_gave_it(edited, train):
+    out = edited(LORA, {ADD_LORA: ADD_LORA.replace("args.lora_alpha", "12")})
     assert identical(weights(out), weights(train("--lora_alpha 12")))
 
 
@@ -208,27 +191,25 @@ def test_context_parallel_refuses_what_would_see_a_share_of_the_tokens(call, mod
         call(ours, make_inputs(base, random_batch(base, TINY_SHAPE), CPU, torch.float32)[0])
 
 
-@both
-def test_the_summary_says_what_is_really_recomputed(released, edited, capsys):
-    line = line_with("tune_blocks(model", LORA, released)
+def test_the_summary_says_what_is_really_recomputed(edited, capsys):
+    line = line_with("tune_blocks(model", LORA)
     for edits, said in (
         ({line: ""}, "2 none"),
         ({line: "    model.enable_gradient_checkpointing()\n"}, "2 full"),
         ({}, "2 full"),
     ):
-        edited(LORA, released, edits, "--gradient_checkpointing")
+        edited(LORA, edits, "--gradient_checkpointing")
         assert re.findall(r"recompute +([^;]*)", capsys.readouterr().out) == [said]
 
 
-@both
 @pytest.mark.parametrize("name", [LORA, FULL])
-def test_a_reference_pass_in_inference_mode(name, released, edited, train):
-    old = line_with("inputs, target = make_inputs(" if released else "    clean = ", name, released)
-    where = "run.base, batch, run.device, run.dtype" if released else "base, batch, device, dtype"
+def test_a_reference_pass_in_inference_mode(name, edited, train):
+    old = line_with("    clean = ", name)
+    where = "base, batch, device, dtype"
     indent = old.removesuffix(old.lstrip())
     reference = f"{indent}with torch.inference_mode():\n{indent}    model(**make_inputs({where})[0])\n"
     forget_tables()
-    out = edited(name, released, {old: reference + old}, make_inputs=make_inputs)
+    out = edited(name, {old: reference + old}, make_inputs=make_inputs)
     assert identical(weights(out), weights(train(fsdp=name == FULL)))
 
 
@@ -237,15 +218,10 @@ def lora_plus(args, params):
     return [{"params": down, "weight_decay": 0}, {"params": up, "lr": 16 * args.learning_rate, "weight_decay": 0.1}]
 
 
-@both
 @pytest.mark.parametrize("name", [LORA, FULL])
-def test_parameter_groups_keep_their_rates_and_decay(name, released, edited):
+def test_parameter_groups_keep_their_rates_and_decay(name, edited):
     edits = {"Script(make_model, step_loss)": "Script(make_model, step_loss, parameter_groups=groups)"}
-    if released:
-        edits = {
-            "optimizer_for(args, params.values())": "torch.optim.AdamW(lora_plus(args, params), args.learning_rate)"
-        }
-    run = partial(edited, name, released, edits, lora_plus=lora_plus, groups=lambda s, p: lora_plus(s.args, p))
+    run = partial(edited, name, edits, lora_plus=lora_plus, groups=lambda s, p: lora_plus(s.args, p))
     more = "--rank 4 --max_train_steps 3 --checkpointing_steps 1"
     straight = run(more)
     first = weights(straight / "checkpoint-1")  # Adam's first step is its rate
@@ -255,21 +231,18 @@ def test_parameter_groups_keep_their_rates_and_decay(name, released, edited):
 
 def test_a_trainable_that_the_optimizer_or_the_model_lacks_is_refused(edited):
     with pytest.raises(UserError, match="not in the optimizer: transformer_blocks.0"):
-        edited(LORA, True, {"optimizer_for(args, params.values())": "optimizer_for(args, list(params.values())[1:])"})
+        edited(LORA, {"build_optimizer(run, params)": "build_optimizer(run, dict(list(params.items())[1:]))"})
     with pytest.raises(UserError, match="set its module on the model"):
-        edited(LORA, False, {"(prediction, target,": "(head(prediction), target,"}, head=nn.Linear(6, 6))
+        edited(LORA, {"(prediction, target,": "(head(prediction), target,"}, head=nn.Linear(6, 6))
 
 
-@both
-def test_frozen_weights_leave_as_they_came(released, edited, model, tmp_path):
+def test_frozen_weights_leave_as_they_came(edited, model, tmp_path):
     stored = shutil.copytree(model(), tmp_path / "fp16")
     file = next(stored.glob("transformer/*.safetensors"))
     save_file({name: tensor.half() for name, tensor in weights(model()).items()}, file)
-    line = "    print_summary(run, model)\n" if released else "    return model\n"
+    line = "    return model\n"
     only = "    for name, p in model.named_parameters():\n        p.requires_grad_('attn1' in name)\n"
-    out = edited(
-        FULL, released, {line: only + line}, f"--pretrained_model_name_or_path {stored} --mixed_precision bf16"
-    )
+    out = edited(FULL, {line: only + line}, f"--pretrained_model_name_or_path {stored} --mixed_precision bf16")
     for name, tensor in weights(stored).items():
         assert torch.equal(weights(out)[name], tensor) or "attn1" in name
     export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
@@ -280,36 +253,31 @@ def test_frozen_weights_that_the_script_changed_are_exported_or_named(edited, tm
     edit = {
         "    return model\n": "    torch.nn.init.ones_(model.proj_out.requires_grad_(False).bias)\n    return model\n"
     }
-    out = edited(FULL, False, edit)
+    out = edited(FULL, edit)
     assert weights(out)["proj_out.bias"].eq(1).all()
     with pytest.raises(UserError, match="changed frozen weights .proj_out.bias"):
         export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
-    edited(LORA, False, edit)
+    edited(LORA, edit)
     assert "exports leave out: proj_out.bias" in capsys.readouterr().err
 
 
-@both
-def test_a_widened_layer_is_exported_with_its_config(released, edited, tmp_path):
+def test_a_widened_layer_is_exported_with_its_config(edited, tmp_path):
     wider = "    model.proj_out = torch.nn.Linear(192, 128)\n"
     edits = {"    return model\n": wider + "    return model\n"}
-    if released:
-        values = "    values = {f'proj_out.{name}': p for name, p in model.proj_out.state_dict().items()}\n"
-        edits = {"    print_summary(run, model)\n": wider + values}
-    out = edited(FULL, released, edits | {".sample.float()": ".sample.float()[:, :, :16]"})
+    out = edited(FULL, edits | {".sample.float()": ".sample.float()[:, :, :16]"})
     export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{tmp_path}/again"])
     for folder in (out, tmp_path / "again"):
         loaded = diffusers.CogVideoXTransformer3DModel.from_pretrained(folder / "transformer")
         assert loaded.config.out_channels == 32 and identical(loaded.state_dict(), weights(out))
 
 
-@both
-def test_any_logged_number_gets_a_column_a_chart_and_a_curve(released, edited, train):
+def test_any_logged_number_gets_a_column_a_chart_and_a_curve(edited, train):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    line = "            # Saved before sampling" if released else "            was_stopped = "
+    line = "            was_stopped = "
     out = train()
     more = "--max_train_steps 4 --resume_from_checkpoint latest --report_to tensorboard"
-    edited(LORA, released, {line: f"            log(done, mine=torch.tensor(done / 2))\n{line}"}, more, out)
+    edited(LORA, {line: f"            log(done, mine=torch.tensor(done / 2))\n{line}"}, more, out)
     with open(out / "metrics.csv") as file:
         rows = list(csv.reader(file))
     assert {len(row) for row in rows} == {11} and [row[-1] for row in rows] == ["mine", "", "", "1.5", "2.0"]
@@ -317,30 +285,43 @@ def test_any_logged_number_gets_a_column_a_chart_and_a_curve(released, edited, t
     assert [event.value for event in EventAccumulator(str(out / "logs/cogtune")).Reload().Scalars("mine")] == [1.5, 2]
 
 
-@both
-def test_a_flag_of_ones_own_round_trips(released, edited, tmp_path, flags):
+def test_a_flag_of_ones_own_round_trips(edited, tmp_path, flags):
     edits = {
         "F.mse_loss(prediction": "setup.args.gamma * F.mse_loss(prediction",
         "step_loss)\n": "step_loss, add_flags)\n",
     }
-    if released:
-        edits = {
-            "    args, base = read_settings(argv, sharded=False)\n": "    own, argv = parser.parse_known_args(argv)\n"
-            "    args, base = read_settings(argv, sharded=False)\n    args.gamma = own.gamma\n",
-            "loss = F.mse_loss": "loss = args.gamma * F.mse_loss",
-        }
-    script = edited_script((FIRST_RELEASE if released else ROOT) / f"{LORA}.py", edits)
-    script.add_flags, script.parser = lambda flag: flag("gamma", float, 5.0, "100% mine"), argparse.ArgumentParser()
-    script.parser.add_argument("--gamma", type=float, default=5.0)
+    script = edited_script(ROOT / f"{LORA}.py", edits)
+    script.add_flags = lambda flag: flag("gamma", float, 5.0, "100% mine")
     script.main(flags(tmp_path / "first", "--rank 4 --gamma 2"))
     script.main(["--config", f"{tmp_path}/first/config.yaml", "--output_dir", f"{tmp_path}/second"])
     assert column(tmp_path / "second", "loss") == column(tmp_path / "first", "loss")
     assert read_checkpoint_info(tmp_path / "second/checkpoint-2")["settings"]["gamma"] == 2
-    assert released or "100% mine (5.0)" in make_parser(False, script.add_flags).format_help()
+    assert "100% mine (5.0)" in make_parser(False, script.add_flags).format_help()
+
+
+@pytest.mark.parametrize(
+    "name, kind, default, typed",
+    [
+        ("eval_share", float, 0.5, "--eval_share 0.5"),
+        ("beta1", float, 0.1, "--adam_beta1 0.1"),
+        ("frame_schedule", str, "2:0.5", "--frame_schedule 2:0.5"),
+        ("random_flip", float, 1.0, "--random_flip 1"),
+    ],
+)
+def test_declaring_one_of_our_flags_changes_its_default(name, kind, default, typed, edited, train):
+    edit = {"step_loss)\n": "step_loss, add_flags)\n"}
+    out = edited(LORA, edit, add_flags=lambda flag: flag(name, kind, default))
+    assert identical(weights(out), weights(train(typed)))
+    assert not identical(weights(out), weights(train()))
+
+
+def test_a_default_that_our_flag_cannot_take_is_refused():
+    with pytest.raises(UserError, match="--windows.*new name"):
+        make_parser(False, lambda flag: flag("windows", str, "hann"))
 
 
 def test_a_scripts_own_logging_is_printed():
-    code = "import logging; from common.errors import run_script; run_script(lambda: logging.warning('mine'))"
+    code = "import logging; from trainer import run_script; run_script(lambda: logging.warning('mine'))"
     assert "mine" in python("-c", code).stderr
 
 
@@ -351,7 +332,7 @@ def test_each_sample_has_its_own_generator_whatever_the_batch_size(edited):
                 found.extend((batch.step, s.clip, torch.rand((), generator=s.generator).item()) for s in batch.samples)
 
         found, line = [], "    prediction = "
-        edited(LORA, False, {line: f"    note(batch)\n{line}"}, more, note=note)
+        edited(LORA, {line: f"    note(batch)\n{line}"}, more, note=note)
         return found
 
     batched = draws("--train_batch_size 3")
@@ -362,8 +343,8 @@ def test_each_sample_has_its_own_generator_whatever_the_batch_size(edited):
 def test_draws_from_the_global_generator_resume_exactly_and_eval_uses_the_scripts_loss(edited, train):
     edit = {"F.mse_loss(prediction,": "3 * F.mse_loss(F.dropout(prediction, 0.5, model.training),"}
     more = "--max_train_steps 3 --checkpointing_steps 1"
-    straight = edited(LORA, False, edit, f"{more} --eval_steps 1")
-    resumed = edited(LORA, False, edit, f"{more} --resume_from_checkpoint {straight}/checkpoint-1")
+    straight = edited(LORA, edit, f"{more} --eval_steps 1")
+    resumed = edited(LORA, edit, f"{more} --resume_from_checkpoint {straight}/checkpoint-1")
     assert identical(weights(resumed), weights(straight))
     ours, plain = (json.loads((out / "baseline.json").read_text()) for out in (straight, train("--eval_steps 1")))
     assert ours["eval_loss"] == pytest.approx(3 * plain["eval_loss"])
@@ -371,9 +352,7 @@ def test_draws_from_the_global_generator_resume_exactly_and_eval_uses_the_script
 
 def test_the_plan_counts_a_second_model_and_a_second_pass(edited):
     def plan(edits, **names):
-        out = edited(
-            LORA, False, edits, "--dry_run --recompute none --mixed_precision no --height 128 --width 128", **names
-        )
+        out = edited(LORA, edits, "--dry_run --recompute none --mixed_precision no --height 128 --width 128", **names)
         return json.loads((out / "plan.json").read_text())
 
     plain, size = plan({}), 4 * 1262912 / 2**30
@@ -400,7 +379,7 @@ def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(nam
         "    return model\n": added + "    return model\n",
         "    prediction = model(**inputs).sample.float()\n": loss,
     }
-    out = edited(name, False, edits, load_vae=load_vae)
+    out = edited(name, edits, load_vae=load_vae)
     assert (
         identical(weights(out), weights(train(fsdp=name == FULL))) and not (out / "extra_weights.safetensors").exists()
     )
@@ -408,7 +387,7 @@ def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(nam
 
 
 def test_a_loss_that_needs_real_values_trains_unplanned_and_says_so(edited, capsys):
-    out = edited(LORA, False, {"(prediction, target,": "(prediction[target > 0], target[target > 0],"})
+    out = edited(LORA, {"(prediction, target,": "(prediction[target > 0], target[target > 0],"})
     said = capsys.readouterr()
     assert "cannot be counted" in said.err and f"{LORA}.py:" in said.err and "2 full; memory is not planned" in said.out
     assert column(out, "step") == [1, 2]
@@ -433,20 +412,20 @@ def test_a_trainable_processor_works_in_half_precision_or_is_told_what_it_would_
         "    return model\n": "    model.transformer_blocks[0].attn1.set_processor(Processor())\n    return model\n"
     }
     with pytest.raises(UserError, match="Gated would get no positions"):
-        edited(LORA, False, edit, Processor=Gated)
-    out = edited(LORA, False, edit, "--mixed_precision bf16 --recompute full", Processor=GatedByCall)
+        edited(LORA, edit, Processor=Gated)
+    out = edited(LORA, edit, "--mixed_precision bf16 --recompute full", Processor=GatedByCall)
     assert column(out, "loss")[0] == pytest.approx(column(train(), "loss")[0], rel=0.01)
     assert extra(out)["transformer_blocks.0.attn1.processor.gate"].abs().max() > 1e-3
 
 
 def test_a_full_fine_tune_starts_another_whole_and_an_edited_loss_is_announced(edited, capsys):
     edit = {"    return model\n": "    model.head = torch.nn.Linear(2, 2)\n    return model\n"}
-    out = edited(FULL, False, edit, "--eval_steps 2", kind="5b-I2V")
-    again = edited(FULL, False, edit, f"--eval_steps 2 --seed 1 --init_lora {out}", kind="5b-I2V")
+    out = edited(FULL, edit, "--eval_steps 2", kind="5b-I2V")
+    again = edited(FULL, edit, f"--eval_steps 2 --seed 1 --init_lora {out}", kind="5b-I2V")
     assert json.loads((again / "baseline.json").read_text())["eval_loss"] == column(out, "eval_loss")[0]
     assert identical(extra(again), extra(out))
     for change in ({}, {"F.mse_loss": "2 * F.mse_loss"}):
-        edited(FULL, False, edit | change, "--resume_from_checkpoint latest", out, "5b-I2V")
+        edited(FULL, edit | change, "--resume_from_checkpoint latest", out, "5b-I2V")
         assert ("step_loss has changed" in capsys.readouterr().out) == bool(change)
 
 
@@ -454,4 +433,4 @@ def test_a_loss_may_leave_its_tensors_in_a_global(edited, train):
     edit = {'    return {"loss":': '    seen.append(prediction.detach())\n    return {"loss":'}
     seen, plain = [], weights(train())
     for _ in range(2):  # the second run finds what the planner left there
-        assert identical(weights(edited(LORA, False, edit, seen=seen)), plain)
+        assert identical(weights(edited(LORA, edit, seen=seen)), plain)

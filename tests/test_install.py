@@ -3,7 +3,7 @@
 import shutil
 import zipfile
 
-from helpers import RELEASES, ROOT, column, error, python, weights
+from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weights
 
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
@@ -24,8 +24,8 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     assert {path.relative_to(site / "cogtune") for path in site.glob("cogtune/**/*.py")} == {
         path.relative_to(source) for path in source.rglob("*.py") if "build" not in path.parts
     }
-    code = "from cogtune.common import ema, run; import cogtune.common.startup.run as new, cogtune.recipes.dpo"
-    assert installed("-c", f"{code}; print(ema.ema_decay(0), run is new)").stdout == "0.999 True\n"
+    code = "from cogtune.common import ema; import cogtune.recipes.dpo"
+    assert installed("-c", f"{code}; print(ema.ema_decay(0))").stdout == "0.999\n"
     assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
     result = installed("-m", "cogtune", "fsdp", *flags(tmp_path / "full"))
     assert column(tmp_path / "full", "step") == [1, 2], result.stderr
@@ -36,11 +36,15 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
         "encoding clips",
     }
 
-    for release in ("fdba23b", "afbaf1e"):  # a released script, spelled for the package, resumes its stored run
+    for release in [LATEST_RELEASE.name]:  # a released script, spelled for the package, resumes its stored run
         with zipfile.ZipFile(RELEASES / release / "stored.zip") as archive:
             archive.extractall(tmp_path / release)
         text = (RELEASES / release / "train_cogvideox_lora.py").read_text()
-        (tmp_path / release / "old.py").write_text(text.replace("from common", "from cogtune.common"))
+        (tmp_path / release / "old.py").write_text(
+            text.replace("from common", "from cogtune.common")
+            .replace("from trainer", "from cogtune.trainer")
+            .replace("import trainer", "from cogtune import trainer")
+        )
         expected, resume = (
             weights(tmp_path / release / "lora"),
             "--config lora/config.yaml --resume_from_checkpoint latest",

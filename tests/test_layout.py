@@ -1,14 +1,14 @@
-"""What `ls common` shows, what each part may import, and the paths of earlier releases."""
+"""What `ls common` shows, and what each part may import."""
 
 import ast
 import importlib
 import re
+import shutil
 import subprocess
 import sys
-from unittest import mock
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 import trainer
 
@@ -68,20 +68,6 @@ def test_the_reference_lists_every_public_name():
     assert not [name for name in trainer.__all__ if not re.search(rf"`{name}[`(]", text)]
 
 
-def test_both_old_paths_give_one_module_that_reaches_todays():
-    from common import guards, parallel
-    from common.loop import guards as later
-    from trainer import console
-    from trainer.run import loop
-
-    assert guards is later
-    assert guards.__name__ == "common.loop.guards"
-    assert parallel.say is console.say
-    with mock.patch.object(guards, "MAX_BAD_STEPS", 50):
-        assert loop.MAX_BAD_STEPS == 50
-    assert loop.MAX_BAD_STEPS == 5
-
-
-def test_a_path_that_never_was_is_not_found():
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("common.loop.nothing")
+def test_a_missing_file_of_a_copied_toolbox_gives_pythons_own_error(tmp_path):
+    shutil.copytree(ROOT / "common", tmp_path / "common")
+    assert "No module named 'common.nothing'" in python("-c", "import common.nothing", cwd=tmp_path).stderr

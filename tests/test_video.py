@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from trainer.data.frames import choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
+from trainer.data.frames import bucket_numbers, choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
 from trainer.errors import UserError
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import moving_square
@@ -94,13 +94,13 @@ def test_every_clip_comes_up_in_every_epoch_with_one_shape_a_step():
     rng = random.Random(0)
     for seed in range(30):
         shapes, size = [Shape(rng.choice([1, 9, 17]), 16, 16) for _ in range(rng.randint(1, 40))], rng.randint(1, 6)
-        steps = steps_per_epoch(shapes, size)
+        steps = steps_per_epoch(bucket_numbers(shapes), size)
         for epoch in range(2):
-            batches = [clips_at(shapes, size, seed, epoch * steps + i) for i in range(steps)]
+            batches = [clips_at(bucket_numbers(shapes), size, seed, epoch * steps + i) for i in range(steps)]
             assert {i for batch in batches for i in batch} == set(range(len(shapes)))
             assert all(len(batch) == size and len({shapes[i] for i in batch}) == 1 for batch in batches)
     shapes = [Shape(1, 16, 16)] * 20 + [Shape(9, 16, 16)] * 20
-    order = [shapes[clips_at(shapes, 1, 0, step)[0]] for step in range(80)]
+    order = [shapes[clips_at(bucket_numbers(shapes), 1, 0, step)[0]] for step in range(80)]
     assert sum(a != b for a, b in zip(order, order[1:])) > 20 and order[:40] != order[40:]
 
 

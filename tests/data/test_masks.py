@@ -1,5 +1,7 @@
 """Masks as people have them: with labels, one for all clips, for only some, and beside the clip."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from reels import shot, write
 
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
-from trainer.run.script import pair_extras
+from trainer.run.script import Script, extras_of
 
 LEFT = np.broadcast_to(np.arange(48) < 16, (32, 48))
 WEIGHTS = torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(1, 3, 1, 4, 6)
@@ -21,7 +23,7 @@ def masks_of(examined, data):
         write(data / name, shot(index, 1.2, (32, 48)))
 
     def read(more):
-        feed = examined(more, extras=pair_extras, encode=True)
+        feed = examined(more, extras=partial(extras_of, Script(None, None)), encode=True)
         return {source.clip.name: fixed_batch(feed, source, 0.5).mask for source in feed.sources}
 
     return read

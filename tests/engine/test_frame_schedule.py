@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import column, identical, released_script, weights
+from helpers import ROOT, column, edited_script, identical, weights
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -158,10 +158,10 @@ def test_none_overrules_a_config_file(train, tmp_path):
     assert identical(weights(out), weights(train("", "2b")))
 
 
-@pytest.mark.parametrize("release", ["fdba23b", "afbaf1e"])
-def test_a_script_that_would_ignore_it_is_refused_before_encoding(release, flags, tmp_path, no_weights):
+def test_a_script_that_would_ignore_it_is_refused(flags, tmp_path):
+    edit = {"    batch, inputs, target = trainer.keep_frames(base, batch, inputs, target)\n": ""}
     with pytest.raises(UserError, match="--frame_schedule"):
-        released_script("train_cogvideox_lora", release=release).main(flags(tmp_path, "--frame_schedule 2:0.5"))
+        edited_script(ROOT / "train_cogvideox_lora.py", edit).main(flags(tmp_path, "--frame_schedule 2:0.5"))
 
 
 @pytest.mark.parametrize(("stages", "warning"), [("3:0.5", "no effect from 3:0.5"), ("2:1", "never reaches whole")])

@@ -7,7 +7,7 @@ import shutil
 import diffusers
 import pytest
 import torch
-from helpers import CPU, ROOT, column, error, identical, released_script, weights
+from helpers import CPU, ROOT, column, error, identical, weights
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -313,8 +313,6 @@ def test_a_script_that_would_ignore_a_condition_is_refused(flags, data, tmp_path
     line = flags(tmp_path / "out", f"--data_root {data} --rank 4 --masks masks")
     with pytest.raises(UserError, match="--masks would have no effect"):
         dpo.main([*line, "--rejected", "depth"])
-    with pytest.raises(UserError, match="to heed --masks"):
-        released_script("train_cogvideox_lora").main(line)
     out = train(f"--data_root {data} --controls depth")
     with pytest.raises(UserError, match="kohya format cannot carry"):
         export.main(f"--checkpoint {out}/checkpoint-2 --lora_formats kohya --output_dir {tmp_path}/kohya".split())

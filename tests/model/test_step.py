@@ -105,8 +105,8 @@ def test_published_architectures_have_the_published_sizes():
 @pytest.mark.parametrize("kind", KINDS)
 def test_loss_is_the_weighted_x0_form(kind, model):
     base = open_base(str(model(kind)))
-    batch = random_batch(base, tiny.TINY_SHAPE, 4)._replace(timesteps=torch.tensor([0, 300, 998, 999]))
-    batch = batch._replace(latents=batch.latents[:, :3].double(), noise=batch.noise.double())
+    batch = random_batch(base, tiny.TINY_SHAPE, 4).replace(timesteps=torch.tensor([0, 300, 998, 999]))
+    batch = batch.replace(latents=batch.latents[:, :3].double(), noise=batch.noise.double())
     inputs, target = make_inputs(base, batch, CPU, torch.float64)
 
     scheduler = diffusers.CogVideoXDDIMScheduler.from_pretrained(model(kind), subfolder="scheduler")
@@ -124,8 +124,8 @@ def test_loss_is_the_weighted_x0_form(kind, model):
 @pytest.mark.parametrize("kind", ["2b", "5b"])
 def test_noise_level_is_right_at_the_first_timesteps_in_bf16(kind, model):
     base = open_base(str(model(kind)))
-    batch = random_batch(base, tiny.TINY_SHAPE, 11)._replace(timesteps=torch.arange(11))
-    inputs, target = make_inputs(base, batch._replace(latents=0 * batch.latents), CPU, torch.bfloat16)
+    batch = random_batch(base, tiny.TINY_SHAPE, 11).replace(timesteps=torch.arange(11))
+    inputs, target = make_inputs(base, batch.replace(latents=0 * batch.latents), CPU, torch.bfloat16)
     level = inputs["hidden_states"].double().flatten(1).norm(dim=1) / batch.noise.double().flatten(1).norm(dim=1)
     scheduler = diffusers.CogVideoXDDIMScheduler.from_pretrained(model(kind), subfolder="scheduler")
     torch.testing.assert_close(level, (1 - scheduler.alphas_cumprod[:11]).sqrt(), rtol=1e-3, atol=0)

@@ -154,24 +154,19 @@ def _last_moment(times: Sequence[float], fps: float) -> float:
 
 
 def bucket_numbers(shapes: Sequence[Shape]) -> Tensor:
-    """Number the clips' buckets. Given these in place of shapes, the two functions below shuffle once an epoch."""
+    """Number the clips' buckets."""
     numbers: dict[Shape, int] = {}
     return torch.tensor([numbers.setdefault(shape, len(numbers)) for shape in shapes], dtype=torch.int32)
 
 
-def steps_per_epoch(shapes: Sequence[Shape] | Tensor, global_batch: int) -> int:
-    return _steps(shapes if isinstance(shapes, Tensor) else bucket_numbers(shapes), global_batch)
-
-
-def clips_at(shapes: Sequence[Shape] | Tensor, global_batch: int, seed: int, step: int) -> list[int]:
+def clips_at(buckets: Tensor, global_batch: int, seed: int, step: int) -> list[int]:
     """The indices of the clips in this step's global batch. They share one shape."""
-    buckets = shapes if isinstance(shapes, Tensor) else bucket_numbers(shapes)
-    epoch, index = divmod(step, _steps(buckets, global_batch))
+    epoch, index = divmod(step, steps_per_epoch(buckets, global_batch))
     return _epoch(buckets, global_batch, seed, epoch)[index].tolist()
 
 
 @lru_cache(maxsize=4)  # a tensor is known by its identity
-def _steps(buckets: Tensor, global_batch: int) -> int:
+def steps_per_epoch(buckets: Tensor, global_batch: int) -> int:
     return sum(-(-count // global_batch) for count in buckets.bincount().tolist())
 
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from ..console import warn
 from ..errors import UserError
 from ..model.cogvideox import Batch
-from .precision import compute_in
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -30,13 +29,11 @@ class LossModule(nn.Module):
         return self.losses(self.model, batch)
 
 
-def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.device) -> tuple[Any, Any, Any]:
+def accelerate_model(args: Namespace, model: LossModule, optimizer: Any, device: torch.device) -> tuple[Any, Any, Any]:
     """Hand the model to accelerate or DeepSpeed.
 
     Returns the accelerator, the model to call and the optimizer to step.
     """
-    if half := {"fp16": torch.float16, "bf16": torch.bfloat16}.get(args.mixed_precision):
-        compute_in(model.model if isinstance(model, LossModule) else model, half)  # for scripts without place_model
     if uses_deepspeed():
         zero = ZeroEngine(model, optimizer, args.train_batch_size, args.gradient_accumulation_steps, args.max_grad_norm)
         return zero, zero.engine, zero
@@ -53,7 +50,7 @@ def accelerate_model(args: Namespace, model: Any, optimizer: Any, device: torch.
     )
     accelerator.gradient_accumulation_steps = args.gradient_accumulation_steps  # set here, it overrules the launcher's
     wrapped = accelerator.prepare(model)
-    if isinstance(model, LossModule) and wrapped is not model:
+    if wrapped is not model:
         wrapped.device_ids = None  # or DDP would move the batch to the GPU, and lose what is not a tensor
     return accelerator, wrapped, optimizer
 

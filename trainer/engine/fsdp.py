@@ -1,6 +1,6 @@
 """Shard the transformer's weights with FSDP2, and each sample's tokens with Ulysses context parallelism."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,8 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..distributed import world_size
 from ..errors import UserError
-from ..model.cogvideox import Base, added_modules, all_blocks, is_trainable, replace_parameters, stock_name
-from ..weights import weight_readers
+from ..model.cogvideox import added_modules, all_blocks, is_trainable, replace_parameters
 from .precision import check_finite, parameter_dtype
 
 # (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
@@ -27,7 +26,7 @@ def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
 
 def set_weights_aside(model: Any) -> None:
     """Leave the model without weights, for `shard_model`. `load_shards` takes each rank's rows of them back."""
-    model.weights_set_aside = {name: t.detach() for name, t in [*model.named_parameters(), *model.named_buffers()]}
+    model.weights_set_aside = {name: t.detach() for name, t in model.named_parameters()}
     replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
 
 
@@ -78,37 +77,22 @@ def _run_outside_inference_mode(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def load_shards(
-    model: Any, base: Base, device: torch.device, cpu_offload: bool = False, values: Mapping[str, Tensor] | None = None
-) -> None:
-    """Allocate this rank's shards and fill them: from `values`, else the weights set aside, else the base's files."""
-    files = weight_readers(base.folder / "transformer", base.variant)
-    given = vars(model).pop("weights_set_aside", {}) | dict(values or {})
-
-    def read(name: str, rows: Any) -> Tensor:
-        if name in given:
-            return given.pop(name)[rows]  # dropped at once, and with it the pages of its file
-        if stock_name(name) not in files:
-            raise UserError(f"the base model has no tensor {name}: if the script added it, pass it in `values`")
-        return files[stock_name(name)](rows)
-
+def load_shards(model: Any, device: torch.device, cpu_offload: bool = False) -> None:
+    """Allocate this rank's shards, and fill them from the weights that were set aside."""
+    given = vars(model).pop("weights_set_aside")
     buffers = dict(model.named_buffers())  # `to_empty` would leave garbage in 2b's position table
     model.to_empty(device="cpu" if cpu_offload else device)
-    for name, computed in buffers.items():
+    for name, value in buffers.items():
         owner, _, attribute = name.rpartition(".")
-        value = read(name, ...) if name in given or name in files else computed
-        value = value.float() if value.dtype == torch.float64 else value
         setattr(model.get_submodule(owner), attribute, value.to(device))
     for name, p in model.named_parameters():
+        whole = given.pop(name)  # dropped in its turn, and with it the pages of its file
         if not hasattr(p, "to_local"):
-            p.data = read(name, ...).to(device, p.dtype)
+            p.data = whole.to(device, p.dtype)
             continue
         local = p.to_local()
         first = p.device_mesh.get_coordinate()[-1] * -(-len(p) // p.device_mesh.shape[-1])  # as torch.chunk cuts
-        rows = read(name, slice(first, first + len(local)))
-        if rows.shape != local.shape:
-            raise UserError(f"{name} has another shape than the base model's: pass its starting value in `values`")
-        check_finite({name: local.copy_(rows)})
+        check_finite({name: local.copy_(whole[first : first + len(local)])})
     if added_modules(model):  # or one that is called before the transformer would take itself for FSDP's root
         model._get_fsdp_state()._lazy_init()
 

@@ -330,7 +330,7 @@ def _plain_model(base: Base, rank: int | None, targets: tuple[str, ...]) -> Any:
 def plain_loss(
     base: Base, model: Any, batch: Batch, device: torch.device, dtype: torch.dtype, image_scale: float | None = None
 ) -> Tensor:
-    """Compute the stock loss, for the planner and for programs that hand over no `step_loss`."""
+    """Compute the stock loss, for a plan that has no script."""
     inputs, target = make_inputs(base, batch, device, dtype, image_scale)
     return F.mse_loss(model(**inputs).sample.float(), target)
 

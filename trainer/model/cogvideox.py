@@ -1,7 +1,7 @@
 """CogVideoX as training sees it: the checkpoint's configs, a batch, and the transformer's inputs and parts."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -142,35 +142,18 @@ class Sample:
     generator: torch.Generator  # the script's own: a function of the seed, the step and the place in the global batch
 
 
-class _Tensors(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """One micro-batch, on the CPU and in fp32."""
+
     latents: Tensor  # (batch, frames, 16, height / 8, width / 8), as the VAE gives them
     text: Tensor  # (batch, 226, 4096)
     image: Tensor | None  # I2V: one latent frame
     noise: Tensor  # like the latents, but it covers 1.5's padding too
     timesteps: Tensor  # (batch,)
-
-
-class Batch(_Tensors):
-    """One micro-batch, on the CPU and in fp32. It unpacks as its five tensors; the rest are attributes."""
-
     samples: Sequence[Sample] = ()
-    extras: Mapping[str, Tensor] = {}  # what the script asked for, by name, each with the batch's axis first
+    extras: Mapping[str, Tensor] = field(default_factory=dict)  # by name, each with the batch's axis first
     step: int = 0  # from 0
-
-    def __new__(
-        cls,
-        latents: Tensor,
-        text: Tensor,
-        image: Tensor | None,
-        noise: Tensor,
-        timesteps: Tensor,
-        samples: Sequence[Sample] = (),
-        extras: Mapping[str, Tensor] | None = None,
-        step: int = 0,
-    ) -> "Batch":
-        batch = super().__new__(cls, latents, text, image, noise, timesteps)
-        batch.samples, batch.extras, batch.step = samples, extras or {}, step
-        return batch
 
     @property
     def control(self) -> Tensor | None:
@@ -189,9 +172,7 @@ class Batch(_Tensors):
 
     def replace(self, **changes: Any) -> "Batch":
         """A copy with these fields changed."""
-        return Batch(**(self._asdict() | vars(self) | changes))
-
-    _replace = replace
+        return replace(self, **changes)
 
 
 class TrackedDict(dict[str, Any]):

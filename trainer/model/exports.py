@@ -91,7 +91,7 @@ def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
 def recorded_layout(
     notes: Mapping[str, Any], base_config: Mapping[str, Any] | None, shapes: Mapping[str, torch.Size]
 ) -> ExportLayout:
-    """The layout in a checkpoint's notes. A script that records none is taken at its flags and its tensors' shapes."""
+    """The layout in a checkpoint's notes. One of the first release has none, and is taken at its flags and shapes."""
     if "layout" in notes:
         return ExportLayout(**notes["layout"])
     settings = notes["settings"]

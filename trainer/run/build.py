@@ -19,7 +19,7 @@ from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
 from ..model.lora import adapter_names, find_adapter_edit, is_of_another_adapter
-from ..settings.derived import optimizer_for, stock_flag
+from ..settings.derived import optimizer_for
 from ..toolbox import GIB, count_parameters
 from .planner import describe_modes
 from .script import FLAG_OF, script_losses, script_model
@@ -69,7 +69,7 @@ def apply_fsdp(run: Run, model: Any) -> None:
     set_weights_aside(model)
     parallelize_context(model, run.device, args.context_parallel)
     shard_model(model, make_mesh(run.device, args.dp_replicate), run.dtype, args.cpu_offload)
-    load_shards(model, run.base, run.device, args.cpu_offload)
+    load_shards(model, run.device, args.cpu_offload)
 
 
 def print_summary(run: Run, model: Any) -> None:
@@ -103,7 +103,7 @@ def print_summary(run: Run, model: Any) -> None:
         note = "; samples are made without the script's, as it has no `predict` or `sample`"
         _line("extras", names + note if is_unused else names)
     _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
-    _line("fast paths", _fast_paths(model) if stock_flag(run.args, "fast_paths") is not False else "off")
+    _line("fast paths", _fast_paths(model) if run.args.fast_paths else "off")
     _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
 
     def at_first_call(*_: object) -> None:

@@ -91,12 +91,6 @@ def _doubts(doubts: Sequence[DataWarning]) -> Iterator[str]:
         yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
 
 
-def print_data_warnings(doubts: Sequence[DataWarning]) -> None:
-    """Print one warning for each kind of finding, with the first few names."""
-    for warning in _doubts(doubts):
-        warn(warning)
-
-
 def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Collection[str]) -> None:
     """Warn of a table's columns that neither the trainer nor the script reads. `read` holds the script's."""
     files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS

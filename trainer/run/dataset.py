@@ -44,7 +44,6 @@ from ..settings.derived import (
     settings_info,
     size_stages,
     split_list,
-    stock_flag,
     training_shapes,
     validation_inputs,
     with_fewer_frames,
@@ -111,7 +110,7 @@ def examine_data(
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
-    if chosen := _held_out_files(train, stock_flag(args, "eval_share"), resumed or {}):
+    if chosen := _held_out_files(train, args.eval_share, resumed or {}):
         evaluated = [source for source in train if content_of(source) in chosen]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
@@ -158,9 +157,9 @@ def examine_clips(
         skip_start=args.skip_frames_start,
         skip_end=args.skip_frames_end,
         only_shape=base.has_one_shape,
-        windows=1 if stock_flag(args, "windows") is None else args.windows,
+        windows=args.windows,
         auto_buckets=args.auto_buckets,
-        keep_whole=bool(stock_flag(args, "keep_whole")),
+        keep_whole=args.keep_whole,
     )
     if (total := sum(clip.repeats for clip in clips)) > MAX_EPOCH:
         raise UserError(
@@ -230,7 +229,7 @@ def _data_warnings(
     regular: list[ScannedClip],
 ) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
-    slowest = math.inf if stock_flag(args, "keep_whole") else 1.4 if args.auto_buckets else 1.1  # as was asked for
+    slowest = math.inf if args.keep_whole else 1.4 if args.auto_buckets else 1.1  # as was asked for
     warnings = [
         *clip_warnings(train, args.fps, args.id_token, is_listed, slowest),
         *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
@@ -335,7 +334,7 @@ def encode_once(
         sampler_options=args.timestep_sampler_args,
         stratified=args.stratified,
         unmasked_weight=args.unmasked_weight,
-        last_frame=stock_flag(args, "last_frame") or 0.0,
+        last_frame=args.last_frame,
     )
     if footage.regular:
         regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))

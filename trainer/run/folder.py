@@ -19,7 +19,7 @@ from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
 from ..settings.config_file import config_tokens, entry_tokens, is_written_by_a_run, write_config
-from ..settings.derived import config_entries, export_notes, global_batch, settings_info, stock_flag, stored_settings
+from ..settings.derived import config_entries, global_batch, settings_info, stored_settings
 from ..settings.flags import make_parser
 from ..settings.parser import parse_shape
 from ..toolbox import (
@@ -175,8 +175,9 @@ def run_notes(
     checkpoint: Path | None,
     base_digest: str,
     data_digest: str,
-    code_digest: str | None = None,
-    matmul: str = "native",
+    code_digest: str,
+    matmul: str,
+    header: Mapping[str, str],
 ) -> dict[str, Any]:
     """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
     fixed = {
@@ -186,7 +187,7 @@ def run_notes(
         "--lora_alpha": args.lora_alpha,
         "--target_modules": sorted(args.target_modules),
         "--optimizer": args.optimizer,
-        "--controls": "given" if stock_flag(args, "controls") else "not given",
+        "--controls": "given" if "needs" in header else "not given",
         "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
     }
     notes: dict[str, Any] = {
@@ -195,7 +196,7 @@ def run_notes(
         "data": data_digest,
         "settings": stored_settings(args),
     }
-    notes |= {"code": code_digest, "export_notes": export_notes(args), "matmul": matmul}
+    notes |= {"code": code_digest, "export_notes": header, "matmul": matmul}
     if checkpoint is None:
         return notes
     saved = read_checkpoint_info(checkpoint)
@@ -209,7 +210,7 @@ def run_notes(
         say(f"resuming with --{change}{unused}")
     if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
-    if code_digest and saved.get("code") not in (None, code_digest):
+    if saved.get("code") not in (None, code_digest):
         say("resuming with a script whose make_model or step_loss has changed")
     if saved["data"] != data_digest:
         say("resuming with other clips, captions or frames than before, so the order of clips changes")

@@ -3,6 +3,7 @@
 import json
 import re
 from argparse import Namespace
+from collections.abc import Mapping
 from html import escape
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from ..errors import RunError, UserError, first_few, first_line
 from ..model.cogvideox import Base
 from ..model.exports import EXTRA_FILE, sort_extra_weights
 from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import main_shape, own_sampling_flags, settings_info, stock_flag, validation_inputs
+from ..settings.derived import SAMPLING_FLAGS, main_shape, validation_inputs
 from ..text import has_stamp, is_as_stamped, stamped
 from ..toolbox import atomic_file
 from .folder import move_aside
@@ -25,7 +26,7 @@ _COMMENT = "<!-- {} -->"
 _UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
 
-def write_model_card(args: Namespace, base: Base, repository: str | None, steps: int) -> None:
+def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> None:
     """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
     folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
     path = folder / "README.md"
@@ -48,8 +49,13 @@ def write_model_card(args: Namespace, base: Base, repository: str | None, steps:
     if not Path(source).expanduser().is_dir():
         header["base_model"] = source
     title = (repository or folder.resolve().name).rpartition("/")[2]
-    parts = [f"---\n{yaml.safe_dump(header)}---", f"# {_plain(title)}", _description(args, base, steps), "## Usage"]
-    parts += _usage(args, base, repository)
+    parts = [
+        f"---\n{yaml.safe_dump(header)}---",
+        f"# {_plain(title)}",
+        _description(args, base, notes, steps),
+        "## Usage",
+    ]
+    parts += _usage(args, base, notes, repository)
     terms = "Apache 2.0" if is_2b else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
     parts += ["## License", f"{base.kind} is under {terms}. Its terms apply to weights that are trained from it."]
     with atomic_file(path) as partial:
@@ -61,32 +67,32 @@ def sampling_flags(folder: str) -> str:
     return f"--config {folder}/config.yaml --init_lora {folder} --sample_only --output_dir NEW --validation_prompt TEXT"
 
 
-def _description(args: Namespace, base: Base, steps: int) -> str:
+def _description(args: Namespace, base: Base, notes: Mapping[str, str], steps: int) -> str:
     folder, what = Path(args.output_dir), "Trained weights for"
     if has_lora_file(folder):
         what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
     elif (folder / "transformer").is_dir():
         what = "A full fine-tune of"
-    notes = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {main_shape(args)}, {args.fps:g} fps."]
+    facts = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {main_shape(args)}, {args.fps:g} fps."]
     if args.id_token:
-        notes.append(f"Begin prompts with {_code(args.id_token)}.")
-    if stock_flag(args, "controls"):
-        notes.append("It follows a control video, which `sample.py` takes as `--control`.")
-    if stock_flag(args, "last_frame"):
-        notes.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
+        facts.append(f"Begin prompts with {_code(args.id_token)}.")
+    if "needs" in notes:
+        facts.append("It follows a control video, which `sample.py` takes as `--control`.")
+    if args.last_frame:
+        facts.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
     if has_lora_file(folder):
-        notes.append("Load it at strength 1: alpha is folded into the weights.")
+        facts.append("Load it at strength 1: alpha is folded into the weights.")
     if (folder / EXTRA_FILE).is_file():
-        notes.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
+        facts.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
     if args.use_ema:
-        notes.append("`ema/` holds the same files for the averaged weights.")
-    return " ".join(notes)
+        facts.append("`ema/` holds the same files for the averaged weights.")
+    return " ".join(facts)
 
 
-def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
+def _usage(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None) -> list[str]:
     """Write the card's usage section: a snippet for stock diffusers, or why that cannot run these weights."""
     folder = Path(args.output_dir)
-    if script := settings_info(args).sampling_script:
+    if script := notes.get("needs_script"):
         return [
             f"The stock diffusers pipeline cannot run these weights. They need their training script, {_code(script)}, "
             f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}, "
@@ -98,7 +104,7 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     if is_whole:
         config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
         resized += [key for key in ("in_channels", "out_channels") if config[key] != base.transformer[key]]
-    if stock_flag(args, "controls"):
+    if "needs" in notes:
         if base.transformer["patch_size_t"]:
             weights = "--transformer" if is_whole else "--lora"
             flags = f"--pretrained_model_name_or_path MODEL {weights} OUTPUT_DIR --control VIDEO --prompt TEXT"
@@ -110,7 +116,7 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
             f"builds, because of {_code(first_few(resized or foreign))}. To sample, give that script "
             f"{_code(sampling_flags('OUTPUT_DIR'))}."
         ]
-    lines = [*_loading(args, base, repository, bool(fitting)), *_sampling(args, base)]
+    lines = [*_loading(args, base, notes, repository, bool(fitting)), *_sampling(args, base, notes)]
     fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
     parts = ["\n".join([f"{fence}python", *lines, fence])]
     if foreign:
@@ -118,12 +124,14 @@ def _usage(args: Namespace, base: Base, repository: str | None) -> list[str]:
     return parts
 
 
-def _loading(args: Namespace, base: Base, repository: str | None, has_extra: bool) -> list[str]:
+def _loading(
+    args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, has_extra: bool
+) -> list[str]:
     """Write the snippet's lines that load the pipeline and the weights."""
     folder = Path(args.output_dir).resolve()
     location = repository or str(folder)
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
-    has_control = bool(stock_flag(args, "controls"))
+    has_control = "needs" in notes
     if has_control:
         pipeline = "CogVideoXFunControlPipeline"
     source = repr(args.pretrained_model_name_or_path)
@@ -165,7 +173,7 @@ def _loading(args: Namespace, base: Base, repository: str | None, has_extra: boo
     return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
 
 
-def _sampling(args: Namespace, base: Base) -> list[str]:
+def _sampling(args: Namespace, base: Base, notes: Mapping[str, str]) -> list[str]:
     """Write the snippet's lines that make a video."""
     frames, height, width = main_shape(args)
     frames = frames if frames > 1 else base.native_shape.frames
@@ -182,7 +190,7 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
             "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
             f"(1, {args.image_latent_scale / base.image_latent_scale!r}))]",
         ]
-    if stock_flag(args, "last_frame"):
+    if args.last_frame:
         lines += [
             "prepare_first = pipe.prepare_latents",
             "def prepare_both(image, *rest):  # the last frame is encoded like the first, and takes the last slot",
@@ -195,12 +203,12 @@ def _sampling(args: Namespace, base: Base) -> list[str]:
     given = f"num_frames={frames}"
     if base.takes_image:
         given = f"image=load_image('image.png'), {given}"
-    if stock_flag(args, "controls"):
+    if "needs" in notes:
         lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
         given = "control_video=control"
     if config["max_text_seq_length"] != 226:  # the pipelines' default, whatever the model's is
         given += f", max_sequence_length={config['max_text_seq_length']}"
-    given += "".join(f", {name}={value!r}" for name, value in own_sampling_flags(args).items())
+    given += "".join(f", {name}={getattr(args, name)!r}" for name in SAMPLING_FLAGS if name in notes)
     lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
 

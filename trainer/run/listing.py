@@ -15,7 +15,6 @@ from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..errors import UserError, first_few, plural
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
 from ..model.loading import download
-from ..settings.derived import stock_flag
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
@@ -40,7 +39,7 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
         inside = listings / args.dataset_file
         table = inside if inside.is_file() else Path(args.dataset_file)
         root = root if args.instance_data_root or args.dataset_name else table.parent
-    return _with_repeats(_paired_clips(args, extras, root, listings, table), stock_flag(args, "repeats") or ()), root
+    return _with_repeats(_paired_clips(args, extras, root, listings, table), args.repeats or ()), root
 
 
 def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
@@ -111,7 +110,7 @@ def _paired_clips(
         encoding=args.caption_encoding,
         variants=args.caption_variants,
         usual_caption=usual_caption,
-        needs_files=not stock_flag(args, "sample_only"),
+        needs_files=not args.sample_only,
     )
     sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
     others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]

@@ -18,7 +18,7 @@ from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..errors import Diverged, first_few, forbid_retry
 from ..model.cogvideox import Base, Batch
 from ..model.loading import release_memory
-from ..settings.derived import settings_info, stock_flag
+from ..settings.derived import settings_info
 from ..toolbox import GIB, list_checkpoints
 from .advice import OutOfMemory
 from .logs import open_log
@@ -40,7 +40,7 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
     If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
     With --sample_only, it writes videos instead.
     """
-    if stock_flag(args, "sample_only"):
+    if args.sample_only:
         return sample_only(args, base, script)
     for attempt in range(1, MAX_ATTEMPTS + 1):
         try:

@@ -210,9 +210,9 @@ def check_inputs(
 
 
 def is_several(args: Namespace) -> bool:
-    """Whether the flags ask for more than one mp4. A released copy of sample.py has one seed and one image."""
+    """Whether the flags ask for more than one mp4."""
     prompts = len(args.prompts) if args.compare is None else 1
-    return prompts * len(getattr(args, "seeds", [0])) * len(getattr(args, "images", [0])) > 1
+    return prompts * len(args.seeds) * len(args.images) > 1
 
 
 def output_folder(args: Namespace) -> Path:

@@ -49,7 +49,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
     extras, folder = check_script(args, base, script), Path(args.output_dir)
     say("sampling only: no step is taken, and the flags of training have no effect")
     with connected(args) as device:
-        check_adapter_flags(args, base)
+        check_adapter_flags(args, base, CONTROL in extras)
         init_lora, init_extra = starting_weights(args, base)
         needed = export_header(Path(args.init_lora)).get("needs_script") if args.init_lora else None
         if needed and not script.has_own_sampling:

@@ -24,11 +24,10 @@ from ..model.exports import (
     exported_step,
     exports_in,
     live_weights,
-    recorded_layout,
     write_exports,
 )
 from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import DTYPES, best_by, export_notes
+from ..settings.derived import DTYPES, best_by
 from ..toolbox import (
     atomic_file,
     atomic_folder,
@@ -57,7 +56,7 @@ def save_checkpoint(
     """
     if not _are_finite(params, alone):
         raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
-    layout = recorded_layout(run.notes, run.base.transformer, {name: p.shape for name, p in params.items()})
+    layout = ExportLayout(**run.notes["layout"])
     with atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
         save_state(folder, step, params, optimizer, ema, scaler, run.notes, sharded=run.args.sharded)
         if layout.adapter:
@@ -171,7 +170,7 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
             refresh_report(run, is_running=False)
     if is_due and rank() == 0:
         with warn_on_error("the model card could not be written"):
-            write_model_card(run.args, run.base, run.hub_repository, run.steps.stop)
+            write_model_card(run.args, run.base, run.notes["export_notes"], run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
         wait_for_rank_zero(lambda: push_results(run.args, repository))
@@ -213,7 +212,7 @@ def _write(
     frozen: Mapping[str, LazyTensor] | None = None,
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
-    dtype, notes = DTYPES.get(run.args.save_dtype), export_notes(run.args) | (origin or {})
+    dtype, notes = DTYPES.get(run.args.save_dtype), run.notes["export_notes"] | (origin or {})
     return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
 
 

@@ -43,7 +43,6 @@ from ..settings.derived import (
     per_prompt,
     sample_shape,
     settings_info,
-    stock_flag,
     stored_settings,
     was_given,
 )
@@ -72,11 +71,7 @@ class Setup:
     device: torch.device
     dtype: torch.dtype  # of frozen weights and activations
     init_lora: Adapter | None = None
-
-    @property
-    def has_controls(self) -> bool:
-        """Whether --controls has put a control video into each batch, so that the model needs wider inputs."""
-        return bool(stock_flag(self.args, "controls"))
+    has_controls: bool = False  # each batch has a control video, so the model needs wider inputs
 
 
 @dataclass(frozen=True)
@@ -96,9 +91,22 @@ class Script:
         return bool(self.predict or self.sample)
 
 
-def extras_of(script: Script | None, args: Namespace) -> dict[str, Extra]:
+def extras_of(script: Script, args: Namespace) -> dict[str, Extra]:
     """Collect what the flags and the script load with each clip."""
-    return pair_extras(args) | dict(script.clip_extras(args) if script and script.clip_extras else {})
+    own = dict(script.clip_extras(args)) if script.clip_extras else {}
+    extras = {}
+    if args.controls and not _is_taken_over(args, "controls", own):
+        extras[CONTROL] = paired_video(args.controls)
+    if args.masks and not _is_taken_over(args, "masks", own):
+        extras[MASK] = replace(paired_mask(args.masks), optional=args.allow_missing_masks)
+    if args.last_frame:
+        extras[LAST_IMAGE] = Extra("last frame", None, sample=True)
+    return extras | own
+
+
+def _is_taken_over(args: Namespace, flag: str, own: Mapping[str, Extra]) -> bool:
+    """Whether the script declares --controls or --masks and loads those files itself, as a ControlNet does."""
+    return flag in settings_info(args).own and any(extra.source == getattr(args, flag) for extra in own.values())
 
 
 def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
@@ -152,18 +160,6 @@ def seed_torch(seed: int, device: torch.device) -> None:
         torch.get_device_module(device).manual_seed(seed)
 
 
-def pair_extras(args: Namespace) -> dict[str, Extra]:
-    """Return what --controls, --masks and --last_frame load with each clip."""
-    extras = {}
-    if stock_flag(args, "controls"):
-        extras[CONTROL] = paired_video(args.controls)
-    if stock_flag(args, "masks"):
-        extras[MASK] = replace(paired_mask(args.masks), optional=bool(stock_flag(args, "allow_missing_masks")))
-    if stock_flag(args, "last_frame"):
-        extras[LAST_IMAGE] = Extra("last frame", None, sample=True)
-    return extras
-
-
 def validation_pair(args: Namespace, index: int, shape: Shape | None = None) -> tuple[Tensor | None, Tensor | None]:
     """Read the frames of a validation prompt's control video and last image, where it has them."""
     shape = shape or sample_shape(args)
@@ -213,8 +209,8 @@ def traceable_step(
     The dummy batch takes its columns and its tensors' sizes from `sources`. Columns that the script reads are added to
     `read`.
     """
-    setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args))
     extras, key = extras_of(script, args), _step_key(script, args, sources)
+    setup = Setup(args, replace(base, weightless=True), _CPU, compute_dtype(args), has_controls=CONTROL in extras)
     make_model = cache(lambda: script_model(script.make_model, setup))
 
     def look_at_model() -> tuple[int, bool]:

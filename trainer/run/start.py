@@ -5,8 +5,9 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,6 @@ import psutil
 import torch
 from torch import Tensor
 
-from ..compat.stock_loss import had_digest
 from ..console import ignore_broken_output, say, warn, warn_on_error
 from ..data.batches import EncodedDataset, epoch_length
 from ..data.cache import files_digest, make_key
@@ -28,21 +28,28 @@ from ..engine.offload import copies_ahead
 from ..engine.trace import Job, trace_step
 from ..errors import RunError, UserError, user_input
 from ..fast_paths import fast_paths
-from ..model.cogvideox import LAST_IMAGE, Base, count_tokens
+from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, count_tokens
 from ..model.exports import find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
-from ..settings.checks import warn_of_length
-from ..settings.derived import compute_dtype, sample_shape, settings_info, split_list, stock_flag, validation_inputs
+from ..settings.checks import pair_conflicts, raise_conflicts, warn_of_length
+from ..settings.derived import (
+    SAMPLING_FLAGS,
+    compute_dtype,
+    export_notes,
+    sample_shape,
+    settings_info,
+    split_list,
+    validation_inputs,
+)
 from ..settings.hardware import choose_matmul
-from ..settings.read import restore_script_settings
 from ..toolbox import GIB, best_device, check_device, read_checkpoint_info, tf32
 from ..video import read_picture
 from ..weights import check_weights, mapped_weights, read_tensors, weight_files
 from .advice import advice_on_out_of_memory, check_plan, dry_run
 from .data_report import accept_data, warn_of_unread_columns, write_data_report
 from .dataset import ScannedDataset, content_of, encode_once, examine_data, run_length
-from .folder import claim_folder, eval_notes, find_resume, prepare_folder, run_notes
+from .folder import as_trained, claim_folder, eval_notes, find_resume, prepare_folder, run_notes
 from .hub import create_repository
 from .planner import Plan, make_plan, memory_budget, why_uncounted
 from .script import Script, Setup, extras_of, say_what_is_cropped, traceable_step, validation_pair
@@ -68,18 +75,13 @@ class Run:
     steps_per_epoch: int
     total_steps: int  # the schedule's length
     steps: range  # those that this process takes, from 0
-    script: Script = None  # type: ignore[assignment]
+    script: Script
     init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
 
-    def __post_init__(self) -> None:
-        if self.script is None:  # made by a program from before `Script`
-            from ..compat.adapters import STOCK_SCRIPT
-
-            object.__setattr__(self, "script", STOCK_SCRIPT)
-
-    @property
+    @cached_property
     def setup(self) -> Setup:
-        return Setup(self.args, self.base, self.device, self.dtype, self.init_lora)
+        has_controls = CONTROL in extras_of(self.script, self.args)
+        return Setup(self.args, self.base, self.device, self.dtype, self.init_lora, has_controls)
 
 
 def is_due(run: Run, step: int, every: int | None) -> bool:
@@ -91,12 +93,12 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
     extras = check_script(args, base, script)
     if args.dry_run:
-        check_adapter_flags(args, base)
+        check_adapter_flags(args, base, CONTROL in extras)
         sources: list[ScannedClip] = []
         if args.instance_data_root or args.dataset_file:
             with warn_on_error("planning without the data"):  # a few clips lend their columns and their files' sizes
                 sources = examine_data(args, base, extras, limit=8).train
-        with _fast_paths(args):
+        with fast_paths(args.fast_paths):
             dry_run(args, base, traceable_step(script, args, base, sources, best_device(), set()))
     elif args.check_data or args.cache_only:
         with connected(args) as device:
@@ -116,13 +118,11 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
 @contextmanager
 def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
     """Do everything before the transformer loads, in the order that makes a mistake cheapest, and yield the `Run`."""
-    if stock_flag(args, "sample_only"):
-        raise UserError("--sample_only needs a script that calls run_training, as today's scripts do")
     extras = check_script(args, base, script)
     folder, cache, dtype = Path(args.output_dir), Path(args.latent_cache_dir), compute_dtype(args)
     with ignore_broken_output(), connected(args) as device, claim_folder(folder):
         checkpoint = from_rank_zero(lambda: find_resume(args))
-        check_adapter_flags(args, base)
+        check_adapter_flags(args, base, CONTROL in extras)
         init_lora, init_extra = (None, None) if checkpoint else starting_weights(args, base)
         check_validation_files(args)
         saved = read_checkpoint_info(checkpoint) if checkpoint else {}
@@ -133,15 +133,16 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
         # Before the planner runs the script's functions, which may change its globals.
-        code = _code_digest(script, Setup(args, base, torch.device("cpu"), torch.float32), checkpoint)
+        code = make_key(fingerprint([script.make_model, script.step_loss]))
         plan = _plan(args, base, script, footage, device, choose_matmul(args, base, device, checkpoint), is_known_data)
         fetch_base(args, base)
         files = weight_files(base.folder / "transformer", base.variant)
         weights = from_rank_zero(lambda: f"{base.kind} {files_digest(cache, files)[:12]}")
-        notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul))
+        header = _header_notes(args, base, script, CONTROL in extras)
+        notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul, header))
         notes |= eval_notes(args, checkpoint, data, make_key([_identity(source) for source in footage.eval]))
         notes["trained_files"] = sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)})
-        if stock_flag(args, "eval_share"):
+        if args.eval_share:
             notes["held_out"] = sorted({content_of(source) for source in footage.eval if footage.is_held_out})
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
@@ -157,8 +158,9 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
             warn_of_length(args, total)
             first = saved.get("step", 0)
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
-            if not steps:
-                notes |= {name: saved[name] for name in ("settings", "export_notes") if name in saved}
+            if checkpoint and not steps:  # its exports describe the run that trained the weights
+                trained = saved.get("export_notes") or export_notes(as_trained(args, checkpoint))
+                notes |= {"settings": saved["settings"], "export_notes": trained}
             if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
                 from_rank_zero(lambda: prepare_folder(args, None))
             runs_ahead = plan.job.copies_ahead and device.type == "cuda"
@@ -194,12 +196,8 @@ def connected(args: Namespace) -> Iterator[torch.device]:
         check_device(device, compute_dtype(args))
     # Under a launcher, accelerate would otherwise make a lone process a group that takes no CPU tensors.
     even_alone = args.sharded or "LOCAL_RANK" in os.environ
-    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32), _fast_paths(args):
+    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32), fast_paths(args.fast_paths):
         yield device
-
-
-def _fast_paths(args: Namespace) -> AbstractContextManager[None]:
-    return fast_paths(stock_flag(args, "fast_paths") is not False)
 
 
 def fetch_base(args: Namespace, base: Base) -> None:
@@ -217,12 +215,12 @@ def check_validation_files(args: Namespace) -> None:
             say_what_is_cropped({f"--{name}": Path(file).expanduser()}, sample_shape(args))
 
 
-def check_adapter_flags(args: Namespace, base: Base) -> None:
+def check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> None:
     """Try the adapter's flags on a model without weights."""
     if not args.rank:
         return
     layers = target_layers(empty_transformer(base), args.target_modules)
-    if stock_flag(args, "controls") and not base.takes_control and "patch_embed.proj" in layers:
+    if has_controls and not base.takes_control and "patch_embed.proj" in layers:
         raise UserError("--controls trains all of patch_embed.proj: leave it out of --target_modules")
     for name, lora_format in itertools.product(layers, args.lora_formats):
         module_key(name, lora_format)
@@ -307,19 +305,28 @@ def _source_names(args: Namespace, script: Script) -> set[str]:
 
 def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
     """Check that the script can feed this base model, and return what it loads with each clip."""
-    restore_script_settings(args)
+    extras = extras_of(script, args)
+    raise_conflicts(pair_conflicts(args, base, CONTROL in extras))
     if not (script.clip_extras or script.has_own_sampling):  # such a script may know what the model takes
         check_task(base)
-        if base.takes_control and not stock_flag(args, "controls"):
+        if base.takes_control and not args.controls:
             raise UserError(f"{base.folder} is a model that takes a control video: name each clip's with --controls")
-    if sampler := script.sample or script.predict:
-        settings_info(args).sampling_script = _script_name(sampler)
-        if not stock_flag(args, "sample_only"):
-            warn_of_formats(args.lora_formats, settings_info(args).sampling_script)
-    extras = extras_of(script, args)
+    if script.has_own_sampling and not args.sample_only:
+        warn_of_formats(args.lora_formats, _script_name(script.sample or script.predict))
     for extra in extras.values():
         _ = extra.key  # fixed now, since an encoder that has run may have left its model in a global
     return extras
+
+
+def _header_notes(args: Namespace, base: Base, script: Script, has_controls: bool) -> dict[str, str]:
+    """Collect what the header of each exported file says about the base model, the settings and the script."""
+    notes = export_notes(args) | {"trained_on": base.kind}
+    notes |= {name: str(getattr(args, name)) for name in SAMPLING_FLAGS if name in settings_info(args).own}
+    if has_controls:
+        notes["needs"] = "control video"
+    if script.has_own_sampling:
+        notes["needs_script"] = _script_name(script.sample or script.predict)
+    return notes
 
 
 def _script_name(function: Any) -> str:
@@ -328,13 +335,6 @@ def _script_name(function: Any) -> str:
     if names.get("__package__") and (spec := names.get("__spec__")):
         return f"python -m {spec.name}"
     return Path(names.get("__file__", sys.argv[0])).name
-
-
-def _code_digest(script: Script, setup: Setup, checkpoint: Path | None) -> str:
-    """A digest of `make_model` and `step_loss`, by which a resume notices an edit."""
-    digest = make_key(fingerprint([script.make_model, script.step_loss]))
-    saved = read_checkpoint_info(checkpoint).get("code") if checkpoint else None
-    return saved if saved and saved != digest and had_digest(script, setup, saved) else digest
 
 
 def _identity(source: ScannedClip) -> tuple[object, ...]:

@@ -28,7 +28,6 @@ from .derived import (
     settings_info,
     size_stages,
     split_list,
-    stock_flag,
     training_shapes,
     was_given,
     with_fewer_frames,
@@ -53,7 +52,7 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     """The combinations that can be refused before the model is known."""
     if not args.pretrained_model_name_or_path:
         yield "--pretrained_model_name_or_path is required"
-    only_samples = bool(stock_flag(args, "sample_only"))
+    only_samples = args.sample_only
     if not (args.dry_run or has_data(args) or (only_samples and args.validation_prompt)):
         yield "no data: pass --data_root, --dataset_file or --dataset_name" + ", or --validation_prompt" * only_samples
     if args.dry_run + args.check_data + args.cache_only + only_samples > 1:
@@ -73,7 +72,7 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
         yield f"--report_to {args.report_to} needs a package: pip install {' '.join(missing)}"
     if args.gradient_checkpointing and args.recompute not in (None, "full"):
         yield "--gradient_checkpointing means --recompute full: pass one of them"
-    if stock_flag(args, "fast_paths") is False and (args.compile or args.context_parallel > 1):
+    if not args.fast_paths and (args.compile or args.context_parallel > 1):
         yield "--compile and --context_parallel work through the fast block: drop them, or --no-fast_paths"
     if args.offload_activations and args.recompute == "none":
         yield "--offload_activations moves what recomputed blocks keep: use --recompute auto, selective or full"
@@ -138,12 +137,12 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule none"
     if ends != sorted(set(ends)):
         yield "--frame_schedule's shares say when each stage ends, so they must rise, as in 3:0.5 7:0.8"
-    shown = base.takes_image + bool(stock_flag(args, "last_frame"))
+    shown = base.takes_image + bool(args.last_frame)
     if any(count <= shown for count, _ in frame_stages(args)):
         yield f"--frame_schedule must keep at least {shown + 1} frames, since the model is given {shown} of them"
-    if stock_flag(args, "eval_share") and args.eval_data_root:
+    if args.eval_share and args.eval_data_root:
         yield "--eval_share and --eval_data_root both name the held-out clips: drop one of them"
-    if stock_flag(args, "keep_whole") and stock_flag(args, "windows") not in (None, 1):
+    if args.keep_whole and args.windows != 1:
         yield "--keep_whole makes one sample of each clip, and --windows makes several: drop one of them"
     if args.auto_buckets and args.video_resolution_buckets:
         yield "--auto_buckets chooses the buckets: drop it, or the buckets that you named"
@@ -190,15 +189,15 @@ def swap_conflicts(args: Namespace, base: Base) -> Iterator[str]:
         yield f"--blocks_to_swap can be at most {base.transformer['num_layers']}"
 
 
-def pair_conflicts(args: Namespace, base: Base) -> Iterator[str]:
-    """The conflicts of --controls, --masks and --last_frame."""
-    controls, prompts = stock_flag(args, "controls"), split_list(args, args.validation_prompt)
+def pair_conflicts(args: Namespace, base: Base, controls: bool) -> Iterator[str]:
+    """The conflicts of --controls, --masks and --last_frame. `controls` says whether they are the built-in ones."""
+    prompts = split_list(args, args.validation_prompt)
     for name in ("controls", "masks"):
-        if stock_flag(args, name) == "":
+        if getattr(args, name) == "":
             yield f"--{name} needs a column, a list file or a folder"
     if controls and base.takes_image:
         yield f"--controls needs a text-to-video or a control model, and {base.kind} takes an image"
-    if stock_flag(args, "last_frame") and not base.takes_image:
+    if args.last_frame and not base.takes_image:
         yield f"--last_frame needs an image-to-video model, and {base.kind} takes no image"
     if controls and not base.takes_control and (formats := args.lora_formats[1:]):
         yield (
@@ -209,7 +208,7 @@ def pair_conflicts(args: Namespace, base: Base) -> Iterator[str]:
         yield "with --controls, samples need a control video too: pass --validation_controls"
     for name, needed in (("validation_controls", "controls"), ("validation_last_images", "last_frame")):
         files = split_list(args, getattr(args, name))
-        if files and not stock_flag(args, needed):
+        if files and not getattr(args, needed):
             yield f"--{name} needs --{needed}"
         if prompts and len(files) not in (0, 1, len(prompts)):
             yield f"--{name} has {len(files)} files for {len(prompts)} prompts: give one, or one per prompt"
@@ -221,7 +220,7 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
     for message in info.repeated:
         say(message)
     for names, reason in _idle_flags(args, base):
-        if flags := [f"--{name}" for name in names.split() if was_given(args, name) and name not in info.own]:
+        if flags := [f"--{name}" for name in names.split() if was_given(args, name)]:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
@@ -238,7 +237,7 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             warn("--size_schedule never reaches full size, at which the eval loss and samples are made")
         if scale < 1 and all(scaled_shape(shape, scale) == shape for shape in training_shapes(args)):
             warn(f"--size_schedule: no effect from a scale of {scale:g}, since sides round to multiples of 16")
-    if stock_flag(args, "last_frame") == 1 and args.validation_prompt and not args.validation_last_images:
+    if args.last_frame == 1 and args.validation_prompt and not args.validation_last_images:
         warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:
         warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
@@ -323,8 +322,8 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if not args.eval_steps:
         yield "best_by", "without --eval_steps"
     if not args.validation_prompt:
-        yield _PROMPT_FLAGS + ("" if stock_flag(args, "sample_only") else _SAMPLE_FLAGS), "without --validation_prompt"
-    if not stock_flag(args, "masks"):
+        yield _PROMPT_FLAGS + ("" if args.sample_only else _SAMPLE_FLAGS), "without --validation_prompt"
+    if not args.masks:
         yield "unmasked_weight allow_missing_masks", "without --masks"
     if not args.class_data_dir:
         yield "class_share", "without --class_data_dir"

@@ -4,7 +4,7 @@ import argparse
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from ..text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, sta
 from ..toolbox import atomic_file
 
 MAX_CONFIG_BYTES = 256 * 1024
-SCRIPT_KEYS = "set_by_script"
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
 _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
 _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
@@ -26,12 +25,12 @@ _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", 
 def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
     """Read a YAML or TOML config as command-line words."""
     entries = _as_asked(_read(Path(name).expanduser()))
-    return entry_tokens(entries, parser, name, may_be_unknown=[SCRIPT_KEYS, *script_settings(name)])
+    for key in entries.pop("set_by_script", None) or ():  # earlier releases also stored what a script had put on `args`
+        entries.pop(str(key), None)
+    return entry_tokens(entries, parser, name)
 
 
-def entry_tokens(
-    entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str, may_be_unknown: Collection[str] = ()
-) -> list[str]:
+def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str) -> list[str]:
     """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
     actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
     actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
@@ -39,8 +38,6 @@ def entry_tokens(
     action_keys: dict[str, str] = {}
     for written, value in entries.items():
         key = written.strip().lstrip("-").replace("-", "_")
-        if written in may_be_unknown and key not in actions:
-            continue
         if key not in actions:
             unknown.append(f"{written}{suggest(key, actions)}")
             continue
@@ -67,19 +64,6 @@ def entry_tokens(
     if unknown:
         raise UserError(f"{name}: unknown key {first_few(unknown, 20)}")
     return tokens
-
-
-def script_settings(name: str) -> dict[str, Any]:
-    """Read the entries that are not flags, but that the run's script had set on `args` by itself."""
-    path = Path(name).expanduser()
-    keys = _read(path).get(SCRIPT_KEYS)
-    if not isinstance(keys, list) or path.suffix.lower() == ".toml":
-        return {}
-    try:
-        typed = yaml.safe_load(read_text(path))
-    except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{path} has a value that is not plain YAML") from error
-    return {key: value for key, value in typed.items() if key in keys}
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:

@@ -15,8 +15,7 @@ from ..distributed import world_size
 from ..model.cogvideox import Base, Shape
 from ..model.subsets import subset_shape
 from ..toolbox import make_optimizer, make_schedule
-from .config_file import DERIVED_KEYS, SCRIPT_KEYS
-from .parser import parse_shape
+from .config_file import DERIVED_KEYS
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")
@@ -34,10 +33,7 @@ class SettingsInfo:
     typed: Collection[str] = ()  # those on the command line
     given: Collection[str] = ()  # those, and the ones that the config file changed from their defaults
     repeated: Collection[str] = ()  # a message for each flag that was typed more than once
-    from_script: Mapping[str, Any] = field(default_factory=dict)  # the config's entries that are not flags
     derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
-    base_kind: str | None = None
-    sampling_script: str | None = None  # the script's file name, if it has a `predict` or a `sample`
     found_shapes: Sequence[Shape] = ()  # by --auto_buckets, the commonest first
     peak_limit: float = math.inf  # bytes; lowered after running out of memory
     is_folder_prepared: bool = False  # whether an earlier run's output has been moved aside
@@ -57,30 +53,19 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
 
 
 def config_entries(args: Namespace) -> dict[str, Any]:
-    """Return what config.yaml holds: the settings, which of them are not flags, and which were derived."""
-    entries = stored_settings(args)
-    if undeclared := [name for name in entries if name not in settings_info(args).declared]:
-        entries[SCRIPT_KEYS] = undeclared
-    return entries | {DERIVED_KEYS: settings_info(args).derived}
+    """Return what config.yaml holds: the flags, and which of them were derived."""
+    info = settings_info(args)
+    flags = {name: value for name, value in stored_settings(args).items() if name in info.declared}
+    return flags | {DERIVED_KEYS: info.derived}
 
 
 def export_notes(args: Namespace) -> dict[str, str]:
-    """Collect what sampling needs to know, for the header of each exported file."""
-    buckets = [parse_shape(str(shape)) for shape in args.video_resolution_buckets or ()]  # a checkpoint's are text
-    shape = main_shape(Namespace(**vars(args) | {"video_resolution_buckets": buckets}))
-    notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
-    notes |= {"trigger": getattr(args, "id_token", None), "trained_on": settings_info(args).base_kind}
-    notes |= {"needs_script": settings_info(args).sampling_script, **own_sampling_flags(args)}
-    if stock_flag(args, "controls"):
-        notes["needs"] = "control video"
-    if stock_flag(args, "last_frame"):  # samplers differ in what they put into the slot that 1.5's padding adds
+    """Collect what sampling needs to know of the settings, for the header of each exported file."""
+    notes = {"shape": main_shape(args), "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    notes["trigger"] = args.id_token
+    if args.last_frame:  # samplers differ in what they put into the slot that 1.5's padding adds
         notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
-    return {key: str(value) for key, value in notes.items() if value or key in SAMPLING_FLAGS}
-
-
-def own_sampling_flags(args: Namespace) -> dict[str, Any]:
-    """The steps and the guidance, where the script declares them itself, as one that trains for few steps does."""
-    return {name: getattr(args, name) for name in SAMPLING_FLAGS if name in settings_info(args).own}
+    return {key: str(value) for key, value in notes.items() if value}
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:
@@ -118,13 +103,13 @@ def sample_shape(args: Namespace) -> Shape:
 
 def size_stages(args: Namespace) -> list[tuple[float, float]]:
     """--size_schedule's scales, each with the share of the steps until which it holds."""
-    stages = (stage.split(":") for stage in stock_flag(args, "size_schedule") or () if stage != "none")
+    stages = (stage.split(":") for stage in args.size_schedule or () if stage != "none")
     return [(float(scale), float(share)) for scale, share in stages]
 
 
 def frame_stages(args: Namespace) -> list[tuple[int, float]]:
     """--frame_schedule's counts of latent frames, each with the share of the steps until which it holds."""
-    stages = (stage.split(":") for stage in stock_flag(args, "frame_schedule") or () if stage != "none")
+    stages = (stage.split(":") for stage in args.frame_schedule or () if stage != "none")
     return [(int(count), float(share)) for count, share in stages]
 
 
@@ -158,11 +143,6 @@ def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
     """Pick a prompt's file from a flag that names one file for all prompts, or one for each."""
     names = split_list(args, files)
     return Path(names[index % len(names)]).expanduser() if names else None
-
-
-def stock_flag(args: Namespace, name: str) -> Any:
-    """A built-in flag's value, or None where the script has a flag of its own by that name."""
-    return None if name in settings_info(args).own else getattr(args, name, None)
 
 
 def best_by(settings: Mapping[str, Any]) -> str:

@@ -7,7 +7,17 @@ from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS, LORA_FILES
 from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
-from .parser import Parser, add_flag, frame_stage, glob_repeats, number, parse_shape, size_stage, text_encoding
+from .parser import (
+    Parser,
+    add_flag,
+    change_default,
+    frame_stage,
+    glob_repeats,
+    number,
+    parse_shape,
+    size_stage,
+    text_encoding,
+)
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -15,7 +25,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
     description = f"Train {what}. Defaults are in parentheses."
-    parser = Parser(usage=usage, description=description, allow_abbrev=False, conflict_handler="resolve")
+    parser = Parser(usage=usage, description=description, allow_abbrev=False)
     count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
     amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
     few = number(int, 1, 2**16)
@@ -252,10 +262,12 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("hub_token", str, None, "for the Hub; never written or logged")
 
     def own_flag(name: str, kind: Any, default: Any, text: str = "", **more: Any) -> None:
-        """Declare a script's own flag. It replaces any flag above with the same name."""
-        name = name.lstrip("-").replace("-", "_")
-        flag(name, kind, default, text.replace("%", "%%"), **more)
-        parser.set_defaults(**{name: default})
+        """Declare a script's own flag, or give one of the flags above another default."""
+        name, text = name.lstrip("-").replace("-", "_"), text.replace("%", "%%")
+        if f"--{name}" in parser._option_string_actions:
+            name = change_default(parser, name, kind, default, text, more.get("required", False))
+        else:
+            flag(name, kind, default, text, **more)
         parser.own_flags = (*parser.own_flags, name)
 
     if add_flags:

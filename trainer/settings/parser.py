@@ -176,6 +176,28 @@ def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, 
             group.add_argument(f"--no-{dest}", dest=dest, **off_options)
 
 
+def change_default(parser: Parser, name: str, kind: Any, default: Any, text: str, required: bool) -> str:
+    """Give a flag another default, and return its name on `args`. It keeps its meaning, and `kind` adds limits."""
+    action = parser._option_string_actions[f"--{name}"]
+    convert: Any = action.type
+    if convert and default is not None:
+        words = default if isinstance(default, list | tuple) else str(default).split() if action.nargs == "+" else None
+        try:
+            default = [convert(str(word)) for word in words] if words is not None else convert(str(default))
+        except (argparse.ArgumentTypeError, ValueError) as error:
+            raise UserError(f"the script's default for --{name}: {error}. A new flag needs a new name") from None
+
+    def within_both(word: str) -> Any:
+        kind(word)
+        return convert(word)
+
+    if convert and callable(kind):
+        action.type = within_both
+    action.required, action.help = required, f"{text}{_shown(default)}" if text else action.help
+    parser.set_defaults(**{action.dest: default})
+    return action.dest
+
+
 def _shown(default: Any) -> str:
     if default in (None, False, {}):
         return ""

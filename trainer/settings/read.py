@@ -25,24 +25,9 @@ from ..toolbox import (
     read_checkpoint_info,
     timesteps_from_uniforms,
 )
-from .checks import (
-    conflicts_in_flags,
-    conflicts_with_machine,
-    conflicts_with_model,
-    pair_conflicts,
-    raise_conflicts,
-    warn_of_settings,
-)
-from .config_file import config_tokens, script_settings
-from .derived import (
-    SettingsInfo,
-    optimizer_for,
-    schedule_for,
-    settings_info,
-    stock_flag,
-    stored_settings,
-    training_shapes,
-)
+from .checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts, warn_of_settings
+from .config_file import config_tokens
+from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
@@ -91,7 +76,6 @@ def read_settings(
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, **hub)
     if needs_device:
         refuse_the_cpu_by_accident(gpu_problem, base)
-    settings_info(args).base_kind = base.kind
     join_factory_buckets(args, base.native_shape)
     _fit_to_init_lora(args, base)
     _fill_defaults(args, base)
@@ -102,7 +86,7 @@ def read_settings(
     }
     for shape in training_shapes(args):
         check_shape(base, shape)
-    raise_conflicts([*conflicts_with_model(args, base), *pair_conflicts(args, base)])
+    raise_conflicts(conflicts_with_model(args, base))
 
     # Build each part once on dummy values, so that a bad option fails now and not after the encoding.
     _try_optimizer(args)
@@ -143,10 +127,8 @@ def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., 
     given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
     if missing := [action.option_strings[0] for action in required if action.dest not in given]:
         parser.error(f"this script needs {' and '.join(missing)}")
-    from_script = script_settings(config) if config else {}
-    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated, from_script)
-    values = defaults | from_file | typed
-    return Namespace(**from_script | values, _info=info)
+    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated)
+    return Namespace(**defaults | from_file | typed, _info=info)
 
 
 def _try_optimizer(args: Namespace) -> None:
@@ -188,7 +170,6 @@ def _fit_to_init_lora(args: Namespace, base: Base) -> None:
             endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
             usual = target_layers(model, args.target_modules).keys()
             found = {"rank": max(ranks.values())}
-            # A command that trained the usual layers in earlier releases still does.
             if not (usual == ranks.keys() or (usual > ranks.keys() and args.rank == found["rank"])):
                 is_regular = target_layers(model, endings).keys() == ranks.keys()
                 found["target_modules"] = endings if is_regular else sorted(ranks)
@@ -214,7 +195,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
-    default("eval_steps", (args.eval_data_root or stock_flag(args, "eval_share")) and args.checkpointing_steps)
+    default("eval_steps", (args.eval_data_root or args.eval_share) and args.checkpointing_steps)
     default("ema_power", args.ema_inv_gamma and 1.0)
     default("ema_inv_gamma", args.ema_power and 1.0)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
@@ -223,13 +204,3 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
         default("mixed_precision", "no")
     half = (base.native_dtype == torch.float16 or lacks_bf16()) and not args.sharded and not uses_deepspeed()
     default("mixed_precision", "fp16" if half else "bf16")
-
-
-def restore_script_settings(args: Namespace) -> None:
-    """Put back the config's value for any setting that a script parses by itself and has just reset to its default."""
-    for name, value in settings_info(args).from_script.items():
-        spellings = (f"--{name}", f"--{name.replace('_', '-')}")
-        is_typed = any(word.partition("=")[0] in spellings for word in sys.orig_argv)
-        if not is_typed and name not in settings_info(args).declared and stored_settings(args).get(name) != value:
-            say(f"{name} is {value}, as in {args.config}, and not {getattr(args, name)}")
-            setattr(args, name, value)

@@ -1,15 +1,22 @@
-"""A user's script, written against afbaf1e. It uses each field of `Script` and each kind of extra."""
+"""A user's script that uses each field of `Script` and each kind of extra."""
 
 import torch
 from torch import nn
 
 import train_cogvideox_lora
-from common.dataset.extras import encoded, paired_image, paired_mask, paired_video, rewritten_caption, tensor_file
-from common.model import cogvideox
-from common.model.conditions import masked_mean
-from common.startup.flag_types import number
-from common.startup.script import Script
-from common.system.process import run_script
+from trainer import (
+    Script,
+    encoded,
+    make_inputs,
+    masked_mean,
+    number,
+    paired_image,
+    paired_mask,
+    paired_video,
+    rewritten_caption,
+    run_script,
+    tensor_file,
+)
 
 
 def add_flags(flag):
@@ -49,7 +56,7 @@ def predict(setup, model, inputs, batch):
 
 
 def step_loss(setup, model, batch):
-    inputs, target = cogvideox.make_inputs(setup.base, batch, setup.device, setup.dtype)
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     errors = (predict(setup, model, inputs, batch).float() - target).square()
     weights = batch.extras["weight"].view(-1, 1, 1, 1, 1)
     return {"loss": masked_mean(weights * errors, batch.extras["mask"]), "plain": torch.mean(errors)}
