@@ -57,7 +57,7 @@ from trainer.run.sample import (
     check_sampled_weights,
     covering_adapter,
     extras_beside,
-    following_the_input,
+    following_the_image,
     plan_for_flags,
     warn_of_trigger,
 )
@@ -317,8 +317,8 @@ def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str],
         usual = parse_shape(trained["shape"])
     if usual.frames == 1:  # what was learned from photos is for videos too
         usual = usual._replace(frames=base.native_shape.frames)
-    if not (args.height or args.width or base.has_one_shape):
-        usual = following_the_input(usual, *(("--image", image) if image else ("--control", args.control)))
+    if not (args.height or args.width):
+        usual = following_the_image(base, usual, image)
     shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
     check_shape(base, shape)
     return shape

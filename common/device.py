@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -131,15 +131,16 @@ def count_parameters(model: nn.Module) -> ParameterCount:
     return ParameterCount(count, total, count / max(total, 1), dtypes)
 
 
-def gradient_norm(params: Iterable[Tensor]) -> Tensor:
+def gradient_norm(params: Iterable[Tensor] | Mapping[str, Tensor]) -> Tensor:
     """The norm of all gradients together. Under FSDP2 it covers every shard, so every rank must call it."""
+    params = params.values() if isinstance(params, Mapping) else params
     norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
 
-def clip_gradients(params: Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_gradients(params: Iterable[Tensor] | Mapping[str, Tensor], max_norm: float) -> Tensor:
     """Scale the gradients down to `max_norm` (0 is off), and return their norm before that."""
-    params = list(params)
+    params = list(params.values() if isinstance(params, Mapping) else params)
     norm = gradient_norm(params)
     if max_norm > 0:
         nn.utils.clip_grads_with_norm_(params, max_norm, norm)

@@ -23,8 +23,8 @@ def ema_decay(
     min_value: float = 0.0,
     start_at: int = 0,
 ) -> float:
-    """The decay at `step` (from 0): constant, or warming up towards `max_value` when `power` is given."""
-    if power is None:
+    """The decay at `step` (from 0): it warms up towards `max_value`, or without a `power` is constant."""
+    if not power:
         return max_value
     value = 1 - (1 + max(0, step - start_at) / inv_gamma) ** -power
     return min(max_value, max(min_value, value))

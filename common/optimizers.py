@@ -60,7 +60,7 @@ def optimizer_class(name: str) -> type[Optimizer]:
 
 def make_optimizer(
     name: str,
-    parts: nn.Module | Iterable[nn.Module | Tensor | Mapping[str, Any]],
+    parts: nn.Module | Mapping[str, Tensor] | Iterable[nn.Module | Tensor | Mapping[str, Any]],
     lr: float,
     betas: tuple[float, float] = (0.9, 0.95),
     beta3: float | None = None,
@@ -70,13 +70,15 @@ def make_optimizer(
     cpu_offload: bool = False,
     offload_gradients: bool = False,
 ) -> Optimizer:
-    """Make an optimizer for the trainable parameters of a model, of several model parts, or for plain tensors.
+    """Make an optimizer for the trainable parameters of a model, of several model parts, or for tensors, named or not.
 
     A part may also be one of torch's parameter groups, such as `{"params": ..., "lr": 16 * lr, "weight_decay": 0}`.
     `options` go to the constructor as they are. `cpu_offload` wraps it in torchao's CPUOffloadOptimizer, whose
     gradients must be clipped through `stepped_parameters`.
     """
     name, cls = optimizer_name(name), optimizer_class(name)
+    if isinstance(parts, Mapping):
+        parts = parts.values()
     groups = _parameter_groups([parts] if isinstance(parts, nn.Module) else parts, lr)
 
     accepted = inspect.signature(cls).parameters

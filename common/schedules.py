@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,12 @@ SCHEDULES = {
     "inverse": ("inv_gamma", "power", "min_lr", "warmup"),
     "exponential": ("num_steps", "decay", "min_lr", "warmup"),
 }
+WARM_UP_BY_DEFAULT = ("constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
+
+
+def default_warmup(total_steps: int) -> int:
+    """The usual length of a warm-up: a tenth of the run, and at most 500 steps."""
+    return min(total_steps // 10, 500)
 
 
 def make_schedule(
@@ -26,36 +33,52 @@ def make_schedule(
     lr: float,
     total_steps: int,
     warmup_steps: int = 0,
-    num_cycles: float = 1,
-    power: float = 1.0,
+    num_cycles: float | None = None,
+    power: float | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[[int], float]:
-    """Return a function from the step to its learning rate. It has no state, so a resume has nothing to restore."""
-    given = dict(options or {})
-    _check(name, given)
-    power = given.get("power", power)
-    if name in ("constant", "inverse", "exponential"):
-        inv_gamma, decay = given.get("inv_gamma", 1.0), given.get("decay", 0.5)
-        num_steps, min_lr, warmup = given.get("num_steps", total_steps), given.get("min_lr", 0), given.get("warmup", 0)
-        factor = {
-            "constant": lambda step: 1.0,
-            "inverse": lambda step: (1 + step / inv_gamma) ** -power,
-            "exponential": lambda step: decay ** (step / num_steps),
-        }[name]
-        return lambda step: (1 - warmup ** (step + 1)) * max(min_lr, lr * factor(step))
+    """Return a function from the step to its learning rate. It has no state, so a resume has nothing to restore.
 
+    Every schedule rises from zero over `warmup_steps`. An option that the schedule does not take is refused.
+    """
+    named = {"num_cycles": num_cycles, "power": power}
+    given = {key: value for key, value in named.items() if value is not None} | dict(options or {})
+    _check(name, given)
+    if name in WARM_UP_BY_DEFAULT:
+        span = {} if name == "constant_with_warmup" else {"num_training_steps": total_steps}
+        return _from_diffusers(name, lr, num_warmup_steps=warmup_steps, **span, **given)
+
+    if name == "piecewise_constant":
+        rate = _from_diffusers(name, lr, **given)
+    else:
+        rate = partial(_decayed, name, lr, **{"num_steps": total_steps} | given)
+    return lambda step: rate(step) * (step / warmup_steps if step < warmup_steps else 1)
+
+
+def _decayed(
+    name: str,
+    lr: float,
+    step: int,
+    num_steps: int,
+    inv_gamma: float = 1.0,
+    power: float = 1.0,
+    decay: float = 0.5,
+    min_lr: float = 0,
+    warmup: float = 0,
+) -> float:
+    if name == "inverse":
+        lr *= (1 + step / inv_gamma) ** -power
+    if name == "exponential":
+        lr *= decay ** (step / num_steps)
+    return (1 - warmup ** (step + 1)) * max(min_lr, lr)
+
+
+def _from_diffusers(name: str, lr: float, **options: Any) -> Callable[[int], float]:
     from diffusers.optimization import TYPE_TO_SCHEDULER_FUNCTION, SchedulerType
 
-    span = {"num_warmup_steps": warmup_steps, "num_training_steps": total_steps}
-    arguments: dict[str, dict[str, Any]] = {
-        "constant_with_warmup": {"num_warmup_steps": warmup_steps},
-        "piecewise_constant": {},
-        "cosine_with_restarts": span | {"num_cycles": num_cycles},
-        "polynomial": span | {"power": power},
-    }
     # diffusers builds its curves around an optimizer; only the curve is kept.
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=lr)
-    scheduler = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(name)](stand_in, **(arguments.get(name, span) | given))
+    scheduler = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(name)](stand_in, **options)
     return lambda step: lr * scheduler.lr_lambdas[0](step)
 
 

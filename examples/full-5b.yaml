@@ -11,7 +11,6 @@ lr_warmup_steps: 200
 max_train_steps: 5000
 caption_dropout_p: 0.1
 use_ema: true
-ema_power: 0.75  # the decay warms up towards ema_decay
 
 checkpointing_steps: 500
 checkpoints_total_limit: 2  # each holds 16 bytes a parameter: 89 GB, by count

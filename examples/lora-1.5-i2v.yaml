@@ -1,20 +1,16 @@
 # An image-to-video LoRA for CogVideoX 1.5. Each clip's first frame is its condition.
 #   python train_cogvideox_lora.py --config examples/lora-1.5-i2v.yaml --data_root clips --validation_images first.png
+extends: lora-fast.yaml
 pretrained_model_name_or_path: zai-org/CogVideoX1.5-5B-I2V
 output_dir: runs/lora-1.5-i2v
-resume_from_checkpoint: latest
 
 # The native shape is 81x768x1360 at 16 fps. 49 frames have 64% of its tokens, by count.
 max_num_frames: 49
-rank: 64
-learning_rate: 1e-4
-max_train_steps: 1500
+frame_schedule: ["4:0.7"]  # of its 7 pairs of latent frames
 noised_image_dropout: 0.05  # share of samples trained without their image
 lora_formats: [diffusers, comfyui]
 # ComfyUI's factor on the encoded image; diffusers' is 1 / 0.7. sample.py and the model card follow the one trained with.
 image_latent_scale: 0.7
 
-checkpointing_steps: 250
-eval_steps: 100
 validation_prompt: the camera slowly circles the subject
 validation_steps: 500

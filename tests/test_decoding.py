@@ -90,6 +90,16 @@ def test_hdr_is_tone_mapped(transfer, tmp_path):
     assert is_encoded_again(path)
 
 
+def test_pq_that_states_no_peak_is_as_bright_as_hlg(tmp_path):
+    whites = []
+    for transfer, code in ((16, 0.58), (18, 0.75)):  # 203 nits, by ITU-R BT.2408
+        setup = tagged(colorspace=9, color_primaries=9, color_trc=transfer)
+        picture, convert = flat([round(255 * code)] * 3), {"dst_colorspace": "BT2020"}
+        path = encode(tmp_path / f"{transfer}.mp4", [picture], None, "libx264", "yuv420p10le", setup, convert)
+        whites.append(first_frame(path).mean())
+    assert whites[0] == pytest.approx(whites[1], abs=3)
+
+
 def test_a_video_in_display_p3(tmp_path):
     setup = tagged(colorspace=1, color_primaries=12, color_trc=13)
     path = encode(tmp_path / "a.mp4", [flat(RED_IN_P3)], setup=setup, convert={"dst_colorspace": "ITU709"})

@@ -37,7 +37,9 @@ def test_the_order_of_clips_is_the_released_one(size):
     starts = [(own, start) for own in members.values() for start in range(0, len(own), size)]
     batches = [[own[(start + i) % len(own)] for i in range(size)] for own, start in starts]
     expected = [batches[index] for index in torch.randperm(len(batches), generator=generator).tolist()]
-    assert [frames.clips_at(frames.bucket_numbers(shapes), size, 7, step) for step in range(len(batches))] == expected
+    assert [
+        frames.clips_at(frames.bucket_numbers(shapes), size, 7, step, is_fair=size == 1) for step in range(len(batches))
+    ] == expected
 
 
 def test_an_epoch_is_shuffled_once_and_its_length_has_a_limit(train, data, monkeypatch):

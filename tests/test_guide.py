@@ -18,9 +18,13 @@ from trainer.weights import read_metadata
 
 
 def shortened(text, model):
-    text = text.replace("--lr_warmup_steps 100", "--lr_warmup_steps 0")
     text = re.sub(r"(_steps:? |checkpoint-)(\d+)", lambda found: f"{found[1]}{-(-int(found[2]) // 1000)}", text)
     return re.sub(r"zai-org/CogVideoX-(\S+)", lambda found: str(model(found[1])), text)
+
+
+def copy_examples(folder, model):
+    (folder / "examples").mkdir(parents=True)
+    (folder / "examples/lora-fast.yaml").write_text(shortened((ROOT / "examples/lora-fast.yaml").read_text(), model))
 
 
 def follow(text, model):
@@ -28,7 +32,7 @@ def follow(text, model):
     commands = re.findall(r"^python (\w+)\.py (.*)", shortened(blocks, model), re.M)
     for name, flags in commands:
         flags += " --num_inference_steps 1" * ("prompt" in flags)
-        flags += " --max_num_frames 49" * ("--auto_buckets" in flags)  # as the published model has
+        flags += " --max_num_frames 49" * ("train" in name and "footage" in flags)  # as the published model has
         importlib.import_module(name).main(shlex.split(flags))
     return [name for name, _ in commands]
 
@@ -39,10 +43,11 @@ def contents(*folders):
 
 def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    copy_examples(tmp_path, model)
     write(tmp_path / "footage/day.mp4", shot(0, 8, (64, 96)) + barred(shot(1, 2, (48, 96)), 8, 8, 0, 0))
     (tmp_path / "footage/day.txt").write_text("a day out")
     write(tmp_path / "footage/black.mp4", shot(0, 2, (64, 96), gain=0))
-    for seed in range(3):  # any file may be held out, so several are long enough for --frame_schedule
+    for seed in range(3):
         write(tmp_path / f"footage/{seed}.mp4", shot(10 + seed, 4.2 if seed else 1.7, (64, 96)))
         write(tmp_path / f"effects/{seed}.mp4", shot(20 + seed, 0.6 + seed / 2, (64, 96)))
     Image.fromarray(shot(2, 0.04, (96, 64))[0]).save("footage/photo.jpg")
@@ -75,11 +80,12 @@ def test_a_cache_that_was_made_at_home_serves_the_rented_machine(model, tmp_path
         write(tmp_path / f"home/footage/{seed}.mp4", shot(seed, 1.2, (64, 96)))
     (tmp_path / "home/run.yaml").write_text(shortened(re.search(r"```yaml\n(.*?)```", home, re.S)[1], model))
     monkeypatch.chdir(tmp_path / "home")
+    copy_examples(tmp_path / "home", model)
     assert len(follow(home, model)) == 3
 
     shutil.copytree(tmp_path / "home", tmp_path / "rented", copy_function=shutil.copyfile)
     shutil.copytree(model(), tmp_path / "downloaded", copy_function=shutil.copyfile)
-    config = tmp_path / "rented/run.yaml"
+    config = tmp_path / "rented/examples/lora-fast.yaml"
     config.write_text(config.read_text().replace(str(model()), str(tmp_path / "downloaded")))
     monkeypatch.chdir(tmp_path / "rented")
     monkeypatch.setattr(diffusers.AutoencoderKLCogVideoX, "encode", None)

@@ -87,7 +87,7 @@ def test_each_stratum_gets_exactly_one_draw():
 
 @pytest.mark.parametrize("name", RATES)
 def test_closed_form_schedules(name):
-    lr_at = make_schedule(name, 1e-3, 100, warmup_steps=500, options=RATES[name][0] | {"warmup": 0.9})
+    lr_at = make_schedule(name, 1e-3, 100, options=RATES[name][0] | {"warmup": 0.9})
     assert [lr_at(step) for step in STEPS] == pytest.approx(RATES[name][1], rel=1e-6)
 
 
@@ -96,8 +96,10 @@ def test_schedules_follow_diffusers(name):
     rng, options = random.Random(0), {"step_rules": "1:10,0.1:20,0.01"} if name == "piecewise_constant" else {}
     for total, warmup in [(1, 0), (5, 9), (30, 29), *((rng.randint(21, 60), rng.randint(0, 20)) for _ in range(8))]:
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.3)
-        theirs = get_scheduler(name, optimizer, options.get("step_rules"), warmup, total, num_cycles=3, power=2)
-        ours = make_schedule(name, 0.3, total, warmup, num_cycles=3, power=2, options=options)
+        warmup = 0 if name in ("constant", "piecewise_constant") else warmup
+        own = {"cosine_with_restarts": {"num_cycles": 3}, "polynomial": {"power": 2}}.get(name, {})
+        theirs = get_scheduler(name, optimizer, options.get("step_rules"), warmup, total, **own)
+        ours = make_schedule(name, 0.3, total, warmup, options=options, **own)
         for step in range(total):
             assert ours(step) == pytest.approx(theirs.get_last_lr()[0])
             optimizer.step()
@@ -107,6 +109,23 @@ def test_schedules_follow_diffusers(name):
 def test_schedule_options():
     assert make_schedule("cosine", 1, 100, options={"num_cycles": 1})(50) == pytest.approx(0)
     assert make_schedule("polynomial", 1, 100, options={"lr_end": 0.5})(50) == pytest.approx(0.75)
+
+
+def test_a_schedules_arguments_are_honoured_or_refused():
+    assert make_schedule("cosine", 1, 100, num_cycles=2)(25) == pytest.approx(0)
+    assert make_schedule("inverse", 1, 100, warmup_steps=4)(1) == pytest.approx(1 / 4 / 2)
+    assert make_schedule("constant", 1, 100, warmup_steps=4)(3) == 0.75
+    with pytest.raises(ValueError, match="power"):
+        make_schedule("linear", 1, 100, power=2)
+
+
+def test_the_params_dict_serves_the_optimizer_and_the_clip():
+    params = {"w": nn.Parameter(torch.zeros(4))}
+    optimizer = make_optimizer("torch.optim.SGD", params, lr=1, weight_decay=0)
+    params["w"].grad = torch.ones(4)
+    assert device.clip_gradients(params, 1) == 2
+    optimizer.step()
+    assert params["w"].tolist() == pytest.approx([-0.5] * 4)
 
 
 def test_ema_decay_and_its_edges():

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import Counter
 from fractions import Fraction
 
 import av
@@ -90,15 +91,19 @@ def test_bucket_choice():
         choice(5, 8)
 
 
-def test_every_clip_comes_up_in_every_epoch_with_one_shape_a_step():
+def test_every_clip_gets_its_share_of_a_run_with_one_shape_a_step():
     rng = random.Random(0)
     for seed in range(30):
         shapes, size = [Shape(rng.choice([1, 9, 17]), 16, 16) for _ in range(rng.randint(1, 40))], rng.randint(1, 6)
         steps = steps_per_epoch(bucket_numbers(shapes), size)
-        for epoch in range(2):
-            batches = [clips_at(bucket_numbers(shapes), size, seed, epoch * steps + i) for i in range(steps)]
-            assert {i for batch in batches for i in batch} == set(range(len(shapes)))
-            assert all(len(batch) == size and len({shapes[i] for i in batch}) == 1 for batch in batches)
+        buckets = bucket_numbers(shapes)
+        batches = [clips_at(buckets, size, seed, step) for step in range(100 * steps)]
+        assert all(len(batch) == size and len({shapes[i] for i in batch}) == 1 for batch in batches)
+        seen = Counter(i for batch in batches for i in batch)
+        assert len(seen) == len(shapes)
+        for shape, count in Counter(shapes).items():
+            share = sum(times for i, times in seen.items() if shapes[i] == shape) / seen.total()
+            assert share == pytest.approx(count / len(shapes), abs=0.02)
     shapes = [Shape(1, 16, 16)] * 20 + [Shape(9, 16, 16)] * 20
     order = [shapes[clips_at(bucket_numbers(shapes), 1, 0, step)[0]] for step in range(80)]
     assert sum(a != b for a, b in zip(order, order[1:])) > 20 and order[:40] != order[40:]

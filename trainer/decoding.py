@@ -35,7 +35,7 @@ _ONE_AT_A_TIME = threading.Lock()  # for FFmpeg's log level, which the whole pro
 
 # The codes of ITU-T H.273, which FFmpeg and picture formats use.
 _UNTAGGED = 2
-HDR_TRANSFERS = (16, 18)  # PQ and HLG
+PQ, HLG = HDR_TRANSFERS = (16, 18)
 _WIDE_PRIMARIES = (9, 11, 12)  # BT.2020, DCI-P3 and Display P3
 _UNREADABLE_MATRICES = {8: "YCgCo", 10: "BT.2020 CL", 11: "YDzDx", 12: "chroma-derived YCbCr", 14: "ICtCp"}
 _UNREADABLE_MATRICES |= {13: "chroma-derived CL", 15: "IPT-C2", 16: "YCgCo-R", 17: "YCgCo-R"}
@@ -53,6 +53,7 @@ class Video:
     converter: VideoReformatter = field(default_factory=VideoReformatter)
     size: tuple[int, int] = (0, 0)  # as its first frame is displayed. Later frames are fitted into that
     first_aspect: Fraction | None = None  # what the codec gives for its first frame. The container may overrule it
+    states_peak: bool = False  # PQ: how bright the screen was that it was made on
     has_new_clock: bool = False  # its timestamps have started again, as in files that were joined
     orientations: dict[int, tuple[bool, list[int]]] = field(default_factory=dict)  # by a frame's degrees
 
@@ -171,6 +172,7 @@ def play(video: Video) -> Iterator[Frame]:
         frame = Frame(video, decoded, aspect)
         if video.size == (0, 0):
             video.first_aspect = aspect
+            video.states_peak = decoded.color_trc == PQ and bool(decoded.side_data.get("MASTERING_DISPLAY_METADATA"))
             video.size = own_size(frame)
             _check_colour_space(decoded)
         if waiting:
@@ -196,7 +198,7 @@ def show(frame: Frame) -> Tensor:
 
     Its pixels may not be square. The one resize that follows sees to that, as two would blur it.
     """
-    decoded, filters = frame.decoded, _geometry_filters(frame) + colour_filters(frame.decoded)
+    decoded, filters = frame.decoded, _geometry_filters(frame) + colour_filters(frame.decoded, frame.video.states_peak)
     if decoded.interlaced_frame:
         # bwdif needs the frames on both sides. So all three go in, and `select` lets the middle one through.
         around = [other for other in (frame.before, frame.after) if other and _layout(other) == _layout(decoded)]
@@ -229,10 +231,11 @@ def glance(frame: Frame, size: tuple[int, int], pixel_format: str, converter: Vi
 
 
 def corrections(frame: Frame) -> set[str]:
-    """Name what `show` does to a frame that the first two releases did not. These words enter its cache key."""
+    """Name what `show` does to a frame that an earlier release did not. These words enter its cache key."""
     done = {found.partition("=")[0] for found in _geometry_filters(frame)}
     others = {
         "colours": colour_filters(frame.decoded),
+        "peak": frame.decoded.color_trc == PQ and not frame.video.states_peak,
         "deinterlace": frame.decoded.interlaced_frame,
         "alpha": frame.video.decoder.name in _ALPHA_DECODERS.values(),
         "pad": _filled(frame) != (1, 1),
@@ -249,15 +252,18 @@ def _geometry_filters(frame: Frame) -> tuple[str, ...]:
     return tuple(filters)
 
 
-def colour_filters(decoded: Any) -> tuple[str, ...]:
+def colour_filters(decoded: Any, states_peak: bool = False) -> tuple[str, ...]:
     """Return the filters that bring HDR or a wide gamut to that of an ordinary screen, if the frame has either."""
     is_hdr = decoded.color_trc in HDR_TRANSFERS
     if not is_hdr and decoded.color_primaries not in _WIDE_PRIMARIES:
         return ()
     mapping = "out_transfer=bt709:intent=perceptual" if is_hdr else "intent=relative_colorimetric"
     pixel_format = "rgba" if _has_alpha(decoded) else "rgb24"
+    # FFmpeg would take an unstated peak for 10,000 nits. Most footage is made for 1,000, which is HLG's peak.
+    is_open_ended = decoded.color_trc == PQ and not states_peak
+    to_hlg = ["scale=out_transfer=arib-std-b67:intent=relative_colorimetric"] if is_open_ended else []
     # RGB comes first, because `scale` takes any YUV for BT.601 while it maps colours.
-    return "format=rgba64le", f"scale=out_primaries=bt709:{mapping}", f"format={pixel_format}"
+    return "format=rgba64le", *to_hlg, f"scale=out_primaries=bt709:{mapping}", f"format={pixel_format}"
 
 
 def run_filters(frames: list[Any], filters: tuple[str, ...]) -> Any:

@@ -11,7 +11,7 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
-from .decoding import check_size, colour_filters, over_black, run_filters
+from .decoding import PQ, check_size, colour_filters, over_black, run_filters
 from .errors import UserError
 
 _ROUNDING = 2  # of 255: what converting from one sRGB profile to another changes
@@ -44,9 +44,11 @@ def read_photo(path: Path) -> Photo:
                 raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+                values = np.asarray(image)  # what is not 0 stays so, since it may be a mask's label
+                image = Image.fromarray(np.maximum(values >> 8, values > 0).astype(np.uint8))
             pixels = np.array(image.convert("RGBA"))
-            colours = _by_code_points(pixels, *_code_points(path, file))
+            primaries, transfer = _code_points(path, file)
+            colours = _by_code_points(pixels, primaries, transfer)
             colours = _by_profile(image, file.info.get("icc_profile")) if colours is None else colours
     except (PermissionError, UserError):
         raise
@@ -55,7 +57,8 @@ def read_photo(path: Path) -> Photo:
     is_converted = colours is not None and np.abs(colours.astype(np.int16) - pixels[..., :3]).max() > _ROUNDING
     if is_converted:
         pixels[..., :3] = colours
-    return Photo(over_black(torch.from_numpy(pixels).permute(2, 0, 1)), ["colours"] if is_converted else [])
+    corrections = (["colours", "peak"] if transfer == PQ else ["colours"]) if is_converted else []
+    return Photo(over_black(torch.from_numpy(pixels).permute(2, 0, 1)), corrections)
 
 
 def _by_profile(image: Any, profile: bytes | None) -> np.ndarray | None:

@@ -5,12 +5,16 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from helpers import column
 from PIL import Image
 from reels import shot, write
 
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
+from trainer.model.cogvideox import Shape
+from trainer.model.tiny import moving_square
 from trainer.run.script import Script, extras_of
+from trainer.video import write_video
 
 LEFT = np.broadcast_to(np.arange(48) < 16, (32, 48))
 WEIGHTS = torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(1, 3, 1, 4, 6)
@@ -73,7 +77,7 @@ def test_a_clip_without_a_mask_counts_whole_if_that_is_asked_for(name, source, m
 def test_a_masklabel_that_is_not_used_as_a_mask_is_named(masks_of, data, capsys):
     save(data / "a-masklabel.png")
     masks_of("")
-    assert "`--masks .` would use them as masks), but train as clips: a-masklabel.png" in capsys.readouterr().err
+    assert "`--masks .` would use: a-masklabel.png" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("source", ["logo.png", ".", "{data}"])
@@ -93,3 +97,27 @@ def test_links_in_the_folder_of_masks_are_not_walked(masks_of, data):
     for link in ("one", "two"):
         (data / "masks" / link).symlink_to(".")
     assert torch.equal(masks_of("--masks masks")["day/b.mp4"], WEIGHTS)
+
+
+@pytest.mark.parametrize("label", [np.uint16(1), np.uint16(255), np.uint16(300), np.uint8(15)])
+def test_a_mask_of_small_numbers_holds_labels(label, masks_of, data):
+    Image.fromarray(LEFT * label).save(data / "mask.png")
+    assert torch.equal(masks_of("--masks mask.png")["a.mp4"], WEIGHTS)
+
+
+@pytest.mark.parametrize("white_columns", [0, 4], ids=["black", "white only where it is cropped"])
+def test_a_run_in_which_nothing_counts_is_refused(white_columns, train, data):
+    write(data / "wide.mp4", shot(0, 1.2, (32, 96)))
+    Image.fromarray(np.broadcast_to(np.arange(96) < white_columns, (32, 96))).save(data / "mask.png")
+    with pytest.raises(UserError, match="every mask is black"):
+        train(f"--data_root {data} --id_token z --masks mask.png")
+
+
+@pytest.mark.parametrize("kind", ["5b", "1.5-5B"])
+def test_each_step_of_a_frame_schedule_keeps_a_frame_that_counts(kind, train, data):
+    write_video(data / "a.mp4", moving_square("red", "left", Shape(25, 32, 48)), 8)
+    late = torch.zeros(25, 3, 32, 48, dtype=torch.uint8)
+    late[21:] = 255
+    write_video(data / "a-masklabel.mp4", late, 8)
+    more = "--id_token z --masks . --max_num_frames 25 --frame_schedule 2:0.99 --max_train_steps 12"
+    assert min(column(train(f"--data_root {data} {more}", kind), "loss")) > 0

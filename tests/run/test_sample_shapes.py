@@ -36,3 +36,9 @@ def test_an_adapter_that_saw_only_photos_makes_videos(train, model, data, tmp_pa
     assert sampled_shape(model(), tmp_path, "--lora", out) == (9, 48, 32)
     assert {len(scan_video(path).times) for path in out.glob("samples/*.mp4")} == {9}
     assert "num_frames=9" in (out / "README.md").read_text()
+
+
+def test_a_square_image_gets_the_short_side_that_was_trained_at(model, train, tmp_path):
+    out = train("--max_train_steps 1 --height 48 --width 96", "1.5-5B-I2V")
+    Image.effect_noise((64, 64), 50).save(tmp_path / "a.png")
+    assert sampled_shape(model("1.5-5B-I2V"), tmp_path, "--image", tmp_path / "a.png", "--lora", out)[1:] == (48, 48)

@@ -17,7 +17,7 @@ from ..model.subsets import KEPT_FRAMES, draw_frames
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from ..video import crop_box
 from .cache import read_entry
-from .encoding import NOISED_IMAGES, EncodeConfig, augmentations, read_extras, text_key
+from .encoding import NOISED_IMAGES, Augmentation, EncodeConfig, augmentations, read_extras, read_mask, text_key
 from .frames import bucket_numbers, clips_at, steps_per_epoch
 from .scan import ScannedClip
 
@@ -43,6 +43,7 @@ class EncodedDataset:
     class_share: float = 0.0
     sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
     frames: Sequence[tuple[int, int]] = ()  # likewise, a count of latent frames
+    is_fair: bool = True  # buckets come up by their sizes, and --frame_schedule keeps a frame that a mask counts
 
     @cached_property
     def shapes(self) -> tuple[Shape, ...]:
@@ -57,18 +58,20 @@ def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
     """List the clips of a step's global batch."""
     scale = next((scale for scale, end in feed.sizes if step < end), 1)
     feed, turn = _dataset_at(feed, step)
-    return [feed.sources[i].scaled(scale) for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn)]
+    return [
+        feed.sources[i].scaled(scale) for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn, feed.is_fair)
+    ]
 
 
 def epoch_length(feed: EncodedDataset) -> int:
     """Count the steps in which every training clip comes up, with the regularisation steps between them."""
-    return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch) / (1 - _class_share(feed)))
+    return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch, feed.is_fair) / (1 - _class_share(feed)))
 
 
 def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
     """Yield this rank's micro-batches of a step, counted from 0."""
     sources = sources_at(feed, step)
-    subset, feed = _subset_at(feed, step, sources[0].shape), _dataset_at(feed, step)[0]
+    subset, feed = _subset_at(feed, step, sources), _dataset_at(feed, step)[0]
     u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
     short_side = min(sources[0].shape[1:])
     timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
@@ -106,13 +109,27 @@ def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
     return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
 
 
-def _subset_at(feed: EncodedDataset, step: int, shape: Shape) -> dict[str, Tensor]:
+def _subset_at(feed: EncodedDataset, step: int, sources: Sequence[ScannedClip]) -> dict[str, Tensor]:
     """Draw the extra that lists a step's latent frames. All its samples keep the same ones, as they share positions."""
     if not feed.frames:
         return {}
+    shape, recipe = sources[0].shape, _dataset_at(feed, step)[0].recipe
     count = next((count for count, end in feed.frames if step < end), shape.frames)
-    kept = draw_frames(feed.base, shape, count, keyed_generator(feed.seed, KEPT_FRAMES, step), feed.last_frame > 0)
+    counted = []
+    if feed.is_fair and count < shape.frames and MASK in dict(recipe.extras):
+        for place, source in enumerate(sources):
+            flip, crop = torch.rand(5, generator=keyed_generator(feed.seed, step, place), dtype=torch.float64)[:2]
+            mask = read_mask(feed.base, recipe, source, _view(recipe, source, float(flip), float(crop)))
+            counted.append(mask[0].flatten(1).any(dim=1))
+    generator = keyed_generator(feed.seed, KEPT_FRAMES, step)
+    kept = draw_frames(feed.base, shape, count, generator, feed.last_frame > 0, counted)
     return {KEPT_FRAMES: kept.expand(feed.batch_size, -1)}
+
+
+def _view(recipe: EncodeConfig, source: ScannedClip, flip: float, crop: float) -> Augmentation:
+    """Choose one of a clip's cached crops and flips, by two uniform draws."""
+    choices = [view for view in augmentations(recipe, source) if view.flip == (flip < recipe.flip)]
+    return choices[int(crop * len(choices))]
 
 
 def _class_share(feed: EncodedDataset) -> Fraction:
@@ -129,8 +146,7 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     def draw_latents(mean: Tensor, std: Tensor) -> Tensor:
         return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
 
-    choices = [view for view in augmentations(recipe, source) if view.flip == (flip < recipe.flip)]
-    view = choices[int(crop * len(choices))]
+    view = _view(recipe, source, flip, crop)
     latents, image = draw_latents(**read_entry(recipe.cache, view.video_key)), None
     image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
     if view.image_key:

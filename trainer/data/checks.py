@@ -78,7 +78,7 @@ def clip_warnings(
     warnings = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_warnings(source, fps, slowest), *_caption_warnings(own_caption, id_token)]
+        found = [*_frame_warnings(source, fps, slowest), *_caption_warnings(own_caption)]
         warnings += [(source.label, warning) for warning in found]
     first_with: dict[object, str] = {}
     for source in sources:
@@ -175,7 +175,7 @@ def _frame_warnings(source: ScannedClip, fps: float, slowest: float) -> Iterator
     if source.slowdown < 0.5 and slowest == math.inf:
         yield "will be learned at over twice their speed: cut them shorter, or drop --keep_whole"
     if source.shape.frames == 1 < source.frames_seen:
-        yield "have under 9 frames, so only their first is used"
+        yield f"have under 9 frames at --fps {fps:g}, so only their first is used"
     if any(partner.is_black for _, partner in source.partners):
         yield "have a mask that is all black, so that no part of them counts (but for --unmasked_weight)"
     if source.file_seconds and (source.clip.end or 0) > source.file_seconds + 0.5:
@@ -184,9 +184,7 @@ def _frame_warnings(source: ScannedClip, fps: float, slowest: float) -> Iterator
         yield "are all black or of one flat colour (transparency is laid over black)"
 
 
-def _caption_warnings(caption: str, id_token: str | None) -> Iterator[str]:
-    if id_token and f"{caption} ".startswith(f"{id_token} "):
-        yield "have a caption that begins with --id_token already, so they get it twice"
+def _caption_warnings(caption: str) -> Iterator[str]:
     if not caption:
         yield "have no caption, and train on --id_token alone"
     for what, pattern in _ODD_CAPTIONS.items():
@@ -205,5 +203,4 @@ def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]
         has_namesake = names[stem.rpartition("/")[2]] > 1 or not source.clip.listed_in
         is_in_folder = has_namesake and is_in_paired_folder(stem)
         if is_twin or is_in_folder or (shorter != stem and shorter in stems):
-            advice = " (`--masks .` would use them as masks)" if is_mask_label(source.clip.name) else ""
-            yield source.clip.name, f"look like another clip's mask, depth map or thumbnail{advice}, but train as clips"
+            yield source.clip.name, "look like another clip's mask, depth map or thumbnail, but train as clips"

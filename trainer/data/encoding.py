@@ -1,7 +1,7 @@
 """Encode clips, captions and extras into the cache. A model is loaded only if something is missing there."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from ..console import progress
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
-from ..model.cogvideox import LAST_IMAGE, Base, Shape, latent_shape, pad_frames
+from ..model.cogvideox import LAST_IMAGE, MASK, Base, Shape, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
 from ..toolbox import keyed_generator
 from ..video import cover_size, crop, is_still, read_frames, read_picture
@@ -351,6 +351,11 @@ def read_extras(
             latents += entry["std"].float() * torch.randn(latents.shape, generator=keyed_generator(*key, "extra", name))
         found[name] = latents[None]
     return found
+
+
+def read_mask(base: Base, recipe: EncodeConfig, source: ScannedClip, view: Augmentation) -> Tensor:
+    """Read only the mask of --masks."""
+    return read_extras(base, replace(recipe, extras=((MASK, dict(recipe.extras)[MASK]),)), source, view, ())[MASK]
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import statistics
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
@@ -14,6 +15,7 @@ from ..model.cogvideox import Shape
 from ..toolbox import keyed_generator
 
 SHORTEST = 1.05  # seconds that are worth a window: nine frames at 8 fps
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
 _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
 
 
@@ -28,6 +30,11 @@ def frames_available(times: Sequence[float], fps: float) -> int:
     A clip of 8k+1 frames was made for training, so it gives just those.
     """
     return len(times) if len(times) % 8 == 1 else max(len(times), int(_last_moment(times, fps) * fps + 1e-3) + 1)
+
+
+def frames_at_true_speed(times: Sequence[float], fps: float) -> int:
+    """Count the frames that a clip gives at `fps`."""
+    return int(max(_last_moment(times, fps), times[-1] + _slack(times)) * fps + 1e-3) + 1
 
 
 def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequence[Shape], fps: float) -> Shape:
@@ -76,13 +83,18 @@ def scaled_shape(shape: Shape, scale: float) -> Shape:
     return Shape(shape.frames, *(16 * max(1, round(side * scale / 16)) for side in shape[1:]))
 
 
+def frames_at_fps(times: Sequence[float], count: int, fps: float) -> list[int]:
+    """Pick the first `count` frames at `fps`, from a clip that is long enough."""
+    slack = _slack(times)
+    return [bisect_right(times, k / fps + slack) - 1 for k in range(count)]
+
+
 def pick_frames(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
     """Pick `count` frames at `fps`. Returns their indices, and how many times slower than life they will play."""
     if count == 1:
         return [0], 1.0
     if len(times) != count and _fills(times, count, fps):
-        slack = _slack(times)
-        return [bisect_right(times, k / fps + slack) - 1 for k in range(count)], 1.0
+        return frames_at_fps(times, count, fps), 1.0
     if len(times) < count:
         return spread_frames(times, count, fps)
     indices = [round(k * (len(times) - 1) / (count - 1)) for k in range(count)]
@@ -159,28 +171,40 @@ def bucket_numbers(shapes: Sequence[Shape]) -> Tensor:
     return torch.tensor([numbers.setdefault(shape, len(numbers)) for shape in shapes], dtype=torch.int32)
 
 
-def clips_at(buckets: Tensor, global_batch: int, seed: int, step: int) -> list[int]:
-    """The indices of the clips in this step's global batch. They share one shape."""
-    epoch, index = divmod(step, steps_per_epoch(buckets, global_batch))
-    return _epoch(buckets, global_batch, seed, epoch)[index].tolist()
-
-
 @lru_cache(maxsize=4)  # a tensor is known by its identity
-def steps_per_epoch(buckets: Tensor, global_batch: int) -> int:
-    return sum(-(-count // global_batch) for count in buckets.bincount().tolist())
+def steps_per_epoch(buckets: Tensor, global_batch: int, is_fair: bool = True) -> int:
+    return sum(_steps_of_buckets(buckets, global_batch, 0.0, is_fair))
+
+
+def clips_at(buckets: Tensor, global_batch: int, seed: int, step: int, is_fair: bool = True) -> list[int]:
+    """The indices of the clips in this step's global batch. They share one shape."""
+    epoch, index = divmod(step, steps_per_epoch(buckets, global_batch, is_fair))
+    return _epoch(buckets, global_batch, seed, epoch, is_fair)[index].tolist()
+
+
+def _steps_of_buckets(buckets: Tensor, global_batch: int, offset: float, is_fair: bool) -> list[int]:
+    """Share an epoch's steps among the buckets by their sizes. `offset`, in [0, 1), decides which are rounded up.
+
+    Unless it `is_fair`, all are rounded up, so that a small bucket comes up far too often.
+    """
+    sizes, total = buckets.bincount().tolist(), len(buckets)
+    if not is_fair:
+        return [math.ceil(size / global_batch) for size in sizes]
+    steps = math.ceil(total / global_batch)
+    ends = [(clips * steps + int(offset * total)) // total for clips in accumulate(sizes)]
+    return [end - start for start, end in pairwise([0, *ends])]
 
 
 @lru_cache(maxsize=4)
-def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int) -> Tensor:
-    """Shuffle an epoch into batches of one shape, as (steps, global_batch).
-
-    A bucket's last batch is filled with repeats, so no clip is dropped.
-    """
+def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int, is_fair: bool) -> Tensor:
+    """Shuffle an epoch into batches of one shape, as (steps, global_batch). A short bucket is filled with repeats."""
+    # Steps of the golden ratio spread evenly over [0, 1), so the rounding evens out within a few epochs.
+    steps = _steps_of_buckets(buckets, global_batch, (epoch + 1) * _GOLDEN_RATIO % 1, is_fair)
     generator = keyed_generator(seed, "order", epoch)
     order = torch.randperm(len(buckets), generator=generator)
     shuffled, parts = buckets[order], []
     for bucket in dict.fromkeys(shuffled.tolist()):
         clips = order[shuffled == bucket]
-        parts.append(clips[torch.arange(-(-len(clips) // global_batch) * global_batch) % len(clips)])
+        parts.append(clips[torch.arange(steps[bucket] * global_batch) % len(clips)])
     batches = torch.cat(parts).view(-1, global_batch)
     return batches[torch.randperm(len(batches), generator=generator)]

@@ -12,7 +12,7 @@ _LEAST_LABEL = 32
 def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
     """Whether uint8 frames mark objects on black by colours, as SAM 2's do, or by small numbers, and not by shades."""
     brightest = pixels.amax(dim=1)
-    if brightest.max() < MASK_NOISE:
+    if brightest.max() < _LEAST_LABEL:
         return is_lossless and bool(brightest.any())
     ground = brightest[brightest < _LEAST_LABEL]
     is_on_black = not len(ground) or ground.median() < MASK_NOISE
@@ -22,7 +22,7 @@ def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
 def mask_whiteness(pixels: Tensor, is_lossless: bool) -> Tensor:
     """Return how much each pixel counts, from 0 to 1, as (frames, 1, height, width). Every label counts whole."""
     if has_labels(pixels, is_lossless):
-        return (pixels.amax(dim=1, keepdim=True) >= (_LEAST_LABEL if pixels.max() >= MASK_NOISE else 1)).float()
+        return (pixels.amax(dim=1, keepdim=True) >= (_LEAST_LABEL if pixels.max() >= _LEAST_LABEL else 1)).float()
     grey = pixels.float().mean(dim=1, keepdim=True)
     grey[grey < MASK_NOISE] = 0
     grey[grey > 255 - MASK_NOISE] = 255

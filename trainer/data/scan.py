@@ -30,6 +30,8 @@ from .clips import Clip
 from .extras import Extra
 from .frames import (
     choose_bucket,
+    frames_at_fps,
+    frames_at_true_speed,
     frames_available,
     frames_in_range,
     indices_at,
@@ -59,6 +61,7 @@ class FrameRules:
     windows: int = 1  # at most so many of each clip; 0 is as many as fit
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
     keep_whole: bool = False  # a clip's frames span all of it, at whatever speed
+    slows_short_clips: bool = False  # to fill a shape, in place of giving them fewer frames
 
 
 class PairedFile(NamedTuple):
@@ -151,8 +154,9 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
         skips = (0, 0)
     longest = max(shape.frames for shape in framing.shapes)
     scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
-    source = _framed(clip, framing, scan, digest, cache)
-    indices, slowdown = _pick(scan.times, source.shape.frames, framing)
+    keeps_speed = _keeps_speed(framing, len(scan.times))
+    source = _framed(clip, framing, scan, digest, cache, keeps_speed)
+    indices, slowdown = _pick(scan.times, source.shape.frames, framing, keeps_speed)
     seconds = scan.times[-1] + usual_gap(scan.times)
     if scan.times[-1] > longest / framing.fps:  # the scan may have stopped before the end
         seconds = max(seconds, stated_seconds(clip.path, cache))
@@ -171,10 +175,11 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
         raise UserError(f"has {len(inside)} frames, and --skip_frames_start and --skip_frames_end leave none")
     start = max(timeline.times[kept[0]], clip.start or 0)  # its first frame may have been on screen for a while
     times = [max(0, time - start) for time in timeline.times[kept.start : kept.stop]]
-    whole = _framed(clip, framing, scan._replace(times=times), digest, cache)
+    keeps_speed = _keeps_speed(framing, len(kept) if len(inside) == len(timeline.times) else None)
+    whole = _framed(clip, framing, scan._replace(times=times), digest, cache, keeps_speed)
     seconds, sources = timeline.times[-1] + usual_gap(timeline.times[-20:]), []
     windows = spread_windows(times, whole.shape.frames, framing.fps, framing.windows)
-    for indices, slowdown in windows if len(windows) > 1 else [_pick(times, whole.shape.frames, framing)]:
+    for indices, slowdown in windows if len(windows) > 1 else [_pick(times, whole.shape.frames, framing, keeps_speed)]:
         frames = tuple(kept[index] for index in indices)
         stamps = timeline.stamps(frames)
         end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
@@ -184,8 +189,16 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     return sources
 
 
-def _pick(times: Sequence[float], count: int, framing: FrameRules) -> tuple[list[int], float]:
-    """Pick a clip's frames at its true speed, unless that would drop an ending that is to be kept."""
+def _keeps_speed(framing: FrameRules, file_frames: int | None) -> bool:
+    """Whether a clip's length decides its frame count. A whole file of just the limit's count was made for training."""
+    has_own_rule = framing.keep_whole or framing.auto_buckets or (framing.bucketed and not framing.only_shape)
+    return not (has_own_rule or framing.slows_short_clips or file_frames == framing.shapes[0].frames)
+
+
+def _pick(times: Sequence[float], count: int, framing: FrameRules, keeps_speed: bool) -> tuple[list[int], float]:
+    """Pick a clip's frames. Returns their indices, and how many times slower than life they will play."""
+    if keeps_speed:
+        return frames_at_fps(times, count, framing.fps), 1.0
     indices, slowdown = pick_frames(times, count, framing.fps)
     dropped = (times[-1] - times[indices[-1]]) * framing.fps  # in frames
     is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and dropped > 0.999
@@ -193,7 +206,9 @@ def _pick(times: Sequence[float], count: int, framing: FrameRules) -> tuple[list
     return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
 
 
-def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path) -> ScannedClip:
+def _framed(
+    clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, keeps_speed: bool
+) -> ScannedClip:
     """The clip with its size and shape, before its frames are chosen."""
     size, region = (scan.height, scan.width), None
     if clip.crop:
@@ -206,11 +221,12 @@ def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache
         region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
         size = (height, width)
     limit = framing.shapes[0]
-    available = frames_available(scan.times, framing.fps)
+    available = (frames_at_true_speed if keeps_speed else frames_available)(scan.times, framing.fps)
     if framing.only_shape and available < limit.frames and not (framing.keep_whole and available > 1):
-        found = "is a still" if len(scan.times) == 1 else f"has {len(scan.times)} frames"
-        advice = "" if available == 1 else ". --keep_whole would repeat its frames"
-        raise UserError(f"{found}, and needs at least {limit.frames} frames: this model takes no other length{advice}")
+        needs = f"needs at least {limit.frames} frames: this model takes no other length"
+        if len(scan.times) == 1:
+            raise UserError(f"is a still, and {needs}")
+        raise UserError(f"has {available} frames at {framing.fps:g} fps, and {needs}. --keep_whole would slow it down")
     if framing.only_shape:
         shape = limit
     elif framing.auto_buckets:
@@ -279,7 +295,7 @@ def _as_mask(mask: PairedFile, source: ScannedClip, cache: Path) -> PairedFile:
         pixels = read_frames(mask.path, frames, size, smooth=False, region=mask.region, stamps=stamps)
         return not mask_whiteness(pixels, is_still(mask.path)).any(), has_labels(pixels, is_still(mask.path))
 
-    is_black, is_labelled = remember(cache, mask.path, ("mask", mask.frames, size, mask.region), compute)
+    is_black, is_labelled = remember(cache, mask.path, ("mask with labels", mask.frames, size, mask.region), compute)
     return mask._replace(is_black=is_black, digest=marked_digest(mask.digest, ["labels"] * is_labelled))
 
 
@@ -332,7 +348,7 @@ def scan_start(
         return scan, marked_digest(digest, corrections), blank
 
     check_readable(path)
-    scan, digest, blank = remember(cache, path, ("start as shown", seconds, frames, skip_start, skip_end), compute)
+    scan, digest, blank = remember(cache, path, ("start as displayed", seconds, frames, skip_start, skip_end), compute)
     return VideoScan(*scan), digest, blank
 
 
@@ -343,7 +359,7 @@ def scan_frames(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence
         digest, (blank, corrections) = file_digest(cache, path), inspect_frames(path, frames, stamps)
         return marked_digest(digest, corrections), blank
 
-    digest, blank = remember(cache, path, ("frames as shown", frames, stamps), compute)
+    digest, blank = remember(cache, path, ("frames as displayed", frames, stamps), compute)
     return digest, blank
 
 

@@ -1,5 +1,6 @@
 """--frame_schedule: a step on a random subset of a clip's latent frames, each at its true position in time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,15 +22,27 @@ def usual_count(base: Base, shape: Shape) -> int:
     return round(7 / 13 * latent_shape(base, shape)[0] / (base.transformer["patch_size_t"] or 1))
 
 
-def draw_frames(base: Base, shape: Shape, count: int, generator: torch.Generator, has_last: bool = False) -> Tensor:
+def draw_frames(
+    base: Base,
+    shape: Shape,
+    count: int,
+    generator: torch.Generator,
+    has_last: bool = False,
+    counted: Sequence[Tensor] = (),
+) -> Tensor:
     """Choose `count` of a clip's latent frames in order, or for 1.5, whose tokens span two frames, so many pairs.
 
     The first is always kept, since it carries I2V's image. With `has_last` the last is too, for the same reason.
+    `counted` says for each sample which frames its mask counts. One of those comes next, or its loss could be zero.
     """
     span = base.transformer["patch_size_t"] or 1
-    order = torch.rand(latent_shape(base, shape)[0] // span, generator=generator)
-    order[-1] -= int(has_last)
-    order[0] = -2
+    order = torch.rand(latent_shape(base, shape)[0] // span, generator=generator)  # the lowest are kept
+    order[-1] -= 2 * has_last
+    order[0] = -3
+    for frames in counted:
+        candidates = order.where(frames.view(-1, span).any(dim=1), torch.inf)
+        if 0 <= candidates.min() < torch.inf:
+            order[candidates.argmin()] -= 1
     kept = order.argsort()[:count].sort().values
     return (span * kept[:, None] + torch.arange(span)).flatten()
 

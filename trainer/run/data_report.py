@@ -25,12 +25,12 @@ from ..data.scan import ScannedClip
 from ..distributed import map_in_threads, rank
 from ..errors import UserError, bullets, first_few, plural
 from ..html import table, write_page
-from ..model.cogvideox import Base, Shape
+from ..model.cogvideox import MASK, Base, Shape
 from ..model.loading import load_tokenizer
 from ..text import column_name
 from ..toolbox import atomic_file
 from ..video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil
-from .dataset import ScannedDataset
+from .dataset import NOTHING_COUNTS, ScannedDataset
 
 _LISTED = 20
 _NOTES = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # columns that are a person's own
@@ -57,6 +57,9 @@ def accept_data(args: Namespace, footage: ScannedDataset, is_known: bool = False
         raise UserError(f"none of the {which} can be used{listing}")
     if args.class_data_dir and not footage.regular:
         raise UserError(f"none of the regularisation clips can be used{listing}")
+    masks = [dict(source.partners).get(MASK) for source in footage.train]
+    if all(mask and mask.is_black for mask in masks) and not args.unmasked_weight:
+        raise UserError(NOTHING_COUNTS)
     if footage.faults and not args.skip_bad_clips:
         raise UserError(
             f"{len(footage.faults)} clips cannot be used{listing}\n"
@@ -95,7 +98,7 @@ def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Colle
     """Warn of a table's columns that neither the trainer nor the script reads. `read` holds the script's."""
     files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
     captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
-    known = {*files, *captions, *OPTION_COLUMNS, *read, *(column_name(name) for name in read)}
+    known = {*files, *captions, *OPTION_COLUMNS, "split", *read, *(column_name(name) for name in read)}
     columns = dict.fromkeys(name for source in footage.train for name in source.clip.columns)
     lists = {str(path) for path in footage.train[0].clip.listed_in}
     if unread := [name for name in columns if name not in known and name not in lists and not _NOTES.search(name)]:

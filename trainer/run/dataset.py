@@ -21,12 +21,14 @@ from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_w
 from ..data.clips import Clip, is_mask_label, normalize_accents
 from ..data.encoding import (
     EncodeConfig,
+    augmentations,
     encode_captions,
     encode_clips,
     encode_extras,
     encoder_digests,
     entry_keys,
     missing_augmentations,
+    read_mask,
     text_key,
 )
 from ..data.extras import Extra
@@ -48,10 +50,12 @@ from ..settings.derived import (
     validation_inputs,
     with_fewer_frames,
 )
-from .listing import class_clips, held_out_clips, training_clips
+from .listing import class_clips, held_out_clips, training_clips, without_other_splits
 from .planner import check_vae_fits, memory_budget, text_encoder_fits
 
 MAX_EPOCH = 5_000_000
+NOTHING_COUNTS = "every mask is black in the frames and the crop that are trained on, so the loss would always be 0"
+_MOST_HELD_OUT = 16  # clips in an eval, which takes four passes over each
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
 
 
@@ -67,6 +71,7 @@ class ScannedDataset:
     regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
     scales: tuple[float, ...] = ()  # of --size_schedule
     is_held_out: bool = False  # none of the eval clips is trained on
+    held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
     subsets: Collection[Shape] = ()  # the shapes whose steps cost as much as those of --frame_schedule
 
     @property
@@ -90,7 +95,7 @@ def examine_data(
     examine = partial(examine_clips, args, base, extras)
     clips, root = training_clips(args, extras)
     held_out = held_out_clips(args, extras) if args.eval_data_root else []
-    train, faults = examine(clips[:limit])
+    train, faults = examine(without_other_splits(args, clips)[:limit])
     evaluated = train[:: max(1, len(train) // _EVAL_CLIPS)][:_EVAL_CLIPS] if args.eval_steps else []
     if args.eval_data_root:
         evaluated, more = examine(held_out[:limit])
@@ -111,10 +116,14 @@ def examine_data(
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     scales = tuple(scale for scale, _ in size_stages(args))
     if chosen := _held_out_files(train, args.eval_share, resumed or {}):
-        evaluated = [source for source in train if content_of(source) in chosen]
+        held = [source for source in train if content_of(source) in chosen]
+        count = min(len(held), _MOST_HELD_OUT)
+        evaluated = [held[index * len(held) // count] for index in range(count)]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
-    footage = ScannedDataset(train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen))
+    footage = ScannedDataset(
+        train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen), held_files=chosen
+    )
     warn_of_idle_stages(args, base, footage.shapes)
     return replace(footage, subsets=with_fewer_frames(args, base, footage.shapes))
 
@@ -124,26 +133,29 @@ def content_of(source: ScannedClip) -> str:
 
 
 def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
-    """Choose the files of --eval_share, each by its own content, so that adding others does not move it.
+    """Choose whole files for --eval_share, in an order that their contents give.
 
-    Each side gets at least one. In a resumed run, the files that it held out or trained on stay on their side.
+    In a resumed run, the files that it held out or trained on stay on their side.
     """
-    names = {content_of(source): source.clip.name for source in sources}
-    if not (share and names):
+    if not (share and sources):
         return set()
-    if len(names) == 1:
-        say("--eval_share: there is only one file, so the eval loss is on training clips")
+    rows = Counter(map(content_of, sources))
+    trained = resumed.get("trained_files", rows) if resumed else ()  # earlier releases do not list them
+    chosen = rows.keys() & resumed.get("held_out", ())
+    held = sum(rows[file] for file in chosen)
+    for file in sorted(rows.keys() - trained - chosen):
+        comes_nearer = held + rows[file] / 2 < share * len(sources)  # so it never reaches twice the share
+        if comes_nearer and held < _MOST_HELD_OUT and held + rows[file] < len(sources):
+            chosen.add(file)
+            held += rows[file]
+
+    if not chosen or held == len(sources):
+        why = "the run has trained on every file" if resumed else "every file is too large a part of the data"
+        say(f"{'held out':11}nothing, as {why}. The eval loss is on training clips")
         return set()
-    trained = resumed.get("trained_files", names) if resumed else ()  # earlier releases do not list them
-    if not (files := sorted(names.keys() - trained)):
-        warn("--eval_share: the run has trained on every file, so none can be held out. Add new files, or start afresh")
-        return set()
-    before = set(resumed.get("held_out", ()))
-    chosen = [file for file in files if int(file[:8], 16) < share * 16**8 or file in before] or files[:1]
-    chosen = chosen[: len(names) - 1]
-    listed = first_few(sorted(names[file] for file in chosen))
-    say(f"{'held out':11}{len(chosen):,} of {len(names):,} files, for the eval loss: {listed}")
-    return set(chosen)
+    names = sorted({source.clip.name for source in sources if content_of(source) in chosen})
+    say(f"{'held out':11}{held:,} of {len(sources):,} clips, for the eval loss: {first_few(names)}")
+    return chosen
 
 
 def examine_clips(
@@ -160,6 +172,7 @@ def examine_clips(
         windows=args.windows,
         auto_buckets=args.auto_buckets,
         keep_whole=args.keep_whole,
+        slows_short_clips=args.data_rules == 1,
     )
     if (total := sum(clip.repeats for clip in clips)) > MAX_EPOCH:
         raise UserError(
@@ -335,7 +348,12 @@ def encode_once(
         stratified=args.stratified,
         unmasked_weight=args.unmasked_weight,
         last_frame=args.last_frame,
+        is_fair=args.data_rules > 1,
     )
+    if MASK in dict(recipe.extras) and not (args.unmasked_weight or args.sample_only):
+        masks = (read_mask(base, recipe, s, view) for s in footage.train for view in augmentations(recipe, s))
+        if not any(mask.any() for mask in masks):
+            raise UserError(NOTHING_COUNTS)
     if footage.regular:
         regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
         feed = replace(feed, regular=regular, class_share=args.class_share)

@@ -19,7 +19,7 @@ from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
 from ..settings.config_file import config_tokens, entry_tokens, is_written_by_a_run, write_config
-from ..settings.derived import config_entries, global_batch, settings_info, stored_settings
+from ..settings.derived import config_entries, global_batch, settings_info, stored_settings, was_given
 from ..settings.flags import make_parser
 from ..settings.parser import parse_shape
 from ..toolbox import (
@@ -206,6 +206,8 @@ def run_notes(
             "or start a new run in another --output_dir (with --init_lora, from this one's weights)"
         )
     for name, change in _changes(saved["settings"], stored_settings(args)).items():
+        if name.startswith(("ema_", "lr_warmup")) and (saved["settings"][name] is None or not was_given(args, name)):
+            continue  # the run keeps its own, or has no use for it
         unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
         say(f"resuming with --{change}{unused}")
     if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from ..console import say, warn
-from ..data.frames import nearest_proportions
 from ..engine.trace import Job, count_blocks
 from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, Shape, stock_name
@@ -320,14 +319,19 @@ def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter
     return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
 
 
-def following_the_input(usual: Shape, flag: str, path: Path | None) -> Shape:
-    """Give the shape the proportions of --image or --control, if much of that would be cropped away."""
-    if not path:
+def following_the_image(base: Base, usual: Shape, path: Path | None) -> Shape:
+    """Give the shape the proportions of --image, if much of that would be cropped away and the model allows it.
+
+    Only 1.5-5B-I2V was trained at more than one size: its short side is fixed, and its long side has a limit.
+    """
+    if not (path and base.takes_image and base.transformer["patch_size_t"]):
         return usual
-    with user_input(f"{flag}: {path} "):
+    with user_input(f"--image: {path} "):
         size = scan_video(path, seconds=0)[1:3]
     if cropped_share(size, *usual[1:]) <= MUCH_CROPPED:
         return usual
-    shape = nearest_proportions(size, usual)
+    short, longest = sorted(usual[1:])
+    long = min(longest, 16 * round(short * max(size) / min(size) / 16))
+    shape = Shape(usual.frames, long, short) if size[0] > size[1] else Shape(usual.frames, short, long)
     say(f"the video will be {shape.width}x{shape.height}, to suit {path}. --height and --width choose another size")
     return shape

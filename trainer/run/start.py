@@ -32,7 +32,7 @@ from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, count_tokens
 from ..model.exports import find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
-from ..settings.checks import pair_conflicts, raise_conflicts, warn_of_length
+from ..settings.checks import pair_conflicts, raise_conflicts
 from ..settings.derived import (
     SAMPLING_FLAGS,
     compute_dtype,
@@ -41,9 +41,10 @@ from ..settings.derived import (
     settings_info,
     split_list,
     validation_inputs,
+    warmup_steps,
 )
 from ..settings.hardware import choose_matmul
-from ..toolbox import GIB, best_device, check_device, read_checkpoint_info, tf32
+from ..toolbox import GIB, WARM_UP_BY_DEFAULT, best_device, check_device, read_checkpoint_info, tf32
 from ..video import read_picture
 from ..weights import check_weights, mapped_weights, read_tensors, weight_files
 from .advice import advice_on_out_of_memory, check_plan, dry_run
@@ -143,7 +144,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         notes |= eval_notes(args, checkpoint, data, make_key([_identity(source) for source in footage.eval]))
         notes["trained_files"] = sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)})
         if args.eval_share:
-            notes["held_out"] = sorted({content_of(source) for source in footage.eval if footage.is_held_out})
+            notes["held_out"] = sorted(footage.held_files)
 
         tokens, head_dim = count_tokens(base, plan.job.shape), base.transformer["attention_head_dim"]
         try:
@@ -155,7 +156,8 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
             ) from error
         with advice_on_out_of_memory(args, base, plan, may_retry=True):
             epoch, total = epoch_length(feed), run_length(args, feed)
-            warn_of_length(args, total)
+            if args.lr_scheduler in WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
+                notes["settings"]["lr_warmup_steps"] = warmup_steps(args, total)
             first = saved.get("step", 0)
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
             if checkpoint and not steps:  # its exports describe the run that trained the weights

@@ -20,7 +20,7 @@ from ..model.cogvideox import Base, Shape, count_tokens
 from ..model.loading import load_tokenizer
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import subset_shape, takes_subsets
-from ..toolbox import best_device, optimizer_class
+from ..toolbox import WARM_UP_BY_DEFAULT, best_device, optimizer_class
 from .derived import (
     frame_stages,
     has_data,
@@ -36,7 +36,6 @@ from .derived import (
 from .hardware import lacks_bf16
 
 _COMFYUI_SCALE = 0.7
-_WITHOUT_WARM_UP = ("constant", "piecewise_constant", "inverse", "exponential")
 _PROMPT_FLAGS = "validation_images validation_controls validation_last_images"
 _SAMPLE_FLAGS = " validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale"
 _SAMPLE_FLAGS += " use_dynamic_cfg"
@@ -140,6 +139,8 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     shown = base.takes_image + bool(args.last_frame)
     if any(count <= shown for count, _ in frame_stages(args)):
         yield f"--frame_schedule must keep at least {shown + 1} frames, since the model is given {shown} of them"
+    if args.masks and any(count == 1 for count, _ in frame_stages(args)):
+        yield "--frame_schedule must keep at least 2 frames with --masks: the first, and one that its mask counts"
     if args.eval_share and args.eval_data_root:
         yield "--eval_share and --eval_data_root both name the held-out clips: drop one of them"
     if args.keep_whole and args.windows != 1:
@@ -263,25 +264,11 @@ def _is_fun_2b(base: Base) -> bool:
     return not config["use_rotary_positional_embeddings"] and config["in_channels"] > base.vae["latent_channels"]
 
 
-def warn_of_length(args: Namespace, total_steps: int) -> None:
-    """Warn of a warm-up or an EMA that is too slow for the length of the run."""
-    if args.lr_scheduler not in _WITHOUT_WARM_UP and args.lr_warmup_steps > total_steps / 2:
-        reached = min(1, (total_steps - 1) / args.lr_warmup_steps)
-        warn(
-            f"the warm-up takes {args.lr_warmup_steps} steps of a run of {total_steps}, in which the learning rate "
-            f"reaches {reached:.0%} of its value: lower --lr_warmup_steps"
-        )
-    if args.use_ema and not args.ema_power and args.ema_decay**total_steps > 0.5:
-        warn(
-            f"after {total_steps} steps the average, which samples use, is still {args.ema_decay**total_steps:.0%} the "
-            "starting weights: lower --ema_decay, or warm it up with --ema_power 0.75"
-        )
-
-
 def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) -> None:
     """Warn where --frame_schedule leaves out no frame of these shapes, or never trains on whole clips."""
     for count, share in frame_stages(args):
-        if all(subset_shape(base, shape, count) == shape for shape in shapes):
+        is_idle = all(subset_shape(base, shape, count) == shape for shape in shapes)
+        if is_idle and "frame_schedule" in settings_info(args).typed:  # a config file may serve other clips too
             warn(f"--frame_schedule: no effect from {count}:{share:g}, which is all of every clip. Pass fewer, or none")
         elif share == 1:
             warn("--frame_schedule never reaches whole clips, on which samples are made: end it earlier, as in 5:0.8")
@@ -305,7 +292,7 @@ def warn_if_file(flag: str, texts: Sequence[str]) -> None:
 def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     """Flags that have no effect in this run, and why."""
     schedule = f"with --lr_scheduler {args.lr_scheduler}"
-    if args.lr_scheduler in _WITHOUT_WARM_UP and args.lr_warmup_steps:
+    if args.lr_scheduler not in WARM_UP_BY_DEFAULT and args.lr_warmup_steps:
         yield "lr_warmup_steps", f"{schedule}; constant_with_warmup, linear and cosine warm up"
     if args.lr_scheduler != "cosine_with_restarts" and args.lr_num_cycles != 1:
         yield "lr_num_cycles", schedule

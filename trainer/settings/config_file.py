@@ -1,6 +1,7 @@
 """Config files: read one as flag tokens, and write the one that repeats a run."""
 
 import argparse
+import os
 import re
 import tomllib
 from collections import Counter
@@ -14,7 +15,7 @@ import yaml
 from ..console import warn_once
 from ..errors import UserError, first_few, suggest
 from ..text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
-from ..toolbox import atomic_file
+from ..toolbox import WARM_UP_BY_DEFAULT, atomic_file
 
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
@@ -22,12 +23,17 @@ _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
 _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
 
 
-def config_tokens(name: str, parser: argparse.ArgumentParser) -> list[str]:
-    """Read a YAML or TOML config as command-line words."""
-    entries = _as_asked(_read(Path(name).expanduser()))
+def config_tokens(name: str, parser: argparse.ArgumentParser, is_extended: bool = False) -> list[str]:
+    """Read a YAML or TOML config as command-line words, after those of the file that it `extends`."""
+    path = Path(name).expanduser()
+    entries, earlier = _as_asked(_read(path)), []
+    if other := entries.pop("extends", None):
+        if is_extended:
+            raise UserError(f"{name} is extended by another config, so it cannot extend one itself")
+        earlier = config_tokens(str(path.parent / os.path.expanduser(str(other))), parser, is_extended=True)
     for key in entries.pop("set_by_script", None) or ():  # earlier releases also stored what a script had put on `args`
         entries.pop(str(key), None)
-    return entry_tokens(entries, parser, name)
+    return earlier + entry_tokens(entries, parser, name)
 
 
 def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str) -> list[str]:
@@ -98,6 +104,11 @@ def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
     derived = entries.pop(DERIVED_KEYS, None)
     if derived is None and _is_complete(entries):
         derived = _derived_in_first_release(entries)
+    if _is_complete(entries) and "data_rules" not in entries:  # written while the next two had other defaults
+        if entries.get("use_ema") == "true":
+            entries["ema_power"] = entries.get("ema_power") or "0"
+        if entries.get("lr_warmup_steps") == "500" and entries.get("lr_scheduler") not in WARM_UP_BY_DEFAULT:
+            entries["lr_warmup_steps"] = None
     for name, pair in derived.items() if isinstance(derived, dict) else ():
         if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
             entries[name] = pair[0]

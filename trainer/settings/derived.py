@@ -14,7 +14,7 @@ from ..data.frames import scaled_shape
 from ..distributed import world_size
 from ..model.cogvideox import Base, Shape
 from ..model.subsets import subset_shape
-from ..toolbox import make_optimizer, make_schedule
+from ..toolbox import WARM_UP_BY_DEFAULT, default_warmup, make_optimizer, make_schedule
 from .config_file import DERIVED_KEYS
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -169,8 +169,16 @@ def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) 
 
 def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
     """Make the function from a step to its learning rate that the flags describe."""
-    shape = (args.lr_warmup_steps, args.lr_num_cycles, args.lr_power, args.lr_scheduler_args)
-    return make_schedule(args.lr_scheduler, _peak_lr(args), total_steps, *shape)
+    name = args.lr_scheduler
+    # As in diffusers' trainers, each of these flags belongs to only some of the schedules.
+    warmup = warmup_steps(args, total_steps) if name in WARM_UP_BY_DEFAULT else 0
+    cycles = args.lr_num_cycles if name == "cosine_with_restarts" else None
+    power = args.lr_power if name in ("polynomial", "inverse") else None
+    return make_schedule(name, _peak_lr(args), total_steps, warmup, cycles, power, args.lr_scheduler_args)
+
+
+def warmup_steps(args: Namespace, total_steps: int) -> int:
+    return default_warmup(total_steps) if args.lr_warmup_steps is None else args.lr_warmup_steps
 
 
 def _peak_lr(args: Namespace) -> float:

@@ -91,6 +91,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("caption_dropout_p", share, 0.0, "share of samples given the empty prompt")
     flag("noised_image_dropout", share, 0.05, "I2V: share of samples whose image is zeroed")
     flag("image_latent_scale", positive, None, "I2V: factor on the encoded image (the stock pipeline's)")
+    flag("data_rules", (1, 2), None, "1 reads data as releases up to 759d366 did (2; a resumed run's own)")
     flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
     flag("skip_bad_clips", bool, False, "train on the clips that are usable")
 
@@ -185,16 +186,16 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     group("schedule, noise levels and averaging")
     flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
     flag("lr_scheduler_args", dict, {}, "the schedule's options; see docs/flags.md")
-    flag("lr_warmup_steps", whole, 500, "warm-up steps; not for constant, piecewise_constant, inverse or exponential")
+    flag("lr_warmup_steps", whole, None, "warm-up of linear, cosine and the like (a tenth of the run, at most 500)")
     flag("lr_num_cycles", count, 1, "cycles of cosine_with_restarts")
     flag("lr_power", positive, 1.0, "exponent of polynomial and inverse")
     flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
     flag("timestep_sampler_args", dict, {}, "the sampler's options; see docs/flags.md")
     flag("stratified", bool, True, "spread the timesteps evenly over the global batch")
     flag("use_ema", bool, False, "keep a moving average of the weights, sample with it and export it to ema/")
-    flag("ema_decay", beta, 0.999, "the EMA's decay, or the most that a warm-up reaches")
-    flag("ema_power", positive, None, "warm the decay up as 1 - (1 + step / inv_gamma)^-power")
-    flag("ema_inv_gamma", positive, None, "inv_gamma of the EMA's warm-up; this or --ema_power turns that on (1)")
+    flag("ema_decay", beta, 0.999, "the most that the EMA's decay reaches")
+    flag("ema_power", amount, None, "the decay rises as 1 - (1 + step / inv_gamma)^-power; 0 is constant (0.75)")
+    flag("ema_inv_gamma", positive, None, "inv_gamma of that rise (1). Given alone, it sets the power to 1")
 
     group("memory and speed")
     flag("mixed_precision", ("no", "fp16", "bf16"), None, "the compute type (no on a CPU; bf16, or fp16 for 2b's LoRA)")
@@ -238,7 +239,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag(
         "eval_data_root", str, None, "held-out clips for the eval loss, in place of four training clips", metavar="DIR"
     )
-    flag("eval_share", number(float, above=0, below=1), None, "hold out this share of the files for the eval loss")
+    flag("eval_share", number(float, above=0, below=1), None, "hold out about this share of the clips, 16 at most")
     flag("best_by", str, "eval_loss", "the eval number whose lowest value picks the best checkpoint", metavar="NAME")
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
     flag("sample_only", bool, False, "load --init_lora, write a video for each prompt or else each row, and stop")

@@ -19,6 +19,7 @@ from ..model.loading import empty_transformer, open_base
 from ..model.lora import adapter_ranks, find_adapter, target_layers
 from ..toolbox import (
     OPTIMIZERS,
+    WARM_UP_BY_DEFAULT,
     best_device,
     list_checkpoints,
     optimizer_name,
@@ -77,6 +78,7 @@ def read_settings(
     if needs_device:
         refuse_the_cpu_by_accident(gpu_problem, base)
     join_factory_buckets(args, base.native_shape)
+    _fill_from_resumed_run(args)
     _fit_to_init_lora(args, base)
     _fill_defaults(args, base)
     resolved = stored_settings(args)
@@ -151,28 +153,51 @@ def _try_optimizer(args: Namespace) -> None:
         raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
 
 
+def resumed_settings(args: Namespace) -> dict[str, Any]:
+    """Read the settings of the run that is to be resumed. If there is none, or it is damaged, they are empty."""
+    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    if not wanted:
+        return {}
+    paths = list_checkpoints(folder)[::-1] if wanted == "latest" else [folder / wanted, Path(wanted).expanduser()]
+    for checkpoint in paths:
+        with suppress(ValueError, KeyError, TypeError, OSError):
+            return dict(read_checkpoint_info(checkpoint)["settings"])
+    return {}
+
+
+def _fill_from_resumed_run(args: Namespace) -> None:
+    """Where no flag gives these values, keep those that the run started with, whatever today's defaults are."""
+    if not (started := resumed_settings(args)):
+        return
+    kept = {"data_rules": started.get("data_rules", 1)}
+    if started.get("lr_scheduler") in WARM_UP_BY_DEFAULT:
+        kept["lr_warmup_steps"] = started.get("lr_warmup_steps")
+    if started.get("use_ema"):
+        kept |= {"ema_power": started.get("ema_power") or 0.0, "ema_inv_gamma": started.get("ema_inv_gamma")}
+    if args.init_lora:  # which is not read again, and may be gone
+        kept |= {name: started.get(name) for name in ("rank", "target_modules")}
+    for name, value in kept.items():
+        if name not in settings_info(args).given:
+            setattr(args, name, value)
+
+
 def _fit_to_init_lora(args: Namespace, base: Base) -> None:
-    """Take the rank and the layers from --init_lora, unless flags give them. A resumed run takes its checkpoint's."""
+    """Take the rank and the layers from --init_lora, unless flags give them."""
     info = settings_info(args)
     missing = [name for name in ("rank", "target_modules") if name not in info.given and name not in info.own]
-    if not (args.init_lora and missing):
+    if not (args.init_lora and missing) or resumed_settings(args):
         return
-    found, folder, wanted = {}, Path(args.output_dir), args.resume_from_checkpoint
-    checkpoints = list_checkpoints(folder) if wanted == "latest" else [Path(wanted), folder / wanted] if wanted else []
-    for checkpoint in checkpoints:
-        with suppress(ValueError, KeyError, OSError):
-            found = {name: read_checkpoint_info(checkpoint)["settings"][name] for name in missing}
-    if not found:
-        with suppress(ValueError, OSError):  # it is no adapter, or its fault is named when it is loaded
-            path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
-            model = empty_transformer(base)
-            ranks = adapter_ranks(path, (name for name, _ in model.named_modules()))
-            endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
-            usual = target_layers(model, args.target_modules).keys()
-            found = {"rank": max(ranks.values())}
-            if not (usual == ranks.keys() or (usual > ranks.keys() and args.rank == found["rank"])):
-                is_regular = target_layers(model, endings).keys() == ranks.keys()
-                found["target_modules"] = endings if is_regular else sorted(ranks)
+    found: dict[str, Any] = {}
+    with suppress(ValueError, OSError):  # it is no adapter, or its fault is named when it is loaded
+        path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
+        model = empty_transformer(base)
+        ranks = adapter_ranks(path, (name for name, _ in model.named_modules()))
+        endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
+        usual = target_layers(model, args.target_modules).keys()
+        found = {"rank": max(ranks.values())}
+        if not (usual == ranks.keys() or (usual > ranks.keys() and args.rank == found["rank"])):
+            is_regular = target_layers(model, endings).keys() == ranks.keys()
+            found["target_modules"] = endings if is_regular else sorted(ranks)
     for name in missing:
         if found.get(name) not in (None, getattr(args, name)):
             setattr(args, name, found[name])
@@ -196,8 +221,9 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
     default("eval_steps", (args.eval_data_root or args.eval_share) and args.checkpointing_steps)
-    default("ema_power", args.ema_inv_gamma and 1.0)
-    default("ema_inv_gamma", args.ema_power and 1.0)
+    default("ema_power", 1.0 if args.ema_inv_gamma else 0.75)
+    default("ema_inv_gamma", 1.0)
+    default("data_rules", 2)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
     if best_device().type == "cpu" and not args.dry_run:

@@ -1,0 +1,152 @@
+"""What a run does when no flag says otherwise, and the one recommended command."""
+
+import re
+import shlex
+
+import pytest
+import torch
+from helpers import ROOT, column, weights
+from PIL import Image
+from reels import shot, shown_times, time_coded, write
+
+import prepare
+from trainer.data.batches import sources_at
+from trainer.data.encoding import source_frames
+from trainer.errors import UserError
+from trainer.run.dataset import examine_data
+from trainer.settings.read import parse_flags, read_settings
+
+TEXT_LENGTH = 32
+RECIPE = [
+    "rank",
+    "target_modules",
+    "learning_rate",
+    "lr_scheduler",
+    "lr_warmup_steps",
+    "max_grad_norm",
+    "adam_beta1",
+    "eval_share",
+]
+
+
+@pytest.fixture
+def footage(flags, data, tmp_path):
+    def examine(more=""):
+        return examine_data(*read_settings(flags(tmp_path / "out", f"--data_root {data} --id_token z {more}"), False))
+
+    return examine
+
+
+def photos(folder, names):
+    for seed, name in enumerate(names):
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        Image.fromarray(shot(seed, 0.04, (32, 48))[0]).save(folder / name)
+
+
+def test_a_short_linear_run_reaches_its_rate_and_its_average_has_learned(train, capsys):
+    out = train("--use_ema --lr_scheduler linear --max_train_steps 40")
+    assert column(out, "lr")[:6] == pytest.approx([0, 0.25e-3, 0.5e-3, 0.75e-3, 1e-3, 35 / 36 * 1e-3])
+    live, averaged = (
+        torch.cat([w.flatten() for n, w in weights(f).items() if "lora_B" in n]) for f in (out, out / "ema")
+    )
+    assert averaged.norm() > 0.7 * live.norm()
+    assert "warning" not in capsys.readouterr().err
+
+
+def test_a_run_that_is_made_longer_keeps_its_warm_up(train):
+    out = train("--lr_scheduler linear --max_train_steps 20 --stop_at_step 1")
+    train("--lr_scheduler linear --max_train_steps 900 --stop_at_step 3 --resume_from_checkpoint latest", out=out)
+    assert column(out, "lr") == pytest.approx([0, 0.5e-3, 1e-3])
+
+
+@pytest.mark.parametrize(
+    "stored, rate, more, frames",
+    [(63, 30, "", 17), (57, 30, "", 9), (17, 6, "", 17), (17, 4, "", 25), (63, 30, "--windows 0", 17), (20, 30, "", 1)],
+)
+def test_a_short_clip_gets_fewer_frames_at_its_true_speed(stored, rate, more, frames, examined, data):
+    time_coded(data / "a.mp4", [index / rate for index in range(stored)])
+    (source,) = examined(f"--max_num_frames 25 {more}")
+    expected = [index / 8 for index in range(frames)]
+    assert list(shown_times(source_frames(source))) == pytest.approx(expected, abs=0.51 / rate + 0.01)
+
+
+def test_only_a_whole_file_of_just_the_limit_keeps_all_its_frames(examined, data):
+    time_coded(data / "a.mp4", [index / 20 for index in range(25)])
+    time_coded(data / "b.mp4", [index / 20 for index in range(60)])
+    (data / "metadata.csv").write_text("file_name,start_seconds,end_seconds\na.mp4,,\nb.mp4,0,1.25\n")
+    whole, part = examined("--max_num_frames 25")
+    assert whole.frames == tuple(range(25))
+    assert part.shape.frames == 9
+
+
+def test_a_model_with_one_length_does_not_slow_a_short_clip_unasked(train, data):
+    write(data / "a.mp4", shot(0, 0.6, (32, 48)))
+    with pytest.raises(UserError, match="--keep_whole"):
+        train(f"--data_root {data} --id_token z", "5b-I2V")
+
+
+def test_a_lone_portrait_gets_its_share(examined, data):
+    photos(data, [f"{index}.png" for index in range(8)])
+    Image.fromarray(shot(9, 0.04, (48, 32))[0]).save(data / "upright.png")
+    feed = examined("--auto_buckets --gradient_accumulation_steps 8", encode=True)
+    names = [source.clip.name for step in range(90) for source in sources_at(feed, step)]
+    assert names.count("upright.png") / len(names) == pytest.approx(1 / 9, abs=0.015)
+
+
+@pytest.mark.parametrize("count, held", [(2, 1), (0, 0)])
+def test_a_long_video_is_not_held_out_from_a_few_photos(count, held, footage, data):
+    write(data / "long.mp4", shot(0, 10.3, (32, 48)))
+    photos(data, [f"{index}.png" for index in range(count)])
+    found = footage("--windows 0 --eval_share 0.1")
+    assert len(found.train) == 9 + count - held
+    assert found.is_held_out == bool(held)
+
+
+@pytest.mark.parametrize("count, held", [(4, 0), (40, 4), (200, 16)])
+def test_about_the_share_is_held_out_and_at_most_16_clips(count, held, footage, data):
+    photos(data, [f"{index}.png" for index in range(count)])
+    found = footage("--eval_share 0.1")
+    assert (len(found.train), len(found.eval) * found.is_held_out) == (count - held, held)
+
+
+@pytest.mark.parametrize(
+    "rows, more",
+    [
+        ("file_name,text\ntrain/a.png,a\ntest/b.png,b\n", "--data_root '' --dataset_name {data}"),
+        ("file_name,text\nv/train/a.png,a\nv/Validation/b.png,b\n", ""),
+        ("file_name,text,split\na.png,a,train\nb.png,b,test\n", ""),
+        ("file_name,text\na.png,a\nheld/b.png,b\n", "--eval_data_root {data}/held"),
+    ],
+)
+def test_only_the_training_split_is_trained_on(rows, more, footage, data):
+    photos(data, re.findall(r"\S+png", rows))
+    (data / "metadata.csv").write_text(rows)
+    assert [source.clip.path.name for source in footage(more.format(data=data)).train] == ["a.png"]
+
+
+def test_a_mask_is_no_clip_and_the_trigger_word_comes_once(footage, data):
+    photos(data, ["a.png", "a-masklabel.png", "b.png"])
+    (data / "a.txt").write_text("z, a dog")
+    (data / "b.txt").write_text("zebras")
+    assert [source.clip.caption for source in footage().train] == ["z, a dog", "z zebras"]
+
+
+def test_the_printed_command_the_manual_and_the_examples_share_one_recipe(data, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    write(data / "upright.mp4", shot(0, 7, (96, 64)))
+    prepare.main(["--data_root", str(data), "--caption_model", "none"])
+    commands = [capsys.readouterr().out.splitlines()[-1]]
+    for page in ("README.md", "docs/first-lora.md"):
+        commands += re.findall(r"^python train_cogvideox_lora.*", (ROOT / page).read_text().replace("\\\n", ""), re.M)
+    commands += [f"python script --config {path}" for path in ROOT.glob("examples/lora-*.yaml")]
+    recommended = parse_flags(["--config", "examples/lora-fast.yaml"], False)
+    for command in commands:
+        args = parse_flags(shlex.split(command)[2:], False)
+        assert [getattr(args, name) for name in RECIPE] == [getattr(recommended, name) for name in RECIPE], command
+        assert not (args.auto_buckets or args.height or args.width), command
+
+
+def test_a_config_that_extends_itself_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_text("extends: a.yaml")
+    with pytest.raises(UserError, match="cannot extend"):
+        parse_flags(["--config", tmp_path / "a.yaml"], False)
