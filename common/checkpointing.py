@@ -190,6 +190,7 @@ def save_state(
         "optimizer": _optimizer_state(optimizer, params),
         "ema": dict(ema or {}),
     }
+    running = {"each_group": _running_values(optimizer), "shared": _shared_state(optimizer, params)}
     if sharded:
         import torch.distributed.checkpoint as dcp
 
@@ -198,15 +199,10 @@ def save_state(
         except dcp.CheckpointException as error:
             raise _write_failure(folder, [failure for failure, _ in error.failures.values()]) from error
         files = _shard_checksums(folder)
+        if leader and (any(running["each_group"]) or any(running["shared"])):
+            files |= _save_plain_state(folder, running)
     elif leader:
-        running = _running_values(optimizer)
-        state |= {"groups": running[0], "each_group": running, "scaler": scaler.state_dict() if scaler else {}}
-        try:
-            with open(folder / "state.pt", "wb") as file:  # given a path, torch would hide why a write failed
-                torch.save(state, file)
-        except RuntimeError as error:
-            raise _write_failure(folder, [error]) from error
-        files = {"state.pt": _file_checksum(folder / "state.pt")}
+        files = _save_plain_state(folder, state | running | {"scaler": scaler.state_dict() if scaler else {}})
     if leader:
         info = {"format_version": FORMAT_VERSION, "step": step, "sharded": sharded, "ema": bool(ema), **(notes or {})}
         info = json.loads(json.dumps(info | {"files": files}))
@@ -230,6 +226,8 @@ def load_state(
     info = verify_checkpoint(folder) if verify else read_checkpoint_info(folder)
     if info["sharded"]:
         _load_shards(folder, params, optimizer, ema if info["ema"] else None)
+        if "state.pt" in info.get("files", ()):
+            _load_optimizer_state(optimizer, params, _optimizer_state(optimizer, params), read_plain_state(folder))
     else:
         state = read_plain_state(folder)
         _check_same_parameters(folder, {name: value.shape for name, value in state["weights"].items()}, params)
@@ -237,7 +235,7 @@ def load_state(
             p.copy_(state["weights"][name])
         for name in state["ema"] if ema else ():
             ema[name].copy_(state["ema"][name])  # type: ignore[index]
-        _load_optimizer_state(optimizer, params, state["optimizer"], state.get("each_group") or [state["groups"]])
+        _load_optimizer_state(optimizer, params, state["optimizer"], state)
         if scaler and state["scaler"]:
             scaler.load_state_dict(state["scaler"])
     if ema and not info["ema"]:
@@ -252,10 +250,25 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
         import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
     try:
         return torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
+    except PermissionError:
+        raise
     except Exception as error:  # a damaged archive raises almost any type
         raise DamagedCheckpoint(
             f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint"
         ) from error
+
+
+def _save_plain_state(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
+    """Write state.pt and return its checksum. Raise if it holds what `read_plain_state` would refuse."""
+    path = folder / "state.pt"
+    try:
+        with open(path, "wb") as file:  # given a path, torch would hide why a write failed
+            torch.save(state, file)
+    except RuntimeError as error:
+        raise _write_failure(folder, [error]) from error
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        raise ValueError(f"the optimizer's state holds a {unsafe[0]}, which cannot be loaded without running code")
+    return {path.name: _file_checksum(path)}
 
 
 def shard_reader(folder: Path) -> Any:
@@ -272,9 +285,24 @@ def shard_reader(folder: Path) -> Any:
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             try:
                 with open(folder / "shards/.metadata", "rb") as file:
-                    return IndexUnpickler(file).load()
+                    index = IndexUnpickler(file).load()
+                for name, entry in index.state_dict_metadata.items():
+                    if type(entry) is not dcp.TensorStorageMetadata and not name.startswith("optimizer."):
+                        raise ValueError(f"{name} is not a tensor")
+                return index
+            except PermissionError:
+                raise
             except Exception as error:  # a damaged pickle raises almost any type
                 raise DamagedCheckpoint(f"the index in {folder / 'shards'} is missing or damaged: {error}") from error
+
+        def read_data(self, plan: Any, planner: Any) -> Any:
+            def load_bytes(item: Any, stream: io.BytesIO) -> None:  # torch's own would run what the bytes name
+                safe = io.BytesIO()
+                torch.save(torch.load(stream, weights_only=True), safe)
+                type(planner).load_bytes(planner, item, io.BytesIO(safe.getvalue()))
+
+            planner.load_bytes = load_bytes
+            return super().read_data(plan, planner)
 
     return Reader(folder / "shards")
 
@@ -290,8 +318,22 @@ def _named_optimizers(optimizer: Any, params: Mapping[str, Tensor]) -> Iterator[
 def _optimizer_state(optimizer: Any, params: Mapping[str, Tensor]) -> dict[str, Any]:
     if hasattr(optimizer, "named_state"):  # an optimizer that partitions its own state gathers it itself
         return optimizer.named_state(params)
-    pairs = _named_optimizers(optimizer, params)
-    return {names[i]: state for inner, names in pairs for i, state in inner.state_dict()["state"].items()}
+    named: dict[str, Any] = {}
+    for inner, names in _named_optimizers(optimizer, params):
+        state = inner.state_dict()["state"]
+        named |= {name: state[index] for index, name in enumerate(names) if index in state}
+    return named
+
+
+def _shared_state(optimizer: Any, params: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """What each real optimizer saves that is of no parameter and no group, such as MADGRAD's step count."""
+    found = []
+    for inner, names in () if hasattr(optimizer, "named_state") else _named_optimizers(optimizer, params):
+        saved = inner.state_dict()
+        loose = {key: value for key, value in saved["state"].items() if key not in range(len(names))}
+        others = {key: value for key, value in saved.items() if key not in ("state", "param_groups")}
+        found.append(others | {"state": loose} if loose else others)
+    return found
 
 
 def _running_values(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -300,27 +342,30 @@ def _running_values(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _without_settings(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
-    settings = {"lr", "lr_scale", "initial_lr"}
+    settings = {"params", "param_names", "name", "lr", "lr_scale", "initial_lr"}
     for cls in type(optimizer).__mro__:
         settings |= inspect.signature(cls.__init__).parameters.keys()  # type: ignore[misc]
-    defaults = getattr(optimizer, "defaults", {})
-    numbers = {key: value for key, value in group.items() if isinstance(value, int | float)}
-    return {key: value for key, value in numbers.items() if key not in settings and value != defaults.get(key)}
+    for key, default in getattr(optimizer, "defaults", {}).items():
+        if isinstance(group.get(key), int | float | str | tuple | None) and group.get(key) == default:
+            settings.add(key)
+    return {key: value for key, value in group.items() if key not in settings}
 
 
 def _load_optimizer_state(
-    optimizer: Any, params: Mapping[str, Tensor], saved: Mapping[str, Any], running: Sequence[Mapping[str, Any]]
+    optimizer: Any, params: Mapping[str, Tensor], saved: Mapping[str, Any], running: Mapping[str, Any]
 ) -> None:
     if hasattr(optimizer, "load_named_state"):
         return optimizer.load_named_state(params, saved)
     for p, cpu_copy in getattr(optimizer, "param_d2h_map", {}).items():
         cpu_copy.copy_(p)  # or its next step would write the old weights back
+    each_group = running.get("each_group") or [running["groups"]]  # the first release has only one
+    shared_states: Iterator[dict[str, Any]] = iter(running.get("shared", ()))
     for inner, names in _named_optimizers(optimizer, params):
-        groups = inner.state_dict()["param_groups"]
+        groups, shared = inner.state_dict()["param_groups"], next(shared_states, {})
         for index, group in enumerate(groups):
-            group |= _without_settings(inner, running[min(index, len(running) - 1)])
-        state = {i: saved[name] for i, name in enumerate(names) if name in saved}
-        inner.load_state_dict({"state": state, "param_groups": groups})
+            group |= _without_settings(inner, each_group[min(index, len(each_group) - 1)])
+        state = {i: saved[name] for i, name in enumerate(names) if name in saved} | shared.get("state", {})
+        inner.load_state_dict(shared | {"state": state, "param_groups": groups})
 
 
 def _check_same_parameters(folder: Path, saved: Mapping[str, torch.Size], params: Mapping[str, Tensor]) -> None:
@@ -344,15 +389,16 @@ def _load_shards(
         elsewhere = {name for names in _from_all_ranks(list(params)) for name in names} - params.keys()
         _check_same_parameters(folder, {name: size for name, size in sizes.items() if name not in elsewhere}, params)
         # Shards load in place, and an optimizer makes its state in its first step. All that it changes is overwritten.
+        with_state = {key.rpartition(".")[0] for key in saved}
         for name, p in params.items():
-            p.grad = torch.zeros_like(p) if f"optimizer.{name}.step" in saved else None
+            p.grad = torch.zeros_like(p) if f"optimizer.{name}" in with_state else None
         with warnings.catch_warnings(action="ignore"):
             optimizer.step()
         optimizer.zero_grad()
         weights = {name: p.detach() for name, p in params.items()}
         state = {"weights": weights, "optimizer": _optimizer_state(optimizer, params), "ema": dict(ema or {})}
         mesh = getattr(next(iter(params.values())), "device_mesh", None)
-        resharded = mesh is not None and mesh.shape[-1] != max(len(entry.chunks) for entry in saved.values())
+        resharded = mesh is not None and mesh.shape[-1] != max(len(saved[f"weights.{n}"].chunks) for n in sizes)
         if resharded and type(optimizer).__module__.startswith("torchao"):
             for name, moments in state["optimizer"].items():
                 state["optimizer"][name] = {"step": moments["step"]}
