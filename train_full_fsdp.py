@@ -1,6 +1,6 @@
 """Train all weights of any of the five CogVideoX checkpoints (or, with --rank, an adapter) with FSDP2.
 
-    torchrun --nproc_per_node 8 train_full_fsdp.py \\
+    TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nproc_per_node 8 train_full_fsdp.py \\
         --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
 
 `make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and

@@ -1,5 +1,6 @@
 # All weights of CogVideoX-5b, on 8 GPUs.
-#   torchrun --nproc_per_node 8 train_full_fsdp.py --config examples/full-5b.yaml --data_root clips
+#   TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nproc_per_node 8 \
+#       train_full_fsdp.py --config examples/full-5b.yaml --data_root clips
 pretrained_model_name_or_path: zai-org/CogVideoX-5b
 output_dir: runs/full-5b
 resume_from_checkpoint: latest

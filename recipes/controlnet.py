@@ -1,7 +1,7 @@
 """A ControlNet: copies of the first blocks read a paired video, and steer the frozen model through zeroed outputs.
 
     python -m recipes.controlnet --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips --controls depth
-    torchrun --nproc_per_node 8 -m recipes.controlnet --fsdp ...
+    TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nproc_per_node 8 -m recipes.controlnet --fsdp ...
 
 The branch is exported as extra_weights.safetensors. With --rank, an adapter trains beside it. A sample follows the
 control video of the clip that has its prompt as the caption, or else of the next held-out or training clip.

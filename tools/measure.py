@@ -37,6 +37,7 @@ from trainer.engine.precision import place_model
 from trainer.model.cogvideox import Base
 from trainer.model.loading import load_text_encoder, load_transformer, open_base, release_memory
 from trainer.model.tiny import make_clips, make_tiny_model, moving_square
+from trainer.run import loop as training_loop
 from trainer.run.dataset import encode_once, examine_data
 from trainer.settings.read import read_settings
 from trainer.video import write_video
@@ -98,7 +99,7 @@ def one_run(flags: list[str]) -> None:
 
         return call
 
-    for module, name in ((trainer, "apply_fsdp"), (trainer.run.loop, "save_checkpoint"), (trainer, "finish")):
+    for module, name in ((trainer, "apply_fsdp"), (training_loop, "save_checkpoint"), (trainer, "finish")):
         setattr(module, name, watched(name, getattr(module, name)))
     train_full_fsdp.main(flags)
 

@@ -96,20 +96,26 @@ def monitor(
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
 
+    def must_stop() -> bool:  # a signal may come with a deadline, so this is asked before each slow thing
+        return any_rank(stop_requested())
+
     def after_step(done: int) -> bool:
-        stop = any_rank(stop_requested())
-        if not stop:  # a signal may come with a deadline
-            log(done, **evaluate(run, done, model, params, ema))
+        log(done, **evaluate(run, done, model, params, ema, must_stop))
+        has_export, has_samples = args.export_steps and done % args.export_steps == 0, samples_due(run, done)
         # Save before sampling, so that nothing is lost if sampling fails.
-        if stop or done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+        is_saved = done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or has_samples
+        if is_saved:
             save_checkpoint(run, done, params, optimizer, ema, scaler)
-        if stop:
-            say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
-            return True
-        if args.export_steps and done % args.export_steps == 0:
+        if has_export and not must_stop():
             export(run, run.folder / f"export-{done}", model, params, ema)
-        log(done, videos=write_samples(run, done, model, params, ema))
-        return False
+        if has_samples and not must_stop():
+            log(done, videos=write_samples(run, done, model, params, ema))
+        if not must_stop():
+            return False
+        if not is_saved:
+            save_checkpoint(run, done, params, optimizer, ema, scaler)
+        say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
+        return True
 
     with (
         open_log(run) as log,
@@ -117,7 +123,8 @@ def monitor(
         save_on_error(run, params, optimizer, ema, scaler) as updating,
     ):
         if not run.checkpoint:  # how the base model does, for comparison
-            log(0, **evaluate(run, 0, model, params, ema), videos=write_samples(run, 0, model, params, ema))
+            baseline = evaluate(run, 0, model, params, ema, must_stop)
+            log(0, **baseline, videos={} if must_stop() else write_samples(run, 0, model, params, ema))
         yield log, guard_update, after_step
 
 

@@ -6,7 +6,7 @@ Every rank calls both, because a forward pass of a sharded model needs them all.
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..console import say, warn
+from ..console import progress, say, warn
 from ..data.batches import fixed_batch
 from ..distributed import barrier, even_share, gather, read_on_every_rank
 from ..errors import UserError
@@ -59,18 +59,25 @@ def evaluating(model: Any) -> Iterator[None]:
 
 
 def evaluate(
-    run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
+    run: Run,
+    step: int,
+    model: Any,
+    params: Mapping[str, Tensor],
+    ema: Mapping[str, Tensor] | None,
+    must_stop: Callable[[], bool],
 ) -> dict[str, float]:
     """Measure `eval_loss`, and `eval_loss_ema` if there is an EMA, when they are due after `step`.
 
-    Any other number that the script's loss returns comes too, named likewise.
+    Any other number that the script's loss returns comes too, named likewise. If the run `must_stop`, there are none.
     """
     if not (run.args.eval_steps and is_due(run, step, run.args.eval_steps)):
         return {}
-    losses = {f"eval_{name}": value for name, value in _eval_losses(run, model).items()}
+    losses = {f"eval_{name}": value for name, value in _eval_losses(run, model, must_stop).items()}
     if ema:
         with ema_weights(ema, params):
-            losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, model).items()}
+            losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, model, must_stop).items()}
+    if must_stop():
+        return {}
     say(f"step {step}: " + ", ".join(f"{name} {value:.5f}" for name, value in losses.items()))
     if (wanted := best_by(vars(run.args))) not in losses:
         raise UserError(f"--best_by: the eval has no number {wanted}, only {', '.join(losses)}")
@@ -111,10 +118,14 @@ def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
     return [(prompts.get(name, name.replace("-", " ")), by_step) for name, by_step in videos.items()]
 
 
-def _eval_losses(run: Run, model: Any) -> dict[str, float]:
+def _eval_losses(run: Run, model: Any, must_stop: Callable[[], bool]) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
-    with evaluating(model):
-        for (source, quantile), counts in even_share(jobs, run.args.context_parallel):
+    mine = even_share(jobs, run.args.context_parallel)
+    with evaluating(model), progress("evaluating", len(mine), delay=2, leave=False) as bar:
+        for (source, quantile), counts in mine:
+            if must_stop():
+                return {}
+            bar.update()
             batch = read_on_every_rank(partial(fixed_batch, run.feed, source, quantile))
             losses = batch_losses(run, model, batch)  # its step is always 0, so that the numbers keep one meaning
             if counts:
