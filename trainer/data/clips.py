@@ -28,6 +28,7 @@ _RUN_OUTPUT = re.compile(
     r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
     r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
 )
+SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
 _CHECK_OUTPUTS = ("data_report.html", "data_report_files", "data_findings.txt", "plan.json")
 _NEVER_MEDIA = (
     ".txt",
@@ -331,7 +332,7 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
         name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
     }
     if os.path.basename(folder) == "samples":
-        outputs |= {name for name in names if re.fullmatch(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4", name)}
+        outputs |= {name for name in names if SAMPLE_NAME.fullmatch(name)}
     return outputs
 
 
@@ -345,11 +346,20 @@ def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Cli
     captions = [f"{id_token or ''} {line}".strip() for line in lines]
     caption, fault = max(captions, key=len), None
     if not caption:
-        fault = NO_CAPTION
+        fault = _no_caption(clip)
     elif len(caption) > MAX_CAPTION_CHARACTERS:
         fault = f"its caption has {len(caption):,} characters; the limit is {MAX_CAPTION_CHARACTERS:,}"
     several = tuple(captions) if len(captions) > 1 else ()
     return replace(clip, caption=captions[0][:MAX_CAPTION_CHARACTERS], variants=several, fault=clip.fault or fault)
+
+
+def _no_caption(clip: Clip) -> str:
+    """Say where its caption goes. A text file beside a clip counts only where no table or list names it."""
+    if clip.line is None:
+        return NO_CAPTION
+    listing = clip.listed_in[0].name
+    where = f"the prompts beside {listing}" if listing.lower().endswith(".txt") else f"the caption column of {listing}"
+    return f"has no caption: write one on line {clip.line} of {where}, or pass --id_token"
 
 
 def _opens(path: Path) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from html import escape
 from pathlib import Path
 
@@ -18,23 +18,31 @@ from ..model.lora import LORA_FILES, has_lora_file
 from ..settings.derived import SAMPLING_FLAGS, main_shape, validation_inputs
 from ..text import has_stamp, is_as_stamped, stamped
 from ..toolbox import atomic_file
+from ..weights import weight_files
 from .folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
 _LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
 _COMMENT = "<!-- {} -->"
-_UPLOADED = ["README.md", EXTRA_FILE, *LORA_FILES.values(), "peft/*", "transformer/*", "ema/*", "samples/*.mp4"]
 
 
 def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> None:
     """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
-    folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
+    folder = Path(args.output_dir)
     path = folder / "README.md"
     old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
     if old is not None and not is_as_stamped(old, _COMMENT):
         if has_stamp(old) or SIGNATURE not in old:
             return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
         move_aside(folder, [path])  # the first release's, which does not show whether it was edited
+    card = _model_card(args, base, notes, repository, steps)
+    with atomic_file(path) as partial:
+        partial.write_text(stamped(card, _COMMENT), encoding="utf-8", errors="replace")
+
+
+def _model_card(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> str:
+    """Write the card's text. One for a `repository` names no local path."""
+    folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
     header = {
         "library_name": "diffusers",
         "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
@@ -58,8 +66,7 @@ def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repo
     parts += _usage(args, base, notes, repository)
     terms = "Apache 2.0" if is_2b else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
     parts += ["## License", f"{base.kind} is under {terms}. Its terms apply to weights that are trained from it."]
-    with atomic_file(path) as partial:
-        partial.write_text(stamped("\n\n".join(parts) + "\n\n", _COMMENT), encoding="utf-8", errors="replace")
+    return "\n\n".join(parts) + "\n\n"
 
 
 def sampling_flags(folder: str) -> str:
@@ -136,6 +143,9 @@ def _loading(
         pipeline = "CogVideoXFunControlPipeline"
     source = repr(args.pretrained_model_name_or_path)
     source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(args, name)))
+    hides_source = repository and Path(args.pretrained_model_name_or_path).expanduser().is_dir()
+    if hides_source:
+        source = repr(f"path/to/{base.kind}" if base.takes_control else f"zai-org/{base.kind}")
     is_whole = (folder / "transformer").is_dir()
     classes = f"{pipeline}, CogVideoXTransformer3DModel" if is_whole else pipeline
     helpers = "export_to_video, load_image" if base.takes_image else "export_to_video"
@@ -156,6 +166,10 @@ def _loading(
             "subfolder='transformer', torch_dtype=dtype)"
         )
         source += ", transformer=model"
+    if hides_source:
+        lines.append(
+            "# It was trained on a local folder with this architecture. If that held other weights, name those."
+        )
     lines.append(f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)")
     if has_control:
         lines.append("pipe.scheduler = CogVideoXDDIMScheduler.from_config(pipe.scheduler.config)  # it fails with DPM")
@@ -229,36 +243,57 @@ def _longest_backticks(text: str) -> int:
 
 
 def create_repository(args: Namespace) -> str:
-    """Create the Hub repository, and return its full name.
+    """Create the Hub repository, check that the token may write there, and return its full name.
 
     It runs before training, so a missing login costs nothing.
     """
-    from huggingface_hub import HfApi
+    from huggingface_hub import CommitOperationAdd, HfApi
 
-    name = args.hub_model_id or Path(args.output_dir).resolve().name
+    name, hub = args.hub_model_id or Path(args.output_dir).resolve().name, HfApi(token=args.hub_token)
     try:
-        return HfApi(token=args.hub_token).create_repo(name, exist_ok=True).repo_id
+        repository = hub.create_repo(name, private=args.hub_private, exist_ok=True).repo_id
+        # This is an upload's first request, which needs write access. Of so small a file, nothing is stored yet.
+        hub.preupload_lfs_files(repository, [CommitOperationAdd("README.md", SIGNATURE.encode())])
+        is_public = hub.repo_info(repository).private is False
     except Exception as error:  # the client has a class for each HTTP and network failure
         raise UserError(
-            f"--push_to_hub cannot create {name} ({_reason(args, error)}): log in with `hf auth login`, "
+            f"--push_to_hub cannot create or write to {name} ({_reason(args, error)}): log in with `hf auth login`, "
             "or pass a --hub_token that may write"
         ) from None
+    if is_public and args.hub_private:
+        raise UserError(f"{repository} exists and is public: pass --no-hub_private to upload there, or another name")
+    return repository
 
 
-def push_results(args: Namespace, repository: str) -> None:
-    """Upload the card, the exports and the samples: no checkpoints, logs or configs."""
-    from huggingface_hub import HfApi
+def push_results(
+    args: Namespace, base: Base, notes: Mapping[str, str], repository: str, steps: int, samples: Iterable[Path]
+) -> None:
+    """Upload a model card, the run's exports and its samples, and nothing else that lies in its folder."""
+    from huggingface_hub import CommitOperationAdd, HfApi
 
+    folder = Path(args.output_dir)
+    files = [*_exported_files(folder, args.lora_formats), *samples]
+    files += _exported_files(folder / "ema", args.lora_formats) if args.use_ema else []
+    card = _model_card(args, base, notes, repository, steps).encode(errors="replace")
     try:
-        HfApi(token=args.hub_token).upload_folder(
-            repo_id=repository, folder_path=args.output_dir, allow_patterns=_UPLOADED, commit_message=SIGNATURE
-        )
+        additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
+        additions.append(CommitOperationAdd("README.md", card))
+        HfApi(token=args.hub_token).create_commit(repository, additions, commit_message=SIGNATURE)
     except Exception as error:
         raise RunError(
             f"the upload to {repository} failed ({_reason(args, error)}). The results are whole in "
             f"{args.output_dir}: run again with --resume_from_checkpoint latest to retry it"
         ) from None
     say(f"uploaded to {repository}")
+
+
+def _exported_files(folder: Path, formats: Collection[str]) -> list[Path]:
+    names = [EXTRA_FILE, *(LORA_FILES[name] for name in formats)]
+    names += ["peft/adapter_config.json"] if "peft" in formats else []
+    if (folder / "transformer").is_dir():
+        names += ["transformer/config.json", "transformer/diffusion_pytorch_model.safetensors.index.json"]
+        names += [f"transformer/{path.name}" for path in weight_files(folder / "transformer")]
+    return [folder / name for name in names if (folder / name).is_file()]
 
 
 def _reason(args: Namespace, error: Exception) -> str:

@@ -1,6 +1,7 @@
 """Write checkpoints and exports, load them to resume, and remove old ones."""
 
 import math
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..console import say, warn, warn_on_error
+from ..data.clips import SAMPLE_NAME
 from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, SharedError, UserError, first_few, forbid_retry, user_input
@@ -21,6 +23,7 @@ from ..model.exports import (
     ExportLayout,
     LazyTensor,
     describe_model,
+    export_header,
     exported_step,
     exports_in,
     live_weights,
@@ -173,7 +176,9 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
             write_model_card(run.args, run.base, run.notes["export_notes"], run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
-        wait_for_rank_zero(lambda: push_results(run.args, repository))
+        samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
+        notes = run.notes["export_notes"]
+        wait_for_rank_zero(lambda: push_results(run.args, run.base, notes, repository, run.steps.stop, samples))
     if not run.steps:
         say(
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
@@ -186,7 +191,8 @@ def _is_exported(run: Run) -> bool:
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
     wanted = ["README.md", *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
-    return is_complete and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
+    would_leak = run.args.push_to_hub and _names_a_folder(export_header(run.folder))
+    return is_complete and not would_leak and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
 
 
 def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
@@ -213,7 +219,13 @@ def _write(
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
     dtype, notes = DTYPES.get(run.args.save_dtype), run.notes["export_notes"] | (origin or {})
+    if run.args.push_to_hub and _names_a_folder(notes):  # which would be uploaded with the weights
+        del notes["base_model"]
     return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
+
+
+def _names_a_folder(notes: Mapping[str, str]) -> bool:
+    return os.path.isabs(notes.get("base_model", ""))
 
 
 def prune(run: Run, last_sound: float) -> None:

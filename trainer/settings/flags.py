@@ -260,6 +260,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("logging_dir", str, "logs", "the trackers' folder, inside --output_dir", metavar="DIR")
     flag("push_to_hub", bool, False, "upload the exports, samples and model card at the end")
     flag("hub_model_id", str, None, "the Hub repository (named after --output_dir)")
+    flag("hub_private", bool, True, "make a new repository private")
     flag("hub_token", str, None, "for the Hub; never written or logged")
 
     def own_flag(name: str, kind: Any, default: Any, text: str = "", **more: Any) -> None:
