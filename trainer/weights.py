@@ -1,7 +1,7 @@
 """Read and write tensor files. A model's weights are read one tensor at a time, and written one shard at a time."""
 
 import json
-import os
+import mmap
 import re
 import shutil
 import zlib
@@ -49,14 +49,20 @@ def check_weights(files: Iterable[Path]) -> None:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Read a safetensors file's header notes. Raises ValueError if the file is incomplete."""
+    """Read a safetensors file's header notes. Raises ValueError if the file is incomplete, or cannot be read."""
+    try:
+        path.open("rb").close()  # safetensors calls any file that it cannot open missing
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
     try:
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
-    except (SafetensorError, OSError) as error:
+    except SafetensorError as error:
+        raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
+    except OSError as error:
         if "1455" in str(error):  # Windows' number
             raise ValueError(f"{path} cannot be mapped, as Windows' page file is too small: enlarge it") from error
-        raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
+        raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callable[[Any], Tensor]]:
@@ -75,9 +81,7 @@ def weight_readers(folder: Path, variant: str | None = None) -> dict[str, Callab
             with safe_open(path, "pt") as file:
                 readers |= {name: from_safetensors(path, name) for name in file.offset_keys()}
         else:
-            state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-            state = state.get("module", state)  # DeepSpeed's wrapper
-            readers |= {name.removeprefix("module."): tensor.__getitem__ for name, tensor in state.items()}
+            readers |= {name: tensor.__getitem__ for name, tensor in _torch_file(path).items()}
     return readers
 
 
@@ -90,20 +94,41 @@ def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor
     tensors: dict[str, Tensor] = {}
     for path in weight_files(folder, variant):
         if path.suffix != ".safetensors":
-            return read_weights(folder, variant)
-        file, mapped = safe_open(path, "pt"), 0
-        for name in file.offset_keys():
-            # Pages stay resident while any tensor of their mapping lives. Windows would charge for each mapping whole.
-            if mapped > _MAPPED_BYTES and os.name != "nt":
-                file, mapped = safe_open(path, "pt"), 0
-            tensors[name] = file.get_tensor(name)
-            mapped += tensors[name].nbytes
+            tensors |= _torch_file(path)
+        else:
+            tensors |= _mapped_file(path)
     return tensors
 
 
-def stored_dtype(folder: Path, variant: str | None = None) -> torch.dtype:
-    """The type in which a transformer's weights are stored."""
-    return weight_readers(folder, variant)["proj_out.weight"](slice(1)).dtype
+def _mapped_file(path: Path) -> dict[str, Tensor]:
+    """Map a safetensors file in pieces, since pages stay resident while any tensor of their mapping lives."""
+    with safe_open(path, "pt") as file:
+        layout = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}
+    size = path.stat().st_size
+    place = size - sum(tensor.nbytes for tensor in layout.values())  # the format allows no gaps
+    tensors, start, end = {}, 0, 0
+    with open(path, "rb") as raw:
+        for name, tensor in layout.items():
+            if place + tensor.nbytes > end:
+                start = place - place % mmap.ALLOCATIONGRANULARITY
+                end = min(size, place + max(tensor.nbytes, _MAPPED_BYTES))
+                piece = mmap.mmap(raw.fileno(), end - start, access=mmap.ACCESS_COPY, offset=start)
+            if tensor.numel():
+                flat = torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel(), offset=place - start)
+            tensors[name] = flat.view(tensor.shape) if tensor.numel() else torch.empty_like(tensor, device="cpu")
+            place += tensor.nbytes
+    return tensors
+
+
+def _torch_file(path: Path) -> dict[str, Tensor]:
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    state = state.get("module", state)  # DeepSpeed's wrapper
+    return {name.removeprefix("module."): tensor for name, tensor in state.items()}
+
+
+def stored_layout(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    """A folder's tensors with their shapes and types, and no data."""
+    return {name: tensor.to("meta") for name, tensor in mapped_weights(folder, variant).items()}
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:

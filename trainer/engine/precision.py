@@ -129,7 +129,7 @@ def pack_blocks(
             if is_trainable(linear) or any(hooks) or has_users_forward(linear):  # a packed layer would lose those
                 continue
             if check:
-                linear.weight.data = linear.weight.data.to(device)
+                linear.weight.data = linear.weight.data.to(device, dtype if linear.weight.itemsize == 1 else None)
                 check({f"transformer_blocks.{index}.{name}.weight": linear.weight})
             packed = PackedLinear(linear, precision, device, host if swapped else None, slabs, dtype, matmul)
             block.set_submodule(name, packed)

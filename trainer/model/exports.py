@@ -29,7 +29,7 @@ from ..toolbox import (
     read_plain_state,
     shard_reader,
 )
-from ..weights import read_metadata, read_tensors, save_tensors, stored_dtype, weight_readers, write_weights
+from ..weights import read_metadata, read_tensors, save_tensors, stored_layout, weight_readers, write_weights
 from .cogvideox import Base, is_trainable, stock_name
 from .loading import empty_transformer
 from .lora import (
@@ -213,7 +213,13 @@ def _write_transformer(
 
     with atomic_folder(folder, all_ranks=True) as partial:
         target = partial if rank() == 0 else None
-        write_weights(target, stock_shapes(config), fetch, config, dtype or stored_dtype(source, base.variant), notes)
+        write_weights(target, stock_shapes(config), fetch, config, dtype or _export_dtype(base), notes)
+
+
+def _export_dtype(base: Base) -> torch.dtype:
+    """Choose the type of a whole transformer: the base's own, unless that has 8 bits, which would lose the training."""
+    stored = stored_layout(base.folder / "transformer", base.variant)["proj_out.weight"].dtype
+    return stored if stored.itemsize > 1 else base.native_dtype
 
 
 def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None) -> None:
@@ -243,8 +249,10 @@ def exports_in(folder: Path) -> list[Path]:
 
 
 def export_header(folder: Path) -> dict[str, str]:
-    """The notes in the header of the export in a folder, if it has one."""
-    for path in [folder / LORA_FILES["diffusers"], folder / EXTRA_FILE, *folder.glob("transformer/*.safetensors")]:
+    """The notes in the header of the export in a folder, if it has one, or of one of its files."""
+    inside = [*LORA_FILES.values(), EXTRA_FILE, "adapter_model.safetensors"]
+    shards = [*folder.glob("transformer/*.safetensors"), *folder.glob("diffusion_pytorch_model*.safetensors")]
+    for path in [*(folder / name for name in inside), *shards, folder]:
         with suppress(ValueError):
             return read_metadata(path)
     return {}
@@ -381,7 +389,7 @@ def write_merged(
     shapes, source = stock_shapes(config), base.folder / "transformer"
     if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:
         raise UserError(f"a stock transformer has no place for {first_few(foreign)}: only the training script has")
-    stored, dtype = weight_readers(source, base.variant), dtype or stored_dtype(source, base.variant)
+    stored, dtype = weight_readers(source, base.variant), dtype or _export_dtype(base)
 
     def fetch(name: str) -> Tensor:
         weight = extras[name] if name in extras else stored[name](...)

@@ -15,10 +15,11 @@ import torch
 from torch import nn
 
 from ..console import system_error
-from ..errors import RunError, UserError, first_line, user_input
-from ..weights import check_weights, mapped_weights, weight_files, weight_readers
+from ..errors import RunError, UserError, first_few, first_line, user_input
+from ..weights import check_weights, mapped_weights, stored_layout, weight_files, weight_readers
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
+_BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
 _PARTS = ("transformer", "vae", "text_encoder")
 
 
@@ -68,11 +69,37 @@ def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
     try:
         config = json.loads(path.read_text(encoding="utf-8"))
         found = str(config.get("_class_name", expected_class))
-    except (OSError, ValueError, AttributeError) as error:
+    except (FileNotFoundError, NotADirectoryError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is missing or is not a config: download the model again") from error
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    _refuse_quantised(path.parent, config)
     if not found.startswith(expected_class):
         raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
     return config
+
+
+def _refuse_quantised(folder: Path, config: Mapping[str, Any]) -> None:
+    if config.get("quantization_config"):
+        raise UserError(f"{folder} is quantised. Give the plain model: --base_precision quantises it here")
+
+
+def _check_tensors(folder: Path, variant: str | None, model: nn.Module, spare: tuple[str, ...] = ()) -> None:
+    """Refuse weights unless they are just those of the model. Names that begin with one of `spare` are passed over."""
+    with user_input():
+        check_weights(weight_files(folder, variant))
+    stored, expected = stored_layout(folder, variant), model.state_dict()
+    places = {*expected, *dict(model.named_buffers())}
+    if foreign := [name for name in stored if name not in places and not name.startswith(spare)]:
+        raise UserError(
+            f"{folder} holds {first_few(foreign)}, for which the model has no place. If these are the scales of "
+            "quantised weights, give the plain model: --base_precision quantises it here"
+        )
+    for name, tensor in expected.items():
+        if not name.startswith(spare) and (name not in stored or stored[name].shape != tensor.shape):
+            raise UserError(f"{folder} has no {name} of the right shape: it does not match its config.json")
+        if name in stored and not stored[name].is_floating_point():
+            raise UserError(f"{folder} is quantised ({name}). Give the plain model: --base_precision quantises it here")
 
 
 def _takes_control(base: Base) -> bool:
@@ -98,21 +125,25 @@ def check_task(base: Base) -> None:
 
 
 def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:
-    """Download the weights of a Hub model. For any model, check that they are all there, without loading them."""
+    """Download the weights of a Hub model. For any model, check that they fit its configs, without loading them."""
     if not Path(name).expanduser().is_dir():
         others = [] if base.variant else ["*.fp16*", "*.bf16*"]
         wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in parts]
         # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
         download(name, "model", revision=base.folder.name, allow_patterns=wanted, ignore_patterns=others, **hub)
-    with user_input():
-        for part in parts:
-            check_weights(weight_files(base.folder / part, base.variant))
     _check_tokenizer(base)
+    for part in parts:
+        make = {"transformer": empty_transformer, "vae": empty_vae, "text_encoder": empty_text_encoder}[part]
+        _check_tensors(base.folder / part, base.variant, make(base), _BESIDE_T5 if part == "text_encoder" else ())
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
 def download(name: str, repo_type: str, **options: Any) -> Path:
     """Download a Hub repository, or part of it, and return its folder. Failures become plain messages."""
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or Path(name).exists():
+    if not is_hub_name(name) or Path(name).exists():
         raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
@@ -148,13 +179,8 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
     model = empty_transformer(base, real_buffers=not base.weightless).requires_grad_(False).eval()
     if base.weightless:
         return _stand_in(model, dtype or base.native_dtype)
-    with user_input():
-        check_weights(weight_files(source, variant))
-    weights = mapped_weights(source, variant)
-    for name, expected in model.state_dict().items():
-        if name not in weights or weights[name].shape != expected.shape:
-            raise UserError(f"{source} has no {name} of the right shape: it does not match its config.json")
-    model.load_state_dict(weights, strict=False, assign=True)
+    _check_tensors(source, variant, model)
+    model.load_state_dict(mapped_weights(source, variant), strict=False, assign=True)
     # 2b's position table is computed in float64, and would be cast in every forward pass.
     replace_buffers(model, lambda buffer: buffer.to(dtype or torch.float32))
     for p in model.parameters():
@@ -190,14 +216,20 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
     from diffusers import AutoencoderKLCogVideoX
 
     if base.weightless:
-        with torch.device("meta"):
-            vae = AutoencoderKLCogVideoX(**base.vae)
-        _stand_in(vae, dtype)
+        vae = _stand_in(empty_vae(base), dtype)
     else:
         vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
     if tiling:
         vae.enable_tiling()
     return vae.requires_grad_(False).to(device)
+
+
+def empty_vae(base: Base) -> Any:
+    """Make the VAE with no memory behind its parameters."""
+    from diffusers import AutoencoderKLCogVideoX
+
+    with torch.device("meta"):
+        return AutoencoderKLCogVideoX(**base.vae)
 
 
 def _stand_in(model: Any, dtype: torch.dtype) -> Any:
@@ -227,13 +259,11 @@ def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, stre
     """
     folder, encoder = base.folder / "text_encoder", empty_text_encoder(base).requires_grad_(False).eval()
     weights = mapped_weights(folder, base.variant)
-    embedding = weights.get("shared.weight", weights.get("encoder.embed_tokens.weight"))
     del encoder.shared  # a second name for the embedding, which the forward pass does not use
-    for name, expected in encoder.state_dict().items():
-        weight = embedding if name == "encoder.embed_tokens.weight" else weights.get(name)
-        if weight is None or weight.shape != expected.shape:
-            raise UserError(f"{folder} has no {name} of the right shape: it does not match its config.json")
-        weights[name] = weight
+    if "shared.weight" in weights:
+        weights["encoder.embed_tokens.weight"] = weights["shared.weight"]
+    if "encoder.embed_tokens.weight" not in weights:
+        raise UserError(f"{folder} has no shared.weight: it does not match its config.json")
     encoder.load_state_dict(weights, strict=False, assign=True)
     weights.clear()  # so that each file's pages go as its tensors are moved
 
@@ -250,8 +280,10 @@ def empty_text_encoder(base: Base) -> Any:
     """Make T5 with no memory behind its parameters."""
     from transformers import T5Config, T5EncoderModel
 
+    config = T5Config.from_pretrained(base.folder / "text_encoder")
+    _refuse_quantised(base.folder / "text_encoder", vars(config))
     with torch.device("meta"):
-        return T5EncoderModel(T5Config.from_pretrained(base.folder / "text_encoder"))
+        return T5EncoderModel(config)
 
 
 def text_weight_dtype(name: str, dtype: torch.dtype) -> torch.dtype:

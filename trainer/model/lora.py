@@ -42,6 +42,15 @@ _COMFYUI = {
     "ff.net.2": "ff_out",
 }
 _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
+_CHANGE_THE_BASE = ("PiSSA", "OLoRA", "CorDA", "LoftQ", "LoRA-GA", "Astra")  # peft's ways to start an adapter
+_OTHER_METHODS = (
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "layer_replication",
+    "arrow_config",
+    "kasa_config",
+)
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 BLOCK_TARGETS = (*DEFAULT_TARGETS, "ff.net.0.proj", "ff.net.2")
 
@@ -145,7 +154,8 @@ def initial_lora(
         if start and module in start and rest.endswith(".default.weight"):
             down, up = start[module]
             if rest.startswith("A"):
-                values[name][: len(down)] = down
+                is_used = down.any(dim=1) | up.any(dim=0)  # a rank that is zero in both would never learn
+                values[name][: len(down)][is_used] = down[is_used].float()
             else:
                 values[name][:, : len(down)] = up / scale
     return values
@@ -286,9 +296,9 @@ def find_adapter(source: str, download_dir: Path) -> Path:
 def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
     """Read an adapter in any known format, whatever its alpha. `modules` are the names of the model's linear layers."""
     tensors = read_tensors(path)
-    parts, config = _by_module(path, tensors, modules), _stored_config(path)
-    if config.get("use_dora"):
-        raise UserError(f"{path} is a DoRA, whose magnitudes a plain LoRA cannot hold")
+    parts = _by_module(path, tensors, modules)
+    config = _stored_config(path, parts)
+    _refuse_other_methods(path, config)
     if "lora_alpha" not in config and not any("alpha" in part for part in parts.values()):
         config = config | _unrecorded_alpha(path, tensors)
     adapter = {}
@@ -307,6 +317,20 @@ def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
     return adapter
 
 
+def _refuse_other_methods(path: Path, config: Mapping[str, Any]) -> None:
+    """Refuse the files that hold two matrices a layer, but do not stand for adding their product to the base."""
+    if config.get("use_dora"):
+        raise UserError(f"{path} is a DoRA, whose magnitudes a plain LoRA cannot hold")
+    start = str(config.get("init_lora_weights")).lower()
+    if method := next((name for name in _CHANGE_THE_BASE if start.startswith(name.lower().replace("-", "_"))), None):
+        raise UserError(
+            f"{path} was trained with {method}, which changes the base's weights too, so it is wrong on the plain "
+            "base. Merge it with peft, or have peft convert it to a LoRA (path_initial_model_for_weight_conversion)"
+        )
+    if other := next((key for key in _OTHER_METHODS if config.get(key)), None):
+        raise UserError(f"{path} was trained with peft's {other}, so it is not a plain LoRA")
+
+
 def adapter_ranks(path: Path, modules: Iterable[str]) -> dict[str, int]:
     """Read which layers an adapter covers, each with its rank."""
     return {module: len(part["down"]) for module, part in _by_module(path, read_tensors(path), modules).items()}
@@ -314,21 +338,25 @@ def adapter_ranks(path: Path, modules: Iterable[str]) -> dict[str, int]:
 
 def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]) -> dict[str, dict[str, Tensor]]:
     """Group the tensors as each module's `down`, `up` and perhaps `alpha`. Any other tensor is refused."""
-    names: dict[str, str] = {}
-    for module in modules:
-        keys = [module, f"diffusion_model.{module}", "lora_unet__" + module.replace(".", "_")]  # the last: VideoX-Fun
-        with suppress(UserError):
-            keys.extend(module_key(module, lora_format) for lora_format in LORA_FILES)
-        names |= dict.fromkeys(keys, module)
-
+    names = {}  # each format spells a module's path with dots or with underscores
+    for module in filter(None, modules):
+        names[module.replace(".", "_")] = names[comfyui_name(f"{module}.")[:-1].replace(".", "_")] = module
     parts: dict[str, dict[str, Tensor]] = {}
+    prefixes = set()
     for key, tensor in tensors.items():
-        plain = re.sub(r"_orig_mod[._]|^module\.|(?<=^transformer\.)module\.", "", key)  # compiled or wrapped models
-        match = re.fullmatch(r"(.+)\.(?:lora[._](A|B|down|up)(?:\.default)?\.weight|alpha)", plain)
-        if not match or match[1] not in names:
+        match = re.fullmatch(
+            r"(.+)\.(?:lora[._](A|B|down|up)(?:\.\w+)?\.weight|alpha)", re.sub(r"_orig_mod[._]", "", key)
+        )
+        words = re.split("[._]", match[1]) if match else []
+        start = next((index for index in range(len(words)) if "_".join(words[index:]) in names), None)
+        if not match or start is None or re.search("text_encoder|lora_te|controlnet", key):
             raise UserError(f"{path} {_what_it_is(key)}")
+        prefixes.add("_".join(words[:start]))
+        part = parts.setdefault(names["_".join(words[start:])], {})
         role = {"A": "down", "B": "up", None: "alpha"}.get(match[2], match[2])
-        parts.setdefault(names[match[1]], {})[role] = tensor.float()
+        if len(prefixes) > 1 or role in part:
+            raise UserError(f"{path} holds more than one adapter, or adapts more than one model ({key})")
+        part[role] = tensor.float()
     if not parts or any(not {"down", "up"} <= part.keys() for part in parts.values()):
         raise UserError(f"{path} is not a whole LoRA: each layer needs both of its matrices")
     return parts
@@ -338,7 +366,7 @@ def _what_it_is(key: str) -> str:
     """Explain why a file with this key cannot be read as a LoRA."""
     if re.search("magnitude_vector|dora_scale", key):
         return f"is a DoRA, whose magnitudes a plain LoRA cannot hold ({key})"
-    if re.match("lora_te|text_encoder", key):
+    if re.search("lora_te|text_encoder", key):
         return (
             f"also adapts the text encoder ({key}), which is never adapted here: remove those tensors to use the rest"
         )
@@ -349,19 +377,23 @@ def _what_it_is(key: str) -> str:
     return f"is not a LoRA for this model: nothing in the model matches its key {key}"
 
 
-def _stored_config(path: Path) -> dict[str, Any]:
+def _stored_config(path: Path, parts: Mapping[str, Mapping[str, Tensor]]) -> dict[str, Any]:
     """peft's config: in the file beside it, or in the header as diffusers, finetrainers or kohya put it there."""
     header = {}
     with suppress(ValueError):  # torch's own format has none
         header = read_metadata(path)
     beside = path.with_name("adapter_config.json")
     text = header.get("lora_adapter_metadata") or header.get("lora_config") or "{}"
-    if path.stem == "adapter_model" and beside.is_file():
+    records_its_own = text != "{}" or "ss_network_alpha" in header or any("alpha" in part for part in parts.values())
+    is_renamed = path.stem != "adapter_model" and not records_its_own and beside.is_file()
+    if beside.is_file() and (path.stem == "adapter_model" or is_renamed):
         text = read_text(beside)
     try:
         config = {key.removeprefix("transformer."): value for key, value in json.loads(text).items()}
     except (ValueError, AttributeError, RecursionError) as error:
         raise UserError(f"the settings stored with {path} are damaged, so its strength is not known") from error
+    if is_renamed and not config.get("rank_pattern") and any(len(p["down"]) != config.get("r") for p in parts.values()):
+        return {}  # it is another adapter's
     if re.fullmatch(r"[0-9]+(\.[0-9]*)?", header.get("ss_network_alpha", "")):
         config.setdefault("lora_alpha", header["ss_network_alpha"])
     return config
