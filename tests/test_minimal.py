@@ -4,6 +4,7 @@ import re
 import runpy
 import shutil
 import sys
+import warnings
 
 import av
 import diffusers
@@ -23,11 +24,11 @@ KINDS = ["2b", "5b", "1.5-5B"]
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Clips of other sizes and frame rates than training takes: long, too short, turned, and untagged HD."""
+    """Clips of other sizes and frame rates than training takes: long, turned, and untagged HD."""
     folder = tmp_path_factory.mktemp("minimal")
     write_video(folder / "a.mp4", moving_square("red", "left"), 8)
     reels.write(folder / "b.mkv", reels.shot(0, 2, (70, 90), speed=2))
-    reels.write(folder / "short.mp4", reels.shot(1, 0.6, (40, 100), speed=2))
+    reels.write(folder / "short.mp4", reels.shot(1, 1.1, (40, 100), speed=2))
     reels.write(folder / "more/hd.mp4", reels.shot(2, 0.36, (600, 640), speed=20))
     with av.open(folder / "b.mkv") as source, av.open(folder / "turned.mp4", "w") as turned:
         stream = turned.add_stream_from_template(source.streams.video[0])
@@ -95,7 +96,8 @@ def test_two_processes_give_the_full_scripts_weights(command, full, tmp_path):
 
 def test_the_toolbox_flags_mean_what_they_mean_in_the_full_script(minimal, full):
     more = "--lr_scheduler cosine --timestep_sampler cosine_interpolated"
-    assert_same_adapter(minimal("out", more), full(f"{more} --lr_warmup_steps 0"))
+    more += " --max_train_steps 20 --ema_decay 0.999"  # so that both warm up
+    assert_same_adapter(minimal("out", more), full(more))
 
 
 def test_a_resume_is_exact(minimal):
@@ -148,11 +150,11 @@ def test_another_runs_folder_is_left_alone(minimal, capsys):
 
 
 def test_a_checkpoint_samples_at_the_trained_size_and_the_full_script_names_its_writer(minimal, full, model, tmp_path):
-    out = minimal("full-5b", "--height 48 --fps 4 --max_train_steps 1")
-    flags = f"--pretrained_model_name_or_path {model()} --prompt a --num_inference_steps 1 --output {tmp_path}/a.mp4"
+    out = minimal("full-5b", "--height 48 --fps 10 --max_train_steps 1")
+    flags = f"--prompt a --num_inference_steps 1 --output {tmp_path}/a.mp4"
     sample.main([*flags.split(), "--lora", out / "checkpoint-1"])
     scan = scan_video(tmp_path / "a.mp4")
-    assert (scan.height, scan.times[1]) == (48, 0.25)
+    assert (scan.height, scan.times[1]) == (48, 0.1)
     with pytest.raises(UserError, match="train_minimal.py"):
         full("--resume_from_checkpoint latest")
 
@@ -162,3 +164,94 @@ def test_a_damaged_checkpoint_ends_with_status_2(minimal):
     (out / "checkpoint-1/state.pt").write_bytes(b"")
     with pytest.raises(SystemExit, match="2"):
         minimal("out")
+
+
+def remux(source, target, change):
+    with av.open(source) as old, av.open(target, "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        change(stream)
+        for packet in filter(lambda packet: packet.size, old.demux(video=0)):
+            packet.stream = stream
+            new.mux(packet)
+
+
+def add_hdr(folder):
+    with av.open(folder / "new.mp4", "w") as container:
+        stream = container.add_stream("libx264", 8)
+        stream.width, stream.height, stream.codec_context.color_trc = 48, 32, 18
+        for pixels in reels.shot(0, 0.5, (32, 48)):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels.copy(), "rgb24")))
+        container.mux(stream.encode())
+
+
+SPOILERS = {
+    "hdr": add_hdr,
+    "mirrored": lambda f: remux(f / "a.mp4", f / "new.mp4", lambda s: s.set_display_rotation(0, hflip=True)),
+    "short": lambda folder: reels.write(folder / "new.mp4", reels.shot(0, 0.6, (32, 48))),
+    "photo": lambda folder: (folder / "new.jpg").touch(),
+    "camcorder": lambda folder: (folder / "new.MTS").touch(),
+    "table": lambda folder: (folder / "metadata.csv").touch(),
+}
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+def test_what_it_would_get_wrong_is_refused_before_any_weights_load(name, minimal, data, tmp_path, capsys, no_weights):
+    folder = shutil.copytree(data, tmp_path / "data")
+    SPOILERS[name](folder)
+    (folder / "new.txt").write_text("a caption")
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out", f"--data_root {folder}")
+    assert re.search(r"(new\.|metadata).*train_cogvideox_lora.py", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("fault", ["caption", "folder", "another trainer"])
+def test_a_fault_is_found_before_any_weights_load(fault, minimal, data, tmp_path, no_weights):
+    folder = shutil.copytree(data, tmp_path / "data")
+    {
+        "caption": (folder / "turned.txt").unlink,
+        "folder": (tmp_path / "out").touch,
+        "another trainer": lambda: (tmp_path / "out/checkpoint-4").mkdir(parents=True),
+    }[fault]()
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out", f"--data_root {folder}")
+
+
+@pytest.mark.parametrize("change", ["caption", "clip"])
+def test_a_resume_on_other_data_of_the_same_names_is_refused(change, minimal, data, tmp_path, capsys):
+    folder = shutil.copytree(data, tmp_path / "data")
+    minimal("out", f"--data_root {folder} --max_train_steps 1")
+    if change == "caption":
+        (folder / "a.txt").write_text("corrected")
+    else:
+        write_video(folder / "a.mp4", moving_square("blue", "left"), 8)
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out", f"--data_root {folder} --max_train_steps 1")
+    assert "other clips or captions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("reason", ["bf16", "driver"])
+def test_a_gpu_that_it_cannot_use_is_refused(reason, minimal, monkeypatch, capsys, no_weights):
+    monkeypatch.setattr(
+        torch.cuda, "is_available", lambda: reason == "bf16" or bool(warnings.warn("too old", stacklevel=1))
+    )
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr("common.device.describe_device", str)
+    with pytest.raises(SystemExit, match="2"):
+        minimal("out")
+    assert reason in capsys.readouterr().err
+
+
+def test_only_kept_frames_are_converted_and_old_checkpoints_go(minimal, tmp_path, monkeypatch):
+    reels.write(tmp_path / "data/a.mp4", reels.shot(0, 3, (32, 48)))
+    (tmp_path / "data/a.txt").write_text("a pan")
+    resized, real = [], torch.nn.functional.interpolate
+    monkeypatch.setattr(
+        "torch.nn.functional.interpolate", lambda x, *a, **k: resized.append(x.dtype) or real(x, *a, **k)
+    )
+    out = minimal("out", f"--data_root {tmp_path}/data --checkpointing_steps 1")
+    assert resized.count(torch.uint8) == 9
+    assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
+
+
+def test_it_stays_short():
+    assert len((ROOT / "train_minimal.py").read_text().splitlines()) < 280
