@@ -9,6 +9,7 @@ import argparse
 import itertools
 import tempfile
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,9 @@ from trainer.model.exports import (
 )
 from trainer.model.loading import fetch_weights, open_base
 from trainer.model.lora import LORA_FILES, comfyui_name, module_key, write_adapter
-from trainer.run.folder import export_settings, use_model_of_run, verified_info
-from trainer.settings.checks import comfyui_scale_advice
-from trainer.settings.derived import DTYPES, export_notes
+from trainer.run.folder import export_settings, stored_formats, stored_kind, use_model_of_run, verified_info
+from trainer.settings.checks import comfyui_scale_advice, not_for_comfyui
+from trainer.settings.derived import DTYPES, base_notes, export_notes
 from trainer.settings.parser import Parser, number
 from trainer.weights import join_shards
 
@@ -84,28 +85,29 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
     shapes = {name: weight.shape for name, weight in weights.items()}
     is_whole = info["layout"]["config"] if "layout" in info else not run.rank
     if is_whole:  # what did not train comes from the base
-        base = _open_base(args, run, with_weights=True)
+        base = _open_base(args, with_weights=True)
     layout = recorded_layout(info | {"settings": vars(run)}, base.transformer if base else None, shapes)
     if base and layout.config:
         check_base(base, layout.config, shapes, info.get("changed_frozen", []))
     if args.lora_formats and not layout.adapter:
         raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
-    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or run.lora_formats)]))
+    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or stored_formats(info))]))
     dtype = DTYPES.get(args.save_dtype or run.save_dtype)
-    notes = info.get("export_notes") or export_notes(run)
+    notes = (info.get("export_notes") or export_notes(run)) | base_notes(args)
     if is_whole or not args.merge:
         _check_formats(args.lora_formats, shapes, notes)
-        _check_for_comfyui(args, base, notes)
+        _check_for_comfyui(args, stored_kind(info), notes)
         write_exports(folder, weights, layout, base, formats, dtype, notes)
         return _join_if_asked(folder, args)
     with tempfile.TemporaryDirectory() as adapter:
         write_exports(Path(adapter), weights, layout, base, notes=notes)
-        _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, run, True), args)
+        _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, with_weights=True), args)
 
 
 def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
+    stack = replace(stack, notes={**stack.notes, **base_notes(args)})
     adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
-    _check_for_comfyui(args, base, stack.notes)
+    _check_for_comfyui(args, base.kind, stack.notes)
     if args.merge:
         if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):
             raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
@@ -122,13 +124,10 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
         write_extra_weights(folder, {name: t.to(dtype or t.dtype) for name, t in extras.items()}, stack.notes)
 
 
-def _check_for_comfyui(args: argparse.Namespace, base: Base | None, notes: Mapping[str, str]) -> None:
-    """Refuse a whole model that ComfyUI's own loader would run wrongly, and warn of an image scale that it lacks."""
-    if args.single_format == "comfyui" and base and not base.transformer["patch_size_t"]:
-        raise UserError(
-            f"ComfyUI's own loader gives {base.kind} wrong positions, and suits only CogVideoX 1.5: "
-            "drop --lora_formats, and load the file with kijai's wrapper"
-        )
+def _check_for_comfyui(args: argparse.Namespace, kind: str, notes: Mapping[str, str]) -> None:
+    """Refuse a file that ComfyUI's own loader would run wrongly, and warn of an image scale that it lacks."""
+    if "comfyui" in (args.single_format, *(args.lora_formats or ())) and "1.5" not in kind:
+        raise UserError(not_for_comfyui(kind))
     if advice := comfyui_scale_advice(float(notes.get("image_latent_scale", 0))):
         is_for_comfyui = args.single_format or {"comfyui", "kohya"} & set(args.lora_formats or ())
         (warn if is_for_comfyui else say)(advice)
@@ -148,14 +147,20 @@ def _check_formats(formats: list[str] | None, names: Collection[str], notes: Map
     warn_of_formats(others, notes.get("needs_script"))
 
 
-def _open_base(args: argparse.Namespace, run: argparse.Namespace, with_weights: bool) -> Base:
-    """Open the base model that the flags name, or else the run's own."""
-    options = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
-    name, revision, variant, cache_dir = (getattr(args, option, None) or getattr(run, option) for option in options)
-    base = open_base(name, revision, variant, cache_dir=cache_dir)
+def _open_base(args: argparse.Namespace, with_weights: bool) -> Base:
+    base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     if with_weights:
-        fetch_weights(base, name, cache_dir=cache_dir, parts=["transformer"])
+        fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, parts=["transformer"])
     return base
+
+
+def _use_model_of_checkpoint(args: argparse.Namespace, info: dict[str, Any]) -> None:
+    """Fill in the flags that name the base. It need not be here, since an adapter is exported without it."""
+    run, folder = export_settings(info["settings"], args.checkpoint), info.get("export_notes", {}).get("base_model")
+    if folder and Path(folder).is_dir():
+        run.pretrained_model_name_or_path = folder
+    for name in ("pretrained_model_name_or_path", "revision", "variant", "cache_dir"):
+        setattr(args, name, getattr(args, name) or getattr(run, name))
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -163,11 +168,12 @@ def main(argv: list[str] | None = None) -> None:
     if args.output_dir.exists() and any(args.output_dir.iterdir()):
         raise UserError(f"{args.output_dir} is not empty: choose another --output_dir")
     if args.lora:
-        base = _open_base(args, args, with_weights=args.merge)
+        base = _open_base(args, with_weights=args.merge)
         _export_stack(args.output_dir, find_stack(args.lora, args.lora_scale, _DOWNLOADS), base, args)
         return print(f"wrote {first_few(sorted(args.output_dir.iterdir()), 6)}")
     with user_input():
         info = verified_info(args.checkpoint)
+        _use_model_of_checkpoint(args, info)
         _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)
         if info["ema"]:
             _export(args.output_dir / "ema", checkpoint_weights(args.checkpoint, info["sharded"], "ema"), info, args)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
-from preparation.record import TABLE, claim_folder
+from preparation.record import TABLE, claim_folder, prepared_model, remember_model
 from preparation.renaming import note_rows
 from preparation.table import read_rows
 from trainer.console import run_script, say, warn
@@ -26,7 +26,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--data_root", type=Path, required=True, metavar="DIR", help="the videos and photos, in any depth of folders")
-    add("--pretrained_model_name_or_path", metavar="MODEL", help="the model that will be trained (CogVideoX-5b)")
+    add("--pretrained_model_name_or_path", metavar="MODEL", help="the model that will be trained (as before, or 5b)")
     add("--seconds", type=number(float, 0.2), default=NATIVE_SECONDS, help="the longest window (the model's length)")
     add("--keep_whole", action="store_true", help="one row for each file, for clips that are cut already")
     add("--cut_again", nargs="*", metavar="FILE", help="bring back the rows of these files, or of all that lost theirs")
@@ -52,10 +52,16 @@ def main(argv: list[str] | None = None) -> None:
     from preparation.cutting import cut_new_files
 
     model, encoding = args.pretrained_model_name_or_path, args.caption_encoding
+    if not model and root.is_dir() and (model := prepared_model(root)):
+        say(f"preparing for {model}, as before. --pretrained_model_name_or_path names another")
     base = open_base(model) if model else None
     seconds = args.seconds if args.has_seconds else native_seconds(base)
     with claim_folder(root):
-        faults = cut_new_files(root, seconds, encoding, rules_for(base, args.keep_whole), args.cut_again)
+        try:
+            faults = cut_new_files(root, seconds, encoding, rules_for(base, args.keep_whole), args.cut_again)
+        finally:  # and not before, since a folder without a table starts a new record
+            if model:
+                remember_model(root, model)
         faults += caption_rows(root, args.caption_model if captions else None, args.caption_instruction, encoding)
         rows = read_rows(root, encoding)
         note_rows(root, rows)

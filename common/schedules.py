@@ -42,7 +42,7 @@ def make_schedule(
     Every schedule rises from zero over `warmup_steps`. An option that the schedule does not take is refused.
     """
     named = {"num_cycles": num_cycles, "power": power}
-    given = {key: value for key, value in named.items() if value is not None} | dict(options or {})
+    given: dict[str, Any] = {key: value for key, value in named.items() if value is not None} | dict(options or {})
     _check(name, given)
     if name in WARM_UP_BY_DEFAULT:
         span = {} if name == "constant_with_warmup" else {"num_training_steps": total_steps}

@@ -1,8 +1,8 @@
 """prepare.py's own record of a folder: each file's content and windows, and every caption that it has written.
 
 It is a log of JSON lines that only grows. A line with a `name` sets those fields of that file's entry, or the whole
-entry if it has `bytes`. A line with `caption_of` holds a caption, and one with `written` names captions that have
-reached the table.
+entry if it has `bytes`. A line with `caption_of` holds a caption, one with `written` names captions that have
+reached the table, and one with `model` the model that the folder is prepared for.
 """
 
 import hashlib
@@ -68,6 +68,22 @@ def read_entries(root: Path) -> Record:
         elif name in entries:
             entries[name] |= line
     return entries
+
+
+def prepared_model(root: Path) -> str | None:
+    """Name the model that the folder was last prepared for, if one was named."""
+    models = [line["model"] for line in _lines(root) if isinstance(line.get("model"), str)]
+    if not models and any(not Rules(*entry.get("rules") or ()).takes_stills for entry in read_entries(root).values()):
+        raise UserError(
+            f"{root} was prepared for an image-to-video model: name it with --pretrained_model_name_or_path"
+        )
+    return models[-1] if models else None
+
+
+def remember_model(root: Path, model: str) -> None:
+    name = os.path.abspath(os.path.expanduser(model)) if Path(model).expanduser().is_dir() else model
+    if [line["model"] for line in _lines(root) if "model" in line][-1:] != [name]:
+        add_to_record(root, [{"model": name}])
 
 
 def read_captions(root: Path) -> dict[str, Entry]:

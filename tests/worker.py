@@ -22,6 +22,7 @@ from common.optimizers import make_optimizer
 from trainer.console import run_script
 from trainer.data import encoding
 from trainer.distributed import process_group, wait_for_rank_zero
+from trainer.errors import UserError
 from trainer.run import loop
 
 
@@ -59,6 +60,15 @@ def as_two_nodes():
         yield
 
 
+@contextmanager
+def refused_as_two_nodes():
+    with as_two_nodes(), mock.patch("trainer.run.folder._SHARING_SECONDS", 0.2):
+        try:
+            yield
+        except UserError as error:
+            Path("refusal.txt").write_text(str(error))
+
+
 def inject(script, fault):
     def send(number):
         return lambda result: os.kill(os.getpid(), number) or result
@@ -76,6 +86,8 @@ def inject(script, fault):
             return at_call(loop, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
         case "two nodes":
             return as_two_nodes()
+        case "apart":
+            return refused_as_two_nodes()
         case [target, number]:  # kill -9 after that call
             module, _, name = target.rpartition(".")
             return at_call(sys.modules[module], name, number, send(signal.SIGKILL))

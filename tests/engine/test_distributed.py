@@ -93,6 +93,7 @@ def two(job, folder):
         jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
     jobs += [
         [*job("ddp-controls", "nodes", "--cache_only --latent_cache_dir cache"), "two nodes"],
+        [*job("fsdp-2b", "apart", "--output_dir apart"), "apart"],
         ["pipeline", folder],
         ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
@@ -263,3 +264,9 @@ def test_nodes_with_caches_of_their_own_encode_everything_once(two, folder):
     stored = [{path.stem: path.read_bytes() for path in folder.glob(f"node{n}/cache/*/encodings/*/*")} for n in (0, 1)]
     assert stored[0] == stored[1] and len(stored[0]) > 30
     assert sorted((folder / "encoded.txt").read_text().split()) == sorted(stored[0])
+
+
+def test_nodes_that_do_not_share_the_output_folder_are_refused(two, folder):
+    for node in ("node0", "node1"):
+        assert "do not see the same apart" in (folder / node / "refusal.txt").read_text()
+    assert not list(folder.glob("node*/apart/checkpoint*"))

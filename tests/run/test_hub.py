@@ -20,6 +20,7 @@ import sample
 from trainer.errors import UserError
 
 COMMIT = "a" * 40
+PUBLIC = set()
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -47,16 +48,29 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self.reply(files[rest], headers=[("ETag", tags[rest]), ("X-Repo-Commit", COMMIT)])
         if verb == "tree":
             return self.reply([{"type": "file", "path": n, "size": len(c), "oid": tags[n]} for n, c in files.items()])
-        self.reply({"id": repo, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]})
+        self.reply(
+            {
+                "id": repo,
+                "private": repo not in PUBLIC,
+                "sha": COMMIT,
+                "siblings": [{"rfilename": name} for name in files],
+            }
+        )
 
     do_HEAD = do_GET
 
     def do_POST(self):
         body, url = self.rfile.read(int(self.headers["Content-Length"])), f"http://127.0.0.1:{self.server.server_port}"
+        if self.headers["Authorization"] == "Bearer hf_reader":
+            exists = self.path.endswith("/create")
+            return self.reply({"url": f"{url}/me/mine"} if exists else {"error": "Forbidden"}, 409 if exists else 403)
         if self.headers["Authorization"] != "Bearer hf_secret":
             return self.reply({"error": f"{self.headers['Authorization']} is wrong"}, 401)
         if self.path.endswith("/create"):
-            self.server.repos.setdefault(repo := f"me/{json.loads(body)['name']}", {})
+            asked = json.loads(body)
+            if not (asked.get("private") or asked.get("visibility") == "private"):
+                PUBLIC.add(f"me/{asked['name']}")
+            self.server.repos.setdefault(repo := f"me/{asked['name']}", {})
             return self.reply({"url": f"{url}/{repo}"})
         if "/preupload/" in self.path:
             files = json.loads(body)["files"]
@@ -84,6 +98,7 @@ def hub(monkeypatch, tmp_path):
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        PUBLIC.clear()
         yield server.repos
         server.shutdown()
 
@@ -121,6 +136,7 @@ def test_push_and_the_cards_snippet(kind, fsdp, hub, train, model, tmp_path, mon
     )
     monkeypatch.setattr(sample, "write_video", lambda path, video, *_: videos.append(video.permute(0, 2, 3, 1).numpy()))
     snippet = hub["me/mine"]["README.md"].decode().split("```")[1].removeprefix("python")
+    snippet = re.sub(r"zai-org/[\w.-]+", str(model(kind)), snippet)
     seeded = snippet.replace(
         "num_frames=", "generator=torch.Generator().manual_seed(0), num_inference_steps=3, num_frames="
     )
@@ -144,3 +160,36 @@ def test_a_bad_token_is_refused_before_training_and_not_echoed(hub, train, no_we
     with pytest.raises(UserError, match="cannot create") as refusal:
         train("--push_to_hub --hub_token hf_wrong")
     assert "hf_wrong" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("at_once", [True, False], ids=["with the run", "afterwards"])
+def test_an_upload_is_private_and_holds_only_the_runs_files_and_no_local_path(at_once, hub, train, tmp_path):
+    out, push = tmp_path / "out", "--push_to_hub --hub_model_id me/mine --hub_token hf_secret"
+    more = "--use_ema --validation_prompt a --num_inference_steps 1 --resume_from_checkpoint latest"
+    if not at_once:
+        train(more, out=out)
+    for name in ("samples/client/a.mp4", "samples/mine.mp4", "README.md", *["ema/notes.txt"] * (not at_once)):
+        (out / name).parent.mkdir(parents=True, exist_ok=True)
+        (out / name).write_text("personal")
+    train(f"{more} {push}", out=out)
+    assert not PUBLIC
+    samples = {f"samples/{path.name}" for path in out.glob("samples/step-*")}
+    adapters = {"pytorch_lora_weights.safetensors", "ema/pytorch_lora_weights.safetensors"}
+    assert set(hub["me/mine"]) == {"README.md", *adapters, *samples}
+    for name, content in hub["me/mine"].items():
+        assert b"personal" not in content, name
+        assert str(tmp_path.parent).encode() not in content, name
+
+
+def test_a_public_repository_must_be_asked_for(hub, train):
+    push = "--push_to_hub --hub_model_id me/mine --hub_token hf_secret"
+    train(f"{push} --no-hub_private")
+    assert {"me/mine"} == PUBLIC
+    with pytest.raises(UserError, match="--no-hub_private"):
+        train(push)
+
+
+def test_a_token_that_may_only_read_is_refused_before_training(hub, train, no_weights):
+    hub["me/mine"] = {}
+    with pytest.raises(UserError, match="may write"):
+        train("--push_to_hub --hub_model_id me/mine --hub_token hf_reader")

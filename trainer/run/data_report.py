@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..console import progress, say, warn, warn_on_error, warn_once
+from ..data.cache import make_key
 from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
@@ -40,17 +41,16 @@ _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it,
 _PICTURES = "data_report_files"
 
 
-def accept_data(args: Namespace, footage: ScannedDataset, is_known: bool = False) -> ScannedDataset:
+def accept_data(args: Namespace, footage: ScannedDataset, known: Collection[str] = ()) -> ScannedDataset:
     """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings.
 
-    A resumed run whose data `is_known` only counts them.
+    A resumed run only counts the warnings whose `finding_keys` are `known`.
     """
     whole = _write_findings(args, footage)
     warnings = list(_warnings(footage, whole))
-
-    if not is_known:
-        for warning in warnings:
-            warn(warning)
+    new = [text for text, key in zip(warnings, finding_keys(footage)) if key not in known]
+    for warning in new:
+        warn(warning)
     listing = whole + ":" + bullets([f"{name}: {reason}" for name, reason in footage.faults], _LISTED)
     if not footage.train or (args.eval_data_root and not footage.eval):
         which = "held-out clips" if footage.train else "clips"
@@ -65,17 +65,26 @@ def accept_data(args: Namespace, footage: ScannedDataset, is_known: bool = False
             f"{len(footage.faults)} clips cannot be used{listing}\n"
             f"Fix them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
         )
-    if is_known and (count := len(warnings) + bool(footage.faults)):
-        say(f"the clips are as before, with {plural(count, 'warning')}, which --check_data shows")
-    elif footage.faults:
+    has_new_faults = bool(footage.faults) and finding_keys(footage)[-1] not in known
+    if has_new_faults:
         warn(f"skipping {len(footage.faults)} clips{listing}")
+    if count := len(warnings) - len(new) + (bool(footage.faults) and not has_new_faults):
+        say(f"the data has {plural(count, 'warning')} as before, which --check_data shows")
     return footage
+
+
+def finding_keys(footage: ScannedDataset) -> list[str]:
+    """Hash each warning about the data, and last the bad clips, by which a resumed run knows the new ones."""
+    return [make_key(finding)[:8] for finding in [*_warnings(footage, ""), footage.faults]]
 
 
 def _warnings(footage: ScannedDataset, whole: str) -> Iterator[str]:
     if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
         names = first_few([name for name, _ in footage.unused], 5)
-        yield f"only the table's rows and its own captions count, so these files are not used{whole}: {names}"
+        yield (
+            f"only the table's rows and its own captions count, so these files are not used{whole}: {names}. "
+            "To add new footage to the table, run prepare.py again"
+        )
     elif footage.unused:
         yield f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}"
         if any(reason == CAPTION_LIKE for _, reason in footage.unused):

@@ -1,8 +1,10 @@
 """The output folder: lock it, find the checkpoint to resume from, and move aside what a run would overwrite."""
 
 import itertools
+import os
 import re
 import shutil
+import time
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,12 +15,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ..console import say, warn, warn_on_error
-from ..distributed import from_rank_zero
+from ..console import command_line, say, warn, warn_on_error
+from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
 from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
 from ..model.exports import export_header, exported_step, exports_in
-from ..settings.config_file import config_tokens, entry_tokens, is_written_by_a_run, write_config
+from ..model.loading import is_hub_name
+from ..model.lora import has_lora_file
+from ..settings.config_file import entry_tokens, is_written_by_a_run, read_config, write_config
 from ..settings.derived import config_entries, global_batch, settings_info, stored_settings, was_given
 from ..settings.flags import make_parser
 from ..settings.parser import parse_shape
@@ -33,8 +37,13 @@ from ..toolbox import (
     verify_checkpoint,
 )
 
+_SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
+_OF_OTHER_TRAINERS = ("*.bin", "random_states*", "trainer_state.json", "optimizer*", "zero_to_fp32.py")
+_BASE_MODEL = "base model (--pretrained_model_name_or_path)"
+_SUIT_INIT_LORA = ("--lora_alpha", "--id_token", "--image_latent_scale", "--optimizer", "global batch")
 _RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
-_ABOUT_THE_OUTPUT = ("output_dir", "resume_from_checkpoint", "save_dtype", "push_to_hub", "hub_model_id", "cache_dir")
+_ABOUT_THE_OUTPUT: tuple[str, ...] = ("output_dir", "resume_from_checkpoint", "save_dtype", "cache_dir")
+_ABOUT_THE_OUTPUT += ("push_to_hub", "hub_model_id", "hub_private")
 _FOR_EXPORTS = (
     "pretrained_model_name_or_path",
     "revision",
@@ -70,9 +79,27 @@ def claim_folder(folder: Path) -> Iterator[None]:
 
     from_rank_zero(acquire)
     try:
+        _check_all_ranks_see(folder)
         yield
     finally:
         lock.release()
+
+
+def _check_all_ranks_see(folder: Path) -> None:
+    """Refuse an output folder that is another one on another node. Each would hold a part of every checkpoint."""
+    if world_size() == 1:
+        return
+    mark = folder / from_rank_zero(lambda: f".shared-{uuid.uuid4().hex}")
+    from_rank_zero(mark.touch)
+    deadline = time.monotonic() + _SHARING_SECONDS
+    while not mark.exists() and time.monotonic() < deadline:
+        time.sleep(0.2)
+        with suppress(OSError):
+            os.listdir(folder)  # or NFS would remember that the file is missing
+    is_apart = any_rank(not mark.exists())
+    from_rank_zero(mark.unlink)
+    if is_apart:
+        raise UserError(f"the nodes do not see the same {folder}: put --output_dir on a file system that they share")
 
 
 def find_resume(args: Namespace) -> Path | None:
@@ -138,6 +165,11 @@ def verified_info(checkpoint: Path) -> dict[str, Any]:
         raise DamagedCheckpoint(f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}")
     if not checkpoint.is_dir():
         raise DamagedCheckpoint(f"there is no folder {checkpoint}")
+    if not (checkpoint / "checkpoint.json").exists() and any(any(checkpoint.glob(name)) for name in _OF_OTHER_TRAINERS):
+        raise ValueError(
+            f"{checkpoint} is another trainer's, whose optimizer state is not read. To go on from its adapter, start a "
+            f"run in another --output_dir with {command_line('--init_lora', checkpoint)}, and do not resume from it"
+        )
     info = verify_checkpoint(checkpoint)
     if "minimal_flags" in info:
         raise ValueError(f"{checkpoint} is train_minimal.py's: resume it there, or give it as --init_lora or --lora")
@@ -182,10 +214,12 @@ def run_notes(
     """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
     fixed = {
         "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
-        "base model (--pretrained_model_name_or_path)": base_digest,
+        _BASE_MODEL: base_digest,
         "--rank": args.rank,
         "--lora_alpha": args.lora_alpha,
         "--target_modules": sorted(args.target_modules),
+        "--id_token": args.id_token or None,
+        "--image_latent_scale": args.image_latent_scale,
         "--optimizer": args.optimizer,
         "--controls": "given" if "needs" in header else "not given",
         "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
@@ -200,11 +234,13 @@ def run_notes(
     if checkpoint is None:
         return notes
     saved = read_checkpoint_info(checkpoint)
-    if conflicts := _changes(saved["fixed"], fixed):
-        raise UserError(
-            f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\nRestore them, "
-            "or start a new run in another --output_dir (with --init_lora, from this one's weights)"
-        )
+    # Earlier releases have these two only among their settings.
+    before = {f"--{name}": saved["settings"].get(name) or None for name in ("id_token", "image_latent_scale")}
+    if conflicts := _changes(before | saved["fixed"], fixed):
+        advice = "Restore them, or start a new run in another --output_dir, without resuming"
+        if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
+            advice += f". With {command_line('--init_lora', checkpoint)}, it starts from these weights"
+        raise UserError(f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
     for name, change in _changes(saved["settings"], stored_settings(args)).items():
         if name.startswith(("ema_", "lr_warmup")) and (saved["settings"][name] is None or not was_given(args, name)):
             continue  # the run keeps its own, or has no use for it
@@ -241,11 +277,22 @@ def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
     settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
     trained = Namespace(**vars(args) | settings)
     trained.video_resolution_buckets = export_settings(saved["settings"], checkpoint).video_resolution_buckets
-    trained.lora_formats = list(dict.fromkeys([*trained.lora_formats, *args.lora_formats]))
+    trained.lora_formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
     trained._info = replace(settings_info(args), derived={}, found_shapes=())
     if shape := saved.get("export_notes", {}).get("shape"):
         trained._info.found_shapes = [parse_shape(shape)]
     return trained
+
+
+def stored_kind(info: Mapping[str, Any]) -> str:
+    """Name the base model of a checkpoint, as in CogVideoX-5b."""
+    return str(info["fixed"].get(_BASE_MODEL)).partition(" ")[0]
+
+
+def stored_formats(info: Mapping[str, Any]) -> list[str]:
+    """List the formats that a checkpoint's run exports. Earlier releases allowed comfyui for any model."""
+    formats = export_settings(info["settings"], Path("checkpoint.json")).lora_formats
+    return [name for name in formats if name != "comfyui" or "1.5" in stored_kind(info)]
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
@@ -265,32 +312,44 @@ def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, floa
 
 
 def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
-    """Unless the flags name a base model, take that of the first source which is, or lies in, a run's folder."""
+    """Unless the flags name a base model, take the one that the first of these exports or runs names."""
     if args.pretrained_model_name_or_path:
         return
     for path in (Path(source).expanduser() for source in sources):
-        inner = path.parent if path.is_file() else path
-        folder = (
-            inner.parent if inner.name in ("ema", "peft", "transformer") or inner.name.startswith("export-") else inner
-        )
-        if model_flags := _model_flags(folder):
-            vars(args).update({name: value for name, value in model_flags.items() if not getattr(args, name)})
-            return say(f"{'model':11}{args.pretrained_model_name_or_path}, as in {folder}")
-    raise UserError("name the base model with --pretrained_model_name_or_path, or give the folder of a run")
+        header = export_header(path)
+        in_header = {"pretrained_model_name_or_path": header.get("base_model")}
+        in_header |= {"revision": header.get("base_revision"), "variant": header.get("base_variant")}
+        # An earlier release's header names none, and a run that was copied here may name a folder that is not.
+        of_run = _model_flags(path)
+        named = [flags for flags in (of_run | in_header, of_run) if flags.get("pretrained_model_name_or_path")]
+        if found := next((flags for flags in named if not _is_gone(flags["pretrained_model_name_or_path"])), None):
+            vars(args).update({name: value for name, value in found.items() if not getattr(args, name)})
+            return say(f"{'model':11}{args.pretrained_model_name_or_path}, as in {path}")
+        if named:
+            gone = named[0]["pretrained_model_name_or_path"]
+            raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
+    raise UserError("these weights do not name their base model: pass --pretrained_model_name_or_path")
 
 
-def _model_flags(folder: Path) -> dict[str, str | None] | None:
-    """Read the flags that name a run's base model, from a checkpoint or else from its config.yaml."""
+def _is_gone(model: Any) -> bool:
+    return not (Path(model).expanduser().is_dir() or is_hub_name(model))
+
+
+def _model_flags(path: Path) -> dict[str, Any]:
+    """Read the flags that name the base model of the run that a path is or lies in, from a checkpoint or its config."""
     names = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
-    for checkpoint in [folder, *reversed(list_checkpoints(folder))]:
-        with suppress(ValueError, KeyError, OSError):
-            settings = read_checkpoint_info(checkpoint)["settings"]
-            return {name: settings[name] for name in names}
-    if not (folder / "config.yaml").is_file():
-        return None
-    parser = make_parser(sharded=True)
-    args = parser.parse_known_args(config_tokens(str(folder / "config.yaml"), parser))[0]
-    return {name: getattr(args, name) for name in names}
+    folders = [path.absolute().parent if path.is_file() else path.absolute()]
+    while re.fullmatch(r"ema|peft|transformer|export-\d+", folders[-1].name):
+        folders.append(folders[-1].parent)
+    for folder in folders:
+        for checkpoint in [folder, *reversed(list_checkpoints(folder))]:
+            with suppress(ValueError, KeyError, OSError):
+                info = read_checkpoint_info(checkpoint)
+                return {name: (info.get("minimal_flags") or info["settings"]).get(name) for name in names}
+        if (folder / "config.yaml").is_file():
+            entries = read_config(folder / "config.yaml")
+            return {name: entries[name] for name in names if isinstance(entries.get(name), str)}
+    return {}
 
 
 def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:

@@ -29,12 +29,13 @@ from ..engine.trace import Job, trace_step
 from ..errors import RunError, UserError, user_input
 from ..fast_paths import fast_paths
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, count_tokens
-from ..model.exports import find_extra_weights, warn_if_outdated, warn_of_formats
+from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import Adapter, check_adapter, find_adapter, has_lora_file, module_key, read_adapter, target_layers
 from ..settings.checks import pair_conflicts, raise_conflicts
 from ..settings.derived import (
     SAMPLING_FLAGS,
+    base_notes,
     compute_dtype,
     export_notes,
     sample_shape,
@@ -48,7 +49,7 @@ from ..toolbox import GIB, WARM_UP_BY_DEFAULT, best_device, check_device, read_c
 from ..video import read_picture
 from ..weights import check_weights, mapped_weights, read_tensors, weight_files
 from .advice import advice_on_out_of_memory, check_plan, dry_run
-from .data_report import accept_data, warn_of_unread_columns, write_data_report
+from .data_report import accept_data, finding_keys, warn_of_unread_columns, write_data_report
 from .dataset import ScannedDataset, content_of, encode_once, examine_data, run_length
 from .folder import as_trained, claim_folder, eval_notes, find_resume, prepare_folder, run_notes
 from .hub import create_repository
@@ -130,7 +131,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         footage = examine_data(args, base, extras, resumed=saved)
         data = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
         is_known_data = saved.get("data") == data
-        accept_data(args, footage, is_known_data)
+        accept_data(args, footage, saved.get("findings", ()))
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
 
         # Before the planner runs the script's functions, which may change its globals.
@@ -142,6 +143,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
         header = _header_notes(args, base, script, CONTROL in extras)
         notes = from_rank_zero(lambda: run_notes(args, checkpoint, weights, data, code, plan.job.matmul, header))
         notes |= eval_notes(args, checkpoint, data, make_key([_identity(source) for source in footage.eval]))
+        notes["findings"] = finding_keys(footage)
         notes["trained_files"] = sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)})
         if args.eval_share:
             notes["held_out"] = sorted(footage.held_files)
@@ -162,7 +164,7 @@ def start_run(args: Namespace, base: Base, script: Script) -> Iterator[Run]:
             steps = range(first, max(first, min(total, args.stop_at_step or total)))
             if checkpoint and not steps:  # its exports describe the run that trained the weights
                 trained = saved.get("export_notes") or export_notes(as_trained(args, checkpoint))
-                notes |= {"settings": saved["settings"], "export_notes": trained}
+                notes |= {"settings": saved["settings"], "export_notes": trained | base_notes(args)}
             if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
                 from_rank_zero(lambda: prepare_folder(args, None))
             runs_ahead = plan.job.copies_ahead and device.type == "cuda"
@@ -258,6 +260,8 @@ def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
         adapter = read_adapter(path, (name for name, _ in model.named_modules()))
         check_adapter(adapter, target_layers(model, args.target_modules), args.rank)
+    if (kind := export_header(path).get("trained_on", base.kind)) != base.kind:
+        warn(f"{path} was trained on {kind}, and is applied to {base.kind}")
     adapter = {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
     return adapter, read_tensors(extra) if extra else None
 
@@ -322,7 +326,7 @@ def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra
 
 def _header_notes(args: Namespace, base: Base, script: Script, has_controls: bool) -> dict[str, str]:
     """Collect what the header of each exported file says about the base model, the settings and the script."""
-    notes = export_notes(args) | {"trained_on": base.kind}
+    notes = export_notes(args) | base_notes(args) | {"trained_on": base.kind}
     notes |= {name: str(getattr(args, name)) for name in SAMPLING_FLAGS if name in settings_info(args).own}
     if has_controls:
         notes["needs"] = "control video"

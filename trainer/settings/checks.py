@@ -128,6 +128,8 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     most_ranks = min(base.transformer["num_attention_heads"], fewest_tokens)
     if args.mixed_precision == "fp16" and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer):
         yield "fp16 has no loss scaler under FSDP, DeepSpeed or an offloaded optimizer: use --mixed_precision bf16"
+    if "comfyui" in args.lora_formats and not base.transformer["patch_size_t"]:
+        yield not_for_comfyui(base.kind)
     if base.has_one_shape and (args.auto_buckets or shares):
         yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule"
     if shares != sorted(set(shares)):
@@ -258,6 +260,13 @@ def comfyui_scale_advice(scale: float | None) -> str | None:
     )
 
 
+def not_for_comfyui(kind: str) -> str:
+    return (
+        f"ComfyUI's own loader gives {kind} wrong positions, and suits only CogVideoX 1.5: "
+        "drop comfyui from --lora_formats, and load the diffusers file with kijai's wrapper"
+    )
+
+
 def _is_fun_2b(base: Base) -> bool:
     """Whether it is a 2b model of CogVideoX-Fun. No other 2b is published with more input channels."""
     config = base.transformer
@@ -317,7 +326,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if not args.init_lora:
         yield "init_lora_scale", "without --init_lora"
     if not args.push_to_hub:
-        yield "hub_model_id", "without --push_to_hub"
+        yield "hub_model_id hub_private", "without --push_to_hub"
     if args.report_to == "none":
         yield "tracker_name logging_dir", "without --report_to"
     if not base.takes_image:

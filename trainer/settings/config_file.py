@@ -26,7 +26,7 @@ _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", 
 def config_tokens(name: str, parser: argparse.ArgumentParser, is_extended: bool = False) -> list[str]:
     """Read a YAML or TOML config as command-line words, after those of the file that it `extends`."""
     path = Path(name).expanduser()
-    entries, earlier = _as_asked(_read(path)), []
+    entries, earlier = _as_asked(read_config(path)), []
     if other := entries.pop("extends", None):
         if is_extended:
             raise UserError(f"{name} is extended by another config, so it cannot extend one itself")
@@ -86,8 +86,13 @@ def is_written_by_a_run(path: Path) -> bool:
     if has_stamp(text):
         return is_as_stamped(text, "# {}")
     with suppress(ValueError, yaml.YAMLError):  # the first release's files have no stamp, but hold every flag
-        return _is_complete(_read(path)) and text == _dump(yaml.safe_load(text))
+        return _is_complete(read_config(path)) and text == _dump(yaml.safe_load(text))
     return False
+
+
+def is_stored_config(name: str) -> bool:
+    """Whether a run wrote the file, even if it has been edited since."""
+    return _is_complete(read_config(Path(name).expanduser()))
 
 
 def _dump(settings: Mapping[str, Any]) -> str:
@@ -133,7 +138,8 @@ def _literal(value: Any) -> str:
     return f"[{', '.join(map(_literal, value))}]" if isinstance(value, list) else str(value)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a config's entries as they stand. YAML's values are text."""
     text = read_text(path, MAX_CONFIG_BYTES)
     if path.suffix.lower() != ".toml" and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
         warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")

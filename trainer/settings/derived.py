@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -66,6 +67,14 @@ def export_notes(args: Namespace) -> dict[str, str]:
     if args.last_frame:  # samplers differ in what they put into the slot that 1.5's padding adds
         notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
     return {key: str(value) for key, value in notes.items() if value}
+
+
+def base_notes(args: Namespace) -> dict[str, str]:
+    """Name the base model for an export's header. A folder gets its whole path, which holds from anywhere."""
+    name, folder = args.pretrained_model_name_or_path, Path(args.pretrained_model_name_or_path).expanduser()
+    notes = {"base_model": os.path.abspath(folder) if folder.is_dir() else name}
+    notes |= {"base_revision": args.revision, "base_variant": args.variant}
+    return {key: value for key, value in notes.items() if value}
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:

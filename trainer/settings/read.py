@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import pickle
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,6 +17,7 @@ from ..console import say, warn
 from ..engine.ddp import read_zero_config, uses_deepspeed
 from ..errors import UserError, first_few, user_input
 from ..model.cogvideox import Base, check_shape
+from ..model.exports import export_header
 from ..model.loading import empty_transformer, open_base
 from ..model.lora import adapter_ranks, find_adapter, target_layers
 from ..toolbox import (
@@ -24,10 +27,11 @@ from ..toolbox import (
     list_checkpoints,
     optimizer_name,
     read_checkpoint_info,
+    save_state,
     timesteps_from_uniforms,
 )
 from .checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts, warn_of_settings
-from .config_file import config_tokens
+from .config_file import config_tokens, is_stored_config
 from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
@@ -79,8 +83,10 @@ def read_settings(
         refuse_the_cpu_by_accident(gpu_problem, base)
     join_factory_buckets(args, base.native_shape)
     _fill_from_resumed_run(args)
-    _fit_to_init_lora(args, base)
+    if args.init_lora and not resumed_settings(args):
+        _fit_to_init_lora(args, base)
     _fill_defaults(args, base)
+    _drop_stored_comfyui(args, base)
     resolved = stored_settings(args)
     changed = [name for name in asked if asked[name] != resolved[name]]
     settings_info(args).derived = {
@@ -151,6 +157,11 @@ def _try_optimizer(args: Namespace) -> None:
         optimizer.step()
     except Exception as error:  # any class may be named, and may raise anything
         raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            save_state(Path(folder), 1, {"weight": weight}, optimizer)
+    except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
+        raise UserError(f"a run with --optimizer {args.optimizer} could not be resumed: {error}") from error
 
 
 def resumed_settings(args: Namespace) -> dict[str, Any]:
@@ -175,33 +186,47 @@ def _fill_from_resumed_run(args: Namespace) -> None:
     if started.get("use_ema"):
         kept |= {"ema_power": started.get("ema_power") or 0.0, "ema_inv_gamma": started.get("ema_inv_gamma")}
     if args.init_lora:  # which is not read again, and may be gone
-        kept |= {name: started.get(name) for name in ("rank", "target_modules")}
+        kept |= {name: started.get(name) for name in ("rank", "target_modules", "id_token", "image_latent_scale")}
     for name, value in kept.items():
         if name not in settings_info(args).given:
             setattr(args, name, value)
 
 
+def _drop_stored_comfyui(args: Namespace, base: Base) -> None:
+    """Earlier releases wrote this format for every model. Their runs go on without it, where a new run is refused."""
+    is_resumed = "comfyui" in resumed_settings(args).get("lora_formats", ())
+    is_repeated = "lora_formats" not in settings_info(args).typed and args.config and is_stored_config(args.config)
+    if "comfyui" in args.lora_formats and not base.transformer["patch_size_t"] and (is_resumed or is_repeated):
+        args.lora_formats.remove("comfyui")
+        say(f"comfyui.safetensors is left out, since ComfyUI's own loader gives {base.kind} wrong positions")
+
+
 def _fit_to_init_lora(args: Namespace, base: Base) -> None:
-    """Take the rank and the layers from --init_lora, unless flags give them."""
-    info = settings_info(args)
-    missing = [name for name in ("rank", "target_modules") if name not in info.given and name not in info.own]
-    if not (args.init_lora and missing) or resumed_settings(args):
-        return
-    found: dict[str, Any] = {}
+    """Take the rank, the layers, the trigger word and the image scale from --init_lora, unless flags give them."""
+    info, path, found = settings_info(args), Path(args.init_lora), {}
     with suppress(ValueError, OSError):  # it is no adapter, or its fault is named when it is loaded
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
-        model = empty_transformer(base)
-        ranks = adapter_ranks(path, (name for name, _ in model.named_modules()))
-        endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
-        usual = target_layers(model, args.target_modules).keys()
-        found = {"rank": max(ranks.values())}
-        if not (usual == ranks.keys() or (usual > ranks.keys() and args.rank == found["rank"])):
-            is_regular = target_layers(model, endings).keys() == ranks.keys()
-            found["target_modules"] = endings if is_regular else sorted(ranks)
-    for name in missing:
-        if found.get(name) not in (None, getattr(args, name)):
-            setattr(args, name, found[name])
-            say(f"--{name} is {first_few(found[name], 8) if name != 'rank' else found[name]}, as in {args.init_lora}")
+        found = _rank_and_layers(args, base, path)
+    header = export_header(path)
+    found["id_token"] = header.get("trigger")
+    if header.get("trained_on") == base.kind:
+        with suppress(KeyError, ValueError):
+            found["image_latent_scale"] = float(header["image_latent_scale"])
+    for name, value in found.items():
+        if name not in info.given and name not in info.own and value not in (None, getattr(args, name)):
+            setattr(args, name, value)
+            say(f"--{name} is {first_few(value, 8) if isinstance(value, list) else value}, as in {args.init_lora}")
+
+
+def _rank_and_layers(args: Namespace, base: Base, adapter: Path) -> dict[str, Any]:
+    model = empty_transformer(base)
+    ranks = adapter_ranks(adapter, (name for name, _ in model.named_modules()))
+    rank, usual = max(ranks.values()), target_layers(model, args.target_modules).keys()
+    if usual == ranks.keys() or (usual > ranks.keys() and args.rank == rank):
+        return {"rank": rank}
+    endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
+    is_regular = target_layers(model, endings).keys() == ranks.keys()
+    return {"rank": rank, "target_modules": endings if is_regular else sorted(ranks)}
 
 
 def _fill_defaults(args: Namespace, base: Base) -> None:
