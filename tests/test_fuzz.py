@@ -203,7 +203,15 @@ def test_checkpoints(name, tmp_path, monkeypatch):
             return
         shutil.rmtree("exported", ignore_errors=True)
         with suppress(UserError):
-            run_notes(args, find_resume(args), known["fixed"]["base model (--pretrained_model_name_or_path)"], "")
+            run_notes(
+                args,
+                find_resume(args),
+                known["fixed"]["base model (--pretrained_model_name_or_path)"],
+                "",
+                "",
+                "native",
+                {},
+            )
         if "shards" in file and path.read_bytes() == content:
             return  # a sound export of shards takes a second
         export.main(["--checkpoint", f"{run}/checkpoint-2", "--output_dir", "exported"])

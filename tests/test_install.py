@@ -8,7 +8,7 @@ from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weigh
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
-    for folder in ("common", "trainer", "preparation", "recipes"):
+    for folder in ("common", "trainer", "preparation", "recipes", "examples"):
         shutil.copytree(ROOT / folder, source / folder)
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
         shutil.copy(path, source)

@@ -87,7 +87,7 @@ def test_the_data_report(train, data, tmp_path, no_weights):
     (data / "prompts.txt").write_text(f"<script>alert(1)</script>\n{'long ' * 60}\nc\n")
     spoil(data)
     with pytest.raises(UserError, match="4 clips"):
-        train(f"--data_root {data} --check_data --max_num_frames 17", out=tmp_path / "out")
+        train(f"--data_root {data} --check_data --max_num_frames 17 --keep_whole", out=tmp_path / "out")
     page = (tmp_path / "out/data_report.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page and "&lt;b&gt;gone.mp4" in page
     assert [

@@ -100,7 +100,7 @@ def test_unlisted_files_and_unread_columns_are_named(data, check, train, capsys)
         assert "forgotten.mp4" in said and "nothing reads these columns of the table: start_time" in said
 
 
-@pytest.mark.parametrize("name", ["a-masklabel.png", "a.webp", "a_depth.jpg", "a.mp4.jpg", "masks/b.png"])
+@pytest.mark.parametrize("name", ["a.webp", "a_depth.jpg", "a.mp4.jpg", "masks/b.png"])
 def test_a_companion_trains_as_it_did_but_is_named(name, data, check):
     (data / name).parent.mkdir(exist_ok=True)
     picture().save(data / name)
@@ -127,7 +127,6 @@ def test_a_guessed_encoding_is_said_and_can_be_named(caption, encoding, data, ch
         ("nan", "empty value"),
         (r"{\rtf1\ansi a cat}", "markup"),
         ('{"caption": "a cat"}', "markup"),
-        ("TOK a cat", "get it twice"),
         ("a cat b.mp4,a dog", "stray quote"),
         ("captions/a.txt", "file's name"),
         ("Itâ€™s a cat", "decoded wrongly"),

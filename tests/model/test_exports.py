@@ -47,13 +47,13 @@ def merged(base, path):
 
 @pytest.mark.parametrize("alpha", [2, 4, 8])
 def test_each_format_reproduces_the_trained_model(alpha, train, model, tmp_path):
-    out, base = train(f"{ALL} --lora_alpha {alpha}"), open_base(str(model()))
+    out, base = train(f"{ALL} --lora_alpha {alpha}", "1.5-5B"), open_base(str(model("1.5-5B")))
     inputs, _ = make_inputs(base, random_batch(base, TINY_SHAPE), CPU, torch.float32)
     trained = adapted(base, stock=True, targets=TARGETS, alpha=alpha)
     assert not trained.load_state_dict(read_plain_state(out / "checkpoint-2")["weights"], strict=False).unexpected_keys
 
     def through_pipeline(source):
-        pipeline = diffusers.CogVideoXPipeline.from_pretrained(model())
+        pipeline = diffusers.CogVideoXPipeline.from_pretrained(model("1.5-5B"))
         pipeline.load_lora_weights(source)
         return pipeline.transformer
 
@@ -75,6 +75,7 @@ def test_each_format_reproduces_the_trained_model(alpha, train, model, tmp_path)
 
 
 def test_init_lora_reads_every_format_at_its_strength(train, tmp_path):
+    train = partial(train, kind="1.5-5B")
     first = train(f"{ALL} --lora_alpha 8")
     other = {
         k.replace("transformer.", "diffusion_model.", 1): v / (2 if "lora_B" in k else 1)
@@ -85,6 +86,8 @@ def test_init_lora_reads_every_format_at_its_strength(train, tmp_path):
     for source in [*(first / name for name in LORA_FILES.values()), first / "peft", tmp_path / "other.safetensors"]:
         again = train(f"{ALL} --init_lora {source} --lora_alpha 2 --learning_rate 1e-30 --max_train_steps 1")
         assert error(weights(again), weights(first)) < 1e-6, source
+    with pytest.raises(UserError, match="no name for proj_out"):
+        train("--target_modules proj_out --lora_formats comfyui")
     with pytest.raises(UserError, match="pass --rank 4"):
         train(f"{ALL} --init_lora {first} --rank 8")
     with pytest.raises(UserError, match="ff.net.*--target_modules"):

@@ -192,16 +192,20 @@ def test_the_gradient_is_exactly_zero_outside_the_mask(kind, batches):
         assert not prediction.grad[..., ~inside].any() and prediction.grad[..., inside].all()
 
 
-def test_a_full_mask_gives_the_plain_run_and_a_black_one_is_reported(train, data, tmp_path, capsys):
+def test_a_full_mask_gives_the_plain_run_and_a_black_one_is_refused(train, data, tmp_path, capsys):
     folder = shutil.copytree(data, tmp_path / "data")
     plain = train(f"--data_root {folder} --eval_steps 2")
     for level, more in ((255, ""), (0, "--unmasked_weight 1"), (0, "")):
         for name in "ab":
             Image.new("L", (96, 32), level).save(folder / f"masks/{name}.png")
+        if not (level or more):
+            with pytest.raises(UserError, match="every mask is black"):
+                train(f"--data_root {folder} --masks masks")
+            continue
         out = train(f"--data_root {folder} --eval_steps 2 --masks masks {more}")
         assert ("2 clips have a mask that is all black" in capsys.readouterr().err) == (level == 0)
         for name in ("loss", "eval_loss"):
-            assert column(out, name) == pytest.approx([x * bool(level or more) for x in column(plain, name)], rel=1e-5)
+            assert column(out, name) == pytest.approx(column(plain, name), rel=1e-5)
 
 
 def test_each_sample_is_weighted_by_its_own_mask():
@@ -296,7 +300,7 @@ def test_the_planner_counts_the_wider_layer(train, data):
     [
         ("--controls depth", "5b-I2V", "takes an image"),
         ("--last_frame", "5b", "needs an image-to-video model"),
-        ("--controls depth --lora_formats comfyui", "5b", "cannot carry"),
+        ("--controls depth --lora_formats comfyui", "1.5-5B", "cannot carry"),
         ("--controls depth --validation_prompt a", "5b", "pass --validation_controls"),
         ("--controls depth --validation_prompt a --validation_controls gone.mp4", "5b", "gone.mp4 is missing"),
         ("--validation_prompt a --validation_controls a.mp4", "5b", "needs --controls"),

@@ -55,13 +55,13 @@ def test_stacked_combined_and_baked_adapters_equal_set_adapters(two, model, tmp_
     found = sampled(monkeypatch, model(), tmp_path / "a.mp4", *given, "--prompt", "a b")
 
     given += ["--pretrained_model_name_or_path", model(), "--output_dir"]
-    export.main([*given, tmp_path / "both", "--lora_formats", "comfyui"])
+    export.main([*given, tmp_path / "both", "--lora_formats", "kohya"])
     export.main([*given, tmp_path / "baked", "--merge"])
     baked = diffusers.CogVideoXTransformer3DModel.from_pretrained(tmp_path / "baked", subfolder="transformer")
     found += [stock(model(), [tmp_path / "both"], [1]), stock(model(), transformer=baked)]
     for latents in found:
         torch.testing.assert_close(latents, expected, atol=2e-4, rtol=0)
-    for path in (tmp_path / "both/comfyui.safetensors", *tmp_path.glob("baked/transformer/*.safetensors")):
+    for path in (tmp_path / "both/kohya.safetensors", *tmp_path.glob("baked/transformer/*.safetensors")):
         assert read_metadata(path)["trigger"] == "a b"
 
 

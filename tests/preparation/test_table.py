@@ -346,4 +346,4 @@ def test_lengths_suit_the_model(data, tmp_path, capsys):
         run(data, f"{NONE} --pretrained_model_name_or_path {tmp_path / kind}")
         assert [row["end_seconds"] for row in read_rows(data)] == ends
         command = capsys.readouterr().out.splitlines()[-1]
-        assert str(tmp_path / kind) in command and ("--auto_buckets" in command) == (kind != "5b-I2V")
+        assert str(tmp_path / kind) in command and "--auto_buckets" not in command

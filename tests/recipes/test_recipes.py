@@ -274,7 +274,8 @@ def test_two_ranks_give_the_one_process_run(job, two_ranks, run):
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, run, monkeypatch):
     def measured(started):
-        peaks.extend([started.plan.peak, measure_peak(lambda: real(started), CPU)])
+        mapped = sum(path.stat().st_size for path in started.base.folder.glob("transformer/*.safetensors"))
+        peaks.extend([started.plan.peak, mapped + measure_peak(lambda: real(started), CPU)])
 
     peaks, real = [], train_cogvideox_lora.train
     monkeypatch.setattr(train_cogvideox_lora, "train", measured)

@@ -96,7 +96,7 @@ def test_other_ways_to_run_such_an_export_are_warned_of(flags, tmp_path, capsys)
     out = tmp_path / "a"
     assert warns(stock.main, flags(out, "--rank 4 --lora_formats kohya"), own())
     assert not warns(stock.main, flags(tmp_path / "b", "--rank 4"), own())
-    assert warns(export.main, f"--checkpoint {out}/checkpoint-2 --output_dir {out}-x --lora_formats comfyui".split())
+    assert warns(export.main, f"--checkpoint {out}/checkpoint-2 --output_dir {out}-x --lora_formats peft".split())
     assert identical(weights(tmp_path / "a-x"), weights(out))  # the diffusers format is always written
     line = again(tmp_path / "b", "--validation_prompt a --num_inference_steps 1")
     assert warns(stock.main, line) and not warns(stock.main, line, own())

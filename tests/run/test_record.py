@@ -14,7 +14,6 @@ import export
 from common.checkpointing import list_checkpoints
 from trainer.metrics import read_metrics
 from trainer.model.tiny import make_clips
-from trainer.run import loop
 from trainer.weights import read_metadata
 
 TEXT_LENGTH = 34
@@ -35,7 +34,7 @@ def fake_losses(monkeypatch, *values):
 def test_a_run_that_takes_no_step_changes_nothing(fsdp, train, tmp_path, capsys):
     out = train("--id_token first --use_ema", fsdp=fsdp)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    other = f"--data_root {make_clips(tmp_path / 'other', 2)} --id_token second --learning_rate 0.5 --max_train_steps 1"
+    other = f"--data_root {make_clips(tmp_path / 'other', 2)} --id_token first --learning_rate 0.5 --max_train_steps 1"
     train(f"{other} {AGAIN}", out=out, fsdp=fsdp)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     assert capsys.readouterr().out.splitlines()[-1].startswith("this run did not train")
@@ -45,12 +44,12 @@ def test_a_run_that_takes_no_step_finishes_a_missing_export_as_it_was_trained(tr
     out = train("--id_token first")
     expected, said = weights(out), [(out / name).read_text() for name in ("README.md", "config.yaml")]
     (out / ADAPTER).unlink(), (out / "README.md").unlink()
-    train(f"--id_token second --fps 4 --width 64 --use_ema --lora_formats kohya {AGAIN}", out=out)
+    train(f"--id_token first --fps 4 --width 64 --use_ema --lora_formats kohya {AGAIN}", out=out)
     assert identical(weights(out), expected) and not (out / "ema").exists()
     for name in (ADAPTER, "kohya.safetensors"):
         assert read_metadata(out / name).items() >= {"trigger": "first", "fps": "8.0", "shape": "9x32x48"}.items()
     assert [(out / name).read_text() for name in ("README.md", "config.yaml")] == said
-    assert "second" not in page(out) and "The run has finished" in page(out)
+    assert "The run has finished" in page(out)
 
 
 @pytest.mark.parametrize("change", ["footage", "held out", "nothing"])
@@ -69,7 +68,7 @@ def test_only_losses_on_the_same_clips_are_compared(change, train, tmp_path, mon
         assert is_said == (change != "nothing")
 
 
-def test_eval_share_holds_out_whole_files_that_stay_on_their_side(flags, data, tmp_path):
+def test_eval_share_holds_out_whole_files_chosen_by_their_contents(flags, data, tmp_path):
     from trainer.run.dataset import examine_data
     from trainer.settings.read import read_settings
 
@@ -79,20 +78,21 @@ def test_eval_share_holds_out_whole_files_that_stay_on_their_side(flags, data, t
             write(data / f"{seed}.mp4", shot(seed, 2.4, (32, 48)))
         words = flags(tmp_path / "out", f"--data_root {data} --id_token z --windows 0 --eval_share 0.25")
         footage = examine_data(*read_settings(words, sharded=False))
-        assert len(footage.train) + len(footage.eval) == 2 * count
-        return [{source.clip.name for source in side} for side in (footage.train, footage.eval)]
+        names = [{source.clip.name for source in side} for side in (footage.train, footage.eval)]
+        assert len(names[0]) + len(names[1]) == count and not names[0] & names[1]
+        return names
 
-    assert [len(side) for side in sides(2)] == [1, 1]
-    (trained, held), (later_trained, later_held) = sides(30), sides(60)
-    assert trained <= later_trained and held <= later_held and not later_trained & later_held
-    assert later_held == {path.name for path in data.iterdir() if hashlib.sha256(path.read_bytes()).digest()[0] < 64}
+    assert [len(side) for side in sides(4)] == [3, 1]
+    trained, held = sides(30)
+    by_content = sorted(data.iterdir(), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
+    assert held == {path.name for path in by_content[:7]}
 
 
 def test_eval_share_is_a_run_on_the_other_files_and_keeps_its_file_on_a_resume(train, data, tmp_path):
     for seed in range(3):
         write(data / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
     flags = f"--data_root {data} --id_token z --checkpointing_steps 1"
-    out = train(f"{flags} --eval_share 1e-9")
+    out = train(f"{flags} --eval_share 0.3")
     held = min(data.iterdir(), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
     (tmp_path / "held").mkdir()
     shutil.move(held, tmp_path / "held")
@@ -102,7 +102,7 @@ def test_eval_share_is_a_run_on_the_other_files_and_keeps_its_file_on_a_resume(t
     shutil.move(tmp_path / "held" / held.name, held)
     for seed in range(3, 30):
         write(data / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
-    train(f"{flags} --eval_share 1e-9 --max_train_steps 3 {AGAIN}", out=out)
+    train(f"{flags} --eval_share 0.03 --max_train_steps 3 {AGAIN}", out=out)
     assert len({row["eval_clips"] for row in read_metrics(out / "metrics.csv")}) == 1
 
 
@@ -112,24 +112,22 @@ def test_a_file_that_was_trained_on_is_never_held_out(train, data, tmp_path, cap
     low, high = sorted(tmp_path.glob("*.mp4"), key=lambda path: hashlib.sha256(path.read_bytes()).digest())
     flags, caveat = f"--data_root {data} --id_token z --checkpointing_steps 1", "cannot show overfitting"
     shutil.move(low, data)
-    out = train(f"{flags} --eval_share 1e-9")
+    out = train(f"{flags} --eval_share 0.5")
     assert caveat in page(out)
     shutil.move(high, data)
-    train(f"{flags} --eval_share 1e-9 --max_train_steps 3 {AGAIN}", out=out)
+    train(f"{flags} --eval_share 0.5 --max_train_steps 3 {AGAIN}", out=out)
     assert f"for the eval loss: {high.name}" in capsys.readouterr().out and caveat not in page(out)
 
     late = train(flags)
     train(f"{flags} --eval_share 0.5 --max_train_steps 3 {AGAIN}", out=late)
-    assert "has trained on every file" in capsys.readouterr().err and caveat in page(late)
+    assert "has trained on every file" in capsys.readouterr().out and caveat in page(late)
 
 
 def test_a_run_that_ends_before_its_export_has_stopped_and_its_command_exports(train, tmp_path, monkeypatch):
-    def interrupt(run, step, *rest):
-        if step == 2:
-            raise KeyboardInterrupt
-        return {}
+    def interrupt(*args):
+        raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "write_samples", interrupt)
+    monkeypatch.setattr("trainer.finish", interrupt)
     with pytest.raises(KeyboardInterrupt):
         train(f"--output_dir '{tmp_path}/my run'")
     text = page(tmp_path / "my run")
@@ -162,7 +160,7 @@ def test_deliberate_choices_get_no_warning_and_a_resume_counts_the_others(train,
     (data / "metadata.csv").write_text(f"file_name,start_seconds,caption,repeats,notes,#who\n{rows}")
     out = train(f"--data_root {data}")
     (warning,) = re.findall("warning: .*", capsys.readouterr().err)
-    assert "slow motion: 1.mp4" in warning
+    assert "only their first is used: 1.mp4" in warning
     train(f"--data_root {data} --max_train_steps 3 {AGAIN}", out=out)
     printed = capsys.readouterr()
-    assert "warning" not in printed.err and "as before, with 1 warning" in printed.out
+    assert "warning" not in printed.err and "1 warning as before" in printed.out

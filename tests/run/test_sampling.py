@@ -67,7 +67,7 @@ def test_a_runs_folder_names_its_model(train, model, tmp_path):
         assert sample.parse_args(["--lora", source, "--prompt", "a"]).pretrained_model_name_or_path == str(model("5b"))
     (run / "checkpoint-1").rename(tmp_path / "elsewhere")
     assert sample.parse_args(["--lora", run, "--prompt", "a"]).pretrained_model_name_or_path == str(model("5b"))
-    with pytest.raises(UserError, match="name the base model"):
+    with pytest.raises(UserError, match="do not name their base model"):
         sample.parse_args(["--lora", tmp_path / "nowhere", "--prompt", "a"])
 
 

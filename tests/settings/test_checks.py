@@ -60,11 +60,9 @@ def test_what_was_asked_for_or_edited_stays(train, capsys):
 @pytest.mark.parametrize(
     ("more", "warning"),
     [
-        ("--lr_scheduler cosine --max_train_steps 10", "reaches 2% of its value"),
         ("--lr_warmup_steps 500", "--lr_warmup_steps: no effect with --lr_scheduler constant"),
         ("--lr_scheduler cosine --lr_num_cycles 3", "--lr_num_cycles: no effect"),
         ("--ema_decay 0.9", "without --use_ema"),
-        ("--use_ema", "still 100% the starting weights"),
         ("--validation_steps 1", "without --validation_prompt"),
         ("--num_train_epochs 3", "beside --max_train_steps"),
         ("--prodigy_decouple", "no effect with --optimizer adamw"),

@@ -41,7 +41,7 @@ REFUSED = {
     "--lr_scheduler_args warmup=1": "warmup must be in",
     "--timestep_sampler log_normal --timestep_sampler_args scale=-1": "positive number",
     "--target_modules to_q to_x": "to_x matches no linear layer",
-    "--target_modules proj_out --lora_formats comfyui": "no name for proj_out",
+    "--lora_formats comfyui": "suits only CogVideoX 1.5",
     "--init_lora missing.safetensors": "no adapter at",
     "--init_lora {model}/vae/diffusion_pytorch_model.safetensors": "not a LoRA",
     "--gradient_checkpointing --recompute none": "means --recompute full",
@@ -184,10 +184,10 @@ def test_schedule_and_ema_flags_reach_the_loop(train):
     more = "--max_train_steps 4 --lr_warmup_steps 0 --lr_scheduler"
     assert column(train(f"{more} polynomial --lr_power 2 --lr_scheduler_args lr_end=0"), "lr")[2] == 0.25e-3
     assert column(train(f"{more} cosine_with_restarts --lr_num_cycles 2"), "lr")[2] == 1e-3
-    for ema, decay in (("--ema_decay 0.25", 0.25), ("--ema_power 2 --ema_inv_gamma 4", 1 - 1.25**-2)):
+    for ema, decay in (("--ema_decay 0.25 --ema_power 0", 0.25), ("--ema_power 2 --ema_inv_gamma 4", 1 - 1.25**-2)):
         out = train(f"--use_ema {ema} --checkpointing_steps 1")
         first, second, average = weights(out / "checkpoint-1"), weights(out), weights(out / "ema")
-        share = 1 if "power" in ema else 1 - decay  # of the first step's weights in the average after it; B began at 0
+        share = 1 if "gamma" in ema else 1 - decay  # of the first step's weights in the average after it; B began at 0
         for name in (name for name in average if "lora_B" in name):
             torch.testing.assert_close(average[name], decay * share * first[name] + (1 - decay) * second[name])
 
@@ -264,7 +264,11 @@ def test_bad_configs(text, message, tmp_path):
 )
 def test_the_examples_run(name, kind, train, clips):
     images = f"--validation_images {clips}/videos/000.mp4" * ("I2V" in kind)
-    out = train(f"--config {ROOT}/examples/{name}.yaml --num_inference_steps 1 {images}", kind, fsdp="full" in name)
+    out = train(
+        f"--config {ROOT}/examples/{name}.yaml --validation_prompt a --num_inference_steps 1 {images}",
+        kind,
+        fsdp="full" in name,
+    )
     assert column(out, "step") == [1, 2] and list(out.glob("samples/*.mp4"))
 
 
