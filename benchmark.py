@@ -21,7 +21,6 @@ from common.checkpointing import named_trainable
 from common.device import GIB, autocast, best_device, clip_gradients, describe_device, free_memory_gib, synchronize
 from common.optimizers import make_optimizer
 from trainer.console import progress, run_script
-from trainer.data.frames import scaled_shape
 from trainer.engine.attention import best_seconds, fastest_attention
 from trainer.engine.counter import measure_peak
 from trainer.engine.offload import copies_ahead
@@ -51,7 +50,6 @@ class Variant(NamedTuple):
     matmul: str = "native"
     swaps: bool = False  # every block's frozen weights
     ahead: bool = True  # copies, on a GPU
-    scale: float = 1  # of the frames, as in --size_schedule
 
 
 def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
@@ -67,7 +65,6 @@ def variants(args: argparse.Namespace, on_cuda: bool) -> dict[str, Variant]:
     for matmul in args.matmuls:
         found[f"lossy, {matmul}"] = Variant("auto", matmul=matmul)
         found[f"lossy, {matmul}, compiled"] = Variant("auto", compiled=True, matmul=matmul)
-    found |= {f"lossy, size {scale:g}": Variant("auto", scale=scale) for scale in args.sizes}
     found[_SUBSET] = Variant("auto")
     return {name: variant for name, variant in found.items() if args.compile or not variant.compiled}
 
@@ -83,7 +80,6 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--compile", action=argparse.BooleanOptionalAction, default=True, help="include the compiled variants")
     add("--offload", action="store_true", help="also time the other ways of keeping things in CPU RAM")
     add("--matmuls", nargs="+", choices=MATMULS[1:], default=[], help="also time these, as in --matmul_precision")
-    add("--sizes", nargs="*", type=number(float, above=0, most=1), default=[0.5], help="scales of the frames (0.5)")
     add("--one_at_a_time", action="store_true", help="give each variant the whole GPU, as a run has; do not interleave")
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     return parser.parse_args(argv)
@@ -188,7 +184,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     times: dict[str, list[float]] = {}
     for name, variant in chosen.items():
         result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
-        own = replace(job, shape=scaled_shape(shape, variant.scale), blocks_to_swap=blocks * variant.swaps)
+        own = replace(job, blocks_to_swap=blocks * variant.swaps)
         targets = BLOCK_TARGETS if name == _FEED_FORWARD else DEFAULT_TARGETS
         own = replace(own, matmul=variant.matmul, copies_ahead=ahead, targets=targets)
         frames = usual_count(base, shape) if name == _SUBSET else None

@@ -61,7 +61,7 @@ def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkey
 def test_a_run_takes_the_steps_that_its_work_pays_for_and_is_kept(course, monkeypatch):
     seen, real = [], runs.step_loss
     monkeypatch.setattr(runs, "fingerprint", len)
-    monkeypatch.setattr(runs, "_flop", lambda folder, targets, frames, scale: frames)
+    monkeypatch.setattr(runs, "_flop", lambda folder, targets, frames: frames)
     monkeypatch.setattr(
         runs, "step_loss", lambda *args: seen.append(args[2].extras.get(runs.KEPT_FRAMES)) or real(*args)
     )

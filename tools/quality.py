@@ -38,7 +38,6 @@ ENTRIES = {
     "decay": DECAY,
     "feed-forward, decay": f"{FEED_FORWARD} {DECAY}",
     "best plain": PLAIN,
-    "plain, smaller sizes": f"{PLAIN} --size_schedule 0.5:0.5 0.75:0.8",
     "recommended": f"{PLAIN} --frame_schedule 7:0.7",
     "recommended, log-normal": f"{PLAIN} --frame_schedule 7:0.7 --timestep_sampler log_normal",
 }

@@ -27,7 +27,7 @@ WATCHED = "--eval_steps 3 --validation_prompt a:::b:::c --num_inference_steps 2"
 CONTROLS = "--controls {one}/../pairs --masks {one}/../pairs --random_flip --eval_steps 3"
 LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
 FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_variants --repeats a*=2"
-FOOTAGE += " --class_data_dir {one} --class_share 0.4 --size_schedule 0.5:0.4 --frame_schedule 2:0.7"
+FOOTAGE += " --class_data_dir {one} --class_share 0.4 --frame_schedule 2:0.7"
 ON_HOST = "--recompute selective --offload_activations"
 LOW_BIT = "--optimizer adamw-ao-8bit"
 

@@ -85,7 +85,6 @@ def test_inputs_positions_and_loss_are_slices_of_the_whole_steps(kind, more, fsd
 @pytest.mark.parametrize("kind", ["5b", "1.5-5B", "1.5-5B-I2V"])
 def test_the_planner_counts_the_work_of_the_real_steps(kind, long, train, monkeypatch):
     more = f"{long[0]} --frame_schedule 2:0.5 3:0.75 --max_train_steps 4 --recompute none --mixed_precision no"
-    more += " --height 64 --size_schedule 0.5:0.25"
     plan = json.loads((train(f"{more} --dry_run", kind) / "plan.json").read_text())
     counted, real = [], build.script_losses
 
@@ -153,8 +152,8 @@ def test_refusals(stages, kind, message, train, no_weights):
 
 
 def test_none_overrules_a_config_file(train, tmp_path):
-    (tmp_path / "a.yaml").write_text("frame_schedule: 2:0.5\nsize_schedule: [0.5:0.5]")
-    out = train(f"--config {tmp_path}/a.yaml --frame_schedule none --size_schedule none", "2b")
+    (tmp_path / "a.yaml").write_text("frame_schedule: 2:0.5\nsize_schedule: null")
+    out = train(f"--config {tmp_path}/a.yaml --frame_schedule none", "2b")
     assert identical(weights(out), weights(train("", "2b")))
 
 

@@ -10,7 +10,6 @@ from torch.nn import attention as flash
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import train_cogvideox_lora
-from trainer.data.batches import batches_at
 from trainer.engine import attention
 from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
 from trainer.engine.recompute import tune_blocks
@@ -93,7 +92,7 @@ def test_compiled_the_host_mode_gives_the_stock_gradients_and_repeats_no_attenti
 
 
 def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
-    more = "--height 256 --width 256 --size_schedule 0.25:0.5 --mixed_precision no"
+    more = "--height 256 --width 256 --frame_schedule 1:0.5 --mixed_precision no"
     needed = json.loads((train(f"{more} --dry_run --recompute selective") / "plan.json").read_text())["peak_gib"]
     seen, real = [], build.script_losses
 
@@ -108,28 +107,9 @@ def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
     assert error(weights(tight), weights(train(more))) < 1e-4
 
 
-def test_the_size_schedule_follows_the_step_and_resumes_exactly(train, monkeypatch):
-    more = "--height 64 --width 96 --size_schedule 0.5:0.4 0.75:0.8 --max_train_steps 5 --checkpointing_steps 1"
-    more += " --eval_steps 5 --random_flip"
-    sizes = []
-    monkeypatch.setattr("trainer.run.loop.batches_at", lambda *a: sizes.append(list(batches_at(*a))) or sizes[-1])
-    straight = train(more)
-    assert [tuple(8 * side for side in batch.noise.shape[-2:]) for (batch,) in sizes] == [(32, 48)] * 2 + [
-        (48, 64)
-    ] * 2 + [(64, 96)]
-    resumed = train(f"{more} --resume_from_checkpoint {straight}/checkpoint-1")
-    assert identical(weights(resumed), weights(straight)) and column(resumed, "loss") == column(straight, "loss")
-    plain = train("--height 64 --width 96 --eval_steps 5 --max_train_steps 1")
-    assert (plain / "baseline.json").read_text() == (straight / "baseline.json").read_text()  # both at full size
-
-
 @pytest.mark.parametrize(
     ("more", "kind", "fsdp", "message"),
     [
-        ("--size_schedule 0.5:0.5", "5b-I2V", False, "takes only one shape"),
-        ("--size_schedule 0.5:0.8 0.75:0.5", "5b", False, "must rise"),
-        ("--size_schedule 2:0.5", "5b", False, "is not SCALE:SHARE"),
-        ("--size_schedule 0.5", "5b", True, "is not SCALE:SHARE"),
         ("--matmul_precision int8", "5b", True, "is for train_cogvideox_lora.py"),
     ],
 )

@@ -23,19 +23,18 @@ from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
 from trainer.data.fingerprint import fingerprint
-from trainer.data.frames import scaled_shape
 from trainer.engine.trace import Job, trace_step
 from trainer.model.loading import base_from_configs
 from trainer.model.lora import DEFAULT_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
 from trainer.model.tiny import published_configs
-from trainer.settings.derived import frame_stages, optimizer_for, size_stages
+from trainer.settings.derived import frame_stages, optimizer_for
 from trainer.settings.flags import make_parser
 
 # The flags that the loop below uses, by their beginnings. An entry with any other is refused.
 _HEEDED = (
     *("rank", "lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
-    *("use_ema", "ema_", "timestep_sampler", "size_schedule", "frame_schedule"),
+    *("use_ema", "ema_", "timestep_sampler", "frame_schedule"),
 )
 
 
@@ -62,19 +61,19 @@ def _stage_at(stages: Sequence[tuple[float, float]], share: float, last: float) 
 
 
 @cache
-def _flop(folder: Path, targets: tuple[str, ...], frames: int, scale: float) -> int:
+def _flop(folder: Path, targets: tuple[str, ...], frames: int) -> int:
     configs = published_configs("5b")
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"], folder)
-    shape = subset_shape(base, scaled_shape(base.native_shape, scale), frames)
+    shape = subset_shape(base, base.native_shape, frames)
     job = Job(shape, torch.bfloat16, rank=64, targets=targets, cache=folder / "counts")
     return trace_step(base, job, ["selective"] * base.transformer["num_layers"]).flop
 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
     """The counted work of the step that comes when this share of a run is done, in the peers' steps on 5b."""
-    frames, scale = int(_stage_at(frame_stages(args), share, 13)), _stage_at(size_stages(args), share, 1)
-    flop = _flop(course.folder, tuple(args.target_modules), frames, scale)
-    return flop / _flop(course.folder, DEFAULT_TARGETS, 13, 1)
+    frames = int(_stage_at(frame_stages(args), share, 13))
+    flop = _flop(course.folder, tuple(args.target_modules), frames)
+    return flop / _flop(course.folder, DEFAULT_TARGETS, 13)
 
 
 @cache
@@ -83,8 +82,8 @@ def load_footage(folder: Path | None) -> list[Tensor]:
 
 
 @cache
-def _clips(course: Course, concept: str, is_held_out: bool, scale: float = 1) -> list[tuple[Tensor, str]]:
-    encoder, shape = torch.load(course.folder / "encoder.pt"), scaled_shape(SHAPE, scale)
+def _clips(course: Course, concept: str, is_held_out: bool) -> list[tuple[Tensor, str]]:
+    encoder, shape = torch.load(course.folder / "encoder.pt"), SHAPE
     size, count = [side // 8 * CELL for side in shape[1:]], course.held_out if is_held_out else course.clips
     clips = (make_clip(load_footage(course.footage), concept, index, is_held_out) for index in range(count))
     return [(encode(F.interpolate(video, size, mode="area"), encoder), caption) for video, caption in clips]
@@ -111,7 +110,7 @@ def sampled_motion(course: Course, concept: str, setup: Setup, model: Any) -> fl
 def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: float) -> Batch:
     args, (epoch, place) = setup.args, divmod(step, course.clips)
     index = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))[place]
-    latents, caption = _clips(course, concept, False, _stage_at(size_stages(args), share, 1))[index]
+    latents, caption = _clips(course, concept, False)[index]
     generator = keyed_generator(args.seed, step)
     u = draw_uniforms(1, generator)
     batch = make_batch(latents[None], [caption], u, generator)

@@ -41,8 +41,7 @@ class EncodedDataset:
     last_frame: float = 1.0  # the share of samples that keep theirs, with --last_frame
     regular: "EncodedDataset | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
-    sizes: Sequence[tuple[float, int]] = ()  # a scale for the frames, and the step before which it holds
-    frames: Sequence[tuple[int, int]] = ()  # likewise, a count of latent frames
+    frames: Sequence[tuple[int, int]] = ()  # a count of latent frames, and the step before which it holds
     is_fair: bool = True  # buckets come up by their sizes, and --frame_schedule keeps a frame that a mask counts
 
     @cached_property
@@ -56,11 +55,8 @@ class EncodedDataset:
 
 def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
     """List the clips of a step's global batch."""
-    scale = next((scale for scale, end in feed.sizes if step < end), 1)
     feed, turn = _dataset_at(feed, step)
-    return [
-        feed.sources[i].scaled(scale) for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn, feed.is_fair)
-    ]
+    return [feed.sources[i] for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn, feed.is_fair)]
 
 
 def epoch_length(feed: EncodedDataset) -> int:

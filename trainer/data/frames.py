@@ -78,11 +78,6 @@ def _sides(ratio: float, area: int) -> tuple[int, int]:
     return min(sides, key=lambda s: 2 * abs(math.log(s[1] / s[0] / ratio)) + math.log(area / (s[0] * s[1])))
 
 
-def scaled_shape(shape: Shape, scale: float) -> Shape:
-    """For --size_schedule: as many frames, with each side scaled and rounded to a multiple of 16."""
-    return Shape(shape.frames, *(16 * max(1, round(side * scale / 16)) for side in shape[1:]))
-
-
 def frames_at_fps(times: Sequence[float], count: int, fps: float) -> list[int]:
     """Pick the first `count` frames at `fps`, from a clip that is long enough."""
     slack = _slack(times)

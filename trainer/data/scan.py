@@ -38,7 +38,6 @@ from .frames import (
     longest_shape,
     natural_shape,
     pick_frames,
-    scaled_shape,
     spread_frames,
     spread_windows,
     usual_gap,
@@ -96,10 +95,6 @@ class ScannedClip:
     region: Region | None = None  # its row's crop
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
-
-    def scaled(self, scale: float) -> "ScannedClip":
-        """The same frames, to be encoded smaller."""
-        return replace(self, shape=scaled_shape(self.shape, scale))
 
     @property
     def full_size(self) -> tuple[int, int]:

@@ -17,15 +17,8 @@ from ..engine.ddp import uses_deepspeed
 from ..engine.trace import Job, Trace, TraceableStep, count_blocks, trace_step
 from ..errors import RunError, UserError
 from ..model.cogvideox import Base, count_tokens
-from ..settings.derived import (
-    frame_stages,
-    rank_count,
-    size_stages,
-    step_shapes,
-    training_shapes,
-    with_fewer_frames,
-    with_smaller_shapes,
-)
+from ..model.subsets import subset_shape
+from ..settings.derived import frame_stages, rank_count, training_shapes, with_fewer_frames
 from ..toolbox import GIB, atomic_file, free_memory_gib
 from .planner import DRY_RUN_BUDGET, USABLE, Plan, describe_modes, fits, make_plan, modes_within, plan_within, usable
 
@@ -44,7 +37,7 @@ class OutOfMemory(RunError):
 def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> None:
     """Print the plan for a CUDA GPU, and write plan.json."""
     free = free_memory_gib(torch.device("cuda", 0)) if torch.cuda.is_available() else DRY_RUN_BUDGET
-    shapes = with_fewer_frames(args, base, with_smaller_shapes(args, training_shapes(args)))
+    shapes = with_fewer_frames(args, base, training_shapes(args))
     plan = make_plan(args, base, shapes, args.memory_budget or free, count_samples=True, step=step)
     job, trace, per_step = plan.job, plan.trace, args.gradient_accumulation_steps
     sizes = {name: getattr(trace, name) for name in ("weights", "optimizer", "ema", "buffers", "activations")}
@@ -54,7 +47,7 @@ def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> N
     if math.isfinite(plan.host_budget):
         figures["host_budget_gib"] = plan.host_budget
     figures |= {"traffic_gb_per_step": trace.traffic * per_step / 1e9}
-    if size_stages(args) or frame_stages(args):
+    if frame_stages(args):
         figures["mean_tflop_per_step"] = _mean_flop(args, base, plan) * per_step / 1e12
     choices = {
         "fits": plan.holds(plan.peak, trace.host),
@@ -82,9 +75,10 @@ def dry_run(args: Namespace, base: Base, step: TraceableStep | None = None) -> N
 
 
 def _mean_flop(args: Namespace, base: Base, plan: Plan) -> float:
-    """Average the largest shape's FLOPs over a run with --size_schedule or --frame_schedule."""
+    """Average the largest shape's FLOPs over a run with --frame_schedule."""
     total, begin = 0.0, 0.0
-    for shape, end in step_shapes(args, base, plan.job.shape):
+    for count, end in [*frame_stages(args), (plan.job.shape.frames, 1)]:
+        shape = subset_shape(base, plan.job.shape, count)
         modes = plan.smaller[shape][0] if shape in plan.smaller else plan.modes
         total, begin = total + (end - begin) * trace_step(base, replace(plan.job, shape=shape), modes).flop, end
     return total

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ..console import say, warn
-from ..data.frames import scaled_shape
 from ..engine.block import find_block_edit, find_projection_edit
 from ..engine.ddp import LossModule, accelerate_model, uses_deepspeed
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
@@ -88,9 +87,6 @@ def print_summary(run: Run, model: Any) -> None:
     if run.footage.regular:
         clips += f" and {len(run.footage.regular)} for regularisation"
     _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
-    if run.feed.sizes:
-        stages = [f"{scaled_shape(shape, scale)} until step {end}" for scale, end in run.feed.sizes]
-        _line("sizes", ", ".join([*stages, f"then {shape}"] if run.feed.sizes[-1][1] < run.total_steps else stages))
     if run.feed.frames:
         stages = [f"{count} until step {end}" for count, end in run.feed.frames]
         _line("frames", ", ".join([*stages, "then all"] if run.feed.frames[-1][1] < run.total_steps else stages))

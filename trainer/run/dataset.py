@@ -32,7 +32,6 @@ from ..data.encoding import (
     text_key,
 )
 from ..data.extras import Extra
-from ..data.frames import scaled_shape
 from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
 from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
 from ..errors import UserError, first_few
@@ -44,11 +43,9 @@ from ..settings.derived import (
     frame_stages,
     global_batch,
     settings_info,
-    size_stages,
     split_list,
     training_shapes,
     validation_inputs,
-    with_fewer_frames,
 )
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
 from .planner import check_vae_fits, memory_budget, text_encoder_fits
@@ -69,15 +66,12 @@ class ScannedDataset:
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
     doubts: list[DataWarning] = field(default_factory=list)
     regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
-    scales: tuple[float, ...] = ()  # of --size_schedule
     is_held_out: bool = False  # none of the eval clips is trained on
     held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
-    subsets: Collection[Shape] = ()  # the shapes whose steps cost as much as those of --frame_schedule
 
     @property
     def shapes(self) -> set[Shape]:
-        full = {source.shape for source in [*self.train, *self.regular]}
-        return {scaled_shape(shape, scale) for shape in full for scale in (1, *self.scales)} | {*self.subsets}
+        return {source.shape for source in [*self.train, *self.regular]}
 
 
 def examine_data(
@@ -114,7 +108,6 @@ def examine_data(
         return ScannedDataset(train, evaluated, faults, regular=regular)
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
-    scales = tuple(scale for scale, _ in size_stages(args))
     if chosen := _held_out_files(train, args.eval_share, resumed or {}):
         held = [source for source in train if content_of(source) in chosen]
         count = min(len(held), _MOST_HELD_OUT)
@@ -122,10 +115,10 @@ def examine_data(
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
     footage = ScannedDataset(
-        train, evaluated, faults, unused, warnings, regular, scales, bool(held_out or chosen), held_files=chosen
+        train, evaluated, faults, unused, warnings, regular, bool(held_out or chosen), held_files=chosen
     )
     warn_of_idle_stages(args, base, footage.shapes)
-    return replace(footage, subsets=with_fewer_frames(args, base, footage.shapes))
+    return footage
 
 
 def content_of(source: ScannedClip) -> str:
@@ -297,9 +290,7 @@ def encode_once(
     )
     plain = without_augmentation(recipe)
     unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
-    groups = [(plain, footage.eval)]
-    for how, sources in ((recipe, footage.train), (unmasked, footage.regular)):
-        groups.append((how, [source.scaled(scale) for source in sources for scale in (1, *footage.scales)]))
+    groups = [(plain, footage.eval), (recipe, footage.train), (unmasked, footage.regular)]
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = [prompt for prompt, _ in validation_inputs(args)]
     if prompts and with_sample_clips:  # a script's `predict` or `sample` gets a clip's batch, without augmentation
@@ -357,9 +348,8 @@ def encode_once(
     if footage.regular:
         regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
         feed = replace(feed, regular=regular, class_share=args.class_share)
-    sizes = [(scale, round(share * run_length(args, feed))) for scale, share in size_stages(args)]
     frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
-    return replace(feed, sizes=sizes, frames=frames)
+    return replace(feed, frames=frames)
 
 
 def run_length(args: Namespace, feed: EncodedDataset) -> int:

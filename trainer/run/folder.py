@@ -246,7 +246,7 @@ def run_notes(
             continue  # the run keeps its own, or has no use for it
         unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
         say(f"resuming with --{change}{unused}")
-    if dropped := [name for name in saved["settings"] if name not in stored_settings(args)]:
+    if dropped := [name for name, value in saved["settings"].items() if value and name not in vars(args)]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
     if saved.get("code") not in (None, code_digest):
         say("resuming with a script whose make_model or step_loss has changed")

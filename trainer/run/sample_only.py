@@ -39,7 +39,7 @@ from .start import (
 from .validation import evaluating
 from .videos import VideoJob, prompt_jobs, short_name, write_videos
 
-_ONLY_FOR_TRAINING: dict[str, Any] = dict.fromkeys(["eval_data_root", "eval_share", "size_schedule", "frame_schedule"])
+_ONLY_FOR_TRAINING: dict[str, Any] = dict.fromkeys(["eval_data_root", "eval_share", "frame_schedule"])
 _ONLY_FOR_TRAINING |= {"random_flip": 0.0, "video_reshape_mode": "center"}
 
 

@@ -43,6 +43,7 @@ from ..settings.derived import (
     split_list,
     validation_inputs,
     warmup_steps,
+    with_fewer_frames,
 )
 from ..settings.hardware import choose_matmul
 from ..toolbox import GIB, WARM_UP_BY_DEFAULT, best_device, check_device, read_checkpoint_info, tf32
@@ -279,7 +280,9 @@ def _plan(
     read = _source_names(args, script)
     step = traceable_step(script, args, base, footage.train, device, read)
     is_tight = bool(args.memory_budget) or device.type == "cuda"
-    plan = make_plan(args, base, footage.shapes, memory_budget(args, device), is_tight, step, matmul)
+    plan = make_plan(
+        args, base, with_fewer_frames(args, base, footage.shapes), memory_budget(args, device), is_tight, step, matmul
+    )
     check_plan(args, base, plan)
     if plan.peak and not is_known_data:  # without a peak, the trace ended before it had read them all
         warn_of_unread_columns(args, footage, read)

@@ -12,7 +12,6 @@ import torch
 
 from ..console import say, warn
 from ..data.checks import token_warnings
-from ..data.frames import scaled_shape
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import UserError
@@ -26,12 +25,10 @@ from .derived import (
     has_data,
     rank_count,
     settings_info,
-    size_stages,
     split_list,
     training_shapes,
     was_given,
     with_fewer_frames,
-    with_smaller_shapes,
 )
 from .hardware import lacks_bf16
 
@@ -122,18 +119,15 @@ def _sharding_conflicts(args: Namespace) -> Iterator[str]:
 def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     """The flags that this base model cannot take. Call it once the defaults are filled in."""
     prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
-    shapes, shares = with_smaller_shapes(args, training_shapes(args)), [share for _, share in size_stages(args)]
-    shapes, ends = with_fewer_frames(args, base, shapes), [share for _, share in frame_stages(args)]
+    shapes, ends = with_fewer_frames(args, base, training_shapes(args)), [share for _, share in frame_stages(args)]
     fewest_tokens = min(count_tokens(base, shape) for shape in shapes) - base.transformer["max_text_seq_length"]
     most_ranks = min(base.transformer["num_attention_heads"], fewest_tokens)
     if args.mixed_precision == "fp16" and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer):
         yield "fp16 has no loss scaler under FSDP, DeepSpeed or an offloaded optimizer: use --mixed_precision bf16"
     if "comfyui" in args.lora_formats and not base.transformer["patch_size_t"]:
         yield not_for_comfyui(base.kind)
-    if base.has_one_shape and (args.auto_buckets or shares):
-        yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets or --size_schedule"
-    if shares != sorted(set(shares)):
-        yield "--size_schedule's shares say when each size ends, so they must rise, as in 0.5:0.5 0.75:0.8"
+    if base.has_one_shape and args.auto_buckets:
+        yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets"
     if ends and not takes_subsets(base):
         yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule none"
     if ends != sorted(set(ends)):
@@ -235,11 +229,6 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             "make a new one, and its noise schedule may lack snr_shift_scale. To sample there, train at 480x720 with "
             "the scheduler config that it uses"
         )
-    for scale, share in size_stages(args):
-        if scale < 1 and share == 1:
-            warn("--size_schedule never reaches full size, at which the eval loss and samples are made")
-        if scale < 1 and all(scaled_shape(shape, scale) == shape for shape in training_shapes(args)):
-            warn(f"--size_schedule: no effect from a scale of {scale:g}, since sides round to multiples of 16")
     if args.last_frame == 1 and args.validation_prompt and not args.validation_last_images:
         warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
     if args.optimizer == "prodigy" and args.learning_rate < 0.1:

@@ -31,6 +31,8 @@ def config_tokens(name: str, parser: argparse.ArgumentParser, is_extended: bool 
         if is_extended:
             raise UserError(f"{name} is extended by another config, so it cannot extend one itself")
         earlier = config_tokens(str(path.parent / os.path.expanduser(str(other))), parser, is_extended=True)
+    if entries.pop("size_schedule", None) not in (None, "none", ["none"]):
+        raise UserError(f"{name}: size_schedule is gone, since it harmed the motion: delete it, or use frame_schedule")
     for key in entries.pop("set_by_script", None) or ():  # earlier releases also stored what a script had put on `args`
         entries.pop(str(key), None)
     return earlier + entry_tokens(entries, parser, name)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 
-from ..data.frames import scaled_shape
 from ..distributed import world_size
 from ..model.cogvideox import Base, Shape
 from ..model.subsets import subset_shape
@@ -110,31 +109,10 @@ def sample_shape(args: Namespace) -> Shape:
     return shape if shape.frames > 1 else shape._replace(frames=(args.max_num_frames - 1) // 8 * 8 + 1)
 
 
-def size_stages(args: Namespace) -> list[tuple[float, float]]:
-    """--size_schedule's scales, each with the share of the steps until which it holds."""
-    stages = (stage.split(":") for stage in args.size_schedule or () if stage != "none")
-    return [(float(scale), float(share)) for scale, share in stages]
-
-
 def frame_stages(args: Namespace) -> list[tuple[int, float]]:
     """--frame_schedule's counts of latent frames, each with the share of the steps until which it holds."""
     stages = (stage.split(":") for stage in args.frame_schedule or () if stage != "none")
     return [(int(count), float(share)) for count, share in stages]
-
-
-def step_shapes(args: Namespace, base: Base, shape: Shape) -> list[tuple[Shape, float]]:
-    """What --size_schedule and --frame_schedule make of a shape, each with the share of the steps at which it ends."""
-    sizes, frames, found = [*size_stages(args), (1, 1)], [*frame_stages(args), (shape.frames, 1)], []
-    for end in sorted({share for _, share in [*sizes, *frames]}):
-        scale = next(scale for scale, share in sizes if end <= share)
-        count = next(count for count, share in frames if end <= share)
-        found.append((subset_shape(base, scaled_shape(shape, scale), count), end))
-    return found
-
-
-def with_smaller_shapes(args: Namespace, shapes: Iterable[Shape]) -> set[Shape]:
-    """Add the smaller shapes that --size_schedule makes of these."""
-    return {scaled_shape(shape, scale) for shape in shapes for scale, _ in [(1, 1), *size_stages(args)]}
 
 
 def with_fewer_frames(args: Namespace, base: Base, shapes: Collection[Shape]) -> set[Shape]:

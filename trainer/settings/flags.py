@@ -7,17 +7,7 @@ from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS, LORA_FILES
 from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
-from .parser import (
-    Parser,
-    add_flag,
-    change_default,
-    frame_stage,
-    glob_repeats,
-    number,
-    parse_shape,
-    size_stage,
-    text_encoding,
-)
+from .parser import Parser, add_flag, change_default, frame_stage, glob_repeats, number, parse_shape, text_encoding
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -211,14 +201,6 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("offload_activations", bool, False, "keep what each recomputed block saves in CPU RAM")
     flag("base_precision", PRECISIONS, "native", "quantise the frozen weights; lossy", only=not sharded)
     flag("matmul_precision", MATMULS, "native", "multiply the frozen layers in 8 bits; lossy", only=not sharded)
-    flag(
-        "size_schedule",
-        size_stage,
-        None,
-        "train at a lower resolution until that share of the steps; lossy",
-        nargs="+",
-        metavar="SCALE:SHARE",
-    )
     flag(
         "frame_schedule",
         frame_stage,

@@ -113,21 +113,13 @@ def glob_repeats(text: str) -> str:
 
 
 def frame_stage(text: str) -> str:
-    return _stage(text, number(int, 1), "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8")
-
-
-def size_stage(text: str) -> str:
-    return _stage(text, number(float, above=0, most=1), "SCALE:SHARE, both above 0 and at most 1, such as 0.5:0.5")
-
-
-def _stage(text: str, check_value: Callable[[str], Any], form: str) -> str:
-    if text == "none":  # which overrules a config file
-        return text
-    value, _, share = text.partition(":")
+    count, _, share = text.partition(":")
     try:
-        check_value(value)
-        number(float, above=0, most=1)(share)
+        if text != "none":  # which overrules a config file
+            number(int, 1)(count)
+            number(float, above=0, most=1)(share)
     except argparse.ArgumentTypeError:
+        form = "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8"
         raise argparse.ArgumentTypeError(f"{text!r} is not {form}") from None
     return text
 
