@@ -3,7 +3,6 @@
 import errno
 import os
 import re
-import shlex
 import shutil
 from unittest import mock
 
@@ -20,7 +19,6 @@ from trainer.errors import UserError
 from trainer.model.exports import exports_in
 from trainer.model.loading import open_base
 from trainer.model.tiny import make_tiny_model
-from trainer.settings.derived import training_shapes, validation_inputs
 from trainer.settings.read import read_settings
 from trainer.video import scan_video
 from trainer.weights import read_metadata
@@ -124,22 +122,9 @@ def test_cogvideox_factorys_flags_run(kind, fsdp, model, clips, tmp_path):
     assert settings("--config", tmp_path / "config.yaml", sharded=fsdp).video_resolution_buckets == [(9, 32, 48)]
 
 
-@pytest.mark.parametrize("training", ["lora", "sft"])
-def test_a_command_for_cogvideos_trainer_is_translated_whole(training, model, clips, tmp_path):
-    line = f"""--model_path {model()} --model_name cogvideox-t2v --model_type t2v --training_type {training}
-        --output_dir {tmp_path} --report_to tensorboard --data_root {clips} --caption_column prompts.txt
-        --video_column videos.txt --train_resolution 9x32x48 --train_epochs 3 --batch_size 2 --mixed_precision bf16
-        --num_workers 8 --pin_memory True --checkpointing_limit 2 --do_validation true --validation_dir {clips}
-        --validation_steps 20 --validation_prompts prompts.txt --gen_fps 16"""
-    with pytest.raises(UserError, match="zai-org/CogVideo") as refusal:
-        settings(*line.split())
-    command = shlex.split(str(refusal.value).split("\n")[2])
-    script = "train_full_fsdp.py" if training == "sft" else "train_cogvideox_lora.py"
-    args = settings(*command[command.index(script) + 1 :], sharded=training == "sft")
-    assert (args.learning_rate, args.lr_scheduler, args.lr_warmup_steps) == (2e-5, "constant_with_warmup", 100)
-    assert (args.rank, args.lora_alpha) == ((None, None) if training == "sft" else (128, 64))
-    assert (args.num_train_epochs, args.train_batch_size, args.checkpoints_total_limit, args.seed) == (3, 2, 2, 42)
-    assert training_shapes(args) == ((9, 32, 48),) and len(validation_inputs(args)) == 5
+def test_a_command_for_cogvideos_trainer_is_sent_to_the_table(train):
+    with pytest.raises(UserError, match="docs/migrating.md"):
+        train("--model_path a --training_type lora")
 
 
 class ScheduleFree(torch.optim.SGD):

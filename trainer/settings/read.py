@@ -35,7 +35,7 @@ from .config_file import config_tokens, is_stored_config
 from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
-from .other_trainers import REASONS, join_factory_buckets, refuse_cogvideo_command
+from .other_trainers import REASONS, join_factory_buckets
 
 _PATHS = (
     "instance_data_root",
@@ -111,7 +111,6 @@ def read_settings(
 def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., None] | None = None) -> Namespace:
     """Parse the command line, over the config file, over the defaults. The file gets the same checks as flags."""
     parser, argv = make_parser(sharded, add_flags), sys.argv[1:] if argv is None else [str(token) for token in argv]
-    refuse_cogvideo_command(argv, {word.partition("=")[0] for word in argv} - parser._option_string_actions.keys())
     repeated = parser.check_repeats(argv)
     required = [action for action in parser._actions if action.required]
     for action in required:  # checked below, since it may be in either the file or the command line
