@@ -137,9 +137,7 @@ def has_range(row: Row) -> bool:
 def _parse(path: Path, raw: bytes | None, encoding: str | None) -> Table:
     raw = _EMPTY_TABLE if raw is None else raw
     text, codec = decode_text(raw, path, encoding)
-    if codec in ("utf_16", "utf_32"):  # with the byte order named, the mark is kept as a character
-        codec += "_le" if raw.startswith(b"\xff\xfe") else "_be"
-    elif raw.isascii() and encoding:
+    if raw.isascii() and encoding:
         codec = encoding
     skipped, delimiter, header = find_header(path, text, VIDEO_COLUMNS)
     table = Table(raw.decode(codec), codec, delimiter, header, skipped + 1, [], [], [])

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import math
 import os
 import re
 import zlib
@@ -11,14 +10,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import CharsetMatch, from_bytes
+from bs4 import UnicodeDammit
 
 from .console import warn_once
 from .errors import UserError
 
 MAX_TEXT_BYTES = 2**30
 LINE_END = r"\r*\n|\r"
-_UNICODE = ("utf_8", "utf_16", "utf_32")
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
 _STAMP = "cogtune replaces this file unless you edit it"
 
@@ -34,21 +32,21 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
 
 def decode_text(raw: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the text of a file's bytes, as `read_text` does, and the encoding that it is in."""
-    reading = _decode(raw, encoding)
-    is_gibberish = reading and not encoding and reading.encoding not in _UNICODE and reading.chaos >= 1
-    if not reading or is_gibberish or "\0" in str(reading):
+    tried = ["utf-8", encoding or "cp1252"]
+    reading = UnicodeDammit(raw, user_encodings=tried[::-1] if b"\0" in raw else tried)  # UTF-16 passes for UTF-8
+    text, codec = reading.unicode_markup or "", reading.original_encoding or "utf-8"
+    if "\0" in text or not (codec.startswith("utf-") or codec == tried[1].lower()):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16 or {encoding or 'Windows-1252'}: save it as UTF-8 text, "
             "or name the encoding of captions with --caption_encoding, such as gbk, cp1251 or utf-16-le"
         )
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
-    return re.sub(LINE_END, "\n", str(reading)).replace("\ufeff", "").removesuffix("\x1a"), reading.encoding
+    return re.sub(LINE_END, "\n", text).replace("\ufeff", "").removesuffix("\x1a"), codec
 
 
 def is_encoding_guessed(path: Path) -> bool:
     """Whether the file is in no Unicode form, so that nothing in it says which code page it is in."""
-    reading = _decode(path.read_bytes(), None)
-    return not reading or reading.encoding not in _UNICODE
+    return decode_text(path.read_bytes(), path, None)[1] == "cp1252"
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
@@ -70,16 +68,6 @@ def read_table(path: Path, wanted: Collection[str], encoding: str | None = None)
     if path.suffix.lower() in (".json", ".jsonl", ".ndjson"):
         return _json_rows(path, text)
     return delimited_rows(path, text, wanted)
-
-
-def _decode(raw: bytes, encoding: str | None) -> CharsetMatch | None:
-    """Decode as Unicode, or else as `encoding`.
-
-    Valid Unicode wins whatever its score, because the library's best reading of "© 2020" in UTF-8 is Windows-1252.
-    """
-    candidates = [*_UNICODE, encoding or "cp1252"]
-    readings = from_bytes(raw, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
-    return min(readings, key=lambda reading: ("\0" in str(reading), reading.encoding not in _UNICODE), default=None)
 
 
 def _json_rows(path: Path, text: str) -> list[Row]:
