@@ -14,7 +14,6 @@ from pathlib import Path
 from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
 from preparation.record import TABLE, claim_folder, prepared_model, remember_model
-from preparation.renaming import note_rows
 from preparation.table import read_rows
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, bullets, plural
@@ -64,7 +63,6 @@ def main(argv: list[str] | None = None) -> None:
                 remember_model(root, model)
         faults += caption_rows(root, args.caption_model if captions else None, args.caption_instruction, encoding)
         rows = read_rows(root, encoding)
-        note_rows(root, rows)
     if not rows:
         raise UserError(f"nothing in {root} can be trained on: {TABLE} has no rows{bullets(faults)}")
     if faults:

@@ -235,35 +235,12 @@ def test_another_file_of_the_same_size_gets_no_caption_of_the_first(data, capsys
     assert "gone, so delete their rows: cat.avi, cat.bmp" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-def test_captions_follow_files_that_swap_their_names(by_hand, greys):
+def test_files_that_swap_their_names_are_named_and_their_rows_are_left(greys, capsys):
     run(greys.parent)
     for old, new in (("040", "x"), ("080", "040"), ("x", "080")):
         (greys.parent / f"{old}.png").rename(greys.parent / f"{new}.png")
-        if by_hand:
-            greys.write_bytes(greys.read_bytes().replace(f"{old}.png".encode(), f"{new}.png".encode()))
-    for _ in range(2):
-        assert run(greys.parent) == [("080.png", "Grey 40."), ("040.png", "Grey 80."), ALL[2]]
-
-
-def test_a_table_that_a_spreadsheet_has_corrected_is_not_swapped_back(data):
-    write(data / "a.mp4", shot(0, 3, (32, 48))), write(data / "b.mp4", shot(1, 2, (32, 48)))
-    run(data, NONE)
-    for old, new in ("ax", "ba", "xb"):
-        (data / f"{old}.mp4").rename(data / f"{new}.mp4")
-    (data / "metadata.csv").write_text(f"{HEADER}\nb.mp4,0,3,,long\na.mp4,0,2,,short\n")
-    assert run(data) == [("b.mp4", "long"), ("a.mp4", "short")]
-
-
-@pytest.mark.parametrize("moves", [[("040", "x"), ("080", "040"), ("x", "080")], [("040", "new")]])
-def test_an_older_table_follows_a_renaming_again(moves, greys):
-    run(greys.parent)
-    stale = greys.read_bytes()
-    for old, new in moves:
-        (greys.parent / f"{old}.png").rename(greys.parent / f"{new}.png")
-    expected = run(greys.parent)
-    greys.write_bytes(stale)
-    assert run(greys.parent) == expected != ALL
+    assert run(greys.parent) == ALL
+    assert capsys.readouterr().err.rstrip().endswith("to cut them anew: 040.png, 080.png")
 
 
 def test_a_copy_can_take_the_place_of_an_original_without_rows(greys):
@@ -271,14 +248,6 @@ def test_a_copy_can_take_the_place_of_an_original_without_rows(greys):
     assert run(greys.parent) == ALL
     greys.write_bytes(greys.read_bytes().replace(b"040.png,,,,Grey 40.\r\n", b""))
     assert run(greys.parent, "--cut_again copy.png") == [*ALL[1:], ("copy.png", "Grey 40.")]
-
-
-def test_files_that_are_renumbered_after_one_was_deleted(greys, capsys):
-    run(greys.parent)
-    (greys.parent / "080.png").rename(greys.parent / "040.png")
-    (greys.parent / "120.png").rename(greys.parent / "080.png")
-    assert run(greys.parent) == [("040.png (gone)", "Grey 40."), ("040.png", "Grey 80."), ("080.png", "Grey 120.")]
-    assert "delete their rows: 040.png (gone)" in capsys.readouterr().err
 
 
 def test_a_file_with_another_picture_is_named_and_one_with_other_tags_is_not(greys, capsys):
