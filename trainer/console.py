@@ -4,7 +4,6 @@ import errno
 import logging
 import os
 import platform
-import re
 import shlex
 import subprocess
 import sys
@@ -14,15 +13,14 @@ from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppres
 from functools import cache
 from typing import Any, NoReturn
 
+import torch
 from tqdm import tqdm
 
 from .distributed import rank
 from .errors import RunError, UserError, first_line
 
-_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_FROM_WIN32 = {2: errno.ENOENT, 3: errno.ENOENT, 5: errno.EACCES, 32: errno.EBUSY, 39: errno.ENOSPC, 112: errno.ENOSPC}
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
-_NO_MEMORY = ("can't allocate memory", "not enough memory", "out of memory")
 
 
 def run_script(main: Callable[[], object]) -> None:
@@ -39,11 +37,17 @@ def run_script(main: Callable[[], object]) -> None:
         sys.exit(130)
     except (UserError, RunError) as error:
         _end(str(error), 2 if isinstance(error, UserError) else 1)
-    except SystemExit:
-        raise
-    except BaseException as error:  # torch.distributed.checkpoint raises one that is no Exception
-        _explain(error)
-        raise
+    except (MemoryError, torch.OutOfMemoryError) as error:
+        _end(f"out of memory ({first_line(error)[-160:]}): free some, or ask for a smaller size, batch or rank", 1)
+    except OSError as error:
+        if not error.errno:  # a library's own, which needs its traceback
+            raise
+        if error.errno in DISK_FULL:
+            then = "free some space and run again with --resume_from_checkpoint latest"
+            _end(f"the disk is full ({error.strerror}). Earlier checkpoints and cached encodings are whole: {then}", 1)
+        path = str(error.filename2 or error.filename or "a file")
+        path = os.path.dirname(path) if path.endswith(".partial") else path
+        _end(f"cannot use {path}: {error.strerror}", 1 if error.errno in (errno.EIO, errno.ESTALE, errno.EPIPE) else 2)
     finally:
         _drop_broken_streams()
 
@@ -99,18 +103,6 @@ def ignore_broken_output() -> Iterator[None]:
         yield
 
 
-def system_error(error: BaseException | None) -> OSError | None:
-    """Find the operating system's error behind a library's. Libraries written in Rust only quote its number."""
-    while error:
-        if isinstance(error, OSError) and error.errno and error.errno > 0:
-            return error
-        if quoted := re.search(r"\(os error (\d+)\)", str(error)):
-            number = _FROM_WIN32.get(int(quoted[1])) if sys.platform == "win32" else int(quoted[1])
-            return OSError(number, os.strerror(number)) if number else None
-        error = error.__cause__ or error.__context__
-    return None
-
-
 def _print(message: str, stream: Any) -> None:
     if rank() == 0:
         stream = _SafeStream(stream)
@@ -150,25 +142,6 @@ class _SafeStream:
 
     def __hash__(self) -> int:
         return id(self._stream)
-
-
-def _explain(error: BaseException) -> None:
-    """Exit with a plain message if the cause is the machine's memory or disk. Other errors keep their traceback."""
-    if isinstance(error, MemoryError) or any(words in str(error) for words in _NO_MEMORY):
-        _end(f"out of memory ({first_line(error)[-160:]}): free some, or ask for a smaller size, batch or rank", 1)
-    cause = system_error(error)
-    if cause is None:
-        return
-    if cause.errno in _DISK_FULL:
-        sys.exit(
-            f"error: the disk is full ({cause.strerror}). Earlier checkpoints and cached encodings are whole: "
-            "free some space and run again with --resume_from_checkpoint latest"
-        )
-    path = cause.filename2 or cause.filename
-    if path and str(path).endswith(".partial"):
-        path = os.path.dirname(path)
-    is_fixable = cause.errno not in (errno.EIO, errno.ESTALE, errno.EPIPE)
-    _end(f"cannot use {path or 'a file'}: {cause.strerror}", 2 if is_fixable else 1)
 
 
 def _end(message: str, status: int) -> NoReturn:

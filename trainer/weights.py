@@ -1,5 +1,6 @@
 """Read and write tensor files. A model's weights are read one tensor at a time, and written one shard at a time."""
 
+import errno
 import json
 import mmap
 import re
@@ -227,7 +228,10 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, str])
         )
     path.touch()
     mode = path.stat().st_mode  # the umask's. safetensors puts a private temporary file in its place
-    save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+    try:
+        save_file(tensors, path, header | {_CHECKSUM: _checksum(tensors)})
+    except SafetensorError as error:  # it only quotes the system's reason
+        raise OSError(errno.EIO, str(error), str(path)) from error
     with suppress(OSError):  # some file systems have no modes
         path.chmod(mode)
 

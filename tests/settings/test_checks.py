@@ -176,7 +176,7 @@ def test_a_folder_that_cannot_be_written_gets_one_line(flag, train, monkeypatch,
 
 
 def test_a_full_disk_in_a_download_is_not_blamed_on_the_name(monkeypatch):
-    failure = RuntimeError("Data processing error: IO Error: No space left on device (os error 28)")
+    failure = OSError(28, "No space left on device")
     monkeypatch.setattr("huggingface_hub.snapshot_download", mock.Mock(side_effect=failure))
     with pytest.raises(UserError, match="cannot be downloaded to this disk .No space.*--cache_dir"):
         open_base("someone/model")
@@ -185,3 +185,14 @@ def test_a_full_disk_in_a_download_is_not_blamed_on_the_name(monkeypatch):
 def test_users_text_is_no_markup_in_the_card(train, tmp_path):
     card = (train("--id_token 'a```b'", out=tmp_path / "<b>x_y") / "README.md").read_text()
     assert "# &lt;b&gt;x\\_y\n" in card and "```` a```b ````" in card and "\n````python\n" in card
+
+
+def test_a_scripts_own_error_keeps_its_traceback_whatever_it_was_handling(tmp_path):
+    def main():
+        try:
+            (tmp_path / "optional.json").read_text()
+        except FileNotFoundError:
+            return {}["typo"]
+
+    with pytest.raises(KeyError):
+        run_script(main)

@@ -19,7 +19,7 @@ from helpers import ROOT, identical, weights
 
 import sample
 from common.device import GIB, best_device
-from trainer.console import command_line, run_script, system_error, warn_once
+from trainer.console import command_line, run_script, warn_once
 from trainer.errors import RunError, UserError
 from trainer.model.loading import open_base
 from trainer.model.tiny import make_tiny_model, write_published_configs
@@ -215,10 +215,8 @@ def test_expandable_segments_are_off_under_wsl(release, expected, monkeypatch):
         assert os.environ.get("PYTORCH_CUDA_ALLOC_CONF") == expected
 
 
-def test_windows_error_numbers_and_quotes(monkeypatch):
+def test_windows_quotes(monkeypatch):
     monkeypatch.setattr("trainer.console.sys", SimpleNamespace(platform="win32"))
-    assert system_error(RuntimeError("There is not enough space on the disk. (os error 112)")).errno == errno.ENOSPC
-    assert system_error(RuntimeError("Access is denied. (os error 5)")).errno == errno.EACCES
     assert command_line("python", r"C:\my runs\a", r"D:\b") == r'python "C:\my runs\a" D:\b'
 
 

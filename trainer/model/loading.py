@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..console import system_error
+from ..console import DISK_FULL
 from ..errors import RunError, UserError, first_few, first_line, user_input
 from ..weights import check_weights, mapped_weights, stored_layout, weight_files, weight_readers
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
@@ -151,10 +151,9 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
     try:
         return Path(snapshot_download(name, repo_type=repo_type, **options))
     except Exception as error:  # the client has a class for each HTTP and network failure
-        cause = system_error(error)
-        if cause and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES):
+        if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EROFS, errno.EACCES):
             raise UserError(
-                f"{name} cannot be downloaded to this disk ({cause.strerror}): free some space, or choose another "
+                f"{name} cannot be downloaded to this disk ({error.strerror}): free some space, or choose another "
                 "place with --cache_dir. What has arrived is kept"
             ) from error
         if not isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled | ValueError):
