@@ -17,7 +17,6 @@ import av
 import torch
 import torch.nn.functional as F
 from av.video.reformatter import Interpolation
-from safetensors.torch import save
 from torchvision.transforms.functional import center_crop
 from tqdm import tqdm
 
@@ -114,7 +113,7 @@ def pick_frames(path: Path) -> list[int]:
     if len(times) != num_frames and wanted[-1] <= times[-1] + half_gap:  # the nearest frame to each moment
         return (torch.searchsorted(times, wanted + half_gap, right=True) - 1).tolist()
     if len(times) != num_frames and not checkpoints:
-        raise ValueError(f"it has {len(times)} frames, too short for {num_frames} at {fps:g} fps: {USE_FULL}")
+        raise ValueError(f"its {times[-1]:.1f} s are too short for {num_frames} frames at {fps:g} fps: {USE_FULL}")
     return torch.linspace(0, len(times) - 1, num_frames).round().long().tolist()  # it was made for training
 
 
@@ -124,7 +123,7 @@ for path in (args.data_root / name for name in names):
         caption = " ".join(path.with_suffix(".txt").read_text(encoding="utf-8-sig").split())
         sources.append((path, caption, pick_frames(path)))
     except (OSError, ValueError, TypeError, UnboundLocalError, av.FFmpegError) as error:
-        parser.error(f"cannot use {path} with its caption, a UTF-8 .txt file of the same name: {error}")
+        parser.error(f"cannot use {path} or its caption (a UTF-8 .txt file of the same name): {error}")
     if not caption or "\0" in caption:
         parser.error(f"the caption of {path} is empty, or is not UTF-8")
     digest.update(path.read_bytes() + caption.encode())
@@ -206,11 +205,11 @@ print(f"{len(clips)} clips: {first_step} steps done already, {max(0, total_steps
 
 def save_adapter(folder: Path) -> None:
     """Write the adapter so that `pipe.load_lora_weights(folder)` loads it. sample.py reads the notes in its header."""
-    tensors = {f"transformer.{name.replace('.default', '')}": p.detach().cpu() for name, p in params.items()}
-    header = {"shape": f"{num_frames}x{height}x{width}", "fps": str(fps), "ss_network_alpha": str(args.rank)}
+    downs = {name.partition(".lora_A")[0]: p for name, p in params.items() if ".lora_A" in name}
+    adapter = {layer: (down, params[f"{layer}.lora_B.default.weight"]) for layer, down in downs.items()}
+    header = {"shape": f"{num_frames}x{height}x{width}", "fps": str(fps)}
     header["base_model"] = os.path.abspath(base) if os.path.isdir(base) else base
-    with checkpointing.atomic_file(folder / "pytorch_lora_weights.safetensors") as path:
-        path.write_bytes(save(tensors, header))
+    checkpointing.write_adapter(folder, adapter, notes=header)
 
 
 # ---- One step's batch ----

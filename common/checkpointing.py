@@ -1,4 +1,4 @@
-"""Save and load a run's state by parameter name, plain or sharded. Imports no sibling, so it can be copied alone.
+"""Save and load a run's state, and export its weights, plain or sharded. Imports no sibling, so it can be copied alone.
 
 A checkpoint is a folder `checkpoint-N` with `checkpoint.json` (format version, step, checksums, the caller's notes)
 and either `state.pt` or, for sharded parameters, `shards/` from torch.distributed.checkpoint.
@@ -24,11 +24,26 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 FORMAT_VERSION = 1
+# A module's name to (down, up), with alpha / rank folded into `up`: the layer gains up @ down. Loaders differ in
+# whether they honour an alpha, so every file says alpha = rank and none of them can get the strength wrong.
+Adapter = dict[str, tuple[Tensor, Tensor]]
+LORA_FILES = {
+    "diffusers": "pytorch_lora_weights.safetensors",
+    "peft": "peft/adapter_model.safetensors",
+    "kohya": "kohya.safetensors",
+    "comfyui": "comfyui.safetensors",
+}
+CHECKSUM_NOTE = "cogtune_crc32"
+_COMFYUI = {f"attn1.to_{name}": name for name in "qkv"} | {"attn1.to_out.0": "attn_out"}
+_COMFYUI |= {"ff.net.0.proj": "ff_proj", "ff.net.2": "ff_out"}
 _WHOLE = ".whole"  # marks a finished folder that could not be given its name
+_BAD_JSON = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
 _RETRY_SECONDS = (0.05, 0.2, 0.5, 1, 2)
 _INDEX_TYPES = (
     r"torch\.distributed\.checkpoint\.(metadata:(\w*Meta\w*|TensorProperties|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)"
@@ -143,15 +158,7 @@ def read_checkpoint_info(folder: Path) -> dict[str, Any]:
     try:
         info = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
         version = int(info["format_version"])
-    except (
-        FileNotFoundError,
-        NotADirectoryError,
-        ValueError,
-        LookupError,
-        TypeError,
-        ArithmeticError,
-        RecursionError,
-    ) as error:
+    except (FileNotFoundError, NotADirectoryError, *_BAD_JSON) as error:
         raise DamagedCheckpoint(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}: upgrade")
@@ -190,7 +197,8 @@ def save_state(
         "optimizer": _optimizer_state(optimizer, params),
         "ema": dict(ema or {}),
     }
-    running = {"each_group": _running_values(optimizer), "shared": _shared_state(optimizer, params)}
+    groups = [_without_settings(optimizer, group) for group in optimizer.param_groups]
+    running = {"each_group": groups, "shared": _shared_state(optimizer, params)}
     if sharded:
         import torch.distributed.checkpoint as dcp
 
@@ -253,9 +261,148 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
     except PermissionError:
         raise
     except Exception as error:  # a damaged archive raises almost any type
-        raise DamagedCheckpoint(
-            f"{folder / 'state.pt'} is missing or damaged: resume from an earlier checkpoint"
-        ) from error
+        raise DamagedCheckpoint(f"{folder / 'state.pt'} is missing or damaged: use an earlier checkpoint") from error
+
+
+def write_adapter(
+    folder: Path,
+    adapter: Adapter,
+    formats: Iterable[str] = ("diffusers",),
+    dtype: torch.dtype = torch.float32,
+    notes: Mapping[str, str] | None = None,
+) -> None:
+    """Write one file per format into `folder`. `notes` go into each file's header."""
+    rank = max(len(down) for down, _ in adapter.values())
+    config = {"r": rank, "lora_alpha": rank, "target_modules": sorted(adapter)}
+    for lora_format in formats:
+        tensors, header = {}, dict(notes or {})
+        for module, (down, up) in adapter.items():
+            down_key, up_key = adapter_keys(module, lora_format)
+            tensors[down_key] = nn.functional.pad(down, (0, 0, 0, rank - len(down))).to(dtype)  # loaders want one rank
+            tensors[up_key] = nn.functional.pad(up, (0, rank - len(down))).to(dtype)
+            if lora_format in ("kohya", "comfyui"):
+                tensors[down_key.rsplit(".", 2)[0] + ".alpha"] = torch.tensor(float(rank))
+        if lora_format == "diffusers":
+            header["lora_adapter_metadata"] = json.dumps({f"transformer.{k}": v for k, v in config.items()})
+        save_tensors(tensors, folder / LORA_FILES[lora_format], header)
+        if lora_format == "peft":
+            with atomic_file(folder / "peft/adapter_config.json") as partial:
+                partial.write_text(json.dumps({"peft_type": "LORA"} | config, indent=2))
+
+
+def read_own_adapter(folder: Path, modules: Iterable[str], lora_format: str = "diffusers") -> Adapter:
+    """Read back these modules from a file of `write_adapter`. Other trainers' files may have another alpha."""
+    with safe_open(folder / LORA_FILES[lora_format], "pt") as file:
+        if CHECKSUM_NOTE not in (file.metadata() or {}):
+            raise ValueError(f"the adapter in {folder} was not written by write_adapter, so its strength is not known")
+        keys = {module: adapter_keys(module, lora_format) for module in modules}
+        return {module: (file.get_tensor(down), file.get_tensor(up)) for module, (down, up) in keys.items()}
+
+
+def adapter_keys(module: str, lora_format: str) -> tuple[str, str]:
+    """Return a format's names for a module's two matrices."""
+    if lora_format == "kohya":
+        key = "lora_unet_" + module.replace(".", "_")
+        return f"{key}.lora_down.weight", f"{key}.lora_up.weight"
+    if lora_format == "comfyui" and module.split(".", 2)[-1] not in _COMFYUI:
+        raise ValueError(f"the comfyui format has no name for {module}: it covers {', '.join(_COMFYUI)}")
+    prefix = {"diffusers": "transformer.", "peft": "base_model.model.", "comfyui": "diffusion_model."}[lora_format]
+    key = prefix + (comfyui_name(f"{module}.") if lora_format == "comfyui" else f"{module}.")
+    return f"{key}lora_A.weight", f"{key}lora_B.weight"
+
+
+def comfyui_name(name: str) -> str:
+    """Return the name that ComfyUI's own CogVideoX has for one of the transformer's tensors."""
+    for ours, theirs in (_COMFYUI | {"attn1.norm_q": "norm_q", "attn1.norm_k": "norm_k"}).items():
+        name = name.replace(f".{ours}.", f".{theirs}.")
+    return re.sub(r"^(time|ofs)_embedding\.", r"\1_embedding_", name).replace("transformer_blocks.", "blocks.")
+
+
+def write_weights(
+    folder: Path,
+    weights: Mapping[str, Any],
+    config: Mapping[str, Any],
+    dtype: torch.dtype,
+    notes: Mapping[str, str] | None = None,
+    max_shard_size: int | str = "5GB",
+) -> None:
+    """Write a state dict that `from_pretrained` loads, one shard at a time. Every rank calls it, and rank 0 writes."""
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    split = split_state_dict_into_shards_factory(
+        {name: weight.shape for name, weight in weights.items()},
+        get_storage_size=lambda shape: shape.numel() * dtype.itemsize,
+        filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    leader = not dist.is_initialized() or dist.get_rank() == 0
+    for file, names in split.filename_to_tensors.items():
+        shard = {}
+        for name in names:
+            tensor = whole_tensor(weights[name])
+            shard |= {name: tensor.to(dtype)} if leader else {}
+        if leader:
+            save_tensors(shard, folder / file, notes)
+    if not leader:
+        return
+    (folder / "config.json").write_text(json.dumps({**config, "_class_name": "CogVideoXTransformer3DModel"}, indent=2))
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "diffusion_pytorch_model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+
+
+def whole_tensor(tensor: Any) -> Tensor:
+    """Bring a tensor to the CPU. One with a `full_tensor` method, as under FSDP2, is gathered, so all ranks call it."""
+    return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().cpu()
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, notes: Mapping[str, str] | None = None) -> None:
+    """Write a safetensors file with a checksum in its header. A tensor that is not finite is refused."""
+    tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    if broken := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
+        raise FloatingPointError(f"{broken[0]} is not finite in {tensors[broken[0]].dtype}, so it is not exported")
+    with atomic_file(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode  # the umask's. safetensors puts a private temporary file in its place
+        try:
+            save_file(tensors, partial, {"format": "pt", **(notes or {}), CHECKSUM_NOTE: tensors_checksum(tensors)})
+        except SafetensorError as error:  # it only quotes the system's reason
+            number = re.search(r"os error (\d+)", str(error))
+            raise OSError(int(number[1]) if number else errno.EIO, str(error), str(path)) from error
+        with suppress(OSError):  # some file systems have no modes
+            partial.chmod(mode)
+
+
+def tensors_checksum(tensors: Mapping[str, Tensor]) -> str:
+    checksum = 0
+    for name in sorted(tensors):
+        checksum = zlib.crc32(tensors[name].flatten().view(torch.uint8).numpy().data, checksum)
+    return f"{checksum:08x}"
+
+
+def weight_files(folder: Path, variant: str | None = None) -> list[Path]:
+    """The shards in `folder`: those that its index lists, else its safetensors, `.bin` or `.pt` files."""
+    tag = rf"\.{re.escape(variant)}" if variant else ""
+    names = sorted(path.name for path in folder.glob("*"))
+    for suffix in ("safetensors", "bin", "pt"):
+        for index in (name for name in names if re.fullmatch(rf"[^.]+\.{suffix}\.index{tag}\.json", name)):
+            listed = json.loads((folder / index).read_text(encoding="utf-8"))["weight_map"].values()
+            return [folder / name for name in sorted(set(listed))]
+        if found := [folder / name for name in names if re.fullmatch(rf"[^.]+{tag}(-\d+-of-\d+)?\.{suffix}", name)]:
+            return found
+    raise ValueError(f"{folder} holds no weights" + (f" of the variant {variant}" if variant else ""))
+
+
+def read_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
+    """Read a folder of shards into a state dict. The files are mapped, so a tensor takes RAM only when it is used."""
+    return {name: tensor for path in weight_files(folder, variant) for name, tensor in read_weight_file(path).items()}
+
+
+def read_weight_file(path: Path) -> dict[str, Tensor]:
+    if path.suffix == ".safetensors":
+        return load_file(path)
+    state = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    return {name.removeprefix("module."): tensor for name, tensor in state.get("module", state).items()}  # DeepSpeed
 
 
 def _save_plain_state(folder: Path, state: Mapping[str, Any]) -> dict[str, int]:
@@ -336,12 +483,8 @@ def _shared_state(optimizer: Any, params: Mapping[str, Tensor]) -> list[dict[str
     return found
 
 
-def _running_values(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """For each group, what the optimizer itself keeps there, such as Prodigy's step size. Settings are left out."""
-    return [_without_settings(optimizer, group) for group in optimizer.param_groups]
-
-
 def _without_settings(optimizer: Optimizer, group: Mapping[str, Any]) -> dict[str, Any]:
+    """What the optimizer itself keeps in a group, such as Prodigy's step size."""
     settings = {"params", "param_names", "name", "lr", "lr_scale", "initial_lr"}
     for cls in type(optimizer).__mro__:
         settings |= inspect.signature(cls.__init__).parameters.keys()  # type: ignore[misc]
@@ -411,10 +554,7 @@ def _load_shards(
 
 
 def _load_low_bit(folder: Path, index: Any, key: str, target: Any) -> None:
-    """Load quantised optimizer state on another number of ranks.
-
-    It cannot be cut inside a block, so it is requantised.
-    """
+    """Load quantised optimizer state on another number of ranks. It cannot be cut in a block, so it is requantised."""
     from torch.distributed.checkpoint.metadata import MetadataIndex
 
     pieces = []
@@ -453,23 +593,16 @@ def _verify_archives(folder: Path, index: Any) -> None:
     """Verify a checkpoint of the first release, which has no checksums of ours, by those in torch's zip archives."""
     name = "state.pt"
     try:
-        if index is None:
-            _read_archive(folder / name)
-        for place in index.storage_data.values() if index else ():
-            name = f"shards/{place.relative_path}"
+        for place in index.storage_data.values() if index else [None]:
+            name = f"shards/{place.relative_path}" if place else name
             with open(folder / name, "rb") as file:
-                file.seek(place.offset)
-                _read_archive(io.BytesIO(file.read(place.length)))
+                file.seek(place.offset if place else 0)
+                if damaged := zipfile.ZipFile(io.BytesIO(file.read(place.length)) if place else file).testzip():
+                    raise zipfile.BadZipFile(damaged)
     except PermissionError:
         raise
     except Exception as error:  # a damaged archive raises almost any type
         raise DamagedCheckpoint(f"{folder / name} is missing or damaged") from error
-
-
-def _read_archive(source: Path | io.BytesIO) -> None:
-    with zipfile.ZipFile(source) as archive:
-        if damaged := archive.testzip():
-            raise zipfile.BadZipFile(damaged)
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

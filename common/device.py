@@ -76,6 +76,19 @@ def tf32(enabled: bool) -> Iterator[None]:
             backend.allow_tf32 = value
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode without gradients inside the block. Each module's mode is restored afterwards."""
+    before = {module: module.training for module in model.modules()}
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model.eval()
+            yield
+    finally:
+        for module, training in before.items():
+            module.training = training
+
+
 def free_memory_gib(device: torch.device) -> float:
     """Return a GPU's free memory, or for any other device the free CPU RAM."""
     if device.type == "cuda":
@@ -109,6 +122,14 @@ def peak_memory_gib(device: torch.device) -> float:
             return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / GIB
     except (OSError, StopIteration):
         return psutil.Process().memory_info().rss / GIB
+
+
+def describe_memory(device: torch.device) -> str:
+    """Give a line of allocated, peak and reserved memory. Off CUDA, the first and last are the process's own."""
+    allocated = reserved = psutil.Process().memory_info().rss / GIB
+    if device.type == "cuda":
+        allocated, reserved = torch.cuda.memory_allocated(device) / GIB, torch.cuda.memory_reserved(device) / GIB
+    return f"{allocated:.2f} GiB allocated, {peak_memory_gib(device):.2f} at the peak, {reserved:.2f} reserved"
 
 
 def reset_peak_memory(device: torch.device) -> None:

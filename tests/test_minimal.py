@@ -129,7 +129,7 @@ def test_it_trains_beside_common_alone_and_the_stock_pipeline_loads_the_result(c
     [
         ("--height 40", "5b", "multiples of 16"),
         ("--rank 0", "5b", "--rank cannot be 0"),
-        ("--max_num_frames 17", "5b", "a.mp4 .* has 9 frames"),
+        ("--max_num_frames 17", "5b", "a.mp4 .* 1.0 s are too short"),
         ("--data_root nowhere", "5b", "no mp4"),
         ("", "5b-I2V", "text-to-video"),
     ],

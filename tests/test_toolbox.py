@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import shutil
 from contextlib import nullcontext
 from unittest import mock
@@ -11,9 +12,10 @@ import torch
 from diffusers import CogVideoXDDIMScheduler
 from diffusers.optimization import get_scheduler
 from helpers import CPU, ROOT, error, python
+from safetensors.torch import load_file, save_file
 from torch import nn
 
-from common import device, ema, samplers
+from common import checkpointing, device, ema, samplers
 from common.checkpointing import load_state, named_trainable, save_state
 from common.optimizers import OPTIMIZERS, make_optimizer, optimizer_name, set_lr, stepped_parameters
 from common.schedules import SCHEDULES, make_schedule
@@ -275,3 +277,29 @@ def test_parameter_groups_keep_their_ratio_and_their_options_through_a_resume(ou
 def test_a_group_with_a_misspelt_option_is_refused():
     with pytest.raises(ValueError, match="sets wd, which adamw does not take"):
         make_optimizer("adamw", [{"params": [torch.ones(1, requires_grad=True)], "wd": 0}], 1e-3)
+
+
+@pytest.mark.parametrize("lora_format", checkpointing.LORA_FILES)
+def test_an_adapter_is_read_back_from_each_format(lora_format, tmp_path):
+    adapter = {
+        "transformer_blocks.0.attn1.to_q": (torch.randn(4, 8), torch.randn(8, 4)),
+        "transformer_blocks.1.ff.net.2": (torch.randn(2, 32), torch.randn(8, 2)),
+    }
+    checkpointing.write_adapter(tmp_path, adapter, [lora_format])
+    for module, (down, up) in checkpointing.read_own_adapter(tmp_path, adapter, lora_format).items():
+        assert len(down) == 4
+        torch.testing.assert_close(up @ down, adapter[module][1] @ adapter[module][0])
+    path = tmp_path / checkpointing.LORA_FILES[lora_format]
+    save_file({name: tensor.clone() for name, tensor in load_file(path).items()}, path)
+    with pytest.raises(ValueError, match="strength is not known"):
+        checkpointing.read_own_adapter(tmp_path, adapter, lora_format)
+
+
+def test_the_line_of_memory_follows_an_allocation():
+    def figures():
+        return [float(number) for number in re.findall(r"[\d.]+", device.describe_memory(torch.device("cpu")))]
+
+    before, held = figures(), torch.ones(2**26)
+    allocated, peak, reserved = figures()
+    assert allocated - before[0] == pytest.approx(held.nbytes / 2**30, abs=0.03)
+    assert allocated <= peak + 0.01 and allocated <= reserved
