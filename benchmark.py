@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,18 +23,18 @@ from common.device import GIB, autocast, best_device, clip_gradients, describe_d
 from common.optimizers import make_optimizer
 from trainer.console import progress, run_script
 from trainer.engine.attention import best_seconds, fastest_attention
-from trainer.engine.counter import measure_peak
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, pack_blocks
 from trainer.engine.recompute import tune_blocks
-from trainer.engine.trace import Job, trace_step
 from trainer.errors import RunError
 from trainer.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
-from trainer.model.loading import base_from_configs, release_memory
+from trainer.model.loading import base_from_configs, load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
 from trainer.model.tiny import KINDS, published_configs
-from trainer.run.planner import choose_modes
+from trainer.plan.arithmetic import Job, count_step
+from trainer.plan.search import Budget, choose_modes
+from trainer.plan.sizes import size_of
 from trainer.settings.parser import number, parse_shape
 
 REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
@@ -128,15 +129,15 @@ def our_model(
 
 
 def make_step(
-    base: Base, job: Job, device: torch.device, model: Any, optimizer: Any, stock: bool, frames: int | None = None
+    base: Base, shape: Shape, dtype: torch.dtype, model: Any, optimizer: Any, stock: bool, frames: int | None = None
 ) -> Callable[[], None]:
-    batch = random_batch(base, job.shape)
+    batch, device = random_batch(base, shape), model.proj_out.weight.device
     if frames:
-        batch = batch.replace(extras={KEPT_FRAMES: draw_frames(base, job.shape, frames, torch.Generator())[None]})
+        batch = batch.replace(extras={KEPT_FRAMES: draw_frames(base, shape, frames, torch.Generator())[None]})
 
     def step() -> None:
-        _, inputs, target = keep_frames(base, batch, *make_inputs(base, batch, device, job.dtype))
-        with autocast(device, job.dtype) if stock else nullcontext():
+        _, inputs, target = keep_frames(base, batch, *make_inputs(base, batch, device, dtype))
+        with autocast(device, dtype) if stock else nullcontext():
             prediction = model(**inputs).sample
         F.mse_loss(prediction.float(), target).backward()
         clip_gradients(named_trainable(model).values(), 1.0)
@@ -145,6 +146,26 @@ def make_step(
         synchronize(device)
 
     return step
+
+
+def lora_job(base: Base, shape: Shape, dtype: torch.dtype, rank: int, targets: Sequence[str] = DEFAULT_TARGETS) -> Job:
+    """Describe the training of an adapter for the plan."""
+    model = load_transformer(replace(base, weightless=True), dtype)
+    add_lora(model, rank, rank, targets)
+    return Job(size_of(model), count_tokens(base, shape), dtype)
+
+
+def measure_peak(work: Callable[[], object], device: torch.device) -> int:
+    """Measure the most bytes that `work` holds at once, from torch's allocator."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    return max(accumulate((e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), initial=0))
 
 
 def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
@@ -158,7 +179,7 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     shape = args.shape or (Shape(17, 224, 336) if small else base.native_shape)
     check_shape(base, shape)
     rank, rounds = args.rank or (8 if small else 64), args.rounds or (15 if small else 5)
-    job = Job(shape, base.native_dtype if device.type == "cuda" else torch.float32, rank=rank)
+    dtype = base.native_dtype if device.type == "cuda" else torch.float32
     chosen, blocks = variants(args, device.type == "cuda"), base.transformer["num_layers"]
     if not takes_subsets(base):
         del chosen[_SUBSET]
@@ -168,43 +189,42 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
     waiting = (len(chosen) + 0.25) * base.transformer["num_layers"] * 8 * rank * width * 16 / GIB
     budget = args.memory_budget or free_memory_gib(device) - (0 if args.one_at_a_time else waiting)
     with device:  # made in its own type, since 5b in fp32 would not fit a 24 GB GPU
-        torch.set_default_dtype(job.dtype)
-        source = CogVideoXTransformer3DModel(**base.transformer).to(job.dtype)
+        torch.set_default_dtype(dtype)
+        source = CogVideoXTransformer3DModel(**base.transformer).to(dtype)
         torch.set_default_dtype(torch.float32)
     release_memory()
     frozen = sum(t.nbytes for t in [*source.parameters(), *source.buffers()])
 
     tokens, head_dim = count_tokens(base, shape), base.transformer["attention_head_dim"]
-    print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {job.dtype}, on {describe_device(device)}")
+    print(f"{args.model} at {shape} ({tokens:,} tokens), rank {rank}, {dtype}, on {describe_device(device)}")
 
     def as_in_training(name: str) -> AbstractContextManager[object]:
-        return nullcontext() if name in STOCK else fastest_attention(device, job.dtype, head_dim, tokens)
+        return nullcontext() if name in STOCK else fastest_attention(device, dtype, head_dim, tokens)
 
     steps, results = {}, {}
     times: dict[str, list[float]] = {}
     for name, variant in chosen.items():
         result, stock, ahead = {}, name in STOCK, variant.ahead and device.type == "cuda"
-        own = replace(job, blocks_to_swap=blocks * variant.swaps)
         targets = BLOCK_TARGETS if name == _FEED_FORWARD else DEFAULT_TARGETS
-        own = replace(own, matmul=variant.matmul, copies_ahead=ahead, targets=targets)
         frames = usual_count(base, shape) if name == _SUBSET else None
-        planned = replace(own, shape=subset_shape(base, shape, frames)) if frames else own
         if stock:
             model, optimizer = stock_model(source, rank, variant.mode == "full", variant.compiled)
         else:
+            job = lora_job(base, subset_shape(base, shape, frames) if frames else shape, dtype, rank, targets)
+            job = replace(job, blocks_to_swap=blocks * variant.swaps, matmul=variant.matmul, copies_ahead=ahead)
             modes = [variant.mode] * blocks
             if variant.mode == "auto":
-                modes = choose_modes(base, planned, budget, device.type == "cuda")[0]
+                modes = choose_modes(job, Budget(budget, on_cuda=device.type == "cuda"))
                 print(f"{name}: {', '.join(f'{count} {mode}' for mode, count in Counter(modes).items())}")
-            trace = trace_step(base, planned, modes)
-            if trace.host > free_memory_gib(torch.device("cpu")) * GIB / 2:
+            cost = count_step(job, modes)
+            if cost.host > free_memory_gib(torch.device("cpu")) * GIB / 2:
                 print(f"{name}: needs too much CPU RAM")
                 continue
-            model, optimizer = our_model(source, rank, modes, variant.compiled, own.blocks_to_swap, own.matmul, targets)
+            model, optimizer = our_model(source, rank, modes, variant.compiled, job.blocks_to_swap, job.matmul, targets)
             # The weights that it swaps are on the device all the same, for the other variants.
             swapped = sum(t.nbytes for m in model.modules() if getattr(m, "is_swapped", False) for t in m.packed)
-            result["predicted_gib"] = (trace.peak + swapped) / GIB
-        step = make_step(base, own, device, model, optimizer, stock, frames)
+            result["predicted_gib"] = (cost.peak + swapped) / GIB
+        step = make_step(base, shape, dtype, model, optimizer, stock, frames)
         try:
             with as_in_training(name), copies_ahead(ahead):
                 step()  # compiles, and makes the optimizer's state

@@ -15,14 +15,12 @@ from typing import Any
 
 import torch
 
-from common.checkpointing import atomic_folder
+from common.checkpointing import LORA_FILES, adapter_keys, atomic_folder, comfyui_name, save_tensors, write_adapter
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
 from trainer.model.cogvideox import Base
 from trainer.model.exports import (
-    EXTRA_FILE,
     AdapterStack,
-    LazyTensor,
     check_base,
     checkpoint_weights,
     find_stack,
@@ -31,14 +29,20 @@ from trainer.model.exports import (
     recorded_layout,
     warn_of_formats,
     write_exports,
-    write_extra_weights,
     write_merged,
 )
 from trainer.model.loading import fetch_weights, open_base
-from trainer.model.lora import LORA_FILES, comfyui_name, module_key, write_adapter
-from trainer.run.folder import export_settings, stored_formats, stored_kind, use_model_of_run, verified_info
+from trainer.run.folder import (
+    export_settings,
+    stored_formats,
+    stored_header,
+    stored_kind,
+    use_model_of_run,
+    verified_info,
+)
+from trainer.run_files import EXTRA_FILE
 from trainer.settings.checks import comfyui_scale_advice, not_for_comfyui
-from trainer.settings.derived import DTYPES, base_notes, export_notes
+from trainer.settings.derived import DTYPES, base_notes
 from trainer.settings.parser import Parser, number
 from trainer.weights import join_shards
 
@@ -80,7 +84,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], args: argparse.Namespace) -> None:
+def _export(folder: Path, weights: dict[str, Any], info: dict[str, Any], args: argparse.Namespace) -> None:
     run, base = export_settings(info["settings"], args.checkpoint), None
     shapes = {name: weight.shape for name, weight in weights.items()}
     is_whole = info["layout"]["config"] if "layout" in info else not run.rank
@@ -93,7 +97,7 @@ def _export(folder: Path, weights: dict[str, LazyTensor], info: dict[str, Any], 
         raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
     formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or stored_formats(info))]))
     dtype = DTYPES.get(args.save_dtype or run.save_dtype)
-    notes = (info.get("export_notes") or export_notes(run)) | base_notes(args)
+    notes = stored_header(info) | base_notes(args)
     if is_whole or not args.merge:
         _check_formats(args.lora_formats, shapes, notes)
         _check_for_comfyui(args, stored_kind(info), notes)
@@ -116,12 +120,13 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
         return _join_if_asked(folder, args)
     _check_formats(args.lora_formats, extras, stack.notes)
     formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or ())]))
-    for module, lora_format in itertools.product(adapter, formats):
-        module_key(module, lora_format)  # so that nothing is written if one format has no name for a layer
+    with user_input():
+        for module, lora_format in itertools.product(adapter, formats):
+            adapter_keys(module, lora_format)  # so that nothing is written if one format has no name for a layer
     if adapter:
         write_adapter(folder, adapter, formats, dtype or torch.float32, stack.notes)
     if extras:
-        write_extra_weights(folder, {name: t.to(dtype or t.dtype) for name, t in extras.items()}, stack.notes)
+        save_tensors({name: t.to(dtype or t.dtype) for name, t in extras.items()}, folder / EXTRA_FILE, stack.notes)
 
 
 def _check_for_comfyui(args: argparse.Namespace, kind: str, notes: Mapping[str, str]) -> None:

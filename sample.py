@@ -13,21 +13,22 @@ import itertools
 import math
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from common.checkpointing import move
+from common.checkpointing import Adapter, move
 from common.device import best_device
 from trainer.console import run_script, warn
 from trainer.data.encoding import tokenize
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
-from trainer.errors import RunError, UserError, first_few, user_input
-from trainer.model.cogvideox import Base, Shape, accept_control, check_shape
+from trainer.errors import RunError, UserError, first_few
+from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from trainer.model.exports import joint_extras, load_extra_weights
 from trainer.model.loading import (
     check_task,
@@ -39,17 +40,13 @@ from trainer.model.loading import (
     open_base,
     release_memory,
 )
-from trainer.model.lora import Adapter, add_lora
-from trainer.model.sampling import (
-    TransformerProxy,
-    decode_within_memory,
-    encode_conditions,
-    generate_latents,
-    make_pipeline,
-)
+from trainer.model.lora import add_lora
+from trainer.plan.advice import plan_sampling_only
+from trainer.plan.arithmetic import Job, count_denoising
+from trainer.plan.search import Budget, SamplePlan, find_budget, plan_samples, text_encoder_fits
+from trainer.plan.sizes import size_of
 from trainer.run.folder import use_model_of_run
 from trainer.run.hub import sampling_flags
-from trainer.run.planner import text_encoder_fits, usable
 from trainer.run.sample import (
     Cell,
     cell_applied,
@@ -57,22 +54,31 @@ from trainer.run.sample import (
     check_sampled_weights,
     covering_adapter,
     extras_beside,
-    following_the_image,
-    plan_for_flags,
+    sample_grids,
     warn_of_trigger,
 )
 from trainer.run.sample_outputs import (
     Output,
     cell_size,
     check_grid_size,
-    how_it_was_made,
     labelled,
     list_outputs,
     time_estimator,
     video_grid,
 )
-from trainer.run.script import read_pair, say_what_is_cropped
-from trainer.settings.checks import warn_if_file
+from trainer.run.sampler import (
+    SAMPLER_FLAGS,
+    Sampler,
+    VideoRequest,
+    decode,
+    denoise,
+    encode_inputs,
+    trained_shape,
+    video_shape,
+    with_inputs,
+    write_sample,
+)
+from trainer.settings.checks import raise_conflicts, swap_conflicts, warn_if_file
 from trainer.settings.derived import DTYPES
 from trainer.settings.hardware import (
     announce_device,
@@ -81,9 +87,8 @@ from trainer.settings.hardware import (
     refuse_old_gpu,
     refuse_the_cpu_by_accident,
 )
-from trainer.settings.parser import Parser, number, parse_shape
+from trainer.settings.parser import Parser, number
 from trainer.text import read_lines
-from trainer.video import write_video
 
 _CACHE = Path(".cache/cogtune")
 _SET_BY_EXPORTS = ("num_inference_steps", "guidance_scale")  # a distilled adapter brings its own
@@ -179,8 +184,8 @@ def main(argv: list[str] | None = None) -> None:
     if len(args.prompts) > 2 and not args.prompt_file and all(len(prompt.split()) == 1 for prompt in args.prompts):
         warn("each word after --prompt is a prompt of its own: if they are one text, put quotes around it")
 
-    outputs = list_outputs(args, _CACHE / "downloads")
-    cells = [cell for output in outputs for cell in output.cells]
+    grids = sample_grids(args, _CACHE / "downloads")
+    cells = [cell for grid in grids for row in grid for cell in row]
     prompts = list(dict.fromkeys(cell.prompt for cell in cells))
     tuned = find_transformer(args.transformer, base, bool(args.control)) if args.transformer else None
     trained = check_sampled_weights(args, base, tuned, cells)
@@ -188,21 +193,23 @@ def main(argv: list[str] | None = None) -> None:
         with suppress(KeyError, ValueError):
             setattr(args, name, type(usual)(trained[name]))
             print(f"--{name} is {trained[name]}, as these weights were trained for")
-    shapes = {image: _choose_shape(args, base, trained, image) for image in args.images}
+    usual_shape, sizes = trained_shape(trained, base.native_shape), (args.num_frames, args.height, args.width)
+    shapes = {image: video_shape(base, usual_shape, image, *sizes) for image in args.images}
     largest_shape, dtype = max(shapes.values(), key=math.prod), _choose_dtype(args, base, device)
-    check_grid_size(outputs[0].grid, largest_shape)
+    check_grid_size(grids[0], largest_shape)
     largest = covering_adapter(base, cells)
-    plan, budget = plan_for_flags(args, base, largest_shape, dtype, largest, device, _CACHE)
+    budget = find_budget(device, args.memory_budget, args.host_memory_budget, args.dry_run)
+    plan = _plan(args, base, largest_shape, dtype, largest, budget)
     if args.dry_run:
         return
     refuse_the_cpu_by_accident(gpu_problem, base)
     fps = args.fps or float(trained.get("fps", base.native_fps))
-    pairs = {}
+    inputs = []
     for image, shape in shapes.items():
-        pairs[shape] = read_pair(args.control, args.last_image, shape, fps, ("--control", "--last_image"))
-        with user_input(f"--image: {image} "):
-            say_what_is_cropped({"--image": image, "--last_image": args.last_image, "--control": args.control}, shape)
-    check_inputs(args, base, shapes[args.image], prompts, device, dtype)
+        files = {"--image": image, "--control": args.control, "--last_image": args.last_image}
+        inputs.append(with_inputs(VideoRequest(0, "", 0, shape), files, fps))
+    outputs = list_outputs(args, grids, inputs)
+    check_inputs(args, base, prompts, device, dtype)
     warn_of_trigger(trained, prompts)
     count = sum(len(output.cells) for output in outputs)
     if count > 1:
@@ -213,44 +220,36 @@ def main(argv: list[str] | None = None) -> None:
     encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
     tokenizer, texts = load_tokenizer(base), {}
     for prompt in [*prompts, args.negative_prompt]:
-        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0].to(dtype)
+        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0]
     del encoder
     release_memory()
 
-    vae = load_vae(base, device if base.takes_image or args.control else torch.device("cpu"), dtype, tiling=True)
+    options = {name: getattr(args, name) for name in SAMPLER_FLAGS}
     scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    conditions = {shape: encode_conditions(base, vae, *pair, scale) for shape, pair in pairs.items()}
-    vae.to(device if base.takes_image else "cpu")
-
+    sampler = Sampler(base, device, load_vae(base, torch.device("cpu"), dtype, tiling=True), plan, options, scale, fps)
+    # Before the transformer takes its room. Outputs of one shape share these.
+    given = {v.shape: encode_inputs(sampler, {CONTROL: v.control, LAST_IMAGE: v.last_image}) for v in inputs}
     model = _make_model(args, base, tuned, cells, largest)
-    place_model(model, device, dtype, args.base_precision, plan.blocks_to_swap)
+    place_model(model, device, dtype, args.base_precision, plan.job.blocks_to_swap)
     tune_blocks(model, ["none"] * len(model.transformer_blocks))
-    transformer = TransformerProxy(partial(_predict, model), model, base, plan.split_guidance)
-    pipeline = make_pipeline(base, transformer, vae, device, scale)
-    options = {name: getattr(args, name) for name in ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")}
-    options["callback_on_step_end"] = time_estimator(count * args.num_inference_steps, device)
+    timer = time_estimator(count * args.num_inference_steps, device)
 
     # A video is decoded at once if that fits beside the transformer, and otherwise when the transformer is gone.
-    resident = torch.cuda.memory_allocated(device) if device.type == "cuda" else plan.peak
-    decodes_at_once, places = resident + plan.peak <= usable(budget, device.type == "cuda"), itertools.count(1)
+    decodes_at_once, places = budget.holds(count_denoising(plan.job).resident + plan.peak), itertools.count(1)
     waiting: list[tuple[Output, dict[Cell, torch.Tensor]]] = []
+    not_finite: list[Path] = []
 
     def write_waiting() -> None:
         while waiting:
             output, latents = waiting.pop(0)
             if any(found.isfinite().all() for found in latents.values()):
-                vae.to(device).enable_tiling(*plan.decode_tile or ())
-                _write(args, output, _decoded(args, base, vae, output, latents, shapes[output.image]), fps)
-                vae.to(device if base.takes_image else "cpu").enable_tiling(*usual_tile)
+                _write(args, sampler, output, _decoded(args, sampler, output, latents))
             elif latents:
                 not_finite.append(output.path)
 
-    not_finite: list[Path] = []
-    usual_tile = vae.tile_sample_min_height, vae.tile_sample_min_width  # in which the next image is encoded
     try:
         for output in outputs:
-            shape, latents = shapes[output.image], dict[Cell, torch.Tensor]()
-            transformer.conditions = conditions[shape]
+            latents = dict[Cell, torch.Tensor]()
             waiting.append((output, latents))
             for cell in output.cells:
                 if count > 1:
@@ -258,10 +257,10 @@ def main(argv: list[str] | None = None) -> None:
                 if not all(path.exists() for path, _ in cell.stack.adapters):
                     warn(f"the adapter of {cell.name or output.path} is gone, as a live run's old checkpoints go")
                     continue
-                with cell_applied(base, model, cell, args.compare is not None), copies_ahead(plan.copies_ahead):
-                    text, negative = texts[cell.prompt], texts[args.negative_prompt]
-                    latents[cell] = generate_latents(
-                        pipeline, shape, text, negative, output.image, output.seed, **options
+                video, both = output.video, (texts[cell.prompt], texts[args.negative_prompt])
+                with cell_applied(base, model, cell, args.compare is not None), copies_ahead(plan.job.copies_ahead):
+                    latents[cell] = denoise(
+                        sampler, model, video, both, given=given[video.shape], callback_on_step_end=timer
                     )
             if decodes_at_once and output is not outputs[-1]:
                 write_waiting()
@@ -269,7 +268,7 @@ def main(argv: list[str] | None = None) -> None:
         traceback.clear_frames(error.__traceback__)  # which hold the transformer
         raise
     finally:  # so an error or Ctrl-C costs only the video that was being made
-        del model, transformer, pipeline
+        del model
         release_memory()
         write_waiting()
     if not_finite:
@@ -277,22 +276,34 @@ def main(argv: list[str] | None = None) -> None:
         raise RunError(f"the sample is not finite in {dtype}, so {first_few(not_finite)} is not written: {advice}")
 
 
+def _plan(
+    args: argparse.Namespace, base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter, budget: Budget
+) -> SamplePlan:
+    """Plan the memory for the frozen transformer with this adapter, and no optimizer."""
+    raise_conflicts(swap_conflicts(args, base))
+    model = load_transformer(replace(base, weightless=True))
+    _add_adapter(model, adapter)
+    job = Job(size_of(model), count_tokens(base, shape), dtype, optimizer="none", base_precision=args.base_precision)
+    plan_for = partial(
+        plan_samples, base, shape=shape, budget=budget, is_guided=args.guidance_scale > 1, frees_model=True
+    )
+    return plan_sampling_only(plan_for, job, budget, args.blocks_to_swap)
+
+
 def _decoded(
-    args: argparse.Namespace, base: Base, vae: Any, output: Output, latents: dict[Cell, torch.Tensor], shape: Shape
+    args: argparse.Namespace, sampler: Sampler, output: Output, latents: dict[Cell, torch.Tensor]
 ) -> torch.Tensor:
     """Decode one video, or a comparison's grid. A cell that could not be made stays black."""
+    shape = output.video.shape
     if args.compare is None:
-        return decode_within_memory(base, vae, latents[output.cells[0]], shape)
+        return decode(sampler, latents[output.cells[0]], shape)
     size, videos = cell_size(len(output.grid), len(output.grid[0]), shape.height, shape.width), {}
     for cell in output.cells:
         if cell in latents:
-            videos[cell] = labelled(
-                decode_within_memory(base, vae, latents[cell], shape), [cell.name, cell.prompt], size
-            )
+            videos[cell] = labelled(decode(sampler, latents[cell], shape), [cell.name, cell.prompt], size)
         else:
-            videos[cell] = labelled(
-                torch.zeros(shape.frames, 3, *size, dtype=torch.uint8), [cell.name, "not made"], size
-            )
+            black = torch.zeros(shape.frames, 3, *size, dtype=torch.uint8)
+            videos[cell] = labelled(black, [cell.name, "not made"], size)
     return video_grid([[videos[cell] for cell in row] for row in output.grid])
 
 
@@ -305,23 +316,14 @@ def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells:
         load_extra_weights(model, path)
     if args.compare is None:
         load_extra_weights(model, joint_extras(cells[0].stack))
-    if adapter:
-        rank = max(len(down) for down, _ in adapter.values())
-        add_lora(model, rank, rank, list(adapter))
+    _add_adapter(model, adapter)
     return model.eval()
 
 
-def _choose_shape(args: argparse.Namespace, base: Base, trained: dict[str, str], image: Path | None) -> Shape:
-    usual = base.native_shape
-    with suppress(KeyError, argparse.ArgumentTypeError):  # another trainer's header may mean something else by it
-        usual = parse_shape(trained["shape"])
-    if usual.frames == 1:  # what was learned from photos is for videos too
-        usual = usual._replace(frames=base.native_shape.frames)
-    if not (args.height or args.width):
-        usual = following_the_image(base, usual, image)
-    shape = Shape(args.num_frames or usual.frames, args.height or usual.height, args.width or usual.width)
-    check_shape(base, shape)
-    return shape
+def _add_adapter(model: Any, adapter: Adapter) -> None:
+    if adapter:
+        rank = max(len(down) for down, _ in adapter.values())
+        add_lora(model, rank, rank, list(adapter))
 
 
 def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) -> torch.dtype:
@@ -332,17 +334,18 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
     return torch.float16 if lacks_bf16() else base.native_dtype
 
 
-def _predict(model: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    return model(**inputs).sample
-
-
-def _write(args: argparse.Namespace, output: Output, frames: torch.Tensor, fps: float) -> None:
+def _write(args: argparse.Namespace, sampler: Sampler, output: Output, frames: torch.Tensor) -> None:
     path, is_named = output.path, output.path == args.output and not args.output_is_usual
     if path.exists() and not is_named:  # nobody asked for the last sample to be replaced
         earlier = next(other for n in itertools.count(1) if not (other := path.with_stem(f"{path.stem}-{n}")).exists())
         move(path, earlier)
         print(f"the earlier {path} is now {earlier}")
-    write_video(path, frames, fps, how_it_was_made(args, output))
+    adapters = dict.fromkeys(
+        (file, scale * cell.strength) for cell in output.cells for file, scale in cell.stack.adapters
+    )
+    facts = {name: getattr(args, name) for name in ("negative_prompt", "transformer", "control", "last_image")}
+    facts["adapters"] = [{"file": file, "strength": strength} for file, strength in adapters]
+    write_sample(sampler, path, frames, output.video, model=args.pretrained_model_name_or_path, **facts)
     print(f"wrote {path}")
 
 

@@ -3,8 +3,8 @@
     python train_cogvideox_lora.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
     accelerate launch --multi_gpu train_cogvideox_lora.py ...
 
-`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
-the exports follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
+`make_model` and `step_loss` are the only definitions of the model and the loss: the eval loss and the exports
+follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
 model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
 
 The only progress state is `step`. Clips, noise, timesteps, dropout, the learning rate and the EMA's decay are

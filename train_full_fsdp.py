@@ -3,8 +3,8 @@
     TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nproc_per_node 8 train_full_fsdp.py \\
         --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
 
-`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
-the exports follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
+`make_model` and `step_loss` are the only definitions of the model and the loss: the eval loss and the exports
+follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
 model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
 
 The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one

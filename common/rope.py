@@ -20,11 +20,6 @@ def rotary_tables(
     return _tables(config["attention_head_dim"], -(-frames // (patch_t or 1)), grid, base, torch.device(device))
 
 
-def forget_tables() -> None:
-    """Drop the cached tables, as after a pass on fake tensors."""
-    _tables.cache_clear()
-
-
 @lru_cache(maxsize=32)
 @torch.inference_mode(False)  # a table that a reference pass made is used in training too
 def _tables(

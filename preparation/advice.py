@@ -11,11 +11,12 @@ import yaml
 from trainer.console import command_line
 from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
 from trainer.data.frames import SHORTEST
+from trainer.data.prepared import read_entries
 from trainer.errors import UserError
 from trainer.model.cogvideox import Base
 from trainer.model.subsets import takes_subsets, usual_count
 
-from .record import Rules, read_entries
+from .record import Rules
 from .table import Row, name_of
 
 NATIVE_SECONDS = 49 / 8  # of 2b and 5b

@@ -15,11 +15,12 @@ from common.device import best_device
 from trainer.console import progress, warn
 from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
+from trainer.data.prepared import read_entries
 from trainer.errors import RunError, UserError, first_line
 from trainer.settings.hardware import announce_device, find_gpu_problem, lacks_bf16
 from trainer.video import Region, Timeline, read_frames, read_timeline, scan_video
 
-from .record import add_to_record, claim_folder, identify, read_captions, read_entries
+from .record import add_to_record, claim_folder, identify, read_captions
 from .table import CANNOT_HOLD, Row, Table, change_table, name_of, read_rows, saving_now_and_then
 
 DEFAULT_MODEL = "Qwen/Qwen3-VL-2B-Instruct"  # trained on video, under Apache 2.0, and 4.3 GB in half precision

@@ -13,12 +13,13 @@ from tqdm import tqdm
 
 from trainer.console import progress, say, warn
 from trainer.data.clips import Clip
+from trainer.data.prepared import Entry, Record
 from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
 from trainer.data.watching import watch
 from trainer.errors import UserError, bullets, plural
 from trainer.video import header_seconds, read_frames, scan_video
 
-from .record import COPY_OF, Entry, Record, Rules, add_to_record, claim_folder
+from .record import COPY_OF, Rules, add_to_record, claim_folder
 from .stock import caption_of, take_stock
 from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, new_row, saving_now_and_then
 

@@ -9,7 +9,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,13 +17,11 @@ from filelock import FileLock, Timeout
 
 from trainer.console import warn_once
 from trainer.data.frames import SHORTEST
+from trainer.data.prepared import RECORD, Entry, read_entries, record_lines
 from trainer.errors import UserError
 
-TABLE, RECORD = "metadata.csv", ".prepared.jsonl"
+TABLE = "metadata.csv"
 COPY_OF = "a copy of "  # how the record names a window that another file has too
-Entry = dict[str, Any]
-Record = dict[str, Entry]
-_FIELDS = {"bytes", "seconds", "signatures", "left_out"}  # which every entry has
 
 
 class Rules(NamedTuple):
@@ -56,23 +54,9 @@ def claim_folder(root: Path) -> Iterator[None]:
         lock.release()
 
 
-def read_entries(root: Path) -> Record:
-    """Read the entries by file name."""
-    entries: Record = {}
-    for line in _lines(root):
-        name = line.pop("name", None)
-        if line.get("forgotten"):
-            entries.pop(name, None)
-        elif line.keys() >= _FIELDS:
-            entries[name] = line
-        elif name in entries:
-            entries[name] |= line
-    return entries
-
-
 def prepared_model(root: Path) -> str | None:
     """Name the model that the folder was last prepared for, if one was named."""
-    models = [line["model"] for line in _lines(root) if isinstance(line.get("model"), str)]
+    models = [line["model"] for line in record_lines(root) if isinstance(line.get("model"), str)]
     if not models and any(not Rules(*entry.get("rules") or ()).takes_stills for entry in read_entries(root).values()):
         raise UserError(
             f"{root} was prepared for an image-to-video model: name it with --pretrained_model_name_or_path"
@@ -82,14 +66,14 @@ def prepared_model(root: Path) -> str | None:
 
 def remember_model(root: Path, model: str) -> None:
     name = os.path.abspath(os.path.expanduser(model)) if Path(model).expanduser().is_dir() else model
-    if [line["model"] for line in _lines(root) if "model" in line][-1:] != [name]:
+    if [line["model"] for line in record_lines(root) if "model" in line][-1:] != [name]:
         add_to_record(root, [{"model": name}])
 
 
 def read_captions(root: Path) -> dict[str, Entry]:
     """Read the captions by what they describe. Each has its `text`, who it is `by`, and whether it `is_written`."""
     captions: dict[str, Entry] = {}
-    for line in _lines(root):
+    for line in record_lines(root):
         if "caption_of" in line:
             captions[line["caption_of"]] = line | {"is_written": False}
         for key in line.get("written", ()):
@@ -111,14 +95,3 @@ def identify(path: Path, known: Entry) -> Entry:
         return {"digest": known["digest"], "stamp": stamp, "bytes": status.st_size}
     with open(path, "rb") as file:
         return {"digest": hashlib.file_digest(file, "sha256").hexdigest(), "stamp": stamp, "bytes": status.st_size}
-
-
-def _lines(root: Path) -> Iterator[dict[str, Any]]:
-    with suppress(FileNotFoundError), open(root / RECORD, "rb") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:  # blank, or cut off by a kill
-                continue
-            if isinstance(line, dict):
-                yield line

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from trainer.console import say
 from trainer.data.clips import Clip
+from trainer.data.prepared import Entry, Record, read_entries
 from trainer.errors import UserError, bullets
 
-from .record import Entry, Record, add_to_record, read_entries
+from .record import add_to_record
 from .table import CANNOT_HOLD, COLUMNS, Table, change_table, name_of
 
 LooksLike = Callable[[Clip, Entry], bool]  # whether a file shows what an entry's windows did

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from trainer.console import progress, say, warn
-from trainer.data.checks import is_in_paired_folder, unused_files
+from trainer.data.checks import NOT_UNICODE, encoding_warnings, is_in_paired_folder, unused_files
 from trainer.data.clips import (
     CAPTION_COLUMNS,
     MAX_CAPTION_CHARACTERS,
@@ -18,9 +18,10 @@ from trainer.data.clips import (
     is_mask_label,
 )
 from trainer.data.pairing import LAST_IMAGE_LIST
+from trainer.data.prepared import Entry, Record
 from trainer.errors import UserError, bullets, first_few, plural
 
-from .record import COPY_OF, TABLE, Entry, Record, add_to_record, identify
+from .record import COPY_OF, TABLE, add_to_record, identify
 from .renaming import LooksLike, follow_renamed, is_same
 from .table import (
     CANNOT_HOLD,
@@ -102,12 +103,19 @@ def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
     unread += [f"{clip.listed_in[0]} has over {MAX_CAPTION_CHARACTERS:,} characters: shorten it" for clip in too_long]
     if unread:
         raise UserError(f"these captions cannot be read:{bullets(unread)}")
+    _warn_of_code_pages(clips, encoding)
     if unused := [name for name, _ in unused_files(root, clips, [root / TABLE])]:
         warn(f"these files are not footage, and get no rows: {first_few(unused, 5)}")
     if misnamed := {clip.name for clip in clips if not _can_be_listed(clip.name)}:
         names = first_few([ascii(name) for name in sorted(misnamed)], 10)
         warn(f"rename these, as a table cannot hold a name that is not UTF-8 or has a space at one end: {names}")
     return {clip.name: clip for clip in clips if clip.name not in misnamed}
+
+
+def _warn_of_code_pages(clips: list[Clip], encoding: str | None) -> None:
+    """The table is UTF-8, so training could no longer tell that a caption's code page was guessed."""
+    if files := [] if encoding else [file for file, _ in encoding_warnings(clips)]:
+        warn(f"{first_few(files)} {NOT_UNICODE}")
 
 
 def _can_be_listed(name: str) -> bool:
@@ -118,6 +126,7 @@ def _rows_of_other_layouts(root: Path, encoding: str | None) -> list[Row]:
     """What lists or a JSON table say, with all of its columns, since the new table will take their place."""
     found = find_clips(root, encoding=encoding, variants=True, tries_all=True)
     clips = [clip for clip in found if clip.columns or len(clip.listed_in) > 1]
+    _warn_of_code_pages(clips, encoding)
     if any(clip.image for clip in clips) or (clips and (root / LAST_IMAGE_LIST).exists()):
         raise UserError(f"{root} pairs pictures with its clips by line, which a table cannot: train from it as it is")
     if ranged := next((clip for clip in clips if "start_seconds" in clip.columns), None):

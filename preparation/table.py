@@ -15,10 +15,11 @@ import psutil
 
 from trainer.console import warn_once
 from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normalize_accents
+from trainer.data.prepared import RECORD, Record, read_entries
 from trainer.errors import UserError
 from trainer.text import LINE_END, decode_text, delimited_rows, find_header
 
-from .record import RECORD, TABLE, Record, read_entries
+from .record import TABLE
 
 COLUMNS = ("file_name", "start_seconds", "end_seconds", "crop", "caption")
 CANNOT_HOLD = f"has characters that {TABLE} cannot hold: save the table as CSV in UTF-8"

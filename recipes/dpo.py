@@ -52,7 +52,7 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    script = Script(train_cogvideox_lora.make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras)
+    script = Script(train_cogvideox_lora.make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, passes=2)
     train_cogvideox_lora.main(argv, script)
 
 

@@ -16,6 +16,7 @@ import torch
 
 import train_cogvideox_lora
 import train_full_fsdp
+from trainer.console import say_once, warn_once
 from trainer.model import tiny
 from trainer.run.data_report import accept_data
 from trainer.run.dataset import encode_once, examine_data
@@ -34,9 +35,9 @@ def model_with_text(tmp_path_factory):
 def model(model_with_text, request):
     """The folder of a tiny model of a kind.
 
-    The published 226 text tokens are nine tenths of a tiny step, so a file of many runs may set a lower TEXT_LENGTH.
+    The published 226 text tokens are nine tenths of a tiny step, so a file that needs them sets TEXT_LENGTH.
     """
-    return lambda kind="5b": model_with_text(kind, getattr(request.module, "TEXT_LENGTH", 226))
+    return lambda kind="5b": model_with_text(kind, getattr(request.module, "TEXT_LENGTH", 34))
 
 
 @pytest.fixture(scope="session")
@@ -91,7 +92,7 @@ def examined(flags, data, tmp_path):
     def examine(more="", extras=None, encode=False):
         args, base = read_settings(flags(tmp_path / "out", f"--data_root {data} --id_token zxq {more}"), sharded=False)
         extras = extras(args) if callable(extras) else extras
-        footage = accept_data(args, examine_data(args, base, extras))
+        footage = accept_data(args, examine_data(args, base, extras), extras or {})
         return encode_once(args, base, footage, torch.device("cpu"), extras) if encode else footage.train
 
     return examine
@@ -126,5 +127,7 @@ def quick_collections():
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def as_in_a_new_process():
     torch.manual_seed(0)
+    say_once.cache_clear()
+    warn_once.cache_clear()

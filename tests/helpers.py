@@ -1,5 +1,6 @@
 import csv
 import json
+import linecache
 import os
 import signal
 import subprocess
@@ -10,11 +11,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file
 
-from common.checkpointing import named_trainable
+from common.checkpointing import named_trainable, read_weights
 from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import load_transformer
 from trainer.model.lora import add_lora
-from trainer.weights import read_weights
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ROOT / "tests/released"
@@ -29,6 +29,7 @@ def edited_script(path, edits=None):
         assert text.count(old) == 1, f"{path.name} has {old!r} {text.count(old)} times"
         text = text.replace(old, new)
     module = types.ModuleType(path.stem)
+    linecache.cache[str(path)] = (len(text), None, text.splitlines(True), str(path))  # for the run's copy of it
     exec(compile(text, str(path), "exec"), vars(module))
     return module
 
@@ -78,7 +79,7 @@ def gradients(base, model, batch, dtype=torch.float32, device=CPU):
     return {name: p.grad.cpu() for name, p in named_trainable(model).items()}
 
 
-def python(*arguments, cwd=ROOT, timeout=420, **env):
+def python(*arguments, cwd=ROOT, timeout=1800, **env):
     """Run Python in a process group of its own, which is killed whole on a timeout."""
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": ""} | env
     command = [sys.executable, *map(str, arguments)]

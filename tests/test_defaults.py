@@ -102,6 +102,19 @@ def test_a_long_video_is_not_held_out_from_a_few_photos(count, held, footage, da
     assert found.is_held_out == bool(held)
 
 
+def test_more_is_never_held_out_than_is_trained_on(footage, data):
+    write(data / "long.mp4", shot(0, 6.9, (32, 48)))
+    photos(data, [f"{index}.png" for index in range(5)])
+    for share in (0.3, 0.4, 0.5):
+        found = footage(f"--windows 0 --eval_share {share}")
+        assert found.is_held_out and len(found.eval) <= len(found.train)
+
+
+def test_windows_do_not_multiply_a_clip_that_is_too_short_into_stills(footage, data):
+    write(data / "short.mp4", shot(0, 0.6, (32, 48)))
+    assert [source.shape.frames for source in footage("--windows 0").train] == [1]
+
+
 @pytest.mark.parametrize("count, held", [(4, 0), (40, 4), (200, 16)])
 def test_about_the_share_is_held_out_and_at_most_16_clips(count, held, footage, data):
     photos(data, [f"{index}.png" for index in range(count)])

@@ -1,6 +1,7 @@
 """An edit to a script is honoured everywhere or refused by name."""
 
 import csv
+import functools
 import itertools
 import json
 import re
@@ -18,8 +19,8 @@ from torch import Tensor, nn
 
 import export
 import sample
+from common import rope
 from common.checkpointing import named_trainable, read_checkpoint_info
-from common.rope import forget_tables
 from trainer.engine.fsdp import split_tokens
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import UserError
@@ -60,9 +61,7 @@ def extra(out):
 
 def sampled_latents(monkeypatch, model, *flags):
     found = []
-    monkeypatch.setattr(
-        sample, "decode_within_memory", lambda base, vae, latents, shape: found.append(latents) or 1 / 0
-    )
+    monkeypatch.setattr(sample, "decode", lambda sampler, latents, shape: found.append(latents) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sample.main(
             [*map(str, flags), *f"--pretrained_model_name_or_path {model} --prompt a --num_inference_steps 2".split()]
@@ -90,7 +89,7 @@ def test_sampling_the_card_and_init_lora_apply_extra_weights(edited, model, monk
     loaded = {name.replace(".base_layer", ""): p for name, p in names["pipe"].transformer.state_dict().items()}
     assert len(extra(out)) == 4 and identical({name: loaded[name] for name in extra(out)}, extra(out))
     options = {"num_frames": 9, "height": 32, "width": 48, "num_inference_steps": 2, "output_type": "latent"}
-    expected = names["pipe"]("a", generator=torch.Generator().manual_seed(0), **options).frames
+    expected = names["pipe"]("a", max_sequence_length=34, generator=torch.Generator().manual_seed(0), **options).frames
     torch.testing.assert_close(sampled_latents(monkeypatch, model(), "--lora", out), expected, atol=1e-4, rtol=0)
 
     again = edited(LORA, edit, f"--init_lora {out} --learning_rate 1e-30")
@@ -208,7 +207,7 @@ def test_a_reference_pass_in_inference_mode(name, edited, train):
     where = "base, batch, device, dtype"
     indent = old.removesuffix(old.lstrip())
     reference = f"{indent}with torch.inference_mode():\n{indent}    model(**make_inputs({where})[0])\n"
-    forget_tables()
+    rope._tables.cache_clear()
     out = edited(name, {old: reference + old}, make_inputs=make_inputs)
     assert identical(weights(out), weights(train(fsdp=name == FULL)))
 
@@ -356,13 +355,11 @@ def test_the_plan_counts_a_second_model_and_a_second_pass(edited):
         return json.loads((out / "plan.json").read_text())
 
     plain, size = plan({}), 4 * 1262912 / 2**30
-    twice = plan({"(prediction, target,": "(prediction + model(**inputs).sample, target,"})
+    twice = plan({"Script(make_model, step_loss)": "Script(make_model, step_loss, passes=2)"})
     assert twice["tflop_per_step"] == pytest.approx(2 * plain["tflop_per_step"], rel=0.01)
     assert twice["activations_gib"] > 1.6 * plain["activations_gib"]
     teacher = plan({"    return model\n": "    model.teacher = load_transformer(setup.base)\n    return model\n"})
     assert teacher["weights_gib"] == pytest.approx(plain["weights_gib"] + size)
-    outside = plan({"(prediction, target,": "(prediction * big.mean(), target,"}, big=torch.ones(2**26))
-    assert outside["peak_gib"] == pytest.approx(plain["peak_gib"] + 0.25, abs=0.01)
 
 
 @pytest.mark.parametrize("name", [LORA, FULL])
@@ -386,10 +383,10 @@ def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(nam
     assert column(out, "apart")[0] < 1e-10 < column(out, "apart")[1]
 
 
-def test_a_loss_that_needs_real_values_trains_unplanned_and_says_so(edited, capsys):
+def test_a_loss_that_needs_real_values_is_planned_like_any_other(edited, capsys):
     out = edited(LORA, {"(prediction, target,": "(prediction[target > 0], target[target > 0],"})
     said = capsys.readouterr()
-    assert "cannot be counted" in said.err and f"{LORA}.py:" in said.err and "2 full; memory is not planned" in said.out
+    assert "warning" not in said.err and "2 none" in said.out
     assert column(out, "step") == [1, 2]
 
 
@@ -426,11 +423,55 @@ def test_a_full_fine_tune_starts_another_whole_and_an_edited_loss_is_announced(e
     assert identical(extra(again), extra(out))
     for change in ({}, {"F.mse_loss": "2 * F.mse_loss"}):
         edited(FULL, edit | change, "--resume_from_checkpoint latest", out, "5b-I2V")
-        assert ("step_loss has changed" in capsys.readouterr().out) == bool(change)
+        assert ("a script that has changed" in capsys.readouterr().out) == bool(change)
 
 
-def test_a_loss_may_leave_its_tensors_in_a_global(edited, train):
-    edit = {'    return {"loss":': '    seen.append(prediction.detach())\n    return {"loss":'}
-    seen, plain = [], weights(train())
-    for _ in range(2):  # the second run finds what the planner left there
-        assert identical(weights(edited(LORA, edit, seen=seen)), plain)
+def test_the_loss_runs_only_on_real_batches_so_it_may_cache_its_tables(edited, train):
+    seen, table = [], functools.cache(lambda size: torch.ones(size))
+    edit = {'    return {"loss":': '    seen.append(batch.step)\n    errors = errors * table(1)\n    return {"loss":'}
+    assert identical(weights(edited(LORA, edit, seen=seen, table=table)), weights(train()))
+    assert seen == [0, 1]
+
+
+@pytest.mark.parametrize("name", [LORA, FULL])
+def test_what_a_script_adds_keeps_its_type(name, edited):
+    added = '    model.register_buffer("table", torch.tensor(0.99915))\n'
+    added += "    model.reward = torch.nn.Linear(1, 1).requires_grad_(False)\n"
+    added += "    model.reward.weight.fill_(0.99915)\n"
+    report = '"table": model.table, "weight": model.reward.weight.sum(), "loss":'
+    out = edited(
+        name, {"    return model\n": added + "    return model\n", '"loss":': report}, "--mixed_precision bf16"
+    )
+    assert column(out, "table") == column(out, "weight") == pytest.approx([0.99915] * 2, abs=1e-7)
+
+
+def test_a_step_that_cannot_fit_its_passes_stops_with_the_setting_to_change(edited):
+    edit = {"model(**inputs).sample.float()": "sum(model(**inputs).sample for _ in range(3))"}
+    more = "--height 256 --width 256 --recompute none --mixed_precision no"
+    one = json.loads((edited(LORA, {}, f"{more} --dry_run") / "plan.json").read_text())["peak_gib"]
+    with pytest.raises(UserError, match="keeps 2 forward pass.*--recompute auto"):
+        edited(LORA, edit, f"{more} --memory_budget {1.1 * one}")
+
+
+def test_a_step_with_more_tokens_than_planned_goes_on_leaner_with_the_same_result(edited, capsys):
+    edit = {"model(**inputs).sample.float()": "model(**twice(inputs)).sample[:1].float()"}
+    batched = ("hidden_states", "encoder_hidden_states", "timestep")
+    more = "--height 256 --width 256 --mixed_precision no"
+
+    def twice(inputs):
+        return inputs | {name: torch.cat([inputs[name]] * 2) for name in batched}
+
+    plain = edited(LORA, {}, more)
+    one = json.loads((edited(LORA, {}, f"{more} --dry_run --recompute none") / "plan.json").read_text())["peak_gib"]
+    out = edited(LORA, edit, f"{more} --memory_budget {1.7 * one}", twice=twice)
+    assert "of 2 x 802 tokens" in capsys.readouterr().out
+    assert error(weights(out), weights(plain)) < 1e-3
+
+
+def test_a_run_keeps_a_copy_of_its_script_and_the_earlier_one_when_it_changes(flags, tmp_path):
+    text, path, out = (ROOT / f"{LORA}.py").read_text(), tmp_path / "mine.py", tmp_path / "out"
+    for steps, version in ((1, text), (2, text + "# changed\n")):
+        path.write_text(version)
+        edited_script(path).main(flags(out, f"--rank 4 --max_train_steps {steps} --resume_from_checkpoint latest"))
+        assert (out / "script_copy/mine.py").read_text() == version
+    assert [copy.read_text() for copy in out.glob("replaced-*/script_copy/mine.py")] == [text]

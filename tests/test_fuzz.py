@@ -19,12 +19,13 @@ from helpers import FIRST_RELEASE, weights
 from torch import nn
 
 import export
+from common.checkpointing import LORA_FILES, write_adapter
 from trainer.errors import UserError
 from trainer.metrics import read_metrics
-from trainer.model.lora import LORA_FILES, check_adapter, read_adapter, write_adapter
+from trainer.model.lora import check_adapter, read_adapter
 from trainer.model.tiny import moving_square
 from trainer.run.data_report import accept_data
-from trainer.run.dataset import examine_data
+from trainer.run.dataset import ScannedDataset, examine_data
 from trainer.run.folder import find_resume, run_notes
 from trainer.run.report import write_report
 from trainer.settings.config_file import is_written_by_a_run
@@ -124,7 +125,7 @@ def test_captions_lists_and_tables(name, model, flags, tmp_path):
             return json.dumps(with_odd_value(json.loads(LISTINGS[name]), rng)).encode()
         return mutated(LISTINGS[name].encode(rng.choice(["utf-8", "utf-8", "utf-16", "cp1252"])), rng)
 
-    survives(lambda: accept_data(args, examine_data(args, base)), data / name, make)
+    survives(lambda: accept_data(args, examine_data(args, base), {}), data / name, make)
 
 
 @pytest.mark.parametrize("name", ["written.yaml", "short.yaml", "a.toml"])
@@ -184,7 +185,7 @@ def test_checkpoints(name, tmp_path, monkeypatch):
     run, _, file = name.partition("/")
     path = tmp_path / run / "checkpoint-2" / file
     content = path.read_bytes()
-    args, _ = read_settings(["--config", f"{run}/config.yaml", "--resume_from_checkpoint", "latest"], run == "fsdp")
+    args, base = read_settings(["--config", f"{run}/config.yaml", "--resume_from_checkpoint", "latest"], run == "fsdp")
     known = json.loads((tmp_path / run / "checkpoint-2/checkpoint.json").read_text())
 
     def make(rng):
@@ -203,15 +204,7 @@ def test_checkpoints(name, tmp_path, monkeypatch):
             return
         shutil.rmtree("exported", ignore_errors=True)
         with suppress(UserError):
-            run_notes(
-                args,
-                find_resume(args),
-                known["fixed"]["base model (--pretrained_model_name_or_path)"],
-                "",
-                "",
-                "native",
-                {},
-            )
+            run_notes(args, base, find_resume(args), ScannedDataset([], [], []), {}, "native", {})
         if "shards" in file and path.read_bytes() == content:
             return  # a sound export of shards takes a second
         export.main(["--checkpoint", f"{run}/checkpoint-2", "--output_dir", "exported"])

@@ -23,7 +23,7 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
     measured, predicted = map(float, re.search(r"ours, full  .* (\S+) +(\S+)\n", page).groups())
     assert predicted == pytest.approx(measured, rel=0.15) and "ours, offload" in page
     assert "--one_at_a_time" in page and re.search(r"auto: 4 none\n", page)
-    assert all(words in page for words in ("- flash_attention: ", "With int8 matmuls", "swapped", "lossy, size"))
+    assert all(words in page for words in ("- flash_attention: ", "With int8 matmuls", "swapped"))
     for row in ("lossy, about half the frames", "ours, auto, feed-forward too"):
         assert float(re.search(rf"^{row} +([\d.]+) ", page, re.M)[1]) > 0
 

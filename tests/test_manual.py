@@ -105,6 +105,13 @@ def test_a_wider_projection(kind, fsdp, changed, train, clips, tmp_path):
     assert trained["patch_embed.proj.weight"][:, -1].abs().max() > 0
 
 
+def test_a_wider_input_follows_a_frame_schedule(changed, train, clips, tmp_path):
+    data = shutil.copytree(clips, tmp_path / "data")
+    shutil.copytree(clips / "videos", data / "controls")
+    more = f"--data_root {data} --frame_schedule 2:0.5"
+    assert column(changed("A wider", False, more), "loss")[0] == pytest.approx(column(train(more), "loss")[0])
+
+
 @both
 def test_your_own_sampler(fsdp, changed, train):
     out = changed("Your own", fsdp, "--validation_prompt a")

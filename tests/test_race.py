@@ -9,11 +9,11 @@ import torch
 from helpers import identical
 from reels import shot, write
 
+from common.checkpointing import read_weights
 from common.samplers import keyed_generator
 from tools import quality
 from tools.race import base, clips, runs
 from trainer import UserError
-from trainer.weights import read_weights
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkey
 
 def test_a_run_takes_the_steps_that_its_work_pays_for_and_is_kept(course, monkeypatch):
     seen, real = [], runs.step_loss
-    monkeypatch.setattr(runs, "fingerprint", len)
+    monkeypatch.setattr(runs.inspect, "getsource", lambda function: "")
     monkeypatch.setattr(runs, "_flop", lambda folder, targets, frames: frames)
     monkeypatch.setattr(
         runs, "step_loss", lambda *args: seen.append(args[2].extras.get(runs.KEPT_FRAMES)) or real(*args)

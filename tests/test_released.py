@@ -15,6 +15,7 @@ import prepare
 import sample
 
 FIRST, SECOND, LATEST = EACH = "fdba23b", "afbaf1e", LATEST_RELEASE.name
+OWN_ENCODERS = ("every_field", "inpaint")  # the results of a script's own encoder or edit were keyed by its bytecode
 PLAIN_RUNS = [(release, name) for release in EACH for name in ("lora", "fsdp")]
 ALL_RUNS = [
     (release, name)
@@ -57,12 +58,15 @@ def assert_runs_as_it_did(script, flags, name, stored, capsys):
         assert error(trained(stored / "again" / part), trained(stored / name / part)) < 1e-4
     for number in ("loss", "grad_norm", "lr", "eval_loss", "eval_loss_ema"):
         assert column(stored / "again", number) == pytest.approx(column(stored / name, number), rel=1e-4)
-    assert set(stored.glob("cache/v1/encodings/*/*")) == entries
+    added = set(stored.glob("cache/v1/encodings/*/*")) - entries
+    assert all(name in OWN_ENCODERS and load_file(path).keys() & {"value", "edit"} for path in added)
     assert "other clips" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("release, name", ALL_RUNS)
-def test_a_stored_run_resumes_by_its_config(release, name, stored, no_encoding, capsys):
+def test_a_stored_run_resumes_by_its_config(release, name, stored, request, capsys):
+    if name not in OWN_ENCODERS:
+        request.getfixturevalue("no_encoding")
     flags = ["--config", f"{name}/config.yaml", "--resume_from_checkpoint", f"{name}/checkpoint-2"]
     assert_runs_as_it_did(importlib.import_module(RUNS[name][0]), flags, name, stored, capsys)
 

@@ -17,8 +17,11 @@ import torch.distributed as dist
 
 import train_cogvideox_lora
 import train_full_fsdp
+import trainer
+from benchmark import measure_peak
 from common.checkpointing import atomic_folder, load_state, named_trainable, save_state
 from common.optimizers import make_optimizer
+from trainer import Script
 from trainer.console import run_script
 from trainer.data import encoding
 from trainer.distributed import process_group, wait_for_rank_zero
@@ -32,8 +35,6 @@ def at_call(owner, name, number, action):
 
     def wrapper(*args, **kwargs):
         result = real(*args, **kwargs)
-        if type(torch.zeros(1)) is not torch.Tensor:  # the planner's call, on fake tensors
-            return result
         calls.append(None)
         return action(result) if len(calls) == number else result
 
@@ -69,6 +70,37 @@ def refused_as_two_nodes():
             Path("refusal.txt").write_text(str(error))
 
 
+@contextmanager
+def measured_without_passes(recipe, path):
+    """Run a recipe whose Script does not state its passes, and add its measured peak in bytes to a file."""
+
+    def train(run):
+        mapped = sum(file.stat().st_size for file in run.base.folder.glob("transformer/*.safetensors"))
+        peak = mapped + measure_peak(lambda: real(run), torch.device("cpu"))
+        with open(path, "a") as file:
+            print(peak, file=file)
+
+    def silent(*args, passes=1, **options):
+        return Script(*args, **options)
+
+    real = train_cogvideox_lora.train
+    with mock.patch.object(recipe, "Script", silent), mock.patch.object(train_cogvideox_lora, "train", train):
+        yield
+
+
+def own_loader(flags):
+    """Record what torch's global generator gives a loader of the script's own in each step."""
+
+    def step_batches(run, step):
+        with open(run.folder / f"draws{dist.get_rank()}.txt", "a") as file:
+            print(torch.randint(2**40, ()).item(), file=file)
+        return real(run, step)
+
+    real = trainer.step_batches
+    with mock.patch.object(trainer, "step_batches", step_batches):
+        train_cogvideox_lora.main(flags)
+
+
 def inject(script, fault):
     def send(number):
         return lambda result: os.kill(os.getpid(), number) or result
@@ -86,6 +118,8 @@ def inject(script, fault):
             return at_call(loop, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
         case "two nodes":
             return as_two_nodes()
+        case "measured":
+            return measured_without_passes(script, Path(sys.argv[1]).with_name(f"{script.__name__}.txt"))
         case "apart":
             return refused_as_two_nodes()
         case [target, number]:  # kill -9 after that call
@@ -155,8 +189,8 @@ def minimal(flags):
 def main():
     with process_group(torch.device("cpu"), timeout=120):
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
-            if name == "minimal":
-                minimal(flags)
+            if whole := {"minimal": minimal, "own loader": own_loader}.get(name):
+                whole(flags)
                 continue
             if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):
                 special(Path(flags))

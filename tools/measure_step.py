@@ -18,16 +18,14 @@ from torch import Tensor
 import benchmark
 import train_cogvideox_lora
 import trainer
-from common.checkpointing import named_trainable
+from common.checkpointing import named_trainable, write_adapter, write_weights
 from tools.textures import PATTERNS, textured_clip
 from trainer.engine.precision import pack_blocks
-from trainer.engine.trace import Job
 from trainer.model.cogvideox import Shape, make_inputs, random_batch
 from trainer.model.exports import stock_shapes
 from trainer.model.loading import load_transformer, open_base
-from trainer.model.lora import DEFAULT_TARGETS, add_lora, write_adapter
+from trainer.model.lora import DEFAULT_TARGETS, add_lora
 from trainer.model.tiny import make_clips, make_tiny_model, write_published_configs
-from trainer.weights import write_weights
 
 CPU = torch.device("cpu")
 # name: (the compute type, --base_precision, --matmul_precision)
@@ -89,13 +87,15 @@ def loop(folder: Path) -> None:
     model = make_tiny_model(
         folder / "model", "5b", transformer=size | {"time_embed_dim": 512}, text_encoder={"d_model": 4096}
     )
-    base, job = open_base(str(model)), Job(Shape(17, 224, 336), torch.float32, rank=8)
+    base, shape = open_base(str(model)), Shape(17, 224, 336)
     source = load_transformer(base, torch.float32)
     others = {
         "the bare step": benchmark.make_step(
-            base, job, CPU, *benchmark.our_model(source, 8, ["none"] * 4, False), False
+            base, shape, torch.float32, *benchmark.our_model(source, 8, ["none"] * 4, False), False
         ),
-        "the stock step": benchmark.make_step(base, job, CPU, *benchmark.stock_model(source, 8, True, False), True),
+        "the stock step": benchmark.make_step(
+            base, shape, torch.float32, *benchmark.stock_model(source, 8, True, False), True
+        ),
     }
     times: dict[str, list[float]] = {name: [] for name in ("the loop", *others)}
     real = trainer.step_batches
@@ -111,8 +111,8 @@ def loop(folder: Path) -> None:
         ended.append(time.perf_counter())
         return real(*arguments)
 
-    flags = f"--pretrained_model_name_or_path {model} --data_root {make_clips(folder / 'clips', 2, job.shape)} --rank 8"
-    flags += f" --video_resolution_buckets {job.shape} --output_dir {folder}/out --latent_cache_dir {folder}/cache"
+    flags = f"--pretrained_model_name_or_path {model} --data_root {make_clips(folder / 'clips', 2, shape)} --rank 8"
+    flags += f" --video_resolution_buckets {shape} --output_dir {folder}/out --latent_cache_dir {folder}/cache"
     with mock.patch.object(trainer, "step_batches", between_rounds):
         train_cogvideox_lora.main([*flags.split(), "--max_train_steps", "31"])
     for name in others:
@@ -127,7 +127,8 @@ def baking(folder: Path) -> None:
     config = open_base(str(model)).transformer
     shapes, shards = stock_shapes(config), model / "transformer"
     (shards / "diffusion_pytorch_model.safetensors").unlink()
-    write_weights(shards, shapes, lambda name: torch.full(shapes[name], 0.01), config, torch.bfloat16, None, "1GB")
+    weights = {name: torch.tensor(0.01).expand(shape) for name, shape in shapes.items()}
+    write_weights(shards, weights, config, torch.bfloat16, None, "1GB")
     layers = [
         name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f"{t}.weight" for t in DEFAULT_TARGETS))
     ]

@@ -35,10 +35,12 @@ from .model.sampling import decode_latents, generate_latents, make_pipeline
 from .model.subsets import keep_frames
 from .run.build import apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary
 from .run.loop import monitor, run_training, step_batches
+from .run.losses import batch_losses
+from .run.run import Run
 from .run.saving import finish, resume
 from .run.script import Script, Setup
-from .run.start import Run, stops_early
-from .run.validation import batch_losses, mean_losses
+from .run.start import stops_early
+from .run.validation import mean_losses
 from .settings.derived import schedule_for
 from .settings.parser import number
 from .settings.read import parse_flags, read_settings

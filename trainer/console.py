@@ -37,6 +37,8 @@ def run_script(main: Callable[[], object]) -> None:
         sys.exit(130)
     except (UserError, RunError) as error:
         _end(str(error), 2 if isinstance(error, UserError) else 1)
+    except FloatingPointError as error:
+        _end(f"{error}. If it is only too large, run export.py on the last checkpoint with --save_dtype fp32", 1)
     except (MemoryError, torch.OutOfMemoryError) as error:
         _end(f"out of memory ({first_line(error)[-160:]}): free some, or ask for a smaller size, batch or rank", 1)
     except OSError as error:
@@ -61,9 +63,7 @@ def warn(message: str) -> None:
     _print(f"warning: {message}", sys.stderr)
 
 
-@cache
-def warn_once(message: str) -> None:
-    warn(message)
+say_once, warn_once = cache(say), cache(warn)
 
 
 def command_line(*words: object) -> str:

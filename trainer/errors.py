@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 
 class UserError(ValueError):
     """Bad flags or bad input. The message names the cause and the fix. The exit status is 2."""
@@ -19,6 +21,10 @@ class SharedError(RunError):
 
 class Diverged(RunError):
     """The weights, or every loss that they give, are not finite. Such a state is not worth saving."""
+
+
+class NoRetry(torch.OutOfMemoryError):
+    """Out of memory, in a run that has been asked to stop, or that would lose finished steps by starting again."""
 
 
 @contextmanager
@@ -56,8 +62,3 @@ def first_line(error: BaseException) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def forbid_retry(error: BaseException) -> None:
-    """Mark an error so that `run_training` does not start the run again after it."""
-    vars(error)["must_end"] = True

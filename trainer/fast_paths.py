@@ -1,35 +1,34 @@
 """Decide whether a fast path may stand in for a module's own forward pass.
 
-`verify` runs both on a small random twin of the module, and compares their outputs and gradients. Equal numbers are not
-enough, since a script's edit may start as the identity, or only record something. So it also watches which functions
-run, and fails if one is the script's. Before each real call, those functions and the attributes that they name are
-compared with what was verified, which touches no tensor, so it never waits for the GPU.
+It may while the module is made of diffusers' and peft's own types, with their own methods and no hooks, and while
+nothing has changed since `verify` compared the two passes on a small random twin. The check before each call touches
+no tensor, so it never waits for the GPU.
 """
 
-import gc
-import sys
-import sysconfig
+import copy
+import inspect
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
-from types import FrameType, MethodType
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from .errors import first_line
 
 EditFinder = Callable[[nn.Module], str | None]  # says why a module must run as written, or returns None
 Examples = Callable[[Any], Iterator[tuple[Any, ...]]]  # from a twin, to the arguments of some calls
-
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_LIBRARIES = ("torch.", "diffusers.", "peft.", __name__.partition("trainer")[0] + "trainer.")
+_CALLED = ("linear", "layer_norm", "silu", "gelu", "dropout", "scaled_dot_product_attention")  # of F, by a block
+# Attributes that the fast paths follow as they change, and peft's record of its constructor's arguments.
+_HEEDED = ("training", "scaling", "recompute_mode", "instance_forward", "kwargs")
 _TOLERANCE = 1e-5  # the twin is in float64, but diffusers rotates in float32
 _switches = [True]
 _verified: deque[EditFinder] = deque(maxlen=16)  # modules that are alike share one
@@ -63,72 +62,51 @@ def find_layer_edit(layer: nn.Module, name: str = "") -> str | None:
     if not _switches[-1]:
         return "--no-fast_paths"
     for path, module in layer.named_modules(prefix=name):
-        if has_users_forward(module):
-            return f"{path} has a forward method of the script's"
+        if has_other_forward(module):
+            return f"{path} has a forward method of its own"
         if isinstance(module, nn.modules.dropout._DropoutNd) and module.p:
             return f"{path} is a dropout"
     return None
 
 
-def has_users_forward(module: nn.Module) -> bool:
-    """Whether a script has given the module a forward method, on the module itself or on its class."""
-    code = getattr(type(module).forward, "__code__", None)
-    return bool(_instance_forward(module)) or not code or is_users_file(code.co_filename)
+def has_other_forward(module: nn.Module) -> bool:
+    """Whether the module's forward method, on itself or on its class, is not a library's or ours."""
+    return bool(_instance_forward(module)) or not _is_stock(type(module).forward)
 
 
-@cache
-def is_users_file(filename: str) -> bool:
-    """Whether a source file is a script's, and not Python's, an installed library's or ours."""
-    places = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-    places += [str(Path(__file__).parents[1] / folder / "_")[:-1] for folder in ("common", "trainer")]
-    places += [path for name in ("torch", "diffusers", "peft") for path in __import__(name).__path__]
-    is_recipe = Path(filename).parent.name == "recipes"  # even when it is installed
-    return is_recipe or not (filename.startswith((*places, "<frozen")) or "site-packages" in filename)
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, hooks) for hooks in _HOOKS)
 
 
-def verify(
-    module: nn.Module,
-    fast: Callable[..., Any],
-    examples: Examples,
-    layers: Mapping[str, int],
-    free: Collection[str] = (),
-) -> EditFinder:
+def verify(module: nn.Module, fast: Callable[..., Any], examples: Examples, layers: Mapping[str, int]) -> EditFinder:
     """Compare `fast(module, ...)` with the module's own forward pass. Returns the check to make before each call.
 
     `layers` names the linear layers that both call as modules, each with its output's width. The twin has cheap random
-    maps in their place. `free` names the attributes that the fast path heeds, and that may therefore change.
+    maps in their place.
     """
     if known := next((find_edit for find_edit in _verified if not find_edit(module)), None):
         return known
-    problem, names, namespaces = _find_hook(module), {"forward", "__call__"}, {id(vars(F)): vars(F)}
-    if vars(module).get("instance_forward"):
-        problem = "it has a forward method of the script's"
+    functions = _functions(module, layers)
+    problem = _find_hook(module) or _find_foreign(module, layers, functions)
     try:
-        problem = problem or _compare(module, fast, examples, layers, names, namespaces)
-    except Exception as error:  # such as the script's code being reached
+        problem = problem or _compare(module, fast, examples, layers)
+    except Exception as error:  # a setting with which the twin cannot run
         problem = first_line(error)
     if problem:
         return lambda module: problem
-
-    names -= {"training", "__init__", *free}
-    settings = _settings(module, layers, names)
-    classes = {cls for part in _parts(module, layers).values() for cls in type(part).__mro__}
-    functions = [
-        (namespace, name, namespace.get(name))
-        for namespace in [*namespaces.values(), *map(vars, classes)]
-        for name in names
-        if callable(namespace.get(name)) or name in ("forward", "__call__")
-    ]
+    types, settings = _types(module, layers), _settings(module, layers)
 
     def find_edit(module: nn.Module) -> str | None:
         if found := _find_hook(module):
             return found
-        for namespace, name, function in functions:
-            if namespace.get(name) is not function:
-                return f"the function {name} has been patched"
-        now = _settings(module, layers, names)
-        if now != settings:
-            return f"{next(key for key in now | settings if now.get(key) != settings.get(key))} has changed"
+        if _types(module, layers) != types:
+            return "one of its parts, or a method of one, has been replaced"
+        for path, part in _parts(module, layers).items():
+            if not settings[path].items() <= vars(part).items():
+                return f"a setting of {path or 'it'} has changed"
+        for owner, known in functions.items():
+            if not known.items() <= vars(owner).items():
+                return f"a function of {owner.__name__} has been patched"
         return None
 
     _verified.appendleft(find_edit)
@@ -141,12 +119,82 @@ def _find_hook(module: nn.Module) -> str | None:
         return "--no-fast_paths"
     if any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS):
         return "a hook on all modules"
-    for path, inner in module.named_modules():
-        if path and (
-            inner._forward_hooks or inner._forward_pre_hooks or inner._backward_hooks or inner._backward_pre_hooks
-        ):
-            return f"a hook on {path}"
+    return next((f"a hook on {path}" for path, inner in module.named_modules() if path and has_hooks(inner)), None)
+
+
+def _find_foreign(module: nn.Module, layers: Collection[str], functions: Mapping[Any, dict[str, Any]]) -> str | None:
+    """Name a part or a function that is not the libraries' own. Equal numbers would not show one that only records."""
+    for path, part in _parts(module, layers).items():
+        if path and type(part) not in _stock_types():
+            return f"{path} is a {type(part).__name__}"
+        if _own_methods(part):
+            return f"{path or 'it'} has a method of its own"
+    for owner, found in functions.items():
+        if name := next((name for name, function in found.items() if not _is_stock(function)), None):
+            return f"{owner.__name__}.{name} is not the library's own"
     return None
+
+
+@cache
+def _stock_types() -> set[type]:
+    from diffusers.models import activations, attention, attention_processor, normalization
+
+    types = {nn.Linear, nn.LayerNorm, nn.SiLU, nn.Dropout, nn.Identity, nn.ModuleList, nn.ModuleDict, nn.ParameterDict}
+    types |= {normalization.CogVideoXLayerNormZero, attention.FeedForward, activations.GELU}
+    return types | {attention_processor.Attention, attention_processor.CogVideoXAttnProcessor2_0}
+
+
+def _is_stock(function: Any) -> bool:
+    """Whether a function is one of torch's, diffusers', peft's or ours. A wrapper may copy its name, but not this."""
+    home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else ""
+    return inspect.isbuiltin(function) or home.startswith(_LIBRARIES)
+
+
+def _functions(module: nn.Module, layers: Collection[str]) -> dict[Any, dict[str, Any]]:
+    """The functions that the module's own forward pass may run, by their class or file."""
+    from diffusers.models import embeddings
+
+    found: dict[Any, dict[str, Any]] = {F: {name: vars(F)[name] for name in _CALLED}}
+    found[embeddings] = {"apply_rotary_emb": embeddings.apply_rotary_emb}
+    for cls in {cls for part in _parts(module, layers).values() for cls in type(part).__mro__}:
+        names = ["__call__", "forward", "gelu", "_check_forward_args", "_cast_input_dtype"]
+        found[cls] = {name: vars(cls)[name] for name in names if name in vars(cls)}
+    return found
+
+
+def _parts(module: nn.Module, layers: Collection[str], path: str = "") -> dict[str, Any]:
+    """The module, its submodules and their attention processors by path, without the `layers`."""
+    parts, prefix = {path: module}, f"{path}." if path else ""
+    if processor := vars(module).get("processor"):
+        parts[f"{prefix}processor"] = processor
+    for name, child in module._modules.items():
+        if child is not None and prefix + name not in layers:
+            parts |= _parts(child, layers, prefix + name)
+    return parts
+
+
+def _types(module: nn.Module, layers: Collection[str]) -> list[Any]:
+    """Each part's type and methods. The module's own class is left out, as FSDP changes it."""
+    return [
+        (path, path and type(part), getattr(type(part), "forward", None), type(part).__call__, _own_methods(part))
+        for path, part in _parts(module, layers).items()
+    ]
+
+
+def _settings(module: nn.Module, layers: Collection[str]) -> dict[str, dict[str, Any]]:
+    """Copy each part's plain attributes, such as a norm's epsilon or whether an adapter is merged."""
+    found = {}
+    for path, part in _parts(module, layers).items():
+        names = [name for name in vars(part) if name[0] != "_" or name == "_disable_adapters"]
+        plain = [name for name in names if isinstance(vars(part)[name], int | float | str | tuple | list | dict | None)]
+        found[path] = {name: copy.copy(vars(part)[name]) for name in plain if name not in _HEEDED}
+    return found
+
+
+def _own_methods(part: Any) -> list[str]:
+    """Name the methods that have been set on this one object, but for our own forward pass."""
+    names = [name for name, value in vars(part).items() if callable(value) and hasattr(type(part), name)]
+    return [name for name in names if name != "forward" or _instance_forward(part)]
 
 
 def _instance_forward(module: nn.Module) -> Any:
@@ -155,68 +203,22 @@ def _instance_forward(module: nn.Module) -> Any:
     return found.get("instance_forward" if found.get("forward") is found.get("our_forward") else "forward")
 
 
-def _parts(module: nn.Module, layers: Collection[str], path: str = "") -> dict[str, Any]:
-    """The module, its submodules and their attention processors by path, without the `layers`."""
-    parts: dict[str, Any] = {path: module}
-    if processor := vars(module).get("processor"):
-        parts[f"{path}processor."] = processor
-    for name, child in module._modules.items():
-        if child is not None and path + name not in layers:
-            parts |= _parts(child, layers, f"{path}{name}.")
-    return parts
-
-
-def _settings(module: nn.Module, layers: Collection[str], names: set[str]) -> dict[str, Any]:
-    """The parts' types, and the values of their attributes that have these names."""
-    # The module's own class and hooks are left out, as FSDP changes both.
-    settings = {"its forward": (type(module).forward, vars(module).get("instance_forward"))}
-    for path, part in _parts(module, layers).items():
-        for name in vars(part).keys() & names:
-            if name != "forward" and "hook" not in name:
-                settings[path + name] = _plain(vars(part)[name])
-        if path:
-            settings[path[:-1]] = (type(part), _instance_forward(part))
-    return settings
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, int | str):
-        return value
-    if isinstance(value, float):
-        return f"{value:.9g}"  # diffusers scales an adapter and divides it again, which may leave a rounding error
-    if isinstance(value, dict):
-        return [(key, _plain(item)) for key, item in value.items()]
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    if isinstance(value, nn.Module | Tensor):  # the first is a part, and the fast path reads the second
-        return "set"
-    return value if isinstance(value, MethodType) or hasattr(value, "__name__") else type(value)
-
-
-def _compare(
-    module: nn.Module,
-    fast: Callable[..., Any],
-    examples: Examples,
-    layers: Mapping[str, int],
-    names: set[str],
-    namespaces: dict[int, Any],
-) -> str | None:
-    """Say how far off the fast path is, if it is. Adds the names and globals of the code that ran to the last two."""
-    # The planner calls this among fake tensors, and sample.py without gradients.
-    with _disable_current_modes(), torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
+def _compare(module: nn.Module, fast: Callable[..., Any], examples: Examples, layers: Mapping[str, int]) -> str | None:
+    """Say how far the fast path's outputs or gradients are off, if they are."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         twin = _twin(module, layers)
         for arguments in examples(twin):
             leaves = [x for x in [*tree_leaves(arguments), *twin.parameters()] if x is not None and x.requires_grad]
             results = []
             for forward in (type(twin).forward, fast):
-                with _noting_code(names, namespaces):
-                    outputs = tree_leaves(forward(twin, *arguments))
+                outputs = tree_leaves(forward(twin, *arguments))
                 loss = torch.stack([output.sin().sum() for output in outputs]).sum()
                 results.append([*outputs, *torch.autograd.grad(loss, leaves, materialize_grads=True)])
             for own, ours in zip(*results, strict=True):
-                if not (ours - own).norm() <= _TOLERANCE * (own.norm() + 1e-3):
-                    return f"the fast path is {(ours - own).norm() / (own.norm() + 1e-3):.2%} off"
+                error = (ours - own).norm() / (own.norm() + 1e-3)
+                if not error <= _TOLERANCE:
+                    return f"the fast path is {error:.2%} off"
     return None
 
 
@@ -225,8 +227,6 @@ def _twin(module: nn.Module, layers: Mapping[str, int], path: str = "") -> Any:
     twin = object.__new__(type(module))
     vars(twin).update(vars(module), training=True, _modules={}, _parameters={})
     vars(twin).pop("forward", None)
-    if forward := _instance_forward(module):
-        twin.forward = forward
     for name, p in module._parameters.items():
         twin._parameters[name] = None if p is None else nn.Parameter(random_tensor(*p.shape) * p.shape[-1] ** -0.25)
     for name, child in module._modules.items():
@@ -253,27 +253,3 @@ class _RandomMap(nn.Module):
 
 def random_tensor(*size: int) -> Tensor:
     return torch.randn(size, dtype=torch.float64, device="cpu")
-
-
-@contextmanager
-def _noting_code(names: set[str], namespaces: dict[int, Any]) -> Iterator[None]:
-    """Note each library function that is called. One of the script's raises before it can do anything."""
-
-    def note(frame: FrameType, event: str, argument: Any) -> None:
-        if event != "call" or frame.f_globals.get("__name__", "").partition(".")[0] in ("inspect", "contextlib"):
-            return
-        if is_users_file(frame.f_code.co_filename):
-            raise RuntimeError(f"it runs the script's {frame.f_code.co_qualname}")
-        names.update(frame.f_code.co_names)
-        namespaces[id(frame.f_globals)] = frame.f_globals
-
-    profiler, collects = sys.getprofile(), gc.isenabled()
-    is_users_file(__file__)  # so that its imports are done
-    gc.disable()  # or some object's __del__ could be taken for part of the pass
-    sys.setprofile(note)
-    try:
-        yield
-    finally:
-        sys.setprofile(profiler)
-        if collects:
-            gc.enable()

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from .toolbox import atomic_file
 
-BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
 EVAL_CLIPS = "eval_clips"  # a column with a number that stands for the clips which its row's eval losses were on
 
 

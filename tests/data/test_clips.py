@@ -7,6 +7,7 @@ import unicodedata
 
 import pytest
 
+from trainer.data.checks import encoding_warnings
 from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, find_clips
 from trainer.errors import UserError
 
@@ -101,12 +102,17 @@ def test_doubtful_listings_are_refused(files, message, dataset):
         find_clips(dataset(files))
 
 
-@pytest.mark.parametrize(
-    ("caption", "encoding"), [("一只猫在草地上奔跑", "gbk"), ("кошка бежит", "cp1251"), ("a cat sitting.\0\n", "utf-8")]
-)
-def test_other_code_pages_and_stray_zeros_are_refused_not_misread(caption, encoding, dataset):
+@pytest.mark.parametrize(("caption", "encoding"), [("一只猫在草地上奔跑", "gbk"), ("кошка бежит", "cp1251")])
+def test_other_code_pages_are_named_and_read_with_their_flag(caption, encoding, dataset):
+    root = dataset({"videos.txt": "cats/001.mp4", "prompts.txt": caption}, encoding)
+    ((file, warning),) = encoding_warnings(find_clips(root))
+    assert file.endswith("prompts.txt") and "--caption_encoding" in warning
+    assert find_clips(root, encoding=encoding)[0].caption == caption
+
+
+def test_a_stray_zero_is_refused(dataset):
     with pytest.raises(UserError, match="save it as UTF-8"):
-        find_clips(dataset({"videos.txt": "cats/001.mp4", "prompts.txt": caption}, encoding))
+        find_clips(dataset({"videos.txt": "cats/001.mp4", "prompts.txt": "a cat sitting.\0\n"}))
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

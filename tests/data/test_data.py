@@ -229,7 +229,7 @@ def test_stills_and_clips_mix_in_buckets(train, tmp_path, monkeypatch):
     Image.new("RGB", (50, 50), "red").save(tmp_path / "mixed/a.png")
     seen, real = [], trainer.clean_latents
     monkeypatch.setattr(trainer, "clean_latents", lambda *a: seen.append(a[1].shape) or real(*a))
-    more = f"--data_root {tmp_path}/mixed --id_token X --train_batch_size 2 --max_train_steps 3"
+    more = f"--data_root {tmp_path}/mixed --id_token X --train_batch_size 2 --max_train_steps 6"
     train(f"{more} --video_resolution_buckets 17x32x48 9x48x32 1x32x32", "1.5-5B-I2V")
     assert set(seen) == {(2, 5, 16, 4, 6), (2, 3, 16, 6, 4), (2, 1, 16, 4, 4)}
     with pytest.raises(UserError, match="a.png: is a still"):

@@ -96,8 +96,9 @@ def test_unlisted_files_and_unread_columns_are_named(data, check, train, capsys)
     shutil.copy(data / "a.mp4", data / "forgotten.mp4")
     (data / "metadata.csv").write_text("file_name,text,Start Time\na.mp4,a cat,3\n")
     train(f"--data_root {data}")
-    for said in (capsys.readouterr().err, check()[1]):
-        assert "forgotten.mp4" in said and "nothing reads these columns of the table: start_time" in said
+    said = capsys.readouterr()
+    assert "forgotten.mp4" in said.err and "forgotten.mp4" in check()[1]
+    assert re.search("not used, unless .*: start_time", said.out)
 
 
 @pytest.mark.parametrize("name", ["a.webp", "a_depth.jpg", "a.mp4.jpg", "masks/b.png"])
@@ -122,7 +123,7 @@ def test_a_guessed_encoding_is_said_and_can_be_named(caption, encoding, data, ch
     ("caption", "doubt"),
     [
         ("一只猫在跑", "unknown token"),
-        ("x" * 300, "cut at 226 tokens"),
+        ("x" * 300, "cut at 34 tokens"),
         ("#NAME?", "spreadsheet's error"),
         ("nan", "empty value"),
         (r"{\rtf1\ansi a cat}", "markup"),

@@ -1,8 +1,6 @@
 """What a script asks for with each clip: found, checked, in step with the clip, and cached."""
 
-import io
 import sys
-from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -38,7 +36,7 @@ def batches(flags, tmp_path):
     def draw(extras, more="", steps=1, kind="5b"):
         line = flags(tmp_path / "out", f"--data_root {tmp_path}/data --id_token a {more}", kind)
         args, base = read_settings(line, sharded=False)
-        feed = encode_once(args, base, accept_data(args, examine_data(args, base, extras)), CPU, extras)
+        feed = encode_once(args, base, accept_data(args, examine_data(args, base, extras), extras), CPU, extras)
         return [batch for step in range(steps) for batch in batches_at(feed, step)]
 
     return draw
@@ -130,25 +128,21 @@ def test_held_out_clips_never_take_a_training_clips_partner(batches, tmp_path):
         batches({"control": paired_video(tmp_path / "controls")}, f"--eval_data_root {tmp_path}/held")
 
 
-def test_an_encoder_runs_again_only_when_its_code_or_its_arguments_change(batches, tmp_path):
-    def load(device, factor):
-        print("loaded")
-        return lambda frames: torch.tensor(factor)
+def test_an_encoder_runs_on_two_clips_at_a_start_and_on_all_only_when_its_result_has_changed(batches, tmp_path):
+    def value(number):
+        def load(device):
+            return lambda frames: calls.append(1) or torch.tensor(number)
 
-    def edited(device, factor):
-        return lambda frames: torch.tensor(factor + 1)
+        calls = []
+        return batches({"x": encoded(load)})[0].extras["x"].item(), len(calls)
 
-    def value(*arguments):
-        with redirect_stdout(io.StringIO()) as said:
-            return batches({"x": encoded(*arguments)})[0].extras["x"].item(), "loaded" in said.getvalue()
-
-    timed(tmp_path / "data/a.mp4", 8, 3)
-    assert [value(load, 2), value(load, 2), value(load, 3), value(edited, 3)] == [
-        (2, True),
-        (2, False),
-        (3, True),
-        (4, False),
-    ]
+    for index in range(5):
+        timed(tmp_path / f"data/{index}.mp4", 8, 1.2 + index / 8)
+    value(-1)  # so that each of the others finds a version that is not its own
+    assert value(2)[1] > 5
+    assert value(2) in [(2, 2), (2, 3), (2, 4)]
+    assert value(3)[0] == 3
+    assert value(2)[0] == 2 and value(2)[1] <= 4
 
 
 ENCODERS = {
@@ -195,16 +189,5 @@ def test_a_change_to_anything_that_an_encoder_reaches_encodes_again(name, batche
         (tmp_path / "beside.py").write_text(f"N = {n}\ndef gain(): return N")
         for path in ("gain.pt", "encoder/part/w.pt"):
             torch.save(torch.tensor(n), path)
-        extra, again = (encoder(ENCODERS[name].format(n=n)) for _ in range(2))
-        assert batches({"x": extra})[0].extras["x"].item() == n
-        assert again.key == extra.key
+        assert batches({"x": encoder(ENCODERS[name].format(n=n))})[0].extras["x"].item() == n
         sys.modules.pop("beside", None)
-
-
-def test_a_word_that_happens_to_name_a_folder_is_only_a_word(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    text = "NAME = 'data'\ndef load(device): return lambda frames: {'clips': frames, NAME: frames}['clips']"
-    before = encoder(text).key
-    for folder in ("clips", "data"):
-        timed(tmp_path / folder / "a.mp4", 8, 1)
-    assert encoder(text).key == before

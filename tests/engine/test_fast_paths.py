@@ -1,7 +1,9 @@
 """Whatever a script does to a block, the gradient is that of stock diffusers and peft with that edit, or refused."""
 
+import cProfile
 import functools
 import json
+import pstats
 import random
 from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
@@ -242,4 +244,34 @@ def test_the_summary_says_which_modules_run_as_written_and_why(train, capsys):
     with on_class(CogVideoXAttnProcessor2_0, "__call__"):
         train()
     said = capsys.readouterr().out
-    assert "as written: transformer_blocks.0, transformer_blocks.1 (it runs the script's on_class." in said
+    assert "as written: transformer_blocks.0, transformer_blocks.1 (CogVideoXAttnProcessor2_0.__call__ is" in said
+
+
+def test_a_processor_from_an_installed_package_runs_as_written(gradient):
+    """It starts as the stock one, so only its type shows that it is another."""
+    source = """
+class Gated(CogVideoXAttnProcessor2_0):
+    gain = [1.0]
+    def __call__(self, attn, hidden_states, encoder_hidden_states, attention_mask=None, image_rotary_emb=None):
+        video, text = super().__call__(attn, hidden_states, encoder_hidden_states, attention_mask, image_rotary_emb)
+        return self.gain[0] * video, text
+"""
+    package = {"__name__": "package", "CogVideoXAttnProcessor2_0": CogVideoXAttnProcessor2_0}
+    exec(compile(source, f"{torch.__path__[0]}/../package.py", "exec"), package)
+
+    def edit(model):
+        package["Gated"].gain[0] = 1.0
+        return nullcontext(attention(model).set_processor(package["Gated"]()))
+
+    def call(model, inputs):
+        package["Gated"].gain[0] = 3.0
+        return model(**inputs).sample
+
+    assert error(gradient("none", edit, call=call), gradient(None, edit, call=call)) < 1e-5
+
+
+def test_a_profiler_stays_on_and_costs_no_fast_path(train, capsys):
+    with cProfile.Profile() as profile:
+        train()
+    assert "fast paths all verified" in capsys.readouterr().out
+    assert {"_lean_forward", "finish"} <= {name for _, _, name in pstats.Stats(profile).stats}

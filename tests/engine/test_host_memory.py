@@ -6,17 +6,13 @@ import pytest
 import torch
 from helpers import CPU
 
-from trainer.engine.counter import RepeatedBlocks
 from trainer.engine.offload import PinnedSlabs, PinnedTensor, pinned_size
-from trainer.engine.trace import Job, trace_step
-from trainer.model.cogvideox import Shape
-from trainer.model.loading import base_from_configs, load_text_encoder, open_base
-from trainer.model.tiny import published_configs
+from trainer.model.loading import load_text_encoder, open_base
 
 
 def test_a_large_tensor_takes_little_more_than_its_size_and_comes_back_whole():
     tensor = torch.randn(44880, 96).bfloat16()  # a thirty-second of a block's input in 1.5
-    held = PinnedTensor(tensor, "cpu")
+    held = PinnedTensor(tensor)
     assert torch.equal(held.fetch(), tensor) and pinned_size(tensor.nbytes) > 1.9 * tensor.nbytes
     assert sum(pinned_size(piece.nbytes) for piece in held.pieces) < 1.05 * tensor.nbytes
 
@@ -44,35 +40,9 @@ def test_the_text_encoder_is_that_of_transformers(streamed, dtype, model):
     )
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"rank": 8},
-        {"rank": 8, "accumulates": True, "base_precision": "int8", "blocks_to_swap": 3},
-        {"rank": None, "shards": 2, "context_parallel": 2},
-        {"rank": 8, "targets": ("4.attn1.to_q", "5.attn1.to_q", "6.attn1.to_q", "7.ff.net.2")},
-    ],
-    ids=["adapter", "packed", "sharded", "late blocks"],
-)
-def test_a_short_trace_is_the_whole_one(changes, monkeypatch):
-    configs = published_configs("5b")
-    small = {"num_layers": 9, "num_attention_heads": 4, "text_embed_dim": 256, "time_embed_dim": 64}
-    base = base_from_configs(configs["transformer"] | small, configs["vae"], configs["scheduler"])
-    ladders = [["none"] * 9, ["offload"] * 4 + ["full"] * 4 + ["none"], ["full"] * 2 + ["selective"] * 6 + ["none"]]
-
-    def traces(**mark):
-        job = Job(Shape(9, 192, 256), torch.bfloat16, **changes, **mark)
-        return [*(trace_step(base, job, modes) for modes in ladders), trace_step(base, job, ladders[0], training=False)]
-
-    short = traces()
-    monkeypatch.setattr(RepeatedBlocks, "_likeness", lambda *args: None)
-    for ours, whole in zip(short, traces(optimizer="adam")):  # another job, so that it is traced again
-        assert ours == pytest.approx(whole, rel=2e-3)
-
-
 def test_large_tensors_of_any_size_share_one_size_of_chunk_and_come_back_as_they_were():
     for tokens in (44880, 39600):  # an eighth of a block's input in 1.5, in two buckets
         tensor = torch.ones(1, tokens, 6, 64, dtype=torch.bfloat16).cumsum(3).transpose(1, 2)
-        held = PinnedTensor(tensor, "cpu")
+        held = PinnedTensor(tensor)
         assert torch.equal(held.fetch(), tensor) and held.fetch().stride()[1:] == tensor.stride()[1:]
         assert [piece.untyped_storage().nbytes() for piece in held.pieces] == [2**23] * -(-tensor.nbytes // 2**23)

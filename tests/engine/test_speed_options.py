@@ -9,18 +9,20 @@ from helpers import CPU, adapted, column, error, gradients, identical, weights
 from torch.nn import attention as flash
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import benchmark
 import train_cogvideox_lora
 from trainer.engine import attention
 from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
 from trainer.engine.recompute import tune_blocks
-from trainer.engine.trace import Job, trace_step
 from trainer.errors import UserError
 from trainer.model.cogvideox import Shape, random_batch
 from trainer.model.loading import open_base
-from trainer.model.tiny import TINY_SHAPE, make_tiny_model, write_published_configs
-from trainer.run import build
-from trainer.run.planner import modes_within
+from trainer.model.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
+from trainer.plan.arithmetic import count_step
+from trainer.plan.search import USABLE, Budget, choose_modes
+from trainer.run import losses as losses_module
 from trainer.settings import hardware
+from trainer.video import write_video
 
 
 class Calls(TorchDispatchMode):
@@ -61,11 +63,12 @@ def test_small_cards_do_not_recompute_attention(kind, budgets, most, plan):
 
 def test_with_less_host_memory_the_plan_degrades_block_by_block(tmp_path):
     base = open_base(str(make_tiny_model(tmp_path, "5b", transformer={"num_layers": 7})))
-    job = Job(Shape(9, 128, 128), torch.float32, rank=4)
-    roomy = trace_step(base, job, ["selective_offload"] * 4 + ["selective"] * 2 + ["none"])
+    job = benchmark.lora_job(base, Shape(9, 128, 128), torch.float32, 4)
+    roomy = count_step(job, ["selective_offload"] * 4 + ["selective"] * 2 + ["none"])
     recomputed = []
     for share in (1, 0.8, 0.55, 0.3, 0.01):
-        modes, trace = modes_within(base, job, roomy.peak, share * roomy.host)
+        modes = choose_modes(job, Budget((roomy.peak + 1) / USABLE / 2**30, spare_host=share * roomy.host))
+        trace = count_step(job, modes)
         assert trace.peak <= roomy.peak and (trace.host <= share * roomy.host or share < 0.25)
         recomputed.append(modes.count("full") + modes.count("offload"))
     assert recomputed[0] == 0 and recomputed[-1] == 6 and recomputed == sorted(recomputed) and len(set(recomputed)) > 3
@@ -91,19 +94,21 @@ def test_compiled_the_host_mode_gives_the_stock_gradients_and_repeats_no_attenti
     assert attention_calls(lambda: gradients(base, ours, batch)) == 4
 
 
-def test_smaller_shapes_get_their_own_modes(train, tmp_path, monkeypatch):
-    more = "--height 256 --width 256 --frame_schedule 1:0.5 --mixed_precision no"
+def test_smaller_shapes_get_their_own_modes(train, data, monkeypatch):
+    for shape in (Shape(9, 256, 256), Shape(9, 32, 64)):
+        write_video(data / f"{shape}.mp4", moving_square("red", "left", shape), 8)
+    more = f"--data_root {data} --id_token z --video_resolution_buckets 9x256x256 9x32x64 --mixed_precision no"
     needed = json.loads((train(f"{more} --dry_run --recompute selective") / "plan.json").read_text())["peak_gib"]
-    seen, real = [], build.script_losses
+    seen, real = [], losses_module.script_losses
 
     def noting(script, setup, model, batch):
         losses = real(script, setup, model, batch)
         seen.append((batch.latents.shape[-1], model.transformer_blocks[0].recompute_mode))
         return losses
 
-    monkeypatch.setattr(build, "script_losses", noting)
+    monkeypatch.setattr(losses_module, "script_losses", noting)
     tight = train(f"{more} --memory_budget {needed / 0.93}")
-    assert [(width, mode == "none") for width, mode in seen] == [(8, True), (32, False)]
+    assert {(width, mode == "none") for width, mode in seen} == {(8, True), (32, False)}
     assert error(weights(tight), weights(train(more))) < 1e-4
 
 

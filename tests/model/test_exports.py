@@ -15,15 +15,15 @@ from safetensors.torch import load_file, save_file
 
 import export
 import sample
-from common.checkpointing import read_plain_state
+from common.checkpointing import LORA_FILES, read_plain_state, read_weights, write_weights
 from trainer.errors import UserError
 from trainer.model.cogvideox import make_inputs, random_batch
 from trainer.model.loading import load_transformer, open_base
-from trainer.model.lora import LORA_FILES
 from trainer.model.tiny import TINY_SHAPE
-from trainer.video import read_frames, read_picture, scan_video, to_pil
-from trainer.weights import read_metadata, read_weights, write_weights
+from trainer.video import read_frames, read_picture, scan_video, to_pil, write_video
+from trainer.weights import read_metadata
 
+TEXT_LENGTH = 226  # the stock pipelines' default
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
 ALL = f"--lora_formats peft kohya comfyui --target_modules {' '.join(TARGETS)} --learning_rate 2e-2"
 RENAMED = ["q", "k", "v", "attn_out", "ff_proj", "ff_out"]
@@ -121,8 +121,7 @@ def test_a_checkpoint_exports_what_the_run_did(fsdp, more, train, tmp_path):
 def test_shards_with_an_index_load_in_diffusers_and_here(model, tmp_path):
     base = open_base(str(model("5b-I2V")))
     state = load_transformer(base, torch.float32).state_dict()
-    shapes = {name: tensor.shape for name, tensor in state.items()}
-    write_weights(tmp_path, shapes, state.get, base.transformer, torch.float32, max_shard_size="2MB")
+    write_weights(tmp_path, state, base.transformer, torch.float32, max_shard_size="2MB")
     assert len(list(tmp_path.glob("*-of-*.safetensors"))) > 2
     assert identical(diffusers.CogVideoXTransformer3DModel.from_pretrained(tmp_path).state_dict(), state)
     assert identical(read_weights(tmp_path), state)
@@ -139,8 +138,8 @@ def frames_of(path):
 @pytest.mark.parametrize(("kind", "fsdp"), [("2b", False), ("1.5-5B-I2V", False), ("5b-I2V", True)])
 def test_sample_writes_what_the_stock_pipeline_makes(kind, fsdp, train, model, clips, tmp_path, monkeypatch):
     out = train("--learning_rate 2e-2" + " --lora_formats kohya" * (not fsdp), kind, fsdp=fsdp)
-    written, real = [], sample.write_video
-    monkeypatch.setattr(sample, "write_video", lambda *args: written.append(args[1]) or real(*args))
+    written, real = [], write_video
+    monkeypatch.setattr("trainer.run.sampler.write_video", lambda *args: written.append(args[1]) or real(*args))
     image = to_pil(read_picture(clips / "videos/000.mp4", 32, 48)[0])
     image.save(tmp_path / "first.png")
     command = f"--pretrained_model_name_or_path {model(kind)} --prompt cat --num_inference_steps 3 --seed 5"

@@ -9,10 +9,10 @@ from helpers import identical, weights
 from safetensors.torch import load_file, save_file
 
 import export
+from common.checkpointing import read_weights, write_adapter
 from trainer.errors import UserError
-from trainer.model.lora import write_adapter
 from trainer.settings.read import read_settings
-from trainer.weights import read_metadata, read_weights
+from trainer.weights import read_metadata
 
 
 def test_one_file_holds_what_the_shards_would(train, tmp_path, monkeypatch):

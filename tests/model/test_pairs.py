@@ -23,6 +23,8 @@ from trainer.model.tiny import moving_square
 from trainer.video import read_frames, to_pil, write_video
 from trainer.weights import read_metadata
 
+TEXT_LENGTH = 226  # the stock pipelines' default
+
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
@@ -70,11 +72,20 @@ def control_pipeline(folder, transformer=None):
 
 
 def latents_of(monkeypatch, flags):
-    found, real = [], sample.decode_within_memory
+    found, real = [], sample.decode
     with monkeypatch.context() as patch:
-        patch.setattr(sample, "decode_within_memory", lambda *args: found.append(args[2]) or real(*args))
+        patch.setattr(sample, "decode", lambda *args: found.append(args[1]) or real(*args))
         sample.main(f"{flags} --prompt a --num_inference_steps 2".split())
     return found[0]
+
+
+def record_calls(monkeypatch, calls):
+    def denoise(sampler, model, *args, **kwargs):
+        with model.register_forward_pre_hook(lambda _, args, inputs: calls.append(inputs), with_kwargs=True):
+            return real(sampler, model, *args, **kwargs)
+
+    real = sample.denoise
+    monkeypatch.setattr(sample, "denoise", denoise)
 
 
 @pytest.mark.parametrize("kind", ["2b", "5b"])
@@ -111,7 +122,7 @@ def test_on_1_5_the_control_is_padded_like_the_video(batches, data, tmp_path, tr
     torch.testing.assert_close(control, 0.7 * mode[:, [0, 0, 1, 2]])
 
     out, calls = train(f"--data_root {data} --controls depth", "1.5-5B"), []
-    monkeypatch.setattr(sample, "_predict", lambda model, inputs: calls.append(inputs) or model(**inputs).sample)
+    record_calls(monkeypatch, calls)
     flags = f"--pretrained_model_name_or_path {model('1.5-5B')} --lora {out} --output {tmp_path}/a.mp4"
     latents_of(monkeypatch, f"{flags} --control {data}/depth/{batch.samples[0].clip}")
     torch.testing.assert_close(calls[0]["hidden_states"][:, :, 16:], control.expand(2, -1, -1, -1, -1))
@@ -259,7 +270,7 @@ def test_a_column_names_the_last_frame_and_samples_take_one(train, data, model, 
     calls = []
     card["pipe"].transformer.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs), with_kwargs=True)
     card["pipe"](first, "a", num_frames=9, num_inference_steps=1)
-    monkeypatch.setattr(sample, "_predict", lambda model, inputs: calls.append(inputs) or model(**inputs).sample)
+    record_calls(monkeypatch, calls)
     latents_of(monkeypatch, f"{flags} --last_image last.png")
     torch.testing.assert_close(*(call["hidden_states"][:, :, 16:] for call in calls[:2]), atol=0.05, rtol=0)
 

@@ -10,12 +10,13 @@ from safetensors.torch import load_file
 
 import export
 import sample
+from common.checkpointing import LORA_FILES, save_tensors, write_adapter
 from trainer.errors import UserError
-from trainer.model.exports import write_extra_weights
-from trainer.model.lora import LORA_FILES, write_adapter
+from trainer.run_files import EXTRA_FILE
 from trainer.video import read_frames, scan_video
 from trainer.weights import read_metadata
 
+TEXT_LENGTH = 226  # the stock pipelines' default
 SCALES = [0.8, -0.5]
 
 
@@ -42,8 +43,8 @@ def stock(model, adapters=(), scales=(), prompt="a b", **parts):
 
 
 def sampled(monkeypatch, model, out, *flags):
-    found, real = [], sample.decode_within_memory
-    monkeypatch.setattr(sample, "decode_within_memory", lambda *args: found.append(args[2]) or real(*args))
+    found, real = [], sample.decode
+    monkeypatch.setattr(sample, "decode", lambda *args: found.append(args[1]) or real(*args))
     sample.main([*f"--pretrained_model_name_or_path {model} --num_inference_steps 2 --output {out}".split(), *flags])
     return found
 
@@ -66,7 +67,7 @@ def test_stacked_combined_and_baked_adapters_equal_set_adapters(two, model, tmp_
 
 
 def test_baking_holds_one_shard_at_a_time(two, model, tmp_path, monkeypatch):
-    from trainer import weights as files
+    from common import checkpointing as files
 
     held, real = [], files.save_tensors
     monkeypatch.setattr("trainer.model.exports._SHARD_SIZE", "1MB")
@@ -79,12 +80,14 @@ def test_baking_holds_one_shard_at_a_time(two, model, tmp_path, monkeypatch):
 
 
 def test_a_comparison_loads_the_model_once_and_each_cell_is_its_own_sample(two, model, tmp_path, monkeypatch):
-    write_extra_weights(two[0], {"norm_final.bias": torch.ones(192)}, {})
+    save_tensors({"norm_final.bias": torch.ones(192)}, two[0] / EXTRA_FILE)
     loads, real = [], sample.load_transformer
-    monkeypatch.setattr(sample, "load_transformer", lambda *args, **more: loads.append(1) or real(*args, **more))
+    monkeypatch.setattr(
+        sample, "load_transformer", lambda *args, **more: loads.append(args[0].weightless) or real(*args, **more)
+    )
     given = ["--compare", *two, "--lora_scale", 1, 0.5, "--prompt", "a b", "b a"]
     found = sampled(monkeypatch, model(), tmp_path / "grid.mp4", *given)
-    assert len(loads) == 1 and len(found) == 2 * (1 + 2 * 2)
+    assert loads.count(False) == 1 and len(found) == 2 * (1 + 2 * 2)
     changed = diffusers.CogVideoXTransformer3DModel.from_pretrained(model() / "transformer")
     changed.load_state_dict(load_file(two[0] / "extra_weights.safetensors"), strict=False)
     expected = {
@@ -110,7 +113,7 @@ def test_a_runs_folder_compares_its_checkpoints(train, model, tmp_path, monkeypa
 
 def test_refusals(two, model, tmp_path):
     for name, folder in enumerate(two):
-        write_extra_weights(folder, {"norm_final.bias": torch.full((192,), float(name))}, {})
+        save_tensors({"norm_final.bias": torch.full((192,), float(name))}, folder / EXTRA_FILE, {})
     common = ["--pretrained_model_name_or_path", model(), "--output_dir", tmp_path / "out"]
     for more, message in (
         (["--lora", *two, "--lora_scale", 1, 1, 1], "3 strengths for 2 adapters"),
@@ -134,8 +137,8 @@ def test_a_grid_that_is_too_large_is_refused_before_anything_loads(two, model, t
 
 
 def test_a_checkpoint_that_is_pruned_during_a_comparison_leaves_a_black_cell(two, model, tmp_path, monkeypatch):
-    real, gone = sample.generate_latents, shutil.copytree(two[1], tmp_path / "gone")
-    monkeypatch.setattr(sample, "generate_latents", lambda *a, **k: shutil.rmtree(gone, True) or real(*a, **k))
+    real, gone = sample.denoise, shutil.copytree(two[1], tmp_path / "gone")
+    monkeypatch.setattr(sample, "denoise", lambda *a, **k: shutil.rmtree(gone, True) or real(*a, **k))
     sampled(monkeypatch, model(), tmp_path / "grid.mp4", "--compare", gone, two[1], "--prompt", "a")
     cells = read_frames(tmp_path / "grid.mp4", [0], (174, 3 * 212))[0, :, 40:].chunk(3, dim=-1)
     assert [cell[..., 8:-8].max() > 20 for cell in cells] == [True, False, True]

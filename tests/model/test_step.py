@@ -18,6 +18,8 @@ from trainer.run.dataset import encode_once, examine_data
 from trainer.settings.read import read_settings
 from trainer.video import read_picture, to_pil
 
+TEXT_LENGTH = 226  # the stock pipelines' default
+
 
 def published(kind):
     configs = published_configs(kind)

@@ -254,12 +254,12 @@ def test_subtitles_do_not_hide_a_bar_and_a_black_ground_is_no_bar(tmp_path):
     assert [row["crop"] for row in run(tmp_path)] == ["320:128:0:26", ""]
 
 
-def test_refusals(tmp_path, footage):
+def test_refusals(tmp_path, footage, capsys):
     with pytest.raises(UserError, match="no data folder"):
         run(tmp_path / "nowhere")
     (footage / "a.txt").write_bytes("żółć".encode("cp1250") * 3)
-    with pytest.raises(UserError, match="(?s)a.txt.*--caption_encoding"):
-        run(footage)
+    run(shutil.copytree(footage, tmp_path / "guessed"))
+    assert re.search("a.txt .*--caption_encoding", capsys.readouterr().err)
     with pytest.raises(UserError, match="cannot be loaded as a video-language model"):
         run(footage, f"--caption_encoding cp1250 --caption_model {tmp_path}")
     assert rows_of(footage)[0]["caption"] == "żółć" * 3

@@ -47,6 +47,13 @@ def test_the_advice_for_a_refused_resume_works(change, train):
     assert column(train(f"{change} {advice}"), "step") == [1, 2]
 
 
+def test_the_advice_for_a_resume_without_the_trigger_word_drops_it(train):
+    out = train("--id_token a")
+    with pytest.raises(UserError) as refusal:
+        train(RESUME, out=out)
+    assert "trigger" not in export_header(train(re.search("With (.*), it starts", str(refusal.value))[1]))
+
+
 def test_a_resume_shows_new_warnings_and_new_footage_is_sent_to_prepare(train, data, capsys):
     write(data / "a.mp4", shot(0, 1.2, (32, 48)))
     prepare.main(["--data_root", data, "--caption_model", "none"])

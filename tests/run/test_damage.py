@@ -14,10 +14,9 @@ from helpers import FIRST_RELEASE, column, identical, weights
 from safetensors.torch import save_file
 
 import export
-from common.checkpointing import DamagedCheckpoint, verify_checkpoint
+from common.checkpointing import DamagedCheckpoint, verify_checkpoint, write_adapter
 from trainer.data.cache import file_digest
-from trainer.errors import RunError, UserError
-from trainer.model.lora import write_adapter
+from trainer.errors import UserError
 from trainer.model.tiny import make_clips, moving_square
 from trainer.video import write_video
 
@@ -103,9 +102,9 @@ def test_adapters_that_are_not_finite_are_neither_read_nor_written(train, tmp_pa
     save_file(tensors, tmp_path / "nan.safetensors")
     with pytest.raises(UserError, match="--init_lora: .*not finite"):
         train(f"--init_lora {tmp_path}/nan.safetensors")
-    with pytest.raises(RunError, match="not finite in torch.float16"):
+    with pytest.raises(FloatingPointError, match="not finite in torch.float16"):
         write_adapter(tmp_path / "half", {"proj_out": (torch.ones(1, 2), torch.full((2, 1), 1e6))}, dtype=torch.float16)
-    assert not list((tmp_path / "half").iterdir())
+    assert not list(tmp_path.glob("half/*"))
 
 
 @pytest.mark.parametrize(
@@ -125,7 +124,7 @@ def test_a_clip_that_is_replaced_after_its_check_is_noticed(train, tmp_path, mon
     original = clip.read_bytes()
     with monkeypatch.context() as patch, pytest.raises(UserError, match="000.mp4 was changed"):
         patch.setattr(
-            "trainer.run.start.warn_of_unread_columns",
+            "trainer.run.start.check_plan",
             lambda *_: write_video(clip, moving_square("blue", "left"), 8),
         )
         train(more)

@@ -134,7 +134,9 @@ def test_push_and_the_cards_snippet(kind, fsdp, hub, train, model, tmp_path, mon
     monkeypatch.setattr(
         diffusers.utils, "export_to_video", lambda video, *args, **kwargs: videos.append(np.stack(video))
     )
-    monkeypatch.setattr(sample, "write_video", lambda path, video, *_: videos.append(video.permute(0, 2, 3, 1).numpy()))
+    monkeypatch.setattr(
+        "trainer.run.sampler.write_video", lambda path, video, *_: videos.append(video.permute(0, 2, 3, 1).numpy())
+    )
     snippet = hub["me/mine"]["README.md"].decode().split("```")[1].removeprefix("python")
     snippet = re.sub(r"zai-org/[\w.-]+", str(model(kind)), snippet)
     seeded = snippet.replace(

@@ -14,7 +14,7 @@ import train_full_fsdp
 import trainer
 from trainer import Script, UserError
 from trainer.model.tiny import moving_square
-from trainer.video import read_frames, write_video
+from trainer.video import read_frames, scan_video, write_video
 
 SAMPLED = "--num_inference_steps 2 --learning_rate 5e-2"
 
@@ -156,3 +156,15 @@ def test_prompts_need_no_data(train, model, tmp_path):
     for name, script in (("stock", None), ("own", own())):
         stock.main(f"{line} --output_dir {tmp_path / name}".split(), script)
         assert are_close(videos(tmp_path / name), videos(out, "step-000002*"))
+
+
+def test_sampling_only_takes_the_size_and_the_weights_that_validation_used(train, model, tmp_path):
+    out = train(f"{SAMPLED} --validation_prompt a --use_ema --ema_decay 0.9 --ema_power 0 --width 64")
+    alone = f"--init_lora {out} --sample_only --use_ema --validation_prompt a --num_inference_steps 2"
+    stock.main(f"{alone} --latent_cache_dir {tmp_path}/cache --output_dir {tmp_path}/alone".split())
+    sample.main(f"--lora {out}/ema --prompt a --num_inference_steps 2 --output {tmp_path}/a.mp4".split())
+    (validated,), (made,) = out.glob("samples/step-000002*"), tmp_path.glob("alone/samples/*")
+    assert validated.name == f"step-000002-{made.name}"
+    for path in (made, tmp_path / "a.mp4"):
+        assert scan_video(path)[1:3] == (32, 64)
+        assert are_close(*([read_frames(file, range(9), (32, 64)).float()] for file in (path, validated)))

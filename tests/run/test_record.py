@@ -16,7 +16,6 @@ from trainer.metrics import read_metrics
 from trainer.model.tiny import make_clips
 from trainer.weights import read_metadata
 
-TEXT_LENGTH = 34
 AGAIN = "--resume_from_checkpoint latest"
 ADAPTER = "pytorch_lora_weights.safetensors"
 
@@ -155,7 +154,9 @@ def test_what_a_reader_must_know_of_the_best_checkpoint(train, clips, tmp_path, 
 def test_deliberate_choices_get_no_warning_and_a_resume_counts_the_others(train, data, capsys):
     for seed, seconds in enumerate((1.2, 0.6, 1.2, 1.2)):
         write(data / f"{seed}.mp4", shot(seed, seconds, (32, 48)))
-    (data / ".prepared.jsonl").write_text('{"name": "3.mp4"}')
+    (data / ".prepared.jsonl").write_text(
+        '{"name": "3.mp4", "bytes": 1, "seconds": 1, "signatures": [], "left_out": []}'
+    )
     rows = "0.mp4,,a,,good,me\n1.mp4,,b,,,\n2.mp4,,c,0,blurred,"
     (data / "metadata.csv").write_text(f"file_name,start_seconds,caption,repeats,notes,#who\n{rows}")
     out = train(f"--data_root {data}")

@@ -21,7 +21,6 @@ from trainer.errors import RunError, UserError
 from trainer.run import saving
 from trainer.run.folder import claim_folder
 
-TEXT_LENGTH = 34
 BUSY = "--use_ema --ema_power 0.7 --gradient_accumulation_steps 2 --caption_dropout_p 0.3 --random_flip"
 BUSY += " --lr_scheduler cosine --lr_warmup_steps 1 --max_train_steps 4"
 LATEST = "--resume_from_checkpoint latest"
@@ -88,7 +87,7 @@ def test_a_signal_finishes_the_step_and_saves(number, train):
 
 
 @pytest.mark.parametrize("fsdp", [False, True])
-def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatch):
+def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatch, capsys):
     more = f"{BUSY} --checkpoints_total_limit 1 {LATEST}"
     out, limits = train(f"{more} --stop_at_step 2", fsdp=fsdp), resource.getrlimit(resource.RLIMIT_FSIZE)
     real = saving.save_state
@@ -100,10 +99,11 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatc
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="disk is full"):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
         patch.setattr(saving, "save_state", cramped)
         patch.setenv("COGTUNE_VERBOSE", "1")
         run_script(lambda: train(more, out=out, fsdp=fsdp))
+    assert "the disk is full" in capsys.readouterr().err
     assert [path.name for path in out.glob("*checkpoint*")] == ["checkpoint-2"]
     assert_same_run(train(more, out=out, fsdp=fsdp), train(more, fsdp=fsdp))
     with pytest.raises(SystemExit, match="disk is full"), monkeypatch.context() as patch:

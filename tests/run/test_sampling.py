@@ -1,6 +1,7 @@
 """sample.py as people use it: many videos from one load, a run's own model, and any number of steps."""
 
 import json
+from types import SimpleNamespace
 
 import av
 import pytest
@@ -32,12 +33,12 @@ def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp
     many = ["--prompt", "a", "--prompt_file", tmp_path / "prompts.txt", "--seed", 1, 2, "--image", *images]
     sample.main([*common, *many, "--output", tmp_path / "many/take.mp4"])
     made = {(t["prompt"], t["image"], t["seed"]): path for path in tmp_path.glob("many/*") for t in [tags(path)]}
-    assert made.keys() == {(p, str(image), seed) for p in ("a", "b é") for image in images for seed in (1, 2)}
-    assert len(loads) == 1 and "8 videos of 2 steps" in capsys.readouterr().out
+    assert made.keys() == {(p, image.name, seed) for p in ("a", "b é") for image in images for seed in (1, 2)}
+    assert sum(not base.weightless for (base,) in loads) == 1 and "8 videos of 2 steps" in capsys.readouterr().out
 
     sample.main([*common, "--prompt", "b é", "--seed", 2, "--image", images[1], "--output", tmp_path / "one.mp4"])
     alone, *others = (read_frames(path, range(9), (32, 48)) for path in (tmp_path / "one.mp4", *made.values()))
-    assert [key for key, frames in zip(made, others) if torch.equal(frames, alone)] == [("b é", str(images[1]), 2)]
+    assert [key for key, frames in zip(made, others) if torch.equal(frames, alone)] == [("b é", images[1].name, 2)]
     assert tags(tmp_path / "one.mp4")["adapters"] == [
         {"file": str(run / "pytorch_lora_weights.safetensors"), "strength": 1}
     ]
@@ -45,16 +46,16 @@ def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_finished_videos_are_kept_when_a_later_one_fails(fits, model, tmp_path, monkeypatch):
-    real, on_disk = sample.generate_latents, []
+    real, on_disk = sample.denoise, []
 
     def generate(*arguments, **options):
-        if arguments[5] == 3:
+        if arguments[2].seed == 3:
             on_disk.extend(tmp_path.glob("*.mp4"))
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
-    monkeypatch.setattr(sample, "generate_latents", generate)
-    monkeypatch.setattr(sample, "usable", lambda *budget: 1 if fits else -1)
+    monkeypatch.setattr(sample, "denoise", generate)
+    monkeypatch.setattr(sample, "count_denoising", lambda job: SimpleNamespace(resident=0 if fits else 2**50))
     flags = ["--prompt", "a", "--seed", 1, 2, 3, 4, "--num_inference_steps", 1, "--output", tmp_path]
     with pytest.raises(KeyboardInterrupt):
         sample.main(["--pretrained_model_name_or_path", model(), *flags])

@@ -21,7 +21,6 @@ from common.checkpointing import checkpoint_step, list_checkpoints
 from trainer.console import warn_once
 from trainer.errors import RunError, UserError
 
-TEXT_LENGTH = 34
 LATEST = "--resume_from_checkpoint latest"
 both = pytest.mark.parametrize("fsdp", [False, True])
 

@@ -8,11 +8,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
+from common.device import evaluating
 from trainer import Script, UserError
 from trainer.model import tiny
-from trainer.run import validation, videos
+from trainer.run import sampler, validation
 from trainer.video import read_picture, to_pil
 
+TEXT_LENGTH = 226  # the stock pipelines' default
 SAMPLED = "--num_inference_steps 2 --validation_prompt"
 ALIKE = "a very long prompt that begins just like the other one and ends <i>"
 
@@ -42,8 +44,8 @@ def test_eval_loss_repeats_exactly_and_uses_held_out_clips(train, tmp_path):
 
 @pytest.mark.parametrize("kind", ["5b", "1.5-5B-I2V"])
 def test_samples_are_the_stock_pipelines_with_the_average(kind, train, model, clips, tmp_path, monkeypatch):
-    written, real = [], videos.write_video
-    monkeypatch.setattr(videos, "write_video", lambda *args: written.append(args[1]) or real(*args))
+    written, real = [], sampler.write_video
+    monkeypatch.setattr(sampler, "write_video", lambda *args: written.append(args[1]) or real(*args))
     image = {"image": to_pil(read_picture(clips / "videos/000.mp4", 32, 48)[0])} if "I2V" in kind else {}
     more = f"{SAMPLED} cat --use_ema --ema_decay 0.5 --learning_rate 5e-2 --seed 7 --guidance_scale 3 --use_dynamic_cfg"
     out = train(more + f" --validation_images {clips}/videos/000.mp4" * bool(image), kind)
@@ -69,7 +71,7 @@ def test_a_checkpoint_is_saved_before_sampling(train, tmp_path, monkeypatch):
 
 def test_modes_are_restored_after_an_error():
     model = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Dropout().eval())
-    with pytest.raises(KeyError), validation.evaluating(model):
+    with pytest.raises(KeyError), evaluating(model):
         assert not model[0].training and not torch.is_grad_enabled()
         raise KeyError
     assert [module.training for module in model] == [True, False]

@@ -145,7 +145,7 @@ def test_data_flags_reach_the_batches(train, model, monkeypatch):
     assert open_base(str(model())).alphas_cumprod[narrow.timesteps].tolist() == pytest.approx([0.5] * 10, abs=2e-3)
     assert abs(torch.cosine_similarity(first("--seed 1").noise.flatten(), plain.noise.flatten(), dim=0)) < 0.05
     for more, caption in (("--id_token X", f"X {plain.samples[0].caption}"), ("--caption_dropout_p 1", "")):
-        expected = text_encoder.encode_prompt(caption, do_classifier_free_guidance=False)[0]
+        expected = text_encoder.encode_prompt(caption, do_classifier_free_guidance=False, max_sequence_length=34)[0]
         torch.testing.assert_close(first(more).text[:1], expected)
 
 

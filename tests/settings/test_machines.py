@@ -19,13 +19,16 @@ from helpers import ROOT, identical, weights
 
 import sample
 from common.device import GIB, best_device
+from train_cogvideox_lora import make_model, step_loss
 from trainer.console import command_line, run_script, warn_once
 from trainer.errors import RunError, UserError
 from trainer.model.loading import open_base
 from trainer.model.tiny import make_tiny_model, write_published_configs
-from trainer.run.advice import check_plan
-from trainer.run.planner import check_vae_fits, make_plan, memory_budget
-from trainer.settings.derived import training_shapes
+from trainer.plan.advice import check_plan
+from trainer.plan.search import check_vae_fits, find_budget
+from trainer.run.planning import plan_run
+from trainer.run.script import Script, Setup
+from trainer.settings.derived import compute_dtype, training_shapes
 from trainer.settings.hardware import find_gpu_problem
 from trainer.settings.read import read_settings
 
@@ -43,7 +46,7 @@ def card(monkeypatch):
             **vars(torch.cuda) | {name: mock.Mock(return_value=v) for name, v in answers.items()}
         )
         ours = SimpleNamespace(**vars(torch) | {"cuda": stand_in})  # torch itself must not believe it
-        for module in ("common.device", "trainer.settings.hardware", "trainer.run.advice"):
+        for module in ("common.device", "trainer.settings.hardware", "trainer.plan.search"):
             monkeypatch.setattr(f"{module}.torch", ours)
         monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=ram * GIB, total=ram * GIB))
 
@@ -67,8 +70,12 @@ def full_size(kind):
 
 def plan_for(kind, more):
     args, base = settings(full_size(kind), f"--rank 64 {more}")
-    plan = make_plan(args, base, training_shapes(args), memory_budget(args, best_device()), count_samples=True)
-    check_plan(args, base, plan)
+    setup, shapes = Setup(args, base, best_device(), compute_dtype(args)), training_shapes(args)
+    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget)
+    plan = plan_run(
+        setup, Script(make_model, step_loss), shapes, shapes[0] if args.validation_prompt else None, budget, "native"
+    )
+    check_plan(plan)
     return plan
 
 
@@ -129,13 +136,15 @@ def test_a_host_of_12_gb_is_not_asked_to_pin_more(card):
 def test_a_card_smaller_than_the_budget_is_planned_for_as_it_is(card, capsys):
     card(free=10)
     plan = plan_for("2b", "--memory_budget 22.5")
-    assert plan.budget == 10 and 8 < plan.peak / GIB <= 9.2 and "more than the GPU has free" in capsys.readouterr().err
+    assert (
+        plan.budget.gib == 10 and 8 < plan.peak / GIB <= 9.2 and "more than the GPU has free" in capsys.readouterr().err
+    )
 
 
 def test_2b_does_everything_in_fp16_on_a_t4_with_12_gb_of_ram(card, capsys):
     card(capability=(7, 5), free=14.6, ram=10.5)
     plan = plan_for("2b", "--validation_prompt a")
-    assert plan.job.dtype == torch.float16 and plan.trace.host == 0 and 0 < plan.sample_peak < 13.8 * GIB
+    assert plan.job.dtype == torch.float16 and plan.cost.host == 0 and 0 < plan.sampling.peak < 13.8 * GIB
     sample.main(["--pretrained_model_name_or_path", "2b", "--prompt", "a", "--dry_run"])
     assert "with 0 blocks" in capsys.readouterr().out
 
@@ -143,7 +152,7 @@ def test_2b_does_everything_in_fp16_on_a_t4_with_12_gb_of_ram(card, capsys):
 def test_5b_trains_validates_and_samples_in_7_gib(card, capsys):
     card(free=7)
     plan = plan_for("5b", "--base_precision nf4 --validation_prompt a")
-    assert 0 < plan.sample_peak <= plan.peak <= 6.2 * GIB
+    assert 0 < plan.sampling.peak <= plan.peak <= 6.2 * GIB
     check_vae_fits(open_base("5b"), [plan.job.shape], torch.bfloat16, True, 7 - 0.3)
     sample.main(["--pretrained_model_name_or_path", "5b", "--prompt", "a", "--dry_run"])
     assert float(re.search(r"([\d.]+) GiB of 7, with [1-9]", capsys.readouterr().out)[1]) <= 6.2

@@ -1,5 +1,6 @@
 """One adapter's run in the race: its price at 5b's size, its training, and its held-out loss."""
 
+import inspect
 import json
 import math
 from argparse import Namespace
@@ -13,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmark import lora_job
 from common.checkpointing import atomic_file, named_trainable
 from common.ema import ema_decay, ema_weights, init_ema, update_ema
 from common.optimizers import set_lr
@@ -22,12 +24,11 @@ from tools.race.clips import CELL, PANS, decode, encode, motion_shown, read_foot
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
-from trainer.data.fingerprint import fingerprint
-from trainer.engine.trace import Job, trace_step
 from trainer.model.loading import base_from_configs
 from trainer.model.lora import DEFAULT_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
 from trainer.model.tiny import published_configs
+from trainer.plan.arithmetic import count_step
 from trainer.settings.derived import frame_stages, optimizer_for
 from trainer.settings.flags import make_parser
 
@@ -65,8 +66,8 @@ def _flop(folder: Path, targets: tuple[str, ...], frames: int) -> int:
     configs = published_configs("5b")
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"], folder)
     shape = subset_shape(base, base.native_shape, frames)
-    job = Job(shape, torch.bfloat16, rank=64, targets=targets, cache=folder / "counts")
-    return trace_step(base, job, ["selective"] * base.transformer["num_layers"]).flop
+    job = lora_job(base, shape, torch.bfloat16, 64, targets)
+    return count_step(job, ["selective"] * base.transformer["num_layers"]).flop
 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
@@ -122,7 +123,7 @@ def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: floa
 
 def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool = False) -> dict[str, float]:
     """Train for `work` times the peers' work, and measure the result. Results are kept, and not made twice."""
-    key = make_key(fingerprint([make_model, step_loss]), course[2:], concept, flags, work, judge)
+    key = make_key(inspect.getsource(make_model), inspect.getsource(step_loss), course[2:], concept, flags, work, judge)
     path = course.folder / "runs" / f"{key}.json"
     if path.exists():
         return json.loads(path.read_text())

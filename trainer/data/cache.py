@@ -6,6 +6,7 @@ Every write ends in a rename, and two runs write the same bytes under a key, so 
 import hashlib
 import json
 import os
+import uuid
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -115,6 +116,18 @@ def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
             os.unlink(path)
         raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
     return content
+
+
+def known_versions(cache: Path, key: str) -> list[str]:
+    """List the versions that have been stored of a script's extra."""
+    return sorted(path.name for path in Path(_place(cache, "versions", key, "")).glob("[!.]*"))
+
+
+def new_version(cache: Path, key: str) -> str:
+    path = Path(_place(cache, "versions", key, ""), uuid.uuid4().hex)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    return path.name
 
 
 def exchange_entries(cache: Path, keys: Iterable[str]) -> None:

@@ -10,9 +10,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ..run_files import run_outputs
 from ..text import is_encoding_guessed
 from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
-from .clips import Clip, is_mask_label, is_system_file, run_outputs
+from .clips import Clip, is_mask_label, is_system_file
 from .scan import ScannedClip
 
 CAPTION_LIKE = "seem to hold captions"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_few
+from ..run_files import CONFIG, METRICS, run_outputs
 from ..text import column_name, read_lines, read_table, read_text
 from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 
@@ -24,12 +25,6 @@ MAX_CAPTION_CHARACTERS = 20_000
 NO_CAPTION = "has no caption: give it one (a .txt beside it with exactly its name), or pass --id_token"
 _VIDEO_LISTS = ("videos.txt", "video.txt")
 _CAPTION_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
-_RUN_OUTPUT = re.compile(
-    r"(checkpoint|export|replaced)-\d+|ema|peft|transformer|config(\.\d+)?\.yaml|metrics\.csv|baseline\.json"
-    r"|report\.html|(pytorch_lora_weights|extra_weights|kohya|comfyui)\.safetensors"
-)
-SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
-_CHECK_OUTPUTS = ("data_report.html", "data_report_files", "data_findings.txt", "plan.json")
 _NEVER_MEDIA = (
     ".txt",
     ".caption",
@@ -255,7 +250,7 @@ def _beside(
     """
     clips, seen = [], {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
     for folder, children, files in os.walk(root, followlinks=True):
-        is_run = "config.yaml" in files and "metrics.csv" in files and Path(folder) != root  # its samples are not data
+        is_run = CONFIG in files and METRICS in files and Path(folder) != root  # its samples are not data
         if is_run or os.path.realpath(folder) in seen:
             children.clear()
             continue
@@ -321,19 +316,6 @@ def _repeats(text: str) -> int:
     if not whole or int(whole[1]) > MAX_REPEATS:
         raise UserError(f"its repeats is {text[:40]!r}, which is not a whole number from 0 to {MAX_REPEATS:,}")
     return int(whole[1])
-
-
-def run_outputs(folder: str, names: Collection[str]) -> set[str]:
-    """Pick out the entries of a folder that a run has written, which are not data."""
-    outputs = {name for name in names if name in _CHECK_OUTPUTS}
-    if "config.yaml" in names and any(re.fullmatch(r"metrics\.csv|replaced-\d+", name) for name in names):
-        outputs |= {name for name in names if _RUN_OUTPUT.fullmatch(name)}
-    outputs |= {
-        name for name in names if name.startswith(("events.out.tfevents.", "wandb")) and "logs" in Path(folder).parts
-    }
-    if os.path.basename(folder) == "samples":
-        outputs |= {name for name in names if SAMPLE_NAME.fullmatch(name)}
-    return outputs
 
 
 def _name_and_caption(clip: Clip) -> tuple[str, str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,12 +13,21 @@ from torch import Tensor
 from ..console import progress
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
-from ..model.cogvideox import LAST_IMAGE, MASK, Base, Shape, latent_shape, pad_frames
+from ..model.cogvideox import LAST_IMAGE, MASK, Base, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
-from ..toolbox import keyed_generator
+from ..toolbox import keyed_generator, weight_files
 from ..video import cover_size, crop, is_still, read_frames, read_picture
-from ..weights import read_tensor, weight_files
-from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
+from ..weights import read_tensor
+from .cache import (
+    check_unchanged,
+    files_digest,
+    has_entry,
+    known_versions,
+    make_key,
+    new_version,
+    read_entry,
+    write_entry,
+)
 from .extras import Extra
 from .masks import latent_mask, mask_whiteness
 from .scan import PairedFile, ScannedClip
@@ -214,24 +224,71 @@ def _encode(
     extra = dict(recipe.extras)[name]
     with progress(f"encoding {name}", len(jobs)) as bar:
         for source, wanted in jobs:
-            partner = paired_file(source, name)
-            with user_input(f"{partner.path} "):
-                files = [read_paired_file(extra, partner, source)]
-            if extra.kind == "mask":  # before the crop, which could leave out what shows that it holds labels
-                files = [mask_whiteness(files[0], is_still(partner.path))]
-            if extra.kind == "edited" and extra.source:
-                files.insert(0, source_frames(source))
-                check_unchanged(recipe.cache, source.clip.path, source.digest)
-            check_unchanged(recipe.cache, partner.path, partner.digest)
+            files = _read_files(recipe, name, source)
             for view in wanted:
-                if has_entry(recipe.cache, _key(recipe, name, source, view)):  # an earlier job had the same view
-                    continue
-                is_picture = extra.kind != "tensor" or extra.follows == "pixels"
-                seen = [crop(x, *source.shape[1:], view.position, view.flip) for x in files] if is_picture else files
-                store_finite(
-                    recipe, _key(recipe, name, source, view), encoder(*seen), f"the {name} of {source.clip.name}"
-                )
+                key = _key(recipe, name, source, view)
+                if not has_entry(recipe.cache, key):  # or an earlier job had the same view
+                    store_finite(
+                        recipe, key, encoder(*_seen(extra, files, source, view)), f"the {name} of {source.clip.name}"
+                    )
             bar.update()
+
+
+def _read_files(recipe: EncodeConfig, name: str, source: ScannedClip) -> list[Tensor]:
+    """Read what an extra is made from, before the crop."""
+    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
+    with user_input(f"{partner.path} "):
+        files = [read_paired_file(extra, partner, source)]
+    if extra.kind == "mask":  # before the crop, which could leave out what shows that it holds labels
+        files = [mask_whiteness(files[0], is_still(partner.path))]
+    if extra.kind == "edited" and extra.source:
+        files.insert(0, source_frames(source))
+        check_unchanged(recipe.cache, source.clip.path, source.digest)
+    check_unchanged(recipe.cache, partner.path, partner.digest)
+    return files
+
+
+def _seen(extra: Extra, files: list[Tensor], source: ScannedClip, view: Augmentation) -> list[Tensor]:
+    is_picture = extra.kind != "tensor" or extra.follows == "pixels"
+    return [crop(x, *source.shape[1:], view.position, view.flip) for x in files] if is_picture else files
+
+
+@torch.no_grad()
+def find_version(recipe: EncodeConfig, name: str, sources: Sequence[ScannedClip], device: torch.device) -> str:
+    """Name the cache's entries that hold what the script's encoder or edit gives today, or else start new ones.
+
+    Only running it can tell, since its result may depend on any code, weights or library. It runs on the first and
+    the last clip that a version has.
+    """
+    extra = dict(recipe.extras)[name]
+    load: Any = cache(lambda: _own_encoder(extra, device) if extra.kind == "encoded" else partial(_edited, extra))
+
+    @cache
+    def today(source: ScannedClip, view: Augmentation) -> Tensor:
+        found = load()(*_seen(extra, _read_files(recipe, name, source), source, view))
+        return found["value"].cpu() if extra.kind == "encoded" else _thumbnail(found)
+
+    for version in known_versions(recipe.cache, extra.key):
+        earlier = replace(recipe, extras=((name, replace(extra, version=version)),))
+        keys = {(s, view): _key(earlier, name, s, view) for s in sources for view in augmentations(recipe, s)}
+        cached = [pair for pair, key in keys.items() if has_entry(recipe.cache, key)]
+        stored = {pair: read_entry(recipe.cache, keys[pair]) for pair in cached[:1] + cached[-1:]}
+        if stored and all(
+            _agree(today(*pair), entry.get("value", entry.get("edit"))) for pair, entry in stored.items()
+        ):
+            return version
+    return new_version(recipe.cache, extra.key)
+
+
+def _agree(now: Tensor, then: Any) -> bool:
+    if (now.shape, now.dtype) != (then.shape, then.dtype):
+        return False
+    return bool((now.double() - then.double()).norm() <= 1e-5 * then.double().norm())
+
+
+def _thumbnail(pixels: Tensor) -> Tensor:
+    """Shrink an edit's result to what is stored beside its latents, so that checking it needs no VAE."""
+    return F.adaptive_avg_pool2d(pixels.float(), 8).cpu()
 
 
 def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.device) -> _Encoder:
@@ -244,9 +301,12 @@ def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.devic
     vae = load_vae(base, device, recipe.dtype, recipe.tiling)
     if extra.kind == "last frame":
         return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
-    if extra.kind == "edited":
-        return lambda *frames: posterior(vae, _edited(extra, *frames))
-    return lambda pixels: posterior(vae, pixels / 127.5 - 1)
+
+    def edit_and_encode(*frames: Tensor) -> dict[str, Tensor]:
+        pixels = _edited(extra, *frames)
+        return posterior(vae, pixels) | {"edit": _thumbnail(pixels)}
+
+    return edit_and_encode if extra.kind == "edited" else lambda pixels: posterior(vae, pixels / 127.5 - 1)
 
 
 def _edited(extra: Extra, frames: Tensor, *paired: Tensor) -> Tensor:
@@ -356,37 +416,6 @@ def read_extras(
 def read_mask(base: Base, recipe: EncodeConfig, source: ScannedClip, view: Augmentation) -> Tensor:
     """Read only the mask of --masks."""
     return read_extras(base, replace(recipe, extras=((MASK, dict(recipe.extras)[MASK]),)), source, view, ())[MASK]
-
-
-@torch.no_grad()
-def example_extra(
-    base: Base, extra: Extra, shape: Shape, partner: PairedFile | None, cache: Path, device: torch.device
-) -> Tensor:
-    """Make zeros of the size and type that a batch of one will hold, for the planner."""
-    frames, channels, height, width = latent_shape(base, shape)
-    if extra.kind == "caption":
-        return torch.zeros(1, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
-    if extra.kind == "mask":
-        return torch.zeros(1, frames, 1, height, width)
-    if extra.kind in _THROUGH_THE_VAE:
-        return torch.zeros(1, shape.latent_frames if extra.kind in ("video", "edited") else 1, channels, height, width)
-    if extra.load:  # only the encoder knows its output's size, so it runs once for each shape
-        key = make_key("example", extra.key, shape)
-        if not has_entry(cache, key):
-            blank = torch.zeros(shape.frames, 3, shape.height, shape.width, dtype=torch.uint8)
-            write_entry(cache, key, _own_encoder(extra, device)(blank))
-            release_memory()
-        return torch.zeros_like(_for_batch(base, extra, read_entry(cache, key)["value"]))
-    if partner is None:
-        raise UserError(
-            "the size of the script's tensor files is known only from the data: give a --data_root with usable clips"
-        )
-    size = list(partner.size)
-    if extra.follows:
-        size[0] = shape.frames
-    if extra.follows == "pixels":
-        size[2:] = shape.height, shape.width
-    return _for_batch(base, extra, torch.zeros(1, *size, dtype=read_tensor(partner.path).dtype))
 
 
 def _for_batch(base: Base, extra: Extra, value: Tensor) -> Tensor:

@@ -6,14 +6,13 @@ picture or video for all clips.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..errors import UserError
 from .cache import make_key
-from .fingerprint import fingerprint
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,17 +27,18 @@ class Extra:
     arguments: tuple[Any, ...] = ()
     rewrite: Callable[[str], str] | None = None
     optional: bool = False  # a mask that a clip may lack. All of that clip then counts
+    version: str | None = None  # in the cache, of what `load` gives; see `find_version`
 
     @property
     def reads_the_clip(self) -> bool:
         return self.kind == "edited" or (self.kind == "encoded" and not self.source)
 
-    @cached_property
+    @property
     def key(self) -> str:
         """A hash of all that decides its values, beside the file, the crop and the flip."""
-        code = fingerprint(self.load) if self.load else None
         kind = "unblended mask" if self.kind == "mask" else self.kind  # older caches may hold blended ones
-        return make_key(kind, self.follows, code, [fingerprint(argument) for argument in self.arguments])
+        plain = [argument for argument in self.arguments if isinstance(argument, str | int | float | Path)]
+        return make_key(kind, self.follows, self.version, plain)
 
 
 def paired_video(source: str, sample: bool = False) -> Extra:
@@ -71,7 +71,7 @@ def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, so
     """What the script's own encoder makes of the clip, or of the paired video in `source`.
 
     `load(device, *arguments)` returns a function of uint8 frames (frames, 3, height, width), already cropped and
-    flipped. It is called only if the cache lacks something. The cache is keyed by all that the two can reach.
+    flipped. Each start runs it on two clips, and trusts the cache only if that holds the same for them.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
 

@@ -173,7 +173,8 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     keeps_speed = _keeps_speed(framing, len(kept) if len(inside) == len(timeline.times) else None)
     whole = _framed(clip, framing, scan._replace(times=times), digest, cache, keeps_speed)
     seconds, sources = timeline.times[-1] + usual_gap(timeline.times[-20:]), []
-    windows = spread_windows(times, whole.shape.frames, framing.fps, framing.windows)
+    is_too_short = keeps_speed and whole.shape.frames == 1 < framing.shapes[0].frames  # and so one still, not many
+    windows = spread_windows(times, whole.shape.frames, framing.fps, 1 if is_too_short else framing.windows)
     for indices, slowdown in windows if len(windows) > 1 else [_pick(times, whole.shape.frames, framing, keeps_speed)]:
         frames = tuple(kept[index] for index in indices)
         stamps = timeline.stamps(frames)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..distributed import world_size
 from ..errors import UserError
-from ..model.cogvideox import added_modules, all_blocks, is_trainable, replace_parameters
+from ..model.cogvideox import added_modules, all_blocks, is_trainable, kept_as_they_are, replace_parameters
 from .precision import check_finite, parameter_dtype
 
 # (flat values, how many to receive from each rank, how many to send to each) -> the flat values received
@@ -24,17 +24,19 @@ def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
     return mesh if replicas > 1 else mesh["shard"]
 
 
-def set_weights_aside(model: Any) -> None:
-    """Leave the model without weights, for `shard_model`. `load_shards` takes each rank's rows of them back."""
-    model.weights_set_aside = {name: t.detach() for name, t in model.named_parameters()}
+def set_weights_aside(model: Any) -> dict[str, Tensor]:
+    """Leave the model without weights, for `shard_model`, and return them, for `load_shards`."""
+    weights = {name: p.detach() for name, p in model.named_parameters()}
     replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
+    return weights
 
 
 def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
     """Shard a model without weights, block by block: fp32 masters, `dtype` for compute, and fp32 reduction."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
-    replace_parameters(model, lambda p: p.to(parameter_dtype(p, dtype)))  # frozen weights need no master copy
+    kept = kept_as_they_are(model)  # these stay whole, since a method such as a VAE's `decode` bypasses FSDP's hooks
+    replace_parameters(model, lambda p: p if p in kept else p.to(parameter_dtype(p, dtype)))
     # Casting the inputs would round the rotary tables to bf16.
     precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     offload = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if cpu_offload else OffloadPolicy()
@@ -42,16 +44,9 @@ def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: b
     options: dict[str, Any] = {"mp_policy": precision, "offload_policy": offload, "reshard_after_forward": True}
     for module in dict.fromkeys([*all_blocks(model), *_added_units(added_modules(model).values())]):
         fully_shard(module, mesh=mesh, **options)
-    fully_shard(model, mesh=mesh, ignored_params=unsharded_parameters(model) or None, **options)
+    fully_shard(model, mesh=mesh, ignored_params=kept or None, **options)
     for module in [model, *_added_units(added_modules(model).values())]:
         _run_outside_inference_mode(module)
-
-
-def unsharded_parameters(model: Any) -> set[nn.Parameter]:
-    """Find the parameters of frozen added modules without blocks, such as a VAE, whose methods bypass FSDP's hooks."""
-    blocks = set(all_blocks(model))
-    whole = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
-    return {p for module in whole for p in module.parameters()}
 
 
 def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
@@ -77,16 +72,15 @@ def _run_outside_inference_mode(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def load_shards(model: Any, device: torch.device, cpu_offload: bool = False) -> None:
+def load_shards(model: Any, weights: dict[str, Tensor], device: torch.device, cpu_offload: bool = False) -> None:
     """Allocate this rank's shards, and fill them from the weights that were set aside."""
-    given = vars(model).pop("weights_set_aside")
     buffers = dict(model.named_buffers())  # `to_empty` would leave garbage in 2b's position table
     model.to_empty(device="cpu" if cpu_offload else device)
     for name, value in buffers.items():
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, value.to(device))
     for name, p in model.named_parameters():
-        whole = given.pop(name)  # dropped in its turn, and with it the pages of its file
+        whole = weights.pop(name)  # dropped in its turn, and with it the pages of its file
         if not hasattr(p, "to_local"):
             p.data = whole.to(device, p.dtype)
             continue

@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import detect_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import RunError
@@ -51,8 +50,8 @@ def copies_ahead(is_on: bool, streams: Any = torch.cuda) -> Iterator[None]:
 
 
 def current_copy_stream() -> CopyStream | None:
-    """Return the second stream, if there is one. The planner's traces have none, as their tensors have no data."""
-    return _copy_streams[-1] if _copy_streams and detect_fake_mode() is None else None
+    """Return the second stream, if there is one."""
+    return _copy_streams[-1] if _copy_streams else None
 
 
 class Copy:
@@ -114,16 +113,21 @@ def pinned_size(size: int) -> int:
     return 1 << (size - 1).bit_length() if size else 0
 
 
+def pinned_bytes(size: int) -> int:
+    """Return the bytes that a `PinnedTensor` of this size takes."""
+    return pinned_size(size) if size <= _CHUNK else -(-size // _CHUNK) * _CHUNK
+
+
 class PinnedTensor:
     """A tensor's copy in pinned CPU RAM, in chunks if it is large. It comes back with the same strides."""
 
-    def __init__(self, tensor: Tensor, host: str) -> None:
+    def __init__(self, tensor: Tensor) -> None:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         self.layout = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         parts = self._split(tensor.detach())
         try:
             chunks = [
-                torch.empty(len(parts[0]), dtype=self.dtype, device=host, pin_memory=tensor.is_cuda) for _ in parts
+                torch.empty(len(parts[0]), dtype=self.dtype, device="cpu", pin_memory=tensor.is_cuda) for _ in parts
             ]
         except RuntimeError as error:
             raise RunError("the system will not pin more memory: go on with a lower --host_memory_budget") from error
@@ -190,8 +194,8 @@ class OffloadedActivations:
     Blocks are needed again in reverse order, so fetching one block's starts the fetch of the block before.
     """
 
-    def __init__(self, host: str) -> None:
-        self.host, self.earlier, self.is_fetching = host, None, False
+    def __init__(self) -> None:
+        self.earlier, self.is_fetching = None, False
         self.items: list[PinnedTensor] = []
         if lane := current_copy_stream():
             self.earlier, lane.last_stash = lane.last_stash, weakref.ref(self)
@@ -200,7 +204,7 @@ class OffloadedActivations:
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Offload a tensor, and return the function that brings it back."""
-        self.items.append(PinnedTensor(tensor, self.host))
+        self.items.append(PinnedTensor(tensor))
         return partial(self._fetch, self.items[-1])
 
     def saved_tensors(self) -> AbstractContextManager[Any]:

@@ -4,7 +4,7 @@ A packed layer unpacks its weight for each matmul and keeps nothing but the pack
 Layerwise casting and group offloading do not: the graph holds their unpacked copies unless the block is recomputed.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,8 +15,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
-from ..fast_paths import find_layer_edit, has_users_forward, own_forward, replace_forward
-from ..model.cogvideox import is_trainable, replace_buffers
+from ..fast_paths import find_layer_edit, has_hooks, has_other_forward, own_forward, replace_forward
+from ..model.cogvideox import is_trainable, kept_as_they_are, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
 MATMULS = ("native", "int8", "fp8")
@@ -36,12 +36,15 @@ def place_model(
 ) -> None:
     """Move the model to the device: trainable weights in fp32, and frozen ones in `dtype`.
 
-    It goes tensor by tensor, so CPU RAM never holds a second copy. `pack_blocks` explains the last three arguments.
+    A frozen module or a buffer that the script has added keeps its type. It goes tensor by tensor, so
+    CPU RAM never holds a second copy. `pack_blocks` explains the last three arguments.
     """
-    pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, check=check_finite, matmul=matmul)
+    pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, matmul=matmul)
+    kept = kept_as_they_are(model)
     for p in model.parameters():
-        p.data = p.data.to(device, parameter_dtype(p, dtype), copy=p.requires_grad)
-    replace_buffers(model, lambda buffer: buffer.to(device, dtype if buffer.is_floating_point() else None))
+        p.data = p.data.to(device, None if p in kept else parameter_dtype(p, dtype), copy=p.requires_grad)
+    tables = {getattr(module, "pos_embedding", None) for module in model.modules()}  # the stock model's only buffer
+    replace_buffers(model, lambda buffer: buffer.to(device, dtype if buffer in tables else None))
     compute_in(model, dtype)
     check_finite(dict(model.named_parameters()))
 
@@ -52,7 +55,7 @@ def check_finite(weights: Mapping[str, Tensor]) -> None:
     Otherwise every step would be skipped, with a warning that blames the clips.
     """
     for name, weight in weights.items():
-        if weight.numel() and not weight.is_meta and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
             raise UserError(
                 f"the model's {name} is not finite in {weight.dtype}: its file is damaged or comes from a run that "
                 "diverged, or it is too large for that type"
@@ -103,15 +106,13 @@ def pack_blocks(
     precision: str,
     blocks_to_swap: int,
     device: torch.device,
-    host: str = "cpu",
     dtype: torch.dtype | None = None,
-    check: Callable[[dict[str, Tensor]], None] | None = None,
     matmul: str = "native",
 ) -> None:
     """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter.
 
-    The first `blocks_to_swap` blocks keep them in CPU RAM. With a `dtype`, each is cast to that first;
-    `check` sees each before it is packed. `matmul` is the precision in which they then multiply.
+    The first `blocks_to_swap` blocks keep them in CPU RAM. With a `dtype`, each is cast to that first.
+    `matmul` is the precision in which they then multiply.
     """
     slabs = PinnedSlabs()
     for index, block in enumerate(model.transformer_blocks):
@@ -120,18 +121,13 @@ def pack_blocks(
             continue
         for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
             linear = block.get_submodule(name)
-            hooks = [
-                linear._forward_hooks,
-                linear._forward_pre_hooks,
-                linear._backward_hooks,
-                linear._backward_pre_hooks,
-            ]
-            if is_trainable(linear) or any(hooks) or has_users_forward(linear):  # a packed layer would lose those
+            if (
+                is_trainable(linear) or has_hooks(linear) or has_other_forward(linear)
+            ):  # a packed layer would lose those
                 continue
-            if check:
-                linear.weight.data = linear.weight.data.to(device, dtype if linear.weight.itemsize == 1 else None)
-                check({f"transformer_blocks.{index}.{name}.weight": linear.weight})
-            packed = PackedLinear(linear, precision, device, host if swapped else None, slabs, dtype, matmul)
+            weight = linear.weight.data = linear.weight.data.to(device, dtype if linear.weight.itemsize == 1 else None)
+            check_finite({f"transformer_blocks.{index}.{name}.weight": weight})
+            packed = PackedLinear(linear, precision, device, swapped, slabs, dtype, matmul)
             block.set_submodule(name, packed)
 
 
@@ -143,7 +139,7 @@ class PackedLinear(nn.Module):
         linear: nn.Linear,
         precision: str,
         device: torch.device,
-        host: str | None,
+        is_swapped: bool = False,
         slabs: PinnedSlabs | None = None,
         dtype: torch.dtype | None = None,
         matmul: str = "native",
@@ -151,9 +147,11 @@ class PackedLinear(nn.Module):
         super().__init__()
         self.precision, self.shape, self.bias = precision, tuple(linear.weight.shape), linear.bias
         packed = _pack(linear.weight.detach().to(device), precision, dtype or linear.weight.dtype)
-        if host:
-            packed = [(slabs or PinnedSlabs()).pin(t) if device.type == "cuda" else t.to(host) for t in packed]
-        self.is_swapped, self.matmul = host is not None, matmul
+        if is_swapped and device.type == "cuda":
+            packed = [(slabs or PinnedSlabs()).pin(tensor) for tensor in packed]
+        elif is_swapped:
+            packed = [tensor.cpu() for tensor in packed]
+        self.is_swapped, self.matmul = is_swapped, matmul
         self.packed = packed  # not buffers, which `model.to` would move and cast
 
     def forward(self, x: Tensor) -> Tensor:
@@ -219,8 +217,6 @@ def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
             torch.empty(rows, width, dtype=BYTE_TYPES[precision], device=device),
             torch.empty(rows, 1, device=device),
         )
-    if weight.is_meta:  # in a trace
-        return [values, scale]
     first_value = first_scale = 0
     for part in weight.split(_NF4_BLOCK if weight.is_cpu else rows):
         some_values, some_scales = _quantise(part.to(dtype), precision)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._guards import detect_fake_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
@@ -56,7 +55,6 @@ def tune_blocks(
     modes: Sequence[str],
     compile: bool = False,
     many_shapes: bool = False,
-    host: str = "cpu",
     by_size: Mapping[tuple[int, int, int], Sequence[str]] | None = None,
 ) -> None:
     """Give each block the fast forward pass and its entry of `modes`. Parameter names stay as they are.
@@ -72,37 +70,45 @@ def tune_blocks(
     if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
     blocks, dynamic = all_blocks(model), compile and many_shapes
-    lean = cache(partial(_lean, compile=compile, host=host, dynamic=dynamic))
-    tuning = _Tuning(lean, compile, dynamic, host, reported=set())
+    lean = cache(partial(_lean, compile=compile, dynamic=dynamic))
+    tuning = _Tuning(lean, compile, dynamic, reported=set())
     for block in blocks:
         replace_forward(block, partial(_forward, tuning))
         block.find_edit = verify_block(block)
         tuning.reported.add(block.find_edit(block) or find_projection_edit(block))  # the summary names these
 
-    def set_modes(chosen: Sequence[str]) -> None:
-        for index, block in enumerate(blocks):
-            block.recompute_mode = chosen[index] if index < len(chosen) else chosen[0]
+    _set_modes(model, modes)
+    if not hasattr(model, "modes_by_size"):
+        model.register_forward_pre_hook(
+            lambda _, args, kwargs: _set_modes(model, modes_for(model, call_size(args, kwargs))), with_kwargs=True
+        )
+    model.modes_by_size = {None: modes, **(by_size or {})}
 
-    def choose_modes(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        _, frames, _, height, width = (args[0] if args else kwargs["hidden_states"]).shape
-        set_modes((by_size or {}).get((frames, height, width), modes))
 
-    set_modes(modes)
-    if earlier := vars(model).pop("modes_hook", None):
-        earlier.remove()
-    if by_size:
-        model.modes_hook = model.register_forward_pre_hook(choose_modes, with_kwargs=True)
+def call_size(args: Any, kwargs: Mapping[str, Any]) -> tuple[int, int, int]:
+    """The frames, height and width of the latents in a call of the transformer."""
+    _, frames, _, height, width = (args[0] if args else kwargs["hidden_states"]).shape
+    return frames, height, width
+
+
+def modes_for(model: Any, size: tuple[int, int, int]) -> Sequence[str]:
+    """The modes that a tuned model takes for latents of this size."""
+    return model.modes_by_size.get(size, model.modes_by_size[None])
+
+
+def _set_modes(model: Any, modes: Sequence[str]) -> None:
+    for index, block in enumerate(all_blocks(model)):
+        block.recompute_mode = modes[index] if index < len(modes) else modes[0]
 
 
 class _Tuning(NamedTuple):
     lean: Callable[..., Any]  # from one of the two bodies and a mode, to that body as the mode runs it
     compiled: bool
     dynamic: bool
-    host: str
     reported: set[str | None]  # the edits that the user has been told of
 
 
-def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic: bool) -> Callable[..., Any]:
+def _lean(body: Callable[..., Any], mode: str, compile: bool, dynamic: bool) -> Callable[..., Any]:
     """Wrap a block's body for one recompute mode."""
     prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
     if mode == "none":
@@ -111,8 +117,8 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, host: str, dynamic
         return partial(prepare(_selective), body) if compile else partial(_eager_selective, body)
     if mode == "selective_offload":
         rest = _rest_of_block if body is block_forward else _rest_of_start
-        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), host, dynamic)
-    return partial(_full, prepare(body), host if mode == "offload" else None)
+        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), dynamic)
+    return partial(_full, prepare(body), mode == "offload")
 
 
 def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,8 +157,7 @@ def _checked_forward(
     tuning: _Tuning, block: Any, edit: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Run an edited block uncompiled. If it is recomputed, raise unless that gives what the first pass gave."""
-    if detect_fake_mode() is None:
-        _report(tuning, edit)
+    _report(tuning, edit)
     if block.recompute_mode == "none" or not torch.is_grad_enabled():
         return forward(block, *args, **kwargs)
     count, names = len(args), list(kwargs)
@@ -170,7 +175,7 @@ def _checked_forward(
             )
         return out
 
-    stash = OffloadedActivations(tuning.host) if "offload" in block.recompute_mode else None
+    stash = OffloadedActivations() if "offload" in block.recompute_mode else None
     options: dict[str, Any] = {}
     if "selective" in block.recompute_mode:
         options["context_fn"] = stash.attention_modes if stash else _KEEP_ATTENTION
@@ -210,7 +215,7 @@ def _checksum(x: Any) -> Tensor:
 
 
 def _are_close(first: Tensor, again: Tensor) -> bool:
-    if first is again or detect_fake_mode(again):  # the planner's tensors have no values
+    if first is again:
         return True
     with _disable_current_modes():  # a selective recompute allows only the operations of the first pass
         return first.shape == again.shape and bool(torch.isclose(first, again, 1e-3, 1e-5).all())
@@ -272,19 +277,18 @@ def _eager_selective(body: Callable[..., Any], block: Any, *args: Any) -> Any:
 
 
 def _full(
-    body: Callable[..., Any], host: str | None, block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any
+    body: Callable[..., Any], offloads: bool, block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any
 ) -> Any:
     def run(video: Tensor, text: Tensor) -> Any:
         return body(block, video, text, temb, turns)
 
-    with OffloadedActivations(host).saved_tensors() if host else nullcontext():
+    with OffloadedActivations().saved_tensors() if offloads else nullcontext():
         return checkpoint(_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
 
 
 def _selective_offload(
     before: Callable[..., Any],
     after: Callable[..., Any],
-    host: str,
     dynamic: bool,
     block: Any,
     video: Tensor,
@@ -293,7 +297,7 @@ def _selective_offload(
     turns: Any,
 ) -> Any:
     """Run attention between two parts that may be compiled, since a compiled graph could not offload its output."""
-    stash = OffloadedActivations(host)
+    stash = OffloadedActivations()
     keeping, replaying = stash.attention_modes()
     modes = itertools.chain([keeping], itertools.repeat(replaying))
 

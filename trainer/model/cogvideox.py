@@ -103,9 +103,12 @@ def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
 def count_tokens(base: Base, shape: Shape) -> int:
     """Count one sample's text and video tokens."""
     frames, _, height, width = latent_shape(base, shape)
-    config = base.transformer
-    patch = config["patch_size"] ** 2 * (config["patch_size_t"] or 1)
-    return config["max_text_seq_length"] + frames * height * width // patch
+    return base.transformer["max_text_seq_length"] + video_tokens(base, frames, height, width)
+
+
+def video_tokens(base: Base, frames: int, height: int, width: int) -> int:
+    """Count the tokens of latents of this size."""
+    return frames * height * width // (base.transformer["patch_size"] ** 2 * (base.transformer["patch_size_t"] or 1))
 
 
 def check_shape(base: Base, shape: Shape) -> None:
@@ -126,6 +129,11 @@ def check_shape(base: Base, shape: Shape) -> None:
             f"{shape} is {count_tokens(base, shape):,} tokens per sample; the limits are {MAX_TOKENS:,} tokens and "
             f"{MAX_SIDE} frames or pixels a side. The native shape is {base.native_shape}"
         )
+
+
+def sample_shape(base: Base, trained: Shape) -> Shape:
+    """Choose the shape of samples. What was learned from photos is for videos too."""
+    return trained if trained.frames > 1 else trained._replace(frames=base.native_shape.frames)
 
 
 @dataclass(frozen=True)
@@ -305,6 +313,14 @@ def all_blocks(model: Any) -> list[Any]:
 
     inside = [module for added in added_modules(model).values() for module in added.modules()]
     return list(dict.fromkeys([*model.transformer_blocks, *(m for m in inside if isinstance(m, CogVideoXBlock))]))
+
+
+def kept_as_they_are(model: Any) -> set[nn.Parameter]:
+    """Find the frozen parameters that a script has added, such as a VAE's. A second transformer's are left out."""
+    blocks = set(all_blocks(model))
+    modules = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
+    loose = [p for p in model.parameters(recurse=False) if not p.requires_grad]
+    return {*loose, *(p for module in modules for p in module.parameters())}
 
 
 def is_trainable(module: nn.Module) -> bool:

@@ -8,7 +8,7 @@ import json
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,31 +20,26 @@ from torch import Tensor, nn
 from ..console import warn, warn_once
 from ..distributed import rank
 from ..errors import UserError, first_few, user_input
+from ..run_files import EXTRA_FILE
 from ..toolbox import (
-    atomic_file,
+    LORA_FILES,
+    Adapter,
     atomic_folder,
     checkpoint_step,
     list_checkpoints,
     named_trainable,
     read_plain_state,
+    save_tensors,
     shard_reader,
-)
-from ..weights import read_metadata, read_tensors, save_tensors, stored_layout, weight_readers, write_weights
-from .cogvideox import Base, is_trainable, stock_name
-from .loading import empty_transformer
-from .lora import (
-    LORA_FILES,
-    Adapter,
-    check_adapter,
-    find_adapter,
-    has_lora_file,
-    is_of_another_adapter,
-    read_adapter,
-    with_one_rank,
+    whole_tensor,
     write_adapter,
+    write_weights,
 )
+from ..weights import read_metadata, read_tensors
+from .cogvideox import Base, is_trainable, stock_name
+from .loading import empty_transformer, stored_weights
+from .lora import check_adapter, find_adapter, has_lora_file, is_of_another_adapter, read_adapter
 
-EXTRA_FILE = "extra_weights.safetensors"
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 _CARRIED_NOTES = (
     *("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on"),
@@ -54,10 +49,10 @@ _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as mu
 
 
 class LazyTensor(NamedTuple):
-    """A tensor that is read, or gathered from all ranks, only when its turn comes."""
+    """A tensor that is read only when its turn comes."""
 
     shape: torch.Size
-    read: Callable[[], Tensor]
+    full_tensor: Callable[[], Tensor]  # named as FSDP2's, so that `whole_tensor` takes both
 
 
 @dataclass(frozen=True)
@@ -86,6 +81,16 @@ def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
     config["num_layers"] = len(model.transformer_blocks)
     is_loadable = all(shapes.get(name) == shape for name, shape in stock_shapes(config).items())
     return ExportLayout(adapter, config if is_loadable else None)
+
+
+def export_record(model: Any, base: Base, may_be_whole: bool) -> dict[str, Any]:
+    """Collect what a checkpoint must say for export.py to export it. Every rank calls it."""
+    layout, changed = describe_model(model, base, may_be_whole), []
+    stored = stored_weights(base) if layout.config else {}
+    for name, p in model.named_parameters():
+        if not p.requires_grad and name in stored:
+            changed += [] if torch.equal(stored.pop(name).to(p.dtype), whole_tensor(p)) else [name]
+    return {"layout": asdict(layout), "changed_frozen": changed}
 
 
 def recorded_layout(
@@ -127,22 +132,10 @@ def _stock_shapes(config: str) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
-def live_weights(tensors: Mapping[str, Tensor]) -> dict[str, LazyTensor]:
-    """A live model's tensors, plain or sharded."""
-
-    def read(tensor: Any) -> Tensor:
-        tensor = tensor.detach()
-        if hasattr(tensor, "full_tensor"):
-            tensor = tensor.full_tensor()
-        return tensor.cpu()
-
-    return {name: LazyTensor(tensor.shape, partial(read, tensor)) for name, tensor in tensors.items()}
-
-
-def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, LazyTensor]:
+def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, Any]:
     """A checkpoint's `weights` or `ema`, for one process."""
     if not sharded:
-        return live_weights(read_plain_state(checkpoint)[part])
+        return read_plain_state(checkpoint)[part]
     import torch.distributed.checkpoint as dcp
 
     def read(key: str, size: torch.Size) -> Tensor:
@@ -158,13 +151,13 @@ def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, 
 
 def write_exports(
     folder: Path,
-    trained: Mapping[str, LazyTensor],
+    trained: Mapping[str, Any],
     layout: ExportLayout,
     base: Base | None,
     formats: Sequence[str] = ("diffusers",),
     dtype: torch.dtype | None = None,
     notes: Mapping[str, str] | None = None,
-    frozen: Mapping[str, LazyTensor] | None = None,
+    frozen: Mapping[str, Any] | None = None,
 ) -> list[Path]:
     """Write the trained weights, and return the paths as `exports_in` lists them.
 
@@ -177,10 +170,12 @@ def write_exports(
         _write_transformer(folder / "transformer", whole, frozen or {}, layout.config, base, dtype, notes)
 
     dtype = dtype or torch.float32
-    adapter = {name: (down.read(), up.read() * layout.adapter[name]) for name, (down, up) in pairs.items()}
-    extra = {stock_name(name): weight.read().to(dtype).contiguous() for name, weight in rest.items()}
+    adapter = {
+        name: (whole_tensor(down), whole_tensor(up) * layout.adapter[name]) for name, (down, up) in pairs.items()
+    }
+    extra = {stock_name(name): whole_tensor(weight).to(dtype) for name, weight in rest.items()}
     if extra and rank() == 0:
-        write_extra_weights(folder, extra, notes)
+        save_tensors(extra, folder / EXTRA_FILE, notes)
     if adapter and rank() == 0:  # the file that `export_header` reads comes last, so its step holds for all the others
         write_adapter(folder, adapter, sorted(formats, key=lambda name: name == "diffusers"), dtype, notes)
     written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
@@ -190,41 +185,31 @@ def write_exports(
 
 def _write_transformer(
     folder: Path,
-    trained: Mapping[str, LazyTensor],
-    frozen: Mapping[str, LazyTensor],
+    trained: Mapping[str, Any],
+    frozen: Mapping[str, Any],
     config: Mapping[str, Any],
     base: Base,
     dtype: torch.dtype | None,
     notes: Mapping[str, str] | None,
 ) -> None:
-    source = base.folder / "transformer"
-    stored = weight_readers(source, base.variant)
+    stored = stored_weights(base)
 
-    def fetch(name: str) -> Tensor:
-        if name in trained:
-            return trained[name].read()
-        if name not in frozen:
-            return stored[name](...)
-        live = frozen[name].read()
-        if rank() > 0 or name not in stored:
-            return live
-        original = stored[name](...)  # if unchanged, export it as stored, not as rounded to the compute type
-        return original if torch.equal(original.to(live.dtype), live) else live
+    def untrained(name: str) -> Tensor:
+        original = stored.pop(name, None)  # so that its pages are let go
+        live = whole_tensor(frozen.get(name, original))
+        # If it is unchanged, export it as stored, and not as rounded to the compute type.
+        return original if original is not None and torch.equal(original.to(live.dtype), live) else live
 
-    with atomic_folder(folder, all_ranks=True) as partial:
-        target = partial if rank() == 0 else None
-        write_weights(target, stock_shapes(config), fetch, config, dtype or _export_dtype(base), notes)
+    weights = {name: LazyTensor(shape, partial(untrained, name)) for name, shape in stock_shapes(config).items()}
+    stored = {name: tensor for name, tensor in stored.items() if name not in trained}
+    with atomic_folder(folder, all_ranks=True) as unfinished:
+        write_weights(unfinished, weights | dict(trained), config, dtype or _export_dtype(base), notes)
 
 
 def _export_dtype(base: Base) -> torch.dtype:
     """Choose the type of a whole transformer: the base's own, unless that has 8 bits, which would lose the training."""
-    stored = stored_layout(base.folder / "transformer", base.variant)["proj_out.weight"].dtype
+    stored = stored_weights(base)["proj_out.weight"].dtype
     return stored if stored.itemsize > 1 else base.native_dtype
-
-
-def write_extra_weights(folder: Path, tensors: dict[str, Tensor], notes: Mapping[str, str] | None) -> None:
-    with atomic_file(folder / EXTRA_FILE) as partial:
-        save_tensors(tensors, partial, {"format": "pt", **(notes or {})})
 
 
 def check_base(
@@ -240,12 +225,6 @@ def check_base(
     expected = stock_shapes(config).items()
     if any(trained.get(name, stored.get(name)) != shape for name, shape in expected):
         raise UserError(f"{base.folder} is not the base model of this checkpoint")
-
-
-def exports_in(folder: Path) -> list[Path]:
-    """List the exported files and folders in `folder`."""
-    names = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
-    return [folder / name for name in names if (folder / name).exists()]
 
 
 def export_header(folder: Path) -> dict[str, str]:
@@ -362,7 +341,7 @@ def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> Ada
         for module, (down, up) in adapter.items():
             earlier_down, earlier_up = joint.get(module, (down[:0], up[:, :0]))
             joint[module] = torch.cat([earlier_down, down]), torch.cat([earlier_up, up * scale * strength], dim=1)
-    return with_one_rank(joint) if joint else {}
+    return joint
 
 
 def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
@@ -386,13 +365,13 @@ def write_merged(
 ) -> None:
     """Write the base's transformer with these weights merged in. It sums in fp32, one tensor at a time."""
     config = fitted_config(base.transformer, {name: tensor.shape for name, tensor in extras.items()})
-    shapes, source = stock_shapes(config), base.folder / "transformer"
+    shapes = stock_shapes(config)
     if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:
         raise UserError(f"a stock transformer has no place for {first_few(foreign)}: only the training script has")
-    stored, dtype = weight_readers(source, base.variant), dtype or _export_dtype(base)
+    stored, dtype = stored_weights(base), dtype or _export_dtype(base)
 
     def fetch(name: str) -> Tensor:
-        weight = extras[name] if name in extras else stored[name](...)
+        weight = extras.get(name, stored.pop(name, None))  # popped, so that its pages are let go
         if name.removesuffix(".weight") not in adapter:
             return weight
         down, up = adapter[name.removesuffix(".weight")]
@@ -400,4 +379,5 @@ def write_merged(
             raise UserError(f"one adapter widens {name} and another adapts it, so they cannot be merged")
         return torch.addmm(weight.float(), up, down)
 
-    write_weights(folder, shapes, fetch, config, dtype, notes, _SHARD_SIZE)
+    weights = {name: LazyTensor(shape, partial(fetch, name)) for name, shape in shapes.items()}
+    write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)

@@ -16,7 +16,8 @@ from torch import nn
 
 from ..console import DISK_FULL
 from ..errors import RunError, UserError, first_few, first_line, user_input
-from ..weights import check_weights, mapped_weights, stored_layout, weight_files, weight_readers
+from ..toolbox import weight_files
+from ..weights import check_weights, mapped_weights
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
 _BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
@@ -88,7 +89,7 @@ def _check_tensors(folder: Path, variant: str | None, model: nn.Module, spare: t
     """Refuse weights unless they are just those of the model. Names that begin with one of `spare` are passed over."""
     with user_input():
         check_weights(weight_files(folder, variant))
-    stored, expected = stored_layout(folder, variant), model.state_dict()
+    stored, expected = mapped_weights(folder, variant), model.state_dict()
     places = {*expected, *dict(model.named_buffers())}
     if foreign := [name for name in stored if name not in places and not name.startswith(spare)]:
         raise UserError(
@@ -184,21 +185,23 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
     replace_buffers(model, lambda buffer: buffer.to(dtype or torch.float32))
     for p in model.parameters():
         p.data = p.data.to(dtype or p.dtype)
-        if not folder:
-            p.loaded_as = (p.data_ptr(), p._version)  # see changed_frozen_weights
     return model
 
 
 def changed_frozen_weights(model: Any, base: Base) -> list[str]:
     """Name the frozen weights that no longer equal the base's. Only those that were written to are compared."""
-    stored, changed = weight_readers(base.folder / "transformer", base.variant), []
+    stored, changed = stored_weights(base), []
     for name, p in model.named_parameters():
-        is_untouched = getattr(p, "loaded_as", None) == (p.data_ptr(), p._version)
+        is_untouched = p._version == 0 and not p.untyped_storage().resizable()  # as only a mapped file's tensors are
         if p.requires_grad or is_untouched or p.is_meta or stock_name(name) not in stored:
             continue
-        if not torch.equal(stored[stock_name(name)](...).to(p.device, p.dtype), p):
+        if not torch.equal(stored.pop(stock_name(name)).to(p.device, p.dtype), p):
             changed.append(stock_name(name))
     return changed
+
+
+def stored_weights(base: Base) -> dict[str, torch.Tensor]:
+    return mapped_weights(base.folder / "transformer", base.variant)
 
 
 def empty_transformer(base: Base, real_buffers: bool = False) -> Any:

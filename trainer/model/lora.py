@@ -1,4 +1,4 @@
-"""LoRA: add an adapter to the transformer, write it in four formats, and read other trainers' files."""
+"""LoRA: add an adapter to the transformer, and read other trainers' files."""
 
 import hashlib
 import json
@@ -13,34 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..console import warn
 from ..errors import UserError, suggest
 from ..fast_paths import find_layer_edit, own_forward, random_tensor, replace_forward, verify
 from ..text import read_text
-from ..toolbox import atomic_file, keyed_generator, list_checkpoints
-from ..weights import read_metadata, read_tensors, save_tensors
+from ..toolbox import LORA_FILES, Adapter, atomic_file, comfyui_name, keyed_generator, list_checkpoints
+from ..weights import read_metadata, read_tensors
 from .cogvideox import added_modules
 
-# Module name to (down, up), with alpha / rank folded into `up`: the layer gains up @ down. Loaders differ in whether
-# they honour an alpha, so every file says alpha = rank and none of them can get the strength wrong.
-Adapter = dict[str, tuple[Tensor, Tensor]]
-LORA_FILES = {
-    "diffusers": "pytorch_lora_weights.safetensors",
-    "peft": "peft/adapter_model.safetensors",
-    "kohya": "kohya.safetensors",
-    "comfyui": "comfyui.safetensors",
-}
-_COMFYUI = {
-    "attn1.to_q": "q",
-    "attn1.to_k": "k",
-    "attn1.to_v": "v",
-    "attn1.to_out.0": "attn_out",
-    "ff.net.0.proj": "ff_proj",
-    "ff.net.2": "ff_out",
-}
 _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
 _CHANGE_THE_BASE = ("PiSSA", "OLoRA", "CorDA", "LoftQ", "LoRA-GA", "Astra")  # peft's ways to start an adapter
 _OTHER_METHODS = (
@@ -78,9 +60,7 @@ def add_lora(
         for linear in (layer.lora_A[name], layer.lora_B[name]):
             linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.float32))
         replace_forward(layer, _forward)
-        layer.find_edit = verify(
-            layer, _fast_forward, _examples, {"base_layer": layer.out_features}, ["_active_adapter"]
-        )
+        layer.find_edit = verify(layer, _fast_forward, _examples, {"base_layer": layer.out_features})
     for p in chosen:
         p.requires_grad_(True)
 
@@ -212,63 +192,6 @@ def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int |
     highest = max(len(down) for down, _ in adapter.values())  # layers of a lower rank are filled up
     if rank is not None and highest != rank:
         raise UserError(f"the adapter has rank {highest}, not {rank}: pass --rank {highest}")
-
-
-def write_adapter(
-    folder: Path,
-    adapter: Adapter,
-    formats: Iterable[str] = ("diffusers",),
-    dtype: torch.dtype = torch.float32,
-    notes: Mapping[str, str] | None = None,
-) -> None:
-    """Write one file per format into `folder`. `notes` go into each file's header."""
-    adapter = with_one_rank(adapter)
-    rank = len(next(iter(adapter.values()))[0])
-    config = {"r": rank, "lora_alpha": rank, "target_modules": sorted(adapter)}
-    for lora_format in formats:
-        tensors, header = {}, {"format": "pt", **(notes or {})}
-        for module, pair in adapter.items():
-            key = module_key(module, lora_format)
-            for side, tensor in zip(("down", "up") if lora_format == "kohya" else "AB", pair):
-                tensors[f"{key}.lora_{side}.weight"] = tensor.to(dtype).contiguous()
-            if lora_format in ("kohya", "comfyui"):
-                tensors[f"{key}.alpha"] = torch.tensor(float(rank))
-        if lora_format == "diffusers":
-            header["lora_adapter_metadata"] = json.dumps({f"transformer.{k}": v for k, v in config.items()})
-        with atomic_file(folder / LORA_FILES[lora_format]) as partial:
-            save_tensors(tensors, partial, header)
-        if lora_format == "peft":
-            with atomic_file(folder / "peft/adapter_config.json") as partial:
-                partial.write_text(json.dumps({"peft_type": "LORA"} | config, indent=2))
-
-
-def module_key(module: str, lora_format: str) -> str:
-    """Return a format's name for a module."""
-    if lora_format == "kohya":
-        return "lora_unet_" + module.replace(".", "_")
-    if lora_format != "comfyui":
-        return ("transformer." if lora_format == "diffusers" else "base_model.model.") + module
-    match = re.fullmatch(r"transformer_blocks\.(\d+)\.(.+)", module)
-    if not match or match[2] not in _COMFYUI:
-        raise UserError(f"the comfyui format has no name for {module}: it covers {', '.join(_COMFYUI)}")
-    return f"diffusion_model.blocks.{match[1]}.{_COMFYUI[match[2]]}"
-
-
-def comfyui_name(name: str) -> str:
-    """Return the name that ComfyUI's own CogVideoX has for one of the transformer's tensors."""
-    for ours, theirs in (_COMFYUI | {"attn1.norm_q": "norm_q", "attn1.norm_k": "norm_k"}).items():
-        name = name.replace(f".{ours}.", f".{theirs}.")
-    name = re.sub(r"^(time|ofs)_embedding\.", r"\1_embedding_", name)
-    return name.replace("transformer_blocks.", "blocks.")
-
-
-def with_one_rank(adapter: Adapter) -> Adapter:
-    """Pad every layer to the highest rank, since loaders assume that there is only one. The effect is the same."""
-    rank = max(len(down) for down, _ in adapter.values())
-    return {
-        module: (F.pad(down, (0, 0, 0, rank - len(down))), F.pad(up, (0, rank - len(down))))
-        for module, (down, up) in adapter.items()
-    }
 
 
 def has_lora_file(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """--frame_schedule: a step on a random subset of a clip's latent frames, each at its true position in time."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..toolbox import to_device
-from .cogvideox import MASK, Base, Batch, Shape, latent_shape
+from .cogvideox import Base, Batch, Shape, latent_shape, pad_frames
 
 KEPT_FRAMES = "kept frames"  # the batch's extra that lists them
 
@@ -56,15 +57,18 @@ def subset_shape(base: Base, shape: Shape, count: int) -> Shape:
 def keep_frames(
     base: Base, batch: Batch, inputs: dict[str, Any], target: Tensor
 ) -> tuple[Batch, dict[str, Any], Tensor]:
-    """Cut the batch's mask, the transformer's inputs and the target down to the frames that this step keeps.
+    """Cut the batch's pairs and masks, the transformer's inputs and the target down to this step's frames.
 
     Without --frame_schedule, or once it has ended, they come back as they are.
     """
     listed, frames = batch.extras.get(KEPT_FRAMES), target.shape[1]
     if listed is None or listed.shape[1] == frames:
         return batch, inputs, target
-    if batch.mask is not None:
-        batch = batch.replace(extras={**batch.extras, MASK: batch.mask[:, listed[0]]})
+    extras: Any = copy.copy(batch.extras)
+    for name, value in batch.extras.items():
+        if value.ndim == 5 and value.shape[3:] == target.shape[3:] and pad_frames(base, value).shape[1] == frames:
+            extras[name] = pad_frames(base, value)[:, listed[0]]
+    batch = batch.replace(extras=extras)
     span, kept = base.transformer["patch_size_t"] or 1, to_device(listed[0], target.device)
     tables = (table.unflatten(0, (frames // span, -1)) for table in inputs["image_rotary_emb"])
     positions = tuple(table[kept[::span] // span].flatten(0, 1) for table in tables)

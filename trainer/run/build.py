@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter, defaultdict
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -18,11 +17,13 @@ from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
 from ..model.lora import adapter_names, find_adapter_edit, is_of_another_adapter
+from ..plan.search import describe_modes
 from ..settings.derived import optimizer_for
 from ..toolbox import GIB, count_parameters
-from .planner import describe_modes
-from .script import FLAG_OF, script_losses, script_model
-from .start import Run
+from .losses import batch_losses
+from .planning import largest_shape
+from .run import Run
+from .script import FLAG_OF, script_model
 
 
 def build_model(run: Run) -> Any:
@@ -36,13 +37,9 @@ def build_model(run: Run) -> Any:
         raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
     if len(adapter_names(model)) > 1 and (uses_deepspeed() or run.args.use_cpu_offload_optimizer):
         raise UserError("DeepSpeed and --use_cpu_offload_optimizer cannot leave one of several adapters out of a step")
-    layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     changed = changed_frozen_weights(model, run.base)
-    run.notes.update(layout=asdict(layout), changed_frozen=changed)
-    if changed and not layout.config:
+    if changed and not describe_model(model, run.base, may_be_whole=run.args.sharded).config:
         warn(f"make_model changes frozen weights, which exports leave out: {first_few(changed)}")
-    if idle := run.plan.job.step and run.plan.job.step.idle:
-        warn(f"these require a gradient, but the loss does not depend on them: {first_few(idle)}")
     return model
 
 
@@ -58,22 +55,22 @@ def apply_ddp(run: Run, model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
 
     Returns accelerate's accelerator, a module from a batch to its losses, and the optimizer to step.
     """
-    losses_of = LossModule(model, partial(script_losses, run.script, run.setup))
+    losses_of = LossModule(model, partial(batch_losses, run))
     return accelerate_model(run.args, losses_of, optimizer, run.device)
 
 
 def apply_fsdp(run: Run, model: Any) -> None:
     """Shard the model as the flags ask. It is sharded without its weights, and then each rank reads its own rows."""
     args = run.args
-    set_weights_aside(model)
+    weights = set_weights_aside(model)
     parallelize_context(model, run.device, args.context_parallel)
     shard_model(model, make_mesh(run.device, args.dp_replicate), run.dtype, args.cpu_offload)
-    load_shards(model, run.device, args.cpu_offload)
+    load_shards(model, weights, run.device, args.cpu_offload)
 
 
 def print_summary(run: Run, model: Any) -> None:
     """Print the few lines that say what is about to train."""
-    count, shape = count_parameters(model), run.plan.job.shape
+    count, shape = count_parameters(model), largest_shape(run.base, run.footage.shapes)
     packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
     if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
         warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
@@ -133,9 +130,7 @@ def _recompute(run: Run, model: Any) -> str:
     if modes != plan.modes:
         actual = ", ".join(f"{count} {mode}" for mode, count in Counter(modes).items())
         return f"{actual}; the script does not give tune_blocks the plan's modes, so the plan does not hold"
-    if not plan.peak:
-        return f"{describe_modes(plan)}; memory is not planned"
-    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget:.3g}"
+    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget.gib:.3g}"
 
 
 def _line(name: str, text: str) -> None:

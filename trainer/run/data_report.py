@@ -22,12 +22,14 @@ from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_second
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
+from ..data.pairing import LAST_IMAGE_COLUMNS
 from ..data.scan import ScannedClip
 from ..distributed import map_in_threads, rank
-from ..errors import UserError, bullets, first_few, plural
+from ..errors import UserError, bullets, first_few, plural, suggest
 from ..html import table, write_page
 from ..model.cogvideox import MASK, Base, Shape
 from ..model.loading import load_tokenizer
+from ..run_files import DATA_FINDINGS, DATA_PICTURES, DATA_REPORT
 from ..text import column_name
 from ..toolbox import atomic_file
 from ..video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil
@@ -38,10 +40,11 @@ _NOTES = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # columns that are a p
 _STRIP_FRAMES = 5
 _LEAST_HEIGHT, _MOST_HEIGHT = 72, 320  # of a strip, which the page shows small until it is opened
 _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
-_PICTURES = "data_report_files"
 
 
-def accept_data(args: Namespace, footage: ScannedDataset, known: Collection[str] = ()) -> ScannedDataset:
+def accept_data(
+    args: Namespace, footage: ScannedDataset, extras: Mapping[str, Extra], known: Collection[str] = ()
+) -> ScannedDataset:
     """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings.
 
     A resumed run only counts the warnings whose `finding_keys` are `known`.
@@ -70,6 +73,7 @@ def accept_data(args: Namespace, footage: ScannedDataset, known: Collection[str]
         warn(f"skipping {len(footage.faults)} clips{listing}")
     if count := len(warnings) - len(new) + (bool(footage.faults) and not has_new_faults):
         say(f"the data has {plural(count, 'warning')} as before, which --check_data shows")
+    _name_other_columns(args, footage, extras)
     return footage
 
 
@@ -103,16 +107,16 @@ def _doubts(doubts: Sequence[DataWarning]) -> Iterator[str]:
         yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
 
 
-def warn_of_unread_columns(args: Namespace, footage: ScannedDataset, read: Collection[str]) -> None:
-    """Warn of a table's columns that neither the trainer nor the script reads. `read` holds the script's."""
-    files = [column_name(args.video_column)] if args.video_column else VIDEO_COLUMNS
-    captions = [column_name(args.caption_column)] if args.caption_column else CAPTION_COLUMNS
-    known = {*files, *captions, *OPTION_COLUMNS, "split", *read, *(column_name(name) for name in read)}
-    columns = dict.fromkeys(name for source in footage.train for name in source.clip.columns)
-    lists = {str(path) for path in footage.train[0].clip.listed_in}
-    if unread := [name for name in columns if name not in known and name not in lists and not _NOTES.search(name)]:
-        names = first_few(unread, _LISTED)
-        warn(f"nothing reads these columns of the table: {names}. If they are notes, begin their names with #")
+def _name_other_columns(args: Namespace, footage: ScannedDataset, extras: Mapping[str, Extra]) -> None:
+    """Name the table's columns that no flag and no extra reads. Only a script's own loss can use those."""
+    files = [args.video_column] if args.video_column else VIDEO_COLUMNS
+    captions = [args.caption_column] if args.caption_column else CAPTION_COLUMNS
+    paired = [extra.source or "" for extra in extras.values()] + list(LAST_IMAGE_COLUMNS if args.last_frame else ())
+    first = footage.train[0].clip
+    known = {*map(column_name, [*files, *captions, *OPTION_COLUMNS, "split", *paired]), *map(str, first.listed_in)}
+    others = [name + suggest(name, known) for name in first.columns if name not in known and not _NOTES.search(name)]
+    if others:
+        say(f"{'columns':11}not used, unless this script's loss reads them: {first_few(others, _LISTED)}")
 
 
 def _by_reason(findings: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
@@ -131,7 +135,7 @@ def _write_findings(args: Namespace, footage: ScannedDataset) -> str:
     longest = max(map(len, _by_reason([*footage.unused, *footage.doubts]).values()), default=0)
     if len(footage.faults) <= _LISTED and longest <= 3:
         return ""
-    path = Path(args.output_dir) / "data_findings.txt"
+    path = Path(args.output_dir) / DATA_FINDINGS
     lines = [f"unusable\t{name}\t{reason}\n" for name, reason in footage.faults]
     lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
     lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.doubts]
@@ -176,8 +180,8 @@ def write_data_report(
         yield from table(header, (_row(look, index, folder) for index, look in enumerate(looks)))
         yield from _shares(footage.train)
 
-    write_page(folder / "data_report.html", "Data report", body())
-    say(f"{summary}: see {folder / 'data_report.html'}")
+    write_page(folder / DATA_REPORT, "Data report", body())
+    say(f"{summary}: see {folder / DATA_REPORT}")
 
 
 def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra]) -> list[_ClipRow]:
@@ -237,8 +241,8 @@ def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
     for number, (name, jpeg) in enumerate(look.pictures.items()):
         address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
         if index >= _INSIDE_THE_PAGE:
-            address = f"{_PICTURES}/{index}-{number}.jpg"
-            (folder / _PICTURES).mkdir(exist_ok=True)
+            address = f"{DATA_PICTURES}/{index}-{number}.jpg"
+            (folder / DATA_PICTURES).mkdir(exist_ok=True)
             (folder / address).write_bytes(jpeg)
         label = f"<figcaption>{escape(name)}</figcaption>" if len(look.pictures) > 1 else ""
         images += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{label}</figure>'

@@ -1,12 +1,10 @@
 """Load the dataset that the flags name: scan the clips, and fill the cache. The ranks share the work."""
 
-import json
 import math
 import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -27,28 +25,31 @@ from ..data.encoding import (
     encode_extras,
     encoder_digests,
     entry_keys,
+    find_version,
     missing_augmentations,
     read_mask,
     text_key,
 )
 from ..data.extras import Extra
+from ..data.prepared import read_entries
 from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
 from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
 from ..errors import UserError, first_few
 from ..model.cogvideox import MASK, Base, Shape
 from ..model.loading import load_tokenizer, release_memory
+from ..plan.search import check_vae_fits, find_budget, text_encoder_fits
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
 from ..settings.derived import (
     compute_dtype,
     frame_stages,
     global_batch,
-    settings_info,
+    main_shape,
     split_list,
     training_shapes,
-    validation_inputs,
+    validation_prompts,
 )
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
-from .planner import check_vae_fits, memory_budget, text_encoder_fits
+from .script import Script
 
 MAX_EPOCH = 5_000_000
 NOTHING_COUNTS = "every mask is black in the frames and the crop that are trained on, so the loss would always be 0"
@@ -78,10 +79,9 @@ def examine_data(
     args: Namespace,
     base: Base,
     extras: Mapping[str, Extra] | None = None,
-    limit: int | None = None,
     resumed: Mapping[str, Any] | None = None,
 ) -> ScannedDataset:
-    """Scan the training, eval and regularisation clips, or the first `limit` of each, with their paired files.
+    """Scan the training, eval and regularisation clips with their paired files.
 
     `resumed` is the record of the checkpoint that the run goes on from.
     """
@@ -89,23 +89,17 @@ def examine_data(
     examine = partial(examine_clips, args, base, extras)
     clips, root = training_clips(args, extras)
     held_out = held_out_clips(args, extras) if args.eval_data_root else []
-    train, faults = examine(without_other_splits(args, clips)[:limit])
+    train, faults = examine(without_other_splits(args, clips))
     evaluated = train[:: max(1, len(train) // _EVAL_CLIPS)][:_EVAL_CLIPS] if args.eval_steps else []
     if args.eval_data_root:
-        evaluated, more = examine(held_out[:limit])
+        evaluated, more = examine(held_out)
         faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
     for_class = class_clips(args, extras) if args.class_data_dir else []
-    regular, more = examine(for_class[:limit])
+    regular, more = examine(for_class)
     faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
-    if args.auto_buckets:  # samples and exports take the commonest proportions, at their longest
-        sizes = Counter(source.shape[1:] for source in train)
-        shapes = {source.shape for source in train}
-        settings_info(args).found_shapes = sorted(shapes, key=lambda s: (-sizes[s[1:]], -s.frames, s))
     if args.train_batch_size > 1:
         train, more = _with_stackable_tensors(train, extras)
         faults += more
-    if limit:
-        return ScannedDataset(train, evaluated, faults, regular=regular)
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     if chosen := _held_out_files(train, args.eval_share, resumed or {}):
@@ -119,6 +113,14 @@ def examine_data(
     )
     warn_of_idle_stages(args, base, footage.shapes)
     return footage
+
+
+def run_shape(args: Namespace, footage: ScannedDataset) -> Shape:
+    """Choose the shape for samples and exports. With --auto_buckets it is the longest of the commonest size."""
+    if not args.auto_buckets:
+        return main_shape(training_shapes(args))
+    sizes = Counter(source.shape[1:] for source in footage.train)
+    return main_shape(sorted({source.shape for source in footage.train}, key=lambda s: (-sizes[s[1:]], -s.frames, s)))
 
 
 def content_of(source: ScannedClip) -> str:
@@ -138,7 +140,7 @@ def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed
     held = sum(rows[file] for file in chosen)
     for file in sorted(rows.keys() - trained - chosen):
         comes_nearer = held + rows[file] / 2 < share * len(sources)  # so it never reaches twice the share
-        if comes_nearer and held < _MOST_HELD_OUT and held + rows[file] < len(sources):
+        if comes_nearer and held < _MOST_HELD_OUT and held + rows[file] <= max(share, 0.5) * len(sources):
             chosen.add(file)
             held += rows[file]
 
@@ -202,28 +204,14 @@ def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[
     for files in (args.validation_images, args.validation_last_images, args.validation_controls):
         given += split_list(args, files)
     not_data = [Path(path).expanduser() for path in given if path]
-    unused, seen = unused_files(root, clips, not_data), _seen_by_prepare(root)
-    unused = [(name, why) for name, why in unused if not _is_left_out_on_purpose(name, seen)]
+    # prepare.py or the person has left these without rows on purpose, and their captions went into the table.
+    seen = {name for name in read_entries(root) if not is_mask_label(name)}
+    seen |= {f"{stem}.txt" for name in seen for stem in (name, os.path.splitext(name)[0])}
+    unused = [(name, why) for name, why in unused_files(root, clips, not_data) if normalize_accents(name) not in seen]
     for other in (args.eval_data_root, args.class_data_dir):
         if other and not root.samefile(other):
             unused += [(f"{other}/{name}", reason) for name, reason in unused_files(Path(other), clips, not_data)]
     return unused
-
-
-def _seen_by_prepare(root: Path) -> set[str]:
-    """Name the files in prepare.py's record, with and without their extensions."""
-    names = set()
-    with suppress(OSError), open(root / ".prepared.jsonl", "rb") as record:
-        for line in record:
-            with suppress(ValueError, LookupError, TypeError):
-                names.add(json.loads(line)["name"])
-    return names | {os.path.splitext(name)[0] for name in names}
-
-
-def _is_left_out_on_purpose(name: str, seen: Collection[str]) -> bool:
-    """Whether prepare.py or the person left a file without rows, or it is a caption that went into the table."""
-    name = normalize_accents(name)
-    return (name in seen and not is_mask_label(name)) or (name.endswith(".txt") and name[:-4] in seen)
 
 
 def _data_warnings(
@@ -246,7 +234,7 @@ def _data_warnings(
     captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
-    warn_of_prompts(base, "--validation_prompt", [prompt for prompt, _ in validation_inputs(args)])
+    warn_of_prompts(base, "--validation_prompt", validation_prompts(args))
     warnings += token_warnings(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
 
     trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
@@ -268,15 +256,15 @@ def encode_once(
     footage: ScannedDataset,
     device: torch.device,
     extras: Mapping[str, Extra] | None = None,
-    with_sample_clips: bool = False,
-    rewrites_prompts: bool = False,
+    script: Script | None = None,
 ) -> EncodedDataset:
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
-    cache, dtype, budget = Path(args.latent_cache_dir), compute_dtype(args), memory_budget(args, device)
+    cache, dtype, budget = (
+        Path(args.latent_cache_dir),
+        compute_dtype(args),
+        find_budget(device, args.memory_budget, None),
+    )
     digests = from_rank_zero(lambda: encoder_digests(base, cache))
-    keys = from_rank_zero(lambda: {name: extra.key for name, extra in (extras or {}).items()})
-    for name, extra in (extras or {}).items():
-        vars(extra)["key"] = keys[name]  # an encoder may reach something that differs by rank, such as LOCAL_RANK
     recipe = EncodeConfig(
         cache=cache,
         vae=digests[0],
@@ -288,15 +276,19 @@ def encode_once(
         flip=args.random_flip,
         extras=tuple((extras or {}).items()),
     )
+    sources = [*footage.train, *footage.regular]
+    versions = from_rank_zero(lambda: {n: find_version(recipe, n, sources, device) for n, x in recipe.extras if x.load})
+    recipe = replace(recipe, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in recipe.extras))
+    release_memory()
     plain = without_augmentation(recipe)
     unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
     groups = [(plain, footage.eval), (recipe, footage.train), (unmasked, footage.regular)]
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
-    prompts = [prompt for prompt, _ in validation_inputs(args)]
-    if prompts and with_sample_clips:  # a script's `predict` or `sample` gets a clip's batch, without augmentation
-        clips += [(plain, source) for source in sample_sources(args, footage) if (plain, source) not in clips]
+    prompts = validation_prompts(args)
+    # A script's `predict` or `sample` gets a clip's batch, without augmentation.
+    clips += [(plain, source) for source in sample_sources(args, footage, script) if (plain, source) not in clips]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
-    if rewrites_prompts:  # only a script's `sample` needs that, since `predict` gets a clip's extras
+    if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
         captions += prompts
     captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
@@ -361,9 +353,11 @@ def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
     return [source for source in sources for _ in range(source.clip.repeats)]
 
 
-def sample_sources(args: Namespace, footage: ScannedDataset) -> list[ScannedClip]:
+def sample_sources(args: Namespace, footage: ScannedDataset, script: Script | None) -> list[ScannedClip]:
     """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
+    if not (script and script.has_own_sampling):
+        return []
     sources = footage.eval if args.eval_data_root else footage.train
     by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
-    prompts = [prompt for prompt, _ in validation_inputs(args)]
+    prompts = validation_prompts(args)
     return [by_caption.get(prompt, sources[index % len(sources)]) for index, prompt in enumerate(prompts)]

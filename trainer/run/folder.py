@@ -16,18 +16,31 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..console import command_line, say, warn, warn_on_error
+from ..data.cache import files_digest, make_key
+from ..data.scan import ScannedClip
 from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
-from ..metrics import BASELINE_FILE, column_points, on_latest_clips, read_metrics, write_metrics
-from ..model.exports import export_header, exported_step, exports_in
+from ..metrics import column_points, on_latest_clips, read_metrics, write_metrics
+from ..model.cogvideox import Base
+from ..model.exports import export_header, exported_step
 from ..model.loading import is_hub_name
 from ..model.lora import has_lora_file
+from ..run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in
 from ..settings.config_file import entry_tokens, is_written_by_a_run, read_config, write_config
-from ..settings.derived import config_entries, global_batch, settings_info, stored_settings, was_given
+from ..settings.derived import (
+    config_entries,
+    export_notes,
+    global_batch,
+    main_shape,
+    stored_settings,
+    training_shapes,
+    was_given,
+    with_changes,
+)
 from ..settings.flags import make_parser
-from ..settings.parser import parse_shape
 from ..toolbox import (
     DamagedCheckpoint,
+    atomic_file,
     checkpoint_folders,
     checkpoint_step,
     list_checkpoints,
@@ -35,13 +48,16 @@ from ..toolbox import (
     read_checkpoint_info,
     recover_checkpoints,
     verify_checkpoint,
+    weight_files,
 )
+from .data_report import finding_keys
+from .dataset import ScannedDataset, content_of
 
 _SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
 _OF_OTHER_TRAINERS = ("*.bin", "random_states*", "trainer_state.json", "optimizer*", "zero_to_fp32.py")
 _BASE_MODEL = "base model (--pretrained_model_name_or_path)"
 _SUIT_INIT_LORA = ("--lora_alpha", "--id_token", "--image_latent_scale", "--optimizer", "global batch")
-_RECORDS = ("metrics.csv", BASELINE_FILE, "report.html")
+_RECORDS = (METRICS, BASELINE_FILE, REPORT)
 _ABOUT_THE_OUTPUT: tuple[str, ...] = ("output_dir", "resume_from_checkpoint", "save_dtype", "cache_dir")
 _ABOUT_THE_OUTPUT += ("push_to_hub", "hub_model_id", "hub_private")
 _FOR_EXPORTS = (
@@ -185,7 +201,7 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
     if folder.resolve() == Path(args.pretrained_model_name_or_path).expanduser().resolve():
         raise UserError(f"{folder} is the base model's folder: pass another --output_dir")
     is_data = args.instance_data_root and folder.resolve() == Path(args.instance_data_root).resolve()
-    if is_data and not (folder / "config.yaml").exists() and (clashes := exports_in(folder)):
+    if is_data and not (folder / CONFIG).exists() and (clashes := exports_in(folder)):
         raise UserError(f"{clashes[0]} is in the data folder, and has an export's name: pass another --output_dir")
     if args.overwrite_output_dir or _continues(folder, checkpoint):
         return
@@ -196,7 +212,7 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
         )
         raise UserError(f"{folder} holds the output of another run. {advice}")
     # A run that died before its first checkpoint has left no final exports, and `latest` may start it again.
-    if exports_in(folder) or (not wanted and [*folder.glob("metrics.csv"), *folder.glob("export-*")]):
+    if exports_in(folder) or (not wanted and [*folder.glob(METRICS), *folder.glob("export-*")]):
         raise UserError(
             f"{folder} holds the output of another run, with no checkpoint to go on from. Pass {other_ways}"
         )
@@ -204,17 +220,20 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
 
 def run_notes(
     args: Namespace,
+    base: Base,
     checkpoint: Path | None,
-    base_digest: str,
-    data_digest: str,
-    code_digest: str,
+    footage: ScannedDataset,
+    code: Mapping[str, str],
     matmul: str,
     header: Mapping[str, str],
 ) -> dict[str, Any]:
     """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
+    saved = read_checkpoint_info(checkpoint) if checkpoint else {}
+    weights = files_digest(Path(args.latent_cache_dir), weight_files(base.folder / "transformer", base.variant))
+    data_digest = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
     fixed = {
         "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
-        _BASE_MODEL: base_digest,
+        _BASE_MODEL: f"{base.kind} {weights[:12]}",
         "--rank": args.rank,
         "--lora_alpha": args.lora_alpha,
         "--target_modules": sorted(args.target_modules),
@@ -225,21 +244,33 @@ def run_notes(
         "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
     }
     notes: dict[str, Any] = {
-        "run_id": uuid.uuid4().hex[:12],
+        "run_id": saved.get("run_id", uuid.uuid4().hex[:12]),
         "fixed": fixed,
         "data": data_digest,
         "settings": stored_settings(args),
+        "code": {name: make_key(text) for name, text in code.items()},
+        "export_notes": header,
+        "matmul": matmul,
+        "findings": finding_keys(footage),
+        "trained_files": sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)}),
+        "held_out": sorted(footage.held_files),
     }
-    notes |= {"code": code_digest, "export_notes": header, "matmul": matmul}
-    if checkpoint is None:
-        return notes
-    saved = read_checkpoint_info(checkpoint)
+    if checkpoint:
+        _compare_runs(args, checkpoint, saved, notes)
+    return notes | _eval_notes(args, saved, data_digest, make_key([_identity(source) for source in footage.eval]))
+
+
+def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+    """Refuse the changes that a resumed run cannot take, and announce the others."""
     # Earlier releases have these two only among their settings.
     before = {f"--{name}": saved["settings"].get(name) or None for name in ("id_token", "image_latent_scale")}
-    if conflicts := _changes(before | saved["fixed"], fixed):
+    if conflicts := _changes(before | saved["fixed"], notes["fixed"]):
         advice = "Restore them, or start a new run in another --output_dir, without resuming"
         if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
-            advice += f". With {command_line('--init_lora', checkpoint)}, it starts from these weights"
+            no_word = (
+                ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []
+            )  # or it is inherited
+            advice += f". With {command_line('--init_lora', checkpoint, *no_word)}, it starts from these weights"
         raise UserError(f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
     for name, change in _changes(saved["settings"], stored_settings(args)).items():
         if name.startswith(("ema_", "lr_warmup")) and (saved["settings"][name] is None or not was_given(args, name)):
@@ -248,17 +279,15 @@ def run_notes(
         say(f"resuming with --{change}{unused}")
     if dropped := [name for name, value in saved["settings"].items() if value and name not in vars(args)]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
-    if saved.get("code") not in (None, code_digest):
-        say("resuming with a script whose make_model or step_loss has changed")
-    if saved["data"] != data_digest:
+    if isinstance(saved.get("code"), dict) and saved["code"] != notes["code"]:  # earlier releases hashed the bytecode
+        say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
+    if saved["data"] != notes["data"]:
         say("resuming with other clips, captions or frames than before, so the order of clips changes")
-    return notes | {"run_id": saved["run_id"]}
 
 
-def eval_notes(args: Namespace, checkpoint: Path | None, data_digest: str, eval_digest: str) -> dict[str, Any]:
+def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eval_digest: str) -> dict[str, Any]:
     """Record which clips the eval loss is on, and say so if a resumed run has others."""
     notes = {"eval_digest": eval_digest, "eval_clips": int(eval_digest[:7], 16)}
-    saved = read_checkpoint_info(checkpoint) if checkpoint else None
     if not (saved and saved["settings"].get("eval_steps")):
         return notes
     if not args.eval_steps:  # so that a later resume still knows
@@ -271,17 +300,27 @@ def eval_notes(args: Namespace, checkpoint: Path | None, data_digest: str, eval_
     return notes
 
 
+def _identity(source: ScannedClip) -> tuple[object, ...]:
+    """Describe a clip for the digest by which a resume notices other data."""
+    partners = [partner.digest for _, partner in source.partners]
+    options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
+    return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
+
+
 def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
     """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
     saved = read_checkpoint_info(checkpoint)
     settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
-    trained = Namespace(**vars(args) | settings)
-    trained.video_resolution_buckets = export_settings(saved["settings"], checkpoint).video_resolution_buckets
-    trained.lora_formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
-    trained._info = replace(settings_info(args), derived={}, found_shapes=())
-    if shape := saved.get("export_notes", {}).get("shape"):
-        trained._info.found_shapes = [parse_shape(shape)]
+    formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
+    trained = with_changes(args, **settings | {"lora_formats": formats})
+    trained.flag_origins = replace(args.flag_origins, derived={})
     return trained
+
+
+def stored_header(info: Mapping[str, Any]) -> dict[str, str]:
+    """Read what a checkpoint says for the header of its exports. One of the first release has only its settings."""
+    settings = export_settings(info["settings"], Path("checkpoint.json"))
+    return info.get("export_notes") or export_notes(settings, main_shape(training_shapes(settings)))
 
 
 def stored_kind(info: Mapping[str, Any]) -> str:
@@ -304,7 +343,7 @@ def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, floa
 
     Only losses on the latest eval clips count.
     """
-    losses = dict(column_points(on_latest_clips(read_metrics(folder / "metrics.csv")), column))
+    losses = dict(column_points(on_latest_clips(read_metrics(folder / METRICS)), column))
     found = [
         (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
     ]
@@ -346,8 +385,8 @@ def _model_flags(path: Path) -> dict[str, Any]:
             with suppress(ValueError, KeyError, OSError):
                 info = read_checkpoint_info(checkpoint)
                 return {name: (info.get("minimal_flags") or info["settings"]).get(name) for name in names}
-        if (folder / "config.yaml").is_file():
-            entries = read_config(folder / "config.yaml")
+        if (folder / CONFIG).is_file():
+            entries = read_config(folder / CONFIG)
             return {name: entries[name] for name in names if isinstance(entries.get(name), str)}
     return {}
 
@@ -369,7 +408,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True
     folder = Path(args.output_dir)
     continues = _continues(folder, checkpoint)
     step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
-    rows = read_metrics(folder / "metrics.csv") if continues else []
+    rows = read_metrics(folder / METRICS) if continues else []
     # Move later checkpoints aside, so that `latest` and pruning ignore them.
     old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
     old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
@@ -379,17 +418,25 @@ def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True
         old += [
             folder / name for name in _RECORDS if (folder / name).exists() and (name != BASELINE_FILE or not continues)
         ]
-    if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / "config.yaml"):
-        old.append(folder / "config.yaml")
+    if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / CONFIG):
+        old.append(folder / CONFIG)
     move_aside(folder, old)
     if trains or checkpoint is None:
         _write_config(args, folder)
-    elif is_rewound or not continues or not (folder / "config.yaml").exists():
+    elif is_rewound or not continues or not (folder / CONFIG).exists():
         _write_config(as_trained(args, checkpoint), folder)
-    settings_info(args).is_folder_prepared = True
     if checkpoint:
         with warn_on_error("the earlier rows of metrics.csv could not be restored"):
             _restore_metrics(folder, checkpoint, step, rows)
+
+
+def keep_script_copy(folder: Path, texts: Mapping[str, str]) -> None:
+    """Write the script's files into the run's folder. An earlier copy that differs moves aside."""
+    paths = {folder / SCRIPT_COPY / name: text.encode() for name, text in texts.items()}
+    move_aside(folder, [path for path, text in paths.items() if path.exists() and path.read_bytes() != text])
+    for path, text in paths.items():
+        with atomic_file(path) as partial:
+            partial.write_bytes(text)
 
 
 def move_aside(folder: Path, paths: Sequence[Path]) -> None:
@@ -424,7 +471,7 @@ def _exported_step(folder: Path) -> int:
     """Find the step of the folder's export. The first release's do not record it, so their metrics are used."""
     steps = [exported_step(folder) or 0]
     if exports_in(folder) and not steps[0]:
-        steps += [int(row["step"]) for row in read_metrics(folder / "metrics.csv")]
+        steps += [int(row["step"]) for row in read_metrics(folder / METRICS)]
     return max(steps)
 
 
@@ -445,19 +492,19 @@ def _continues(folder: Path, checkpoint: Path | None) -> bool:
 
 
 def _write_config(args: Namespace, folder: Path) -> None:
-    names = (f"config.{n}.yaml" if n > 1 else "config.yaml" for n in itertools.count(1))
+    names = (f"config.{n}.yaml" if n > 1 else CONFIG for n in itertools.count(1))
     path = next(path for name in names if not (path := folder / name).exists() or is_written_by_a_run(path))
-    if path.name != "config.yaml":
-        say(f"{folder / 'config.yaml'} was written or edited by hand, and stays; the run's settings go to {path.name}")
+    if path.name != CONFIG:
+        say(f"{folder / CONFIG} was written or edited by hand, and stays; the run's settings go to {path.name}")
     write_config(path, config_entries(args))
 
 
 def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:
     """Rewrite metrics.csv up to the checkpoint's step, from its copy and the run's own file. Either may be missing."""
     rows: dict[int, dict[str, str]] = {}
-    for row in [*read_metrics(checkpoint / "metrics.csv"), *own_rows]:
+    for row in [*read_metrics(checkpoint / METRICS), *own_rows]:
         known = rows.setdefault(int(row["step"]), dict.fromkeys(row, ""))
         known |= {name: value for name, value in row.items() if not known.get(name)}
-    write_metrics(folder / "metrics.csv", [rows[number] for number in sorted(rows) if number <= step])
+    write_metrics(folder / METRICS, [rows[number] for number in sorted(rows) if number <= step])
     if (checkpoint / BASELINE_FILE).is_file():
         shutil.copyfile(checkpoint / BASELINE_FILE, folder / BASELINE_FILE)

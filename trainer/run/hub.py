@@ -12,13 +12,14 @@ import yaml
 
 from ..console import say, warn
 from ..errors import RunError, UserError, first_few, first_line
-from ..model.cogvideox import Base
-from ..model.exports import EXTRA_FILE, sort_extra_weights
-from ..model.lora import LORA_FILES, has_lora_file
-from ..settings.derived import SAMPLING_FLAGS, main_shape, validation_inputs
+from ..model.cogvideox import Base, sample_shape
+from ..model.exports import sort_extra_weights
+from ..model.lora import has_lora_file
+from ..run_files import CARD, EXTRA_FILE
+from ..settings.derived import SAMPLING_FLAGS, validation_prompts
+from ..settings.parser import parse_shape
 from ..text import has_stamp, is_as_stamped, stamped
-from ..toolbox import atomic_file
-from ..weights import weight_files
+from ..toolbox import LORA_FILES, atomic_file, weight_files
 from .folder import move_aside
 
 SIGNATURE = "Trained with cogtune"
@@ -29,7 +30,7 @@ _COMMENT = "<!-- {} -->"
 def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> None:
     """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
     folder = Path(args.output_dir)
-    path = folder / "README.md"
+    path = folder / CARD
     old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
     if old is not None and not is_as_stamped(old, _COMMENT):
         if has_stamp(old) or SIGNATURE not in old:
@@ -80,7 +81,7 @@ def _description(args: Namespace, base: Base, notes: Mapping[str, str], steps: i
         what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
     elif (folder / "transformer").is_dir():
         what = "A full fine-tune of"
-    facts = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {main_shape(args)}, {args.fps:g} fps."]
+    facts = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {notes['shape']}, {args.fps:g} fps."]
     if args.id_token:
         facts.append(f"Begin prompts with {_code(args.id_token)}.")
     if "needs" in notes:
@@ -189,9 +190,8 @@ def _loading(
 
 def _sampling(args: Namespace, base: Base, notes: Mapping[str, str]) -> list[str]:
     """Write the snippet's lines that make a video."""
-    frames, height, width = main_shape(args)
-    frames = frames if frames > 1 else base.native_shape.frames
-    prompt = next((prompt for prompt, _ in validation_inputs(args)), "your prompt")
+    frames, height, width = sample_shape(base, parse_shape(notes["shape"]))
+    prompt = next(iter(validation_prompts(args)), "your prompt")
     if args.id_token and args.id_token not in prompt:
         prompt = f"{args.id_token} {prompt}"
     config, lines = base.transformer, []
@@ -253,7 +253,7 @@ def create_repository(args: Namespace) -> str:
     try:
         repository = hub.create_repo(name, private=args.hub_private, exist_ok=True).repo_id
         # This is an upload's first request, which needs write access. Of so small a file, nothing is stored yet.
-        hub.preupload_lfs_files(repository, [CommitOperationAdd("README.md", SIGNATURE.encode())])
+        hub.preupload_lfs_files(repository, [CommitOperationAdd(CARD, SIGNATURE.encode())])
         is_public = hub.repo_info(repository).private is False
     except Exception as error:  # the client has a class for each HTTP and network failure
         raise UserError(
@@ -277,7 +277,7 @@ def push_results(
     card = _model_card(args, base, notes, repository, steps).encode(errors="replace")
     try:
         additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
-        additions.append(CommitOperationAdd("README.md", card))
+        additions.append(CommitOperationAdd(CARD, card))
         HfApi(token=args.hub_token).create_commit(repository, additions, commit_message=SIGNATURE)
     except Exception as error:
         raise RunError(

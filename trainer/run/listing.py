@@ -16,6 +16,7 @@ from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..errors import UserError, first_few, plural
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
 from ..model.loading import download
+from ..settings.derived import with_changes
 
 # The Hub's names for splits.
 _SPLITS = dict.fromkeys(["train", "training"], "train")
@@ -79,7 +80,7 @@ def class_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
     if data and root.is_dir() and root.samefile(data):
         raise UserError("--class_data_dir is the training clips' own folder: give the regularisation clips another")
     unmasked = {name: extra for name, extra in extras.items() if name != MASK}
-    clips = _other_clips(Namespace(**vars(args) | {"id_token": None}), unmasked, root, args.class_prompt)
+    clips = _other_clips(with_changes(args, id_token=None), unmasked, root, args.class_prompt)
     advice = "has no caption: give it one, or pass --class_prompt"
     return [clip if clip.caption else replace(clip, fault=advice) for clip in clips]
 
@@ -91,7 +92,7 @@ def _other_clips(args: Namespace, extras: Mapping[str, Extra], root: Path, capti
     try:
         return _paired_clips(args, extras, root, root, table, caption)
     except UserError:
-        unnamed = Namespace(**vars(args) | dict.fromkeys(["video_column", "caption_column", "dataset_layout"]))
+        unnamed = with_changes(args, video_column=None, caption_column=None, dataset_layout=None)
         return _paired_clips(unnamed, extras, root, root, None, caption)
 
 

@@ -16,12 +16,13 @@ from typing import Any
 from ..console import progress, warn_on_error
 from ..distributed import rank
 from ..errors import UserError
-from ..metrics import BASELINE_FILE, EVAL_CLIPS, MetricsFile
+from ..metrics import EVAL_CLIPS, MetricsFile
+from ..run_files import BASELINE_FILE, METRICS
 from ..settings.derived import stored_settings
 from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
 from ..video import read_frames, scan_video, to_pil
 from .report import refresh_report
-from .start import Run
+from .run import Run
 
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
@@ -39,7 +40,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
     if rank() > 0 or not run.steps:
         yield lambda step, **values: None
         return
-    table, average, next_report = MetricsFile(run.folder / "metrics.csv", COLUMNS), None, -math.inf
+    table, average, next_report = MetricsFile(run.folder / METRICS, COLUMNS), None, -math.inf
     step_ends: deque[float] = deque(maxlen=1000)
     with warn_on_error(_NO_METRICS):
         table.write()

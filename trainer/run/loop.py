@@ -7,62 +7,80 @@ import threading
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..console import say, warn
+from ..console import say, warn, warn_on_error
 from ..data.batches import EncodedDataset, batches_at, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
-from ..errors import Diverged, first_few, forbid_retry
+from ..engine.ddp import uses_deepspeed
+from ..errors import Diverged, NoRetry, RunError, first_few
 from ..model.cogvideox import Base, Batch
+from ..model.exports import export_record
 from ..model.loading import release_memory
-from ..settings.derived import settings_info
-from ..toolbox import GIB, list_checkpoints
-from .advice import OutOfMemory
+from ..plan.advice import advice_for
+from ..plan.search import Budget, Plan, plan_step
+from ..settings.derived import with_changes
+from ..toolbox import GIB, keyed_generator, list_checkpoints
+from .folder import keep_script_copy
 from .logs import open_log
+from .run import Run, is_due
 from .sample_only import sample_only
 from .saving import Tensors, export, save_checkpoint, save_on_error
-from .script import Script
-from .start import Run, is_due, start_run
+from .script import Script, script_texts, seed_torch
+from .start import start_run
 from .validation import evaluate, samples_due, write_samples
 
 MAX_BAD_STEPS = 5  # in a row
 # Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
 _STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 MAX_ATTEMPTS = 4
+_IDLE_STEPS = 20  # after which every trainable weight should have had a gradient
 
 
 def run_training(train: Callable[[Run], None], args: Namespace, base: Base, script: Script) -> None:
-    """Check the data, plan the memory, encode the clips, and call `train(run)`. T5 and the VAE are gone by then.
+    """Check the data, plan the memory and encode the clips, all in `start_run`, and then call `train(run)`.
 
     If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
     With --sample_only, it writes videos instead.
     """
     if args.sample_only:
         return sample_only(args, base, script)
+    texts, leaner = script_texts(script, train), None
     for attempt in range(1, MAX_ATTEMPTS + 1):
-        try:
-            with start_run(args, base, script) as run:
+        with start_run(args, base, script, texts, leaner) as run:
+            before = _checkpoints_with_times(run.folder)
+            try:
                 return train(run)
-        except OutOfMemory as error:
-            if attempt == MAX_ATTEMPTS or not error.peak_limit:
-                raise
-            peak_limit = error.peak_limit
-        prepare_retry(args, peak_limit)  # out here, since the error's traceback holds the model
+            except torch.OutOfMemoryError as error:
+                leaner = _leaner_budget(run.plan)
+                is_alone = world_size() == 1 and not uses_deepspeed()  # or other ranks are waiting
+                may_retry = is_alone and attempt < MAX_ATTEMPTS and not (run.plan.asked or isinstance(error, NoRetry))
+                if not (may_retry and plan_step(run.plan.job, leaner).fits):
+                    raise RunError(
+                        f"out of memory, though {run.plan.peak / GIB:.3g} GiB was planned (is another program using "
+                        f"the GPU?). Aim for --memory_budget {leaner.gib:.3g}. "
+                        f"{advice_for(replace(run.plan, budget=leaner))} "
+                        "Checkpoints are intact: go on with --resume_from_checkpoint latest"
+                    ) from error
+        # Out here, since the error's traceback holds the model.
+        warn(f"out of memory: going on with a leaner plan, within {leaner.gib:.3g} GiB")
+        release_memory()
+        _empty_pinned_cache()
+        if not run.checkpoint or _checkpoints_with_times(run.folder) - before:
+            args = with_changes(args, resume_from_checkpoint="latest")
 
 
-def prepare_retry(args: Namespace, peak_limit: int) -> None:
-    """Free what the last attempt held, and make the next one resume within `peak_limit` bytes."""
-    warn(f"out of memory: going on with a leaner plan, of {peak_limit / GIB:.3g} GiB")
-    release_memory()
-    _empty_pinned_cache()
-    info = settings_info(args)
-    info.peak_limit = peak_limit
-    # Until the folder has been prepared, its latest checkpoint may be later than the one that was asked for.
-    if info.is_folder_prepared and (list_checkpoints(Path(args.output_dir)) or not args.resume_from_checkpoint):
-        args.resume_from_checkpoint = "latest"
+def _leaner_budget(plan: Plan) -> Budget:
+    """Find the budget whose plan takes 15% less than this one."""
+    return replace(plan.budget, gib=0.85 * plan.budget.gib * plan.peak / plan.budget.room)
+
+
+def _checkpoints_with_times(folder: Path) -> set[tuple[Path, int]]:
+    return {(path, path.stat().st_mtime_ns) for path in list_checkpoints(folder)}
 
 
 def _empty_pinned_cache() -> None:
@@ -88,11 +106,15 @@ def monitor(
     `guard_update(step, loss, norm)` is a context for the lines that change the weights. It yields whether they may run.
     `after_step(done)` evaluates, writes a checkpoint and samples when each is due, and says whether to stop.
     """
-    args, check_finite_step = run.args, update_guard(run.feed, scaler)
+    args, check_finite_step, idle = run.args, update_guard(run.feed, scaler), set(params)
+    run = replace(run, notes={**run.notes, **export_record(model, run.base, may_be_whole=args.sharded)})
 
     @contextmanager
     def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
         is_finite = check_finite_step(step, loss, norm)
+        idle.difference_update([name for name in idle if params[name].grad is not None])
+        if step + 1 == min(run.steps.start + _IDLE_STEPS, run.steps.stop) and 0 < len(idle) < len(params):
+            warn(f"these require a gradient, but so far the loss does not depend on them: {first_few(sorted(idle))}")
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
 
@@ -111,6 +133,7 @@ def monitor(
         if has_samples and not must_stop():
             log(done, videos=write_samples(run, done, model, params, ema))
         if not must_stop():
+            _seed_next_step(run, done)
             return False
         if not is_saved:
             save_checkpoint(run, done, params, optimizer, ema, scaler)
@@ -122,10 +145,20 @@ def monitor(
         stop_requests() as stop_requested,
         save_on_error(run, params, optimizer, ema, scaler) as updating,
     ):
+        if run.steps and rank() == 0:
+            with warn_on_error("the run keeps no copy of its script"):
+                keep_script_copy(run.folder, run.script_texts)
         if not run.checkpoint:  # how the base model does, for comparison
             baseline = evaluate(run, 0, model, params, ema, must_stop)
             log(0, **baseline, videos={} if must_stop() else write_samples(run, 0, model, params, ema))
+        _seed_next_step(run, run.steps.start)
         yield log, guard_update, after_step
+
+
+def _seed_next_step(run: Run, step: int) -> None:
+    """Seed torch's own generator, so that a script's own loader differs between ranks, and resumes exactly."""
+    data_rank = rank() // run.args.context_parallel
+    seed_torch(keyed_generator(run.args.seed, step, "rank", data_rank).initial_seed(), run.device)
 
 
 @contextmanager
@@ -148,9 +181,9 @@ def stop_requests() -> Iterator[Callable[[], bool]]:
     try:
         with _acknowledge_signals(numbers):
             yield lambda: bool(received)
-    except Exception as error:
+    except torch.OutOfMemoryError as error:
         if received:
-            forbid_retry(error)
+            raise NoRetry from error
         raise
     finally:
         for number, handler in before.items():

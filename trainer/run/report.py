@@ -13,13 +13,14 @@ from urllib.parse import quote
 from ..console import command_line, duration, warn_on_error
 from ..distributed import rank
 from ..html import COLOURS, Points, line_chart, table, write_page
-from ..metrics import BASELINE_FILE, EVAL_CLIPS, column_points, on_latest_clips, read_metrics
-from ..model.exports import EXTRA_FILE, exported_step
-from ..model.lora import LORA_FILES, has_lora_file
+from ..metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
+from ..model.exports import exported_step
+from ..model.lora import has_lora_file
+from ..run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
 from ..settings.derived import best_by
-from ..toolbox import checkpoint_step, list_checkpoints, read_checkpoint_info
+from ..toolbox import LORA_FILES, checkpoint_step, list_checkpoints, read_checkpoint_info
 from .folder import best_checkpoint
-from .start import Run
+from .run import Run
 from .validation import sample_files
 
 Rows = Sequence[Mapping[str, str]]
@@ -85,12 +86,12 @@ def write_report(
         yield from table(("Flag", "Value"), given)
 
     title = f"Training report: {folder.resolve().name}"
-    write_page(folder / "report.html", title, body(), reloads=bool(pace and pace.is_running))
+    write_page(folder / REPORT, title, body(), reloads=bool(pace and pace.is_running))
 
 
 def _read_rows(folder: Path) -> Rows:
     """Read metrics.csv, after a row for step 0 with the eval losses before training."""
-    rows = read_metrics(folder / "metrics.csv")
+    rows = read_metrics(folder / METRICS)
     with suppress(OSError, ValueError, AttributeError):
         rows.insert(0, {"step": "0"} | {k: str(v) for k, v in json.loads((folder / BASELINE_FILE).read_text()).items()})
     return rows
@@ -189,7 +190,7 @@ def _other_runs(folder: Path, rows: Rows) -> Iterator[str]:
     found = []
     for metrics in folder.resolve().parent.glob("*/metrics.csv"):
         with suppress(OSError):
-            if metrics.parent != folder.resolve() and metrics.with_name("config.yaml").is_file():
+            if metrics.parent != folder.resolve() and metrics.with_name(CONFIG).is_file():
                 found.append((metrics.stat().st_mtime_ns, metrics.parent))
     runs = {path.name: _rows_at(path, changed) for changed, path in sorted(found, reverse=True)[: len(COLOURS) - 1]}
     if not runs:

@@ -1,22 +1,19 @@
-"""For sample.py: which videos to make, what to refuse first, and how to fit the GPU."""
+"""For sample.py: which weights each video takes, and what to refuse first."""
 
 import json
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from ..console import say, warn
-from ..engine.trace import Job, count_blocks
+from ..console import warn
 from ..errors import UserError, first_few, user_input
-from ..model.cogvideox import Base, Shape, stock_name
+from ..model.cogvideox import Base, stock_name
 from ..model.exports import (
-    EXTRA_FILE,
     AdapterStack,
     find_extra_weights,
     find_stack,
@@ -26,29 +23,18 @@ from ..model.exports import (
     sort_extra_weights,
     warn_if_outdated,
 )
-from ..model.lora import Adapter, has_lora_file, initial_lora
-from ..settings.checks import precision_conflicts, raise_conflicts, swap_conflicts, warn_of_prompts
+from ..model.lora import has_lora_file, initial_lora
+from ..run_files import EXTRA_FILE
+from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
-from ..toolbox import GIB, check_device, list_checkpoints, named_trainable
-from ..video import MUCH_CROPPED, cropped_share, read_picture, scan_video
-from ..weights import weight_files
+from ..toolbox import Adapter, check_device, list_checkpoints, named_trainable, weight_files
 from .hub import sampling_flags
-from .planner import (
-    DRY_RUN_BUDGET,
-    Tile,
-    choose_guidance,
-    choose_tile,
-    first_that_fits,
-    host_memory_budget,
-    memory_budget,
-    usable,
-)
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
 
 
 class Cell(NamedTuple):
-    """One video to make."""
+    """A prompt with the weights to sample it with."""
 
     name: str
     stack: AdapterStack
@@ -56,16 +42,14 @@ class Cell(NamedTuple):
     prompt: str
 
 
-def sample_cells(args: Namespace, downloads: Path) -> list[list[Cell]]:
-    """List the videos as rows.
+def sample_grids(args: Namespace, downloads: Path) -> list[list[list[Cell]]]:
+    """List a grid of one cell for each prompt, or with --compare one grid for all.
 
-    --compare has a row for each prompt and strength, and a column for each adapter and the base.
+    That has a row for each prompt and strength, and a column for each adapter and the base.
     """
     if args.compare is None:
-        if len(args.prompts) > 1:
-            raise UserError("--prompt takes one text, so put quotes around it. With --compare it takes several")
-        scales = args.lora_scales if args.loras else [1.0]
-        return [[Cell("", find_stack(args.loras, scales, downloads), 1.0, args.prompt)]]
+        stack = find_stack(args.loras, args.lora_scales if args.loras else [1.0], downloads)
+        return [[[Cell("", stack, 1.0, prompt)]] for prompt in args.prompts]
     if bool(args.compare) == bool(args.loras):
         raise UserError("name the adapters, checkpoints or runs to compare either after --compare or after --lora")
     sources = [found for source in args.compare or args.loras for found in _checkpoints_of(source)]
@@ -77,7 +61,7 @@ def sample_cells(args: Namespace, downloads: Path) -> list[list[Cell]]:
             rows.append(
                 [plain, *(Cell(f"{name} at {scale:g}", stack, scale, prompt) for name, stack in stacks.items())]
             )
-    return rows
+    return [rows]
 
 
 def _checkpoints_of(source: str) -> list[str]:
@@ -186,18 +170,13 @@ def _is_wider(tuned: Path, base: Base) -> bool:
     return json.loads((tuned / "config.json").read_text())["in_channels"] > base.transformer["in_channels"]
 
 
-def check_inputs(
-    args: Namespace, base: Base, shape: Shape, prompts: Sequence[str], device: torch.device, dtype: torch.dtype
-) -> None:
+def check_inputs(args: Namespace, base: Base, prompts: Sequence[str], device: torch.device, dtype: torch.dtype) -> None:
     """Check the device, the prompts and the input and output files."""
     with user_input():
         check_device(device, dtype)
     raise_conflicts(precision_conflicts(args))
     if dtype == torch.bfloat16 and lacks_bf16():
         warn("this GPU only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
-    if args.image:
-        with user_input(f"--image: {args.image} "):
-            read_picture(args.image, shape.height, shape.width)
     warn_of_prompts(base, "the prompt", [*prompts, args.negative_prompt])
     if args.image_latent_scale and not base.takes_image:
         warn(f"--image_latent_scale: no effect on {base.kind}, which takes no image")
@@ -240,98 +219,3 @@ def warn_of_trigger(notes: Mapping[str, str], prompts: Sequence[str]) -> None:
     words = notes.get("trigger", "").split()
     if missing := [word for word in words if not any(word in prompt for prompt in prompts)]:
         warn(f"the prompt lacks {' '.join(missing)!r}, which began every caption in training")
-
-
-@dataclass(frozen=True)
-class SamplePlan:
-    """How sample.py fits its budget."""
-
-    blocks_to_swap: int
-    split_guidance: bool  # its two halves run one after the other
-    decode_tile: Tile
-    peak: int  # bytes on the device, and in CPU RAM
-    host: int
-    copies_ahead: bool = False
-
-
-def plan_for_flags(
-    args: Namespace,
-    base: Base,
-    shape: Shape,
-    dtype: torch.dtype,
-    adapter: Adapter | None,
-    device: torch.device,
-    cache_dir: Path,
-) -> tuple[SamplePlan, float]:
-    """Plan for sample.py's flags. Also returns the budget in GiB. A CPU without a budget is not planned for."""
-    on_cuda = args.dry_run or device.type == "cuda"
-    if args.dry_run and (args.memory_budget or device.type != "cuda"):
-        budget = args.memory_budget or DRY_RUN_BUDGET
-    else:
-        budget = memory_budget(args, device)
-    raise_conflicts(swap_conflicts(args, base))
-    if not (on_cuda or args.memory_budget):
-        return SamplePlan(args.blocks_to_swap or 0, False, None, 0, 0), budget
-    room, host_room = usable(budget, on_cuda), host_memory_budget(args, device) * GIB
-
-    def plan_for(precision: str, blocks_to_swap: int | None) -> SamplePlan:
-        options = {"base_precision": precision, "blocks_to_swap": blocks_to_swap or 0, "cache": cache_dir}
-        for prefetch in (True, False) if on_cuda else (False,):  # it takes a little room of its own
-            job = _sampling_job(base, shape, dtype, adapter, copies_ahead=prefetch, **options)
-            plan = _plan_sampling(base, job, args.guidance_scale > 1, room, may_swap=blocks_to_swap is None)
-            if plan.peak <= room:
-                break
-        return plan
-
-    try:
-        plan = plan_for(args.base_precision, args.blocks_to_swap)
-    except Exception as error:  # a new torch may break the tracer
-        warn(f"memory cannot be counted ({type(error).__name__}: {error}): if it runs out, pass --blocks_to_swap")
-        return SamplePlan(args.blocks_to_swap or 0, True, None, 0, 0), budget
-    needs = f"{plan.peak / GIB:.3g} GiB of {budget:.3g}, with {plan.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
-    say(f"{'plan':11}{dtype}: {needs} in CPU RAM")
-    if plan.peak <= room and plan.host <= host_room:
-        return plan, budget
-    others = {name: plan_for(name, None) for name in ("native", "int8", "nf4")}
-    fitting = [name for name, other in others.items() if other.peak <= room and other.host <= host_room]
-    advice = "lower --height, --width or --num_frames"
-    if fitting:
-        advice = f"--base_precision {fitting[0]} would fit, without --blocks_to_swap"
-    raise UserError(f"with the safety margin, that is over the budget of the GPU or of CPU RAM: {advice}")
-
-
-def _plan_sampling(base: Base, job: Job, is_guided: bool, room: float, may_swap: bool) -> SamplePlan:
-    """Plan for sample.py, which frees the transformer before it decodes. It swaps as few blocks as it must."""
-
-    def peak_of(swaps: int) -> int:
-        return choose_guidance(base, replace(job, blocks_to_swap=swaps), is_guided=False, room=room)[2]
-
-    if may_swap:
-        job = replace(job, blocks_to_swap=first_that_fits(peak_of, [0, count_blocks(base, job)], room))
-    split, trace, peak = choose_guidance(base, job, is_guided, room)
-    tile, decoding = choose_tile(base, job, tiling=True, room=room)
-    return SamplePlan(job.blocks_to_swap, split, tile, max(peak, decoding), trace.host, job.copies_ahead)
-
-
-def _sampling_job(base: Base, shape: Shape, dtype: torch.dtype, adapter: Adapter | None, **options: Any) -> Job:
-    """The frozen transformer with this adapter, and no optimizer."""
-    rank = max(len(down) for down, _ in adapter.values()) if adapter else 0
-    return Job(shape, dtype, rank=rank, targets=tuple(adapter or ()), optimizer="none", **options)
-
-
-def following_the_image(base: Base, usual: Shape, path: Path | None) -> Shape:
-    """Give the shape the proportions of --image, if much of that would be cropped away and the model allows it.
-
-    Only 1.5-5B-I2V was trained at more than one size: its short side is fixed, and its long side has a limit.
-    """
-    if not (path and base.takes_image and base.transformer["patch_size_t"]):
-        return usual
-    with user_input(f"--image: {path} "):
-        size = scan_video(path, seconds=0)[1:3]
-    if cropped_share(size, *usual[1:]) <= MUCH_CROPPED:
-        return usual
-    short, longest = sorted(usual[1:])
-    long = min(longest, 16 * round(short * max(size) / min(size) / 16))
-    shape = Shape(usual.frames, long, short) if size[0] > size[1] else Shape(usual.frames, short, long)
-    say(f"the video will be {shape.width}x{shape.height}, to suit {path}. --height and --width choose another size")
-    return shape

@@ -1,8 +1,10 @@
 """--sample_only: load a script's export and write videos. A row of the data needs only what sampling reads."""
 
+import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,76 +14,96 @@ from ..console import say, warn
 from ..data.clips import Clip
 from ..data.extras import Extra
 from ..distributed import barrier, from_rank_zero, world_size
+from ..engine.offload import copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
 from ..errors import UserError, bullets, first_few, plural
-from ..model.cogvideox import CONTROL, Base, stock_name
+from ..model.cogvideox import CONTROL, Base, Shape, sample_shape, stock_name
 from ..model.exports import export_header
-from ..settings.derived import compute_dtype, has_data, sample_shape, validation_inputs
+from ..plan.advice import plan_sampling_only
+from ..plan.search import Plan, find_budget, plan_samples, plan_step
+from ..run_files import SAMPLES
+from ..settings.derived import (
+    compute_dtype,
+    has_data,
+    main_shape,
+    training_shapes,
+    validation_prompts,
+    was_given,
+    with_changes,
+)
 from ..settings.hardware import choose_matmul
-from ..toolbox import named_trainable
+from ..toolbox import evaluating, named_trainable
 from ..video import is_still, write_video
 from .build import build_model
-from .dataset import ScannedDataset, encode_once, examine_clips
+from .dataset import ScannedDataset, encode_once, examine_clips, sample_sources
 from .folder import move_aside
 from .listing import training_clips
-from .planner import blank_plan, memory_budget
-from .script import Script
-from .start import (
-    Run,
-    check_adapter_flags,
-    check_script,
-    check_validation_files,
-    connected,
-    fetch_base,
-    starting_weights,
-)
-from .validation import evaluating
-from .videos import VideoJob, prompt_jobs, short_name, write_videos
-
-_ONLY_FOR_TRAINING: dict[str, Any] = dict.fromkeys(["eval_data_root", "eval_share", "frame_schedule"])
-_ONLY_FOR_TRAINING |= {"random_flip": 0.0, "video_reshape_mode": "center"}
+from .planning import largest_shape, make_job
+from .prompts import VideoJob, prompt_jobs
+from .run import Run
+from .sampler import VideoRequest, short_name, trained_shape
+from .script import Script, Setup
+from .start import check_script, connected, fetch_base, starting_weights
+from .videos import write_videos
 
 
 def sample_only(args: Namespace, base: Base, script: Script) -> None:
     """Write a video for each validation prompt, or else for each row, to samples/ in the output folder."""
-    args = Namespace(**vars(args) | _ONLY_FOR_TRAINING)
-    extras, folder = check_script(args, base, script), Path(args.output_dir)
+    args, trained = _as_for_sampling(args)
+    extras = check_script(args, base, script)
     say("sampling only: no step is taken, and the flags of training have no effect")
     with connected(args) as device:
-        check_adapter_flags(args, base, CONTROL in extras)
         init_lora, init_extra = starting_weights(args, base)
+        setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
         needed = export_header(Path(args.init_lora)).get("needs_script") if args.init_lora else None
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
-        check_validation_files(args)
-        jobs, left_out = _jobs(args, base, script, extras)
+        jobs, left_out = _jobs(args, base, script, extras, trained)
+        plan = _plan(setup, script, largest_shape(base, {job.video.shape for job in jobs}))
         fetch_base(args, base)
+
         footage = ScannedDataset(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
-        matmul = choose_matmul(args, base, device, None)
-        plan = blank_plan(args, base, [sample_shape(args)], memory_budget(args, device), None, matmul)
-        run = Run(
-            args=args,
-            base=base,
-            device=device,
-            dtype=compute_dtype(args),
-            footage=footage,
-            feed=encode_once(args, base, footage, device, extras, script.has_own_sampling, bool(script.sample)),
-            plan=replace(plan, split_guidance=True),  # nothing is counted, so it takes the way with less memory
-            attention="",
-            init_lora=init_lora,
-            folder=folder,
-            checkpoint=None,
-            notes={},
-            hub_repository=None,
-            steps_per_epoch=0,
-            total_steps=0,
-            steps=range(0),
-            script=script,
-            init_extra=init_extra,
-        )
-        _sample(run, _load_model(run), jobs, left_out)
+        feed = encode_once(args, base, footage, device, extras, script)
+        folder = Path(args.output_dir)
+        run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, init_lora, folder, init_extra)
+        with copies_ahead(plan.job.copies_ahead):
+            _sample(run, _load_model(run), jobs, left_out)
+
+
+def _as_for_sampling(args: Namespace) -> tuple[Namespace, Shape]:
+    """Take the weights, size and fps that validation used, unless flags give others. Also returns that size."""
+    changes: dict[str, Any] = {
+        "frame_schedule": None,
+        "random_flip": 0.0,
+        "video_reshape_mode": "center",
+        "eval_data_root": None,
+    }
+    if args.use_ema and args.init_lora and Path(args.init_lora, "ema").is_dir():
+        changes["init_lora"] = os.path.join(args.init_lora, "ema")
+    elif args.use_ema and args.init_lora and "ema" not in Path(args.init_lora).parts:
+        raise UserError(f"--use_ema: {args.init_lora} has no ema/. Pass --no-use_ema, or run export.py on a checkpoint")
+    header = export_header(Path(args.init_lora)) if args.init_lora else {}
+    stated = trained_shape(header, main_shape(training_shapes(args)))
+    sizes = dict(zip(("max_num_frames", "height", "width"), stated))
+    sizes |= {name: getattr(args, name) for name in sizes if name in args.flag_origins.typed}
+    for name, value in (sizes | {"fps": float(header.get("fps", args.fps))}).items():
+        if not was_given(args, name):
+            changes[name] = value
+    return with_changes(args, **changes), Shape(*sizes.values())
+
+
+def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
+    args, base = setup.args, setup.base
+    job = make_job(setup, script, shape, choose_matmul(args, base, setup.device, None))
+    job = replace(job, optimizer="none", ema=False, ddp=False, shards=None, shards_on_host=False, context_parallel=1)
+    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget)
+    plan_for = partial(
+        plan_samples, base, shape=shape, budget=budget, is_guided=args.guidance_scale > 1, tiling=args.enable_tiling
+    )
+    sampling = plan_sampling_only(plan_for, job, budget, args.blocks_to_swap or None)
+    return replace(plan_step(sampling.job, budget, "none"), job=sampling.job, sampling=sampling)
 
 
 def _load_model(run: Run) -> Any:
@@ -92,17 +114,17 @@ def _load_model(run: Run) -> Any:
         warn("without --init_lora, these are samples of the untrained model")
     elif untrained:
         warn(f"{args.init_lora} lacks {first_few(untrained)}: give a run's folder, or export.py's copy of a checkpoint")
-    place_model(model, run.device, run.dtype, args.base_precision, args.blocks_to_swap, run.plan.job.matmul)
+    place_model(model, run.device, run.dtype, args.base_precision, run.plan.job.blocks_to_swap, run.plan.job.matmul)
     tune_blocks(model, ["none"] * len(model.transformer_blocks))
     return model
 
 
 def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[str, str]) -> None:
-    folder, at_once = run.folder / "samples", world_size() // run.args.context_parallel
-    names = tuple(job.name + ending for job in jobs for ending in ".-")
+    folder, at_once = run.folder / SAMPLES, world_size() // run.args.context_parallel
+    names = tuple(job.video.name + ending for job in jobs for ending in ".-")
     from_rank_zero(lambda: move_aside(run.folder, [p for p in folder.glob("*.mp4") if p.name.startswith(names)]))
     for first in range(0, len(jobs), at_once):  # so that each is written before the next can fail
-        say(f"video {first + 1} of {len(jobs)}: {jobs[first].name}")
+        say(f"video {first + 1} of {len(jobs)}: {jobs[first].video.name}")
         try:
             with evaluating(model):
                 write_videos(run, run.args.max_train_steps or 0, model, jobs[first : first + at_once])
@@ -115,12 +137,12 @@ def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[st
 
 
 def _jobs(
-    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra]
+    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], trained: Shape
 ) -> tuple[list[VideoJob], dict[str, str]]:
     """List the videos to make. Also returns the extras that the data lacks, each with the reason."""
-    prompts = [prompt for prompt, _ in validation_inputs(args)]
+    prompts = validation_prompts(args)
     if prompts and not script.has_own_sampling:
-        return prompt_jobs(args, script, ScannedDataset([], [], [])), {}
+        return prompt_jobs(args, base, trained), {}
     left_out = {name: reason for name, extra in extras.items() if (reason := _why_missing(args, name, extra))}
     if CONTROL in left_out and not prompts:
         raise UserError(f"--controls: {left_out[CONTROL]}")
@@ -140,12 +162,14 @@ def _jobs(
     if faults:
         warn(f"skipping {plural(len(faults), 'row')}:{listing}")
 
-    jobs = prompt_jobs(args, script, ScannedDataset(sources, [], []))
+    jobs = prompt_jobs(args, base, trained, sample_sources(args, ScannedDataset(sources, [], []), script))
     for index, source in enumerate([] if prompts else sources):
         image = source.clip.image or source.clip.path if base.takes_image else None
         for seed in range(args.seed, args.seed + args.num_validation_videos):
-            name = f"{index}-{short_name(Path(source.clip.name).stem)}-seed{seed}"
-            jobs.append(VideoJob(name, source.clip.caption, image, seed, None, source))
+            video = VideoRequest(
+                index, source.clip.caption, seed, source.shape, image, label=short_name(Path(source.clip.name).stem)
+            )
+            jobs.append(VideoJob(video, source, is_row=True))
     return [
         job._replace(has_clip=bool(job.source and job.source.clip.name not in without_clip)) for job in jobs
     ], left_out
@@ -181,7 +205,7 @@ def _with_stand_in(args: Namespace, base: Base, row: Clip, extras: Mapping[str, 
     paired = [path for name, path in row.partners if extras[name].kind != "tensor" and path.is_file()]
     if videos := [path for path in paired if not is_still(path)]:
         return replace(row, path=videos[0], image=image)
-    frames, height, width = sample_shape(args)
+    frames, height, width = sample_shape(base, main_shape(training_shapes(args)))
     frames += args.skip_frames_start + args.skip_frames_end
     blank = Path(args.latent_cache_dir, f"blank-{frames}x{height}x{width}-{args.fps:g}.mp4")
     if not blank.is_file():

@@ -1,7 +1,6 @@
 """For sample.py: the mp4 files to write, what each records, the time that they take, and a comparison's grid."""
 
 import itertools
-import json
 import textwrap
 import time
 from argparse import Namespace
@@ -19,14 +18,13 @@ from ..console import duration, say
 from ..errors import UserError
 from ..model.cogvideox import Shape
 from ..toolbox import synchronize
-from .sample import Cell, is_several, output_folder, sample_cells
-from .videos import short_name
+from .sample import Cell, is_several, output_folder
+from .sampler import VideoRequest
 
 _LARGEST = (2160, 3840)  # what most players can decode
 _LONGEST_SIDE = 8192  # beyond which few play at all
 _LEAST_WIDTH = 208  # of a cell, for its label to be readable
 _GAP = 4
-_RECORDED = ("negative_prompt", "num_inference_steps", "guidance_scale", "use_dynamic_cfg", "transformer", "control")
 
 
 class Output(NamedTuple):
@@ -34,46 +32,23 @@ class Output(NamedTuple):
 
     path: Path
     grid: list[list[Cell]]
-    image: Path | None
-    seed: int
+    video: VideoRequest  # what its cells share
 
     @property
     def cells(self) -> list[Cell]:
         return list(dict.fromkeys(cell for row in self.grid for cell in row))
 
 
-def list_outputs(args: Namespace, downloads: Path) -> list[Output]:
-    """List an mp4 for each combination of prompt, image and seed. With --compare, the prompts share a grid."""
-    if args.compare is None:
-        ((first,),) = sample_cells(Namespace(**vars(args) | {"prompts": args.prompts[:1]}), downloads)
-        grids = [[[first._replace(prompt=prompt)]] for prompt in args.prompts]
-    else:
-        grids = [sample_cells(args, downloads)]
+def list_outputs(args: Namespace, grids: list[list[list[Cell]]], inputs: Sequence[VideoRequest]) -> list[Output]:
+    """List an mp4 for each combination of a grid, a seed and one of `inputs`, which differ in their images."""
     outputs, folder = [], output_folder(args)
-    combinations = list(itertools.product(grids, args.images, args.seeds))
-    for number, (grid, image, seed) in enumerate(combinations, 1):
-        parts = [args.output.stem * (folder != args.output), str(number).zfill(len(str(len(combinations))))]
-        parts += [short_name(grid[0][0].prompt), short_name(image.stem) if image else "", f"seed{seed}"]
-        path = folder / f"{'-'.join(filter(None, parts))}.mp4" if is_several(args) else args.output
-        outputs.append(Output(path, grid, image, seed))
+    stem = f"{args.output.stem}-" if folder != args.output else ""
+    for number, (grid, given) in enumerate(itertools.product(grids, inputs)):
+        prompts = dict.fromkeys(row[0].prompt for row in grid)
+        for seed in args.seeds:
+            video = given._replace(number=number, prompt=" | ".join(prompts), seed=seed)
+            outputs.append(Output(folder / f"{stem}{video.name}.mp4" if is_several(args) else args.output, grid, video))
     return outputs
-
-
-def how_it_was_made(args: Namespace, output: Output) -> dict[str, str]:
-    """Return an mp4's tags: its prompt as the title, and all that makes it again as JSON in the comment."""
-    prompts = list(dict.fromkeys(cell.prompt for cell in output.cells))
-    adapters = [(path, scale * cell.strength) for cell in output.cells for path, scale in cell.stack.adapters]
-    facts = {
-        "prompt": prompts[0] if len(prompts) == 1 else prompts,
-        "seed": output.seed,
-        "adapters": [{"file": path, "strength": strength} for path, strength in dict.fromkeys(adapters)],
-        "image": output.image,
-        "last_image": args.last_image,
-        "model": args.pretrained_model_name_or_path,
-    }
-    facts |= {name: getattr(args, name) for name in _RECORDED}
-    comment = json.dumps({name: value for name, value in facts.items() if value is not None}, default=str)
-    return {"title": " | ".join(prompts).encode(errors="replace").decode(), "comment": comment}
 
 
 def time_estimator(steps: int, device: torch.device) -> Callable[..., dict[str, Any]]:

@@ -14,24 +14,16 @@ import torch
 from torch import Tensor
 
 from ..console import say, warn, warn_on_error
-from ..data.clips import SAMPLE_NAME
 from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import Diverged, SharedError, UserError, first_few, forbid_retry, user_input
-from ..metrics import BASELINE_FILE, read_metrics
-from ..model.exports import (
-    ExportLayout,
-    LazyTensor,
-    describe_model,
-    export_header,
-    exported_step,
-    exports_in,
-    live_weights,
-    write_exports,
-)
-from ..model.lora import LORA_FILES, has_lora_file
+from ..errors import Diverged, NoRetry, SharedError, UserError, first_few, user_input
+from ..metrics import read_metrics
+from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
+from ..model.lora import has_lora_file
+from ..run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in
 from ..settings.derived import DTYPES, best_by
 from ..toolbox import (
+    LORA_FILES,
     atomic_file,
     atomic_folder,
     checkpoint_step,
@@ -45,7 +37,7 @@ from ..toolbox import (
 from .folder import as_trained, best_checkpoint, move_aside, prepare_folder
 from .hub import push_results, write_model_card
 from .report import refresh_report
-from .start import Run
+from .run import Run
 
 Tensors = Mapping[str, Tensor]
 
@@ -64,7 +56,7 @@ def save_checkpoint(
         save_state(folder, step, params, optimizer, ema, scaler, run.notes, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
-        for name in ("metrics.csv", BASELINE_FILE):
+        for name in (METRICS, BASELINE_FILE):
             if rank() == 0 and (run.folder / name).is_file():
                 with (
                     warn_on_error(f"checkpoint-{step} has no copy of {name}"),
@@ -138,8 +130,9 @@ def save_on_error(
         if done and done > run.steps.start and not isinstance(error, Diverged):
             _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
         taken = current if done is None else done
-        if taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir():
-            forbid_retry(error)  # a retry would silently lose those steps
+        is_lost = taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir()
+        if is_lost and isinstance(error, torch.OutOfMemoryError):
+            raise NoRetry from error
         raise
     if was_finite and rank() == 0 and looks_healthy(params):
         prune(run, last_sound=math.inf)
@@ -189,7 +182,7 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
 def _is_exported(run: Run) -> bool:
     """Whether the folder has every export of the run's last step, in the type that is asked for."""
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
-    wanted = ["README.md", *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
+    wanted = [CARD, *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
     would_leak = run.args.push_to_hub and _names_a_folder(export_header(run.folder))
     return is_complete and not would_leak and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
@@ -198,7 +191,7 @@ def _is_exported(run: Run) -> bool:
 def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
     """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it."""
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
-    frozen = live_weights(model.state_dict())
+    frozen = model.state_dict()
     origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]} if folder == run.folder else {}
     written = [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"] if ema else []
     written += _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)  # last: it names the step
@@ -215,13 +208,13 @@ def _write(
     weights: Tensors,
     layout: ExportLayout,
     formats: list[str],
-    frozen: Mapping[str, LazyTensor] | None = None,
+    frozen: Tensors | None = None,
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
     dtype, notes = DTYPES.get(run.args.save_dtype), run.notes["export_notes"] | (origin or {})
     if run.args.push_to_hub and _names_a_folder(notes):  # which would be uploaded with the weights
         del notes["base_model"]
-    return write_exports(folder, live_weights(weights), layout, run.base, formats, dtype, notes, frozen)
+    return write_exports(folder, weights, layout, run.base, formats, dtype, notes, frozen)
 
 
 def _names_a_folder(notes: Mapping[str, str]) -> bool:
@@ -260,7 +253,7 @@ def last_finite_step(run: Run, step: int) -> int:
     """Find the last step, up to `step`, whose update was not skipped."""
     skipped = set()
     with suppress(OSError):
-        skipped = {int(row["step"]) for row in read_metrics(run.folder / "metrics.csv") if row.get("skipped") == "1"}
+        skipped = {int(row["step"]) for row in read_metrics(run.folder / METRICS) if row.get("skipped") == "1"}
     while step in skipped:
         step -= 1
     return step

@@ -6,8 +6,7 @@ Every rank calls both, because a forward pass of a sharded model needs them all.
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,15 @@ from ..console import progress, say, warn
 from ..data.batches import fixed_batch
 from ..distributed import barrier, even_share, gather, read_on_every_rank
 from ..errors import UserError
-from ..model.cogvideox import Batch
 from ..model.loading import release_memory
+from ..run_files import SAMPLES
 from ..settings.derived import best_by
-from ..toolbox import ema_weights
-from .script import script_losses
-from .start import Run, is_due
-from .videos import prompt_jobs, write_videos
+from ..toolbox import ema_weights, evaluating
+from .losses import batch_losses
+from .run import Run, is_due
+from .videos import write_videos
 
 QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
-
-
-def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
-    """Call the script's `step_loss`. The result is a dict of single numbers, with the loss under "loss"."""
-    return script_losses(run.script, run.setup, model, batch)
 
 
 def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
@@ -43,19 +37,6 @@ def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
         for name, value in numbers.items():
             values[name].append(value)
     return {name: sum(each) / len(each) for name, each in values.items()}
-
-
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Put the model in eval mode without gradients inside the block. Each module's mode is restored afterwards."""
-    before = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model.eval()
-            yield
-    finally:
-        for module, training in before.items():
-            module.training = training
 
 
 def evaluate(
@@ -87,30 +68,30 @@ def evaluate(
 def samples_due(run: Run, step: int) -> bool:
     args = run.args
     intervals = (args.validation_steps, args.validation_epochs and args.validation_epochs * run.steps_per_epoch)
-    return bool(args.validation_prompt) and (step == 0 or any(is_due(run, step, every) for every in intervals))
+    return bool(run.samples) and (step == 0 or any(is_due(run, step, every) for every in intervals))
 
 
 def write_samples(
     run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
 ) -> dict[str, Path]:
     """Write each prompt's videos, with the average if there is one, when they are due after `step`."""
-    if not (samples_due(run, step) and (jobs := prompt_jobs(run.args, run.script, run.footage))):
+    if not samples_due(run, step):
         return {}
     prefix = f"step-{step:06}-"
     try:
         with ema_weights(ema, params), evaluating(model):
-            write_videos(run, step, model, jobs, prefix)
+            write_videos(run, step, model, run.samples, prefix)
     except torch.OutOfMemoryError:
         warn(f"the samples after step {step} ran out of memory")
         raise
     release_memory()
     barrier()
-    return {f"samples/{job.name}": run.folder / f"samples/{prefix}{job.name}.mp4" for job in jobs}
+    return {f"samples/{job.video.name}": run.folder / SAMPLES / f"{prefix}{job.video.name}.mp4" for job in run.samples}
 
 
 def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
     """Each prompt with the videos that it has so far, by step. Earlier prompts follow, named as in their files."""
-    prompts = {job.name.partition("-")[2]: job.prompt for job in prompt_jobs(run.args, run.script, run.footage)}
+    prompts = {job.video.name.partition("-")[2]: job.video.prompt for job in run.samples}
     videos: dict[str, dict[int, Path]] = {name: {} for name in prompts}
     for path in sorted(run.folder.glob("samples/step-*.mp4")):
         if found := re.fullmatch(r"step-(\d+)-\d+-(.*)", path.stem):  # a resume may have moved the prompt in the list

@@ -20,16 +20,7 @@ from ..model.loading import load_tokenizer
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import subset_shape, takes_subsets
 from ..toolbox import WARM_UP_BY_DEFAULT, best_device, optimizer_class
-from .derived import (
-    frame_stages,
-    has_data,
-    rank_count,
-    settings_info,
-    split_list,
-    training_shapes,
-    was_given,
-    with_fewer_frames,
-)
+from .derived import frame_stages, has_data, rank_count, split_list, training_shapes, was_given, with_fewer_frames
 from .hardware import lacks_bf16
 
 _COMFYUI_SCALE = 0.7
@@ -213,7 +204,7 @@ def pair_conflicts(args: Namespace, base: Base, controls: bool) -> Iterator[str]
 
 def warn_of_settings(args: Namespace, base: Base) -> None:
     """Warn of settings that run, but do not do what they seem to."""
-    info = settings_info(args)
+    info = args.flag_origins
     for message in info.repeated:
         say(message)
     for names, reason in _idle_flags(args, base):
@@ -266,7 +257,7 @@ def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) 
     """Warn where --frame_schedule leaves out no frame of these shapes, or never trains on whole clips."""
     for count, share in frame_stages(args):
         is_idle = all(subset_shape(base, shape, count) == shape for shape in shapes)
-        if is_idle and "frame_schedule" in settings_info(args).typed:  # a config file may serve other clips too
+        if is_idle and "frame_schedule" in args.flag_origins.typed:  # a config file may serve other clips too
             warn(f"--frame_schedule: no effect from {count}:{share:g}, which is all of every clip. Pass fewer, or none")
         elif share == 1:
             warn("--frame_schedule never reaches whole clips, on which samples are made: end it earlier, as in 5:0.8")
@@ -323,7 +314,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     if Path(args.pretrained_model_name_or_path).is_dir():
         yield "revision", "on a model in a folder"
     for name, sizes in zip(("max_num_frames", "height", "width"), zip(*training_shapes(args))):
-        if name in settings_info(args).typed and getattr(args, name) not in sizes:
+        if name in args.flag_origins.typed and getattr(args, name) not in sizes:
             yield name, "beside buckets, which set the sizes"
 
     optimizer, accepted = (

@@ -1,7 +1,7 @@
 """What follows from the settings: types, counts, shapes, the optimizer and the schedule."""
 
+import copy
 import json
-import math
 import os
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -24,24 +24,30 @@ _NOT_STORED = ("hub_token", "config", "sharded")
 _ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
 
 
-@dataclass
-class SettingsInfo:
-    """What is known about a run's settings, beside their values."""
+@dataclass(frozen=True)
+class FlagOrigins:
+    """Where a run's settings came from."""
 
-    declared: Collection[str] = ()  # every flag of the parser; any other setting was added by the script
-    own: Collection[str] = ()  # the flags that the script declared itself
-    typed: Collection[str] = ()  # those on the command line
-    given: Collection[str] = ()  # those, and the ones that the config file changed from their defaults
-    repeated: Collection[str] = ()  # a message for each flag that was typed more than once
+    declared: Collection[str]  # every flag of the parser
+    own: Collection[str]  # those that the script declared
+    typed: Collection[str]  # those on the command line
+    given: Collection[str]  # those, and the ones that the config file changed from their defaults
+    repeated: Collection[str]  # a message for each flag that was typed more than once
     derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
-    found_shapes: Sequence[Shape] = ()  # by --auto_buckets, the commonest first
-    peak_limit: float = math.inf  # bytes; lowered after running out of memory
-    is_folder_prepared: bool = False  # whether an earlier run's output has been moved aside
 
 
-def settings_info(args: Namespace) -> SettingsInfo:
-    """The record that travels with `args`. It is never stored."""
-    return vars(args).setdefault("_info", SettingsInfo(declared=list(vars(args))))
+class Settings(Namespace):
+    """Every flag by its name. Nothing changes it once `read_settings` has returned it."""
+
+    __slots__ = ("flag_origins",)  # which keeps that out of `vars(args)`
+    flag_origins: FlagOrigins
+
+
+def with_changes(args: Namespace, **changes: Any) -> Namespace:
+    """Copy the settings, with some of them changed."""
+    changed = copy.copy(args)
+    vars(changed).update(changes)
+    return changed
 
 
 def stored_settings(args: Namespace) -> dict[str, Any]:
@@ -54,14 +60,14 @@ def stored_settings(args: Namespace) -> dict[str, Any]:
 
 def config_entries(args: Namespace) -> dict[str, Any]:
     """Return what config.yaml holds: the flags, and which of them were derived."""
-    info = settings_info(args)
+    info = args.flag_origins
     flags = {name: value for name, value in stored_settings(args).items() if name in info.declared}
     return flags | {DERIVED_KEYS: info.derived}
 
 
-def export_notes(args: Namespace) -> dict[str, str]:
+def export_notes(args: Namespace, shape: Shape) -> dict[str, str]:
     """Collect what sampling needs to know of the settings, for the header of each exported file."""
-    notes = {"shape": main_shape(args), "fps": args.fps, "image_latent_scale": args.image_latent_scale}
+    notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
     notes["trigger"] = args.id_token
     if args.last_frame:  # samplers differ in what they put into the slot that 1.5's padding adds
         notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
@@ -97,16 +103,9 @@ def training_shapes(args: Namespace) -> tuple[Shape, ...]:
     return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
 
 
-def main_shape(args: Namespace) -> Shape:
-    """Choose the shape that stands for the run: the first bucket that is a video, if any is."""
-    shapes = settings_info(args).found_shapes or training_shapes(args)
+def main_shape(shapes: Sequence[Shape]) -> Shape:
+    """Choose the shape that stands for a run: the first that is a video, if any is."""
     return next((shape for shape in shapes if shape.frames > 1), shapes[0])
-
-
-def sample_shape(args: Namespace) -> Shape:
-    """Choose the shape of samples. They are videos even if the run has only photos."""
-    shape = main_shape(args)
-    return shape if shape.frames > 1 else shape._replace(frames=(args.max_num_frames - 1) // 8 * 8 + 1)
 
 
 def frame_stages(args: Namespace) -> list[tuple[int, float]]:
@@ -120,10 +119,8 @@ def with_fewer_frames(args: Namespace, base: Base, shapes: Collection[Shape]) ->
     return {*shapes, *(subset_shape(base, shape, count) for shape in shapes for count, _ in frame_stages(args))}
 
 
-def validation_inputs(args: Namespace) -> list[tuple[str, Path | None]]:
-    """Each prompt to sample, with its image."""
-    prompts = split_list(args, args.validation_prompt)
-    return [(prompt, per_prompt(args, args.validation_images, index)) for index, prompt in enumerate(prompts)]
+def validation_prompts(args: Namespace) -> list[str]:
+    return split_list(args, args.validation_prompt)
 
 
 def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
@@ -179,4 +176,4 @@ def split_list(args: Namespace, text: str | None) -> list[str]:
 
 def was_given(args: Namespace, name: str) -> bool:
     """Whether the command line set this flag, or the config file gave it another value than its default."""
-    return name in settings_info(args).given
+    return name in args.flag_origins.given

@@ -5,8 +5,8 @@ from typing import Any
 
 from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
-from ..model.lora import DEFAULT_TARGETS, LORA_FILES
-from ..toolbox import DENSITIES, OPTIMIZERS, SCHEDULES
+from ..model.lora import DEFAULT_TARGETS
+from ..toolbox import DENSITIES, LORA_FILES, OPTIMIZERS, SCHEDULES
 from .parser import Parser, add_flag, change_default, frame_stage, glob_repeats, number, parse_shape, text_encoding
 
 

@@ -19,7 +19,7 @@ from ..errors import UserError, first_line
 from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
 from ..toolbox import best_device, describe_device, read_checkpoint_info
-from .derived import compute_dtype, main_shape
+from .derived import compute_dtype, main_shape, training_shapes
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
 _CUDA_13_DRIVER, _CUDA_13_CAPABILITY = 580, (7, 5)
@@ -135,7 +135,10 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
 def _compare(args: Namespace, base: Base, device: torch.device) -> tuple[float, float]:
     """Measure the error and the speed-up, forward and backward, of two layers like a block's feed-forward ones."""
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
-    rows, dtype = min(_MOST_ROWS, args.train_batch_size * count_tokens(base, main_shape(args))), compute_dtype(args)
+    rows, dtype = (
+        min(_MOST_ROWS, args.train_batch_size * count_tokens(base, main_shape(training_shapes(args)))),
+        compute_dtype(args),
+    )
     with torch.random.fork_rng(devices=[]):
         linears = [nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)]
         x, grad = torch.randn(2, rows, width).to(device, dtype)
@@ -148,7 +151,7 @@ def _compare(args: Namespace, base: Base, device: torch.device) -> tuple[float, 
     results, seconds = [], []
     for matmul in ("native", args.matmul_precision):
         layers = nn.Sequential(
-            *(PackedLinear(linear, args.base_precision, device, None, dtype=dtype, matmul=matmul) for linear in linears)
+            *(PackedLinear(linear, args.base_precision, device, dtype=dtype, matmul=matmul) for linear in linears)
         )
         if args.compile:
             layers.compile()

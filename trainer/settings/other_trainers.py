@@ -5,7 +5,6 @@ from argparse import Namespace
 
 from ..errors import UserError
 from ..model.cogvideox import Shape
-from .derived import settings_info
 
 REASONS = {
     "--load_tensors": "tensors that another trainer encoded are not read. Drop the flag and give the videos and their "
@@ -27,7 +26,7 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
     """Turn cogvideox-factory's three lists into buckets: all their combinations, up to --max_num_frames."""
     if not (args.frame_buckets or args.height_buckets or args.width_buckets):
         return
-    if "video_resolution_buckets" in settings_info(args).typed:
+    if "video_resolution_buckets" in args.flag_origins.typed:
         raise UserError("pass --video_resolution_buckets, or --frame_buckets, --height_buckets and --width_buckets")
     frames = args.frame_buckets or [args.max_num_frames or native.frames]
     frames = [count for count in frames if count <= (args.max_num_frames or count)]

@@ -8,6 +8,7 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from ..toolbox import (
 )
 from .checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts, warn_of_settings
 from .config_file import config_tokens, is_stored_config
-from .derived import SettingsInfo, optimizer_for, schedule_for, settings_info, stored_settings, training_shapes
+from .derived import FlagOrigins, Settings, optimizer_for, schedule_for, stored_settings, training_shapes
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets
@@ -59,12 +60,13 @@ def read_settings(
     """Parse and check the flags, and read the base checkpoint's configs. No weights or data are read."""
     gpu_problem = find_gpu_problem()
     args = parse_flags(argv, sharded, add_flags)
-    args.sharded = sharded
     for name in _PATHS:
         setattr(args, name, getattr(args, name) and os.path.expanduser(getattr(args, name)))
     if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
         args.mixed_precision = args.mixed_precision or launched
     asked = stored_settings(args)
+    if args.init_lora and not args.pretrained_model_name_or_path:
+        args.pretrained_model_name_or_path = export_header(Path(args.init_lora)).get("base_model")
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     raise_conflicts(conflicts_in_flags(args))
@@ -89,9 +91,8 @@ def read_settings(
     _drop_stored_comfyui(args, base)
     resolved = stored_settings(args)
     changed = [name for name in asked if asked[name] != resolved[name]]
-    settings_info(args).derived = {
-        name: [asked[name], resolved[name]] for name in changed if not name.endswith(("buckets", "formats"))
-    }
+    derived = {name: [asked[name], resolved[name]] for name in changed if not name.endswith(("buckets", "formats"))}
+    args.flag_origins = replace(args.flag_origins, derived=derived)
     for shape in training_shapes(args):
         check_shape(base, shape)
     raise_conflicts(conflicts_with_model(args, base))
@@ -134,8 +135,9 @@ def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., 
     given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
     if missing := [action.option_strings[0] for action in required if action.dest not in given]:
         parser.error(f"this script needs {' and '.join(missing)}")
-    info = SettingsInfo(list(defaults), parser.own_flags, set(typed), given, repeated)
-    return Namespace(**defaults | from_file | typed, _info=info)
+    args = Settings(**defaults | from_file | typed, sharded=sharded)
+    args.flag_origins = FlagOrigins(list(defaults), parser.own_flags, set(typed), given, repeated)
+    return args
 
 
 def _try_optimizer(args: Namespace) -> None:
@@ -187,14 +189,14 @@ def _fill_from_resumed_run(args: Namespace) -> None:
     if args.init_lora:  # which is not read again, and may be gone
         kept |= {name: started.get(name) for name in ("rank", "target_modules", "id_token", "image_latent_scale")}
     for name, value in kept.items():
-        if name not in settings_info(args).given:
+        if name not in args.flag_origins.given:
             setattr(args, name, value)
 
 
 def _drop_stored_comfyui(args: Namespace, base: Base) -> None:
     """Earlier releases wrote this format for every model. Their runs go on without it, where a new run is refused."""
     is_resumed = "comfyui" in resumed_settings(args).get("lora_formats", ())
-    is_repeated = "lora_formats" not in settings_info(args).typed and args.config and is_stored_config(args.config)
+    is_repeated = "lora_formats" not in args.flag_origins.typed and args.config and is_stored_config(args.config)
     if "comfyui" in args.lora_formats and not base.transformer["patch_size_t"] and (is_resumed or is_repeated):
         args.lora_formats.remove("comfyui")
         say(f"comfyui.safetensors is left out, since ComfyUI's own loader gives {base.kind} wrong positions")
@@ -202,7 +204,7 @@ def _drop_stored_comfyui(args: Namespace, base: Base) -> None:
 
 def _fit_to_init_lora(args: Namespace, base: Base) -> None:
     """Take the rank, the layers, the trigger word and the image scale from --init_lora, unless flags give them."""
-    info, path, found = settings_info(args), Path(args.init_lora), {}
+    info, path, found = args.flag_origins, Path(args.init_lora), {}
     with suppress(ValueError, OSError):  # it is no adapter, or its fault is named when it is loaded
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
         found = _rank_and_layers(args, base, path)

@@ -1,0 +1,134 @@
+"""Plan the memory of a run from its flags and its script's model, and print that for --dry_run."""
+
+import json
+import math
+from argparse import Namespace
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..console import say, warn
+from ..distributed import rank
+from ..model.cogvideox import Base, Shape, count_tokens, latent_shape, sample_shape
+from ..model.lora import adapter_names
+from ..model.subsets import subset_shape
+from ..plan.advice import check_plan
+from ..plan.arithmetic import Job, count_step
+from ..plan.search import Budget, LatentSize, Plan, describe_modes, find_budget, plan_samples, plan_step
+from ..plan.sizes import size_of
+from ..run_files import PLAN
+from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, was_given, with_fewer_frames
+from ..toolbox import GIB, atomic_file
+from .script import Script, Setup, script_model
+
+_ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
+
+
+def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
+    """Describe the run for the plan. The script's `make_model` is called once, on dummy weights."""
+    args, ranks = setup.args, rank_count(setup.args)
+    model = script_model(
+        script.make_model, replace(setup, base=replace(setup.base, weightless=True), device=torch.device("cpu"))
+    )
+    if not adapter_names(model) and (
+        flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]
+    ):
+        warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
+    return Job(
+        size_of(model),
+        count_tokens(setup.base, shape),
+        setup.dtype,
+        batch_size=args.train_batch_size,
+        passes=script.passes,
+        optimizer=args.optimizer,
+        ema=args.use_ema,
+        accumulation=args.gradient_accumulation_steps,
+        base_precision=args.base_precision,
+        blocks_to_swap=args.blocks_to_swap,
+        optimizer_on_host=args.use_cpu_offload_optimizer,
+        ddp=not args.sharded and ranks > 1,
+        shards=ranks // args.dp_replicate if args.sharded else None,
+        shards_on_host=args.cpu_offload,
+        context_parallel=args.context_parallel,
+        matmul=matmul,
+    )
+
+
+def plan_run(
+    setup: Setup, script: Script, shapes: Collection[Shape], sample: Shape | None, budget: Budget, matmul: str
+) -> Plan:
+    """Plan for the largest of `shapes`, with less recomputation for the others, and for a `sample` of that shape."""
+    args, base = setup.args, setup.base
+    job, asked = make_job(setup, script, largest_shape(base, shapes), matmul), args.recompute
+    if args.offload_activations:
+        asked = "selective_offload" if asked == "selective" else "offload"
+    sizes = {_latent_size(base, shape): count_tokens(base, shape) for shape in with_fewer_frames(args, base, shapes)}
+    plan = plan_step(job, budget, None if asked == "auto" else asked, sizes)
+    if not sample:
+        return plan
+    return replace(
+        plan, sampling=plan_samples(base, plan.job, sample, budget, args.guidance_scale > 1, args.enable_tiling)
+    )
+
+
+def largest_shape(base: Base, shapes: Collection[Shape]) -> Shape:
+    return max(sorted(shapes), key=partial(count_tokens, base))
+
+
+def _latent_size(base: Base, shape: Shape) -> LatentSize:
+    frames, _, height, width = latent_shape(base, shape)
+    return frames, height, width
+
+
+def dry_run(setup: Setup, script: Script) -> None:
+    """Print the plan for a CUDA GPU, and write plan.json."""
+    args, base, shapes = setup.args, setup.base, training_shapes(setup.args)
+    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget, is_dry_run=True)
+    sample = sample_shape(base, main_shape(shapes)) if args.validation_prompt else None
+    plan, shape = plan_run(setup, script, shapes, sample, budget, args.matmul_precision), largest_shape(base, shapes)
+
+    sizes = {name: size for name, size in plan.cost._asdict().items() if name != "flop"}
+    sizes |= {"sampling": plan.sampling.peak if plan.sampling else 0, "peak": plan.peak}
+    figures = {f"{name}_gib": size / GIB for name, size in sizes.items()} | {"budget_gib": budget.gib}
+    if math.isfinite(budget.host_gib):
+        figures["host_budget_gib"] = budget.host_gib
+    figures["tflop_per_step"] = plan.cost.flop * plan.job.accumulation / 1e12
+    if frame_stages(args):
+        figures["mean_tflop_per_step"] = _mean_flop(args, base, plan, shape) * plan.job.accumulation / 1e12
+    smaller = [own for own in with_fewer_frames(args, base, shapes) if _latent_size(base, own) in plan.by_size]
+    choices = {
+        "fits": plan.fits,
+        "model": base.kind,
+        "shape": str(shape),
+        "tokens": plan.job.tokens,
+        "ranks": rank_count(args),
+        **{name: getattr(args, name) for name in ("mixed_precision", "base_precision", "blocks_to_swap")},
+        "offload_activations": any("offload" in mode for mode in plan.modes),
+        "copies_ahead": plan.job.copies_ahead,
+        "recompute": plan.modes,
+        "recompute_by_shape": {str(own): plan.by_size[_latent_size(base, own)] for own in sorted(smaller)},
+    }
+    if rank() == 0:
+        with atomic_file(Path(args.output_dir) / PLAN) as path:
+            path.write_text(json.dumps(figures | choices, indent=1))
+
+    say(f"{base.kind} at {shape}, {setup.dtype}, on {rank_count(args)} x CUDA. Estimated, per rank:")
+    for name, value in figures.items():
+        if value:
+            say(f"  {name:22}{value:10,.2f}")
+    say(f"  blocks: {describe_modes(plan)}")
+    check_plan(plan, is_dry_run=True)
+
+
+def _mean_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> float:
+    """Average the largest shape's work over a run with --frame_schedule."""
+    total, begin = 0.0, 0.0
+    for count, end in [*frame_stages(args), (whole.frames, 1)]:
+        shape = subset_shape(base, whole, count)
+        modes = plan.by_size.get(_latent_size(base, shape), plan.modes)
+        total += (end - begin) * count_step(replace(plan.job, tokens=count_tokens(base, shape)), modes).flop
+        begin = end
+    return total

@@ -1,0 +1,50 @@
+"""The `Run` that a script's loop gets."""
+
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.batches import EncodedDataset
+from ..model.cogvideox import Base
+from ..plan.search import Plan
+from ..toolbox import Adapter
+from .dataset import ScannedDataset
+from .prompts import VideoJob
+from .script import Script, Setup
+
+
+@dataclass(frozen=True)
+class Run:
+    """What is settled before training starts. Nothing here changes during it."""
+
+    args: Namespace
+    base: Base
+    device: torch.device
+    dtype: torch.dtype
+    footage: ScannedDataset
+    feed: EncodedDataset
+    plan: Plan
+    script: Script
+    setup: Setup
+    init_lora: Adapter | None
+    folder: Path
+    init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
+    samples: Sequence[VideoJob] = ()  # of --validation_prompt
+    attention: str = ""
+    checkpoint: Path | None = None  # to resume from
+    notes: Mapping[str, Any] = field(default_factory=dict)  # for its checkpoints
+    script_texts: Mapping[str, str] = field(default_factory=dict)
+    hub_repository: str | None = None
+    steps_per_epoch: int = 0
+    total_steps: int = 0  # the schedule's length
+    steps: range = range(0)  # those that this process takes, from 0
+
+
+def is_due(run: Run, step: int, every: int | None) -> bool:
+    """Whether something that happens `every` so many steps, and at the end of the schedule, happens after `step`."""
+    return step == run.total_steps or bool(every and step % every == 0)

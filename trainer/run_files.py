@@ -1,0 +1,39 @@
+"""The names of the files and folders that a run writes."""
+
+import os
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from .toolbox import LORA_FILES
+
+CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "README.md"
+BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
+EXTRA_FILE = "extra_weights.safetensors"
+SAMPLES, SCRIPT_COPY = "samples", "script_copy"
+PLAN, DATA_REPORT, DATA_PICTURES, DATA_FINDINGS = (
+    "plan.json",
+    "data_report.html",
+    "data_report_files",
+    "data_findings.txt",
+)
+EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
+SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
+_NUMBERED = re.compile(r"(checkpoint|export|replaced)-\d+|config\.\d+\.yaml")
+
+
+def exports_in(folder: Path) -> list[Path]:
+    """List the exported files and folders in `folder`."""
+    return [folder / name for name in EXPORTS if (folder / name).exists()]
+
+
+def run_outputs(folder: str, names: Collection[str]) -> set[str]:
+    """Pick out the entries of a folder that a run has written, which are not data."""
+    outputs = {PLAN, DATA_REPORT, DATA_PICTURES, DATA_FINDINGS}
+    if CONFIG in names and (METRICS in names or "replaced-1" in names):
+        outputs |= {CONFIG, METRICS, REPORT, BASELINE_FILE, SCRIPT_COPY, *EXPORTS, *filter(_NUMBERED.fullmatch, names)}
+    if "logs" in Path(folder).parts:
+        outputs |= {name for name in names if name.startswith(("events.out.tfevents.", "wandb"))}
+    if os.path.basename(folder) == SAMPLES:
+        outputs |= set(filter(SAMPLE_NAME.fullmatch, names))
+    return outputs.intersection(names)
