@@ -18,6 +18,8 @@ import torch
 from common.checkpointing import LORA_FILES, adapter_keys, atomic_folder, comfyui_name, save_tensors, write_adapter
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
+from trainer.files.run_files import EXTRA_FILE
+from trainer.files.weights import join_shards
 from trainer.model.cogvideox import Base
 from trainer.model.exports import (
     AdapterStack,
@@ -32,19 +34,11 @@ from trainer.model.exports import (
     write_merged,
 )
 from trainer.model.loading import fetch_weights, open_base
-from trainer.run.folder import (
-    export_settings,
-    stored_formats,
-    stored_header,
-    stored_kind,
-    use_model_of_run,
-    verified_info,
-)
-from trainer.run_files import EXTRA_FILE
+from trainer.run.folder import verified_info
+from trainer.run.record import export_settings, stored_formats, stored_header, stored_kind, use_model_of_run
 from trainer.settings.checks import comfyui_scale_advice, not_for_comfyui
 from trainer.settings.derived import DTYPES, base_notes
 from trainer.settings.parser import Parser, number
-from trainer.weights import join_shards
 
 SINGLE_FILE = "transformer.safetensors"
 _DOWNLOADS = Path(".cache/cogtune/downloads")

@@ -28,6 +28,7 @@ from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError, first_few
+from trainer.files.text import read_lines
 from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from trainer.model.exports import joint_extras, load_extra_weights
 from trainer.model.loading import (
@@ -45,9 +46,8 @@ from trainer.plan.advice import plan_sampling_only
 from trainer.plan.arithmetic import Job, count_denoising
 from trainer.plan.search import Budget, SamplePlan, find_budget, plan_samples, text_encoder_fits
 from trainer.plan.sizes import size_of
-from trainer.run.folder import use_model_of_run
-from trainer.run.hub import sampling_flags
-from trainer.run.sample import (
+from trainer.run.record import use_model_of_run
+from trainer.sampling.cells import (
     Cell,
     cell_applied,
     check_inputs,
@@ -57,7 +57,7 @@ from trainer.run.sample import (
     sample_grids,
     warn_of_trigger,
 )
-from trainer.run.sample_outputs import (
+from trainer.sampling.outputs import (
     Output,
     cell_size,
     check_grid_size,
@@ -66,13 +66,14 @@ from trainer.run.sample_outputs import (
     time_estimator,
     video_grid,
 )
-from trainer.run.sampler import (
+from trainer.sampling.sampler import (
     SAMPLER_FLAGS,
     Sampler,
     VideoRequest,
     decode,
     denoise,
     encode_inputs,
+    sampling_flags,
     trained_shape,
     video_shape,
     with_inputs,
@@ -88,7 +89,6 @@ from trainer.settings.hardware import (
     refuse_the_cpu_by_accident,
 )
 from trainer.settings.parser import Parser, number
-from trainer.text import read_lines
 
 _CACHE = Path(".cache/cogtune")
 _SET_BY_EXPORTS = ("num_inference_steps", "guidance_scale")  # a distilled adapter brings its own

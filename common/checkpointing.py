@@ -266,7 +266,7 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
 
 def write_adapter(
     folder: Path,
-    adapter: Adapter,
+    adapter: Mapping[str, tuple[Tensor, Tensor]],
     formats: Iterable[str] = ("diffusers",),
     dtype: torch.dtype = torch.float32,
     notes: Mapping[str, str] | None = None,
@@ -337,7 +337,7 @@ def write_weights(
     )
     leader = not dist.is_initialized() or dist.get_rank() == 0
     for file, names in split.filename_to_tensors.items():
-        shard = {}
+        shard: dict[str, Tensor] = {}
         for name in names:
             tensor = whole_tensor(weights[name])
             shard |= {name: tensor.to(dtype)} if leader else {}

@@ -17,8 +17,8 @@ from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
 from trainer.data.prepared import read_entries
 from trainer.errors import RunError, UserError, first_line
+from trainer.files.video import Region, Timeline, read_frames, read_timeline, scan_video
 from trainer.settings.hardware import announce_device, find_gpu_problem, lacks_bf16
-from trainer.video import Region, Timeline, read_frames, read_timeline, scan_video
 
 from .record import add_to_record, claim_folder, identify, read_captions
 from .table import CANNOT_HOLD, Row, Table, change_table, name_of, read_rows, saving_now_and_then

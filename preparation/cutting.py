@@ -17,7 +17,7 @@ from trainer.data.prepared import Entry, Record
 from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
 from trainer.data.watching import watch
 from trainer.errors import UserError, bullets, plural
-from trainer.video import header_seconds, read_frames, scan_video
+from trainer.files.video import header_seconds, read_frames, scan_video
 
 from .record import COPY_OF, Rules, add_to_record, claim_folder
 from .stock import caption_of, take_stock

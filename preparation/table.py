@@ -17,7 +17,7 @@ from trainer.console import warn_once
 from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normalize_accents
 from trainer.data.prepared import RECORD, Record, read_entries
 from trainer.errors import UserError
-from trainer.text import LINE_END, decode_text, delimited_rows, find_header
+from trainer.files.text import LINE_END, decode_text, delimited_rows, find_header
 
 from .record import TABLE
 

@@ -18,8 +18,9 @@ import train_cogvideox_lora
 import train_full_fsdp
 from trainer.console import say_once, warn_once
 from trainer.model import tiny
-from trainer.run.data_report import accept_data
-from trainer.run.dataset import encode_once, examine_data
+from trainer.run.dataset import examine_data
+from trainer.run.feed import encode_once
+from trainer.run.findings import accept_data
 from trainer.settings.read import read_settings
 
 

@@ -10,8 +10,8 @@ import pytest
 from helpers import ROOT
 from reels import time_coded
 
+from trainer.files.video import read_frames, read_timeline, scan_video
 from trainer.run.script import Script, extras_of
-from trainer.video import read_frames, read_timeline, scan_video
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("ffmpeg"), reason="needs the ffmpeg program")]
 

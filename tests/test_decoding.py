@@ -13,9 +13,9 @@ from test_video import encode, first_frame, flat
 
 from trainer.data.cache import file_digest
 from trainer.data.scan import scan_start
-from trainer.decoding import glance
 from trainer.errors import UserError
-from trainer.video import read_frames, read_timeline, scan_video, timed_frames
+from trainer.files.decoding import glance
+from trainer.files.video import read_frames, read_timeline, scan_video, timed_frames
 
 RED, RED_IN_P3 = (220, 40, 40), (201, 62, 55)
 P3_COLORANTS = {b"rXYZ": (0.5151, 0.2412, -0.0011), b"gXYZ": (0.292, 0.6922, 0.0419), b"bXYZ": (0.1571, 0.0666, 0.7841)}

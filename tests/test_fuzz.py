@@ -20,17 +20,20 @@ from torch import nn
 
 import export
 from common.checkpointing import LORA_FILES, write_adapter
+from trainer.data.footage import ScannedDataset
 from trainer.errors import UserError
-from trainer.metrics import read_metrics
-from trainer.model.lora import check_adapter, read_adapter
+from trainer.files.metrics import read_metrics
+from trainer.files.video import write_video
+from trainer.model.adapter_files import read_adapter
+from trainer.model.lora import check_adapter
 from trainer.model.tiny import moving_square
-from trainer.run.data_report import accept_data
-from trainer.run.dataset import ScannedDataset, examine_data
-from trainer.run.folder import find_resume, run_notes
-from trainer.run.report import write_report
+from trainer.reports.report import write_report
+from trainer.run.dataset import examine_data
+from trainer.run.findings import accept_data
+from trainer.run.folder import find_resume
+from trainer.run.record import run_notes
 from trainer.settings.config_file import is_written_by_a_run
 from trainer.settings.read import parse_flags, read_settings
-from trainer.video import write_video
 
 ROUNDS = int(os.environ.get("COGTUNE_FUZZ_ROUNDS", 80))
 PIECES = [

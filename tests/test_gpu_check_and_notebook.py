@@ -11,7 +11,7 @@ from helpers import CPU, ROOT, column
 from tools import gpu_check
 from trainer.engine import recompute
 from trainer.errors import RunError
-from trainer.video import scan_video
+from trainer.files.video import scan_video
 
 
 def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from common.samplers import keyed_generator
-from trainer import metrics
 from trainer.data import frames, shots
 from trainer.data.bars import Edges
 from trainer.data.watching import Seen
 from trainer.errors import UserError
+from trainer.files import metrics
 from trainer.model.cogvideox import Shape
 
 

@@ -13,8 +13,8 @@ from reels import barred, shot, write
 from safetensors.torch import load_file
 
 from preparation import captioning
-from trainer.video import scan_video
-from trainer.weights import read_metadata
+from trainer.files.video import scan_video
+from trainer.files.weights import read_metadata
 
 
 def shortened(text, model):

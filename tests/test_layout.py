@@ -1,6 +1,7 @@
 """What `ls common` shows, and what each part may import."""
 
 import ast
+import graphlib
 import importlib
 import re
 import shutil
@@ -13,7 +14,7 @@ from helpers import ROOT, python
 import trainer
 
 TOOLBOX = ["checkpointing", "device", "ema", "optimizers", "rope", "samplers", "schedules"]
-FOLDERS = ["model", "data", "engine", "settings", "run"]
+FOLDERS = ["files", "model", "data", "engine", "plan", "settings", "sampling", "reports", "run"]
 
 
 def imported(path):
@@ -44,6 +45,16 @@ def test_a_folder_imports_only_the_folders_before_it(folder):
     later = FOLDERS[FOLDERS.index(folder) + 1 :] if folder else FOLDERS
     for path in (ROOT / "trainer" / folder).glob("[!_]*.py"):
         assert not [name for name in ours(path) if name.startswith(("common", *(f"trainer.{f}." for f in later)))], path
+
+
+def test_no_files_import_each_other_in_a_circle():
+    paths = [path for folder in ("trainer", "preparation") for path in (ROOT / folder).rglob("[!_]*.py")]
+    graph = {".".join(path.relative_to(ROOT).with_suffix("").parts): set(imported(path)) for path in paths}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)
+
+
+def test_the_toolbox_stays_short():
+    assert sum(len(path.read_text().splitlines()) for path in (ROOT / "common").glob("*.py")) < 1300
 
 
 @pytest.mark.parametrize("path", [*ROOT.glob("train_*.py"), *ROOT.glob("recipes/[!_]*.py")], ids=lambda path: path.stem)

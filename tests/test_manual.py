@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import toolbox
+from trainer.files.video import read_frames, write_video
 from trainer.model.tiny import moving_square
-from trainer.video import read_frames, write_video
 
 SECTIONS = dict(
     re.findall(r"\n## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)

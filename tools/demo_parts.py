@@ -10,8 +10,8 @@ from torch import Tensor
 
 from common.device import best_device
 from trainer.console import progress
+from trainer.files.video import to_pil
 from trainer.model.tiny import COLOURS, TINY_SHAPE
-from trainer.video import to_pil
 
 FOLDER = Path("runs/demo")
 TEXT_LENGTH = 40  # at the usual 226 tokens, text would be nine tenths of the work

@@ -35,13 +35,13 @@ from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, place_model
 from trainer.engine.recompute import MODES
 from trainer.errors import RunError, UserError
+from trainer.files.video import read_frames
+from trainer.model.adapter_files import has_lora_file
 from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
 from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
-from trainer.model.lora import has_lora_file
 from trainer.model.tiny import make_clips
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16
 from trainer.settings.parser import Parser, number
-from trainer.video import read_frames
 
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")
 _SMALL = Shape(9, 240, 368)  # for the checks whose answer does not depend on the size

@@ -34,14 +34,15 @@ from tools.measure_step import baking, gradients, loop
 from trainer.console import run_script, say
 from trainer.distributed import gather
 from trainer.engine.precision import place_model
+from trainer.files.video import write_video
+from trainer.files.weights import mapped_weights
 from trainer.model.cogvideox import Base
 from trainer.model.loading import load_text_encoder, load_transformer, open_base, release_memory
 from trainer.model.tiny import make_clips, make_tiny_model, moving_square
 from trainer.run import loop as training_loop
-from trainer.run.dataset import encode_once, examine_data
+from trainer.run.dataset import examine_data
+from trainer.run.feed import encode_once
 from trainer.settings.read import read_settings
-from trainer.video import write_video
-from trainer.weights import mapped_weights
 
 CPU = torch.device("cpu")
 

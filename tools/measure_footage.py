@@ -14,9 +14,9 @@ import preparation.cutting  # noqa: F401  (so that importing it is not timed)
 import prepare
 from common.device import peak_memory_gib, reset_peak_memory
 from tools.textures import PATTERNS, textured_clip
-from trainer.decoding import open_video
+from trainer.files.decoding import open_video
+from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
-from trainer.video import write_video
 
 ROUNDS = 5  # the time of a single round varies by up to a third
 

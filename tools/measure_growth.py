@@ -16,12 +16,12 @@ import prepare
 from common.device import peak_memory_gib, reset_peak_memory
 from preparation import captioning
 from trainer.data.frames import bucket_numbers, clips_at
-from trainer.metrics import MetricsFile
+from trainer.files.metrics import MetricsFile
+from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import make_tiny_model
 from trainer.run.dataset import examine_data
 from trainer.settings.read import read_settings
-from trainer.video import write_video
 
 Job = Callable[[], object]
 

@@ -21,8 +21,8 @@ from tools.race.base import CONCEPTS, pretrain, tune_process
 from tools.race.runs import Course, fine_tune, load_footage
 from trainer.console import progress, quiet_libraries, run_script
 from trainer.data.cache import make_key
-from trainer.html import COLOURS, line_chart
 from trainer.model.lora import BLOCK_TARGETS
+from trainer.reports.html import COLOURS, line_chart
 
 SEEDS, PRETRAINING_CLIPS, PRETRAINING_STEPS = (0, 1, 2), 2000, 4000
 GOAL, LEAST, MOST = 0.47, 0.05, 1  # shares of the peers' work

@@ -18,8 +18,8 @@ import train_cogvideox_lora
 from common.device import best_device
 from trainer.console import run_script
 from trainer.errors import RunError
+from trainer.files.video import write_video
 from trainer.model.tiny import make_clips, make_tiny_model
-from trainer.video import write_video
 
 
 def main() -> None:

@@ -20,12 +20,13 @@ import trainer
 from trainer.data import cache, encoding
 from trainer.data.batches import batches_at, fixed_batch, read_text_embedding
 from trainer.errors import RunError, UserError
+from trainer.files.video import read_frames, write_video
 from trainer.model import tiny
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_vae
-from trainer.run.dataset import encode_once, examine_data
+from trainer.run.dataset import examine_data
+from trainer.run.feed import encode_once
 from trainer.settings.read import read_settings
-from trainer.video import read_frames, write_video
 
 
 @pytest.fixture

@@ -14,11 +14,11 @@ from PIL import Image
 
 import train_cogvideox_lora
 from trainer.errors import UserError
+from trainer.files.video import read_picture, to_pil, write_video
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import moving_square
 from trainer.run.dataset import examine_data
 from trainer.settings.read import read_settings
-from trainer.video import read_picture, to_pil, write_video
 
 
 @pytest.fixture

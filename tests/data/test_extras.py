@@ -11,11 +11,12 @@ from PIL import Image
 from trainer.data.batches import batches_at
 from trainer.data.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
 from trainer.errors import UserError
+from trainer.files.video import write_video
 from trainer.model.tiny import make_clips
-from trainer.run.data_report import accept_data
-from trainer.run.dataset import encode_once, examine_data
+from trainer.run.dataset import examine_data
+from trainer.run.feed import encode_once
+from trainer.run.findings import accept_data
 from trainer.settings.read import read_settings
-from trainer.video import write_video
 
 
 def timed(path, fps, seconds, size=(64, 96)):

@@ -11,10 +11,10 @@ from reels import shot, write
 
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
+from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import moving_square
 from trainer.run.script import Script, extras_of
-from trainer.video import write_video
 
 LEFT = np.broadcast_to(np.arange(48) < 16, (32, 48))
 WEIGHTS = torch.tensor([1.0, 1, 0, 0, 0, 0]).expand(1, 3, 1, 4, 6)

@@ -10,16 +10,16 @@ from helpers import column, identical, weights
 from PIL import Image
 from reels import shown_times, time_coded, write
 
-from trainer import video
 from trainer.data.batches import batches_at, epoch_length, sources_at
 from trainer.data.encoding import source_frames
 from trainer.data.extras import encoded, paired_mask
 from trainer.data.frames import natural_shape
 from trainer.errors import UserError
+from trainer.files import video
+from trainer.files.video import write_video
+from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import Shape
 from trainer.model.tiny import make_clips, moving_square
-from trainer.video import write_video
-from trainer.weights import read_metadata
 
 STEADY = [index / 30 for index in range(600)]
 VARIABLE = np.concatenate([np.arange(0, 5, 1 / 50), np.arange(5, 9, 1 / 10), np.arange(9, 20, 1 / 24)]).tolist()

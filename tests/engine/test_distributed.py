@@ -14,8 +14,8 @@ from reels import time_coded
 from safetensors.torch import load_file
 
 from common.checkpointing import list_checkpoints, verify_checkpoint
+from trainer.files.video import read_frames, write_video
 from trainer.model import tiny
-from trainer.video import read_frames, write_video
 
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
 # A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.

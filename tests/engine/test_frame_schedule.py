@@ -9,10 +9,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from trainer import UserError
+from trainer.files.video import write_video
 from trainer.model import tiny
 from trainer.model.cogvideox import Shape
 from trainer.run import losses as losses_module
-from trainer.video import write_video
 
 
 @pytest.fixture(scope="module")

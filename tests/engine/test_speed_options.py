@@ -15,6 +15,7 @@ from trainer.engine import attention
 from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import UserError
+from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape, random_batch
 from trainer.model.loading import open_base
 from trainer.model.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
@@ -22,7 +23,6 @@ from trainer.plan.arithmetic import count_step
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.run import losses as losses_module
 from trainer.settings import hardware
-from trainer.video import write_video
 
 
 class Calls(TorchDispatchMode):

@@ -17,11 +17,11 @@ import export
 import sample
 from common.checkpointing import LORA_FILES, read_plain_state, read_weights, write_weights
 from trainer.errors import UserError
+from trainer.files.video import read_frames, read_picture, scan_video, to_pil, write_video
+from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import make_inputs, random_batch
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.tiny import TINY_SHAPE
-from trainer.video import read_frames, read_picture, scan_video, to_pil, write_video
-from trainer.weights import read_metadata
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")
@@ -139,7 +139,7 @@ def frames_of(path):
 def test_sample_writes_what_the_stock_pipeline_makes(kind, fsdp, train, model, clips, tmp_path, monkeypatch):
     out = train("--learning_rate 2e-2" + " --lora_formats kohya" * (not fsdp), kind, fsdp=fsdp)
     written, real = [], write_video
-    monkeypatch.setattr("trainer.run.sampler.write_video", lambda *args: written.append(args[1]) or real(*args))
+    monkeypatch.setattr("trainer.sampling.sampler.write_video", lambda *args: written.append(args[1]) or real(*args))
     image = to_pil(read_picture(clips / "videos/000.mp4", 32, 48)[0])
     image.save(tmp_path / "first.png")
     command = f"--pretrained_model_name_or_path {model(kind)} --prompt cat --num_inference_steps 3 --seed 5"

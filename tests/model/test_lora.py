@@ -6,8 +6,8 @@ from helpers import weights
 from safetensors.torch import save_file
 
 from trainer.errors import UserError
+from trainer.model.adapter_files import read_adapter
 from trainer.model.loading import load_transformer, open_base
-from trainer.model.lora import read_adapter
 
 MODULE = "transformer_blocks.0.attn1.to_q"
 FLAT = MODULE.replace(".", "_")

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import export
 from common.checkpointing import read_weights, write_adapter
 from trainer.errors import UserError
+from trainer.files.weights import read_metadata
 from trainer.settings.read import read_settings
-from trainer.weights import read_metadata
 
 
 def test_one_file_holds_what_the_shards_would(train, tmp_path, monkeypatch):

@@ -12,9 +12,9 @@ import export
 import sample
 from common.checkpointing import LORA_FILES, save_tensors, write_adapter
 from trainer.errors import UserError
-from trainer.run_files import EXTRA_FILE
-from trainer.video import read_frames, scan_video
-from trainer.weights import read_metadata
+from trainer.files.run_files import EXTRA_FILE
+from trainer.files.video import read_frames, scan_video
+from trainer.files.weights import read_metadata
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 SCALES = [0.8, -0.5]

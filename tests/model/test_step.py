@@ -10,13 +10,14 @@ from helpers import CPU
 from common.rope import rotary_tables
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
+from trainer.files.video import read_picture, to_pil
 from trainer.model import tiny
 from trainer.model.cogvideox import Shape, check_shape, count_tokens, make_inputs, random_batch
 from trainer.model.loading import base_from_configs, empty_transformer, open_base
 from trainer.model.tiny import KINDS, published_configs
-from trainer.run.dataset import encode_once, examine_data
+from trainer.run.dataset import examine_data
+from trainer.run.feed import encode_once
 from trainer.settings.read import read_settings
-from trainer.video import read_picture, to_pil
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 

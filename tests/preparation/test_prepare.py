@@ -278,9 +278,9 @@ def test_training_imports_nothing_of_it():
 
 @pytest.mark.slow
 def test_a_real_captioner_sees_the_colours(tmp_path):
+    from trainer.files.video import to_pil, write_video
     from trainer.model.cogvideox import Shape
     from trainer.model.tiny import moving_square
-    from trainer.video import to_pil, write_video
 
     write_video(tmp_path / "a.mp4", moving_square("red", "left", Shape(17, 128, 192)), 8)
     to_pil(moving_square("blue", "left", Shape(9, 128, 192))[4]).save(tmp_path / "b.png")

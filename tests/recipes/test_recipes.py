@@ -21,9 +21,9 @@ import train_full_fsdp
 from benchmark import measure_peak
 from recipes import controlnet, distill, dpo, inpaint, preserve, repa
 from trainer import Script, Setup, read_settings
+from trainer.files.video import read_frames, write_video
 from trainer.model.cogvideox import random_batch
 from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
-from trainer.video import read_frames, write_video
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 RECIPES |= {"distill": distill, "inpaint": inpaint}

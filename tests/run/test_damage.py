@@ -17,8 +17,8 @@ import export
 from common.checkpointing import DamagedCheckpoint, verify_checkpoint, write_adapter
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
+from trainer.files.video import write_video
 from trainer.model.tiny import make_clips, moving_square
-from trainer.video import write_video
 
 LATEST = "--resume_from_checkpoint latest"
 

@@ -135,7 +135,7 @@ def test_push_and_the_cards_snippet(kind, fsdp, hub, train, model, tmp_path, mon
         diffusers.utils, "export_to_video", lambda video, *args, **kwargs: videos.append(np.stack(video))
     )
     monkeypatch.setattr(
-        "trainer.run.sampler.write_video", lambda path, video, *_: videos.append(video.permute(0, 2, 3, 1).numpy())
+        "trainer.sampling.sampler.write_video", lambda path, video, *_: videos.append(video.permute(0, 2, 3, 1).numpy())
     )
     snippet = hub["me/mine"]["README.md"].decode().split("```")[1].removeprefix("python")
     snippet = re.sub(r"zai-org/[\w.-]+", str(model(kind)), snippet)

@@ -13,8 +13,8 @@ import train_cogvideox_lora as stock
 import train_full_fsdp
 import trainer
 from trainer import Script, UserError
+from trainer.files.video import read_frames, scan_video, write_video
 from trainer.model.tiny import moving_square
-from trainer.video import read_frames, scan_video, write_video
 
 SAMPLED = "--num_inference_steps 2 --learning_rate 5e-2"
 

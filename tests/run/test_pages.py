@@ -8,9 +8,9 @@ import pytest
 import torch
 from reels import barred, shot, write
 
-from trainer.metrics import read_metrics, write_metrics
-from trainer.run.report import Pace, write_report
-from trainer.video import write_video
+from trainer.files.metrics import read_metrics, write_metrics
+from trainer.files.video import write_video
+from trainer.reports.report import Pace, write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")]

@@ -21,7 +21,7 @@ from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_text_encoder, load_vae, open_base
 from trainer.model.sampling import decode_latents
 from trainer.plan.search import Budget, SamplePlan, check_vae_fits, text_encoder_fits
-from trainer.run.sampler import Sampler, decode
+from trainer.sampling.sampler import Sampler, decode
 
 TEXT_LENGTH = 226
 

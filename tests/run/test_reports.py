@@ -7,9 +7,9 @@ from helpers import column
 from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
-from trainer.html import line_chart
-from trainer.run import report
-from trainer.run.report import Pace, write_report
+from trainer.reports import report
+from trainer.reports.html import line_chart
+from trainer.reports.report import Pace, write_report
 
 
 def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
@@ -54,7 +54,7 @@ def test_axes_have_round_numbers(values, ticks):
 
 
 def test_the_data_report_flags_cuts_bars_and_black_and_gives_each_files_share(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.run.data_report._INSIDE_THE_PAGE", 3)
+    monkeypatch.setattr("trainer.reports.data_report._INSIDE_THE_PAGE", 3)
     size, data = (64, 96), tmp_path / "data"
     write(data / "a-fine.mp4", shot(0, 4.5, size, speed=3))
     write(data / "a-dark.mp4", shot(1, 1.2, size, gain=0.15))

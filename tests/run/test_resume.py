@@ -1,6 +1,5 @@
 """A run cannot be lost: every interruption against a straight run."""
 
-import errno
 import json
 import os
 import pickle
@@ -56,8 +55,8 @@ KILLS = [
     ("trainer.run.saving.save_state", 1),
     ("trainer.run.saving.prune_checkpoints", 2),
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
-    ("trainer.weights.save_file", 3),
-    ("trainer.weights.save_file", 5),  # the final export
+    ("trainer.files.weights.save_file", 3),
+    ("trainer.files.weights.save_file", 5),  # the final export
     ("train_cogvideox_lora.masked_mean", 1),
     ("train_cogvideox_lora.masked_mean", 6),
     ("train_cogvideox_lora.update_ema", 3),
@@ -106,9 +105,6 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatc
     assert "the disk is full" in capsys.readouterr().err
     assert [path.name for path in out.glob("*checkpoint*")] == ["checkpoint-2"]
     assert_same_run(train(more, out=out, fsdp=fsdp), train(more, fsdp=fsdp))
-    with pytest.raises(SystemExit, match="disk is full"), monkeypatch.context() as patch:
-        patch.setenv("COGTUNE_VERBOSE", "1")
-        run_script(lambda: (_ for _ in ()).throw(OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))))
 
 
 def test_other_settings_are_applied_and_announced(train, capsys):

@@ -18,8 +18,8 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 
 import export
 from common import checkpointing
-from trainer import weights as weight_files
 from trainer.errors import UserError
+from trainer.files import weights as weight_files
 
 TEXT_LENGTH = 32
 

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 import sample
-from trainer.video import scan_video
+from trainer.files.video import scan_video
 
 
 def sampled_shape(model, tmp_path, *more):

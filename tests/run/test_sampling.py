@@ -11,9 +11,9 @@ from PIL import Image
 
 import sample
 from trainer.errors import UserError
+from trainer.files.video import read_frames
 from trainer.model.loading import open_base
 from trainer.model.sampling import make_pipeline
-from trainer.video import read_frames
 
 
 def tags(path):

@@ -10,9 +10,10 @@ import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
 from common.device import evaluating
 from trainer import Script, UserError
+from trainer.files.video import read_picture, to_pil
 from trainer.model import tiny
-from trainer.run import sampler, validation
-from trainer.video import read_picture, to_pil
+from trainer.run import validation
+from trainer.sampling import sampler
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 SAMPLED = "--num_inference_steps 2 --validation_prompt"

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.errors import UserError, user_input
-from trainer.video import VIDEO_SUFFIXES, cover_size, read_frames, scan_video
+from trainer.files.video import VIDEO_SUFFIXES, cover_size, read_frames, scan_video
 
 FRAMES, HEIGHT, WIDTH = 49, 32, 48
 CELL = 4  # pixels of a latent's side, where the VAE has 8, so that the clips are quick to make

@@ -12,10 +12,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from ..files.video import crop_box
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join_batches, latent_shape
 from ..model.subsets import KEPT_FRAMES, draw_frames
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
-from ..video import crop_box
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, Augmentation, EncodeConfig, augmentations, read_extras, read_mask, text_key
 from .frames import bucket_numbers, clips_at, steps_per_epoch

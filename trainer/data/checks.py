@@ -10,9 +10,9 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..run_files import run_outputs
-from ..text import is_encoding_guessed
-from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
+from ..files.run_files import run_outputs
+from ..files.text import is_encoding_guessed
+from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
 from .clips import Clip, is_mask_label, is_system_file
 from .scan import ScannedClip
 

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_few
-from ..run_files import CONFIG, METRICS, run_outputs
-from ..text import column_name, read_lines, read_table, read_text
-from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
+from ..files.run_files import CONFIG, METRICS, run_outputs
+from ..files.text import column_name, read_lines, read_table, read_text
+from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 
 OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats")
 MAX_REPEATS = 10_000

@@ -13,11 +13,11 @@ from torch import Tensor
 from ..console import progress
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
+from ..files.video import cover_size, crop, is_still, read_frames, read_picture
+from ..files.weights import read_tensor
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
 from ..toolbox import keyed_generator, weight_files
-from ..video import cover_size, crop, is_still, read_frames, read_picture
-from ..weights import read_tensor
 from .cache import (
     check_unchanged,
     files_digest,

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ..console import warn
 from ..errors import UserError
+from ..files.text import column_name
+from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
+from ..files.weights import TENSOR_SUFFIXES
 from ..model.cogvideox import MASK
-from ..text import column_name
-from ..video import STILL_SUFFIXES, VIDEO_SUFFIXES
-from ..weights import TENSOR_SUFFIXES
 from .clips import MASK_ENDING, Clip, is_mask_label, is_system_file, locate, normalize_accents
 from .extras import Extra
 

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..console import progress
-from ..decoding import check_size
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
-from ..model.cogvideox import Shape
-from ..video import (
+from ..files.decoding import check_size
+from ..files.video import (
     Region,
     Timeline,
     VideoScan,
@@ -24,7 +23,8 @@ from ..video import (
     read_timeline,
     scan_with_corrections,
 )
-from ..weights import read_tensor
+from ..files.weights import read_tensor
+from ..model.cogvideox import Shape
 from .cache import file_digest, marked_digest, remember
 from .clips import Clip
 from .extras import Extra
@@ -374,3 +374,7 @@ def stated_seconds(path: Path, cache: Path) -> float:
 @lru_cache(maxsize=16)  # all the windows of a file share it
 def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
     return Timeline(*remember(cache, path, "timeline as played", lambda: read_timeline(path)))
+
+
+def content_of(source: ScannedClip) -> str:
+    return source.digest.partition("+")[0]

@@ -12,8 +12,8 @@ import numpy as np
 from av.video.reformatter import VideoReformatter
 from scenedetect import AdaptiveDetector, FrameTimecode
 
-from ..decoding import Frame, glance
-from ..video import Region, timed_frames
+from ..files.decoding import Frame, glance
+from ..files.video import Region, timed_frames
 from .bars import Edges, find_edges
 
 THUMBNAIL = (16, 9)

@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from ..console import warn, warn_once
 from ..distributed import rank
 from ..errors import UserError, first_few, user_input
-from ..run_files import EXTRA_FILE
+from ..files.run_files import EXTRA_FILE
+from ..files.weights import read_metadata, read_tensors
 from ..toolbox import (
     LORA_FILES,
     Adapter,
@@ -35,10 +36,10 @@ from ..toolbox import (
     write_adapter,
     write_weights,
 )
-from ..weights import read_metadata, read_tensors
+from .adapter_files import find_adapter, has_lora_file, read_adapter
 from .cogvideox import Base, is_trainable, stock_name
 from .loading import empty_transformer, stored_weights
-from .lora import check_adapter, find_adapter, has_lora_file, is_of_another_adapter, read_adapter
+from .lora import check_adapter, is_of_another_adapter
 
 _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 _CARRIED_NOTES = (
@@ -368,10 +369,10 @@ def write_merged(
     shapes = stock_shapes(config)
     if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:
         raise UserError(f"a stock transformer has no place for {first_few(foreign)}: only the training script has")
-    stored, dtype = stored_weights(base), dtype or _export_dtype(base)
+    stored = {name: tensor for name, tensor in stored_weights(base).items() if name not in extras}
 
     def fetch(name: str) -> Tensor:
-        weight = extras.get(name, stored.pop(name, None))  # popped, so that its pages are let go
+        weight = extras[name] if name in extras else stored.pop(name)  # popped, so that its pages are let go
         if name.removesuffix(".weight") not in adapter:
             return weight
         down, up = adapter[name.removesuffix(".weight")]
@@ -380,4 +381,4 @@ def write_merged(
         return torch.addmm(weight.float(), up, down)
 
     weights = {name: LazyTensor(shape, partial(fetch, name)) for name, shape in shapes.items()}
-    write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)
+    write_weights(folder, weights, config, dtype or _export_dtype(base), notes, _SHARD_SIZE)

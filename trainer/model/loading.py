@@ -16,8 +16,8 @@ from torch import nn
 
 from ..console import DISK_FULL
 from ..errors import RunError, UserError, first_few, first_line, user_input
+from ..files.weights import check_weights, mapped_weights
 from ..toolbox import weight_files
-from ..weights import check_weights, mapped_weights
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
 _BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..console import warn
+from ..files.video import read_picture, to_pil
 from ..toolbox import rotary_tables
-from ..video import read_picture, to_pil
 from .cogvideox import Base, Shape
 
 SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs

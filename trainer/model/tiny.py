@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..video import write_video
+from ..files.video import write_video
 from .cogvideox import Shape
 
 KINDS = ("2b", "5b", "5b-I2V", "1.5-5B", "1.5-5B-I2V")

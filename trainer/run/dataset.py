@@ -1,78 +1,34 @@
-"""Load the dataset that the flags name: scan the clips, and fill the cache. The ranks share the work."""
+"""Check the dataset that the flags name, and choose its eval clips. The ranks share the work."""
 
 import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..console import progress, say, warn
-from ..data.batches import EncodedDataset, epoch_length, without_augmentation
-from ..data.cache import exchange_entries, has_entry
+from ..console import say, warn
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
 from ..data.clips import Clip, is_mask_label, normalize_accents
-from ..data.encoding import (
-    EncodeConfig,
-    augmentations,
-    encode_captions,
-    encode_clips,
-    encode_extras,
-    encoder_digests,
-    entry_keys,
-    find_version,
-    missing_augmentations,
-    read_mask,
-    text_key,
-)
 from ..data.extras import Extra
+from ..data.footage import ScannedDataset
 from ..data.prepared import read_entries
-from ..data.scan import BadClip, FrameRules, ScannedClip, scan_clips
-from ..distributed import barrier, from_rank_zero, gather, local_world_size, rank, world_size
+from ..data.scan import BadClip, FrameRules, ScannedClip, content_of, scan_clips
+from ..distributed import gather, rank, world_size
 from ..errors import UserError, first_few
-from ..model.cogvideox import MASK, Base, Shape
-from ..model.loading import load_tokenizer, release_memory
-from ..plan.search import check_vae_fits, find_budget, text_encoder_fits
+from ..model.cogvideox import Base, Shape
+from ..model.loading import load_tokenizer
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
-from ..settings.derived import (
-    compute_dtype,
-    frame_stages,
-    global_batch,
-    main_shape,
-    split_list,
-    training_shapes,
-    validation_prompts,
-)
+from ..settings.derived import main_shape, split_list, training_shapes, validation_prompts
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
-from .script import Script
 
 MAX_EPOCH = 5_000_000
 NOTHING_COUNTS = "every mask is black in the frames and the crop that are trained on, so the loss would always be 0"
 _MOST_HELD_OUT = 16  # clips in an eval, which takes four passes over each
 _EVAL_CLIPS = 4  # of the training clips, when none are held out
-
-
-@dataclass(frozen=True)
-class ScannedDataset:
-    """The usable clips, and what the scan found wrong."""
-
-    train: list[ScannedClip]
-    eval: list[ScannedClip]
-    faults: list[BadClip]
-    unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
-    doubts: list[DataWarning] = field(default_factory=list)
-    regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
-    is_held_out: bool = False  # none of the eval clips is trained on
-    held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
-
-    @property
-    def shapes(self) -> set[Shape]:
-        return {source.shape for source in [*self.train, *self.regular]}
 
 
 def examine_data(
@@ -121,10 +77,6 @@ def run_shape(args: Namespace, footage: ScannedDataset) -> Shape:
         return main_shape(training_shapes(args))
     sizes = Counter(source.shape[1:] for source in footage.train)
     return main_shape(sorted({source.shape for source in footage.train}, key=lambda s: (-sizes[s[1:]], -s.frames, s)))
-
-
-def content_of(source: ScannedClip) -> str:
-    return source.digest.partition("+")[0]
 
 
 def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
@@ -248,116 +200,3 @@ def _data_warnings(
             (clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image
         ]
     return warnings
-
-
-def encode_once(
-    args: Namespace,
-    base: Base,
-    footage: ScannedDataset,
-    device: torch.device,
-    extras: Mapping[str, Extra] | None = None,
-    script: Script | None = None,
-) -> EncodedDataset:
-    """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
-    cache, dtype, budget = (
-        Path(args.latent_cache_dir),
-        compute_dtype(args),
-        find_budget(device, args.memory_budget, None),
-    )
-    digests = from_rank_zero(lambda: encoder_digests(base, cache))
-    recipe = EncodeConfig(
-        cache=cache,
-        vae=digests[0],
-        text_encoder=digests[1],
-        dtype=dtype,
-        tiling=args.enable_tiling,
-        takes_image=base.takes_image,
-        random_crop=args.video_reshape_mode != "center",
-        flip=args.random_flip,
-        extras=tuple((extras or {}).items()),
-    )
-    sources = [*footage.train, *footage.regular]
-    versions = from_rank_zero(lambda: {n: find_version(recipe, n, sources, device) for n, x in recipe.extras if x.load})
-    recipe = replace(recipe, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in recipe.extras))
-    release_memory()
-    plain = without_augmentation(recipe)
-    unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
-    groups = [(plain, footage.eval), (recipe, footage.train), (unmasked, footage.regular)]
-    clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
-    prompts = validation_prompts(args)
-    # A script's `predict` or `sample` gets a clip's batch, without augmentation.
-    clips += [(plain, source) for source in sample_sources(args, footage, script) if (plain, source) not in clips]
-    captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
-    if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
-        captions += prompts
-    captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
-    captions = list(dict.fromkeys([*captions, *prompts]))
-
-    # An eval clip may be a training clip too, or one file may have two rows. One rank takes all that share encodings.
-    alike: dict[object, list[tuple[EncodeConfig, ScannedClip]]] = {}
-    for how, source in clips:
-        alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
-    share = slice(rank(), None, world_size())
-    if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
-        encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
-        release_memory()
-    mine, jobs = [pair for pairs in list(alike.values())[share] for pair in pairs], []
-    with progress("reading the cache", len(mine), delay=2, leave=False) as bar:
-        for how, source in mine:
-            if wanted := missing_augmentations(how, source):
-                jobs.append((source, wanted))
-            bar.update()
-    if jobs:
-        if args.memory_budget or device.type == "cuda":
-            check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
-        encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
-        release_memory()
-    encode_extras(base, recipe, mine, device)
-    if local_world_size() < world_size():  # the nodes may not share the cache's disk
-        keys_of_mine = [key for how, source in mine for key in entry_keys(how, source)]
-        exchange_entries(cache, [*keys_of_mine, *(text_key(recipe, caption) for caption in captions[share])])
-    barrier()
-    feed = EncodedDataset(
-        base,
-        recipe,
-        _repeated(footage.train),
-        seed=args.seed,
-        batch_size=args.train_batch_size,
-        global_batch=global_batch(args),
-        caption_dropout=args.caption_dropout_p,
-        image_dropout=args.noised_image_dropout,
-        sampler=args.timestep_sampler,
-        sampler_options=args.timestep_sampler_args,
-        stratified=args.stratified,
-        unmasked_weight=args.unmasked_weight,
-        last_frame=args.last_frame,
-        is_fair=args.data_rules > 1,
-    )
-    if MASK in dict(recipe.extras) and not (args.unmasked_weight or args.sample_only):
-        masks = (read_mask(base, recipe, s, view) for s in footage.train for view in augmentations(recipe, s))
-        if not any(mask.any() for mask in masks):
-            raise UserError(NOTHING_COUNTS)
-    if footage.regular:
-        regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
-        feed = replace(feed, regular=regular, class_share=args.class_share)
-    frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
-    return replace(feed, frames=frames)
-
-
-def run_length(args: Namespace, feed: EncodedDataset) -> int:
-    """Count the optimizer steps of the whole run."""
-    return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
-
-
-def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
-    return [source for source in sources for _ in range(source.clip.repeats)]
-
-
-def sample_sources(args: Namespace, footage: ScannedDataset, script: Script | None) -> list[ScannedClip]:
-    """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
-    if not (script and script.has_own_sampling):
-        return []
-    sources = footage.eval if args.eval_data_root else footage.train
-    by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
-    prompts = validation_prompts(args)
-    return [by_caption.get(prompt, sources[index % len(sources)]) for index, prompt in enumerate(prompts)]

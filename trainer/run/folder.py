@@ -7,76 +7,36 @@ import shutil
 import time
 import uuid
 from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
 from ..console import command_line, say, warn, warn_on_error
-from ..data.cache import files_digest, make_key
-from ..data.scan import ScannedClip
 from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
-from ..metrics import column_points, on_latest_clips, read_metrics, write_metrics
-from ..model.cogvideox import Base
+from ..files.metrics import read_metrics, write_metrics
+from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in, move_aside
 from ..model.exports import export_header, exported_step
-from ..model.loading import is_hub_name
-from ..model.lora import has_lora_file
-from ..run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in
-from ..settings.config_file import entry_tokens, is_written_by_a_run, read_config, write_config
-from ..settings.derived import (
-    config_entries,
-    export_notes,
-    global_batch,
-    main_shape,
-    stored_settings,
-    training_shapes,
-    was_given,
-    with_changes,
-)
-from ..settings.flags import make_parser
+from ..settings.config_file import is_written_by_a_run, write_config
+from ..settings.derived import config_entries
 from ..toolbox import (
     DamagedCheckpoint,
     atomic_file,
     checkpoint_folders,
     checkpoint_step,
     list_checkpoints,
-    move,
     read_checkpoint_info,
     recover_checkpoints,
     verify_checkpoint,
-    weight_files,
 )
-from .data_report import finding_keys
-from .dataset import ScannedDataset, content_of
+from .record import as_trained
 
 _SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
 _OF_OTHER_TRAINERS = ("*.bin", "random_states*", "trainer_state.json", "optimizer*", "zero_to_fp32.py")
-_BASE_MODEL = "base model (--pretrained_model_name_or_path)"
-_SUIT_INIT_LORA = ("--lora_alpha", "--id_token", "--image_latent_scale", "--optimizer", "global batch")
 _RECORDS = (METRICS, BASELINE_FILE, REPORT)
-_ABOUT_THE_OUTPUT: tuple[str, ...] = ("output_dir", "resume_from_checkpoint", "save_dtype", "cache_dir")
-_ABOUT_THE_OUTPUT += ("push_to_hub", "hub_model_id", "hub_private")
-_FOR_EXPORTS = (
-    "pretrained_model_name_or_path",
-    "revision",
-    "variant",
-    "cache_dir",
-    "rank",
-    "lora_alpha",
-    "lora_formats",
-    "save_dtype",
-    "video_resolution_buckets",
-    "max_num_frames",
-    "height",
-    "width",
-    "fps",
-    "image_latent_scale",
-    "id_token",
-)
 
 
 @contextmanager
@@ -218,191 +178,6 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
         )
 
 
-def run_notes(
-    args: Namespace,
-    base: Base,
-    checkpoint: Path | None,
-    footage: ScannedDataset,
-    code: Mapping[str, str],
-    matmul: str,
-    header: Mapping[str, str],
-) -> dict[str, Any]:
-    """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
-    saved = read_checkpoint_info(checkpoint) if checkpoint else {}
-    weights = files_digest(Path(args.latent_cache_dir), weight_files(base.folder / "transformer", base.variant))
-    data_digest = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
-    fixed = {
-        "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
-        _BASE_MODEL: f"{base.kind} {weights[:12]}",
-        "--rank": args.rank,
-        "--lora_alpha": args.lora_alpha,
-        "--target_modules": sorted(args.target_modules),
-        "--id_token": args.id_token or None,
-        "--image_latent_scale": args.image_latent_scale,
-        "--optimizer": args.optimizer,
-        "--controls": "given" if "needs" in header else "not given",
-        "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
-    }
-    notes: dict[str, Any] = {
-        "run_id": saved.get("run_id", uuid.uuid4().hex[:12]),
-        "fixed": fixed,
-        "data": data_digest,
-        "settings": stored_settings(args),
-        "code": {name: make_key(text) for name, text in code.items()},
-        "export_notes": header,
-        "matmul": matmul,
-        "findings": finding_keys(footage),
-        "trained_files": sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)}),
-        "held_out": sorted(footage.held_files),
-    }
-    if checkpoint:
-        _compare_runs(args, checkpoint, saved, notes)
-    return notes | _eval_notes(args, saved, data_digest, make_key([_identity(source) for source in footage.eval]))
-
-
-def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-    """Refuse the changes that a resumed run cannot take, and announce the others."""
-    # Earlier releases have these two only among their settings.
-    before = {f"--{name}": saved["settings"].get(name) or None for name in ("id_token", "image_latent_scale")}
-    if conflicts := _changes(before | saved["fixed"], notes["fixed"]):
-        advice = "Restore them, or start a new run in another --output_dir, without resuming"
-        if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
-            no_word = (
-                ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []
-            )  # or it is inherited
-            advice += f". With {command_line('--init_lora', checkpoint, *no_word)}, it starts from these weights"
-        raise UserError(f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
-    for name, change in _changes(saved["settings"], stored_settings(args)).items():
-        if name.startswith(("ema_", "lr_warmup")) and (saved["settings"][name] is None or not was_given(args, name)):
-            continue  # the run keeps its own, or has no use for it
-        unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
-        say(f"resuming with --{change}{unused}")
-    if dropped := [name for name, value in saved["settings"].items() if value and name not in vars(args)]:
-        warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
-    if isinstance(saved.get("code"), dict) and saved["code"] != notes["code"]:  # earlier releases hashed the bytecode
-        say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
-    if saved["data"] != notes["data"]:
-        say("resuming with other clips, captions or frames than before, so the order of clips changes")
-
-
-def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eval_digest: str) -> dict[str, Any]:
-    """Record which clips the eval loss is on, and say so if a resumed run has others."""
-    notes = {"eval_digest": eval_digest, "eval_clips": int(eval_digest[:7], 16)}
-    if not (saved and saved["settings"].get("eval_steps")):
-        return notes
-    if not args.eval_steps:  # so that a later resume still knows
-        return {name: saved[name] for name in notes if name in saved}
-    # Checkpoints of the first two releases do not say, and their rows have no number.
-    same_data = saved["data"] == data_digest and saved["settings"].get("eval_data_root") == args.eval_data_root
-    if saved.get("eval_digest", eval_digest if same_data else None) == eval_digest:
-        return notes | {"eval_clips": saved.get("eval_clips")}
-    say(f"the eval clips have changed, so the best checkpoint is chosen among those after step {saved['step']}")
-    return notes
-
-
-def _identity(source: ScannedClip) -> tuple[object, ...]:
-    """Describe a clip for the digest by which a resume notices other data."""
-    partners = [partner.digest for _, partner in source.partners]
-    options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
-    return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
-
-
-def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
-    """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
-    saved = read_checkpoint_info(checkpoint)
-    settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
-    formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
-    trained = with_changes(args, **settings | {"lora_formats": formats})
-    trained.flag_origins = replace(args.flag_origins, derived={})
-    return trained
-
-
-def stored_header(info: Mapping[str, Any]) -> dict[str, str]:
-    """Read what a checkpoint says for the header of its exports. One of the first release has only its settings."""
-    settings = export_settings(info["settings"], Path("checkpoint.json"))
-    return info.get("export_notes") or export_notes(settings, main_shape(training_shapes(settings)))
-
-
-def stored_kind(info: Mapping[str, Any]) -> str:
-    """Name the base model of a checkpoint, as in CogVideoX-5b."""
-    return str(info["fixed"].get(_BASE_MODEL)).partition(" ")[0]
-
-
-def stored_formats(info: Mapping[str, Any]) -> list[str]:
-    """List the formats that a checkpoint's run exports. Earlier releases allowed comfyui for any model."""
-    formats = export_settings(info["settings"], Path("checkpoint.json")).lora_formats
-    return [name for name in formats if name != "comfyui" or "1.5" in stored_kind(info)]
-
-
-def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    return {key: f"{key}: {now} (was {before[key]})" for key, now in after.items() if before.get(key, now) != now}
-
-
-def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
-    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later.
-
-    Only losses on the latest eval clips count.
-    """
-    losses = dict(column_points(on_latest_clips(read_metrics(folder / METRICS)), column))
-    found = [
-        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
-    ]
-    return min(reversed(found), key=lambda pair: pair[1], default=None)
-
-
-def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
-    """Unless the flags name a base model, take the one that the first of these exports or runs names."""
-    if args.pretrained_model_name_or_path:
-        return
-    for path in (Path(source).expanduser() for source in sources):
-        header = export_header(path)
-        in_header = {"pretrained_model_name_or_path": header.get("base_model")}
-        in_header |= {"revision": header.get("base_revision"), "variant": header.get("base_variant")}
-        # An earlier release's header names none, and a run that was copied here may name a folder that is not.
-        of_run = _model_flags(path)
-        named = [flags for flags in (of_run | in_header, of_run) if flags.get("pretrained_model_name_or_path")]
-        if found := next((flags for flags in named if not _is_gone(flags["pretrained_model_name_or_path"])), None):
-            vars(args).update({name: value for name, value in found.items() if not getattr(args, name)})
-            return say(f"{'model':11}{args.pretrained_model_name_or_path}, as in {path}")
-        if named:
-            gone = named[0]["pretrained_model_name_or_path"]
-            raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
-    raise UserError("these weights do not name their base model: pass --pretrained_model_name_or_path")
-
-
-def _is_gone(model: Any) -> bool:
-    return not (Path(model).expanduser().is_dir() or is_hub_name(model))
-
-
-def _model_flags(path: Path) -> dict[str, Any]:
-    """Read the flags that name the base model of the run that a path is or lies in, from a checkpoint or its config."""
-    names = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
-    folders = [path.absolute().parent if path.is_file() else path.absolute()]
-    while re.fullmatch(r"ema|peft|transformer|export-\d+", folders[-1].name):
-        folders.append(folders[-1].parent)
-    for folder in folders:
-        for checkpoint in [folder, *reversed(list_checkpoints(folder))]:
-            with suppress(ValueError, KeyError, OSError):
-                info = read_checkpoint_info(checkpoint)
-                return {name: (info.get("minimal_flags") or info["settings"]).get(name) for name in names}
-        if (folder / CONFIG).is_file():
-            entries = read_config(folder / CONFIG)
-            return {name: entries[name] for name in names if isinstance(entries.get(name), str)}
-    return {}
-
-
-def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
-    """Parse the stored settings that an export needs, with the same checks as flags."""
-    parser = make_parser(sharded=True)
-    with user_input(f"the settings in {checkpoint} are damaged: "):
-        tokens = entry_tokens({name: settings.get(name) for name in _FOR_EXPORTS}, parser, "checkpoint.json")
-        args = parser.parse_known_args(tokens)[0]
-        needed = [args.pretrained_model_name_or_path, args.max_num_frames, args.height, args.width]
-        if not all(needed) or (args.rank and not args.lora_alpha):
-            raise ValueError("they lack the base model, the size or the adapter's alpha")
-    return args
-
-
 def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True) -> None:
     """Move aside what this run would replace, and write its config. Unless it `trains`, that is the checkpoint's."""
     folder = Path(args.output_dir)
@@ -437,18 +212,6 @@ def keep_script_copy(folder: Path, texts: Mapping[str, str]) -> None:
     for path, text in paths.items():
         with atomic_file(path) as partial:
             partial.write_bytes(text)
-
-
-def move_aside(folder: Path, paths: Sequence[Path]) -> None:
-    """Move these, which are inside `folder`, into a new `replaced-N/` there. Nothing is deleted."""
-    if not paths:
-        return
-    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced-{n}").exists())
-    for path in paths:
-        target = aside / path.relative_to(folder)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        move(path, target)
-    say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")
 
 
 def _numbered(folder: Path) -> list[Path]:

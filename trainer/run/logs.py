@@ -16,13 +16,14 @@ from typing import Any
 from ..console import progress, warn_on_error
 from ..distributed import rank
 from ..errors import UserError
-from ..metrics import EVAL_CLIPS, MetricsFile
-from ..run_files import BASELINE_FILE, METRICS
+from ..files.metrics import EVAL_CLIPS, MetricsFile
+from ..files.run_files import BASELINE_FILE, METRICS
+from ..files.video import read_frames, scan_video, to_pil
+from ..reports.report import Pace, write_report
 from ..settings.derived import stored_settings
 from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
-from ..video import read_frames, scan_video, to_pil
-from .report import refresh_report
 from .run import Run
+from .validation import sample_files
 
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
@@ -173,3 +174,11 @@ def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[T
 
     with run:
         yield track
+
+
+def refresh_report(run: Run, is_running: bool, seconds_a_step: float | None = None, longest_step: float = 0) -> None:
+    """Write the run's report as things are now. A failure is only a warning."""
+    if rank() == 0:
+        with warn_on_error("report.html could not be written"):
+            pace = Pace(run.total_steps, is_running, seconds_a_step)
+            write_report(run.folder, run.notes["settings"], sample_files(run), pace, 2 * longest_step)

@@ -12,6 +12,7 @@ import torch
 
 from ..console import say, warn
 from ..distributed import rank
+from ..files.run_files import PLAN
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape, sample_shape
 from ..model.lora import adapter_names
 from ..model.subsets import subset_shape
@@ -19,7 +20,6 @@ from ..plan.advice import check_plan
 from ..plan.arithmetic import Job, count_step
 from ..plan.search import Budget, LatentSize, Plan, describe_modes, find_budget, plan_samples, plan_step
 from ..plan.sizes import size_of
-from ..run_files import PLAN
 from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, was_given, with_fewer_frames
 from ..toolbox import GIB, atomic_file
 from .script import Script, Setup, script_model

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ..data.batches import EncodedDataset
+from ..data.footage import ScannedDataset
 from ..model.cogvideox import Base
 from ..plan.search import Plan
+from ..sampling.prompts import VideoJob
 from ..toolbox import Adapter
-from .dataset import ScannedDataset
-from .prompts import VideoJob
 from .script import Script, Setup
 
 

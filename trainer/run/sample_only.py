@@ -13,16 +13,20 @@ import torch
 from ..console import say, warn
 from ..data.clips import Clip
 from ..data.extras import Extra
+from ..data.footage import ScannedDataset
 from ..distributed import barrier, from_rank_zero, world_size
 from ..engine.offload import copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
 from ..errors import UserError, bullets, first_few, plural
+from ..files.run_files import SAMPLES, move_aside
+from ..files.video import is_still, write_video
 from ..model.cogvideox import CONTROL, Base, Shape, sample_shape, stock_name
 from ..model.exports import export_header
 from ..plan.advice import plan_sampling_only
 from ..plan.search import Plan, find_budget, plan_samples, plan_step
-from ..run_files import SAMPLES
+from ..sampling.prompts import VideoJob, prompt_jobs
+from ..sampling.sampler import VideoRequest, short_name, trained_shape
 from ..settings.derived import (
     compute_dtype,
     has_data,
@@ -34,15 +38,12 @@ from ..settings.derived import (
 )
 from ..settings.hardware import choose_matmul
 from ..toolbox import evaluating, named_trainable
-from ..video import is_still, write_video
 from .build import build_model
-from .dataset import ScannedDataset, encode_once, examine_clips, sample_sources
-from .folder import move_aside
+from .dataset import examine_clips
+from .feed import encode_once, sample_sources
 from .listing import training_clips
 from .planning import largest_shape, make_job
-from .prompts import VideoJob, prompt_jobs
 from .run import Run
-from .sampler import VideoRequest, short_name, trained_shape
 from .script import Script, Setup
 from .start import check_script, connected, fetch_base, starting_weights
 from .videos import write_videos

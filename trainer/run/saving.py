@@ -17,10 +17,12 @@ from ..console import say, warn, warn_on_error
 from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, NoRetry, SharedError, UserError, first_few, user_input
-from ..metrics import read_metrics
+from ..files.metrics import read_metrics
+from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in, move_aside
+from ..model.adapter_files import has_lora_file
 from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
-from ..model.lora import has_lora_file
-from ..run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in
+from ..reports.model_card import write_model_card
+from ..reports.report import best_checkpoint
 from ..settings.derived import DTYPES, best_by
 from ..toolbox import (
     LORA_FILES,
@@ -34,9 +36,10 @@ from ..toolbox import (
     stepped_parameters,
     verify_checkpoint,
 )
-from .folder import as_trained, best_checkpoint, move_aside, prepare_folder
-from .hub import push_results, write_model_card
-from .report import refresh_report
+from .folder import prepare_folder
+from .hub import push_results
+from .logs import refresh_report
+from .record import as_trained
 from .run import Run
 
 Tensors = Mapping[str, Tensor]

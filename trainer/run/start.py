@@ -19,12 +19,16 @@ from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
 from ..errors import UserError, user_input
 from ..fast_paths import fast_paths
+from ..files.weights import check_weights, mapped_weights, read_tensors
+from ..model.adapter_files import find_adapter, has_lora_file, read_adapter
 from ..model.cogvideox import CONTROL, Base, Shape
 from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
-from ..model.lora import check_adapter, find_adapter, has_lora_file, read_adapter, target_layers
+from ..model.lora import check_adapter, target_layers
 from ..plan.advice import check_plan
 from ..plan.search import Budget, find_budget
+from ..reports.data_report import write_data_report
+from ..sampling.prompts import prompt_jobs
 from ..settings.checks import pair_conflicts, raise_conflicts
 from ..settings.derived import SAMPLING_FLAGS, base_notes, compute_dtype, export_notes, warmup_steps
 from ..settings.hardware import choose_matmul
@@ -39,13 +43,13 @@ from ..toolbox import (
     tf32,
     weight_files,
 )
-from ..weights import check_weights, mapped_weights, read_tensors
-from .data_report import accept_data, write_data_report
-from .dataset import encode_once, examine_data, run_length, run_shape, sample_sources
-from .folder import claim_folder, find_resume, prepare_folder, run_notes, stored_header
+from .dataset import examine_data, run_shape
+from .feed import encode_once, run_length, sample_sources
+from .findings import accept_data
+from .folder import claim_folder, find_resume, prepare_folder
 from .hub import create_repository
 from .planning import dry_run, largest_shape, plan_run
-from .prompts import prompt_jobs
+from .record import run_notes, stored_header
 from .run import Run
 from .script import Script, Setup, extras_of, script_name
 

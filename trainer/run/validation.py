@@ -18,8 +18,8 @@ from ..console import progress, say, warn
 from ..data.batches import fixed_batch
 from ..distributed import barrier, even_share, gather, read_on_every_rank
 from ..errors import UserError
+from ..files.run_files import SAMPLES
 from ..model.loading import release_memory
-from ..run_files import SAMPLES
 from ..settings.derived import best_by
 from ..toolbox import ema_weights, evaluating
 from .losses import batch_losses

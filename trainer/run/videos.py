@@ -11,13 +11,13 @@ from ..data.batches import fixed_batch, read_text_embedding
 from ..data.scan import ScannedClip
 from ..distributed import even_share
 from ..errors import UserError
+from ..files.run_files import SAMPLES
+from ..files.video import read_picture
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Batch, join_batches, latent_shape
 from ..model.loading import load_vae
-from ..run_files import SAMPLES
-from ..video import read_picture
-from .prompts import VideoJob
+from ..sampling.prompts import VideoJob
+from ..sampling.sampler import SAMPLER_FLAGS, Sampler, decode, denoise, encode_inputs, short_name, write_sample
 from .run import Run
-from .sampler import SAMPLER_FLAGS, Sampler, decode, denoise, encode_inputs, short_name, write_sample
 from .script import seed_torch
 
 

@@ -14,7 +14,7 @@ import yaml
 
 from ..console import warn_once
 from ..errors import UserError, first_few, suggest
-from ..text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
+from ..files.text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
 from ..toolbox import WARM_UP_BY_DEFAULT, atomic_file
 
 MAX_CONFIG_BYTES = 256 * 1024

@@ -17,10 +17,11 @@ import torch
 from ..console import say, warn
 from ..engine.ddp import read_zero_config, uses_deepspeed
 from ..errors import UserError, first_few, user_input
+from ..model.adapter_files import adapter_ranks, find_adapter
 from ..model.cogvideox import Base, check_shape
 from ..model.exports import export_header
 from ..model.loading import empty_transformer, open_base
-from ..model.lora import adapter_ranks, find_adapter, target_layers
+from ..model.lora import target_layers
 from ..toolbox import (
     OPTIMIZERS,
     WARM_UP_BY_DEFAULT,

@@ -1,11 +1,14 @@
 """The names of the files and folders that a run writes."""
 
+import itertools
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from .toolbox import LORA_FILES
+from ..console import say
+from ..errors import first_few
+from ..toolbox import LORA_FILES, move
 
 CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "README.md"
 BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
@@ -37,3 +40,15 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
     if os.path.basename(folder) == SAMPLES:
         outputs |= set(filter(SAMPLE_NAME.fullmatch, names))
     return outputs.intersection(names)
+
+
+def move_aside(folder: Path, paths: Sequence[Path]) -> None:
+    """Move these, which are inside `folder`, into a new `replaced-N/` there. Nothing is deleted."""
+    if not paths:
+        return
+    aside = next(path for n in itertools.count(1) if not (path := folder / f"replaced-{n}").exists())
+    for path in paths:
+        target = aside / path.relative_to(folder)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        move(path, target)
+    say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")

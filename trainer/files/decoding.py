@@ -21,7 +21,7 @@ import torch.nn.functional as F
 from av.video.reformatter import Interpolation, VideoReformatter
 from torch import Tensor
 
-from .errors import UserError
+from ..errors import UserError
 
 MAX_PIXELS = 8192 * 8192
 # Containers only. A playlist, whatever its name, could make FFmpeg open other files or URLs.

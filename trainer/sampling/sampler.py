@@ -20,12 +20,21 @@ from ..data.encoding import posterior
 from ..data.frames import frames_at, pick_frames
 from ..distributed import rank
 from ..errors import user_input
+from ..files.video import (
+    MUCH_CROPPED,
+    cover_size,
+    crop,
+    cropped_share,
+    read_frames,
+    read_picture,
+    scan_video,
+    write_video,
+)
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, check_shape, clean_latents, sample_shape
 from ..model.loading import release_memory
 from ..model.sampling import SMALLER_TILES, decode_latents, generate_latents, make_pipeline
 from ..plan.search import SamplePlan
 from ..settings.parser import parse_shape
-from ..video import MUCH_CROPPED, cover_size, crop, cropped_share, read_frames, read_picture, scan_video, write_video
 
 SAMPLER_FLAGS = ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")
 Predict = Callable[[dict[str, Any]], Tensor]  # from the transformer's arguments to its output
@@ -240,3 +249,8 @@ def _vae_on_device(sampler: Sampler) -> Iterator[Any]:
         yield sampler.vae.to(sampler.device)
     finally:
         sampler.vae.to("cpu")
+
+
+def sampling_flags(folder: str) -> str:
+    """Return the flags with which a training script samples its own export."""
+    return f"--config {folder}/config.yaml --init_lora {folder} --sample_only --output_dir NEW --validation_prompt TEXT"

@@ -10,18 +10,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ..console import command_line, duration, warn_on_error
-from ..distributed import rank
-from ..html import COLOURS, Points, line_chart, table, write_page
-from ..metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
+from ..console import command_line, duration
+from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
+from ..files.run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
+from ..model.adapter_files import has_lora_file
 from ..model.exports import exported_step
-from ..model.lora import has_lora_file
-from ..run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
 from ..settings.derived import best_by
 from ..toolbox import LORA_FILES, checkpoint_step, list_checkpoints, read_checkpoint_info
-from .folder import best_checkpoint
-from .run import Run
-from .validation import sample_files
+from .html import COLOURS, Points, line_chart, table, write_page
 
 Rows = Sequence[Mapping[str, str]]
 _CHARTS = {
@@ -41,14 +37,6 @@ class Pace(NamedTuple):
     total_steps: int
     is_running: bool
     seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
-
-
-def refresh_report(run: Run, is_running: bool, seconds_a_step: float | None = None, longest_step: float = 0) -> None:
-    """Write the run's report as things are now. A failure is only a warning."""
-    if rank() == 0:
-        with warn_on_error("report.html could not be written"):
-            pace = Pace(run.total_steps, is_running, seconds_a_step)
-            write_report(run.folder, run.notes["settings"], sample_files(run), pace, 2 * longest_step)
 
 
 def write_report(
@@ -211,3 +199,15 @@ def _rows_at(folder: Path, changed: int) -> Rows:
     with suppress(OSError):
         return _read_rows(folder)
     return []
+
+
+def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
+    """Find the checkpoint with the lowest value in a column of metrics.csv, and that value. Of equals, the later.
+
+    Only losses on the latest eval clips count.
+    """
+    losses = dict(column_points(on_latest_clips(read_metrics(folder / METRICS)), column))
+    found = [
+        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
+    ]
+    return min(reversed(found), key=lambda pair: pair[1], default=None)

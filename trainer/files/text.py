@@ -12,8 +12,8 @@ from typing import Any
 
 from bs4 import UnicodeDammit
 
-from .console import warn_once
-from .errors import UserError
+from ..console import warn_once
+from ..errors import UserError
 
 MAX_TEXT_BYTES = 2**30
 LINE_END = r"\r*\n|\r"

@@ -12,6 +12,8 @@ import torch
 
 from ..console import warn
 from ..errors import UserError, first_few, user_input
+from ..files.run_files import EXTRA_FILE
+from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
 from ..model.exports import (
     AdapterStack,
@@ -23,12 +25,11 @@ from ..model.exports import (
     sort_extra_weights,
     warn_if_outdated,
 )
-from ..model.lora import has_lora_file, initial_lora
-from ..run_files import EXTRA_FILE
+from ..model.lora import initial_lora
 from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
 from ..toolbox import Adapter, check_device, list_checkpoints, named_trainable, weight_files
-from .hub import sampling_flags
+from .sampler import sampling_flags
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
 

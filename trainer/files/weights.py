@@ -13,9 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 
-from .console import warn
-from .errors import UserError, first_few
-from .toolbox import CHECKSUM_NOTE, atomic_file, read_weight_file, tensors_checksum, weight_files
+from ..console import warn
+from ..errors import UserError, first_few
+from ..toolbox import CHECKSUM_NOTE, atomic_file, read_weight_file, tensors_checksum, weight_files
 
 _MAPPED_BYTES = 2**27
 TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")

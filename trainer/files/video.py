@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from ..errors import UserError
+from ..toolbox import atomic_file
 from .decoding import HDR_TRANSFERS, Frame, corrections, is_cut_off, open_video, packets, play, show, start_video
-from .errors import UserError
 from .photos import open_photo, read_photo
-from .toolbox import atomic_file
 
 VIDEO_SUFFIXES = {f".{s}" for s in "mp4 m4v mov mkv webm avi gif mpg mpeg ts mts m2ts flv wmv ogv 3gp mxf y4m".split()}  # noqa: SIM905
 STILL_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff", ".avif"}

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from .toolbox import atomic_file
+from ..toolbox import atomic_file
 
 EVAL_CLIPS = "eval_clips"  # a column with a number that stands for the clips which its row's eval losses were on
 

@@ -18,7 +18,7 @@ from ..console import duration, say
 from ..errors import UserError
 from ..model.cogvideox import Shape
 from ..toolbox import synchronize
-from .sample import Cell, is_several, output_folder
+from .cells import Cell, is_several, output_folder
 from .sampler import VideoRequest
 
 _LARGEST = (2160, 3840)  # what most players can decode

@@ -11,8 +11,8 @@ import torch
 from PIL import Image, ImageCms, ImageOps
 from torch import Tensor
 
+from ..errors import UserError
 from .decoding import PQ, check_size, colour_filters, over_black, run_filters
-from .errors import UserError
 
 _ROUNDING = 2  # of 255: what converting from one sRGB profile to another changes
 _CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}  # which Pillow does not report

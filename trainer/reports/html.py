@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from statistics import fmean
 
-from .toolbox import atomic_file
+from ..toolbox import atomic_file
 
 Points = Sequence[tuple[float, float]]
 COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")

@@ -1,0 +1,26 @@
+"""The clips that a run uses, once they are checked."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from ..model.cogvideox import Shape
+from .checks import DataWarning
+from .scan import BadClip, ScannedClip
+
+
+@dataclass(frozen=True)
+class ScannedDataset:
+    """The usable clips, and what the scan found wrong."""
+
+    train: list[ScannedClip]
+    eval: list[ScannedClip]
+    faults: list[BadClip]
+    unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
+    doubts: list[DataWarning] = field(default_factory=list)
+    regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
+    is_held_out: bool = False  # none of the eval clips is trained on
+    held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
+
+    @property
+    def shapes(self) -> set[Shape]:
+        return {source.shape for source in [*self.train, *self.regular]}

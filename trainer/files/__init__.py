@@ -1,0 +1,1 @@
+"""Read and write text, video, photos, weights and metrics, and name the files of a run."""

@@ -1,0 +1,1 @@
+"""The training report, the data report and the model card."""

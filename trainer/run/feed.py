@@ -1,0 +1,149 @@
+"""Encode what the cache lacks, and make the feed that a run draws its batches from. The ranks share the work."""
+
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from ..console import progress
+from ..data.batches import EncodedDataset, epoch_length, without_augmentation
+from ..data.cache import exchange_entries, has_entry
+from ..data.encoding import (
+    EncodeConfig,
+    augmentations,
+    encode_captions,
+    encode_clips,
+    encode_extras,
+    encoder_digests,
+    entry_keys,
+    find_version,
+    missing_augmentations,
+    read_mask,
+    text_key,
+)
+from ..data.extras import Extra
+from ..data.footage import ScannedDataset
+from ..data.scan import ScannedClip
+from ..distributed import barrier, from_rank_zero, local_world_size, rank, world_size
+from ..errors import UserError
+from ..model.cogvideox import MASK, Base
+from ..model.loading import release_memory
+from ..plan.search import check_vae_fits, find_budget, text_encoder_fits
+from ..settings.derived import compute_dtype, frame_stages, global_batch, validation_prompts
+from .dataset import NOTHING_COUNTS
+from .script import Script
+
+
+def encode_once(
+    args: Namespace,
+    base: Base,
+    footage: ScannedDataset,
+    device: torch.device,
+    extras: Mapping[str, Extra] | None = None,
+    script: Script | None = None,
+) -> EncodedDataset:
+    """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
+    cache, dtype, budget = (
+        Path(args.latent_cache_dir),
+        compute_dtype(args),
+        find_budget(device, args.memory_budget, None),
+    )
+    digests = from_rank_zero(lambda: encoder_digests(base, cache))
+    recipe = EncodeConfig(
+        cache=cache,
+        vae=digests[0],
+        text_encoder=digests[1],
+        dtype=dtype,
+        tiling=args.enable_tiling,
+        takes_image=base.takes_image,
+        random_crop=args.video_reshape_mode != "center",
+        flip=args.random_flip,
+        extras=tuple((extras or {}).items()),
+    )
+    sources = [*footage.train, *footage.regular]
+    versions = from_rank_zero(lambda: {n: find_version(recipe, n, sources, device) for n, x in recipe.extras if x.load})
+    recipe = replace(recipe, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in recipe.extras))
+    release_memory()
+    plain = without_augmentation(recipe)
+    unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
+    groups = [(plain, footage.eval), (recipe, footage.train), (unmasked, footage.regular)]
+    clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
+    prompts = validation_prompts(args)
+    # A script's `predict` or `sample` gets a clip's batch, without augmentation.
+    clips += [(plain, source) for source in sample_sources(args, footage, script) if (plain, source) not in clips]
+    captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
+    if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
+        captions += prompts
+    captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
+    captions = list(dict.fromkeys([*captions, *prompts]))
+
+    # An eval clip may be a training clip too, or one file may have two rows. One rank takes all that share encodings.
+    alike: dict[object, list[tuple[EncodeConfig, ScannedClip]]] = {}
+    for how, source in clips:
+        alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
+    share = slice(rank(), None, world_size())
+    if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
+        encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
+        release_memory()
+    mine, jobs = [pair for pairs in list(alike.values())[share] for pair in pairs], []
+    with progress("reading the cache", len(mine), delay=2, leave=False) as bar:
+        for how, source in mine:
+            if wanted := missing_augmentations(how, source):
+                jobs.append((source, wanted))
+            bar.update()
+    if jobs:
+        if args.memory_budget or device.type == "cuda":
+            check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
+        encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
+        release_memory()
+    encode_extras(base, recipe, mine, device)
+    if local_world_size() < world_size():  # the nodes may not share the cache's disk
+        keys_of_mine = [key for how, source in mine for key in entry_keys(how, source)]
+        exchange_entries(cache, [*keys_of_mine, *(text_key(recipe, caption) for caption in captions[share])])
+    barrier()
+    feed = EncodedDataset(
+        base,
+        recipe,
+        _repeated(footage.train),
+        seed=args.seed,
+        batch_size=args.train_batch_size,
+        global_batch=global_batch(args),
+        caption_dropout=args.caption_dropout_p,
+        image_dropout=args.noised_image_dropout,
+        sampler=args.timestep_sampler,
+        sampler_options=args.timestep_sampler_args,
+        stratified=args.stratified,
+        unmasked_weight=args.unmasked_weight,
+        last_frame=args.last_frame,
+        is_fair=args.data_rules > 1,
+    )
+    if MASK in dict(recipe.extras) and not (args.unmasked_weight or args.sample_only):
+        masks = (read_mask(base, recipe, s, view) for s in footage.train for view in augmentations(recipe, s))
+        if not any(mask.any() for mask in masks):
+            raise UserError(NOTHING_COUNTS)
+    if footage.regular:
+        regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
+        feed = replace(feed, regular=regular, class_share=args.class_share)
+    frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
+    return replace(feed, frames=frames)
+
+
+def run_length(args: Namespace, feed: EncodedDataset) -> int:
+    """Count the optimizer steps of the whole run."""
+    return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
+
+
+def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
+    return [source for source in sources for _ in range(source.clip.repeats)]
+
+
+def sample_sources(args: Namespace, footage: ScannedDataset, script: Script | None) -> list[ScannedClip]:
+    """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
+    if not (script and script.has_own_sampling):
+        return []
+    sources = footage.eval if args.eval_data_root else footage.train
+    by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
+    prompts = validation_prompts(args)
+    return [by_caption.get(prompt, sources[index % len(sources)]) for index, prompt in enumerate(prompts)]

@@ -1,0 +1,1 @@
+"""The one sampler, and the grids and files of sample.py."""
