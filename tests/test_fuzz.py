@@ -20,7 +20,7 @@ from torch import nn
 
 import export
 from common.checkpointing import LORA_FILES, write_adapter
-from trainer.data.footage import ScannedDataset
+from trainer.data.footage import Footage
 from trainer.errors import UserError
 from trainer.files.metrics import read_metrics
 from trainer.files.video import write_video
@@ -207,7 +207,7 @@ def test_checkpoints(name, tmp_path, monkeypatch):
             return
         shutil.rmtree("exported", ignore_errors=True)
         with suppress(UserError):
-            run_notes(args, base, find_resume(args), ScannedDataset([], [], []), {}, "native", {})
+            run_notes(args, base, find_resume(args), Footage([], [], []), {}, "native", {})
         if "shards" in file and path.read_bytes() == content:
             return  # a sound export of shards takes a second
         export.main(["--checkpoint", f"{run}/checkpoint-2", "--output_dir", "exported"])

@@ -205,7 +205,7 @@ def test_augmentations_vary_with_the_cache_on(feed, monkeypatch):
     assert len({batch.latents.sum().item() for batch in batches}) == 2 * 4
     assert len({batch.image.sum().item() for batch in batches}) == 2 * 4 * 4 + 1
     assert 70 < sum(not batch.image.any() for batch in batches) < 130
-    assert 70 < sum(torch.equal(batch.text, read_text_embedding(drawn.recipe, "")) for batch in batches) < 130
+    assert 70 < sum(torch.equal(batch.text, read_text_embedding(drawn.encoding, "")) for batch in batches) < 130
 
 
 def test_image_noise_has_the_published_level():

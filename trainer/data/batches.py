@@ -17,18 +17,18 @@ from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join
 from ..model.subsets import KEPT_FRAMES, draw_frames
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .cache import read_entry
-from .encoding import NOISED_IMAGES, Augmentation, EncodeConfig, augmentations, read_extras, read_mask, text_key
+from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, text_key
 from .frames import bucket_numbers, clips_at, steps_per_epoch
-from .scan import ScannedClip
+from .scan import Source
 
 
 @dataclass(frozen=True)
-class EncodedDataset:
+class Feed:
     """The encoded clips, and the rules for drawing from them."""
 
     base: Base
-    recipe: EncodeConfig  # how the clips were encoded
-    sources: Sequence[ScannedClip]
+    encoding: Encoding  # how the clips were encoded
+    sources: Sequence[Source]
     seed: int = 0
     batch_size: int = 1
     global_batch: int = 1
@@ -39,7 +39,7 @@ class EncodedDataset:
     stratified: bool = True
     unmasked_weight: float = 0.0
     last_frame: float = 1.0  # the share of samples that keep theirs, with --last_frame
-    regular: "EncodedDataset | None" = None  # regularisation clips, which take `class_share` of the steps
+    regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     frames: Sequence[tuple[int, int]] = ()  # a count of latent frames, and the step before which it holds
     is_fair: bool = True  # buckets come up by their sizes, and --frame_schedule keeps a frame that a mask counts
@@ -53,18 +53,18 @@ class EncodedDataset:
         return bucket_numbers(self.shapes)
 
 
-def sources_at(feed: EncodedDataset, step: int) -> list[ScannedClip]:
+def sources_at(feed: Feed, step: int) -> list[Source]:
     """List the clips of a step's global batch."""
     feed, turn = _dataset_at(feed, step)
     return [feed.sources[i] for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn, feed.is_fair)]
 
 
-def epoch_length(feed: EncodedDataset) -> int:
+def epoch_length(feed: Feed) -> int:
     """Count the steps in which every training clip comes up, with the regularisation steps between them."""
     return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch, feed.is_fair) / (1 - _class_share(feed)))
 
 
-def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
+def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
     """Yield this rank's micro-batches of a step, counted from 0."""
     sources = sources_at(feed, step)
     subset, feed = _subset_at(feed, step, sources), _dataset_at(feed, step)[0]
@@ -79,24 +79,24 @@ def batches_at(feed: EncodedDataset, step: int, data_rank: int = 0, data_ranks: 
         yield batch.replace(step=step, extras={**batch.extras, **subset})
 
 
-def fixed_batch(feed: EncodedDataset, source: ScannedClip, quantile: float) -> Batch:
+def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
     """Make an eval batch of one that every run draws alike: no augmentation, and noise keyed by the clip's content."""
     plain = replace(
-        feed, recipe=without_augmentation(feed.recipe), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
+        feed, encoding=without_augmentation(feed.encoding), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
     )
     timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
     return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
 
 
-def without_augmentation(recipe: EncodeConfig) -> EncodeConfig:
-    return replace(recipe, random_crop=False, flip=0.0)
+def without_augmentation(encoding: Encoding) -> Encoding:
+    return replace(encoding, random_crop=False, flip=0.0)
 
 
-def read_text_embedding(recipe: EncodeConfig, caption: str) -> Tensor:
-    return read_entry(recipe.cache, text_key(recipe, caption))["text"][None].float()
+def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
+    return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
 
 
-def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
+def _dataset_at(feed: Feed, step: int) -> tuple[Feed, int]:
     """Choose the training or the regularisation clips for a step, and count the earlier steps that used them.
 
     A step holds one shape, so the two kinds take whole steps, spread evenly.
@@ -105,36 +105,36 @@ def _dataset_at(feed: EncodedDataset, step: int) -> tuple[EncodedDataset, int]:
     return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
 
 
-def _subset_at(feed: EncodedDataset, step: int, sources: Sequence[ScannedClip]) -> dict[str, Tensor]:
+def _subset_at(feed: Feed, step: int, sources: Sequence[Source]) -> dict[str, Tensor]:
     """Draw the extra that lists a step's latent frames. All its samples keep the same ones, as they share positions."""
     if not feed.frames:
         return {}
-    shape, recipe = sources[0].shape, _dataset_at(feed, step)[0].recipe
+    shape, encoding = sources[0].shape, _dataset_at(feed, step)[0].encoding
     count = next((count for count, end in feed.frames if step < end), shape.frames)
     counted = []
-    if feed.is_fair and count < shape.frames and MASK in dict(recipe.extras):
+    if feed.is_fair and count < shape.frames and MASK in dict(encoding.extras):
         for place, source in enumerate(sources):
             flip, crop = torch.rand(5, generator=keyed_generator(feed.seed, step, place), dtype=torch.float64)[:2]
-            mask = read_mask(feed.base, recipe, source, _view(recipe, source, float(flip), float(crop)))
+            mask = read_mask(feed.base, encoding, source, _view(encoding, source, float(flip), float(crop)))
             counted.append(mask[0].flatten(1).any(dim=1))
     generator = keyed_generator(feed.seed, KEPT_FRAMES, step)
     kept = draw_frames(feed.base, shape, count, generator, feed.last_frame > 0, counted)
     return {KEPT_FRAMES: kept.expand(feed.batch_size, -1)}
 
 
-def _view(recipe: EncodeConfig, source: ScannedClip, flip: float, crop: float) -> Augmentation:
+def _view(encoding: Encoding, source: Source, flip: float, crop: float) -> Augmentation:
     """Choose one of a clip's cached crops and flips, by two uniform draws."""
-    choices = [view for view in augmentations(recipe, source) if view.flip == (flip < recipe.flip)]
+    choices = [view for view in augmentations(encoding, source) if view.flip == (flip < encoding.flip)]
     return choices[int(crop * len(choices))]
 
 
-def _class_share(feed: EncodedDataset) -> Fraction:
+def _class_share(feed: Feed) -> Fraction:
     return Fraction(str(feed.class_share)) if feed.regular else Fraction(0)
 
 
-def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
+def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
     """Draw one sample: its crop and flip, its latents from the posterior, its noise, its caption and its extras."""
-    generator, recipe = keyed_generator(*key), feed.recipe
+    generator, encoding = keyed_generator(*key), feed.encoding
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
     flip, crop, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
     noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
@@ -142,13 +142,13 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     def draw_latents(mean: Tensor, std: Tensor) -> Tensor:
         return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
 
-    view = _view(recipe, source, flip, crop)
-    latents, image = draw_latents(**read_entry(recipe.cache, view.video_key)), None
+    view = _view(encoding, source, flip, crop)
+    latents, image = draw_latents(**read_entry(encoding.cache, view.video_key)), None
     image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
     if view.image_key:
-        copies = read_entry(recipe.cache, view.image_key)
+        copies = read_entry(encoding.cache, view.image_key)
         image = draw_latents(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
-    extras = read_extras(feed.base, recipe, source, view, key, image_copy)
+    extras = read_extras(feed.base, encoding, source, view, key, image_copy)
     if MASK in extras:
         extras[MASK] = extras[MASK] + feed.unmasked_weight * (1 - extras[MASK])
     if LAST_IMAGE in extras:
@@ -158,7 +158,7 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
         caption = source.clip.variants[int(_uniform(*key, "caption") * len(source.clip.variants))]
     if no_caption < feed.caption_dropout:
         caption = ""
-    extras |= {name: read_text_embedding(recipe, x.rewrite(caption)) for name, x in recipe.extras if x.rewrite}
+    extras |= {name: read_text_embedding(encoding, x.rewrite(caption)) for name, x in encoding.extras if x.rewrite}
     top, left, height, width = crop_box(source.size, *source.shape[1:], view.position)
     row_left, row_top = source.clip.crop[2:] if source.clip.crop else (0, 0)
     origin = Sample(
@@ -173,7 +173,7 @@ def _draw(feed: EncodedDataset, source: ScannedClip, timestep: Tensor, key: tupl
     )
     return Batch(
         latents=latents,
-        text=read_text_embedding(recipe, origin.caption),
+        text=read_text_embedding(encoding, origin.caption),
         image=image,
         noise=noise,
         timesteps=timestep.view(1),

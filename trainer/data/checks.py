@@ -14,7 +14,7 @@ from ..files.run_files import run_outputs
 from ..files.text import is_encoding_guessed
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
 from .clips import Clip, is_mask_label, is_system_file
-from .scan import ScannedClip
+from .scan import Source
 
 CAPTION_LIKE = "seem to hold captions"
 NOT_UNICODE = (
@@ -69,7 +69,7 @@ def is_ignored_file(name: str) -> bool:
 
 
 def clip_warnings(
-    sources: Sequence[ScannedClip], fps: float, id_token: str | None, is_listed: bool, slowest: float = 1.1
+    sources: Sequence[Source], fps: float, id_token: str | None, is_listed: bool, slowest: float = 1.1
 ) -> list[DataWarning]:
     """List what can be trained on, but may not be what was meant. Each warning completes "3 clips ...".
 
@@ -109,7 +109,7 @@ def token_warnings(
     return warnings
 
 
-def footage_seconds(sources: Sequence[ScannedClip]) -> tuple[float, float]:
+def footage_seconds(sources: Sequence[Source]) -> tuple[float, float]:
     """Return the seconds that are trained on, and the seconds in the clips' files or in their rows' ranges."""
     offered = {}
     for source in sources:
@@ -170,7 +170,7 @@ def _guess(path: str) -> str:
     return "are not clips with a caption"
 
 
-def _frame_warnings(source: ScannedClip, fps: float, slowest: float) -> Iterator[str]:
+def _frame_warnings(source: Source, fps: float, slowest: float) -> Iterator[str]:
     if source.slowdown > slowest:
         yield f"are too short for --fps {fps:g} and will be learned in slow motion"
     if source.slowdown < 0.5 and slowest == math.inf:
@@ -193,7 +193,7 @@ def _caption_warnings(caption: str) -> Iterator[str]:
             yield f"have a caption that looks like {what}"
 
 
-def _companion_warnings(sources: Sequence[ScannedClip]) -> Iterator[DataWarning]:
+def _companion_warnings(sources: Sequence[Source]) -> Iterator[DataWarning]:
     """Find other tools' files beside a clip: `a.webp` or `a-masklabel.png` beside `a.mp4`, or `masks/a.png`."""
     stems = Counter(os.path.splitext(name)[0] for name in {source.clip.name for source in sources})
     names = Counter(stem.rpartition("/")[2] for stem in stems)

@@ -30,7 +30,7 @@ from .cache import (
 )
 from .extras import Extra
 from .masks import latent_mask, mask_whiteness
-from .scan import PairedFile, ScannedClip
+from .scan import PairedFile, Source
 
 RANDOM_CROPS = 4  # cached per clip
 NOISED_IMAGES = 4  # cached per I2V image
@@ -39,7 +39,7 @@ _Encoder = Callable[..., dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
-class EncodeConfig:
+class Encoding:
     """All that decides an encoding, beside the clip or caption itself."""
 
     cache: Path
@@ -70,49 +70,49 @@ def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
     return files_digest(cache, vae), make_key(files_digest(cache, text), _text_length(base))
 
 
-def text_key(recipe: EncodeConfig, caption: str) -> str:
-    return make_key("text", recipe.text_encoder, recipe.dtype, caption)
+def text_key(encoding: Encoding, caption: str) -> str:
+    return make_key("text", encoding.text_encoder, encoding.dtype, caption)
 
 
-def augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
+def augmentations(encoding: Encoding, source: Source) -> list[Augmentation]:
     """List the crops and flips of a clip that training may draw, each with its cache keys."""
     _, height, width = source.shape
     positions = [0.5]
-    if recipe.random_crop and cover_size(source.size, height, width) != (height, width):
+    if encoding.random_crop and cover_size(source.size, height, width) != (height, width):
         offset = int(source.digest[:8], 16) / 16**8  # from the content, so that runs with other seeds share them
         positions = [(i + offset) / RANDOM_CROPS for i in range(RANDOM_CROPS)]
-    flips = [bool(recipe.flip)] if recipe.flip in (0, 1) else [False, True]
+    flips = [bool(encoding.flip)] if encoding.flip in (0, 1) else [False, True]
     found = []
     for position in positions:
         for flip in flips:
-            how: tuple[object, ...] = (recipe.vae, recipe.dtype, recipe.tiling, height, width, position, flip)
+            how: tuple[object, ...] = (encoding.vae, encoding.dtype, encoding.tiling, height, width, position, flip)
             if source.region or source.stamps:
                 how += (source.region, bool(source.stamps))
             picture = source.image_digest or (source.digest, source.frames[0])
-            image_key = make_key("image", picture, how) if recipe.takes_image else None
+            image_key = make_key("image", picture, how) if encoding.takes_image else None
             found.append(Augmentation(position, flip, make_key("video", source.digest, source.frames, how), image_key))
     return found
 
 
-def missing_augmentations(recipe: EncodeConfig, source: ScannedClip) -> list[Augmentation]:
+def missing_augmentations(encoding: Encoding, source: Source) -> list[Augmentation]:
     """List those that the cache lacks."""
 
     def is_cached(view: Augmentation) -> bool:
-        return all(has_entry(recipe.cache, key) for key in (view.video_key, view.image_key) if key)
+        return all(has_entry(encoding.cache, key) for key in (view.video_key, view.image_key) if key)
 
-    return [view for view in augmentations(recipe, source) if not is_cached(view)]
+    return [view for view in augmentations(encoding, source) if not is_cached(view)]
 
 
 @torch.no_grad()
 def encode_captions(
-    base: Base, recipe: EncodeConfig, captions: Sequence[str], device: torch.device, streamed: bool
+    base: Base, encoding: Encoding, captions: Sequence[str], device: torch.device, streamed: bool
 ) -> None:
     """Encode captions with T5, into the cache."""
-    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, recipe.dtype, streamed)
+    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, encoding.dtype, streamed)
     with progress("encoding captions", len(captions)) as bar:
         for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
             text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
-            store_finite(recipe, text_key(recipe, caption), {"text": text}, f"the caption {caption[:60]!r}")
+            store_finite(encoding, text_key(encoding, caption), {"text": text}, f"the caption {caption[:60]!r}")
             bar.update()
 
 
@@ -133,31 +133,33 @@ def _text_length(base: Base) -> int:
 @torch.no_grad()
 def encode_clips(
     base: Base,
-    recipe: EncodeConfig,
-    jobs: Sequence[tuple[ScannedClip, list[Augmentation]]],
+    encoding: Encoding,
+    jobs: Sequence[tuple[Source, list[Augmentation]]],
     device: torch.device,
     workers: int,
 ) -> None:
     """Encode clips with the VAE. It stores the posterior, not a sample of it, so every step can draw a fresh latent."""
-    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    vae = load_vae(base, device, encoding.dtype, encoding.tiling)
     with progress("encoding clips", len(jobs)) as bar:
         for (source, wanted), frames in zip(jobs, map_in_threads(source_frames, (job[0] for job in jobs), workers)):
-            check_unchanged(recipe.cache, source.clip.path, source.digest)
+            check_unchanged(encoding.cache, source.clip.path, source.digest)
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
                 pixels = crop(frames, *window)
-                if not has_entry(recipe.cache, view.video_key):
-                    store_finite(recipe, view.video_key, posterior(vae, pixels / 127.5 - 1), source.clip.name)
-                if view.image_key and not has_entry(recipe.cache, view.image_key):
+                if not has_entry(encoding.cache, view.video_key):
+                    store_finite(encoding, view.video_key, posterior(vae, pixels / 127.5 - 1), source.clip.name)
+                if view.image_key and not has_entry(encoding.cache, view.image_key):
                     # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
                     image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
                     if source.clip.image and source.image_digest:
-                        check_unchanged(recipe.cache, source.clip.image, source.image_digest)
-                    store_finite(recipe, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
+                        check_unchanged(encoding.cache, source.clip.image, source.image_digest)
+                    store_finite(
+                        encoding, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name
+                    )
             bar.update()
 
 
-def source_frames(source: ScannedClip) -> Tensor:
+def source_frames(source: Source) -> Tensor:
     """Read the clip's chosen frames, scaled to cover its shape but not yet cropped."""
     size = cover_size(source.size, *source.shape[1:])
     with user_input(f"{source.label} "):
@@ -184,23 +186,23 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
         yield image + sigma * torch.randn(image.shape, generator=generator)
 
 
-def store_finite(recipe: EncodeConfig, key: str, tensors: dict[str, Tensor], what: str) -> None:
+def store_finite(encoding: Encoding, key: str, tensors: dict[str, Tensor], what: str) -> None:
     """Write a cache entry, or raise if it holds a NaN or an infinity."""
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
         advice = (
             "try --mixed_precision bf16 or no"
-            if recipe.dtype == torch.float16
+            if encoding.dtype == torch.float16
             else "the encoder's weights may be damaged"
         )
-        raise UserError(f"encoding {what} in {recipe.dtype} gave non-finite values: {advice}")
-    write_entry(recipe.cache, key, tensors)
+        raise UserError(f"encoding {what} in {encoding.dtype} gave non-finite values: {advice}")
+    write_entry(encoding.cache, key, tensors)
 
 
 def encode_extras(
-    base: Base, recipe: EncodeConfig, sources: Sequence[tuple[EncodeConfig, ScannedClip]], device: torch.device
+    base: Base, encoding: Encoding, sources: Sequence[tuple[Encoding, Source]], device: torch.device
 ) -> None:
     """Encode the extras that the cache lacks. Only one encoder is in memory at a time."""
-    for name, extra in recipe.extras:
+    for name, extra in encoding.extras:
         jobs = []
         for how, source in sources:
             if extra.kind == "caption" or name not in dict(how.extras):  # captions are T5's work
@@ -213,71 +215,71 @@ def encode_extras(
             if wanted:
                 jobs.append((source, wanted))
         if jobs:
-            _encode(recipe, name, jobs, _encoder(base, recipe, extra, device))
+            _encode(encoding, name, jobs, _encoder(base, encoding, extra, device))
             release_memory()
 
 
 @torch.no_grad()
 def _encode(
-    recipe: EncodeConfig, name: str, jobs: Sequence[tuple[ScannedClip, list[Augmentation]]], encoder: _Encoder
+    encoding: Encoding, name: str, jobs: Sequence[tuple[Source, list[Augmentation]]], encoder: _Encoder
 ) -> None:
-    extra = dict(recipe.extras)[name]
+    extra = dict(encoding.extras)[name]
     with progress(f"encoding {name}", len(jobs)) as bar:
         for source, wanted in jobs:
-            files = _read_files(recipe, name, source)
+            files = _read_files(encoding, name, source)
             for view in wanted:
-                key = _key(recipe, name, source, view)
-                if not has_entry(recipe.cache, key):  # or an earlier job had the same view
+                key = _key(encoding, name, source, view)
+                if not has_entry(encoding.cache, key):  # or an earlier job had the same view
                     store_finite(
-                        recipe, key, encoder(*_seen(extra, files, source, view)), f"the {name} of {source.clip.name}"
+                        encoding, key, encoder(*_seen(extra, files, source, view)), f"the {name} of {source.clip.name}"
                     )
             bar.update()
 
 
-def _read_files(recipe: EncodeConfig, name: str, source: ScannedClip) -> list[Tensor]:
+def _read_files(encoding: Encoding, name: str, source: Source) -> list[Tensor]:
     """Read what an extra is made from, before the crop."""
-    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
+    extra, partner = dict(encoding.extras)[name], paired_file(source, name)
     with user_input(f"{partner.path} "):
         files = [read_paired_file(extra, partner, source)]
     if extra.kind == "mask":  # before the crop, which could leave out what shows that it holds labels
         files = [mask_whiteness(files[0], is_still(partner.path))]
     if extra.kind == "edited" and extra.source:
         files.insert(0, source_frames(source))
-        check_unchanged(recipe.cache, source.clip.path, source.digest)
-    check_unchanged(recipe.cache, partner.path, partner.digest)
+        check_unchanged(encoding.cache, source.clip.path, source.digest)
+    check_unchanged(encoding.cache, partner.path, partner.digest)
     return files
 
 
-def _seen(extra: Extra, files: list[Tensor], source: ScannedClip, view: Augmentation) -> list[Tensor]:
+def _seen(extra: Extra, files: list[Tensor], source: Source, view: Augmentation) -> list[Tensor]:
     is_picture = extra.kind != "tensor" or extra.follows == "pixels"
     return [crop(x, *source.shape[1:], view.position, view.flip) for x in files] if is_picture else files
 
 
 @torch.no_grad()
-def find_version(recipe: EncodeConfig, name: str, sources: Sequence[ScannedClip], device: torch.device) -> str:
+def find_version(encoding: Encoding, name: str, sources: Sequence[Source], device: torch.device) -> str:
     """Name the cache's entries that hold what the script's encoder or edit gives today, or else start new ones.
 
     Only running it can tell, since its result may depend on any code, weights or library. It runs on the first and
     the last clip that a version has.
     """
-    extra = dict(recipe.extras)[name]
+    extra = dict(encoding.extras)[name]
     load: Any = cache(lambda: _own_encoder(extra, device) if extra.kind == "encoded" else partial(_edited, extra))
 
     @cache
-    def today(source: ScannedClip, view: Augmentation) -> Tensor:
-        found = load()(*_seen(extra, _read_files(recipe, name, source), source, view))
+    def today(source: Source, view: Augmentation) -> Tensor:
+        found = load()(*_seen(extra, _read_files(encoding, name, source), source, view))
         return found["value"].cpu() if extra.kind == "encoded" else _thumbnail(found)
 
-    for version in known_versions(recipe.cache, extra.key):
-        earlier = replace(recipe, extras=((name, replace(extra, version=version)),))
-        keys = {(s, view): _key(earlier, name, s, view) for s in sources for view in augmentations(recipe, s)}
-        cached = [pair for pair, key in keys.items() if has_entry(recipe.cache, key)]
-        stored = {pair: read_entry(recipe.cache, keys[pair]) for pair in cached[:1] + cached[-1:]}
+    for version in known_versions(encoding.cache, extra.key):
+        earlier = replace(encoding, extras=((name, replace(extra, version=version)),))
+        keys = {(s, view): _key(earlier, name, s, view) for s in sources for view in augmentations(encoding, s)}
+        cached = [pair for pair, key in keys.items() if has_entry(encoding.cache, key)]
+        stored = {pair: read_entry(encoding.cache, keys[pair]) for pair in cached[:1] + cached[-1:]}
         if stored and all(
             _agree(today(*pair), entry.get("value", entry.get("edit"))) for pair, entry in stored.items()
         ):
             return version
-    return new_version(recipe.cache, extra.key)
+    return new_version(encoding.cache, extra.key)
 
 
 def _agree(now: Tensor, then: Any) -> bool:
@@ -291,14 +293,14 @@ def _thumbnail(pixels: Tensor) -> Tensor:
     return F.adaptive_avg_pool2d(pixels.float(), 8).cpu()
 
 
-def _encoder(base: Base, recipe: EncodeConfig, extra: Extra, device: torch.device) -> _Encoder:
+def _encoder(base: Base, encoding: Encoding, extra: Extra, device: torch.device) -> _Encoder:
     if extra.kind == "tensor":
         return lambda tensor: {"value": tensor[None]}
     if extra.kind == "mask":
         return lambda whiteness: {"value": latent_mask(whiteness)[None]}
     if extra.kind == "encoded":
         return _own_encoder(extra, device)
-    vae = load_vae(base, device, recipe.dtype, recipe.tiling)
+    vae = load_vae(base, device, encoding.dtype, encoding.tiling)
     if extra.kind == "last frame":
         return lambda pixels: image_posteriors(vae, pixels, make_key("last frame", pixels.sum().item()))
 
@@ -330,19 +332,21 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
     return checked
 
 
-def entry_keys(recipe: EncodeConfig, source: ScannedClip) -> list[str]:
+def entry_keys(encoding: Encoding, source: Source) -> list[str]:
     """List the keys of all that is encoded of a clip, but for its captions."""
-    views = augmentations(recipe, source)
-    names = [name for name, extra in recipe.extras if extra.kind != "caption" and not _lacks_mask(extra, name, source)]
+    views = augmentations(encoding, source)
+    names = [
+        name for name, extra in encoding.extras if extra.kind != "caption" and not _lacks_mask(extra, name, source)
+    ]
     own = [key for view in views for key in (view.video_key, view.image_key) if key]
-    return own + [_key(recipe, name, source, view) for name in names for view in views]
+    return own + [_key(encoding, name, source, view) for name in names for view in views]
 
 
-def _lacks_mask(extra: Extra, name: str, source: ScannedClip) -> bool:
+def _lacks_mask(extra: Extra, name: str, source: Source) -> bool:
     return extra.optional and name not in dict(source.partners)
 
 
-def paired_file(source: ScannedClip, name: str) -> PairedFile:
+def paired_file(source: Source, name: str) -> PairedFile:
     """The file that is paired with the clip under this name, or else the clip itself."""
     taken = slice(-1, None) if name == LAST_IMAGE else slice(None)
     stamps = source.stamps and source.stamps[taken]
@@ -352,7 +356,7 @@ def paired_file(source: ScannedClip, name: str) -> PairedFile:
     return dict(source.partners).get(name, itself)
 
 
-def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> Tensor:
+def read_paired_file(extra: Extra, partner: PairedFile, source: Source) -> Tensor:
     """Read a paired file at the clip's own scale, so that one crop fits both."""
     height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
@@ -369,12 +373,12 @@ def read_paired_file(extra: Extra, partner: PairedFile, source: ScannedClip) -> 
     return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
 
 
-def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentation) -> str:
-    extra, partner = dict(recipe.extras)[name], paired_file(source, name)
+def _key(encoding: Encoding, name: str, source: Source, view: Augmentation) -> str:
+    extra, partner = dict(encoding.extras)[name], paired_file(source, name)
     if extra.kind == "tensor" and extra.follows != "pixels":
         return make_key("extra", extra.key, partner.digest, partner.frames)
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
-    vae = (recipe.vae, recipe.dtype, recipe.tiling) if extra.kind in _THROUGH_THE_VAE else None
+    vae = (encoding.vae, encoding.dtype, encoding.tiling) if extra.kind in _THROUGH_THE_VAE else None
     part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
     clip = [view.video_key] if extra.kind == "edited" else []
     return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part, *clip)
@@ -382,8 +386,8 @@ def _key(recipe: EncodeConfig, name: str, source: ScannedClip, view: Augmentatio
 
 def read_extras(
     base: Base,
-    recipe: EncodeConfig,
-    source: ScannedClip,
+    encoding: Encoding,
+    source: Source,
     view: Augmentation,
     key: tuple[object, ...],
     image_copy: int = 0,
@@ -393,14 +397,14 @@ def read_extras(
     `image_copy` says which of a last frame's noised copies to take.
     """
     found = {}
-    for name, extra in recipe.extras:
+    for name, extra in encoding.extras:
         if extra.kind == "caption":
             continue
         if _lacks_mask(extra, name, source):
             frames, _, height, width = latent_shape(base, source.shape)
             found[name] = torch.ones(1, frames, 1, height, width)
             continue
-        entry = read_entry(recipe.cache, _key(recipe, name, source, view))
+        entry = read_entry(encoding.cache, _key(encoding, name, source, view))
         if "value" in entry:
             found[name] = _for_batch(base, extra, entry["value"])
             continue
@@ -413,9 +417,9 @@ def read_extras(
     return found
 
 
-def read_mask(base: Base, recipe: EncodeConfig, source: ScannedClip, view: Augmentation) -> Tensor:
+def read_mask(base: Base, encoding: Encoding, source: Source, view: Augmentation) -> Tensor:
     """Read only the mask of --masks."""
-    return read_extras(base, replace(recipe, extras=((MASK, dict(recipe.extras)[MASK]),)), source, view, ())[MASK]
+    return read_extras(base, replace(encoding, extras=((MASK, dict(encoding.extras)[MASK]),)), source, view, ())[MASK]
 
 
 def _for_batch(base: Base, extra: Extra, value: Tensor) -> Tensor:

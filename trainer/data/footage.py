@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 
 from ..model.cogvideox import Shape
 from .checks import DataWarning
-from .scan import BadClip, ScannedClip
+from .scan import BadClip, Source
 
 
 @dataclass(frozen=True)
-class ScannedDataset:
+class Footage:
     """The usable clips, and what the scan found wrong."""
 
-    train: list[ScannedClip]
-    eval: list[ScannedClip]
+    train: list[Source]
+    eval: list[Source]
     faults: list[BadClip]
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
     doubts: list[DataWarning] = field(default_factory=list)
-    regular: list[ScannedClip] = field(default_factory=list)  # of --class_data_dir
+    regular: list[Source] = field(default_factory=list)  # of --class_data_dir
     is_held_out: bool = False  # none of the eval clips is trained on
     held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
 

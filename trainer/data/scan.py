@@ -76,7 +76,7 @@ class PairedFile(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class ScannedClip:
+class Source:
     """A usable clip, or one window of it, with its shape and frames chosen."""
 
     clip: Clip
@@ -111,12 +111,12 @@ class ScannedClip:
 
 def scan_clips(
     clips: Sequence[Clip], framing: FrameRules, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
-) -> tuple[list[ScannedClip], list[BadClip]]:
+) -> tuple[list[Source], list[BadClip]]:
     """Scan the clips in threads. Returns the usable ones, and the others with the reason for each."""
-    sources: list[ScannedClip] = []
+    sources: list[Source] = []
     faults = []
 
-    def examine(clip: Clip) -> list[ScannedClip] | BadClip:
+    def examine(clip: Clip) -> list[Source] | BadClip:
         try:
             return [with_paired_files(source, extras or {}, cache) for source in _examine(clip, framing, cache)]
         except UserError as error:
@@ -134,7 +134,7 @@ def scan_clips(
     return sources, faults
 
 
-def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
+def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
     """Choose a clip's shape and frames. A clip with a time range or several windows goes to `_windows`."""
     if clip.fault:
         raise UserError(clip.fault)
@@ -160,7 +160,7 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
     return [replace(source, frames=frames, slowdown=slowdown, blank=blank, span=span, file_seconds=seconds)]
 
 
-def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[ScannedClip]:
+def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
     """Choose the windows within a row's time range. Only their frames are decoded."""
     scan, digest, _ = scan_start(clip.path, cache)
     timeline = timeline_of(clip.path, cache)
@@ -202,9 +202,7 @@ def _pick(times: Sequence[float], count: int, framing: FrameRules, keeps_speed: 
     return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
 
 
-def _framed(
-    clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, keeps_speed: bool
-) -> ScannedClip:
+def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, keeps_speed: bool) -> Source:
     """The clip with its size and shape, before its frames are chosen."""
     size, region = (scan.height, scan.width), None
     if clip.crop:
@@ -233,7 +231,7 @@ def _framed(
         shape = longest_shape(available, limit)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache)[1] if clip.image else None
-    return ScannedClip(
+    return Source(
         clip=clip,
         digest=digest,
         image_digest=image_digest,
@@ -247,7 +245,7 @@ def _framed(
     )
 
 
-def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: Path) -> ScannedClip:
+def with_paired_files(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
     """Check each file that is paired with the clip, and find its frames at the clip's moments."""
     partners = []
     for name, path in source.clip.partners:
@@ -257,7 +255,7 @@ def with_paired_files(source: ScannedClip, extras: Mapping[str, Extra], cache: P
     return replace(source, partners=tuple(partners))
 
 
-def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+def _picture(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile:
     """Scan a paired picture. If it has the aspect ratio of the clip's whole frame, it gets the row's crop too."""
     scan, digest, _ = scan_start(path, cache)
     if source.region and _is_proportional((scan.height, scan.width), source.full_size):
@@ -265,7 +263,7 @@ def _picture(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Pair
     return PairedFile(path, digest, (scan.height, scan.width), (0,))
 
 
-def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+def _video(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile:
     """Scan a paired video. With as many frames as its clip it is paired frame for frame, and otherwise by time."""
     scan, digest, _ = scan_start(path, cache, 0, 1)
     _check_proportions((scan.height, scan.width), source.full_size)
@@ -281,7 +279,7 @@ def _video(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> Paired
     return _as_mask(partner, source, cache) if extra.kind == "mask" else partner
 
 
-def _as_mask(mask: PairedFile, source: ScannedClip, cache: Path) -> PairedFile:
+def _as_mask(mask: PairedFile, source: Source, cache: Path) -> PairedFile:
     """Note whether a mask is all black, and whether it holds labels, which earlier releases took for greys."""
     size = cover_size(source.size, *source.shape[1:])
 
@@ -295,7 +293,7 @@ def _as_mask(mask: PairedFile, source: ScannedClip, cache: Path) -> PairedFile:
     return mask._replace(is_black=is_black, digest=marked_digest(mask.digest, ["labels"] * is_labelled))
 
 
-def _tensor(source: ScannedClip, extra: Extra, path: Path, cache: Path) -> PairedFile:
+def _tensor(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile:
     check_readable(path)
     size = tuple(remember(cache, path, "tensor shape", lambda: list(read_tensor(path).shape)))
     if extra.follows == "pixels":
@@ -376,5 +374,5 @@ def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
     return Timeline(*remember(cache, path, "timeline as played", lambda: read_timeline(path)))
 
 
-def content_of(source: ScannedClip) -> str:
+def content_of(source: Source) -> str:
     return source.digest.partition("+")[0]

@@ -18,8 +18,8 @@ from torch import Tensor
 from ..console import progress, say, warn_once
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
-from ..data.footage import ScannedDataset
-from ..data.scan import ScannedClip
+from ..data.footage import Footage
+from ..data.scan import Source
 from ..distributed import map_in_threads
 from ..files.run_files import DATA_PICTURES, DATA_REPORT
 from ..files.video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil
@@ -33,15 +33,13 @@ _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it,
 
 
 class _ClipRow(NamedTuple):
-    source: ScannedClip
+    source: Source
     role: str
     pictures: dict[str, bytes]  # JPEG strips of the clip and of its paired files
     problems: list[str]
 
 
-def write_data_report(
-    args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra] | None = None
-) -> None:
+def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
     """Write data_report.html: what is wrong, every clip as the model gets it, and how much of each file is used."""
     folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
     looks.sort(key=lambda look: -len(look.problems))
@@ -71,7 +69,7 @@ def write_data_report(
     say(f"{summary}: see {folder / DATA_REPORT}")
 
 
-def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: Mapping[str, Extra]) -> list[_ClipRow]:
+def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_ClipRow]:
     held_out = footage.eval if footage.is_held_out else []
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
@@ -86,7 +84,7 @@ def _look_at_all(args: Namespace, base: Base, footage: ScannedDataset, extras: M
     return looks
 
 
-def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
+def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
     count, height, width = source.shape
     rows = min(max(height, _LEAST_HEIGHT), _MOST_HEIGHT)
     small = replace(source, shape=Shape(count, rows, round(width * rows / height)))
@@ -98,7 +96,7 @@ def _look_at(source: ScannedClip, role: str, extras: Mapping[str, Extra]) -> _Cl
     return _ClipRow(source, role, pictures, [*_flaws(source), *_problems(source)])
 
 
-def _flaws(source: ScannedClip) -> list[str]:
+def _flaws(source: Source) -> list[str]:
     """Look for cuts, fades, bars and black or frozen frames, as prepare.py does."""
     if not importlib.util.find_spec("scenedetect"):
         warn_once("to flag cuts and black bars too, run: pip install -r requirements-prepare.txt")
@@ -114,7 +112,7 @@ def _flaws(source: ScannedClip) -> list[str]:
     return describe_flaws(find_stretches(seen, math.inf, shortest=0), moments)
 
 
-def _problems(source: ScannedClip) -> Iterator[str]:
+def _problems(source: Source) -> Iterator[str]:
     if _cropped(source) > MUCH_CROPPED:
         yield "much is cropped"
     if abs(source.slowdown - 1) > 0.1:
@@ -146,7 +144,7 @@ def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
     )
 
 
-def _shares(sources: Sequence[ScannedClip]) -> Iterator[str]:
+def _shares(sources: Sequence[Source]) -> Iterator[str]:
     """How much of each video is trained on, the least first."""
     by_file = defaultdict(list)
     for source in sources:
@@ -162,7 +160,7 @@ def _shares(sources: Sequence[ScannedClip]) -> Iterator[str]:
     yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
 
 
-def _covered(sources: Sequence[ScannedClip]) -> float:
+def _covered(sources: Sequence[Source]) -> float:
     """Count the seconds of a file that its clips cover. Those that two rows share count once."""
     seconds = reached = 0.0
     for start, end in sorted(source.span for source in sources):
@@ -170,7 +168,7 @@ def _covered(sources: Sequence[ScannedClip]) -> float:
     return seconds
 
 
-def _cropped(source: ScannedClip) -> float:
+def _cropped(source: Source) -> float:
     return cropped_share(source.size, *source.shape[1:])
 
 

@@ -90,8 +90,8 @@ def print_summary(run: Run, model: Any) -> None:
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
-    if names := ", ".join(name for name, _ in run.feed.recipe.extras):
-        has_own = any(name not in FLAG_OF for name, _ in run.feed.recipe.extras)
+    if names := ", ".join(name for name, _ in run.feed.encoding.extras):
+        has_own = any(name not in FLAG_OF for name, _ in run.feed.encoding.extras)
         is_unused = has_own and run.args.validation_prompt and not run.script.has_own_sampling
         note = "; samples are made without the script's, as it has no `predict` or `sample`"
         _line("extras", names + note if is_unused else names)

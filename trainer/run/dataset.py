@@ -14,9 +14,9 @@ from ..console import say, warn
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
 from ..data.clips import Clip, is_mask_label, normalize_accents
 from ..data.extras import Extra
-from ..data.footage import ScannedDataset
+from ..data.footage import Footage
 from ..data.prepared import read_entries
-from ..data.scan import BadClip, FrameRules, ScannedClip, content_of, scan_clips
+from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, first_few
 from ..model.cogvideox import Base, Shape
@@ -36,7 +36,7 @@ def examine_data(
     base: Base,
     extras: Mapping[str, Extra] | None = None,
     resumed: Mapping[str, Any] | None = None,
-) -> ScannedDataset:
+) -> Footage:
     """Scan the training, eval and regularisation clips with their paired files.
 
     `resumed` is the record of the checkpoint that the run goes on from.
@@ -64,14 +64,12 @@ def examine_data(
         evaluated = [held[index * len(held) // count] for index in range(count)]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
-    footage = ScannedDataset(
-        train, evaluated, faults, unused, warnings, regular, bool(held_out or chosen), held_files=chosen
-    )
+    footage = Footage(train, evaluated, faults, unused, warnings, regular, bool(held_out or chosen), held_files=chosen)
     warn_of_idle_stages(args, base, footage.shapes)
     return footage
 
 
-def run_shape(args: Namespace, footage: ScannedDataset) -> Shape:
+def run_shape(args: Namespace, footage: Footage) -> Shape:
     """Choose the shape for samples and exports. With --auto_buckets it is the longest of the commonest size."""
     if not args.auto_buckets:
         return main_shape(training_shapes(args))
@@ -79,7 +77,7 @@ def run_shape(args: Namespace, footage: ScannedDataset) -> Shape:
     return main_shape(sorted({source.shape for source in footage.train}, key=lambda s: (-sizes[s[1:]], -s.frames, s)))
 
 
-def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
+def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
     """Choose whole files for --eval_share, in an order that their contents give.
 
     In a resumed run, the files that it held out or trained on stay on their side.
@@ -107,7 +105,7 @@ def _held_out_files(sources: Sequence[ScannedClip], share: float | None, resumed
 
 def examine_clips(
     args: Namespace, base: Base, extras: Mapping[str, Extra], clips: list[Clip]
-) -> tuple[list[ScannedClip], list[BadClip]]:
+) -> tuple[list[Source], list[BadClip]]:
     """Choose each clip's frames as the flags ask. Returns the usable clips, and the others with the reason for each."""
     framing = FrameRules(
         shapes=training_shapes(args),
@@ -134,12 +132,10 @@ def examine_clips(
     return [source for sources, _ in found for source in sources], [fault for _, faults in found for fault in faults]
 
 
-def _with_stackable_tensors(
-    sources: list[ScannedClip], extras: Mapping[str, Extra]
-) -> tuple[list[ScannedClip], list[BadClip]]:
+def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) -> tuple[list[Source], list[BadClip]]:
     """Drop the clips whose tensor files have another size than most in their bucket, as they cannot share a batch."""
 
-    def sizes(source: ScannedClip) -> tuple[tuple[int, ...], ...]:
+    def sizes(source: Source) -> tuple[tuple[int, ...], ...]:
         kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
         return tuple(p.size[kept[extras[n].follows]] for n, p in source.partners if extras[n].kind == "tensor")
 
@@ -170,9 +166,9 @@ def _data_warnings(
     args: Namespace,
     base: Base,
     clips: list[Clip],
-    train: list[ScannedClip],
-    held_out: list[ScannedClip],
-    regular: list[ScannedClip],
+    train: list[Source],
+    held_out: list[Source],
+    regular: list[Source],
 ) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
     slowest = math.inf if args.keep_whole else 1.4 if args.auto_buckets else 1.1  # as was asked for

@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from ..console import progress
-from ..data.batches import EncodedDataset, epoch_length, without_augmentation
+from ..data.batches import Feed, epoch_length, without_augmentation
 from ..data.cache import exchange_entries, has_entry
 from ..data.encoding import (
-    EncodeConfig,
+    Encoding,
     augmentations,
     encode_captions,
     encode_clips,
@@ -24,8 +24,8 @@ from ..data.encoding import (
     text_key,
 )
 from ..data.extras import Extra
-from ..data.footage import ScannedDataset
-from ..data.scan import ScannedClip
+from ..data.footage import Footage
+from ..data.scan import Source
 from ..distributed import barrier, from_rank_zero, local_world_size, rank, world_size
 from ..errors import UserError
 from ..model.cogvideox import MASK, Base
@@ -39,11 +39,11 @@ from .script import Script
 def encode_once(
     args: Namespace,
     base: Base,
-    footage: ScannedDataset,
+    footage: Footage,
     device: torch.device,
     extras: Mapping[str, Extra] | None = None,
     script: Script | None = None,
-) -> EncodedDataset:
+) -> Feed:
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
     cache, dtype, budget = (
         Path(args.latent_cache_dir),
@@ -51,7 +51,7 @@ def encode_once(
         find_budget(device, args.memory_budget, None),
     )
     digests = from_rank_zero(lambda: encoder_digests(base, cache))
-    recipe = EncodeConfig(
+    encoding = Encoding(
         cache=cache,
         vae=digests[0],
         text_encoder=digests[1],
@@ -63,12 +63,14 @@ def encode_once(
         extras=tuple((extras or {}).items()),
     )
     sources = [*footage.train, *footage.regular]
-    versions = from_rank_zero(lambda: {n: find_version(recipe, n, sources, device) for n, x in recipe.extras if x.load})
-    recipe = replace(recipe, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in recipe.extras))
+    versions = from_rank_zero(
+        lambda: {n: find_version(encoding, n, sources, device) for n, x in encoding.extras if x.load}
+    )
+    encoding = replace(encoding, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in encoding.extras))
     release_memory()
-    plain = without_augmentation(recipe)
-    unmasked = replace(recipe, extras=tuple(pair for pair in recipe.extras if pair[0] != MASK))
-    groups = [(plain, footage.eval), (recipe, footage.train), (unmasked, footage.regular)]
+    plain = without_augmentation(encoding)
+    unmasked = replace(encoding, extras=tuple(pair for pair in encoding.extras if pair[0] != MASK))
+    groups = [(plain, footage.eval), (encoding, footage.train), (unmasked, footage.regular)]
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = validation_prompts(args)
     # A script's `predict` or `sample` gets a clip's batch, without augmentation.
@@ -76,16 +78,16 @@ def encode_once(
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
     if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
         captions += prompts
-    captions += [extra.rewrite(caption) for _, extra in recipe.extras if extra.rewrite for caption in captions]
+    captions += [extra.rewrite(caption) for _, extra in encoding.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 
     # An eval clip may be a training clip too, or one file may have two rows. One rank takes all that share encodings.
-    alike: dict[object, list[tuple[EncodeConfig, ScannedClip]]] = {}
+    alike: dict[object, list[tuple[Encoding, Source]]] = {}
     for how, source in clips:
         alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
     share = slice(rank(), None, world_size())
-    if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(recipe, caption))]:
-        encode_captions(base, recipe, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
+    if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(encoding, caption))]:
+        encode_captions(base, encoding, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
         release_memory()
     mine, jobs = [pair for pairs in list(alike.values())[share] for pair in pairs], []
     with progress("reading the cache", len(mine), delay=2, leave=False) as bar:
@@ -96,16 +98,16 @@ def encode_once(
     if jobs:
         if args.memory_budget or device.type == "cuda":
             check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)
-        encode_clips(base, recipe, jobs, device, args.dataloader_num_workers)
+        encode_clips(base, encoding, jobs, device, args.dataloader_num_workers)
         release_memory()
-    encode_extras(base, recipe, mine, device)
+    encode_extras(base, encoding, mine, device)
     if local_world_size() < world_size():  # the nodes may not share the cache's disk
         keys_of_mine = [key for how, source in mine for key in entry_keys(how, source)]
-        exchange_entries(cache, [*keys_of_mine, *(text_key(recipe, caption) for caption in captions[share])])
+        exchange_entries(cache, [*keys_of_mine, *(text_key(encoding, caption) for caption in captions[share])])
     barrier()
-    feed = EncodedDataset(
+    feed = Feed(
         base,
-        recipe,
+        encoding,
         _repeated(footage.train),
         seed=args.seed,
         batch_size=args.train_batch_size,
@@ -119,27 +121,27 @@ def encode_once(
         last_frame=args.last_frame,
         is_fair=args.data_rules > 1,
     )
-    if MASK in dict(recipe.extras) and not (args.unmasked_weight or args.sample_only):
-        masks = (read_mask(base, recipe, s, view) for s in footage.train for view in augmentations(recipe, s))
+    if MASK in dict(encoding.extras) and not (args.unmasked_weight or args.sample_only):
+        masks = (read_mask(base, encoding, s, view) for s in footage.train for view in augmentations(encoding, s))
         if not any(mask.any() for mask in masks):
             raise UserError(NOTHING_COUNTS)
     if footage.regular:
-        regular = replace(feed, recipe=unmasked, sources=_repeated(footage.regular))
+        regular = replace(feed, encoding=unmasked, sources=_repeated(footage.regular))
         feed = replace(feed, regular=regular, class_share=args.class_share)
     frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
     return replace(feed, frames=frames)
 
 
-def run_length(args: Namespace, feed: EncodedDataset) -> int:
+def run_length(args: Namespace, feed: Feed) -> int:
     """Count the optimizer steps of the whole run."""
     return args.max_train_steps or args.num_train_epochs * epoch_length(feed)
 
 
-def _repeated(sources: list[ScannedClip]) -> list[ScannedClip]:
+def _repeated(sources: list[Source]) -> list[Source]:
     return [source for source in sources for _ in range(source.clip.repeats)]
 
 
-def sample_sources(args: Namespace, footage: ScannedDataset, script: Script | None) -> list[ScannedClip]:
+def sample_sources(args: Namespace, footage: Footage, script: Script | None) -> list[Source]:
     """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
     if not (script and script.has_own_sampling):
         return []

@@ -11,7 +11,7 @@ from ..data.cache import make_key
 from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
 from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.extras import Extra
-from ..data.footage import ScannedDataset
+from ..data.footage import Footage
 from ..data.pairing import LAST_IMAGE_COLUMNS
 from ..distributed import rank
 from ..errors import UserError, bullets, first_few, plural, suggest
@@ -25,9 +25,7 @@ _LISTED = 20
 _NOTES = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # columns that are a person's own
 
 
-def accept_data(
-    args: Namespace, footage: ScannedDataset, extras: Mapping[str, Extra], known: Collection[str] = ()
-) -> ScannedDataset:
+def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], known: Collection[str] = ()) -> Footage:
     """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings.
 
     A resumed run only counts the warnings whose `finding_keys` are `known`.
@@ -60,12 +58,12 @@ def accept_data(
     return footage
 
 
-def finding_keys(footage: ScannedDataset) -> list[str]:
+def finding_keys(footage: Footage) -> list[str]:
     """Hash each warning about the data, and last the bad clips, by which a resumed run knows the new ones."""
     return [make_key(finding)[:8] for finding in [*_warnings(footage, ""), footage.faults]]
 
 
-def _warnings(footage: ScannedDataset, whole: str) -> Iterator[str]:
+def _warnings(footage: Footage, whole: str) -> Iterator[str]:
     if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
         names = first_few([name for name, _ in footage.unused], 5)
         yield (
@@ -90,7 +88,7 @@ def _doubts(doubts: Sequence[DataWarning]) -> Iterator[str]:
         yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
 
 
-def _name_other_columns(args: Namespace, footage: ScannedDataset, extras: Mapping[str, Extra]) -> None:
+def _name_other_columns(args: Namespace, footage: Footage, extras: Mapping[str, Extra]) -> None:
     """Name the table's columns that no flag and no extra reads. Only a script's own loss can use those."""
     files = [args.video_column] if args.video_column else VIDEO_COLUMNS
     captions = [args.caption_column] if args.caption_column else CAPTION_COLUMNS
@@ -113,7 +111,7 @@ def _grouped(unused: Sequence[tuple[str, str]]) -> str:
     return bullets([f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in _by_reason(unused).items()])
 
 
-def _write_findings(args: Namespace, footage: ScannedDataset) -> str:
+def _write_findings(args: Namespace, footage: Footage) -> str:
     """If a list is too long to print, write all findings to a file, and return the words that point to it."""
     longest = max(map(len, _by_reason([*footage.unused, *footage.doubts]).values()), default=0)
     if len(footage.faults) <= _LISTED and longest <= 3:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from ..console import say, warn, warn_on_error
-from ..data.batches import EncodedDataset, batches_at, sources_at
+from ..data.batches import Feed, batches_at, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, NoRetry, RunError, first_few
@@ -217,9 +217,7 @@ def _acknowledge_signals(numbers: Collection[int]) -> Iterator[None]:
         reader.close()
 
 
-def update_guard(
-    feed: EncodedDataset, scaler: torch.amp.GradScaler | None = None
-) -> Callable[[int, float, float], bool]:
+def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:
     """Make a function of (step, loss, gradient norm) that says whether the update may be applied.
 
     Give it values that are the same on all ranks, and they all decide alike.

@@ -11,8 +11,8 @@ from typing import Any
 
 from ..console import command_line, say, warn
 from ..data.cache import files_digest, make_key
-from ..data.footage import ScannedDataset
-from ..data.scan import ScannedClip, content_of
+from ..data.footage import Footage
+from ..data.scan import Source, content_of
 from ..errors import UserError, bullets, first_few, user_input
 from ..files.run_files import CONFIG, SCRIPT_COPY
 from ..model.adapter_files import has_lora_file
@@ -60,7 +60,7 @@ def run_notes(
     args: Namespace,
     base: Base,
     checkpoint: Path | None,
-    footage: ScannedDataset,
+    footage: Footage,
     code: Mapping[str, str],
     matmul: str,
     header: Mapping[str, str],
@@ -138,7 +138,7 @@ def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eva
     return notes
 
 
-def _identity(source: ScannedClip) -> tuple[object, ...]:
+def _identity(source: Source) -> tuple[object, ...]:
     """Describe a clip for the digest by which a resume notices other data."""
     partners = [partner.digest for _, partner in source.partners]
     options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.batches import EncodedDataset
-from ..data.footage import ScannedDataset
+from ..data.batches import Feed
+from ..data.footage import Footage
 from ..model.cogvideox import Base
 from ..plan.search import Plan
 from ..sampling.prompts import VideoJob
@@ -26,8 +26,8 @@ class Run:
     base: Base
     device: torch.device
     dtype: torch.dtype
-    footage: ScannedDataset
-    feed: EncodedDataset
+    footage: Footage
+    feed: Feed
     plan: Plan
     script: Script
     setup: Setup

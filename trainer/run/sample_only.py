@@ -13,7 +13,7 @@ import torch
 from ..console import say, warn
 from ..data.clips import Clip
 from ..data.extras import Extra
-from ..data.footage import ScannedDataset
+from ..data.footage import Footage
 from ..distributed import barrier, from_rank_zero, world_size
 from ..engine.offload import copies_ahead
 from ..engine.precision import place_model
@@ -64,7 +64,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         plan = _plan(setup, script, largest_shape(base, {job.video.shape for job in jobs}))
         fetch_base(args, base)
 
-        footage = ScannedDataset(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
+        footage = Footage(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
         feed = encode_once(args, base, footage, device, extras, script)
         folder = Path(args.output_dir)
@@ -163,7 +163,7 @@ def _jobs(
     if faults:
         warn(f"skipping {plural(len(faults), 'row')}:{listing}")
 
-    jobs = prompt_jobs(args, base, trained, sample_sources(args, ScannedDataset(sources, [], []), script))
+    jobs = prompt_jobs(args, base, trained, sample_sources(args, Footage(sources, [], []), script))
     for index, source in enumerate([] if prompts else sources):
         image = source.clip.image or source.clip.path if base.takes_image else None
         for seed in range(args.seed, args.seed + args.num_validation_videos):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.batches import fixed_batch, read_text_embedding
-from ..data.scan import ScannedClip
+from ..data.scan import Source
 from ..distributed import even_share
 from ..errors import UserError
 from ..files.run_files import SAMPLES
@@ -35,7 +35,7 @@ def write_videos(run: Run, step: int, model: Any, jobs: Sequence[VideoJob], pref
             write_sample(sampler, run.folder / SAMPLES / f"{prefix}{video.name}{suffix}.mp4", frames, video)
 
 
-def _row_batch(run: Run, step: int, job: VideoJob, source: ScannedClip) -> Batch:
+def _row_batch(run: Run, step: int, job: VideoJob, source: Source) -> Batch:
     batch = fixed_batch(run.feed, source, 0.125).replace(step=step)
     return batch if job.has_clip else batch.replace(latents=torch.zeros_like(batch.latents))
 
@@ -49,7 +49,7 @@ def _by_the_pipeline(run: Run, step: int, model: Any, sampler: Sampler, job: Vid
         batch = join_batches([row] * len(inputs["hidden_states"]))  # both halves of guidance get the same extras
         return run.script.predict(run.setup, model, inputs, batch.replace(timesteps=inputs["timestep"].cpu()))
 
-    texts = read_text_embedding(run.feed.recipe, job.video.prompt), read_text_embedding(run.feed.recipe, "")
+    texts = read_text_embedding(run.feed.encoding, job.video.prompt), read_text_embedding(run.feed.encoding, "")
     return {"": denoise(sampler, model, job.video, texts, predict, row.extras if row and job.is_row else None)}
 
 

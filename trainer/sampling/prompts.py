@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..data.scan import ScannedClip
+from ..data.scan import Source
 from ..model.cogvideox import Base, Shape
 from ..settings.derived import per_prompt, validation_prompts
 from .sampler import VideoRequest, video_shape, with_inputs
@@ -14,12 +14,12 @@ class VideoJob(NamedTuple):
     """A video for a run to make."""
 
     video: VideoRequest
-    source: ScannedClip | None = None  # the row that lends its extras
+    source: Source | None = None  # the row that lends its extras
     is_row: bool = False  # its inputs are all that row's
     has_clip: bool = True  # or the row's file is a stand-in
 
 
-def prompt_jobs(args: Namespace, base: Base, trained: Shape, sources: Sequence[ScannedClip] = ()) -> list[VideoJob]:
+def prompt_jobs(args: Namespace, base: Base, trained: Shape, sources: Sequence[Source] = ()) -> list[VideoJob]:
     """List each prompt's videos, with their files read. A script that has its own way to sample lends each a row."""
     jobs, flags = [], ("validation_images", "validation_controls", "validation_last_images")
     for index, prompt in enumerate(validation_prompts(args)):
