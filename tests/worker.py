@@ -76,6 +76,7 @@ def measured_without_passes(recipe, path):
 
     def train(run):
         mapped = sum(file.stat().st_size for file in run.base.folder.glob("transformer/*.safetensors"))
+        mapped *= not dist.is_initialized()  # there accelerate copies the weights to "cpu:0", so they are measured
         peak = mapped + measure_peak(lambda: real(run), torch.device("cpu"))
         with open(path, "a") as file:
             print(peak, file=file)
@@ -84,7 +85,12 @@ def measured_without_passes(recipe, path):
         return Script(*args, **options)
 
     real = train_cogvideox_lora.train
-    with mock.patch.object(recipe, "Script", silent), mock.patch.object(train_cogvideox_lora, "train", train):
+    with (
+        mock.patch.object(recipe, "Script", silent),
+        mock.patch.object(train_cogvideox_lora, "train", train),
+        # DDP's first broadcast is freed on one of gloo's threads, where the profiler would not see it go.
+        mock.patch("torch.nn.parallel.distributed._sync_module_states"),
+    ):
         yield
 
 

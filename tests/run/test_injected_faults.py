@@ -59,7 +59,7 @@ def failing(number, lasting=False):
             patch.setattr(owner, "open", opening)
         for name, kind in (("replace", "rename"), ("rename", "rename"), ("fsync", "sync")):
             patch.setattr(os, name, counted(kind, getattr(os, name)))
-        patch.setattr("trainer.files.weights.save_file", counted("write", save_file))
+        patch.setattr("common.checkpointing.save_file", counted("write", save_file))
         patch.setattr("common.checkpointing._RETRY_SECONDS", (0,))
         patch.setattr(sys, "stdout", Stream())
         patch.setattr(sys, "stderr", Stream())

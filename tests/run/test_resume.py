@@ -55,8 +55,8 @@ KILLS = [
     ("trainer.run.saving.save_state", 1),
     ("trainer.run.saving.prune_checkpoints", 2),
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
-    ("trainer.files.weights.save_file", 3),
-    ("trainer.files.weights.save_file", 5),  # the final export
+    ("common.checkpointing.save_file", 3),
+    ("common.checkpointing.save_file", 5),  # the final export
     ("train_cogvideox_lora.masked_mean", 1),
     ("train_cogvideox_lora.masked_mean", 6),
     ("train_cogvideox_lora.update_ema", 3),

@@ -22,10 +22,11 @@ from common.device import GIB, best_device
 from train_cogvideox_lora import make_model, step_loss
 from trainer.console import command_line, run_script, warn_once
 from trainer.errors import RunError, UserError
+from trainer.model.cogvideox import Shape
 from trainer.model.loading import open_base
 from trainer.model.tiny import make_tiny_model, write_published_configs
 from trainer.plan.advice import check_plan
-from trainer.plan.search import check_vae_fits, find_budget
+from trainer.plan.search import Budget, check_vae_fits, find_budget
 from trainer.run.planning import plan_run
 from trainer.run.script import Script, Setup
 from trainer.settings.derived import compute_dtype, training_shapes
@@ -153,7 +154,7 @@ def test_5b_trains_validates_and_samples_in_7_gib(card, capsys):
     card(free=7)
     plan = plan_for("5b", "--base_precision nf4 --validation_prompt a")
     assert 0 < plan.sampling.peak <= plan.peak <= 6.2 * GIB
-    check_vae_fits(open_base("5b"), [plan.job.shape], torch.bfloat16, True, 7 - 0.3)
+    check_vae_fits(open_base("5b"), [Shape(49, 480, 720)], torch.bfloat16, True, Budget(7, on_cuda=True))
     sample.main(["--pretrained_model_name_or_path", "5b", "--prompt", "a", "--dry_run"])
     assert float(re.search(r"([\d.]+) GiB of 7, with [1-9]", capsys.readouterr().out)[1]) <= 6.2
     with pytest.raises(UserError, match="--base_precision nf4 would fit"):

@@ -45,11 +45,8 @@ def encode_once(
     script: Script | None = None,
 ) -> Feed:
     """Encode what the cache lacks. T5 and the VAE are gone again when this returns."""
-    cache, dtype, budget = (
-        Path(args.latent_cache_dir),
-        compute_dtype(args),
-        find_budget(device, args.memory_budget, None),
-    )
+    cache, dtype = Path(args.latent_cache_dir), compute_dtype(args)
+    budget = find_budget(device, args.memory_budget, None)
     digests = from_rank_zero(lambda: encoder_digests(base, cache))
     encoding = Encoding(
         cache=cache,
@@ -63,11 +60,11 @@ def encode_once(
         extras=tuple((extras or {}).items()),
     )
     sources = [*footage.train, *footage.regular]
-    versions = from_rank_zero(
-        lambda: {n: find_version(encoding, n, sources, device) for n, x in encoding.extras if x.load}
-    )
-    encoding = replace(encoding, extras=tuple((n, replace(x, version=versions.get(n))) for n, x in encoding.extras))
-    release_memory()
+    if own := [name for name, extra in encoding.extras if extra.load]:
+        versions = from_rank_zero(lambda: {name: find_version(encoding, name, sources, device) for name in own})
+        checked = tuple((name, replace(extra, version=versions.get(name))) for name, extra in encoding.extras)
+        encoding = replace(encoding, extras=checked)
+        release_memory()
     plain = without_augmentation(encoding)
     unmasked = replace(encoding, extras=tuple(pair for pair in encoding.extras if pair[0] != MASK))
     groups = [(plain, footage.eval), (encoding, footage.train), (unmasked, footage.regular)]
