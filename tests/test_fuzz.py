@@ -201,7 +201,7 @@ def test_checkpoints(name, tmp_path, monkeypatch):
     def read():
         if file == "metrics.csv":
             shutil.copy(path, tmp_path)
-            write_report(tmp_path, {}, [])
+            write_report(tmp_path, {})
             if len(read_metrics(path)) != 2:
                 raise UserError("rows were lost")
             return

@@ -87,7 +87,7 @@ def test_the_data_report_flags_what_prepare_finds(train, data):
         r'>([\w .()]+) <span class="soft">.*?class="flag">(.*?)</span>', (out / "data_report.html").read_text()
     )
     assert {name: found for name, found in flags if found} == {
-        "late cut.mp4": "10 black frames<br>a cut at frame 31",
+        "late cut.mp4": "10 black frames<br>may have a cut at frame 31",
         "bars.mp4": "black bars",
-        "two.mp4 (7.0 to 13.1 s)": "a cut at frame 17",
+        "two.mp4 (7.0 to 13.1 s)": "may have a cut at frame 17",
     }

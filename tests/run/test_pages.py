@@ -1,5 +1,6 @@
 """Both pages in headless Chromium, as a reader uses them."""
 
+import itertools
 import re
 import shutil
 import time
@@ -28,7 +29,7 @@ def tab():
     assert errors == []
 
 
-def made_up_run(folder, steps, samples=0, seed=0):
+def made_up_run(folder, steps, samples=0, seed=0, prompts=1, size=(32, 48)):
     torch.manual_seed(seed)
     rows = [{"step": str(step), "loss": str(torch.rand(()).item() + 99 / (step + 99))} for step in range(1, steps + 1)]
     for row in rows[::5]:
@@ -36,11 +37,11 @@ def made_up_run(folder, steps, samples=0, seed=0):
     write_metrics(folder / "metrics.csv", rows)
     (folder / "baseline.json").write_text('{"eval_loss": 1.25, "eval_clips": 7}')
     (folder / "config.yaml").touch()
-    videos = {step: folder / f"samples/{step}.mp4" for step in range(samples)}
-    for path in videos.values():
-        write_video(path, torch.randint(255, (9, 3, 32, 48), dtype=torch.uint8), 8)
+    for prompt, step in itertools.product(range(prompts), range(samples)):
+        path = folder / f"samples/step-{step:06}-{prompt}-cat{prompt}-seed0.mp4"
+        write_video(path, torch.randint(255, (9, 3, *size), dtype=torch.uint8), 8)
     settings = {f"flag{index}": index for index in range(60)}
-    write_report(folder, settings, [("a cat", videos)] if samples else [], Pace(4000, True, 1.0))
+    write_report(folder, settings, Pace(4000, True, 1.0))
     return (folder / "report.html").as_uri()
 
 
@@ -99,6 +100,18 @@ def test_a_refresh_keeps_the_place_and_a_stale_page_says_so(tab, tmp_path):
     assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
 
 
+def test_a_row_of_portrait_samples_stays_in_view_through_reloads(tab, tmp_path):
+    tab.goto(made_up_run(tmp_path / "run", 100, samples=2, prompts=4, size=(96, 48)))
+    tab.wait_for_function("[...document.querySelectorAll('video')].every(video => video.readyState > 0)")
+    row = tab.locator("h3").nth(2)
+    row.evaluate("heading => scrollTo(0, heading.offsetTop - 100)")
+    before = row.bounding_box()["y"]
+    for _ in range(5):
+        tab.reload()
+        tab.wait_for_function("[...document.querySelectorAll('video')].every(video => video.readyState > 0)")
+        assert row.bounding_box()["y"] == pytest.approx(before, abs=1)
+
+
 def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data):
     size = (96, 144)
     clips = {"a": shot(0, 1.2, size), "b": shot(1, 0.6, size) + shot(2, 0.6, size), "c": shot(3, 1.2, size)}
@@ -114,12 +127,16 @@ def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data
     for expected in ("bdac", "dbac"):
         tab.get_by_role("button", name="Problems").press("Enter")
         assert names() == expected
-    for problem, expected in (("black bars", "d"), ("a cut", "b")):
+    for problem, expected in (("black bars", "d"), ("may have a cut", "b")):
         tab.get_by_label("Problem").select_option(problem)
         assert names() == expected
     tab.locator(".clip").press("Enter")
     assert "line 3 of metadata.csv" in tab.inner_text("dialog") and "control" in tab.inner_text("dialog")
-    assert [image.bounding_box()["height"] for image in tab.locator("dialog img").all()] == [320, 320]
+    assert "may have a cut at frame" in tab.inner_text("dialog .flag")
+    labels = [f"{name}: {number}" for name in ("frames", "control video") for number in (1, 3, 5, 7, 9)]
+    assert tab.locator("dialog figcaption").all_inner_texts() == labels
+    for box in (image.bounding_box() for image in tab.locator("dialog img").all()):
+        assert box["x"] + box["width"] < 1200 and box["width"] / box["height"] == pytest.approx(1.5, abs=0.01)
     tab.keyboard.press("Escape")
     tab.set_viewport_size(NARROW)
     assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]

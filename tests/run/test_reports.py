@@ -1,5 +1,6 @@
 """Both reports answer a person's questions, with the right numbers."""
 
+import math
 import re
 
 import pytest
@@ -7,6 +8,7 @@ from helpers import column
 from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
+from trainer.errors import RunError
 from trainer.reports import report
 from trainer.reports.html import line_chart
 from trainer.reports.report import Pace, write_report
@@ -34,7 +36,7 @@ def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
 
 def test_the_time_to_go(tmp_path):
     (tmp_path / "metrics.csv").write_text("step,loss\n500,0.1\n")
-    write_report(tmp_path, {"id_token": "<b>"}, [], Pace(2000, True, 3.0))
+    write_report(tmp_path, {"id_token": "<b>"}, Pace(2000, True, 3.0))
     page = (tmp_path / "report.html").read_text()
     assert "Step 500 of 2,000 (25%).</b> About 1 h 15 min to go" in page and "&lt;b&gt;" in page
     assert not re.search("https?:|fetch", page)
@@ -67,10 +69,49 @@ def test_the_data_report_flags_cuts_bars_and_black_and_gives_each_files_share(tr
     rows = re.findall(r'>([\w-]+)\.mp4 <span class="soft">.*?<span class="flag">(.*?)</span>', page)
     assert rows == [
         ("bars", "black bars"),
-        ("cut", "a cut at frame 6"),
+        ("cut", "may have a cut at frame 6"),
         ("late", "3 black frames"),
         ("a-dark", ""),
         ("a-fine", ""),
     ]
     assert "<td>a-fine.mp4</td><td>1</td><td>1.1</td><td>4.5</td><td>25%</td>" in page and "5 usable" in page
     assert [(data / name).is_file() for name in re.findall(r'src="(data_report_files/[^"]*)"', page)] == [True, True]
+
+
+def test_a_run_that_diverges_says_that_it_failed_and_why(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("train_cogvideox_lora.masked_mean", lambda errors, mask: errors.mean() * math.nan)
+    with pytest.raises(RunError):
+        train("--max_train_steps 9", out=tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "The run has failed: 5 steps in a row had a non-finite loss" in page
+    assert "The same command" not in page
+
+
+def test_each_row_of_samples_has_its_prompt_and_seed_after_a_resume_with_others(train):
+    more = "--num_inference_steps 1 --num_validation_videos 2 --resume_from_checkpoint latest"
+    out = train(f"{more} --validation_prompt 'Ein Kätzchen!'")
+    train(f"{more} --validation_prompt b --max_train_steps 3", out=out)
+    headings = re.findall(r'<h3>(.*?) <span class="soft">(.*?)</span>', (out / "report.html").read_text())
+    assert headings == [(prompt, f"seed {seed}") for prompt in ("Ein Kätzchen!", "b") for seed in (0, 1)]
+
+
+def test_beside_other_runs_each_keeps_its_colour_and_the_settings_that_differ_are_listed(train):
+    train("--eval_steps 1"), train("--seed 7")
+    others = (train("--eval_steps 1") / "report.html").read_text().partition("Beside other runs")[2]
+    legends = re.findall(r'<span style="color:(#\w+)">(out\d)', others)
+    assert len(legends) == 5 and len(set(legends)) == len(dict(legends)) == 3
+    assert re.findall(r"<tr><td>(\w+)</td>", others.partition("</details>")[0]) == ["seed", "eval_steps"]
+
+
+def test_the_data_reports_pictures_are_named_by_their_content(train, data, tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.reports.data_report._INSIDE_THE_PAGE", 0)
+    pictures = {}
+    for seed in range(3):
+        write(data / f"{seed}.mp4", shot(seed, 1.2, (32, 48)))
+    for removed in range(2):
+        page = train(f"--data_root {data} --id_token a --check_data", out=tmp_path / "out") / "data_report.html"
+        for name in re.findall(r'src="(data_report_files/[^"]*)"', page.read_text()):
+            content = (page.parent / name).read_bytes()
+            assert pictures.setdefault(name, content) == content
+        (data / f"{removed}.mp4").unlink()
+    assert len(pictures) == 3

@@ -80,7 +80,7 @@ def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> li
         if stretch.problem in ("a fade", "frozen") and stop > first:
             flaws.append(f"{stretch.problem} from frame {first + 1} to {stop}")
         elif before and not before.problem and not stretch.problem:
-            flaws.append(f"a cut at frame {first + 1}")
+            flaws.append(f"may have a cut at frame {first + 1}")  # a jolt of the camera looks the same
     return flaws
 
 

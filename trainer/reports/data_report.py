@@ -1,6 +1,7 @@
 """Write data_report.html, which shows every clip as the model gets it."""
 
 import base64
+import hashlib
 import importlib.util
 import io
 import math
@@ -123,18 +124,23 @@ def _problems(source: Source) -> Iterator[str]:
 
 def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
     source, images = look.source, ""
-    for number, (name, jpeg) in enumerate(look.pictures.items()):
+    numbers = " ".join(str(index + 1) for index in _shown(source.shape.frames))
+    for name, jpeg in look.pictures.items():
         address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
         if index >= _INSIDE_THE_PAGE:
-            address = f"{DATA_PICTURES}/{index}-{number}.jpg"
+            address = (
+                f"{DATA_PICTURES}/{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"  # or a browser would show an old one
+            )
             (folder / DATA_PICTURES).mkdir(exist_ok=True)
             (folder / address).write_bytes(jpeg)
         label = f"<figcaption>{escape(name)}</figcaption>" if len(look.pictures) > 1 else ""
         images += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{label}</figure>'
+    ratio = source.shape.width / source.shape.height
+    strips = f'<div class="clip" data-frames="{numbers}" data-ratio="{ratio:.3f}">{images}</div>'
     row = f"line {source.clip.line} of {escape(source.clip.listed_in[0].name)}" if source.clip.line else ""
     about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", "tone mapped" * source.hdr, look.role, row]))
     return (
-        f'<div class="clip">{images}</div>{escape(source.label)} <span class="soft">{about}</span>',
+        f'{strips}{escape(source.label)} <span class="soft">{about}</span>',
         f'<span class="flag">{"<br>".join(look.problems)}</span>',
         "<br>".join(map(escape, source.clip.variants or [source.clip.caption])),
         str(source.shape),
@@ -173,7 +179,10 @@ def _cropped(source: Source) -> float:
 
 
 def _strip(frames: Tensor) -> bytes:
-    shown = torch.linspace(0, len(frames) - 1, min(len(frames), _STRIP_FRAMES)).round().int()
     jpeg = io.BytesIO()
-    to_pil(torch.cat(list(frames[shown]), dim=-1)).save(jpeg, "JPEG", quality=80)
+    to_pil(torch.cat(list(frames[_shown(len(frames))]), dim=-1)).save(jpeg, "JPEG", quality=80)
     return jpeg.getvalue()
+
+
+def _shown(count: int) -> list[int]:
+    return torch.linspace(0, count - 1, min(count, _STRIP_FRAMES)).round().int().tolist()

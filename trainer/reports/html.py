@@ -41,7 +41,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]
     yield "</tbody></table></div>\n"
 
 
-def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool = True) -> str:
+def line_chart(
+    curves: Mapping[str, Points], x_name: str = "step", hover: bool = True, colours: Sequence[str] = COLOURS
+) -> str:
     """Draw curves as SVG, with round numbers on the axes. With `hover`, pointing at a place shows its values.
 
     A long curve is drawn faintly through its highest and lowest points, under a bold line for its running mean.
@@ -66,7 +68,7 @@ def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool =
         path = " ".join(f"{left(x)},{top(y)}" for x, y in points)
         return f'<polyline stroke="{colour}" opacity="{opacity}" stroke-width="1.6" fill="none" points="{path}"/>'
 
-    for whole, points, colour in zip(curves.values(), drawn, COLOURS):
+    for whole, points, colour in zip(curves.values(), drawn, colours):
         shapes.append(line(points, colour, 1 if len(points) == len(whole) else 0.3))
         if len(points) < len(whole):
             means = [(fmean(x for x, _ in part), fmean(y for _, y in part)) for part in _parts(whole)]
@@ -77,7 +79,7 @@ def line_chart(curves: Mapping[str, Points], x_name: str = "step", hover: bool =
     places, values = sorted(set(xs)) if hover else [], [dict(points) for points in curves.values()]
     edges = [_LEFT, *((left(a) + left(b)) / 2 for a, b in zip(places, places[1:]))]
     for x, begin in zip(places, edges):  # each area reaches the right side under the next, so rounding leaves no gap
-        found = [(f"{curve[x]:.6g}", colour) for curve, colour in zip(values, COLOURS) if x in curve]
+        found = [(f"{curve[x]:.6g}", colour) for curve, colour in zip(values, colours) if x in curve]
         coloured = (text if len(values) == 1 else f'<tspan fill="{colour}">{text}</tspan>' for text, colour in found)
         text = f"{escape(x_name)} {x:,.10g}: {', '.join(coloured)}"
         shapes.append(

@@ -50,6 +50,19 @@ function stepThroughChart(chart) {  // the arrow keys do what pointing does
   chart.after(readout);
 }
 
+function framesOf(strip, clip) {  // a strip is one picture, so each frame shows its own part of that
+  const ratio = Number(clip.dataset.ratio), row = make("div", {className: "frames"});
+  const isStill = strip.naturalWidth < 1.5 * ratio * strip.naturalHeight;
+  const numbers = clip.dataset.frames.split(" ").slice(0, isStill ? 1 : undefined);
+  numbers.forEach((number, place) => {
+    const image = make("img", {src: strip.src, alt: strip.alt}), figure = make("figure");
+    image.style = `aspect-ratio: ${ratio}; object-position: ${100 * place / Math.max(1, numbers.length - 1)}% 0`;
+    figure.append(image, make("figcaption", {textContent: `${strip.alt}: ${number}`}));
+    row.append(figure);
+  });
+  return row;
+}
+
 function enlargeOnClick(clip) {
   Object.assign(clip, {tabIndex: 0, role: "button"});
   clip.onkeydown = event => { if (["Enter", " "].includes(event.key)) { event.preventDefault(); clip.click(); } };
@@ -57,7 +70,8 @@ function enlargeOnClick(clip) {
     const dialog = make("dialog", {onclose: () => dialog.remove()});
     const title = make("p", {textContent: clip.parentElement.textContent.slice(clip.textContent.length)});
     dialog.append(make("button", {textContent: "Close", onclick: () => dialog.close()}), title);
-    dialog.append(make("div", {className: "wide", tabIndex: 0, innerHTML: clip.innerHTML}));
+    dialog.append(make("p", {innerHTML: clip.closest("tr").cells[1].innerHTML}));
+    dialog.append(...all("img", clip).map(strip => framesOf(strip, clip)));
     dialog.append(make("p", {textContent: clip.closest("tr").cells[2].textContent}));
     document.body.append(dialog);
     dialog.showModal();

@@ -1,6 +1,7 @@
 """Write report.html: how far a run is, its best checkpoint, its curves, its samples and its settings."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -11,10 +12,13 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..console import command_line, duration
+from ..errors import Diverged
+from ..files.decoding import open_video
 from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
 from ..files.run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
 from ..model.adapter_files import has_lora_file
 from ..model.exports import exported_step
+from ..settings.config_file import DERIVED_KEYS, read_config
 from ..settings.derived import best_by
 from ..toolbox import LORA_FILES, checkpoint_step, list_checkpoints, read_checkpoint_info
 from .html import COLOURS, Points, line_chart, table, write_page
@@ -37,16 +41,16 @@ class Pace(NamedTuple):
     total_steps: int
     is_running: bool
     seconds_a_step: float | None = None  # lately, with the time that evaluation, samples and saving take
+    error: Exception | None = None  # that ended it
 
 
 def write_report(
     folder: Path,
     settings: Mapping[str, Any],
-    samples: Sequence[tuple[str, Mapping[int, Path]]],
     pace: Pace | None = None,
     patience: float = 0,
 ) -> None:
-    """Write report.html. `samples` holds each prompt with its videos by step.
+    """Write report.html, from the files in the run's folder.
 
     A live page that is older than `patience` seconds, and than a few minutes, says that it has not been updated.
     """
@@ -60,21 +64,47 @@ def write_report(
             yield _chart(title, {name: points for column in columns for name, points in _curves(rows, column)})
         yield "</div>"
         yield from _other_runs(folder, rows)
-        if samples:
-            yield "<h2>Samples</h2>"
-        for prompt, videos in samples:
-            yield f'<h3>{escape(prompt)}</h3><div class="strip">'
-            for step, path in sorted(videos.items()):
-                source = quote(path.relative_to(folder).as_posix())
-                yield f'<figure><video src="{source}" controls loop muted playsinline preload="auto"></video>'
-                yield f"<figcaption>step {step}</figcaption></figure>"
-            yield "</div>"
+        yield from _samples(folder)
         yield "<h2>Settings</h2>"
         given = ((name, escape(str(value))) for name, value in settings.items() if value not in (None, {}))
         yield from table(("Flag", "Value"), given)
 
     title = f"Training report: {folder.resolve().name}"
     write_page(folder / REPORT, title, body(), reloads=bool(pace and pace.is_running))
+
+
+def _samples(folder: Path) -> Iterator[str]:
+    """Show a row of videos for each prompt and seed, also for those that a resumed run no longer samples."""
+    rows: dict[str, list[tuple[int, Path]]] = {}
+    for path in sorted(folder.glob("samples/step-*.mp4")):
+        if found := re.fullmatch(r"step-(\d+)-\d+-(.*-seed.*)", path.stem):  # a resume may move a prompt in the list
+            rows.setdefault(found[2], []).append((int(found[1]), path))
+    if rows:
+        yield "<h2>Samples</h2>"
+    for name, videos in rows.items():
+        label, _, seed = name.rpartition("-seed")
+        tags = _describe_video(videos[-1][1])[0]
+        about = ", ".join(filter(None, [f"seed {seed}", tags.get("image")]))
+        prompt = tags.get("prompt") or label.replace("-", " ")  # an earlier release's videos have no tags
+        yield f'<h3>{escape(prompt)} <span class="soft">{escape(about)}</span></h3><div class="strip">'
+        for step, path in videos:
+            source, size = quote(path.relative_to(folder).as_posix()), _describe_video(path)[1]
+            yield f'<figure><video src="{source}" {size} controls loop muted playsinline preload="auto"></video>'
+            yield f"<figcaption>step {step}</figcaption></figure>"
+        yield "</div>"
+
+
+@lru_cache(maxsize=4096)
+def _read_video(path: Path, changed: int) -> tuple[dict[str, Any], str]:
+    with open_video(path) as (container, stream):
+        return json.loads(container.metadata.get("comment", "{}")), f'width="{stream.width}" height="{stream.height}"'
+
+
+def _describe_video(path: Path) -> tuple[dict[str, Any], str]:
+    """Read a sample's tags and its size. With that, the page has its full length before the videos load."""
+    with suppress(OSError, ValueError):
+        return _read_video(path, path.stat().st_mtime_ns)
+    return {}, ""
 
 
 def _read_rows(folder: Path) -> Rows:
@@ -103,12 +133,12 @@ def _charts(rows: Rows) -> dict[str, tuple[str, ...]]:
     return _CHARTS | {name: (name, f"{name}_ema") for name in own}
 
 
-def _chart(title: str, curves: Mapping[str, Points]) -> str:
+def _chart(title: str, curves: Mapping[str, Points], colours: Sequence[str] = COLOURS) -> str:
     legend = ""
-    for (name, points), colour in zip(curves.items(), COLOURS):
+    for (name, points), colour in zip(curves.items(), colours):
         label = f"{escape(name)} " if len(curves) > 1 else ""
         legend += f' <span style="color:{colour}">{label}{points[-1][1]:.4g}</span>'
-    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves)}</figure>" if curves else ""
+    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves, colours=colours)}</figure>" if curves else ""
 
 
 def _progress(folder: Path, step: int, pace: Pace | None, patience: float) -> str:
@@ -126,6 +156,10 @@ def _progress(folder: Path, step: int, pace: Pace | None, patience: float) -> st
             f'</span><span id="stale" class="flag" data-after="{time.time() + patience:.0f}" hidden>{written}, and has '
             f"not been updated since. Unless it is making samples, the run has been killed, or this is a copy. {how}"
         )
+    elif pace.error:
+        why = escape(str(pace.error) or type(pace.error).__name__)
+        how = "" if isinstance(pace.error, Diverged) else how  # its message says what to do
+        state = f'<span class="flag">The run has failed: {why}.</span> {how} {written}.'
     elif step >= pace.total_steps and exported_step(folder) == step:
         state = f"The run has finished. {written}."
     else:
@@ -180,18 +214,35 @@ def _other_runs(folder: Path, rows: Rows) -> Iterator[str]:
         with suppress(OSError):
             if metrics.parent != folder.resolve() and metrics.with_name(CONFIG).is_file():
                 found.append((metrics.stat().st_mtime_ns, metrics.parent))
-    runs = {path.name: _rows_at(path, changed) for changed, path in sorted(found, reverse=True)[: len(COLOURS) - 1]}
+    runs = {path: _rows_at(path, changed) for changed, path in sorted(found, reverse=True)[: len(COLOURS) - 1]}
     if not runs:
         return
-    runs = {folder.resolve().name: rows} | runs
-    evaluated = {name: [row for row in on_latest_clips(own) if row.get("eval_loss")] for name, own in runs.items()}
-    clips = {name: own[-1].get(EVAL_CLIPS) or name for name, own in evaluated.items() if own}
+    runs = {folder.resolve(): rows} | runs
+    colours = dict(zip(runs, COLOURS))
+    evaluated = {run: [row for row in on_latest_clips(own) if row.get("eval_loss")] for run, own in runs.items()}
+    clips = {run: own[-1].get(EVAL_CLIPS) or run for run, own in evaluated.items() if own}
     first = next(iter(clips.values()), None)
-    evals = {name if clips[name] == first else f"{name} (on other clips)": evaluated[name] for name in clips}
     yield '<details id="others"><summary>Beside other runs</summary><div class="charts">'
-    for title, column, chosen in (("Eval loss", "eval_loss", evals), ("Loss", "loss", runs)):
-        yield _chart(title, {name: points for name, own in chosen.items() if (points := column_points(own, column))})
-    yield "</div></details>"
+    for title, column, chosen in (("Eval loss", "eval_loss", evaluated), ("Loss", "loss", runs)):
+        points = {run: found for run, own in chosen.items() if (found := column_points(own, column))}
+        notes = {run: " (on other clips)" for run in points if chosen is evaluated and clips[run] != first}
+        curves = {run.name + notes.get(run, ""): curve for run, curve in points.items()}
+        yield _chart(title, curves, [colours[run] for run in points])
+    yield "</div>"
+    yield from _differences(list(runs))
+    yield "</details>"
+
+
+def _differences(runs: Sequence[Path]) -> Iterator[str]:
+    """Tabulate the settings in which these runs differ."""
+    configs: list[dict[str, Any]] = [{} for _ in runs]
+    for config, run in zip(configs, runs):
+        with suppress(ValueError, OSError):
+            config |= read_config(run / CONFIG)
+    names = dict.fromkeys(name for config in configs for name in config if name not in ("output_dir", DERIVED_KEYS))
+    values = {name: [escape(str(config.get(name) or "")) for config in configs] for name in names}
+    if different := [(escape(name), *each) for name, each in values.items() if len(set(each)) > 1]:
+        yield from table(("Setting", *(escape(run.name) for run in runs)), different)
 
 
 @lru_cache(maxsize=len(COLOURS))

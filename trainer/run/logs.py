@@ -23,7 +23,6 @@ from ..reports.report import Pace, write_report
 from ..settings.derived import stored_settings
 from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
 from .run import Run
-from .validation import sample_files
 
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
 COLUMNS += ["eval_loss_ema", "effective_lr", "skipped"]  # any other number gets its column when it is first logged
@@ -50,13 +49,13 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         progress("training", run.total_steps, initial=run.steps.start) as bar,
     ):
 
-        def report(is_running: bool = True) -> None:
+        def report(is_running: bool = True, error: Exception | None = None) -> None:
             nonlocal next_report
             started, seconds = time.monotonic(), None
             if len(step_ends) > 1:
                 seconds = (step_ends[-1] - step_ends[0]) / (len(step_ends) - 1)
             longest_step = max((end - start for start, end in itertools.pairwise(step_ends)), default=0)
-            refresh_report(run, is_running, seconds, longest_step)
+            refresh_report(run, Pace(run.total_steps, is_running, seconds, error), longest_step)
             # A long run's report takes a while to write, and must not slow it by more than a hundredth.
             next_report = started + max(_REPORT_SECONDS, 100 * (time.monotonic() - started))
 
@@ -80,13 +79,18 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             reset_peak_memory(run.device)
 
         reset_peak_memory(run.device)
+        failure = None
         try:
             yield log
+        except Exception as error:
+            failure = error
+            raise
         finally:
             if table.size < 0:
                 with warn_on_error(_NO_METRICS):
                     table.write()
-            report(is_running=False)
+            report(is_running=False, error=failure)
+            del failure  # whose traceback holds this frame, and the model
 
 
 def _number(name: str, value: Any) -> float:
@@ -176,9 +180,8 @@ def _wandb(args: Namespace, folder: Path, run_id: str, start: int) -> Iterator[T
         yield track
 
 
-def refresh_report(run: Run, is_running: bool, seconds_a_step: float | None = None, longest_step: float = 0) -> None:
+def refresh_report(run: Run, pace: Pace, longest_step: float = 0) -> None:
     """Write the run's report as things are now. A failure is only a warning."""
     if rank() == 0:
         with warn_on_error("report.html could not be written"):
-            pace = Pace(run.total_steps, is_running, seconds_a_step)
-            write_report(run.folder, run.notes["settings"], sample_files(run), pace, 2 * longest_step)
+            write_report(run.folder, run.notes["settings"], pace, 2 * longest_step)

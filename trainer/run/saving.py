@@ -22,7 +22,7 @@ from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports
 from ..model.adapter_files import has_lora_file
 from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
 from ..reports.model_card import write_model_card
-from ..reports.report import best_checkpoint
+from ..reports.report import Pace, best_checkpoint
 from ..settings.derived import DTYPES, best_by
 from ..toolbox import (
     LORA_FILES,
@@ -162,11 +162,11 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
         ema = ema if run.args.use_ema else None
     is_due = from_rank_zero(lambda: bool(run.steps) or not _is_exported(run))
     if is_due:
-        refresh_report(run, is_running=True)
+        refresh_report(run, Pace(run.total_steps, is_running=True))
         try:
             export(run, run.folder, model, params, ema)
         finally:
-            refresh_report(run, is_running=False)
+            refresh_report(run, Pace(run.total_steps, is_running=False))
     if is_due and rank() == 0:
         with warn_on_error("the model card could not be written"):
             write_model_card(run.args, run.base, run.notes["export_notes"], run.hub_repository, run.steps.stop)

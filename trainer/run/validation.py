@@ -4,7 +4,6 @@ Every rank calls both, because a forward pass of a sharded model needs them all.
 """
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -87,16 +86,6 @@ def write_samples(
     release_memory()
     barrier()
     return {f"samples/{job.video.name}": run.folder / SAMPLES / f"{prefix}{job.video.name}.mp4" for job in run.samples}
-
-
-def sample_files(run: Run) -> list[tuple[str, dict[int, Path]]]:
-    """Each prompt with the videos that it has so far, by step. Earlier prompts follow, named as in their files."""
-    prompts = {job.video.name.partition("-")[2]: job.video.prompt for job in run.samples}
-    videos: dict[str, dict[int, Path]] = {name: {} for name in prompts}
-    for path in sorted(run.folder.glob("samples/step-*.mp4")):
-        if found := re.fullmatch(r"step-(\d+)-\d+-(.*)", path.stem):  # a resume may have moved the prompt in the list
-            videos.setdefault(found[2], {})[int(found[1])] = path
-    return [(prompts.get(name, name.replace("-", " ")), by_step) for name, by_step in videos.items()]
 
 
 def _eval_losses(run: Run, model: Any, must_stop: Callable[[], bool]) -> dict[str, float]:
