@@ -22,7 +22,8 @@ def main() -> None:
     script = (SCRIPTS | recipes).get(" ".join(words))
     if not script:
         asked = words[-1:] in (["-h"], ["--help"])
-        usage = f"usage: cogtune COMMAND [--help] [flags]\ncommands: {', '.join(SCRIPTS | recipes)}"
+        usage = "usage: cogtune COMMAND [--help] [flags]\ncommands, each with the file that messages call it by:"
+        usage += "".join(f"\n  {command:20}{file}" for command, file in (SCRIPTS | recipes).items())
         print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)
     sys.path.insert(0, str(root))  # for its imports of `common` and `trainer`

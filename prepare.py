@@ -15,7 +15,7 @@ from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, traini
 from preparation.captioning import DEFAULT_MODEL, caption_rows
 from preparation.record import TABLE, claim_folder, prepared_model, remember_model
 from preparation.table import read_rows
-from trainer.console import run_script, say, warn
+from trainer.console import INSTALL_PREPARE, run_script, say, warn
 from trainer.errors import UserError, bullets, plural
 from trainer.model.loading import open_base
 from trainer.settings.parser import Parser, number, text_encoding
@@ -43,7 +43,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
     root, captions = args.data_root, args.caption_model.lower() != "none"
     if not importlib.util.find_spec("scenedetect"):
-        raise UserError("prepare.py needs more packages than training does: pip install -r requirements-prepare.txt")
+        raise UserError(f"prepare.py needs more packages than training does: {INSTALL_PREPARE}")
     if args.caption_instruction and not captions:
         warn("--caption_instruction: no effect with --caption_model none")
     if args.has_seconds and args.keep_whole:

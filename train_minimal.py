@@ -24,10 +24,6 @@ from common import checkpointing, optimizers, rope, samplers, schedules
 from common.device import autocast, best_device, clip_gradients, describe_device
 from common.ema import ema_decay, ema_weights, init_ema, update_ema
 
-from diffusers import CogVideoXPipeline  # isort: skip (after `common`, which keeps it off the network)
-from diffusers import CogVideoXTransformer3DModel as Transformer  # isort: skip
-from peft import LoraConfig  # isort: skip
-
 # ---- Flags ----
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("--pretrained_model_name_or_path", required=True, help="a Hub name, or a diffusers folder")
@@ -52,6 +48,10 @@ for name, value in vars(args).items():
         parser.error(f"--{name} cannot be {value}")
 USE_FULL = "use train_cogvideox_lora.py"  # for whatever this script would get wrong
 base = args.pretrained_model_name_or_path
+
+from diffusers import CogVideoXPipeline  # noqa: E402  (only now, so that --help is quick)
+from diffusers import CogVideoXTransformer3DModel as Transformer  # noqa: E402
+from peft import LoraConfig  # noqa: E402
 
 # ---- The device. torchrun starts one process per GPU, and plain `python` is rank 0 of 1 ----
 rank, world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

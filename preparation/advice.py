@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trainer.console import command_line
+from trainer.console import command_line, script_command
 from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import read_entries
@@ -63,7 +63,7 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     elif base:
         del flags["frame_schedule"]
 
-    words = ["python", "train_cogvideox_lora.py"]
+    words = script_command("train_cogvideox_lora.py")
     for name, value in flags.items():
         words += [f"--{name}", *(value if isinstance(value, list) else [value])]
     return command_line(*words)

@@ -1,13 +1,17 @@
 """Outside the checkout: installed from a wheel, and as a script copied with common/ and trainer/."""
 
+import shlex
 import shutil
 import zipfile
 
 from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weights
+from reels import shot, write
+
+from trainer.settings.read import parse_flags
 
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
+    source, site = tmp_path / "source", tmp_path / "site-packages"
     for folder in ("common", "trainer", "preparation", "recipes", "examples"):
         shutil.copytree(ROOT / folder, source / folder)
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
@@ -27,6 +31,10 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     code = "from cogtune.common import ema; import cogtune.recipes.dpo"
     assert installed("-c", f"{code}; print(ema.ema_decay(0))").stdout == "0.999\n"
     assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
+    write(tmp_path / "footage/a.mp4", shot(0, 2, (32, 48)))
+    printed = installed("-m", "cogtune", "prepare", "--data_root", "footage", "--caption_model", "none").stdout
+    command = shlex.split(printed.splitlines()[-1])
+    assert command[:4] == ["python", "-m", "cogtune", "lora"] and parse_flags(command[4:], False).id_token == "zxq"
     result = installed("-m", "cogtune", "fsdp", *flags(tmp_path / "full"))
     assert column(tmp_path / "full", "step") == [1, 2], result.stderr
     # Nothing but our own progress bars: no library has had its say.

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -20,6 +21,9 @@ from .distributed import rank
 from .errors import RunError, UserError, first_line
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_IS_INSTALLED = Path(__file__).parent.parent.parent.name in ("site-packages", "dist-packages")
+_COMMANDS = {"train_cogvideox_lora.py": "lora", "train_full_fsdp.py": "fsdp", "train_minimal.py": "minimal"}
+INSTALL_PREPARE = 'pip install "cogtune[prepare]"' if _IS_INSTALLED else "pip install -r requirements-prepare.txt"
 _LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
 
 
@@ -70,6 +74,15 @@ def command_line(*words: object) -> str:
     """Join words into a command that can be pasted into this system's shell."""
     texts = [str(word) for word in words]
     return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
+
+
+def script_command(script: str) -> list[str]:
+    """Give the words that run one of our scripts: its file in a checkout, and its command in the installed package."""
+    return (
+        ["python", "-m", "cogtune", _COMMANDS.get(script, script.removesuffix(".py"))]
+        if _IS_INSTALLED
+        else ["python", script]
+    )
 
 
 def duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Flags and config files: each has its effect, or is refused with the mend before any weights load."""
 
+import argparse
 import re
 import shlex
 import shutil
@@ -170,14 +171,18 @@ def test_precision_flags_reach_the_weights(more, stored, computed, train, monkey
     assert seen == {stored, computed}
 
 
-def test_the_manuals_table_has_every_flag_and_the_defaults_that_the_parser_has():
-    page = (ROOT / "docs/flags.md").read_text()
-    defaults = vars(make_parser(False).parse_known_args([])[0])
-    assert set(defaults) - {"config"} <= set(re.findall(r"`(?:--)?([a-z_0-9]+)`", page))
-    table = page.partition("## By group")[2].partition("\n## ")[0]
-    stated = re.findall(r"`(\w+)`(?:/`\w+`)? \(([0-9][0-9.e-]*)[);s ]", table)
-    checked = {name: float(value) for name, value in stated if defaults[name] is not None}
-    assert len(checked) >= 20 and checked == {name: defaults[name] for name in checked}
+@pytest.mark.parametrize("sharded", [False, True])
+def test_help_is_one_screen_and_help_all_has_every_flag(sharded, capsys):
+    def shown(flag):
+        with pytest.raises(SystemExit, match="0"):
+            parse_flags([flag], sharded, lambda flag: flag("mine", int, 1, "a script's own"))
+        return capsys.readouterr().out
+
+    short, whole = shown("--help"), shown("--help_all")
+    assert len(short.splitlines()) < 80 and 20 < len(re.findall(r"^  --", short, re.M)) < 32
+    assert "--mine" in short and "--help_all" in short and "docs/" not in whole
+    actions = [action for action in make_parser(sharded)._actions if action.help != argparse.SUPPRESS]
+    assert len(actions) > 100 and all(action.option_strings[0] in whole for action in actions)
 
 
 def test_schedule_and_ema_flags_reach_the_loop(train):

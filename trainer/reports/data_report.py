@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..console import progress, say, warn_once
+from ..console import INSTALL_PREPARE, progress, say, warn_once
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
 from ..data.footage import Footage
@@ -100,7 +100,7 @@ def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _ClipRow
 def _flaws(source: Source) -> list[str]:
     """Look for cuts, fades, bars and black or frozen frames, as prepare.py does."""
     if not importlib.util.find_spec("scenedetect"):
-        warn_once("to flag cuts and black bars too, run: pip install -r requirements-prepare.txt")
+        warn_once(f"to flag cuts and black bars too, run: {INSTALL_PREPARE}")
         return []
     from ..data.shots import describe_flaws, find_stretches, photo_stretch
     from ..data.watching import watch_frames

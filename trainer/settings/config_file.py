@@ -41,7 +41,7 @@ def config_tokens(name: str, parser: argparse.ArgumentParser, is_extended: bool 
 def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str) -> list[str]:
     """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
     actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
-    actions = {key: a for key, a in actions.items() if key not in ("help", "config") and not key.startswith("no-")}
+    actions = {key: a for key, a in actions.items() if key != "config" and not key.startswith(("no-", "help"))}
     tokens, unknown = [], []
     action_keys: dict[str, str] = {}
     for written, value in entries.items():

@@ -1,13 +1,30 @@
 """Every flag of the two training scripts, declared once."""
 
+import argparse
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS
 from ..toolbox import DENSITIES, LORA_FILES, OPTIMIZERS, SCHEDULES
-from .parser import Parser, add_flag, change_default, frame_stage, glob_repeats, number, parse_shape, text_encoding
+from .parser import (
+    Parser,
+    ShortHelp,
+    add_flag,
+    change_default,
+    frame_stage,
+    glob_repeats,
+    number,
+    parse_shape,
+    text_encoding,
+)
+
+_USUAL = """help_all config pretrained_model_name_or_path instance_data_root id_token max_num_frames check_data
+    skip_bad_clips output_dir train_batch_size gradient_accumulation_steps max_train_steps checkpointing_steps
+    resume_from_checkpoint rank init_lora learning_rate lr_scheduler use_ema memory_budget compile base_precision
+    dry_run context_parallel eval_share validation_prompt validation_images validation_steps""".split()  # noqa: SIM905
 
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
@@ -15,7 +32,10 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     usage = "%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]"
     description = f"Train {what}. Defaults are in parentheses."
-    parser = Parser(usage=usage, description=description, allow_abbrev=False)
+    layout = partial(argparse.HelpFormatter, max_help_position=44, width=120)
+    parser = Parser(usage=usage, description=description, allow_abbrev=False, add_help=False, formatter_class=layout)
+    parser.add_argument("-h", "--help", action=ShortHelp, nargs=0, const=_USUAL, default=argparse.SUPPRESS)
+    parser.add_argument("--help_all", action="help", help="show every flag, and not only the usual ones")
     count, whole, positive = number(int, 1), number(int, 0), number(float, above=0)
     amount, share, beta = number(float, 0), number(float, 0, 1), number(float, 0, below=1)
     few = number(int, 1, 2**16)
@@ -175,12 +195,12 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
 
     group("schedule, noise levels and averaging")
     flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
-    flag("lr_scheduler_args", dict, {}, "the schedule's options; see docs/flags.md")
+    flag("lr_scheduler_args", dict, {}, "the schedule's options, such as lr_end=0 or min_lr=1e-6")
     flag("lr_warmup_steps", whole, None, "warm-up of linear, cosine and the like (a tenth of the run, at most 500)")
     flag("lr_num_cycles", count, 1, "cycles of cosine_with_restarts")
     flag("lr_power", positive, 1.0, "exponent of polynomial and inverse")
     flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
-    flag("timestep_sampler_args", dict, {}, "the sampler's options; see docs/flags.md")
+    flag("timestep_sampler_args", dict, {}, "the sampler's options, such as loc=0 scale=1")
     flag("stratified", bool, True, "spread the timesteps evenly over the global batch")
     flag("use_ema", bool, False, "keep a moving average of the weights, sample with it and export it to ema/")
     flag("ema_decay", beta, 0.999, "the most that the EMA's decay reaches")
@@ -234,7 +254,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("num_validation_videos", few, 1, "samples per prompt")
     flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", metavar="N")
     flag("guidance_scale", amount, 6.0, "classifier-free guidance")
-    flag("use_dynamic_cfg", bool, False, "the pipeline's cosine schedule of guidance")
+    flag("use_dynamic_cfg", bool, False, "the pipeline's guidance that jumps from step to step, from 1 to 1 + scale")
 
     group("reporting")
     flag("report_to", ("none", "tensorboard", "wandb", "all"), "none", "trackers, beside metrics.csv and report.html")

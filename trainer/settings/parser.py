@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..console import say
+from ..console import say, script_command
 from ..errors import UserError, suggest
 from ..model.cogvideox import Shape
 
@@ -24,6 +24,9 @@ class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are plain messages, and which drops no word in silence."""
 
     own_flags: tuple[str, ...] = ()  # those that a script has declared
+
+    def format_help(self) -> str:
+        return re.sub(r"python (\w+\.py)", lambda found: " ".join(script_command(found[1])), super().format_help())
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")
@@ -144,6 +147,17 @@ class KeyValues(argparse.Action):
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 options[key] = text
         setattr(namespace, self.dest, options)
+
+
+class ShortHelp(argparse.Action):
+    """Print the help of only the flags in `const`, and of those that the script has declared."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        for action in parser._actions:
+            if action.dest not in (*self.const, *parser.own_flags):
+                action.help = argparse.SUPPRESS
+        parser.print_help()
+        parser.exit()
 
 
 def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, **more: Any) -> None:
