@@ -1,4 +1,4 @@
-"""The toolbox: seven files that import no sibling, so each can be copied alone. docs/toolbox.md describes them."""
+"""The toolbox: seven files that import no sibling, so each can be copied alone. docs/reference.md describes them."""
 
 import logging
 import os

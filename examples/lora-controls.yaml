@@ -1,4 +1,4 @@
-# Teach 5b to follow a control video. clips/a.mp4 pairs with clips/depth/a.mp4, and so on. See docs/pairs.md.
+# Teach 5b to follow a control video. clips/a.mp4 pairs with clips/depth/a.mp4, and so on. See docs/data.md.
 #   python train_cogvideox_lora.py --config examples/lora-controls.yaml --data_root clips --validation_controls new.mp4
 extends: lora-fast.yaml
 output_dir: runs/lora-controls

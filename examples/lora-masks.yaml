@@ -1,4 +1,4 @@
-# Learn a subject and not its background. clips/a.mp4 pairs with clips/masks/a.png or a.mp4. See docs/pairs.md.
+# Learn a subject and not its background. clips/a.mp4 pairs with clips/masks/a.png or a.mp4. See docs/data.md.
 #   python train_cogvideox_lora.py --config examples/lora-masks.yaml --data_root clips
 extends: lora-fast.yaml
 output_dir: runs/lora-masks

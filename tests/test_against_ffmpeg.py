@@ -123,7 +123,7 @@ def test_frames_agree_with_ffmpeg(name, turn, tmp_path):
 def test_the_manuals_command_makes_edge_videos_that_pair_frame_for_frame(examined, tmp_path):
     times = [index / 30 + 0.01 * (index % 3) for index in range(40)]
     time_coded(tmp_path / "clips/a b.mp4", times)
-    command = re.search(r"```bash\n(mkdir -p clips/edges.*?)```", (ROOT / "docs/pairs.md").read_text(), re.S)[1]
+    command = re.search(r"```bash\n(mkdir -p clips/edges.*?)```", (ROOT / "docs/data.md").read_text(), re.S)[1]
     subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True, timeout=60)
     (source,) = examined(f"--data_root {tmp_path}/clips --controls edges", partial(extras_of, Script(None, None)))
     assert source.partners[0][1].frames == source.frames

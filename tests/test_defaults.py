@@ -150,7 +150,11 @@ def test_the_printed_command_the_manual_and_the_examples_share_one_recipe(data, 
     prepare.main(["--data_root", str(data), "--caption_model", "none"])
     commands = [capsys.readouterr().out.splitlines()[-1]]
     for page in ("README.md", "docs/first-lora.md"):
-        commands += re.findall(r"^python train_cogvideox_lora.*", (ROOT / page).read_text().replace("\\\n", ""), re.M)
+        commands += re.findall(
+            r"^python train_cogvideox_lora.*",
+            (ROOT / page).read_text().replace("\\\n", "").partition("## Renting")[0],
+            re.M,
+        )
     commands += [f"python script --config {path}" for path in ROOT.glob("examples/lora-*.yaml")]
     recommended = parse_flags(["--config", "examples/lora-fast.yaml"], False)
     for command in commands:

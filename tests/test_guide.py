@@ -1,4 +1,4 @@
-"""The commands of the guide and of the page on renting, as they stand, on the tiny models and with fewer steps."""
+"""The manual's commands, as they stand, on the tiny models and with fewer steps."""
 
 import importlib
 import re
@@ -55,6 +55,7 @@ def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, t
     monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "a pattern drifts.")
     monkeypatch.setattr(captioning, "_token_counter", lambda: len)
     character, _, effect = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")
+    effect = effect.partition("\n## ")[0]
 
     assert follow(character, model) == ["prepare", *["train_cogvideox_lora"] * 2, "sample", "export"]
     assert column(tmp_path / "footage-lora", "step") == [1, 2] and scan_video(tmp_path / "compare.mp4").width == 3 * 212
@@ -75,7 +76,8 @@ def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, t
 
 
 def test_a_cache_that_was_made_at_home_serves_the_rented_machine(model, tmp_path, monkeypatch):
-    home, _, rented = (ROOT / "docs/renting.md").read_text().partition("## On the rented")
+    renting = (ROOT / "docs/first-lora.md").read_text().partition("## Renting")[2]
+    home, _, rented = renting.partition("On the rented")
     for seed in range(3):
         write(tmp_path / f"home/footage/{seed}.mp4", shot(seed, 1.2, (64, 96)))
     (tmp_path / "home/run.yaml").write_text(shortened(re.search(r"```yaml\n(.*?)```", home, re.S)[1], model))
@@ -92,3 +94,26 @@ def test_a_cache_that_was_made_at_home_serves_the_rented_machine(model, tmp_path
     monkeypatch.setattr(transformers.T5EncoderModel, "forward", None)
     follow(rented, model)
     assert column(tmp_path / "rented/footage-lora", "step") == [1, 2]
+
+
+def test_the_commands_for_the_smoke_runs_folder(train, model, clips, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(model(), "runs/smoke/model"), shutil.copytree(clips, "runs/smoke/clips")
+    train("--max_train_steps 1", out="runs/smoke/out")
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("training", "exports", "hacking"))
+    assert len(follow(pages.replace("python mine.py", "python train_cogvideox_lora.py"), model)) == 10
+    assert all(scan_video(tmp_path / f"runs/{name}.mp4").times for name in ("lora", "merged", "grid"))
+    assert len([*tmp_path.glob("runs/watched/samples/*"), *tmp_path.glob("runs/look/samples/*")]) == 5
+
+
+def test_each_change_of_mind_in_the_guide(train, data, tmp_path):
+    write(data / "a.mp4", shot(0, 1.2, (32, 48)))
+    usual, out = f"--data_root {data} --id_token zxq --resume_from_checkpoint latest", tmp_path / "out"
+    train(usual, out=out)
+    write(data / "b.mp4", shot(1, 1.2, (32, 48)))
+    assert column(train(f"{usual} --max_train_steps 3", out=out), "step") == [1, 2, 3]
+    second = train(f"{usual} --id_token other --init_lora {out}")
+    assert read_metadata(second / "pytorch_lora_weights.safetensors")["trigger"] == "other"
+    afresh = re.search(r"To start again . Add `(.*?)`", (ROOT / "docs/first-lora.md").read_text())[1]
+    assert column(train(f"{usual} {afresh}", out=out), "step") == [1, 2]
+    assert list(out.glob("replaced-*/checkpoint-3"))

@@ -75,7 +75,7 @@ def test_importing_a_script_prints_nothing_and_leaves_diffusers_until_its_logs_a
 
 
 def test_the_reference_lists_every_public_name():
-    text = (ROOT / "docs/script-reference.md").read_text()
+    text = (ROOT / "docs/reference.md").read_text()
     assert not [name for name in trainer.__all__ if not re.search(rf"`{name}[`(]", text)]
 
 

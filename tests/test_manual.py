@@ -5,21 +5,35 @@ import itertools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import diffusers
 import pytest
-from helpers import ROOT, column, edited_script, identical, weights
+import torch
+from helpers import CPU, ROOT, column, edited_script, identical, weights
 from PIL import Image
 from safetensors.torch import load_file
 
 from trainer import toolbox
 from trainer.files.video import read_frames, write_video
-from trainer.model.tiny import moving_square
+from trainer.model.cogvideox import random_batch
+from trainer.model.tiny import TINY_SHAPE, moving_square
+from trainer.run.script import Setup
+from trainer.settings.flags import make_parser
+from trainer.settings.read import read_settings
 
 SECTIONS = dict(
     re.findall(r"\n## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)
 )
 both = pytest.mark.parametrize("fsdp", [False, True])
+
+
+def with_diff(title, fsdp):
+    edits = {}
+    for hunk in next(diff for name, diff in SECTIONS.items() if name.startswith(title)).split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        edits[old] = new
+    return edited_script(ROOT / ("train_full_fsdp.py" if fsdp else "train_cogvideox_lora.py"), edits)
 
 
 @pytest.fixture
@@ -28,13 +42,8 @@ def changed(flags, tmp_path):
     numbers = itertools.count()
 
     def run(title, fsdp, more="", kind="5b"):
-        edits = {}
-        for hunk in next(diff for name, diff in SECTIONS.items() if name.startswith(title)).split("@@\n"):
-            old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
-            edits[old] = new
         out = tmp_path / f"changed{next(numbers)}"
-        script = edited_script(ROOT / ("train_full_fsdp.py" if fsdp else "train_cogvideox_lora.py"), edits)
-        script.main(flags(out, more if fsdp else f"--rank 4 {more}", kind))
+        with_diff(title, fsdp).main(flags(out, more if fsdp else f"--rank 4 {more}", kind))
         return out
 
     return run
@@ -113,11 +122,18 @@ def test_a_wider_input_follows_a_frame_schedule(changed, train, clips, tmp_path)
 
 
 @both
-def test_your_own_sampler(fsdp, changed, train):
-    out = changed("Your own", fsdp, "--validation_prompt a")
-    plain = train("--validation_prompt a --num_inference_steps 4 --guidance_scale 1", fsdp=fsdp)
-    ours, theirs = (read_frames(next(run.glob("samples/step-000002*")), [4], (32, 48)).float() for run in (out, plain))
-    assert (ours - theirs).abs().mean() < 1
+def test_with_the_true_flow_the_loss_is_zero_and_the_sampler_finds_the_clip(fsdp, changed, flags, tmp_path):
+    args, base = read_settings(flags(tmp_path), fsdp)
+    script, setup = with_diff("Another objective", fsdp), Setup(args, base, CPU, torch.float32)
+    batch = random_batch(base, TINY_SHAPE)
+    clean = batch.latents * base.vae["scaling_factor"]
+
+    def flow(hidden_states, timestep, **others):
+        return SimpleNamespace(sample=(hidden_states - clean) * 1000 / (timestep + 1))
+
+    assert script.step_loss(setup, flow, batch)["loss"] < 1e-8
+    torch.testing.assert_close(script.sample(setup, flow, batch), clean, atol=1e-4, rtol=0)
+    assert len(list(changed("Another objective", fsdp, "--validation_prompt a").glob("samples/*"))) == 2
 
 
 @both
@@ -128,7 +144,7 @@ def test_reading_a_block(fsdp, changed, train):
 
 
 def test_the_toolbox_pages_loop_learns_and_resumes_exactly(tmp_path, monkeypatch):
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/toolbox.md").read_text(), re.S)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)[1]
     found = []
     for folder, lengths in (("straight", [200]), ("resumed", [50, 200])):
         (tmp_path / folder).mkdir()
@@ -142,7 +158,9 @@ def test_the_toolbox_pages_loop_learns_and_resumes_exactly(tmp_path, monkeypatch
 
 
 def test_the_toolbox_pages_signatures_are_the_functions_own():
-    for row in re.findall(r"^\|.*`\w+\(.*", (ROOT / "docs/toolbox.md").read_text(), re.M):
+    for row in re.findall(
+        r"^\|.*`\w+\(.*", (ROOT / "docs/reference.md").read_text().partition("## The toolbox")[2], re.M
+    ):
         for name, listed in re.findall(r"`(\w+)\((.*?)\)`", row):
             listed = re.findall(r"\w+", listed)
             assert list(inspect.signature(getattr(toolbox, name)).parameters)[: len(listed)] == listed
@@ -156,3 +174,17 @@ def test_every_link_in_the_manual_leads_somewhere():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
                 assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings], page.name
+
+
+def test_every_flag_in_the_manual_exists():
+    ours = set(make_parser(False)._option_string_actions)
+    for path in [*(ROOT / f"{name}.py" for name in ("prepare", "sample", "export", "benchmark"))]:
+        ours |= set(re.findall(r"--\w+", path.read_text()))
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = re.sub(r"^\| `--model_path`.*", "", page.read_text(), flags=re.S | re.M)  # another trainer's
+        text = re.sub(r"(torchrun|accelerate launch|#SBATCH|--rdzv)[^`\n]*|--load_tensors|--no-NAME|--name", "", text)
+        assert not set(re.findall(r"--[a-z][\w-]*", text)) - ours, page.name
+
+
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]) <= 12_000

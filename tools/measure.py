@@ -6,7 +6,6 @@ python -m tools.measure loading     # the private memory that casting and packin
 python -m tools.measure gradients   # the error of each lossy option, on random weights and on DINOv2's
 python -m tools.measure preparing   # prepare.py's time and memory, beside decoding
 python -m tools.measure growth      # the CPU time of several jobs, and of each at ten times its size
-python -m tools.measure loop        # what the training loop adds to the step
 python -m tools.measure baking      # the memory that export.py --merge takes for 5b
 """
 
@@ -30,7 +29,7 @@ import trainer
 from common.device import peak_memory_gib, reset_peak_memory
 from tools.measure_footage import preparing
 from tools.measure_growth import growth
-from tools.measure_step import baking, gradients, loop
+from tools.measure_step import baking, gradients
 from trainer.console import run_script, say
 from trainer.distributed import gather
 from trainer.engine.precision import place_model
@@ -155,7 +154,7 @@ def main() -> None:
     inner = {"one-start": one_start, "one-run": one_run, "one-load": one_load}
     if sys.argv[1:2] and sys.argv[1] in inner:
         return inner[sys.argv[1]](sys.argv[2:])
-    functions = (data, sharding, loading, gradients, preparing, growth, loop, baking)
+    functions = (data, sharding, loading, gradients, preparing, growth, baking)
     measurements = {function.__name__: function for function in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=measurements)

@@ -1,23 +1,17 @@
-"""Measurements of the model, for tools/measure.py: each lossy option's error, what the loop adds, and baking."""
+"""Measurements of the model, for tools/measure.py: each lossy option's error, and baking."""
 
 import resource
-import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import benchmark
-import train_cogvideox_lora
-import trainer
 from common.checkpointing import named_trainable, write_adapter, write_weights
 from tools.textures import PATTERNS, textured_clip
 from trainer.engine.precision import pack_blocks
@@ -25,7 +19,7 @@ from trainer.model.cogvideox import Shape, make_inputs, random_batch
 from trainer.model.exports import stock_shapes
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.lora import DEFAULT_TARGETS, add_lora
-from trainer.model.tiny import make_clips, make_tiny_model, write_published_configs
+from trainer.model.tiny import make_tiny_model, write_published_configs
 
 CPU = torch.device("cpu")
 # name: (the compute type, --base_precision, --matmul_precision)
@@ -79,46 +73,6 @@ def _adapter_gradient(model: Any, loss: Callable[[], Tensor]) -> Tensor:
     for p in params:
         p.data = 0.02 * torch.randn(p.shape, generator=generator)
     return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss(), params)])
-
-
-def loop(folder: Path) -> None:
-    """The script's whole loop, with the benchmark's bare step and the stock one run between its rounds."""
-    size = {"num_layers": 4, "num_attention_heads": 4, "attention_head_dim": 64, "text_embed_dim": 4096}
-    model = make_tiny_model(
-        folder / "model", "5b", transformer=size | {"time_embed_dim": 512}, text_encoder={"d_model": 4096}
-    )
-    base, shape = open_base(str(model)), Shape(17, 224, 336)
-    source = load_transformer(base, torch.float32)
-    others = {
-        "the bare step": benchmark.make_step(
-            base, shape, torch.float32, *benchmark.our_model(source, 8, ["none"] * 4, False), False
-        ),
-        "the stock step": benchmark.make_step(
-            base, shape, torch.float32, *benchmark.stock_model(source, 8, True, False), True
-        ),
-    }
-    times: dict[str, list[float]] = {name: [] for name in ("the loop", *others)}
-    real = trainer.step_batches
-    ended: list[float] = []
-
-    def between_rounds(*arguments: Any) -> list[Any]:
-        if ended:
-            times["the loop"].append(time.perf_counter() - ended.pop())
-        for name, step in others.items():
-            started = time.perf_counter()
-            step()
-            times[name].append(time.perf_counter() - started)
-        ended.append(time.perf_counter())
-        return real(*arguments)
-
-    flags = f"--pretrained_model_name_or_path {model} --data_root {make_clips(folder / 'clips', 2, shape)} --rank 8"
-    flags += f" --video_resolution_buckets {shape} --output_dir {folder}/out --latent_cache_dir {folder}/cache"
-    with mock.patch.object(trainer, "step_batches", between_rounds):
-        train_cogvideox_lora.main([*flags.split(), "--max_train_steps", "31"])
-    for name in others:
-        ratios = [ours / theirs for ours, theirs in zip(times["the loop"][1:], times[name][1:])]
-        low, middle, high = statistics.quantiles(ratios)
-        print(f"a round of the loop takes {middle:.3f} of the time of {name} (quartiles {low:.3f} to {high:.3f})")
 
 
 def baking(folder: Path) -> None:

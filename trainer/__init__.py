@@ -1,7 +1,7 @@
 """What the two full scripts add to the toolbox in `common/`: data handling, memory planning, speed and reports.
 
 The names below are public, and keep working in later releases. Every module under this package is internal.
-docs/script-reference.md describes the names, and says what is where.
+docs/reference.md describes the names, and says what is where.
 """
 
 from .console import run_script

@@ -124,7 +124,7 @@ def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data
     def names():
         return "".join(re.search(r"(\w)\.mp4", cell)[1] for cell in tab.locator("td:has(.clip)").all_inner_texts())
 
-    for expected in ("bdac", "dbac"):
+    for expected in ("dbac", "bdac"):
         tab.get_by_role("button", name="Problems").press("Enter")
         assert names() == expected
     for problem, expected in (("black bars", "d"), ("may have a cut", "b")):

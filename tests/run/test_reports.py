@@ -92,7 +92,7 @@ def test_each_row_of_samples_has_its_prompt_and_seed_after_a_resume_with_others(
     out = train(f"{more} --validation_prompt 'Ein Kätzchen!'")
     train(f"{more} --validation_prompt b --max_train_steps 3", out=out)
     headings = re.findall(r'<h3>(.*?) <span class="soft">(.*?)</span>', (out / "report.html").read_text())
-    assert headings == [(prompt, f"seed {seed}") for prompt in ("Ein Kätzchen!", "b") for seed in (0, 1)]
+    assert headings == [(prompt, f"seed {seed}") for prompt in ("b", "Ein Kätzchen!") for seed in (0, 1)]
 
 
 def test_beside_other_runs_each_keeps_its_colour_and_the_settings_that_differ_are_listed(train):

@@ -123,7 +123,7 @@ def test_cogvideox_factorys_flags_run(kind, fsdp, model, clips, tmp_path):
 
 
 def test_a_command_for_cogvideos_trainer_is_sent_to_the_table(train):
-    with pytest.raises(UserError, match="docs/migrating.md"):
+    with pytest.raises(UserError, match="docs/training.md"):
         train("--model_path a --training_type lora")
 
 

@@ -81,7 +81,7 @@ def _samples(folder: Path) -> Iterator[str]:
             rows.setdefault(found[2], []).append((int(found[1]), path))
     if rows:
         yield "<h2>Samples</h2>"
-    for name, videos in rows.items():
+    for name, videos in sorted(rows.items(), key=lambda row: _latest_first(*row[1][-1])):
         label, _, seed = name.rpartition("-seed")
         tags = _describe_video(videos[-1][1])[0]
         about = ", ".join(filter(None, [f"seed {seed}", tags.get("image")]))
@@ -92,6 +92,10 @@ def _samples(folder: Path) -> Iterator[str]:
             yield f'<figure><video src="{source}" {size} controls loop muted playsinline preload="auto"></video>'
             yield f"<figcaption>step {step}</figcaption></figure>"
         yield "</div>"
+
+
+def _latest_first(step: int, path: Path) -> tuple[int, int]:
+    return -step, int(path.name.split("-")[2])
 
 
 @lru_cache(maxsize=4096)

@@ -18,7 +18,7 @@ REASONS = {
     "--trigger_word": "here it is --id_token",
     "--model_name": "here it is --pretrained_model_name_or_path",
     "--model_path": "here it is --pretrained_model_name_or_path",
-    "--training_type": "docs/migrating.md has a table of zai-org/CogVideo's flags",
+    "--training_type": "docs/training.md has a table of zai-org/CogVideo's flags",
 }
 
 
