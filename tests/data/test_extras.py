@@ -5,11 +5,12 @@ import sys
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import CPU
 from PIL import Image
 
 from trainer.data.batches import batches_at
-from trainer.data.extras import encoded, paired_image, paired_mask, paired_video, tensor_file
+from trainer.data.extras import edited_video, encoded, paired_image, paired_mask, paired_video, tensor_file
 from trainer.errors import UserError
 from trainer.files.video import write_video
 from trainer.model.tiny import make_clips
@@ -144,6 +145,32 @@ def test_an_encoder_runs_on_two_clips_at_a_start_and_on_all_only_when_its_result
     assert value(2) in [(2, 2), (2, 3), (2, 4)]
     assert value(3)[0] == 3
     assert value(2)[0] == 2 and value(2)[1] <= 4
+
+
+def test_two_encoders_that_agree_on_the_checked_clips_keep_their_own_values(batches, tmp_path):
+    for index in range(4):
+        write_video(tmp_path / f"data/{index}.mp4", torch.full((9, 3, 32, 48), 40 * index, dtype=torch.uint8), 8)
+
+    def finds(level):
+        return encoded(lambda device: lambda frames: (frames.float().mean() / 40).round() == level)
+
+    for _ in range(2):
+        drawn = batches({"1.mp4": finds(1), "2.mp4": finds(2)}, steps=4)
+        assert all(found.item() == (name == b.samples[0].clip) for b in drawn for name, found in b.extras.items())
+
+
+def test_an_edit_that_keeps_the_means_is_seen_to_change_and_a_random_one_is_not(batches, tmp_path):
+    write_video(tmp_path / "data/a.mp4", torch.randint(255, (9, 3, 64, 64), dtype=torch.uint8), 8)
+
+    def latents(edit):
+        torch.seed()
+        return batches({"x": edited_video(edit)}, "--height 64 --width 64")[0].extras["x"]
+
+    def blocky(size):
+        return lambda frames: F.interpolate(F.avg_pool2d(frames / 127.5 - 1, size), scale_factor=size)
+
+    assert not torch.equal(latents(blocky(2)), latents(blocky(8)))
+    assert torch.equal(*(latents(lambda frames: torch.rand(frames.shape)) for _ in range(2)))
 
 
 ENCODERS = {

@@ -270,16 +270,17 @@ def find_version(encoding: Encoding, name: str, sources: Sequence[Source], devic
         found = load()(*_seen(extra, _read_files(encoding, name, source), source, view))
         return found["value"].cpu() if extra.kind == "encoded" else _thumbnail(found)
 
-    for version in known_versions(encoding.cache, extra.key):
+    key = make_key(name, extra.key)  # or two extras that agree on those clips would be taken for one
+    for version in known_versions(encoding.cache, key):
         earlier = replace(encoding, extras=((name, replace(extra, version=version)),))
         keys = {(s, view): _key(earlier, name, s, view) for s in sources for view in augmentations(encoding, s)}
-        cached = [pair for pair, key in keys.items() if has_entry(encoding.cache, key)]
+        cached = [pair for pair in keys if has_entry(encoding.cache, keys[pair])]
         stored = {pair: read_entry(encoding.cache, keys[pair]) for pair in cached[:1] + cached[-1:]}
         if stored and all(
             _agree(today(*pair), entry.get("value", entry.get("edit"))) for pair, entry in stored.items()
         ):
             return version
-    return new_version(encoding.cache, extra.key)
+    return new_version(encoding.cache, key)
 
 
 def _agree(now: Tensor, then: Any) -> bool:
@@ -290,7 +291,8 @@ def _agree(now: Tensor, then: Any) -> bool:
 
 def _thumbnail(pixels: Tensor) -> Tensor:
     """Shrink an edit's result to what is stored beside its latents, so that checking it needs no VAE."""
-    return F.adaptive_avg_pool2d(pixels.float(), 8).cpu()
+    weights = torch.randn(pixels.shape[-2:], generator=keyed_generator("edit"))  # or a blur would not show
+    return F.adaptive_avg_pool2d(pixels.float().cpu() * weights, 8)
 
 
 def _encoder(base: Base, encoding: Encoding, extra: Extra, device: torch.device) -> _Encoder:
@@ -313,10 +315,16 @@ def _encoder(base: Base, encoding: Encoding, extra: Extra, device: torch.device)
 
 def _edited(extra: Extra, frames: Tensor, *paired: Tensor) -> Tensor:
     assert extra.load
+    _seed_by_content(frames)
     edited = extra.load(frames, *paired, *extra.arguments)
     if not (isinstance(edited, Tensor) and edited.is_floating_point() and edited.shape == frames.shape):
         raise UserError(f"the script's edit must return floats from -1 to 1, in the clip's shape {list(frames.shape)}")
     return edited
+
+
+def _seed_by_content(pixels: Tensor) -> None:
+    """Make what a script's encoder or edit draws at random the same in every start, and another for each clip."""
+    torch.manual_seed(int(pixels[0].sum()))
 
 
 def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
@@ -324,6 +332,7 @@ def _own_encoder(extra: Extra, device: torch.device) -> _Encoder:
     encode = extra.load(device, *extra.arguments)
 
     def checked(pixels: Tensor) -> dict[str, Tensor]:
+        _seed_by_content(pixels)
         value = encode(pixels)
         if not isinstance(value, Tensor):
             raise UserError(f"the script's encoder must return one tensor, not a {type(value).__name__}")
