@@ -304,6 +304,8 @@ def adapter_keys(module: str, lora_format: str) -> tuple[str, str]:
     if lora_format == "kohya":
         key = "lora_unet_" + module.replace(".", "_")
         return f"{key}.lora_down.weight", f"{key}.lora_up.weight"
+    if lora_format not in LORA_FILES:
+        raise ValueError(f"unknown format {lora_format!r}: choose from {', '.join(LORA_FILES)}")
     if lora_format == "comfyui" and module.split(".", 2)[-1] not in _COMFYUI:
         raise ValueError(f"the comfyui format has no name for {module}: it covers {', '.join(_COMFYUI)}")
     prefix = {"diffusers": "transformer.", "peft": "base_model.model.", "comfyui": "diffusion_model."}[lora_format]
@@ -345,6 +347,9 @@ def write_weights(
             save_tensors(shard, folder / file, notes)
     if not leader:
         return
+    for path in [*folder.glob("diffusion_pytorch_model-*-of-*"), *folder.glob("diffusion_pytorch_model.safetensors*")]:
+        if path.name not in split.filename_to_tensors:  # an earlier write's, which a loader might prefer
+            path.unlink()
     (folder / "config.json").write_text(json.dumps({**config, "_class_name": "CogVideoXTransformer3DModel"}, indent=2))
     if split.is_sharded:
         index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}

@@ -109,10 +109,7 @@ def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Return the most memory in use since `reset_peak_memory`.
-
-    On MPS, and on a CPU off Linux, it is what is in use now.
-    """
+    """Return the most memory in use since `reset_peak_memory`. On MPS, and on a CPU off Linux, it is the use now."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GIB
     if device.type == "mps":
@@ -136,8 +133,7 @@ def reset_peak_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     elif os.access("/proc/self/clear_refs", os.W_OK):
-        with open("/proc/self/clear_refs", "w") as control:
-            control.write("5")  # Linux: restart the resident high-water mark
+        Path("/proc/self/clear_refs").write_text("5")  # Linux: restart the resident high-water mark
 
 
 def synchronize(device: torch.device) -> None:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from diffusers import CogVideoXDDIMScheduler
 from diffusers.optimization import get_scheduler
-from helpers import CPU, ROOT, error, python
+from helpers import CPU, ROOT, error, identical, python
 from safetensors.torch import load_file, save_file
 from torch import nn
 
@@ -303,3 +303,10 @@ def test_the_line_of_memory_follows_an_allocation():
     allocated, peak, reserved = figures()
     assert allocated - before[0] == pytest.approx(held.nbytes / 2**30, abs=0.03)
     assert allocated <= peak + 0.01 and allocated <= reserved
+
+
+def test_weights_that_are_written_again_replace_all_of_the_earlier_ones(tmp_path):
+    for value, size in enumerate((100, "1MB", 200, 100)):
+        weights = {name: torch.full((20,), float(value)) for name in "abcd"}
+        checkpointing.write_weights(tmp_path, weights, {}, torch.float32, max_shard_size=size)
+        assert identical(checkpointing.read_weights(tmp_path), weights)
