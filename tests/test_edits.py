@@ -12,6 +12,7 @@ import diffusers
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers.models.attention import FeedForward
 from diffusers.models.attention_processor import CogVideoXAttnProcessor2_0
 from helpers import CPU, ROOT, adapted, column, edited_script, error, gradients, identical, python, weights
 from safetensors.torch import load_file, save_file
@@ -475,3 +476,23 @@ def test_a_run_keeps_a_copy_of_its_script_and_the_earlier_one_when_it_changes(fl
         edited_script(path).main(flags(out, f"--rank 4 --max_train_steps {steps} --resume_from_checkpoint latest"))
         assert (out / "script_copy/mine.py").read_text() == version
     assert [copy.read_text() for copy in out.glob("replaced-*/script_copy/mine.py")] == [text]
+
+
+def test_a_patch_inside_one_of_torchs_decorators_is_honoured(edited, monkeypatch):
+    gain, real = [1.0], FeedForward.forward
+    monkeypatch.setattr(FeedForward, "forward", torch.autocast("cpu", enabled=False)(lambda m, x: gain[0] * real(m, x)))
+    edit = {"    prediction = ": "    gain[0] = 1.0 + batch.step\n    prediction = "}
+    fast, plain = (edited(LORA, edit, more, gain=gain) for more in ("", "--no-fast_paths"))
+    assert column(fast, "loss") == pytest.approx(column(plain, "loss"), rel=1e-5)
+
+
+def test_passes_that_are_freed_and_a_steps_own_leaves_are_no_reason_to_stop(edited, train):
+    probe = """    for _ in range(3):
+        x = inputs["hidden_states"].detach().requires_grad_()
+        torch.autograd.grad(model(**inputs | {"hidden_states": x}).sample.mean(), x)
+    inputs["hidden_states"].requires_grad_().square().mean().backward()
+"""
+    more = "--height 256 --width 256 --mixed_precision no"
+    one = json.loads((train(f"{more} --dry_run --recompute none") / "plan.json").read_text())["peak_gib"]
+    out = edited(LORA, {"    prediction = ": probe + "    prediction = "}, f"{more} --memory_budget {1.1 * one}")
+    assert error(weights(out), weights(train(more))) < 1e-4

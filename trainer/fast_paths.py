@@ -147,7 +147,8 @@ def _stock_types() -> set[type]:
 def _is_stock(function: Any) -> bool:
     """Whether a function is one of torch's, diffusers', peft's or ours. A wrapper may copy its name, but not this."""
     home = function.__globals__.get("__name__", "") if inspect.isfunction(function) else ""
-    return inspect.isbuiltin(function) or home.startswith(_LIBRARIES)
+    wraps_another = hasattr(function, "__wrapped__") and not _is_stock(function.__wrapped__)  # as torch's decorators do
+    return (inspect.isbuiltin(function) or home.startswith(_LIBRARIES)) and not wraps_another
 
 
 def _functions(module: nn.Module, layers: Collection[str]) -> dict[Any, dict[str, Any]]:

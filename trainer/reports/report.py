@@ -228,9 +228,9 @@ def _other_runs(folder: Path, rows: Rows) -> Iterator[str]:
     first = next(iter(clips.values()), None)
     yield '<details id="others"><summary>Beside other runs</summary><div class="charts">'
     for title, column, chosen in (("Eval loss", "eval_loss", evaluated), ("Loss", "loss", runs)):
-        points = {run: found for run, own in chosen.items() if (found := column_points(own, column))}
+        points = {run: curve for run, own in chosen.items() if (curve := column_points(own, column))}
         notes = {run: " (on other clips)" for run in points if chosen is evaluated and clips[run] != first}
-        curves = {run.name + notes.get(run, ""): curve for run, curve in points.items()}
+        curves = {run.name + notes.get(run, ""): points[run] for run in points}
         yield _chart(title, curves, [colours[run] for run in points])
     yield "</div>"
     yield from _differences(list(runs))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..console import say
 from ..distributed import gather
@@ -18,6 +19,8 @@ from ..plan.arithmetic import count_step
 from ..plan.search import LatentSize, describe_modes, plan_step
 from .run import Run
 from .script import script_losses
+
+_earlier_leaves = WeakIdKeyDictionary()
 
 
 class _Replanned(BaseException):  # and no Exception, which a script might catch
@@ -42,7 +45,8 @@ def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
 @contextmanager
 def _within_the_plan(run: Run, model: Any) -> Iterator[None]:
     """Count each call of the model before it begins. If it would not fit, give the blocks leaner modes, or raise."""
-    plan, kept, gradients = run.plan, list[tuple[LatentSize, int, int]](), list[Tensor]()
+    plan, took_gradients = run.plan, False
+    kept: list[tuple[LatentSize, int, int]] = []  # each pass's latents, batch size and tokens
 
     def before(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         inputs, size = dict(zip(("hidden_states", "encoder_hidden_states"), args)) | kwargs, call_size(args, kwargs)
@@ -68,16 +72,22 @@ def _within_the_plan(run: Run, model: Any) -> Iterator[None]:
             check_plan(leaner)
         if leaner.modes == modes:
             return
-        if gradients:  # starting again would add them twice
+        must_restart = len(kept) > 1 or job.runs_again
+        if must_restart and took_gradients:  # it would add them twice
             raise UserError(f"{found}, and takes gradients in between: give its Script passes={len(kept)}")
         say(f"{'recompute':11}{describe_modes(leaner)}, since {found}. Script(passes=...) plans for more than one")
         model.modes_by_size |= {own: leaner.modes for own, _, _ in kept}
-        if len(kept) > 1 or job.runs_again:
+        if must_restart:
             raise _Replanned
 
     def after(module: Any, args: Any, output: Any) -> None:
         if output[0].requires_grad:
-            output[0].register_hook(lambda gradient: gradients.append(gradient.new_empty(0)))
+            output[0].register_hook(at_backward)
+
+    def at_backward(gradient: Tensor) -> None:
+        nonlocal took_gradients
+        took_gradients = True
+        del kept[-1:]  # a backward pass frees what its forward pass kept
 
     with model.register_forward_pre_hook(before, prepend=True, with_kwargs=True), model.register_forward_hook(after):
         yield
@@ -95,8 +105,9 @@ def _check_what_it_trains(model: Any, loss: Tensor) -> None:
         leaf = getattr(node, "variable", None)
         if leaf is None or leaf in own or not leaf.untyped_storage().nbytes():  # FSDP has emptied its gathered copies
             continue
-        if isinstance(leaf, nn.Parameter) or leaf.grad is not None:  # a tensor that the step itself made is neither
+        if isinstance(leaf, nn.Parameter) or leaf in _earlier_leaves:  # a tensor that this step made is neither
             raise UserError(
                 f"step_loss uses a tensor of the shape {list(leaf.shape)} that requires a gradient but is not in "
                 "the model, so it would not be trained. In make_model, set its module on the model; or freeze it"
             )
+        _earlier_leaves[leaf] = True
