@@ -242,11 +242,16 @@ def _differences(runs: Sequence[Path]) -> Iterator[str]:
     configs: list[dict[str, Any]] = [{} for _ in runs]
     for config, run in zip(configs, runs):
         with suppress(ValueError, OSError):
-            config |= read_config(run / CONFIG)
+            config |= _config_at(run / CONFIG, (run / CONFIG).stat().st_mtime_ns)
     names = dict.fromkeys(name for config in configs for name in config if name not in ("output_dir", DERIVED_KEYS))
     values = {name: [escape(str(config.get(name) or "")) for config in configs] for name in names}
     if different := [(escape(name), *each) for name, each in values.items() if len(set(each)) > 1]:
         yield from table(("Setting", *(escape(run.name) for run in runs)), different)
+
+
+@lru_cache(maxsize=len(COLOURS))
+def _config_at(path: Path, changed: int) -> dict[str, Any]:
+    return read_config(path)
 
 
 @lru_cache(maxsize=len(COLOURS))
