@@ -10,6 +10,7 @@ import gc
 import itertools
 import shlex
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,7 @@ import torch
 import train_cogvideox_lora
 import train_full_fsdp
 from trainer.console import say_once, warn_once
-from trainer.model import tiny
+from trainer.model import loading, tiny
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once
 from trainer.run.findings import accept_data
@@ -132,3 +133,19 @@ def as_in_a_new_process():
     torch.manual_seed(0)
     say_once.cache_clear()
     warn_once.cache_clear()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_empty_vae():
+    """Every start builds the VAE without weights, only to check its files. That takes a tenth of a tiny run."""
+    real, made = loading.empty_vae, {}
+
+    def empty_vae(base):
+        if base.weightless:  # which is then given dummy weights
+            return real(base)
+        if repr(base.vae) not in made:
+            made[repr(base.vae)] = real(base)
+        return made[repr(base.vae)]
+
+    with mock.patch.object(loading, "empty_vae", empty_vae):
+        yield
