@@ -6,6 +6,7 @@
 `make_model` and `step_loss` are the only definitions of the model and the loss: the eval loss and the exports
 follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
 model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
+The memory plan is for one forward pass. If your loss keeps more, give the script `passes`.
 
 The only progress state is `step`. Clips, noise, timesteps, dropout, the learning rate and the EMA's decay are
 functions of (seed, step), which is what makes a resume exact. Keep it so when you change this file.

@@ -6,6 +6,7 @@
 `make_model` and `step_loss` are the only definitions of the model and the loss: the eval loss and the exports
 follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
 model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
+The memory plan is for one forward pass. If your loss keeps more, give the script `passes`.
 
 The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one
 process is the reference for every layout of ranks. Every rank runs every line: most of them are collectives.
