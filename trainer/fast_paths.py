@@ -31,6 +31,7 @@ _CALLED = ("linear", "layer_norm", "silu", "gelu", "dropout", "scaled_dot_produc
 _HEEDED = ("training", "scaling", "recompute_mode", "instance_forward", "kwargs")
 _TOLERANCE = 1e-5  # the twin is in float64, but diffusers rotates in float32
 _switches = [True]
+_checked = [False]
 _verified: deque[EditFinder] = deque(maxlen=16)  # modules that are alike share one
 
 
@@ -42,6 +43,21 @@ def fast_paths(enabled: bool) -> Iterator[None]:
         yield
     finally:
         _switches.pop()
+
+
+@contextmanager
+def layers_checked() -> Iterator[None]:
+    """Spare the layers their own check inside the block, as the caller has just made it."""
+    _checked.append(True)
+    try:
+        yield
+    finally:
+        _checked.pop()
+
+
+def are_layers_checked() -> bool:
+    """Whether a layer may skip its check. Only unedited blocks are compiled."""
+    return torch.compiler.is_compiling() or _checked[-1]
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
@@ -75,7 +91,7 @@ def has_other_forward(module: nn.Module) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    return any(getattr(module, hooks) for hooks in _HOOKS)
+    return any(map(vars(module).get, _HOOKS))
 
 
 def verify(module: nn.Module, fast: Callable[..., Any], examples: Examples, layers: Mapping[str, int]) -> EditFinder:
@@ -86,22 +102,24 @@ def verify(module: nn.Module, fast: Callable[..., Any], examples: Examples, laye
     """
     if known := next((find_edit for find_edit in _verified if not find_edit(module)), None):
         return known
-    functions = _functions(module, layers)
-    problem = _find_hook(module) or _find_foreign(module, layers, functions)
+    parts = _parts(module, layers)
+    functions = _functions(parts)
+    problem = _find_hook(module) or _find_foreign(parts, functions)
     try:
         problem = problem or _compare(module, fast, examples, layers)
     except Exception as error:  # a setting with which the twin cannot run
         problem = first_line(error)
     if problem:
         return lambda module: problem
-    types, settings = _types(module, layers), _settings(module, layers)
+    types, settings = _types(parts), _settings(parts)
 
     def find_edit(module: nn.Module) -> str | None:
         if found := _find_hook(module):
             return found
-        if _types(module, layers) != types:
+        parts = _parts(module, layers)
+        if _types(parts) != types:
             return "one of its parts, or a method of one, has been replaced"
-        for path, part in _parts(module, layers).items():
+        for path, part in parts.items():
             if not settings[path].items() <= vars(part).items():
                 return f"a setting of {path or 'it'} has changed"
         for owner, known in functions.items():
@@ -122,9 +140,9 @@ def _find_hook(module: nn.Module) -> str | None:
     return next((f"a hook on {path}" for path, inner in module.named_modules() if path and has_hooks(inner)), None)
 
 
-def _find_foreign(module: nn.Module, layers: Collection[str], functions: Mapping[Any, dict[str, Any]]) -> str | None:
+def _find_foreign(parts: Mapping[str, Any], functions: Mapping[Any, dict[str, Any]]) -> str | None:
     """Name a part or a function that is not the libraries' own. Equal numbers would not show one that only records."""
-    for path, part in _parts(module, layers).items():
+    for path, part in parts.items():
         if path and type(part) not in _stock_types():
             return f"{path} is a {type(part).__name__}"
         if _own_methods(part):
@@ -151,13 +169,13 @@ def _is_stock(function: Any) -> bool:
     return (inspect.isbuiltin(function) or home.startswith(_LIBRARIES)) and not wraps_another
 
 
-def _functions(module: nn.Module, layers: Collection[str]) -> dict[Any, dict[str, Any]]:
+def _functions(parts: Mapping[str, Any]) -> dict[Any, dict[str, Any]]:
     """The functions that the module's own forward pass may run, by their class or file."""
     from diffusers.models import embeddings
 
     found: dict[Any, dict[str, Any]] = {F: {name: vars(F)[name] for name in _CALLED}}
     found[embeddings] = {"apply_rotary_emb": embeddings.apply_rotary_emb}
-    for cls in {cls for part in _parts(module, layers).values() for cls in type(part).__mro__}:
+    for cls in {cls for part in parts.values() for cls in type(part).__mro__}:
         names = ["__call__", "forward", "gelu", "_check_forward_args", "_cast_input_dtype"]
         found[cls] = {name: vars(cls)[name] for name in names if name in vars(cls)}
     return found
@@ -174,18 +192,18 @@ def _parts(module: nn.Module, layers: Collection[str], path: str = "") -> dict[s
     return parts
 
 
-def _types(module: nn.Module, layers: Collection[str]) -> list[Any]:
+def _types(parts: Mapping[str, Any]) -> list[Any]:
     """Each part's type and methods. The module's own class is left out, as FSDP changes it."""
     return [
         (path, path and type(part), getattr(type(part), "forward", None), type(part).__call__, _own_methods(part))
-        for path, part in _parts(module, layers).items()
+        for path, part in parts.items()
     ]
 
 
-def _settings(module: nn.Module, layers: Collection[str]) -> dict[str, dict[str, Any]]:
+def _settings(parts: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Copy each part's plain attributes, such as a norm's epsilon or whether an adapter is merged."""
     found = {}
-    for path, part in _parts(module, layers).items():
+    for path, part in parts.items():
         names = [name for name in vars(part) if name[0] != "_" or name == "_disable_adapters"]
         plain = [name for name in names if isinstance(vars(part)[name], int | float | str | tuple | list | dict | None)]
         found[path] = {name: copy.copy(vars(part)[name]) for name in plain if name not in _HEEDED}

@@ -6,13 +6,14 @@ too early. Outside `copies_ahead`, each copy simply runs in its turn.
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from ..errors import RunError
@@ -188,33 +189,33 @@ def is_attention(op: Any) -> bool:
     return "_scaled_dot_product" in str(op)  # every fused kernel, on every device
 
 
-class OffloadedActivations:
-    """What one block keeps in CPU RAM for its backward pass: its input, and perhaps its attention's output.
+class Stash:
+    """What one block keeps for its backward pass: its input, and perhaps its attention's output.
 
-    Blocks are needed again in reverse order, so fetching one block's starts the fetch of the block before.
+    If it `offloads`, they wait in CPU RAM. Blocks are needed again in reverse order, so fetching one block's starts the
+    fetch of the block before.
     """
 
-    def __init__(self) -> None:
-        self.earlier, self.is_fetching = None, False
+    def __init__(self, offloads: bool) -> None:
+        self.offloads, self.earlier, self.is_fetching = offloads, None, False
         self.items: list[PinnedTensor] = []
-        if lane := current_copy_stream():
+        if offloads and (lane := current_copy_stream()):
             self.earlier, lane.last_stash = lane.last_stash, weakref.ref(self)
         for item in self._earlier_items():  # they have had a block's time to leave, and their memory is wanted
             item.sent.wait()
 
     def keep(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Offload a tensor, and return the function that brings it back."""
+        """Keep a tensor, and return the function that brings it back."""
+        if not self.offloads:
+            return tensor.detach().detach
         self.items.append(PinnedTensor(tensor))
         return partial(self._fetch, self.items[-1])
 
     def saved_tensors(self) -> AbstractContextManager[Any]:
-        return torch.autograd.graph.saved_tensors_hooks(self.keep, lambda fetch: fetch())
+        return saved_tensors_hooks(self.keep, lambda fetch: fetch()) if self.offloads else nullcontext()
 
     def attention_modes(self) -> tuple[TorchDispatchMode, TorchDispatchMode]:
-        """Return two contexts.
-
-        In the first, attention runs and its results are kept. In the second, they are only fetched.
-        """
+        """Return two contexts: in one, attention runs and its results are kept. In the other they are fetched."""
         results: list[Any] = []
         return _Keeping(self, results), _Replaying(results)
 
@@ -231,7 +232,7 @@ class OffloadedActivations:
 
 
 class _Keeping(TorchDispatchMode):
-    def __init__(self, stash: OffloadedActivations, results: list[Any]) -> None:
+    def __init__(self, stash: Stash, results: list[Any]) -> None:
         super().__init__()
         self.stash, self.results = stash, results
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
-from ..fast_paths import find_layer_edit, has_hooks, has_other_forward, own_forward, replace_forward
+from ..fast_paths import are_layers_checked, find_layer_edit, has_hooks, has_other_forward, own_forward, replace_forward
 from ..model.cogvideox import is_trainable, kept_as_they_are, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
@@ -89,8 +89,8 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
 
 def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     dtype = module.compute_dtype
-    # These two are all that a block has, in a form that compiles. Only unedited blocks are compiled.
-    if type(module) in (nn.Linear, nn.LayerNorm) and (torch.compiler.is_compiling() or not find_layer_edit(module)):
+    # These two are all that a block has, in a form that compiles.
+    if type(module) in (nn.Linear, nn.LayerNorm) and (are_layers_checked() or not find_layer_edit(module)):
         x, weight = args[0].to(dtype), module.weight.to(dtype)
         bias = None if module.bias is None else module.bias.to(dtype)
         if type(module) is nn.Linear:

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import (
 
 from ..console import say, warn_once
 from ..errors import UserError
-from ..fast_paths import own_forward, replace_forward
+from ..fast_paths import layers_checked, own_forward, replace_forward
 from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
     ARGUMENTS,
@@ -38,7 +38,7 @@ from .block import (
     joint_rotary_table,
     verify_block,
 )
-from .offload import OffloadedActivations, is_attention
+from .offload import Stash, is_attention
 
 # What a block keeps for its backward pass:
 MODES = (
@@ -113,12 +113,12 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, dynamic: bool) -> 
     prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
     if mode == "none":
         return prepare(body)
-    if mode == "selective":
-        return partial(prepare(_selective), body) if compile else partial(_eager_selective, body)
-    if mode == "selective_offload":
+    if mode == "selective" and compile:  # in one graph, so that the compiler leaves out what is not needed again
+        return partial(prepare(_selective_graph), body)
+    if "selective" in mode:
         rest = _rest_of_block if body is block_forward else _rest_of_start
-        return partial(_selective_offload, prepare(attention_inputs), prepare(rest), dynamic)
-    return partial(_full, prepare(body), mode == "offload")
+        return partial(_selective, prepare(attention_inputs), prepare(rest), dynamic)
+    return partial(_full, prepare(body))
 
 
 def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
@@ -175,11 +175,9 @@ def _checked_forward(
             )
         return out
 
-    stash = OffloadedActivations() if "offload" in block.recompute_mode else None
-    options: dict[str, Any] = {}
-    if "selective" in block.recompute_mode:
-        options["context_fn"] = stash.attention_modes if stash else _KEEP_ATTENTION
-    with stash.saved_tensors() if stash else nullcontext(), set_checkpoint_early_stop(False):
+    stash = Stash("offload" in block.recompute_mode)
+    options: dict[str, Any] = {"context_fn": stash.attention_modes} if "selective" in block.recompute_mode else {}
+    with stash.saved_tensors(), set_checkpoint_early_stop(False):
         return checkpoint(_repeatable(block, run), *args, *kwargs.values(), use_reentrant=False, **options)
 
 
@@ -239,26 +237,27 @@ def snapshot_block(block: nn.Module) -> Callable[[], AbstractContextManager[None
     states += [value for state in states for value in state.values() if isinstance(value, dict | list)]
     saved = [state.copy() for state in states]
 
-    def put(contents: list[Any]) -> None:
-        for state, content in zip(states, contents):
-            if (state or content) and list(map(id, _entries(state))) != list(map(id, _entries(content))):
-                state.clear()
-                (state.update if isinstance(state, dict) else state.extend)(content)
-
     @contextmanager
     def restored() -> Iterator[None]:
-        later = [state.copy() for state in states]
-        put(saved)
+        changed = [(now, then) for now, then in zip(states, saved) if (now or then) and _entries(now) != _entries(then)]
+        later = [(now, now.copy()) for now, _ in changed]
+        _put(changed)
         try:
             yield
         finally:
-            put(later)
+            _put(later)
 
     return restored
 
 
-def _entries(state: Any) -> Any:
-    return state.values() if isinstance(state, dict) else state
+def _put(contents: list[tuple[Any, Any]]) -> None:
+    for state, content in contents:
+        state.clear()
+        (state.update if isinstance(state, dict) else state.extend)(content)
+
+
+def _entries(state: Any) -> list[int]:
+    return list(map(id, state.values() if isinstance(state, dict) else state))
 
 
 def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
@@ -268,25 +267,16 @@ def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> Checkpo
 _KEEP_ATTENTION = partial(create_selective_checkpoint_contexts, _keep_attention)
 
 
-def _selective(body: Callable[..., Any], *args: Any) -> Any:
+def _selective_graph(body: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=_KEEP_ATTENTION)
 
 
-def _eager_selective(body: Callable[..., Any], block: Any, *args: Any) -> Any:
-    return _selective(_repeatable(block, body), block, *args)
+def _full(body: Callable[..., Any], block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any) -> Any:
+    stash = Stash("offload" in block.recompute_mode)
+    return _recomputed(stash, block, lambda video, text: body(block, video, text, temb, turns), video, text)
 
 
-def _full(
-    body: Callable[..., Any], offloads: bool, block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any
-) -> Any:
-    def run(video: Tensor, text: Tensor) -> Any:
-        return body(block, video, text, temb, turns)
-
-    with OffloadedActivations().saved_tensors() if offloads else nullcontext():
-        return checkpoint(_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
-
-
-def _selective_offload(
+def _selective(
     before: Callable[..., Any],
     after: Callable[..., Any],
     dynamic: bool,
@@ -296,8 +286,11 @@ def _selective_offload(
     temb: Tensor,
     turns: Any,
 ) -> Any:
-    """Run attention between two parts that may be compiled, since a compiled graph could not offload its output."""
-    stash = OffloadedActivations()
+    """Run attention once, between two parts that are recomputed.
+
+    torch's selective checkpoint would look at every operator in Python, which doubles a step's time on the host.
+    """
+    stash = Stash("offload" in block.recompute_mode)
     keeping, replaying = stash.attention_modes()
     modes = itertools.chain([keeping], itertools.repeat(replaying))
 
@@ -310,8 +303,14 @@ def _selective_offload(
             torch._dynamo.maybe_mark_dynamic(out, 1)
         return after(block, video, text, temb, out, gates)
 
+    return _recomputed(stash, block, run, video, text)
+
+
+def _recomputed(stash: Stash, block: Any, run: Callable[..., Any], video: Tensor, text: Tensor) -> Any:
+    """Call `run` now, and again in the backward pass. `_forward` has just found the block's layers unedited."""
+    repeat = _repeatable(block, layers_checked()(run))
     with stash.saved_tensors():
-        return checkpoint(_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
+        return checkpoint(repeat, video, text, use_reentrant=False, preserve_rng_state=False)
 
 
 def _rest_of_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, suggest
-from ..fast_paths import find_layer_edit, own_forward, random_tensor, replace_forward, verify
+from ..fast_paths import are_layers_checked, find_layer_edit, own_forward, random_tensor, replace_forward, verify
 from ..toolbox import Adapter, keyed_generator
 from .cogvideox import added_modules
 
@@ -67,9 +67,9 @@ def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Line
 
 
 def _forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Run an adapted layer by the fast path if that gives peft's result. A compiled block has checked that already."""
+    """Run an adapted layer by the fast path if that gives peft's result."""
     is_plain = not (args or kwargs) and len(layer.active_adapters) == 1 and layer.active_adapters[0] in layer.lora_A
-    if is_plain and (torch.compiler.is_compiling() or not find_adapter_edit(layer)):
+    if is_plain and (are_layers_checked() or not find_adapter_edit(layer)):
         return _fast_forward(layer, x)
     return own_forward(layer, x, *args, **kwargs)
 
