@@ -6,13 +6,15 @@
     python sample.py --compare cogvideox-lora --lora_scale 0.7 1 --prompt "a cat" "a dog"
 
 A run's folder names its own base model. The size, the fps and the I2V image scale default to those of training.
+Under torchrun, the ranks share the videos. The same command makes only those of a folder that are still missing.
 """
 
 import argparse
 import itertools
 import math
+import signal
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,15 +22,19 @@ from typing import Any
 
 import torch
 
-from common.checkpointing import Adapter, move
+from common.checkpointing import Adapter, move, weight_files
 from common.device import best_device
 from trainer.console import run_script, warn
+from trainer.data.cache import make_key
 from trainer.data.encoding import tokenize
+from trainer.distributed import rank, world_size
+from trainer.engine.attention import fastest_attention
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError, first_few
 from trainer.files.text import read_lines
+from trainer.files.video import read_tags
 from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from trainer.model.exports import joint_extras, load_extra_weights
 from trainer.model.loading import (
@@ -54,6 +60,7 @@ from trainer.sampling.cells import (
     check_sampled_weights,
     covering_adapter,
     extras_beside,
+    is_several,
     sample_grids,
     warn_of_trigger,
 )
@@ -126,6 +133,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="CPU RAM for swapped blocks")
     add("--base_precision", choices=PRECISIONS, default="native", help="quantise the blocks' weights; lossy")
     add("--blocks_to_swap", type=number(int, 0), help="blocks whose weights stay in CPU RAM (as few as fit)")
+    add("--compile", action="store_true", help="torch.compile each block, which pays off over several videos")
     add("--dry_run", action="store_true", help="plan the memory for a CUDA GPU, from the configs alone, and stop")
     unset = argparse.Namespace(**dict.fromkeys(_SET_BY_EXPORTS))  # argparse leaves these None unless they are given
     args = parser.parse_args(argv, unset)
@@ -211,27 +219,34 @@ def main(argv: list[str] | None = None) -> None:
     outputs = list_outputs(args, grids, inputs)
     check_inputs(args, base, prompts, device, dtype)
     warn_of_trigger(trained, prompts)
+    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
+    facts = {output.path: _facts(args, output, tuned, fps, scale, dtype) for output in outputs}
+    outputs = _still_to_make(args, outputs, facts)
     count = sum(len(output.cells) for output in outputs)
+    if not count:
+        return
     if count > 1:
         print(f"{count} videos of {args.num_inference_steps} steps each")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
     # T5, the transformer and the VAE take turns on the GPU.
     encoder = load_text_encoder(base, device, dtype, streamed=not text_encoder_fits(base, dtype, budget))
     tokenizer, texts = load_tokenizer(base), {}
-    for prompt in [*prompts, args.negative_prompt]:
-        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0]
+    for prompt in {args.negative_prompt, *(cell.prompt for output in outputs for cell in output.cells)}:
+        texts[prompt] = encoder(tokenize(tokenizer, base, prompt).to(device))[0].cpu()
     del encoder
     release_memory()
 
     options = {name: getattr(args, name) for name in SAMPLER_FLAGS}
-    scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
     sampler = Sampler(base, device, load_vae(base, torch.device("cpu"), dtype, tiling=True), plan, options, scale, fps)
     # Before the transformer takes its room. Outputs of one shape share these.
     given = {v.shape: encode_inputs(sampler, {CONTROL: v.control, LAST_IMAGE: v.last_image}) for v in inputs}
     model = _make_model(args, base, tuned, cells, largest)
     place_model(model, device, dtype, args.base_precision, plan.job.blocks_to_swap)
-    tune_blocks(model, ["none"] * len(model.transformer_blocks))
+    tune_blocks(model, ["none"] * len(model.transformer_blocks), args.compile)
+    head_dim, stack = base.transformer["attention_head_dim"], ExitStack()
     timer = time_estimator(count * args.num_inference_steps, device)
 
     # A video is decoded at once if that fits beside the transformer, and otherwise when the transformer is gone.
@@ -243,11 +258,15 @@ def main(argv: list[str] | None = None) -> None:
         while waiting:
             output, latents = waiting.pop(0)
             if any(found.isfinite().all() for found in latents.values()):
-                _write(args, sampler, output, _decoded(args, sampler, output, latents))
+                is_whole = len(latents) == len(output.cells)
+                own = facts[output.path] | ({} if is_whole else {"key": None})
+                _write(args, sampler, output, _decoded(args, sampler, output, latents), own)
             elif latents:
                 not_finite.append(output.path)
 
     try:
+        stack.enter_context(fastest_attention(device, dtype, head_dim, plan.job.tokens))
+        stack.enter_context(copies_ahead(plan.job.copies_ahead))
         for output in outputs:
             latents = dict[Cell, torch.Tensor]()
             waiting.append((output, latents))
@@ -258,7 +277,7 @@ def main(argv: list[str] | None = None) -> None:
                     warn(f"the adapter of {cell.name or output.path} is gone, as a live run's old checkpoints go")
                     continue
                 video, both = output.video, (texts[cell.prompt], texts[args.negative_prompt])
-                with cell_applied(base, model, cell, args.compare is not None), copies_ahead(plan.job.copies_ahead):
+                with cell_applied(base, model, cell, args.compare is not None):
                     latents[cell] = denoise(
                         sampler, model, video, both, given=given[video.shape], callback_on_step_end=timer
                     )
@@ -268,6 +287,7 @@ def main(argv: list[str] | None = None) -> None:
         traceback.clear_frames(error.__traceback__)  # which hold the transformer
         raise
     finally:  # so an error or Ctrl-C costs only the video that was being made
+        stack.close()
         del model
         release_memory()
         write_waiting()
@@ -334,20 +354,44 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
     return torch.float16 if lacks_bf16() else base.native_dtype
 
 
-def _write(args: argparse.Namespace, sampler: Sampler, output: Output, frames: torch.Tensor) -> None:
+def _facts(args: argparse.Namespace, output: Output, tuned: Path | None, *settings: object) -> dict[str, Any]:
+    """Collect an mp4's tags. Its `key` stands for all that decides the video, so a retrained adapter gives another."""
+    adapters = dict.fromkeys(
+        (file, scale * cell.strength) for cell in output.cells for file, scale in cell.stack.adapters
+    )
+    facts = {name: getattr(args, name) for name in ("negative_prompt", "transformer", "control", "last_image")}
+    facts["model"] = args.pretrained_model_name_or_path
+    facts["adapters"] = [{"file": file, "strength": strength} for file, strength in adapters]
+
+    video = output.video
+    files = [video.image, args.control, args.last_image, *(file for file, _ in adapters), *extras_beside(tuned)]
+    files += [path for cell in output.cells for path in cell.stack.extras] + (weight_files(tuned) if tuned else [])
+    versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files if path and path.exists()]
+    flags = [getattr(args, name) for name in (*SAMPLER_FLAGS, "base_precision", "revision", "variant")]
+    return facts | {"key": make_key(facts, video.prompt, video.seed, video.shape, versions, flags, settings)}
+
+
+def _still_to_make(args: argparse.Namespace, outputs: list[Output], facts: dict[Path, Any]) -> list[Output]:
+    """Take this rank's share of the outputs, without those that are there already. A lone video is always made."""
+    mine = outputs[rank() :: world_size()]  # shared out first, since another rank may be writing by now
+    if not is_several(args):
+        return mine
+    missing = [output for output in mine if read_tags(output.path).get("key") != facts[output.path]["key"]]
+    if len(missing) < len(mine):
+        print(f"{len(mine) - len(missing)} of {len(mine)} videos are already in {mine[0].path.parent}")
+    return missing
+
+
+def _write(args: argparse.Namespace, sampler: Sampler, output: Output, frames: torch.Tensor, facts: Any) -> None:
     path, is_named = output.path, output.path == args.output and not args.output_is_usual
     if path.exists() and not is_named:  # nobody asked for the last sample to be replaced
         earlier = next(other for n in itertools.count(1) if not (other := path.with_stem(f"{path.stem}-{n}")).exists())
         move(path, earlier)
         print(f"the earlier {path} is now {earlier}")
-    adapters = dict.fromkeys(
-        (file, scale * cell.strength) for cell in output.cells for file, scale in cell.stack.adapters
-    )
-    facts = {name: getattr(args, name) for name in ("negative_prompt", "transformer", "control", "last_image")}
-    facts["adapters"] = [{"file": file, "strength": strength} for file, strength in adapters]
-    write_sample(sampler, path, frames, output.video, model=args.pretrained_model_name_or_path, **facts)
+    write_sample(sampler, path, frames, output.video, **facts)
     print(f"wrote {path}")
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that finished videos are written, as after Ctrl-C
     run_script(main)

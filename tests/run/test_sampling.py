@@ -1,6 +1,7 @@
 """sample.py as people use it: many videos from one load, a run's own model, and any number of steps."""
 
 import json
+from functools import partial
 from types import SimpleNamespace
 
 import av
@@ -8,6 +9,7 @@ import pytest
 import torch
 from helpers import CPU
 from PIL import Image
+from torch.nn.attention import SDPBackend
 
 import sample
 from trainer.errors import UserError
@@ -88,3 +90,46 @@ def test_a_prompt_without_quotes_is_warned_of(model, tmp_path, capsys):
     flags = ["--pretrained_model_name_or_path", model(), "--output", tmp_path / "out", "--num_inference_steps", 1]
     sample.main([*flags, "--prompt", "a", "grey", "cat"])
     assert "put quotes around it" in capsys.readouterr().err and len(list(tmp_path.glob("out/*.mp4"))) == 3
+
+
+def test_ranks_share_the_videos_and_a_second_start_makes_only_the_missing_ones(train, tmp_path, monkeypatch):
+    run, made, real = train("--max_train_steps 1"), [], sample.denoise
+    monkeypatch.setattr(sample, "denoise", lambda *a, **k: made.append(a[2].seed) or real(*a, **k))
+
+    def start(folder, *more):
+        made.clear()
+        flags = ["--lora", run, "--prompt", "a", "--seed", 1, 2, 3, "--num_inference_steps", 1, *more]
+        sample.main([*flags, "--output", tmp_path / folder])
+        return made
+
+    def videos(folder):
+        return {path.name: path.read_bytes() for path in (tmp_path / folder).iterdir()}
+
+    with monkeypatch.context() as launcher:
+        launcher.setenv("WORLD_SIZE", "2")
+        for rank, seeds in enumerate([[1, 3], [2]]):
+            launcher.setenv("RANK", str(rank))
+            assert start("shared") == seeds
+    assert start("alone") == [1, 2, 3] and videos("alone") == videos("shared")
+
+    next(tmp_path.glob("shared/*seed2.mp4")).unlink()
+    assert start("shared") == [2] and videos("alone") == videos("shared")
+    assert start("shared") == []
+    assert start("shared", "--guidance_scale", 2) == [1, 2, 3] and len(videos("shared")) == 6
+    train("--max_train_steps 1 --seed 1 --overwrite_output_dir", out=run)
+    assert start("alone") == [1, 2, 3]
+
+
+def test_compiled_sampling_gives_the_same_video_with_the_fastest_attention(train, tmp_path, monkeypatch):
+    run, graphs, kernels, real = train("--max_train_steps 1"), [], [], sample.denoise
+    compile_without_code = partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    monkeypatch.setattr(torch, "compile", compile_without_code)
+    monkeypatch.setattr("trainer.engine.attention.race_kernels", lambda *args: {(SDPBackend.MATH, None): 1.0})
+    monkeypatch.setattr(
+        sample, "denoise", lambda *a, **k: kernels.append(torch.backends.cuda.flash_sdp_enabled()) or real(*a, **k)
+    )
+    for name, more in (("eager", []), ("compiled", ["--compile"])):
+        sample.main(["--lora", run, "--prompt", "a", "--num_inference_steps", 2, "--output", tmp_path / name, *more])
+    eager, compiled = (read_frames(tmp_path / name, range(9), (32, 48)).float() for name in ("eager", "compiled"))
+    assert (eager - compiled).abs().mean() < 2
+    assert len(graphs) == 1 and kernels == [False, False]

@@ -140,8 +140,9 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Any, text: Any, temb: Any,
     if video.stride(0) != video.shape[1:].numel():
         video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
     turns = joint_rotary_table(*tables, text.shape[1]) if tables else None
-    if not torch.is_grad_enabled():  # sampling stays eager, so that it cannot disturb what training has compiled
-        return block_forward(block, video, text, temb, turns)
+    if not torch.is_grad_enabled():
+        is_compiled = tuning.compiled and not block.training and not find_projection_edit(block)
+        return (tuning.lean(_for_samples, "none") if is_compiled else block_forward)(block, video, text, temb, turns)
     if tuning.dynamic:
         torch._dynamo.maybe_mark_dynamic(video, 1)
         if turns is not None:
@@ -151,6 +152,11 @@ def _lean_forward(tuning: _Tuning, block: Any, video: Any, text: Any, temb: Any,
     if block.recompute_mode == "none" or end_learns:
         return tuning.lean(block_forward, block.recompute_mode)(block, video, text, temb, turns)
     return block_end(block, *tuning.lean(block_start, block.recompute_mode)(block, video, text, temb, turns))
+
+
+def _for_samples(*args: Any) -> Any:
+    """The compiler keeps graphs and sizes by function, so those of samples cannot disturb training's."""
+    return block_forward(*args)
 
 
 def _checked_forward(

@@ -4,8 +4,10 @@ Decode in threads, never in forked workers: PyAV's converters keep worker thread
 """
 
 import itertools
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -144,6 +146,13 @@ def header_seconds(path: Path) -> float:
         return (
             float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / av.time_base
         )
+
+
+def read_tags(path: Path) -> dict[str, Any]:
+    """Read what a sample's comment says of its making, and its size. Any other file gives nothing."""
+    with suppress(OSError, ValueError, TypeError), open_video(path) as (container, stream):
+        return json.loads(container.metadata.get("comment", "{}")) | {"height": stream.height, "width": stream.width}
+    return {}
 
 
 def is_still(path: Path) -> bool:

@@ -13,9 +13,9 @@ from urllib.parse import quote
 
 from ..console import command_line, duration, script_command
 from ..errors import Diverged
-from ..files.decoding import open_video
 from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
 from ..files.run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
+from ..files.video import read_tags
 from ..model.adapter_files import has_lora_file
 from ..model.exports import exported_step
 from ..settings.config_file import DERIVED_KEYS, read_config
@@ -83,12 +83,14 @@ def _samples(folder: Path) -> Iterator[str]:
         yield "<h2>Samples</h2>"
     for name, videos in sorted(rows.items(), key=lambda row: _latest_first(*row[1][-1])):
         label, _, seed = name.rpartition("-seed")
-        tags = _describe_video(videos[-1][1])[0]
-        about = ", ".join(filter(None, [f"seed {seed}", tags.get("image")]))
-        prompt = tags.get("prompt") or label.replace("-", " ")  # an earlier release's videos have no tags
+        tags = [_tags_at(path, path.stat().st_mtime_ns) for _, path in videos]
+        about = ", ".join(filter(None, [f"seed {seed}", tags[-1].get("image")]))
+        prompt = tags[-1].get("prompt") or label.replace("-", " ")  # an earlier release's videos have no tags
         yield f'<h3>{escape(prompt)} <span class="soft">{escape(about)}</span></h3><div class="strip">'
-        for step, path in videos:
-            source, size = quote(path.relative_to(folder).as_posix()), _describe_video(path)[1]
+        for (step, path), own in zip(videos, tags):
+            source = quote(path.relative_to(folder).as_posix())
+            # With its size, the page has its full length before the videos load.
+            size = f'width="{own.get("width")}" height="{own.get("height")}"'
             yield f'<figure><video src="{source}" {size} controls loop muted playsinline preload="auto"></video>'
             yield f"<figcaption>step {step}</figcaption></figure>"
         yield "</div>"
@@ -99,16 +101,8 @@ def _latest_first(step: int, path: Path) -> tuple[int, int]:
 
 
 @lru_cache(maxsize=4096)
-def _read_video(path: Path, changed: int) -> tuple[dict[str, Any], str]:
-    with open_video(path) as (container, stream):
-        return json.loads(container.metadata.get("comment", "{}")), f'width="{stream.width}" height="{stream.height}"'
-
-
-def _describe_video(path: Path) -> tuple[dict[str, Any], str]:
-    """Read a sample's tags and its size. With that, the page has its full length before the videos load."""
-    with suppress(OSError, ValueError):
-        return _read_video(path, path.stat().st_mtime_ns)
-    return {}, ""
+def _tags_at(path: Path, changed: int) -> dict[str, Any]:
+    return read_tags(path)
 
 
 def _read_rows(folder: Path) -> Rows:

@@ -15,6 +15,7 @@ from ..data.clips import Clip
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..distributed import barrier, from_rank_zero, world_size
+from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
@@ -69,7 +70,8 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         feed = encode_once(args, base, footage, device, extras, script)
         folder = Path(args.output_dir)
         run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, init_lora, folder, init_extra)
-        with copies_ahead(plan.job.copies_ahead):
+        head_dim = base.transformer["attention_head_dim"]
+        with fastest_attention(device, setup.dtype, head_dim, plan.job.tokens), copies_ahead(plan.job.copies_ahead):
             _sample(run, _load_model(run), jobs, left_out)
 
 
@@ -116,7 +118,7 @@ def _load_model(run: Run) -> Any:
     elif untrained:
         warn(f"{args.init_lora} lacks {first_few(untrained)}: give a run's folder, or export.py's copy of a checkpoint")
     place_model(model, run.device, run.dtype, args.base_precision, run.plan.job.blocks_to_swap, run.plan.job.matmul)
-    tune_blocks(model, ["none"] * len(model.transformer_blocks))
+    tune_blocks(model, ["none"] * len(model.transformer_blocks), args.compile)
     return model
 
 
