@@ -12,6 +12,7 @@ lr_warmup_steps: 200
 max_train_steps: 5000
 caption_dropout_p: 0.1
 use_ema: true
+enable_tiling: false  # whole frames take 29% less of the VAE's work, by count
 
 checkpointing_steps: 500
 checkpoints_total_limit: 2  # each holds 16 bytes a parameter: 89 GB, by count

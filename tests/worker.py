@@ -23,10 +23,9 @@ from common.checkpointing import atomic_folder, load_state, named_trainable, sav
 from common.optimizers import make_optimizer
 from trainer import Script
 from trainer.console import run_script
-from trainer.data import encoding
+from trainer.data import batches, encoding
 from trainer.distributed import process_group, wait_for_rank_zero
 from trainer.errors import UserError
-from trainer.run import loop
 
 
 def at_call(owner, name, number, action):
@@ -121,7 +120,7 @@ def inject(script, fault):
         case "raise":
             return at_call(script, "masked_mean", 2, lambda found: 1 / 0)
         case "unreadable":
-            return at_call(loop, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
+            return at_call(batches, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
         case "two nodes":
             return as_two_nodes()
         case "measured":

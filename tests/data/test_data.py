@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import threading
 import wave
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from PIL import Image
 
 import train_cogvideox_lora
 import trainer
-from trainer.data import cache, encoding
+from trainer.data import batches, cache, encoding
 from trainer.data.batches import batches_at, fixed_batch, read_text_embedding
 from trainer.errors import RunError, UserError
 from trainer.files.video import read_frames, write_video
@@ -235,3 +236,23 @@ def test_stills_and_clips_mix_in_buckets(train, tmp_path, monkeypatch):
     assert set(seen) == {(2, 5, 16, 4, 6), (2, 3, 16, 6, 4), (2, 1, 16, 4, 4)}
     with pytest.raises(UserError, match="a.png: is a still"):
         train(more, "5b-I2V")
+
+
+def test_the_next_batch_is_drawn_in_a_thread_while_a_step_runs(train, monkeypatch):
+    drawn, real_draw, real_mean = {}, batches.batches_at, train_cogvideox_lora.masked_mean
+    second_is_drawn = threading.Event()
+
+    def draw(feed, step, *share):
+        drawn[step] = threading.current_thread()
+        if step == 1:
+            second_is_drawn.set()
+        return real_draw(feed, step, *share)
+
+    def wait_in_the_first_step(*args):
+        assert second_is_drawn.wait(60)
+        return real_mean(*args)
+
+    monkeypatch.setattr(batches, "batches_at", draw)
+    monkeypatch.setattr(train_cogvideox_lora, "masked_mean", wait_in_the_first_step)
+    train()
+    assert list(drawn) == [0, 1] and threading.main_thread() not in drawn.values()

@@ -4,7 +4,9 @@ Nothing depends on the rank, so batch size, accumulation and processes can be tr
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -77,6 +79,27 @@ def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -
         drawn = [_draw(feed, sources[i], timesteps[i], (feed.seed, step, i), augment=True) for i in places]
         batch = join_batches(drawn)
         yield batch.replace(step=step, extras={**batch.extras, **subset})
+
+
+@contextmanager
+def drawing_ahead(stop: int, data_rank: int, data_ranks: int) -> Iterator[Callable[[Feed, int], list[Batch]]]:
+    """Yield a function that gives a step's micro-batches. A thread then draws those of the next step before `stop`."""
+    coming: dict[int, tuple[Feed, Future[list[Batch]]]] = {}
+
+    def start(feed: Feed, step: int) -> Future[list[Batch]]:
+        return pool.submit(lambda: list(batches_at(feed, step, data_rank, data_ranks)))
+
+    def draw(feed: Feed, step: int) -> list[Batch]:
+        drawn_from, batches = coming.pop(step, (None, None))
+        if not batches or drawn_from is not feed:
+            batches = start(feed, step)
+        coming.clear()
+        if step + 1 < stop:
+            coming[step + 1] = feed, start(feed, step + 1)
+        return batches.result()
+
+    with ThreadPoolExecutor(1) as pool:
+        yield draw
 
 
 def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:

@@ -143,14 +143,15 @@ def encode_clips(
     with progress("encoding clips", len(jobs)) as bar:
         for (source, wanted), frames in zip(jobs, map_in_threads(source_frames, (job[0] for job in jobs), workers)):
             check_unchanged(encoding.cache, source.clip.path, source.digest)
+            frames = frames.to(device)  # where cropping and converting them takes no time
             for view in wanted:
                 window = (*source.shape[1:], view.position, view.flip)
                 pixels = crop(frames, *window)
                 if not has_entry(encoding.cache, view.video_key):
-                    store_finite(encoding, view.video_key, posterior(vae, pixels / 127.5 - 1), source.clip.name)
+                    store_finite(encoding, view.video_key, posterior(vae, pixels), source.clip.name)
                 if view.image_key and not has_entry(encoding.cache, view.image_key):
                     # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
-                    image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1]
+                    image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1].cpu()
                     if source.clip.image and source.image_digest:
                         check_unchanged(encoding.cache, source.clip.image, source.image_digest)
                     store_finite(
@@ -167,8 +168,10 @@ def source_frames(source: Source) -> Tensor:
 
 
 def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
-    """Encode pixels (frames, 3, height, width) in [-1, 1] to the mean and standard deviation of their latents."""
-    found = vae.encode(pixels.transpose(0, 1)[None].to(vae.device, vae.dtype)).latent_dist
+    """Encode (frames, 3, height, width), in uint8 or from -1 to 1, to the mean and deviation of their latents."""
+    pixels = pixels.to(vae.device)
+    pixels = (pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels).to(vae.dtype)
+    found = vae.encode(pixels.transpose(0, 1)[None]).latent_dist
     return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
 
 
@@ -225,8 +228,8 @@ def _encode(
 ) -> None:
     extra = dict(encoding.extras)[name]
     with progress(f"encoding {name}", len(jobs)) as bar:
-        for source, wanted in jobs:
-            files = _read_files(encoding, name, source)
+        read = map_in_threads(partial(_read_files, encoding, name), (job[0] for job in jobs), workers=1)
+        for (source, wanted), files in zip(jobs, read):
             for view in wanted:
                 key = _key(encoding, name, source, view)
                 if not has_entry(encoding.cache, key):  # or an earlier job had the same view
@@ -310,7 +313,7 @@ def _encoder(base: Base, encoding: Encoding, extra: Extra, device: torch.device)
         pixels = _edited(extra, *frames)
         return posterior(vae, pixels) | {"edit": _thumbnail(pixels)}
 
-    return edit_and_encode if extra.kind == "edited" else lambda pixels: posterior(vae, pixels / 127.5 - 1)
+    return edit_and_encode if extra.kind == "edited" else partial(posterior, vae)
 
 
 def _edited(extra: Extra, frames: Tensor, *paired: Tensor) -> Tensor:

@@ -8,13 +8,14 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..console import say, warn, warn_on_error
-from ..data.batches import Feed, batches_at, sources_at
+from ..data.batches import Feed, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, NoRetry, RunError, first_few
@@ -91,9 +92,12 @@ def _empty_pinned_cache() -> None:
 
 
 def step_batches(run: Run, step: int) -> list[Batch]:
-    """This rank's micro-batches for a step, counted from 0. The ranks of a context-parallel group get the same ones."""
-    group = run.args.context_parallel
-    return read_on_every_rank(lambda: list(batches_at(run.feed, step, rank() // group, world_size() // group)))
+    """This rank's micro-batches for a step, counted from 0. Those of the next step are then drawn in a thread.
+
+    The ranks of a context-parallel group get the same ones.
+    """
+    assert run.draw
+    return read_on_every_rank(partial(run.draw, run.feed, step))
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """The `Run` that a script's loop gets."""
 
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..data.batches import Feed
 from ..data.footage import Footage
-from ..model.cogvideox import Base
+from ..model.cogvideox import Base, Batch
 from ..plan.search import Plan
 from ..sampling.prompts import VideoJob
 from ..toolbox import Adapter
@@ -34,6 +34,7 @@ class Run:
     init_lora: Adapter | None
     folder: Path
     init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
+    draw: Callable[[Feed, int], list[Batch]] | None = None  # this rank's micro-batches of a step
     samples: Sequence[VideoJob] = ()  # of --validation_prompt
     attention: str = ""
     checkpoint: Path | None = None  # to resume from

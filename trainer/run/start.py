@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..console import ignore_broken_output, say, warn
-from ..data.batches import epoch_length
+from ..data.batches import drawing_ahead, epoch_length
 from ..data.extras import Extra
-from ..distributed import from_rank_zero, process_group
+from ..distributed import from_rank_zero, process_group, rank, world_size
 from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
 from ..errors import UserError, user_input
@@ -121,11 +121,12 @@ def start_run(
         if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
             from_rank_zero(lambda: prepare_folder(args, None))
 
-        # 7. Choose the attention kernel, and hand over to the script.
-        head_dim = base.transformer["attention_head_dim"]
+        # 7. Choose the attention kernel, draw batches in a thread, and hand over to the script.
+        head_dim, group = base.transformer["attention_head_dim"], args.context_parallel
         with (
             fastest_attention(device, setup.dtype, head_dim, plan.job.tokens) as attention,
             copies_ahead(plan.job.copies_ahead),
+            drawing_ahead(steps.stop, rank() // group, world_size() // group) as draw,
         ):
             torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
             yield Run(
@@ -141,6 +142,7 @@ def start_run(
                 init_lora=init_lora,
                 folder=folder,
                 init_extra=init_extra,
+                draw=draw,
                 samples=samples,
                 attention=attention,
                 checkpoint=checkpoint,

@@ -156,7 +156,7 @@ def encode_inputs(sampler: Sampler, pixels: Mapping[str, Tensor | None]) -> dict
     for name, frames in pixels.items():
         if frames is not None:
             with _vae_on_device(sampler) as vae:
-                found[name] = posterior(vae, frames / 127.5 - 1)["mean"][None]
+                found[name] = posterior(vae, frames)["mean"][None]
     return found
 
 
