@@ -1,11 +1,14 @@
 """Eval loss, samples, the report and the trackers."""
 
+import re
+
 import diffusers
 import pytest
 import torch
 from helpers import column, identical, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+import train_cogvideox_lora
 import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
 from common.device import evaluating
@@ -121,3 +124,26 @@ def test_predict_gets_the_samplers_timestep(flags, tmp_path, capsys):
     stock.main(line, Script(stock.make_model, stock.step_loss, predict=predict))
     said = [line for line in capsys.readouterr().out.splitlines() if line.startswith("timesteps")]
     assert said == ["timesteps [999, 999]", "timesteps [499, 499]"] * 2
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_no_steps_print_the_eval_loss_of_the_run_and_change_no_file(fsdp, train, capsys):
+    more = "--eval_share 0.3 --random_flip --frame_schedule 2:0.5 --validation_prompt a --num_inference_steps 1"
+    out = train(more, fsdp=fsdp)
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    capsys.readouterr()
+    train(f"{more} --init_lora {out} --max_train_steps 0", out=out, fsdp=fsdp)
+    (printed,) = re.findall(r"eval_loss (\S+)", capsys.readouterr().out)
+    assert float(printed) == pytest.approx(column(out, "eval_loss")[-1], abs=1e-5)
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+
+
+def test_an_eval_alone_needs_only_its_own_clips(train, clips, shared_cache, tmp_path, capsys):
+    out = train(f"--eval_data_root {clips}")
+    (tmp_path / "run.yaml").write_text("resume_from_checkpoint: latest\nmax_num_frames: 9")
+    flags = ["--config", tmp_path / "run.yaml", "--init_lora", out, "--eval_data_root", clips, "--max_train_steps", 0]
+    capsys.readouterr()
+    train_cogvideox_lora.main([*flags, "--latent_cache_dir", shared_cache, "--output_dir", tmp_path / "none"])
+    (printed,) = re.findall(r"eval_loss (\S+)", capsys.readouterr().out)
+    assert float(printed) == pytest.approx(column(out, "eval_loss")[-1], abs=1e-5)
+    assert not (tmp_path / "none").exists()

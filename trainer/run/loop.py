@@ -26,6 +26,7 @@ from ..plan.advice import advice_for
 from ..plan.search import Budget, Plan, plan_step
 from ..settings.derived import with_changes
 from ..toolbox import GIB, keyed_generator, list_checkpoints
+from .eval_only import eval_only
 from .folder import keep_script_copy
 from .logs import open_log
 from .run import Run, is_due
@@ -46,10 +47,12 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
     """Check the data, plan the memory and encode the clips, all in `start_run`, and then call `train(run)`.
 
     If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
-    With --sample_only, it writes videos instead.
+    With --sample_only it writes videos instead, and with --max_train_steps 0 it only evaluates.
     """
     if args.sample_only:
         return sample_only(args, base, script)
+    if args.max_train_steps == 0:
+        return eval_only(args, base, script)
     texts, leaner = script_texts(script, train), None
     for attempt in range(1, MAX_ATTEMPTS + 1):
         with start_run(args, base, script, texts, leaner) as run:

@@ -4,7 +4,6 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,11 @@ from ..data.clips import Clip
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..distributed import barrier, from_rank_zero, world_size
-from ..engine.attention import fastest_attention
-from ..engine.offload import copies_ahead
-from ..engine.precision import place_model
-from ..engine.recompute import tune_blocks
 from ..errors import UserError, bullets, first_few, plural
 from ..files.run_files import SAMPLES, move_aside
 from ..files.video import is_still, write_video
-from ..model.cogvideox import CONTROL, Base, Shape, sample_shape, stock_name
+from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
-from ..plan.advice import plan_sampling_only
-from ..plan.search import Plan, find_budget, plan_samples, plan_step
 from ..sampling.prompts import VideoJob, prompt_jobs
 from ..sampling.sampler import VideoRequest, short_name, trained_shape
 from ..settings.derived import (
@@ -37,16 +30,15 @@ from ..settings.derived import (
     was_given,
     with_changes,
 )
-from ..settings.hardware import choose_matmul
-from ..toolbox import evaluating, named_trainable
-from .build import build_model
+from ..toolbox import evaluating
 from .dataset import examine_clips
-from .feed import encode_once, sample_sources
+from .feed import sample_sources
 from .listing import training_clips
-from .planning import largest_shape, make_job
+from .loaded import AS_IN_THE_EVAL, loaded_model
+from .planning import largest_shape
 from .run import Run
 from .script import Script, Setup
-from .start import check_script, connected, fetch_base, starting_weights
+from .start import check_script, connected, starting_weights
 from .videos import write_videos
 
 
@@ -62,27 +54,16 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
         jobs, left_out = _jobs(args, base, script, extras, trained)
-        plan = _plan(setup, script, largest_shape(base, {job.video.shape for job in jobs}))
-        fetch_base(args, base)
-
+        shape = largest_shape(base, {job.video.shape for job in jobs})
         footage = Footage(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
-        feed = encode_once(args, base, footage, device, extras, script)
-        folder = Path(args.output_dir)
-        run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, init_lora, folder, init_extra)
-        head_dim = base.transformer["attention_head_dim"]
-        with fastest_attention(device, setup.dtype, head_dim, plan.job.tokens), copies_ahead(plan.job.copies_ahead):
-            _sample(run, _load_model(run), jobs, left_out)
+        with loaded_model(setup, script, init_extra, footage, extras, shape) as (run, model):
+            _sample(run, model, jobs, left_out)
 
 
 def _as_for_sampling(args: Namespace) -> tuple[Namespace, Shape]:
     """Take the weights, size and fps that validation used, unless flags give others. Also returns that size."""
-    changes: dict[str, Any] = {
-        "frame_schedule": None,
-        "random_flip": 0.0,
-        "video_reshape_mode": "center",
-        "eval_data_root": None,
-    }
+    changes = AS_IN_THE_EVAL | {"eval_data_root": None}
     if args.use_ema and args.init_lora and Path(args.init_lora, "ema").is_dir():
         changes["init_lora"] = os.path.join(args.init_lora, "ema")
     elif args.use_ema and args.init_lora and "ema" not in Path(args.init_lora).parts:
@@ -95,31 +76,6 @@ def _as_for_sampling(args: Namespace) -> tuple[Namespace, Shape]:
         if not was_given(args, name):
             changes[name] = value
     return with_changes(args, **changes), Shape(*sizes.values())
-
-
-def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
-    args, base = setup.args, setup.base
-    job = make_job(setup, script, shape, choose_matmul(args, base, setup.device, None))
-    job = replace(job, optimizer="none", ema=False, ddp=False, shards=None, shards_on_host=False, context_parallel=1)
-    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget)
-    plan_for = partial(
-        plan_samples, base, shape=shape, budget=budget, is_guided=args.guidance_scale > 1, tiling=args.enable_tiling
-    )
-    sampling = plan_sampling_only(plan_for, job, budget, args.blocks_to_swap or None)
-    return replace(plan_step(sampling.job, budget, "none"), job=sampling.job, sampling=sampling)
-
-
-def _load_model(run: Run) -> Any:
-    args, model = run.args, build_model(run)
-    loaded = run.init_extra or {}
-    untrained = [name for name in named_trainable(model) if ".lora_" not in name and stock_name(name) not in loaded]
-    if not args.init_lora:
-        warn("without --init_lora, these are samples of the untrained model")
-    elif untrained:
-        warn(f"{args.init_lora} lacks {first_few(untrained)}: give a run's folder, or export.py's copy of a checkpoint")
-    place_model(model, run.device, run.dtype, args.base_precision, run.plan.job.blocks_to_swap, run.plan.job.matmul)
-    tune_blocks(model, ["none"] * len(model.transformer_blocks), args.compile)
-    return model
 
 
 def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[str, str]) -> None:

@@ -6,6 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from ..console import ignore_broken_output, say, warn
 from ..data.batches import drawing_ahead, epoch_length
 from ..data.extras import Extra
+from ..data.footage import Footage
 from ..distributed import from_rank_zero, process_group, rank, world_size
 from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
@@ -91,7 +93,7 @@ def start_run(
         setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
 
         # 2. Check every clip, the files for samples, and the login to the Hub.
-        footage = accept_data(args, examine_data(args, base, extras, saved), extras, saved.get("findings", ()))
+        footage = checked_data(args, base, script, extras, saved)
         shape = run_shape(args, footage)
         samples = prompt_jobs(args, base, shape, sample_sources(args, footage, script))
         repository = from_rank_zero(lambda: create_repository(args)) if args.push_to_hub else None
@@ -165,6 +167,13 @@ def connected(args: Namespace) -> Iterator[torch.device]:
     even_alone = args.sharded or "LOCAL_RANK" in os.environ
     with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32), fast_paths(args.fast_paths):
         yield device
+
+
+def checked_data(
+    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], resumed: Mapping[str, Any]
+) -> Footage:
+    """Check the clips. `resumed` is the record of the checkpoint that the run goes on from."""
+    return accept_data(args, examine_data(args, base, extras, resumed), extras, resumed.get("findings", ()))
 
 
 def fetch_base(args: Namespace, base: Base) -> None:

@@ -39,13 +39,17 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     """The combinations that can be refused before the model is known."""
     if not args.pretrained_model_name_or_path:
         yield "--pretrained_model_name_or_path is required"
-    only_samples = args.sample_only
-    if not (args.dry_run or has_data(args) or (only_samples and args.validation_prompt)):
+    only_samples, only_evals = args.sample_only, args.max_train_steps == 0
+    if not (
+        args.dry_run
+        or has_data(args)
+        or (args.validation_prompt if only_samples else only_evals and args.eval_data_root)
+    ):
         yield "no data: pass --data_root, --dataset_file or --dataset_name" + ", or --validation_prompt" * only_samples
     if args.dry_run + args.check_data + args.cache_only + only_samples > 1:
         yield "--dry_run, --check_data, --cache_only and --sample_only each stop early: pass one"
-    if only_samples and args.resume_from_checkpoint:
-        yield "--sample_only takes its weights from --init_lora: drop --resume_from_checkpoint"
+    if (only_samples or only_evals) and args.resume_from_checkpoint:
+        yield "--sample_only and --max_train_steps 0 take their weights from --init_lora: drop --resume_from_checkpoint"
     if args.plan_ranks and not args.dry_run:
         yield "--plan_ranks is for --dry_run; a real run has as many ranks as its launcher starts"
     if args.dataset_config_name and not args.dataset_name:
@@ -295,7 +299,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield "num_train_epochs", "beside --max_train_steps"
     if not args.use_ema:
         yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
-    if not args.eval_steps:
+    if not args.eval_steps and args.max_train_steps != 0:
         yield "best_by", "without --eval_steps"
     if not args.validation_prompt:
         yield _PROMPT_FLAGS + ("" if args.sample_only else _SAMPLE_FLAGS), "without --validation_prompt"

@@ -132,7 +132,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("train_batch_size", few, 1, "samples per process and micro-batch")
     flag("gradient_accumulation_steps", few, 1, "micro-batches per step")
     flag("num_train_epochs", count, 1, "length of the run, unless --max_train_steps is given")
-    flag("max_train_steps", count, None, "length of the run in optimizer steps")
+    flag("max_train_steps", whole, None, "length of the run in optimizer steps; 0 only evaluates --init_lora")
     flag("stop_at_step", count, None, "save and stop after this step, leaving the schedule as it is")
     flag("checkpointing_steps", count, 500, "steps between checkpoints; the last step has one too")
     flag("checkpoints_total_limit", count, None, "how many checkpoints to keep")

@@ -65,6 +65,8 @@ def read_settings(
         setattr(args, name, getattr(args, name) and os.path.expanduser(getattr(args, name)))
     if (launched := os.environ.get("ACCELERATE_MIXED_PRECISION")) in ("fp16", "bf16"):
         args.mixed_precision = args.mixed_precision or launched
+    if (args.sample_only or args.max_train_steps == 0) and "resume_from_checkpoint" not in args.flag_origins.typed:
+        args.resume_from_checkpoint = None  # a config's, which is meant for training
     asked = stored_settings(args)
     if args.init_lora and not args.pretrained_model_name_or_path:
         args.pretrained_model_name_or_path = export_header(Path(args.init_lora)).get("base_model")

@@ -1,0 +1,38 @@
+"""--max_train_steps 0: print the eval numbers of --init_lora. Nothing is trained, and no file of a run is written."""
+
+from argparse import Namespace
+from dataclasses import replace
+
+from ..console import say
+from ..data.footage import Footage
+from ..errors import plural
+from ..model.cogvideox import CONTROL, Base
+from ..settings.derived import compute_dtype, with_changes
+from .dataset import examine_clips
+from .findings import accept_data
+from .listing import held_out_clips
+from .loaded import AS_IN_THE_EVAL, loaded_model
+from .planning import largest_shape
+from .script import Script, Setup
+from .start import check_script, checked_data, connected, starting_weights
+from .validation import evaluate
+
+
+def eval_only(args: Namespace, base: Base, script: Script) -> None:
+    """Measure the eval loss on the clips that a run with these flags would take for it."""
+    args = with_changes(args, **AS_IN_THE_EVAL, eval_steps=1, validation_prompt=None, class_data_dir=None)
+    extras = check_script(args, base, script)
+    with connected(args) as device:
+        init_lora, init_extra = starting_weights(args, base)
+        setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
+        if args.eval_data_root:  # then the training clips need not be here
+            sources, faults = examine_clips(args, base, extras, held_out_clips(args, extras))
+            footage = accept_data(args, Footage(sources, sources, faults, is_held_out=True), extras)
+        else:
+            footage = checked_data(args, base, script, extras, {})
+        which = "held out" if footage.is_held_out else "of --data_root; --eval_data_root takes all of a folder"
+        say(f"evaluating only, on {plural(len(footage.eval), 'clip')} {which}")
+        footage = replace(footage, train=footage.eval)
+        shape = largest_shape(base, footage.shapes)
+        with loaded_model(setup, script, init_extra, footage, extras, shape) as (run, model):
+            evaluate(run, 0, model, {}, None, must_stop=lambda: False)

@@ -1,0 +1,80 @@
+"""Load a script's model for a job that takes no step: --sample_only, or an eval without training."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..console import warn
+from ..data.extras import Extra
+from ..data.footage import Footage
+from ..engine.attention import fastest_attention
+from ..engine.offload import copies_ahead
+from ..engine.precision import place_model
+from ..engine.recompute import tune_blocks
+from ..errors import first_few
+from ..model.cogvideox import Shape, stock_name
+from ..plan.advice import plan_sampling_only
+from ..plan.search import Plan, find_budget, plan_samples, plan_step
+from ..settings.hardware import choose_matmul
+from ..toolbox import named_trainable
+from .build import build_model
+from .feed import encode_once
+from .planning import make_job
+from .run import Run
+from .script import Script, Setup
+from .start import fetch_base
+
+# What only training does to its clips.
+AS_IN_THE_EVAL: dict[str, Any] = {"frame_schedule": None, "random_flip": 0.0, "video_reshape_mode": "center"}
+
+
+@contextmanager
+def loaded_model(
+    setup: Setup,
+    script: Script,
+    init_extra: dict[str, Tensor] | None,
+    footage: Footage,
+    extras: Mapping[str, Extra],
+    shape: Shape,
+) -> Iterator[tuple[Run, Any]]:
+    """Plan for videos up to this shape, encode the footage, and yield a run without steps, with its model."""
+    args, base, device = setup.args, setup.base, setup.device
+    plan = _plan(setup, script, shape)
+    fetch_base(args, base)
+    feed, folder = encode_once(args, base, footage, device, extras, script), Path(args.output_dir)
+    run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, setup.init_lora, folder, init_extra)
+    with (
+        fastest_attention(device, setup.dtype, base.transformer["attention_head_dim"], plan.job.tokens),
+        copies_ahead(plan.job.copies_ahead),
+    ):
+        yield run, _load_model(run)
+
+
+def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
+    args, base = setup.args, setup.base
+    job = make_job(setup, script, shape, choose_matmul(args, base, setup.device, None))
+    job = replace(job, optimizer="none", ema=False, ddp=False, shards=None, shards_on_host=False, context_parallel=1)
+    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget)
+    plan_for = partial(
+        plan_samples, base, shape=shape, budget=budget, is_guided=args.guidance_scale > 1, tiling=args.enable_tiling
+    )
+    sampling = plan_sampling_only(plan_for, job, budget, args.blocks_to_swap or None)
+    return replace(plan_step(sampling.job, budget, "none"), job=sampling.job, sampling=sampling)
+
+
+def _load_model(run: Run) -> Any:
+    args, model = run.args, build_model(run)
+    loaded = run.init_extra or {}
+    untrained = [name for name in named_trainable(model) if ".lora_" not in name and stock_name(name) not in loaded]
+    if not args.init_lora:
+        warn("without --init_lora, this is the untrained model")
+    elif untrained:
+        warn(f"{args.init_lora} lacks {first_few(untrained)}: give a run's folder, or export.py's copy of a checkpoint")
+    place_model(model, run.device, run.dtype, args.base_precision, run.plan.job.blocks_to_swap, run.plan.job.matmul)
+    tune_blocks(model, ["none"] * len(model.transformer_blocks), args.compile)
+    return model
