@@ -22,6 +22,21 @@ FIRST_RELEASE, LATEST_RELEASE = RELEASES / "fdba23b", RELEASES / "759d366"
 CPU = torch.device("cpu")
 
 
+class Latents:
+    """A dataset of random rows for the tiny models, each made when it is asked for."""
+
+    def __init__(self, count):
+        self.count, self.asked = count, []
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, number):
+        self.asked.append(range(self.count)[number])
+        sizes, generator = {"latents": (3, 16, 4, 6), "text": (34, 32)}, torch.Generator().manual_seed(number)
+        return {name: torch.randn(size, generator=generator) for name, size in sizes.items()}
+
+
 def edited_script(path, edits=None):
     """A script as a module, with each piece of its text in `edits` replaced."""
     text = path.read_text()

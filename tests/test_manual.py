@@ -14,6 +14,7 @@ from helpers import CPU, ROOT, column, edited_script, identical, weights
 from PIL import Image
 from safetensors.torch import load_file
 
+from common.checkpointing import read_checkpoint_info
 from trainer import toolbox
 from trainer.files.video import read_frames, write_video
 from trainer.model.cogvideox import random_batch
@@ -50,7 +51,13 @@ def changed(flags, tmp_path):
 
 
 def test_every_diff_has_a_test():
-    assert len(SECTIONS) == 7
+    assert len(SECTIONS) == 8
+
+
+@both
+def test_a_dataset_of_ones_own(fsdp, changed):
+    out = changed("A dataset", fsdp, "--max_train_steps 1 --eval_share 0.3")
+    assert read_checkpoint_info(out / "checkpoint-1")["held_out"] == ["row 0"]
 
 
 @both

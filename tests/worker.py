@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from helpers import Latents
 
 import train_cogvideox_lora
 import train_full_fsdp
@@ -106,6 +107,12 @@ def own_loader(flags):
         train_cogvideox_lora.main(flags)
 
 
+def with_rows(flags):
+    train_full_fsdp.main(
+        flags, Script(train_full_fsdp.make_model, train_full_fsdp.step_loss, dataset=lambda args: Latents(100_000))
+    )
+
+
 def inject(script, fault):
     def send(number):
         return lambda result: os.kill(os.getpid(), number) or result
@@ -194,7 +201,7 @@ def minimal(flags):
 def main():
     with process_group(torch.device("cpu"), timeout=120):
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
-            if whole := {"minimal": minimal, "own loader": own_loader}.get(name):
+            if whole := {"minimal": minimal, "own loader": own_loader, "rows": with_rows}.get(name):
                 whole(flags)
                 continue
             if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):

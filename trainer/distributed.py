@@ -101,7 +101,7 @@ def read_on_every_rank(read: Callable[[], T]) -> T:
     failure = None
     try:
         found = read()
-    except (RunError, OSError) as error:
+    except (RunError, UserError, OSError) as error:
         failure = str(error)
     if any_rank(failure is not None):
         raise SharedError(next(filter(None, gather(failure))))

@@ -19,7 +19,8 @@ from PIL import Image
 import train_cogvideox_lora
 import trainer
 from trainer.data import batches, cache, encoding
-from trainer.data.batches import batches_at, fixed_batch, read_text_embedding
+from trainer.data.batches import batches_at, fixed_batch
+from trainer.data.encoding import read_text_embedding
 from trainer.errors import RunError, UserError
 from trainer.files.video import read_frames, write_video
 from trainer.model import tiny

@@ -12,7 +12,9 @@ import torch.distributed as dist
 from helpers import column, error, identical, launch, weights
 from reels import time_coded
 from safetensors.torch import load_file
+from worker import with_rows
 
+import sample
 from common.checkpointing import list_checkpoints, verify_checkpoint
 from trainer.files.video import read_frames, write_video
 from trainer.model import tiny
@@ -29,6 +31,7 @@ LAST_FRAME = "--last_frame 0.6 --masks {one}/../pairs --unmasked_weight 0.1"
 FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_variants --repeats a*=2"
 FOOTAGE += " --class_data_dir {one} --class_share 0.4 --frame_schedule 2:0.7"
 ON_HOST = "--recompute selective --offload_activations"
+SEVERAL = ["--prompt", "a", "--seed", 1, 2, 3, "--num_inference_steps", 1]
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
 # name: (script, kind, flags for all, flags for the launch, flags for the one process)
@@ -94,6 +97,8 @@ def two(job, folder):
     jobs += [
         [*job("ddp-controls", "nodes", "--cache_only --latent_cache_dir cache"), "two nodes"],
         [*job("fsdp-2b", "apart", "--output_dir apart"), "apart"],
+        ["rows", job("fsdp-2b", "rows", "--eval_share 0.00002")[1]],
+        ["sample", ["--lora", folder / "ddp", *SEVERAL, "--output", folder / "videos"]],
         ["pipeline", folder],
         ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
@@ -143,6 +148,17 @@ def test_ranks_give_the_one_process_run(name, request, folder, train, model, eag
             read_frames(out / "samples" / video, [4], (32, 48)).float() for out in (folder / name, expected)
         )
         assert (ours - theirs).abs().mean() < 3
+
+
+def test_two_ranks_draw_a_datasets_rows_as_one_does(two, job, folder, model):
+    with_rows(job("fsdp-2b", "rows-alone", "--eval_share 0.00002 --train_batch_size 2")[1])
+    assert_close_runs(folder / "rows", folder / "rows-alone", model("2b"))
+
+
+def test_two_ranks_sample_each_video_once(two, folder, tmp_path):
+    sample.main(["--lora", folder / "ddp", *SEVERAL, "--output", tmp_path])
+    shared, alone = ({p.name: p.read_bytes() for p in where.iterdir()} for where in (folder / "videos", tmp_path))
+    assert len(shared) == 3 and shared == alone
 
 
 def test_accumulation_gives_the_batch(train, model):

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from ..files.video import crop_box
-from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, Shape, join_batches, latent_shape
+from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, join_batches, latent_shape
 from ..model.subsets import KEPT_FRAMES, draw_frames
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .cache import read_entry
-from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, text_key
+from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, read_text_embedding
 from .frames import bucket_numbers, clips_at, steps_per_epoch
+from .rows import Row, Rows
 from .scan import Source
 
 
@@ -45,14 +46,13 @@ class Feed:
     class_share: float = 0.0
     frames: Sequence[tuple[int, int]] = ()  # a count of latent frames, and the step before which it holds
     is_fair: bool = True  # buckets come up by their sizes, and --frame_schedule keeps a frame that a mask counts
-
-    @cached_property
-    def shapes(self) -> tuple[Shape, ...]:
-        return tuple(source.shape for source in self.sources)
+    embed: Callable[[str], Tensor] | None = None  # T5, for a dataset's captions, which are not encoded beforehand
 
     @cached_property
     def buckets(self) -> Tensor:
-        return bucket_numbers(self.shapes)
+        if isinstance(self.sources, Rows):
+            return torch.zeros(len(self.sources), dtype=torch.int32)
+        return bucket_numbers([source.shape for source in self.sources])
 
 
 def sources_at(feed: Feed, step: int) -> list[Source]:
@@ -96,7 +96,7 @@ def drawing_ahead(stop: int, data_rank: int, data_ranks: int) -> Iterator[Callab
         coming.clear()
         if step + 1 < stop:
             coming[step + 1] = feed, start(feed, step + 1)
-        return batches.result()
+        return [with_texts(feed, batch) for batch in batches.result()]
 
     with ThreadPoolExecutor(1) as pool:
         yield draw
@@ -108,15 +108,21 @@ def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
         feed, encoding=without_augmentation(feed.encoding), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
     )
     timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
-    return _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False)
+    return with_texts(feed, _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False))
+
+
+def with_texts(feed: Feed, batch: Batch) -> Batch:
+    """Give a batch of a dataset's rows its texts. T5 may have to run, so this waits until no step holds the GPU."""
+    if not (embed := feed.embed):
+        return batch
+    texts = [s.columns["text"][None] if "text" in s.columns else embed(s.caption) for s in batch.samples]
+    rewrites = {name: extra.rewrite for name, extra in feed.encoding.extras if extra.rewrite}
+    extras = {name: torch.cat([embed(how(s.caption)) for s in batch.samples]) for name, how in rewrites.items()}
+    return batch.replace(text=torch.cat(texts), extras={**batch.extras, **extras})
 
 
 def without_augmentation(encoding: Encoding) -> Encoding:
     return replace(encoding, random_crop=False, flip=0.0)
-
-
-def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
-    return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
 
 
 def _dataset_at(feed: Feed, step: int) -> tuple[Feed, int]:
@@ -161,13 +167,17 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
     flip, crop, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
     noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
+    has_image = no_image >= feed.image_dropout
+    if source.read_row:
+        batch = _row_as_batch(feed, source, source.read_row(), no_caption < feed.caption_dropout, has_image, key)
+        return batch.replace(noise=noise, timesteps=timestep.view(1))
 
     def draw_latents(mean: Tensor, std: Tensor) -> Tensor:
         return (mean.float() + std.float() * torch.randn(mean.shape, generator=generator))[None]
 
     view = _view(encoding, source, flip, crop)
     latents, image = draw_latents(**read_entry(encoding.cache, view.video_key)), None
-    image_copy, has_image = 1 + int(copy * NOISED_IMAGES) if augment else 0, no_image >= feed.image_dropout
+    image_copy = 1 + int(copy * NOISED_IMAGES) if augment else 0
     if view.image_key:
         copies = read_entry(encoding.cache, view.image_key)
         image = draw_latents(copies["mean"][image_copy], copies["std"][image_copy]) * has_image
@@ -203,6 +213,20 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
         samples=[origin],
         extras=extras,
     )
+
+
+def _row_as_batch(
+    feed: Feed, source: Source, row: Row, drops_caption: bool, has_image: bool, key: tuple[object, ...]
+) -> Batch:
+    """Make a batch of one from a dataset's row, without its noise, its timestep and its text."""
+    if source.clip.caption or drops_caption:  # a sample's prompt, or the empty one
+        row = {name: value for name, value in row.items() if name != "text"} | {"caption": source.clip.caption}
+    tensors = {name: value[None] for name, value in row.items() if isinstance(value, Tensor) and name != "text"}
+    zeros = torch.zeros(1, source.shape.latent_frames, *latent_shape(feed.base, source.shape)[1:])
+    image = tensors.pop("image") * has_image if feed.base.takes_image else None
+    own, later = keyed_generator(*key, "script"), torch.empty(1, 0)
+    origin = Sample(source.clip.name, source.clip.path, row["caption"], row, (), (0, 0, *source.size), False, own)
+    return Batch(tensors.pop("latents", zeros), later, image, later, later, [origin], tensors)
 
 
 def _uniform(*key: object) -> float:

@@ -103,16 +103,33 @@ def missing_augmentations(encoding: Encoding, source: Source) -> list[Augmentati
     return [view for view in augmentations(encoding, source) if not is_cached(view)]
 
 
-@torch.no_grad()
+def caption_encoder(base: Base, encoding: Encoding, device: torch.device, streamed: bool) -> Callable[[str], Tensor]:
+    """Make a function that gives T5's output for a caption, through the cache. T5 loads when it is first needed."""
+    load = cache(lambda: (load_tokenizer(base), load_text_encoder(base, device, encoding.dtype, streamed)))
+
+    @torch.no_grad()
+    def embed(caption: str) -> Tensor:  # one at a time, so that the numbers do not depend on the neighbours
+        if not has_entry(encoding.cache, text_key(encoding, caption)):
+            tokenizer, encoder = load()
+            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
+            store_finite(encoding, text_key(encoding, caption), {"text": text}, f"the caption {caption[:60]!r}")
+        return read_text_embedding(encoding, caption)
+
+    return embed
+
+
+def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
+    return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
+
+
 def encode_captions(
     base: Base, encoding: Encoding, captions: Sequence[str], device: torch.device, streamed: bool
 ) -> None:
     """Encode captions with T5, into the cache."""
-    tokenizer, encoder = load_tokenizer(base), load_text_encoder(base, device, encoding.dtype, streamed)
+    embed = caption_encoder(base, encoding, device, streamed)
     with progress("encoding captions", len(captions)) as bar:
-        for caption in captions:  # one at a time, so that the numbers do not depend on the neighbours
-            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
-            store_finite(encoding, text_key(encoding, caption), {"text": text}, f"the caption {caption[:60]!r}")
+        for caption in captions:
+            embed(caption)
             bar.update()
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ..model.cogvideox import Shape
 from .checks import DataWarning
+from .rows import Rows
 from .scan import BadClip, Source
 
 
@@ -20,7 +21,8 @@ class Footage:
     regular: list[Source] = field(default_factory=list)  # of --class_data_dir
     is_held_out: bool = False  # none of the eval clips is trained on
     held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
+    rows: Rows | None = None  # of a script's dataset, in place of `train`
 
     @property
     def shapes(self) -> set[Shape]:
-        return {source.shape for source in [*self.train, *self.regular]}
+        return {self.rows.shape} if self.rows else {source.shape for source in [*self.train, *self.regular]}

@@ -1,11 +1,11 @@
 """Open every clip and its paired files before any weights load, to choose its frames or say why it is unusable."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..console import progress
 from ..distributed import map_in_threads
@@ -84,10 +84,10 @@ class Source:
     image_digest: str | None
     size: tuple[int, int]  # height and width as displayed, after its row's crop
     shape: Shape
-    frames: tuple[int, ...]
-    frames_seen: int  # all that it has, unless it is longer than any shape needs
-    slowdown: float
-    hdr: bool
+    frames: tuple[int, ...] = ()
+    frames_seen: int = 0  # all that it has, unless it is longer than any shape needs
+    slowdown: float = 1.0
+    hdr: bool = False
     partners: tuple[tuple[str, PairedFile], ...] = ()
     blank: bool = False  # of one flat colour throughout
     is_window: bool = False  # its frames were chosen from the timeline of the whole file
@@ -95,6 +95,7 @@ class Source:
     region: Region | None = None  # its row's crop
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
+    read_row: Callable[[], dict[str, Any]] | None = None  # of a script's dataset, which has no file
 
     @property
     def full_size(self) -> tuple[int, int]:
@@ -231,18 +232,7 @@ def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache
         shape = longest_shape(available, limit)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache)[1] if clip.image else None
-    return Source(
-        clip=clip,
-        digest=digest,
-        image_digest=image_digest,
-        size=size,
-        shape=shape,
-        frames=(),
-        frames_seen=len(scan.times),
-        slowdown=1.0,
-        hdr=scan.hdr,
-        region=region,
-    )
+    return Source(clip, digest, image_digest, size, shape, frames_seen=len(scan.times), hdr=scan.hdr, region=region)
 
 
 def with_paired_files(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:

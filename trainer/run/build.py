@@ -12,7 +12,7 @@ from ..engine.block import find_block_edit, find_projection_edit
 from ..engine.ddp import LossModule, accelerate_model, uses_deepspeed
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.precision import PackedLinear
-from ..errors import UserError, first_few, user_input
+from ..errors import UserError, first_few, plural, user_input
 from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
@@ -78,8 +78,9 @@ def print_summary(run: Run, model: Any) -> None:
     resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
     _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
     _line("compute", f"{run.dtype}, {run.attention} attention")
-    clips = f"{len(run.footage.train)} clips"
-    if len(run.feed.sources) > len(run.footage.train):
+    count_of_clips = len(run.footage.rows or run.footage.train)
+    clips = plural(count_of_clips, "row" if run.footage.rows else "clip")
+    if len(run.feed.sources) > count_of_clips:
         clips += f" ({len(run.feed.sources)} with repeats)"
     if run.footage.regular:
         clips += f" and {len(run.footage.regular)} for regularisation"

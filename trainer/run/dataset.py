@@ -4,21 +4,22 @@ import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..console import say, warn
+from ..console import progress, say, warn
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
 from ..data.clips import Clip, is_mask_label, normalize_accents
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.prepared import read_entries
+from ..data.rows import Rows, row_reader
 from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
-from ..errors import UserError, first_few
+from ..errors import UserError, bullets, first_few, plural
 from ..model.cogvideox import Base, Shape
 from ..model.loading import load_tokenizer
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
@@ -67,6 +68,39 @@ def examine_data(
     footage = Footage(train, evaluated, faults, unused, warnings, regular, bool(held_out or chosen), held_files=chosen)
     warn_of_idle_stages(args, base, footage.shapes)
     return footage
+
+
+def open_rows(args: Namespace, base: Base, dataset: Any, resumed: Mapping[str, Any]) -> Footage:
+    """Take a script's dataset in place of clips. Only its first row is read. --eval_share holds out the first rows."""
+    if isinstance(dataset, Mapping) or not (isinstance(dataset, Sized) and len(dataset)):
+        raise UserError("the script's dataset must be a sequence of dicts, with a length and at least one row")
+    shape, count = training_shapes(args)[0], len(dataset)
+    read = row_reader(dataset, base, shape, args.id_token, args.train_batch_size > 1)  # type: ignore[arg-type]
+    if "latents" not in read(0):
+        say(f"{'rows':11}have no latents, so batch.latents is zero")
+    held = min(round((args.eval_share or 0) * count), count // 2, _MOST_HELD_OUT)
+    held = len(resumed["held_out"]) if resumed.get("held_out") is not None else held
+    evaluated = list(Rows(read, range(held or min(count, _EVAL_CLIPS)), shape))
+    names, rows = [source.digest for source in evaluated[:held]], Rows(read, range(held, count), shape)
+    if held:
+        say(f"{'held out':11}the first {held} of {count:,} rows, for the eval loss")
+    return Footage([], evaluated, [], is_held_out=held > 0, held_files=names, rows=rows)
+
+
+def read_all_rows(rows: Rows) -> list[str]:
+    """Read every row of a dataset, and name all the bad ones. Returns the captions of those that have no text."""
+    captions, faults = [], []
+    with progress("reading rows", rows.numbers.stop, delay=2, leave=False) as bar:
+        for number in range(rows.numbers.stop):
+            try:
+                row = rows.read(number)
+                captions += [] if "text" in row else [row["caption"]]
+            except UserError as error:
+                faults.append(str(error))
+            bar.update()
+    if faults:
+        raise UserError(f"{plural(len(faults), 'row')} cannot be used:{bullets(faults)}")
+    return captions
 
 
 def run_shape(args: Namespace, footage: Footage) -> Shape:

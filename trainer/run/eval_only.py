@@ -30,7 +30,11 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
             footage = accept_data(args, Footage(sources, sources, faults, is_held_out=True), extras)
         else:
             footage = checked_data(args, base, script, extras, {})
-        which = "held out" if footage.is_held_out else "of --data_root; --eval_data_root takes all of a folder"
+        which = (
+            "held out"
+            if footage.is_held_out
+            else "of the training data. --eval_share and --eval_data_root choose others"
+        )
         say(f"evaluating only, on {plural(len(footage.eval), 'clip')} {which}")
         footage = replace(footage, train=footage.eval)
         shape = largest_shape(base, footage.shapes)

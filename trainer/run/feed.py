@@ -13,6 +13,7 @@ from ..data.cache import exchange_entries, has_entry
 from ..data.encoding import (
     Encoding,
     augmentations,
+    caption_encoder,
     encode_captions,
     encode_clips,
     encode_extras,
@@ -32,7 +33,7 @@ from ..model.cogvideox import MASK, Base
 from ..model.loading import release_memory
 from ..plan.search import check_vae_fits, find_budget, text_encoder_fits
 from ..settings.derived import compute_dtype, frame_stages, global_batch, validation_prompts
-from .dataset import NOTHING_COUNTS
+from .dataset import NOTHING_COUNTS, read_all_rows
 from .script import Script
 
 
@@ -72,9 +73,12 @@ def encode_once(
     prompts = validation_prompts(args)
     # A script's `predict` or `sample` gets a clip's batch, without augmentation.
     clips += [(plain, source) for source in sample_sources(args, footage, script) if (plain, source) not in clips]
+    clips = [(how, source) for how, source in clips if not source.read_row]
     captions = ["", *(caption for _, source in clips for caption in source.clip.variants or [source.clip.caption])]
     if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
         captions += prompts
+    if footage.rows and args.cache_only:
+        captions += read_all_rows(footage.rows)
     captions += [extra.rewrite(caption) for _, extra in encoding.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 
@@ -105,7 +109,7 @@ def encode_once(
     feed = Feed(
         base,
         encoding,
-        _repeated(footage.train),
+        footage.rows or _repeated(footage.train),
         seed=args.seed,
         batch_size=args.train_batch_size,
         global_batch=global_batch(args),
@@ -117,6 +121,7 @@ def encode_once(
         unmasked_weight=args.unmasked_weight,
         last_frame=args.last_frame,
         is_fair=args.data_rules > 1,
+        embed=caption_encoder(base, encoding, device, streamed=True) if footage.rows else None,
     )
     if MASK in dict(encoding.extras) and not (args.unmasked_weight or args.sample_only):
         masks = (read_mask(base, encoding, s, view) for s in footage.train for view in augmentations(encoding, s))
@@ -142,6 +147,8 @@ def sample_sources(args: Namespace, footage: Footage, script: Script | None) -> 
     """Choose the clip whose extras each validation prompt uses: the one with that caption, or else the next in turn."""
     if not (script and script.has_own_sampling):
         return []
+    if footage.rows:
+        return [footage.rows[index % len(footage.rows)] for index, _ in enumerate(validation_prompts(args))]
     sources = footage.eval if args.eval_data_root else footage.train
     by_caption = {source.clip.caption: source for source in [*reversed(footage.train), *reversed(sources)]}
     prompts = validation_prompts(args)

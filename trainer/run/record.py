@@ -68,7 +68,9 @@ def run_notes(
     """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
     saved = read_checkpoint_info(checkpoint) if checkpoint else {}
     weights = files_digest(Path(args.latent_cache_dir), weight_files(base.folder / "transformer", base.variant))
-    data_digest = make_key([_identity(source) for source in [*footage.train, *footage.regular]])
+    data_digest = make_key(
+        [_identity(source) for source in [*footage.train, *footage.regular]] or len(footage.rows or ())
+    )
     fixed = {
         "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
         _BASE_MODEL: f"{base.kind} {weights[:12]}",

@@ -31,7 +31,7 @@ from ..settings.derived import (
     with_changes,
 )
 from ..toolbox import evaluating
-from .dataset import examine_clips
+from .dataset import examine_clips, open_rows
 from .feed import sample_sources
 from .listing import training_clips
 from .loaded import AS_IN_THE_EVAL, loaded_model
@@ -53,9 +53,13 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         needed = export_header(Path(args.init_lora)).get("needs_script") if args.init_lora else None
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
-        jobs, left_out = _jobs(args, base, script, extras, trained)
+        if script.dataset and script.has_own_sampling:
+            footage, left_out = open_rows(args, base, script.dataset(args), {}), dict[str, str]()
+            jobs = prompt_jobs(args, base, trained, sample_sources(args, footage, script))
+        else:
+            jobs, left_out = _jobs(args, base, script, extras, trained)
+            footage = Footage(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
         shape = largest_shape(base, {job.video.shape for job in jobs})
-        footage = Footage(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
         with loaded_model(setup, script, init_extra, footage, extras, shape) as (run, model):
             _sample(run, model, jobs, left_out)

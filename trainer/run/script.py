@@ -4,7 +4,7 @@ import inspect
 import linecache
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,7 @@ class Script:
     predict: Callable[[Setup, Any, dict[str, Any], Batch], Tensor] | None = None  # the model's call, for samples
     sample: Callable[[Setup, Any, Batch], Tensor | Mapping[str, Tensor]] | None = None  # or a whole sampler
     passes: int = 1  # the forward passes that `step_loss` keeps for its backward pass
+    dataset: Callable[[Namespace], Sequence[Mapping[str, Any]]] | None = None  # rows of latents, in place of clips
 
     @property
     def has_own_sampling(self) -> bool:

@@ -31,7 +31,7 @@ from ..plan.advice import check_plan
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..sampling.prompts import prompt_jobs
-from ..settings.checks import pair_conflicts, raise_conflicts
+from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
 from ..settings.derived import SAMPLING_FLAGS, base_notes, compute_dtype, export_notes, warmup_steps
 from ..settings.hardware import choose_matmul
 from ..toolbox import (
@@ -45,7 +45,7 @@ from ..toolbox import (
     tf32,
     weight_files,
 )
-from .dataset import examine_data, run_shape
+from .dataset import examine_data, open_rows, read_all_rows, run_shape
 from .feed import encode_once, run_length, sample_sources
 from .findings import accept_data
 from .folder import claim_folder, find_resume, prepare_folder
@@ -64,15 +64,22 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
             dry_run(Setup(args, base, best_device(), compute_dtype(args), has_controls=CONTROL in extras), script)
     elif args.check_data or args.cache_only:
         with connected(args) as device:
-            footage = examine_data(args, base, extras)
-            if args.check_data:
-                from_rank_zero(lambda: write_data_report(args, base, footage, extras))
-            accept_data(args, footage, extras)
+            if script.dataset:
+                footage = open_rows(args, base, script.dataset(args), {})
+            else:
+                footage = examine_data(args, base, extras)
+                if args.check_data:
+                    from_rank_zero(lambda: write_data_report(args, base, footage, extras))
+                accept_data(args, footage, extras)
             if args.cache_only:
                 fetch_base(args, base)
                 encode_once(args, base, footage, device, extras, script)
+                what = "the captions" if footage.rows else f"{len(footage.train)} clips"
                 precision = f"--mixed_precision {args.mixed_precision}"
-                say(f"{len(footage.train)} clips are encoded in {args.latent_cache_dir}, for runs with {precision}")
+                say(f"{what} are encoded in {args.latent_cache_dir}, for runs with {precision}")
+            elif footage.rows:
+                read_all_rows(footage.rows)
+                say(f"all {footage.rows.numbers.stop:,} rows can be used")
     return args.dry_run or args.check_data or args.cache_only
 
 
@@ -172,7 +179,9 @@ def connected(args: Namespace) -> Iterator[torch.device]:
 def checked_data(
     args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], resumed: Mapping[str, Any]
 ) -> Footage:
-    """Check the clips. `resumed` is the record of the checkpoint that the run goes on from."""
+    """Check the clips, or open the script's dataset. `resumed` is the record of the checkpoint to go on from."""
+    if script.dataset:
+        return open_rows(args, base, script.dataset(args), resumed)
     return accept_data(args, examine_data(args, base, extras, resumed), extras, resumed.get("findings", ()))
 
 
@@ -231,6 +240,7 @@ def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[
 def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
     """Check that the script can feed this base model, and return what it loads with each clip."""
     extras = extras_of(script, args)
+    raise_conflicts(dataset_conflicts(args, extras) if script.dataset else data_conflicts(args))
     raise_conflicts(pair_conflicts(args, base, CONTROL in extras))
     _check_adapter_flags(args, base, CONTROL in extras)
     if not (script.clip_extras or script.has_own_sampling):  # such a script may know what the model takes

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.batches import fixed_batch, read_text_embedding
+from ..data.batches import fixed_batch
+from ..data.encoding import read_text_embedding
 from ..data.scan import Source
 from ..distributed import even_share
 from ..errors import UserError

@@ -5,13 +5,14 @@ import inspect
 import math
 import os
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 from ..console import say, warn
 from ..data.checks import token_warnings
+from ..data.extras import Extra
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import UserError
@@ -24,6 +25,9 @@ from .derived import frame_stages, has_data, rank_count, split_list, training_sh
 from .hardware import lacks_bf16
 
 _COMFYUI_SCALE = 0.7
+_FOR_FILES = """controls masks last_frame class_data_dir eval_data_root video_resolution_buckets frame_buckets
+    height_buckets width_buckets auto_buckets keep_whole windows repeats caption_variants random_flip
+    skip_frames_start skip_frames_end skip_bad_clips"""
 _PROMPT_FLAGS = "validation_images validation_controls validation_last_images"
 _SAMPLE_FLAGS = " validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale"
 _SAMPLE_FLAGS += " use_dynamic_cfg"
@@ -40,12 +44,6 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     if not args.pretrained_model_name_or_path:
         yield "--pretrained_model_name_or_path is required"
     only_samples, only_evals = args.sample_only, args.max_train_steps == 0
-    if not (
-        args.dry_run
-        or has_data(args)
-        or (args.validation_prompt if only_samples else only_evals and args.eval_data_root)
-    ):
-        yield "no data: pass --data_root, --dataset_file or --dataset_name" + ", or --validation_prompt" * only_samples
     if args.dry_run + args.check_data + args.cache_only + only_samples > 1:
         yield "--dry_run, --check_data, --cache_only and --sample_only each stop early: pass one"
     if (only_samples or only_evals) and args.resume_from_checkpoint:
@@ -179,6 +177,28 @@ def swap_conflicts(args: Namespace, base: Base) -> Iterator[str]:
     """The conflicts of --blocks_to_swap, in training and in sample.py."""
     if (args.blocks_to_swap or 0) > base.transformer["num_layers"]:
         yield f"--blocks_to_swap can be at most {base.transformer['num_layers']}"
+
+
+def data_conflicts(args: Namespace) -> Iterator[str]:
+    """What a script without a dataset of its own needs."""
+    instead = args.validation_prompt if args.sample_only else args.max_train_steps == 0 and args.eval_data_root
+    if not (args.dry_run or has_data(args) or instead):
+        yield (
+            "no data: pass --data_root, --dataset_file or --dataset_name"
+            + ", or --validation_prompt" * args.sample_only
+        )
+
+
+def dataset_conflicts(args: Namespace, extras: Mapping[str, Extra]) -> Iterator[str]:
+    """What cannot go with a script's own dataset."""
+    if flags := [
+        f"--{name}" for name in _FOR_FILES.split() if was_given(args, name) and getattr(args, name) is not False
+    ]:
+        yield f"this script has a dataset of latents, and {', '.join(flags)} can act only on clips' files"
+    elif names := [name for name, extra in extras.items() if extra.kind != "caption"]:
+        yield f"the extra {names[0]} needs a clip's file: make it a tensor in each row of the dataset"
+    if args.sample_only and not args.validation_prompt:
+        yield "with a script's own dataset, --sample_only needs --validation_prompt"
 
 
 def pair_conflicts(args: Namespace, base: Base, controls: bool) -> Iterator[str]:
