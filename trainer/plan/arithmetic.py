@@ -11,10 +11,11 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from ..engine.offload import PinnedSlabs, pinned_bytes
 from ..model.cogvideox import Base, Shape
-from ..model.loading import empty_vae
+from ..model.loading import empty_text_encoder, empty_vae
 from .sizes import Block, Layer, ModelSize
 
 FP32 = 4  # bytes
@@ -105,7 +106,8 @@ def count_step(job: Job, modes: Sequence[str]) -> Cost:
 
 def count_denoising(job: Job) -> Cost:
     """Count one step of a sample."""
-    return _between_steps(job, ["none"])._replace(activations=_forward_bytes(job) + _latent_bytes(job))
+    flop = sum(forward_flop(job, block) for block in job.model.blocks + job.model.added_blocks)
+    return _between_steps(job, ["none"])._replace(activations=_forward_bytes(job) + _latent_bytes(job), flop=flop)
 
 
 # ---- One block ----
@@ -263,7 +265,7 @@ def _layer_bytes(inputs: int, outputs: int, dtype: torch.dtype, precision: str) 
     return inputs * outputs + outputs * FP32  # a byte, and a scale for each row
 
 
-# ---- The VAE ----
+# ---- The VAE and T5 ----
 
 
 def count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decodes: bool) -> int:
@@ -281,3 +283,26 @@ def count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int
 @lru_cache(maxsize=1)
 def vae_parameters(base: Base) -> int:
     return sum(p.numel() for p in empty_vae(base).parameters())
+
+
+def vae_flop(base: Base, shape: Shape, tiling: bool, decodes: bool) -> float:
+    """Count the work of encoding or decoding one video, as torch does from the sizes alone."""
+    vae = empty_vae(base)
+    latents = (base.vae["latent_channels"], shape.latent_frames, shape.height // 8, shape.width // 8)
+    coder, size = (vae.decoder, latents) if decodes else (vae.encoder, (3, *shape))
+    with FlopCounterMode(display=False) as counter, torch.no_grad():
+        coder(torch.empty(1, *size, device="meta"))
+    flop = float(counter.get_total_flops())
+    tiles = vae.tile_sample_min_height, vae.tile_sample_min_width
+    if tiling and (shape.height > tiles[0] or shape.width > tiles[1]):  # what tiles share is worked out twice
+        for side, tile, overlap in zip(
+            shape[1:], tiles, (vae.tile_overlap_factor_height, vae.tile_overlap_factor_width)
+        ):
+            flop *= sum(min(tile, side - start) for start in range(0, side, int(tile * (1 - overlap)))) / side
+    return flop
+
+
+def text_flop(base: Base) -> int:
+    """Count the work of encoding one caption."""
+    parameters = sum(p.numel() for p in empty_text_encoder(base).encoder.block.parameters())
+    return 2 * parameters * base.transformer["max_text_seq_length"]

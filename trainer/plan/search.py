@@ -13,7 +13,7 @@ import torch
 from ..console import warn_once
 from ..distributed import gather, local_world_size
 from ..errors import UserError
-from ..model.cogvideox import Base, Shape, count_tokens
+from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.sampling import SMALLER_TILES
 from ..toolbox import GIB, free_memory_gib
@@ -115,6 +115,11 @@ def plan_step(
     sizes = (smaller or {}).items() if not asked and set(modes) != {"none"} else ()
     by_size = {size: choose_modes(replace(job, tokens=tokens), budget) for size, tokens in sizes}
     return Plan(job, budget, asked, modes, cost, {size: own for size, own in by_size.items() if own != modes})
+
+
+def latent_size(base: Base, shape: Shape) -> LatentSize:
+    frames, _, height, width = latent_shape(base, shape)
+    return frames, height, width
 
 
 def choose_modes(job: Job, budget: Budget) -> list[str]:

@@ -28,8 +28,9 @@ from .listing import class_clips, held_out_clips, training_clips, without_other_
 
 MAX_EPOCH = 5_000_000
 NOTHING_COUNTS = "every mask is black in the frames and the crop that are trained on, so the loss would always be 0"
-_MOST_HELD_OUT = 16  # clips in an eval, which takes four passes over each
-_EVAL_CLIPS = 4  # of the training clips, when none are held out
+QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps, at which the eval takes each clip
+MOST_HELD_OUT = 16  # clips in an eval
+EVAL_CLIPS = 4  # of the training clips, when none are held out
 
 
 def examine_data(
@@ -47,7 +48,7 @@ def examine_data(
     clips, root = training_clips(args, extras)
     held_out = held_out_clips(args, extras) if args.eval_data_root else []
     train, faults = examine(without_other_splits(args, clips))
-    evaluated = train[:: max(1, len(train) // _EVAL_CLIPS)][:_EVAL_CLIPS] if args.eval_steps else []
+    evaluated = train[:: max(1, len(train) // EVAL_CLIPS)][:EVAL_CLIPS] if args.eval_steps else []
     if args.eval_data_root:
         evaluated, more = examine(held_out)
         faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
@@ -61,7 +62,7 @@ def examine_data(
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
     if chosen := _held_out_files(train, args.eval_share, resumed or {}):
         held = [source for source in train if content_of(source) in chosen]
-        count = min(len(held), _MOST_HELD_OUT)
+        count = min(len(held), MOST_HELD_OUT)
         evaluated = [held[index * len(held) // count] for index in range(count)]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
@@ -78,9 +79,9 @@ def open_rows(args: Namespace, base: Base, dataset: Any, resumed: Mapping[str, A
     read = row_reader(dataset, base, shape, args.id_token, args.train_batch_size > 1)  # type: ignore[arg-type]
     if "latents" not in read(0):
         say(f"{'rows':11}have no latents, so batch.latents is zero")
-    held = min(round((args.eval_share or 0) * count), count // 2, _MOST_HELD_OUT)
+    held = min(round((args.eval_share or 0) * count), count // 2, MOST_HELD_OUT)
     held = len(resumed["held_out"]) if resumed.get("held_out") is not None else held
-    evaluated = list(Rows(read, range(held or min(count, _EVAL_CLIPS)), shape))
+    evaluated = list(Rows(read, range(held or min(count, EVAL_CLIPS)), shape))
     names, rows = [source.digest for source in evaluated[:held]], Rows(read, range(held, count), shape)
     if held:
         say(f"{'held out':11}the first {held} of {count:,} rows, for the eval loss")
@@ -124,7 +125,7 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Map
     held = sum(rows[file] for file in chosen)
     for file in sorted(rows.keys() - trained - chosen):
         comes_nearer = held + rows[file] / 2 < share * len(sources)  # so it never reaches twice the share
-        if comes_nearer and held < _MOST_HELD_OUT and held + rows[file] <= max(share, 0.5) * len(sources):
+        if comes_nearer and held < MOST_HELD_OUT and held + rows[file] <= max(share, 0.5) * len(sources):
             chosen.add(file)
             held += rows[file]
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-from argparse import Namespace
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -13,16 +12,16 @@ import torch
 from ..console import say, warn
 from ..distributed import rank
 from ..files.run_files import PLAN
-from ..model.cogvideox import Base, Shape, count_tokens, latent_shape, sample_shape
+from ..model.cogvideox import Base, Shape, count_tokens, sample_shape
 from ..model.lora import adapter_names
-from ..model.subsets import subset_shape
 from ..plan.advice import check_plan
-from ..plan.arithmetic import Job, count_step
-from ..plan.search import Budget, LatentSize, Plan, describe_modes, find_budget, plan_samples, plan_step
+from ..plan.arithmetic import Job
+from ..plan.search import Budget, Plan, describe_modes, find_budget, latent_size, plan_samples, plan_step
 from ..plan.sizes import size_of
 from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, was_given, with_fewer_frames
 from ..toolbox import GIB, atomic_file
 from .script import Script, Setup, script_model
+from .whole_job import job_flop, mean_step_flop
 
 _ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
@@ -65,7 +64,7 @@ def plan_run(
     job, asked = make_job(setup, script, largest_shape(base, shapes), matmul), args.recompute
     if args.offload_activations:
         asked = "selective_offload" if asked == "selective" else "offload"
-    sizes = {_latent_size(base, shape): count_tokens(base, shape) for shape in with_fewer_frames(args, base, shapes)}
+    sizes = {latent_size(base, shape): count_tokens(base, shape) for shape in with_fewer_frames(args, base, shapes)}
     plan = plan_step(job, budget, None if asked == "auto" else asked, sizes)
     if not sample:
         return plan
@@ -76,11 +75,6 @@ def plan_run(
 
 def largest_shape(base: Base, shapes: Collection[Shape]) -> Shape:
     return max(sorted(shapes), key=partial(count_tokens, base))
-
-
-def _latent_size(base: Base, shape: Shape) -> LatentSize:
-    frames, _, height, width = latent_shape(base, shape)
-    return frames, height, width
 
 
 def dry_run(setup: Setup, script: Script) -> None:
@@ -97,9 +91,11 @@ def dry_run(setup: Setup, script: Script) -> None:
         figures["host_budget_gib"] = budget.host_gib
     figures["tflop_per_step"] = plan.cost.flop * plan.job.accumulation / 1e12
     if frame_stages(args):
-        figures["mean_tflop_per_step"] = _mean_flop(args, base, plan, shape) * plan.job.accumulation / 1e12
-    smaller = [own for own in with_fewer_frames(args, base, shapes) if _latent_size(base, own) in plan.by_size]
+        figures["mean_tflop_per_step"] = mean_step_flop(args, base, plan, shape) / 1e12
+    smaller = [own for own in with_fewer_frames(args, base, shapes) if latent_size(base, own) in plan.by_size]
+    parts = job_flop(args, base, plan, shape, encodes=not script.dataset)
     choices = {
+        "job_tflop": {name: flop / 1e12 for name, flop in parts.items()},
         "fits": plan.fits,
         "model": base.kind,
         "shape": str(shape),
@@ -109,7 +105,7 @@ def dry_run(setup: Setup, script: Script) -> None:
         "offload_activations": any("offload" in mode for mode in plan.modes),
         "copies_ahead": plan.job.copies_ahead,
         "recompute": plan.modes,
-        "recompute_by_shape": {str(own): plan.by_size[_latent_size(base, own)] for own in sorted(smaller)},
+        "recompute_by_shape": {str(own): plan.by_size[latent_size(base, own)] for own in sorted(smaller)},
     }
     if rank() == 0:
         with atomic_file(Path(args.output_dir) / PLAN) as path:
@@ -120,15 +116,9 @@ def dry_run(setup: Setup, script: Script) -> None:
         if value:
             say(f"  {name:22}{value:10,.2f}")
     say(f"  blocks: {describe_modes(plan)}")
+    if "steps" in parts:
+        lacking = "" if "encoding" in parts or script.dataset else ", but for encoding, as no clips are here to count"
+        say(f"The whole job in TFLOP{lacking}:")
+        for name, flop in parts.items():
+            say(f"  {name:22}{flop / 1e12:10,.0f}{flop / sum(parts.values()):6.0%}")
     check_plan(plan, is_dry_run=True)
-
-
-def _mean_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> float:
-    """Average the largest shape's work over a run with --frame_schedule."""
-    total, begin = 0.0, 0.0
-    for count, end in [*frame_stages(args), (whole.frames, 1)]:
-        shape = subset_shape(base, whole, count)
-        modes = plan.by_size.get(_latent_size(base, shape), plan.modes)
-        total += (end - begin) * count_step(replace(plan.job, tokens=count_tokens(base, shape)), modes).flop
-        begin = end
-    return total

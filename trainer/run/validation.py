@@ -21,11 +21,10 @@ from ..files.run_files import SAMPLES
 from ..model.loading import release_memory
 from ..settings.derived import best_by
 from ..toolbox import ema_weights, evaluating
+from .dataset import QUANTILES
 from .losses import batch_losses
 from .run import Run, is_due
 from .videos import write_videos
-
-QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps
 
 
 def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
