@@ -43,7 +43,6 @@ CHECKSUM_NOTE = "cogtune_crc32"
 _COMFYUI = {f"attn1.to_{name}": name for name in "qkv"} | {"attn1.to_out.0": "attn_out"}
 _COMFYUI |= {"ff.net.0.proj": "ff_proj", "ff.net.2": "ff_out"}
 _WHOLE = ".whole"  # marks a finished folder that could not be given its name
-_BAD_JSON = (ValueError, LookupError, TypeError, ArithmeticError, RecursionError)
 _RETRY_SECONDS = (0.05, 0.2, 0.5, 1, 2)
 _INDEX_TYPES = (
     r"torch\.distributed\.checkpoint\.(metadata:(\w*Meta\w*|TensorProperties|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)"
@@ -84,17 +83,15 @@ def atomic_file(path: Path, sync: bool = True) -> Iterator[Path]:
 def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
     """As `atomic_file`, for a folder. With `all_ranks`, every rank enters and may write into it."""
     together = all_ranks and dist.is_initialized()
-    leader = not together or dist.get_rank() == 0
+    leader, meet = not together or dist.get_rank() == 0, dist.barrier if together else lambda: None
     partial = path.with_name(f".{path.name}.partial")
     if leader:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     try:
-        if together:
-            dist.barrier()
+        meet()
         yield partial
-        if together:
-            dist.barrier()
+        meet()
         for entry in [*partial.rglob("*"), partial] if leader else ():
             _sync(entry)
     except BaseException:
@@ -103,8 +100,7 @@ def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
         raise
     if leader:
         _put_in_place(partial, path)
-    if together:
-        dist.barrier()
+    meet()
 
 
 def move(source: Path, target: Path) -> None:
@@ -155,11 +151,9 @@ def prune_checkpoints(folder: Path, keep: int | None, spare: Collection[Path] = 
 
 def read_checkpoint_info(folder: Path) -> dict[str, Any]:
     """Read checkpoint.json. Raises DamagedCheckpoint if it is missing or does not match its checksum."""
-    try:
+    with _as_damage(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read"):
         info = json.loads((folder / "checkpoint.json").read_text(encoding="utf-8"))
         version = int(info["format_version"])
-    except (FileNotFoundError, NotADirectoryError, *_BAD_JSON) as error:
-        raise DamagedCheckpoint(f"{folder} is not a complete checkpoint: its checkpoint.json cannot be read") from error
     if version > FORMAT_VERSION:
         raise ValueError(f"{folder} has format version {version}; this release reads up to {FORMAT_VERSION}: upgrade")
     has_basics = all(isinstance(info.get(key), int) for key in ("step", "sharded", "ema"))
@@ -256,12 +250,8 @@ def read_plain_state(folder: Path) -> dict[str, Any]:
     """Read an unsharded checkpoint's state.pt, without running any code from it."""
     with suppress(ImportError):
         import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
-    try:
+    with _as_damage(f"{folder / 'state.pt'} is missing or damaged: use an earlier checkpoint"):
         return torch.load(folder / "state.pt", map_location="cpu", weights_only=True)
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged archive raises almost any type
-        raise DamagedCheckpoint(f"{folder / 'state.pt'} is missing or damaged: use an earlier checkpoint") from error
 
 
 def write_adapter(
@@ -339,12 +329,11 @@ def write_weights(
     )
     leader = not dist.is_initialized() or dist.get_rank() == 0
     for file, names in split.filename_to_tensors.items():
-        shard: dict[str, Tensor] = {}
-        for name in names:
-            tensor = whole_tensor(weights[name])
-            shard |= {name: tensor.to(dtype)} if leader else {}
+        gathered = ((name, whole_tensor(weights[name])) for name in names)  # by every rank
+        shard = {name: tensor.to(dtype) for name, tensor in gathered if leader}
         if leader:
             save_tensors(shard, folder / file, notes)
+        del shard  # before the next is gathered
     if not leader:
         return
     for path in [*folder.glob("diffusion_pytorch_model-*-of-*"), *folder.glob("diffusion_pytorch_model.safetensors*")]:
@@ -435,17 +424,13 @@ def shard_reader(folder: Path) -> Any:
 
     class Reader(dcp.FileSystemReader):
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-            try:
-                with open(folder / "shards/.metadata", "rb") as file:
-                    index = IndexUnpickler(file).load()
+            path = folder / "shards/.metadata"
+            with _as_damage(f"the index in {path.parent} is missing or damaged"), open(path, "rb") as file:
+                index = IndexUnpickler(file).load()
                 for name, entry in index.state_dict_metadata.items():
                     if type(entry) is not dcp.TensorStorageMetadata and not name.startswith("optimizer."):
                         raise ValueError(f"{name} is not a tensor")
-                return index
-            except PermissionError:
-                raise
-            except Exception as error:  # a damaged pickle raises almost any type
-                raise DamagedCheckpoint(f"the index in {folder / 'shards'} is missing or damaged: {error}") from error
+            return index
 
         def read_data(self, plan: Any, planner: Any) -> Any:
             def load_bytes(item: Any, stream: io.BytesIO) -> None:  # torch's own would run what the bytes name
@@ -596,18 +581,22 @@ def _shard_checksums(folder: Path) -> dict[str, int]:
 
 def _verify_archives(folder: Path, index: Any) -> None:
     """Verify a checkpoint of the first release, which has no checksums of ours, by those in torch's zip archives."""
-    name = "state.pt"
+    for place in index.storage_data.values() if index else [None]:
+        path = folder / (f"shards/{place.relative_path}" if place else "state.pt")
+        with _as_damage(f"{path} is missing or damaged"), open(path, "rb") as file:
+            file.seek(place.offset if place else 0)
+            if damaged := zipfile.ZipFile(io.BytesIO(file.read(place.length)) if place else file).testzip():
+                raise zipfile.BadZipFile(damaged)
+
+
+@contextmanager
+def _as_damage(message: str) -> Iterator[None]:
     try:
-        for place in index.storage_data.values() if index else [None]:
-            name = f"shards/{place.relative_path}" if place else name
-            with open(folder / name, "rb") as file:
-                file.seek(place.offset if place else 0)
-                if damaged := zipfile.ZipFile(io.BytesIO(file.read(place.length)) if place else file).testzip():
-                    raise zipfile.BadZipFile(damaged)
-    except PermissionError:
-        raise
-    except Exception as error:  # a damaged archive raises almost any type
-        raise DamagedCheckpoint(f"{folder / name} is missing or damaged") from error
+        yield
+    except Exception as error:  # a damaged file raises almost any type
+        if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE):
+            raise
+        raise DamagedCheckpoint(message) from error
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

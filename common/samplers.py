@@ -66,14 +66,8 @@ def split_log_normal(u: Tensor, loc: float = 0.0, scale_1: float = 1.0, scale_2:
     return (loc + torch.where(u < left, below, above)).exp()
 
 
-DENSITIES: dict[str, Callable[..., Tensor]] = {
-    "log_normal": log_normal,
-    "log_logistic": log_logistic,
-    "log_uniform": log_uniform,
-    "v_diffusion": v_diffusion,
-    "cosine_interpolated": cosine_interpolated,
-    "split_log_normal": split_log_normal,
-}
+_DENSITIES = (log_normal, log_logistic, log_uniform, v_diffusion, cosine_interpolated, split_log_normal)
+DENSITIES: dict[str, Callable[..., Tensor]] = {density.__name__: density for density in _DENSITIES}
 
 
 def timesteps_from_uniforms(

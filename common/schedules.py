@@ -51,26 +51,16 @@ def make_schedule(
     if name == "piecewise_constant":
         rate = _from_diffusers(name, lr, **given)
     else:
-        rate = partial(_decayed, name, lr, **{"num_steps": total_steps} | given)
+        rate = partial(_decayed, name, lr, {"num_steps": total_steps} | given)
     return lambda step: rate(step) * (step / warmup_steps if step < warmup_steps else 1)
 
 
-def _decayed(
-    name: str,
-    lr: float,
-    step: int,
-    num_steps: int,
-    inv_gamma: float = 1.0,
-    power: float = 1.0,
-    decay: float = 0.5,
-    min_lr: float = 0,
-    warmup: float = 0,
-) -> float:
+def _decayed(name: str, lr: float, options: Mapping[str, float], step: int) -> float:
     if name == "inverse":
-        lr *= (1 + step / inv_gamma) ** -power
+        lr *= (1 + step / options.get("inv_gamma", 1)) ** -options.get("power", 1)
     if name == "exponential":
-        lr *= decay ** (step / num_steps)
-    return (1 - warmup ** (step + 1)) * max(min_lr, lr)
+        lr *= options.get("decay", 0.5) ** (step / options["num_steps"])
+    return (1 - options.get("warmup", 0) ** (step + 1)) * max(options.get("min_lr", 0), lr)
 
 
 def _from_diffusers(name: str, lr: float, **options: Any) -> Callable[[int], float]:
@@ -95,9 +85,7 @@ def _check(name: str, options: Mapping[str, Any]) -> None:
         if value == 0 and key in ("inv_gamma", "num_steps", "decay"):
             raise ValueError(f"the schedule's {key} must be above 0")
     if options.get("warmup", 0) >= 1:
-        raise ValueError(
-            "the schedule's warmup must be in [0, 1): the learning rate is scaled by 1 - warmup^(step + 1)"
-        )
+        raise ValueError("the schedule's warmup must be below 1: the rate is scaled by 1 - warmup^(step + 1)")
     rules, number = options.get("step_rules"), r"\s*\d*\.?\d+(e-?\d+)?\s*"
     if name == "piecewise_constant" and not re.fullmatch(rf"({number}:\d+,)+{number}", str(rules)):
         raise ValueError("piecewise_constant needs step_rules such as 1:10,0.1:20,0.01 (multiplier:end step, ...)")
