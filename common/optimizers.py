@@ -24,31 +24,61 @@ OPTIMIZERS = {
     "adamw-ao-4bit": "torchao.optim.AdamW4bit",
     "prodigy": "prodigyopt.Prodigy",
     "came": "came_pytorch.CAME",
+    "muon": f"{__name__}.Muon",
 }
 
 
-def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, use_torchao: bool = False) -> str:
-    """Turn a name and other trainers' low-bit switches into a name in OPTIMIZERS, or an import path."""
-    if "." not in name:
-        name = name.lower()
-        if name not in OPTIMIZERS:
-            raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZERS)}, or give an import path")
-    if use_8bit and use_4bit:
-        raise ValueError("use_8bit and use_4bit exclude each other")
-    if not (use_8bit or use_4bit):
-        if use_torchao and "-ao-" not in name:
-            raise ValueError("use_torchao picks a low-bit optimizer: add use_8bit or use_4bit")
-        return name
-    suffix = "-ao-4bit" if use_4bit else "-ao-8bit" if use_torchao or "-ao-" in name else "-bnb-8bit"
-    family = name.partition("-")[0]
-    if family not in ("adam", "adamw") or not (family + suffix).startswith(name):
-        raise ValueError(f"{name} has no {suffix[1:]} form: use_8bit and use_4bit go with adam or adamw")
-    return family + suffix
+class Muon(Optimizer):
+    """Step each matrix along its orthogonalised momentum (Jordan et al. 2024), and any other tensor as AdamW does.
+
+    It is torch's Muon with `match_rms_adamw`, but in fp32, for gradients of any scale, and for many matrices at once.
+    """
+
+    def __init__(self, params: Any, lr: float, betas: Any, eps: float, weight_decay: float, momentum: float = 0.7):
+        super().__init__(params, dict(lr=lr, momentum=momentum, betas=betas, eps=eps, weight_decay=weight_decay))
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            stepped = [p for p in group["params"] if p.grad is not None]
+            for shape in dict.fromkeys(p.shape for p in stepped):
+                alike, count = [p for p in stepped if p.shape == shape], max(1, 2**24 // shape.numel())
+                torch._foreach_mul_(alike, 1 - group["lr"] * group["weight_decay"])
+                for some in (alike[first : first + count] for first in range(0, len(alike), count)):  # 64 MB at a time
+                    updates = self._muon(some, group) if len(shape) == 2 else [self._adam(p, group) for p in some]
+                    torch._foreach_add_(some, updates, alpha=-group["lr"])
+
+    def _muon(self, params: list[Any], group: dict[str, Any]) -> list[Tensor]:
+        from torch.distributed.tensor import DTensor, distribute_tensor
+
+        grads, means = [p.grad for p in params], [self._moment(p, "exp_avg") for p in params]
+        torch._foreach_lerp_(means, grads, 1 - group["momentum"])
+        ahead = torch.stack(torch._foreach_lerp(grads, means, group["momentum"]))  # Nesterov's momentum
+        x, is_tall = ahead.full_tensor() if isinstance(ahead, DTensor) else ahead, ahead.shape[1] > ahead.shape[2]
+        x = (x.mT if is_tall else x) / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+        for _ in range(5):  # each Newton-Schulz step takes the singular values nearer to 1
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        x = (x.mT if is_tall else x).contiguous() * (0.2 * x.shape[2] ** 0.5)  # about the size of Adam's update
+        if isinstance(ahead, DTensor):
+            x = distribute_tensor(x, ahead.device_mesh, ahead.placements, src_data_rank=None)
+        return [x[index] for index in range(len(params))]
+
+    def _adam(self, p: Any, group: dict[str, Any]) -> Tensor:
+        (beta1, beta2), steps = group["betas"], self.state[p].setdefault("step", torch.zeros(())).add_(1).item()
+        mean = self._moment(p, "exp_avg").lerp_(p.grad, 1 - beta1) / (1 - beta1**steps)
+        square = self._moment(p, "exp_avg_sq").lerp_(p.grad.square(), 1 - beta2) / (1 - beta2**steps)
+        return mean / (square.sqrt() + group["eps"])
+
+    def _moment(self, p: Tensor, name: str) -> Tensor:
+        return self.state[p][name] if name in self.state[p] else self.state[p].setdefault(name, torch.zeros_like(p))
 
 
 def optimizer_class(name: str) -> type[Optimizer]:
     """Import the class for a name in OPTIMIZERS, or for an import path."""
-    module, _, attribute = OPTIMIZERS.get(optimizer_name(name), name).rpartition(".")
+    module, _, attribute = OPTIMIZERS.get(name.lower(), name).rpartition(".")
+    if not module:
+        raise ValueError(f"unknown optimizer {name!r}: choose from {', '.join(OPTIMIZERS)}, or give an import path")
     try:
         found = getattr(importlib.import_module(module), attribute)
     except (ImportError, AttributeError, TypeError) as error:
@@ -76,9 +106,7 @@ def make_optimizer(
     `options` go to the constructor as they are. `cpu_offload` wraps it in torchao's CPUOffloadOptimizer, whose
     gradients must be clipped through `stepped_parameters`.
     """
-    name, cls = optimizer_name(name), optimizer_class(name)
-    if isinstance(parts, Mapping):
-        parts = parts.values()
+    cls, parts = optimizer_class(name), parts.values() if isinstance(parts, Mapping) else parts
     groups = _parameter_groups([parts] if isinstance(parts, nn.Module) else parts, lr)
 
     accepted = inspect.signature(cls).parameters
@@ -90,7 +118,7 @@ def make_optimizer(
         kwargs["betas"] = (*betas, 0.9999 if beta3 is None else beta3)
     elif "beta3" in accepted and beta3 is not None:
         kwargs["beta3"] = beta3
-    if name in ("adam", "adamw") and "foreach" not in (options or {}):
+    if name.lower() in ("adam", "adamw") and "foreach" not in (options or {}):
         kwargs["fused"] = True
     kwargs |= options or {}
     if unknown := {key for group in groups for key in group} - {"params", "name", "lr_scale", *accepted, *kwargs}:

@@ -14,11 +14,14 @@ from diffusers.optimization import get_scheduler
 from helpers import CPU, ROOT, error, identical, python
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 from common import checkpointing, device, ema, samplers
 from common.checkpointing import load_state, named_trainable, save_state
-from common.optimizers import OPTIMIZERS, make_optimizer, optimizer_name, set_lr, stepped_parameters
+from common.optimizers import OPTIMIZERS, make_optimizer, set_lr, stepped_parameters
 from common.schedules import SCHEDULES, make_schedule
+from trainer.settings.other_trainers import optimizer_name
 
 # Computed with k-diffusion (Katherine Crowson), but for split_log_normal, which is from its quantile function.
 U, STEPS = [0.02, 0.25, 0.5, 0.75, 0.98], [0, 1, 10, 100, 1000, 10000]
@@ -185,6 +188,59 @@ def test_each_optimizer_lowers_the_loss_at_the_rate_asked_for(name, eager):
         state = optimizer.state[layer.weight]
         codes = state["state1"] if "bnb" in name else state["exp_avg"].codes
         assert codes.dtype == torch.uint8 and codes.numel() == 128 * 64 * int(name[-4]) // 8
+
+
+def three_steps(make, gradient_scale=1.0):
+    """How far some matrices, a vector and a convolution's weight move."""
+    generator = torch.Generator().manual_seed(0)
+    sizes = [(8, 96), (96, 8), (8, 96), (16, 16), (7,), (4, 3, 2, 2)]
+    start = [torch.randn(size, generator=generator) for size in sizes]
+    params = [nn.Parameter(tensor.clone()) for tensor in start]
+    optimizers = make(params)
+    for _ in range(3):
+        for p in params:
+            p.grad = gradient_scale * torch.randn(p.shape, generator=generator)
+        for optimizer in optimizers:
+            optimizer.step()
+    return [p.detach() - before for p, before in zip(params, start)]
+
+
+def muon(params):
+    return [make_optimizer("muon", params, 0.01, weight_decay=0.5)]
+
+
+def test_muon_is_torchs_for_matrices_and_adamw_for_the_rest():
+    def torchs(params):
+        options = {"momentum": 0.7, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0.5}
+        return torch.optim.Muon(params[:4], 0.01, **options), torch.optim.AdamW(
+            params[4:], 0.01, (0.9, 0.95), 1e-8, 0.5
+        )
+
+    for ours, theirs in zip(three_steps(muon), three_steps(torchs), strict=True):
+        assert (ours - theirs).norm() < (0.02 if ours.ndim == 2 else 1e-4) * theirs.norm()  # torch's is in bf16
+
+
+def test_muons_step_does_not_depend_on_the_gradients_scale():
+    for usual, faint in zip(three_steps(muon)[:4], three_steps(muon, 1e-9)):
+        torch.testing.assert_close(faint, usual, atol=1e-6, rtol=0)
+
+
+def test_muons_step_on_5bs_adapter_is_a_few_launches_and_little_work():
+    sizes = [(64, 3072), (3072, 64)] * 5 + [(64, 12288), (12288, 64)]
+    params = [nn.Parameter(torch.empty(size, device="meta")) for size in sizes * 42]
+    optimizer, launches = muon(params)[0], []
+    for p in params:
+        p.grad, optimizer.state[p]["exp_avg"] = torch.empty_like(p), torch.empty_like(p)
+
+    class Launches(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            launches.extend([] if op.is_view else [op])
+            return op(*args, **(kwargs or {}))
+
+    with FlopCounterMode(display=False) as counter, Launches():
+        optimizer.step()
+    assert len(params) == 504 and len(launches) < 350
+    assert counter.get_total_flops() < 0.0005 * 400e12  # of a step on 7 latent frames
 
 
 def test_optimizer_names_and_options():

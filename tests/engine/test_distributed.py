@@ -53,6 +53,8 @@ TWO = {
     "context-controls": ("fsdp", "1.5-5B", CONTROLS, f"--context_parallel 2 {ON_HOST}", ""),
     "context-last-frame": ("fsdp", "5b-I2V", LAST_FRAME, "--context_parallel 2", ""),
     "context-frames": ("fsdp", "5b", f"{ODD} --frame_schedule 1:0.3 2:0.7", "--context_parallel 2", ""),
+    "ddp-muon": ("lora", "5b", f"{LORA} {CONTROLS} --optimizer muon", "", "--train_batch_size 2"),
+    "fsdp-adapter-muon": ("fsdp", "5b", f"--rank 3 {CONTROLS} --optimizer muon", "", "--train_batch_size 2"),
     "fsdp-low-bit": ("fsdp", "5b", LOW_BIT, "", "--train_batch_size 2"),
 }
 FOUR = {
@@ -62,7 +64,7 @@ FOUR = {
 }
 RESUMED = {"ddp": "ddp-resumed", "fsdp-2b": "fsdp-resumed", "fsdp-low-bit": "low-bit-resumed"}
 RESUMED |= {"ddp-last-frame": "last-frame-resumed", "fsdp-controls": "controls-resumed"}
-RESUMED |= {name: f"{name}-resumed" for name in ("context-controls", "context-last-frame")}
+RESUMED |= {name: f"{name}-resumed" for name in ("fsdp-adapter-muon", "context-controls", "context-last-frame")}
 
 
 @pytest.fixture(scope="module")

@@ -92,5 +92,6 @@ def _remedies(job: Job) -> dict[str, dict[str, Any]]:
             remedies[f"--context_parallel {wider}"] = {"context_parallel": wider}
     else:
         remedies |= {f"--base_precision {name}": {"base_precision": name} for name in ("fp8", "nf4")}
+    if not job.shards and job.optimizer in ("adam", "adamw"):
         remedies["--use_8bit_adam"] = {"optimizer": "adamw-bnb-8bit"}
     return remedies

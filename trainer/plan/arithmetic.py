@@ -20,7 +20,7 @@ from .sizes import Block, Layer, ModelSize
 
 FP32 = 4  # bytes
 # An optimizer's bytes for each parameter, by the end of its name. Any other is taken for Adam, with 8.
-_STATE_BYTES = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128, "prodigy": 16, "came": 4, "none": 0}
+_STATE_BYTES = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128, "prodigy": 16, "came": 4, "muon": 4, "none": 0}
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,10 @@ def _optimizer_conflicts(args: Namespace) -> Iterator[str]:
         yield "--use_cpu_offload_optimizer needs a CUDA device"
     if uses_deepspeed() and (offload or not is_torch_adam):
         yield "DeepSpeed flattens the parameters, which suits --optimizer adam and adamw only, with no offload flag"
-    if args.sharded and not (is_torch_adam or "-ao-" in args.optimizer):
+    if args.sharded and args.optimizer == "muon":
+        if args.cpu_offload or not (args.rank or args.init_lora):
+            yield "each rank would work on whole matrices, so muon is for adapters on the GPU: use --optimizer adamw"
+    elif args.sharded and not (is_torch_adam or "-ao-" in args.optimizer):
         yield f"--optimizer {args.optimizer} is wrong or fails on sharded weights: use adam, adamw or adamw-ao-8bit"
 
 

@@ -167,7 +167,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("export_steps", count, None, "also write loadable weights to export-N/ this often", only=sharded)
 
     group("optimizer")
-    lr_note = "1e-5 without --rank" if sharded else "1.0 for Prodigy"
+    lr_note = "1e-5 without --rank" if sharded else "3e-4 for Muon, 1.0 for Prodigy"
     flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
     flag("optimizer_args", dict, {}, "further arguments for the optimizer's constructor")
     flag("learning_rate", positive, None, f"the peak learning rate (1e-4; {lr_note})")

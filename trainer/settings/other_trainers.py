@@ -1,10 +1,11 @@
-"""Accept cogvideox-factory's bucket flags, and say what other trainers' flags are here."""
+"""Accept cogvideox-factory's flags for buckets and optimizers, and say what other trainers' flags are here."""
 
 import itertools
 from argparse import Namespace
 
 from ..errors import UserError
 from ..model.cogvideox import Shape
+from ..toolbox import OPTIMIZERS, optimizer_class
 
 REASONS = {
     "--load_tensors": "tensors that another trainer encoded are not read. Drop the flag and give the videos and their "
@@ -35,3 +36,20 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
     sides = (args.height_buckets or [args.height or native.height], args.width_buckets or [args.width or native.width])
     args.video_resolution_buckets = [Shape(*sizes) for sizes in itertools.product(sorted(frames, reverse=True), *sides)]
     args.frame_buckets = args.height_buckets = args.width_buckets = None
+
+
+def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, use_torchao: bool = False) -> str:
+    """Turn a name and the low-bit switches into a name in OPTIMIZERS, or an import path."""
+    if "." not in name and (name := name.lower()) not in OPTIMIZERS:
+        optimizer_class(name)  # which says what there is
+    if use_8bit and use_4bit:
+        raise ValueError("use_8bit and use_4bit exclude each other")
+    if not (use_8bit or use_4bit):
+        if use_torchao and "-ao-" not in name:
+            raise ValueError("use_torchao picks a low-bit optimizer: add use_8bit or use_4bit")
+        return name
+    suffix = "-ao-4bit" if use_4bit else "-ao-8bit" if use_torchao or "-ao-" in name else "-bnb-8bit"
+    family = name.partition("-")[0]
+    if family not in ("adam", "adamw") or not (family + suffix).startswith(name):
+        raise ValueError(f"{name} has no {suffix[1:]} form: use_8bit and use_4bit go with adam or adamw")
+    return family + suffix

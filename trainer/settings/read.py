@@ -27,7 +27,6 @@ from ..toolbox import (
     WARM_UP_BY_DEFAULT,
     best_device,
     list_checkpoints,
-    optimizer_name,
     read_checkpoint_info,
     save_state,
     timesteps_from_uniforms,
@@ -37,7 +36,7 @@ from .config_file import config_tokens, is_stored_config
 from .derived import FlagOrigins, Settings, optimizer_for, schedule_for, stored_settings, training_shapes
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
-from .other_trainers import REASONS, join_factory_buckets
+from .other_trainers import REASONS, join_factory_buckets, optimizer_name
 
 _PATHS = (
     "instance_data_root",
@@ -244,8 +243,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
         default(name, value)
     default("fps", float(base.native_fps))
     default("recompute", "full" if args.gradient_checkpointing else "auto")
-    if args.optimizer == "prodigy":
-        default("learning_rate", 1.0)
+    default("learning_rate", {"prodigy": 1.0, "muon": 3e-4}.get(args.optimizer))
     default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
