@@ -25,7 +25,7 @@ from trainer.console import progress, run_script
 from trainer.engine.attention import best_seconds, fastest_attention
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, pack_blocks
-from trainer.engine.recompute import tune_blocks
+from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import RunError
 from trainer.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
 from trainer.model.loading import base_from_configs, load_transformer, release_memory
@@ -42,6 +42,7 @@ REFERENCE, UNCHECKPOINTED = "stock, checkpointing", "stock"
 STOCK = {REFERENCE: ("full", False), UNCHECKPOINTED: ("none", False), "stock, checkpointing, compiled": ("full", True)}
 OURS = {f"ours, {mode}": (mode, False) for mode in ("full", "selective", "auto")}
 OURS["ours, auto, compiled"] = ("auto", True)
+HOST_BLOCKS = 42  # as in 5b
 _FEED_FORWARD, _SUBSET = "ours, auto, feed-forward too", "lossy, about half the frames"
 
 
@@ -260,8 +261,62 @@ def main(argv: list[str] | None = None) -> dict[str, dict[str, float]]:
                     del times[name], results[name]
             bar.update()
     report(times, results)
+    steps.clear()
+    release_memory()
+    results |= time_optimizers(source, rank, results.get(_FEED_FORWARD, {}).get("seconds"), rounds)
+    results |= time_the_host(rounds)
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
+    return results
+
+
+def optimizer_steps(source: Any, rank: int) -> dict[str, Callable[[], object]]:
+    """Make each optimizer's step for the recommended adapter, which has 12 matrices in a block."""
+    model = our_model(source, rank, ["none"] * len(source.transformer_blocks), False, targets=BLOCK_TARGETS)[0]
+    for p in named_trainable(model).values():
+        p.grad = torch.randn_like(p)
+    return {name: make_optimizer(name, model, lr=1e-4).step for name in ("adamw", "muon")}
+
+
+def interleaved(steps: dict[str, Callable[[], object]], device: torch.device, rounds: int) -> dict[str, list[float]]:
+    """Time each step once in every round, after a round to warm up."""
+    found = [{name: best_seconds(step, device, tries=1) for name, step in steps.items()} for _ in range(rounds + 1)]
+    return {name: [times[name] for times in found[1:]] for name in steps}
+
+
+def time_optimizers(source: Any, rank: int, step_seconds: float | None, rounds: int) -> dict[str, dict[str, float]]:
+    """Time the optimizers' steps alone, beside a whole step with the same adapter."""
+    if not step_seconds:
+        return {}
+    print(f"\n{'the optimizer alone':33}{'s/step':>8}{'of a whole step':>18}")
+    results = {}
+    for name, times in interleaved(optimizer_steps(source, rank), source.device, rounds).items():
+        seconds = statistics.median(times)
+        results[f"optimizer, {name}"] = {"seconds": seconds, "share": seconds / step_seconds}
+        print(f"{name:33}{seconds:8.4f}{seconds / step_seconds:18.1%}")
+    return results
+
+
+def time_the_host(rounds: int) -> dict[str, dict[str, float]]:
+    """Time steps whose tensors are so small that only Python's work is left. No GPU's step can be faster than that."""
+    from diffusers import CogVideoXTransformer3DModel
+
+    configs, shape = published_configs("5b"), Shape(1, 16, 16)
+    configs["transformer"] |= {"num_layers": HOST_BLOCKS, "num_attention_heads": 1, "attention_head_dim": 16}
+    configs["transformer"] |= {"time_embed_dim": 8, "text_embed_dim": 8, "max_text_seq_length": 2}
+    base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
+    source = CogVideoXTransformer3DModel(**base.transformer)
+    models = {REFERENCE: stock_model(source, 2, checkpointing=True, compiled=False)}
+    models |= {f"ours, {mode}": our_model(source, 2, [mode] * HOST_BLOCKS, compiled=False) for mode in MODES}
+    steps = {name: make_step(base, shape, torch.float32, *pair, name == REFERENCE) for name, pair in models.items()}
+    alone = {f"{name} alone": step for name, step in optimizer_steps(source, 2).items()}
+
+    print(f"\n{f'on the host, {HOST_BLOCKS} tiny blocks':33}{'s/step':>8}{'of checkpointing':>18}")
+    times, results = interleaved(steps | alone, source.device, rounds), {}
+    for name, own in times.items():
+        share = statistics.median(ours / theirs for ours, theirs in zip(own, times[REFERENCE]))
+        results[f"host, {name}"] = {"seconds": statistics.median(own), "share": share}
+        print(f"{name:33}{statistics.median(own):8.3f}{share:18.2f}")
     return results
 
 

@@ -5,6 +5,7 @@ import math
 import os
 import re
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -103,9 +104,11 @@ def test_encoding_and_sampling_keep_to_the_budget(model, tmp_path):
     assert torch.equal(whole, streamed)
 
 
-def test_the_benchmark_reports_every_variant(capsys):
+def test_the_benchmark_reports_every_variant(capsys, monkeypatch):
+    monkeypatch.setattr(benchmark, "HOST_BLOCKS", 1)
     results = benchmark.main(["--shape", "9x32x48", "--rounds", "2", "--no-compile"])
-    assert len(results) == 8 and results["stock, checkpointing"]["speedup"] == 1
+    assert Counter(name.partition(",")[0] for name in results) == dict(stock=2, ours=5, lossy=1, optimizer=2, host=8)
+    assert results["stock, checkpointing"]["speedup"] == results["host, stock, checkpointing"]["share"] == 1
     assert results["ours, full"]["peak_gib"] < results["ours, auto"]["peak_gib"] < results["stock"]["peak_gib"]
     for figure in ("peak_gib", "predicted_gib"):
         names = ("lossy, about half the frames", "ours, auto", "ours, auto, feed-forward too")
