@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import identical
+from helpers import ROOT, identical
 from reels import shot, write
 
 from common.checkpointing import read_weights
 from common.samplers import keyed_generator
 from tools import quality
 from tools.race import base, clips, runs
-from trainer import UserError
+from trainer import UserError, parse_flags
 
 
 @pytest.fixture(scope="module")
@@ -46,16 +46,31 @@ def test_held_out_windows_share_no_pixel_with_the_others():
 
 
 def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkeypatch):
-    def fine_tune(course, concept, flags, work, judge):
-        rate = runs.parse(flags).learning_rate
-        return {"loss": 1 - 0.1 * math.log(work) + math.log(rate / 8e-3) ** 2, "motion": 1}
+    def fine_tune(course, concept, flags, work):
+        args = runs.parse(runs.Course(None), flags)
+        tuning = math.log(args.learning_rate / 6e-3) ** 2 if args.seed == runs.TUNING_SEED else 0
+        return {"loss": 1 - 0.1 * math.log(work) + tuning, "motion": 1}
 
     monkeypatch.setattr(quality, "fine_tune", fine_tune)
     for needed, expected in ((0.15, 0.15), (0.6, 0.6), (2, math.inf)):
         target = 1 - 0.1 * math.log(needed)
         result = quality.race(None, "look", "recommended", target)
-        assert result.rate == 8e-3
+        assert result.rate == 6e-3
         assert quality.work_to_reach(quality.mean_curve(result), target) == pytest.approx(expected)
+
+
+def test_the_final_figure_is_on_clips_that_chose_nothing(course):
+    parts = [runs._clips(course, "look", part) for part in ("training", "tuning", "final")]
+    assert len({latents.sum().item() for clips in parts for latents, _ in clips}) == 2 + 1 + 1
+    assert runs.TUNING_SEED not in quality.SEEDS
+
+
+def test_the_example_has_the_races_recommended_settings(course):
+    example = parse_flags(["--config", ROOT / "examples/lora-fast.yaml"], False)
+    entry = runs.parse(course, quality.OURS["recommended"][0])
+    for name in vars(entry):
+        if name.startswith(runs._HEEDED) and name not in ("learning_rate", "lora_alpha"):
+            assert getattr(example, name) == getattr(entry, name), name
 
 
 def test_a_run_takes_the_steps_that_its_work_pays_for_and_is_kept(course, monkeypatch):
@@ -65,7 +80,7 @@ def test_a_run_takes_the_steps_that_its_work_pays_for_and_is_kept(course, monkey
     monkeypatch.setattr(
         runs, "step_loss", lambda *args: seen.append(args[2].extras.get(runs.KEPT_FRAMES)) or real(*args)
     )
-    flags = "--rank 2 --learning_rate 1e-3 --frame_schedule 3:0.5"
+    flags = "--learning_rate 1e-3 --frame_schedule 3:0.5"
     result = runs.fine_tune(course, "look", flags, 1)
     assert [kept.shape[1] for kept in seen if kept is not None] == [3] * 3 + [13] * 3  # 48 of the peers' 52
     assert result["loss"] < runs.fine_tune(course, "look", flags, 0)["loss"]
@@ -96,11 +111,12 @@ def test_the_whole_race_writes_its_results(course, tmp_path, monkeypatch):
     monkeypatch.setattr(quality, "ProcessPoolExecutor", lambda *args: ThreadPoolExecutor(1))
     monkeypatch.setattr(quality, "Course", lambda folder, footage: course._replace(folder=folder, steps=12))
     monkeypatch.setattr(runs, "sampled_motion", lambda *args: 0.0)
-    entries = {name: quality.ENTRIES[name] for name in quality.SHOWN}
-    for name, value in {"PRETRAINING_CLIPS": 5, "PRETRAINING_STEPS": 2, "SEEDS": (0,), "ENTRIES": entries}.items():
+    small = {"PRETRAINING_CLIPS": 5, "PRETRAINING_STEPS": 2, "SEEDS": (1,)}
+    small |= {"PEERS": {"strongest peer": quality.PEERS["strongest peer"]}}
+    for name, value in (small | {"OURS": {"recommended": quality.OURS["recommended"]}}).items():
         monkeypatch.setattr(quality, name, value)
     quality.main(["--folder", str(tmp_path), "--footage", str(course.footage)])
     result = json.loads((tmp_path / "result.json").read_text())
     lines = (tmp_path / "table.md").read_text().splitlines()
-    rows = [line.split("|")[-2].strip() for line in lines if line.startswith("| recommended")]
-    assert list(map(float, rows)) == pytest.approx([result["look"], result["motion"]], abs=0.006)
+    assert result.keys() == {"look", "motion"}
+    assert sum(line.startswith("| recommended") for line in lines) >= 4  # two lengths or more, for each concept

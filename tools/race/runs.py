@@ -11,21 +11,21 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from benchmark import lora_job
+from common import optimizers
 from common.checkpointing import atomic_file, named_trainable
 from common.ema import ema_decay, ema_weights, init_ema, update_ema
 from common.optimizers import set_lr
 from common.samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from tools.race.base import BLOCKS, CPU, DTYPE, SHAPE, make_batch, make_clip, open_base, sample
-from tools.race.clips import CELL, PANS, decode, encode, motion_shown, read_footage
+from tools.race.clips import PANS, decode, encode, motion_shown, read_footage
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
 from trainer.model.loading import base_from_configs
-from trainer.model.lora import DEFAULT_TARGETS
+from trainer.model.lora import BLOCK_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
 from trainer.model.tiny import published_configs
 from trainer.plan.arithmetic import count_step
@@ -34,9 +34,10 @@ from trainer.settings.flags import make_parser
 
 # The flags that the loop below uses, by their beginnings. An entry with any other is refused.
 _HEEDED = (
-    *("rank", "lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
+    *("lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
     *("use_ema", "ema_", "timestep_sampler", "frame_schedule"),
 )
+TUNING_SEED = 0  # its runs are measured on the clips for tuning, and no other seed's are
 
 
 class Course(NamedTuple):
@@ -44,13 +45,14 @@ class Course(NamedTuple):
 
     folder: Path
     footage: Path | None = None
-    steps: int = 400  # of the peers' run
-    clips: int = 60  # to train on
-    held_out: int = 20
+    steps: int = 400  # of the strongest peer's run
+    clips: int = 15  # to train on
+    held_out: int = 20  # for tuning, and as many again for the final figure
+    rank: int = 8
 
 
-def parse(flags: str) -> Namespace:
-    args = make_parser(False).parse_args(flags.split())
+def parse(course: Course, flags: str) -> Namespace:
+    args = make_parser(False).parse_args([*flags.split(), "--rank", str(course.rank)])
     if unused := [word for word in flags.split() if word.startswith("--") and not word[2:].startswith(_HEEDED)]:
         raise UserError(f"the race's loop does not use {unused[0]}: add that to tools/race/runs.py")
     args.lora_alpha = args.lora_alpha or args.rank
@@ -71,10 +73,10 @@ def _flop(folder: Path, targets: tuple[str, ...], frames: int) -> int:
 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
-    """The counted work of the step that comes when this share of a run is done, in the peers' steps on 5b."""
+    """The counted work of the step that comes when this share of a run is done, in the strongest peer's steps on 5b."""
     frames = int(_stage_at(frame_stages(args), share, 13))
     flop = _flop(course.folder, tuple(args.target_modules), frames)
-    return flop / _flop(course.folder, DEFAULT_TARGETS, 13)
+    return flop / _flop(course.folder, BLOCK_TARGETS, 13)
 
 
 @cache
@@ -83,17 +85,18 @@ def load_footage(folder: Path | None) -> list[Tensor]:
 
 
 @cache
-def _clips(course: Course, concept: str, is_held_out: bool) -> list[tuple[Tensor, str]]:
-    encoder, shape = torch.load(course.folder / "encoder.pt"), SHAPE
-    size, count = [side // 8 * CELL for side in shape[1:]], course.held_out if is_held_out else course.clips
-    clips = (make_clip(load_footage(course.footage), concept, index, is_held_out) for index in range(count))
-    return [(encode(F.interpolate(video, size, mode="area"), encoder), caption) for video, caption in clips]
+def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
+    """Encode the clips for "training", for "tuning" or for the "final" figure."""
+    encoder, count = torch.load(course.folder / "encoder.pt"), course.held_out
+    indices = {"training": range(course.clips), "tuning": range(count), "final": range(count, 2 * count)}[part]
+    clips = (make_clip(load_footage(course.footage), concept, index, part != "training") for index in indices)
+    return [(encode(video, encoder), caption) for video, caption in clips]
 
 
 @torch.no_grad()
 def held_out_loss(course: Course, concept: str, setup: Setup, model: Any) -> float:
     """The loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
-    latents, captions = zip(*_clips(course, concept, True))
+    latents, captions = zip(*_clips(course, concept, "tuning" if setup.args.seed == TUNING_SEED else "final"))
     generator, losses = keyed_generator("held out"), []
     for u in draw_uniforms(4 * len(latents), generator).view(4, -1):
         losses.append(step_loss(setup, model, make_batch(torch.stack(latents), captions, u, generator))["loss"].item())
@@ -111,7 +114,7 @@ def sampled_motion(course: Course, concept: str, setup: Setup, model: Any) -> fl
 def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: float) -> Batch:
     args, (epoch, place) = setup.args, divmod(step, course.clips)
     index = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))[place]
-    latents, caption = _clips(course, concept, False)[index]
+    latents, caption = _clips(course, concept, "training")[index]
     generator = keyed_generator(args.seed, step)
     u = draw_uniforms(1, generator)
     batch = make_batch(latents[None], [caption], u, generator)
@@ -121,13 +124,14 @@ def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: floa
     return batch.replace(extras={KEPT_FRAMES: kept[None]})
 
 
-def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool = False) -> dict[str, float]:
-    """Train for `work` times the peers' work, and measure the result. Results are kept, and not made twice."""
-    key = make_key(inspect.getsource(make_model), inspect.getsource(step_loss), course[2:], concept, flags, work, judge)
+def fine_tune(course: Course, concept: str, flags: str, work: float) -> dict[str, float]:
+    """Train for `work` times the strongest peer's work, and measure the result. It is kept, and not made twice."""
+    code = inspect.getsource(make_model), inspect.getsource(step_loss), inspect.getsource(optimizers)
+    key = make_key(code, course[2:], concept, flags, work)
     path = course.folder / "runs" / f"{key}.json"
     if path.exists():
         return json.loads(path.read_text())
-    args = parse(flags)
+    args = parse(course, flags)
     steps = int(work * course.steps / fmean(price_at(course, args, index / 200) for index in range(200)))
     setup = Setup(args, open_base(course.folder), CPU, DTYPE)
     model = make_model(setup)
@@ -147,7 +151,7 @@ def fine_tune(course: Course, concept: str, flags: str, work: float, judge: bool
             update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma or 1))
     with ema_weights(ema, params):
         result = {"steps": steps, "loss": held_out_loss(course, concept, setup, model)}
-        if judge:
+        if args.seed != TUNING_SEED:
             result["motion"] = sampled_motion(course, concept, setup, model)
     path.parent.mkdir(exist_ok=True)
     with atomic_file(path) as unfinished:
