@@ -6,10 +6,11 @@ output_dir: runs/lora-fast
 
 rank: 64
 target_modules: [to_q, to_k, to_v, to_out.0, ff.net.0.proj, ff.net.2]  # the feed-forward layers too
-learning_rate: 2e-4  # twice what you would use as a constant rate
-lr_scheduler: linear
-max_grad_norm: 0.01  # so low that most gradients get one length, and no clip or noise level outweighs the others
-adam_beta1: 0.5
+optimizer: muon
+learning_rate: 6e-4  # three times what you would give AdamW with a cosine schedule
+lr_scheduler: polynomial
+lr_power: 0.5  # it falls to zero late, so that the last steps, on whole clips, still count
+lr_warmup_steps: 0
 # 7 of the 13 latent frames, for the first 70% of the steps. For 1.5 use 6:0.7, and for 2b and 5b-I2V, none.
 frame_schedule: ["7:0.7"]
 

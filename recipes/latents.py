@@ -69,7 +69,8 @@ def as_value(column: Any) -> Any:
     import pyarrow.compute as pc
 
     column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    values, shape = getattr(column, "storage", column), []
+    values = getattr(column, "storage", column)
+    shape: list[int] = []
     while hasattr(values, "value_lengths") and len(lengths := pc.unique(pc.list_value_length(values))) == 1:
         values, shape = values.flatten(), [*shape, lengths[0].as_py()]
     is_array = shape and None not in shape and pa.types.is_primitive(values.type)

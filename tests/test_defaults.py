@@ -23,8 +23,8 @@ RECIPE = [
     "learning_rate",
     "lr_scheduler",
     "lr_warmup_steps",
-    "max_grad_norm",
-    "adam_beta1",
+    "optimizer",
+    "lr_power",
     "eval_share",
 ]
 

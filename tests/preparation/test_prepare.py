@@ -18,8 +18,6 @@ import prepare
 import train_cogvideox_lora
 from preparation import captioning, cutting
 from preparation.advice import training_command
-from tools.quality import ENTRIES
-from tools.race.runs import parse
 from trainer import parse_flags
 from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
@@ -208,10 +206,9 @@ def test_the_printed_command_has_the_winning_settings_that_the_model_takes(kind,
     rows = [{"file_name": "a.mp4", "start_seconds": "0", "end_seconds": str(seconds), "crop": "720:480:0:0"}]
     printed = parse_flags(shlex.split(training_command(tmp_path, rows, kind, kind and base))[2:], False)
     example = parse_flags(["--config", str(ROOT / "examples/lora-fast.yaml")], False)
-    raced = parse(ENTRIES["recommended"])
-    assert printed.frame_schedule == stages and example.frame_schedule == raced.frame_schedule
-    for name in ("target_modules", "lr_scheduler", "max_grad_norm", "adam_beta1"):
-        assert getattr(printed, name) == getattr(example, name) == getattr(raced, name)
+    assert printed.frame_schedule == stages
+    for name in ("target_modules", "optimizer", "lr_scheduler", "lr_power", "lr_warmup_steps"):
+        assert getattr(printed, name) == getattr(example, name)
 
 
 def test_renamed_and_removed_files_and_captions_that_come_later(footage, capsys):

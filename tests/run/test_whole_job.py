@@ -1,15 +1,23 @@
 """--dry_run's work by part, against torch's count of a real run."""
 
 import json
+import re
+import shlex
+import shutil
 from collections import Counter
 
 import pytest
+from helpers import ROOT
 from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import FlopCounterMode
 
+import sample
 import train_cogvideox_lora
+from benchmark import lora_job
 from trainer.model import tiny
+from trainer.model.loading import open_base
 from trainer.run import loop, start
+from trainer.run.whole_job import sample_flop
 
 
 def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch):
@@ -40,3 +48,25 @@ def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch)
     train(more)
     counted["steps"] = counted.pop("all but encoding") - counted["eval"] - counted["samples"]
     assert planned == pytest.approx(counted, rel=0.08)
+
+
+def test_at_most_a_quarter_of_the_guides_job_is_not_training(tmp_path, monkeypatch):
+    guide = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")[0].replace("\\\n", "")
+    (training,) = re.findall(r"^python train_cogvideox_lora.py (.*--validation_prompt.*)", guide, re.M)
+    comparing = sample.parse_args(
+        [*shlex.split(re.search(r"^python sample.py (.*)", guide, re.M)[1]), "--pretrained_model_name_or_path", "5b"]
+    )
+    model = tiny.write_published_configs(tmp_path / "5b", "5b")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    (tmp_path / "footage").mkdir()
+    for number in range(50):
+        (tmp_path / f"footage/{number}.mp4").touch()
+    monkeypatch.chdir(tmp_path)
+    train_cogvideox_lora.main([*shlex.split(training), "--pretrained_model_name_or_path", model, "--dry_run"])
+    parts = json.loads((tmp_path / "footage-lora/plan.json").read_text())["job_tflop"]
+
+    base = open_base(str(model))
+    job = lora_job(base, base.native_shape, base.native_dtype, 64)
+    cells = len(comparing.compare) * len(comparing.lora_scales) + 1
+    parts["comparison"] = cells * sample_flop(base, job, base.native_shape, comparing.num_inference_steps, 6) / 1e12
+    assert len(parts) == 5 and parts["steps"] >= 0.75 * sum(parts.values())

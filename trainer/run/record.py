@@ -105,7 +105,7 @@ def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], n
     # Earlier releases have these two only among their settings.
     before = {f"--{name}": saved["settings"].get(name) or None for name in ("id_token", "image_latent_scale")}
     if conflicts := _changes(before | saved["fixed"], notes["fixed"]):
-        advice = "Restore them, or start a new run in another --output_dir, without resuming"
+        advice = f"Restore them ({checkpoint.parent / CONFIG} has them), or start a new run in another --output_dir"
         if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
             no_word = (
                 ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []
