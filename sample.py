@@ -182,9 +182,7 @@ def find_transformer(folder: Path, base: Base, has_control: bool = False) -> Pat
 @torch.no_grad()
 def main(argv: list[str] | None = None) -> None:
     gpu_problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
-    announce_device()
-    if gpu_problem:
-        warn(gpu_problem)
+    announce_device(gpu_problem)
     refuse_old_gpu()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from common.device import best_device
-from trainer.console import progress, warn
+from trainer.console import each, warn
 from trainer.data.clips import locate, row_options
 from trainer.data.frames import frames_in_range
 from trainer.data.prepared import read_entries
@@ -100,28 +100,24 @@ def _describe_rows(
     """Yield each row's key with its caption. Those that get none are noted in `faults`."""
     describe, count_tokens = load_captioner(model), _token_counter()
     timeline_of = lru_cache(maxsize=1)(read_timeline)  # a file's rows follow each other
-    with progress("captioning", len(rows)) as bar:
-        for key, row in rows.items():
-            try:
-                frames, seconds = _frames_of(root, row, timeline_of)
-                usual = DEFAULT_INSTRUCTION.format(kind="video" if len(frames) > 1 else "picture")
-                caption = tidy_caption(describe(frames, seconds, instruction or usual), count_tokens)
-                if not any(map(str.isalpha, caption)):  # a model whose numbers overflow writes one sign over and over
-                    raise UserError(f"got a caption without a letter ({caption[:20]!r}): try another --caption_model")
-                yield key, caption
-            except UserError as error:
-                faults[f"{row['file_name']} {error}"] = None
-            bar.update()
+    for key, row in each("captioning", rows.items()):
+        try:
+            frames, seconds = _frames_of(root, row, timeline_of)
+            usual = DEFAULT_INSTRUCTION.format(kind="video" if len(frames) > 1 else "picture")
+            caption = tidy_caption(describe(frames, seconds, instruction or usual), count_tokens)
+            if not any(map(str.isalpha, caption)):  # a model whose numbers overflow writes one sign over and over
+                raise UserError(f"got a caption without a letter ({caption[:20]!r}): try another --caption_model")
+            yield key, caption
+        except UserError as error:
+            faults[f"{row['file_name']} {error}"] = None
 
 
 def load_captioner(name: str) -> Captioner:
     from transformers import AutoModelForImageTextToText, AutoProcessor
     from transformers.video_utils import VideoMetadata
 
-    gpu_problem, device = find_gpu_problem(), best_device()
-    announce_device()
-    if gpu_problem:
-        warn(gpu_problem)
+    announce_device(find_gpu_problem())
+    device = best_device()
     dtype = torch.float32 if device.type == "cpu" else torch.float16 if lacks_bf16() else torch.bfloat16
     if "smolvlm" in name.lower() and not importlib.util.find_spec("num2words"):
         raise UserError(f"{name} needs one more package: pip install num2words")

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from trainer.console import progress, say, warn
+from trainer.console import each, say, warn
 from trainer.data.checks import NOT_UNICODE, encoding_warnings, is_in_paired_folder, unused_files
 from trainer.data.clips import (
     CAPTION_COLUMNS,
@@ -149,11 +149,9 @@ def _rows_of_other_layouts(root: Path, encoding: str | None) -> list[Row]:
 def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
     """Tell each file's content. One that cannot be read is left out here, and is named when it is to be cut."""
     content = {}
-    with progress("reading files", len(files), delay=2, leave=False) as bar:
-        for name, clip in files.items():
-            if clip.path.is_file() and os.access(clip.path, os.R_OK):
-                content[name] = identify(clip.path, record.get(name, {}))
-            bar.update()
+    for name, clip in each("reading files", files.items(), is_quick=True):
+        if clip.path.is_file() and os.access(clip.path, os.R_OK):
+            content[name] = identify(clip.path, record.get(name, {}))
     return content
 
 

@@ -1,6 +1,7 @@
 """Messages, progress bars and exit statuses. Only rank 0 prints, and a failure to print never ends a run."""
 
 import errno
+import io
 import logging
 import os
 import platform
@@ -8,11 +9,11 @@ import shlex
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from tqdm import tqdm
@@ -20,6 +21,7 @@ from tqdm import tqdm
 from .distributed import rank
 from .errors import RunError, UserError, first_line
 
+T = TypeVar("T")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _IS_INSTALLED = Path(__file__).parent.parent.parent.name in ("site-packages", "dist-packages")
 _COMMANDS = {"train_cogvideox_lora.py": "lora", "train_full_fsdp.py": "fsdp", "train_minimal.py": "minimal"}
@@ -92,12 +94,15 @@ def duration(seconds: float) -> str:
     return f"{minutes} min" if seconds >= 90 else f"{seconds:.0f} s"
 
 
-def progress(label: str, total: int, **options: Any) -> tqdm:
+def progress(label: str, total: int | None = None, **options: Any) -> tqdm:
     """Make a progress bar that only rank 0 shows."""
-    stream = _SafeStream(sys.stderr)
-    interval = 0.1 if stream.isatty() else 10  # a log file needs no animation
-    options |= {"file": stream, "disable": rank() > 0, "mininterval": interval, "dynamic_ncols": True}
-    return tqdm(desc=label, total=total, **options)
+    interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs no animation
+    return tqdm(desc=label, total=total, disable=rank() > 0, mininterval=interval, dynamic_ncols=True, **options)
+
+
+def each(label: str, items: Iterable[T], total: int | None = None, is_quick: bool = False) -> Iterable[T]:
+    """Go through the items with a progress bar. For work that `is_quick`, it shows only while that takes long."""
+    return progress(label, total, iterable=items, delay=2 * is_quick, leave=not is_quick)
 
 
 @contextmanager
@@ -118,20 +123,18 @@ def ignore_broken_output() -> Iterator[None]:
 
 def _print(message: str, stream: Any) -> None:
     if rank() == 0:
-        stream = _SafeStream(stream)
-        with tqdm.external_write_mode(stream):
-            stream.write(f"{message}\n")
-            stream.flush()
+        tqdm.write(message, stream)
+        stream.flush()
 
 
 class _SafeStream:
     """A text stream that drops what it cannot write."""
 
     def __init__(self, stream: Any) -> None:
-        self._stream = stream._stream if isinstance(stream, _SafeStream) else stream  # type: ignore[has-type]
+        self._stream = stream or io.StringIO()  # as under pythonw
 
     def write(self, text: str) -> int:
-        with suppress(OSError, ValueError, AttributeError):  # broken, closed, or not there at all
+        with suppress(OSError, ValueError):  # broken or closed
             try:
                 self._stream.write(text)
             except UnicodeEncodeError:
@@ -139,22 +142,11 @@ class _SafeStream:
         return len(text)
 
     def flush(self) -> None:
-        with suppress(OSError, ValueError, AttributeError):
+        with suppress(OSError, ValueError):
             self._stream.flush()
-
-    def isatty(self) -> bool:
-        with suppress(OSError, ValueError, AttributeError):
-            return self._stream.isatty()
-        return False
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
-
-    def __eq__(self, other: object) -> bool:  # tqdm clears the bars whose stream equals the one written to
-        return self._stream is getattr(other, "_stream", other)
-
-    def __hash__(self) -> int:
-        return id(self._stream)
 
 
 def _end(message: str, status: int) -> NoReturn:

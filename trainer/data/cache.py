@@ -19,7 +19,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from ..console import progress
+from ..console import each
 from ..distributed import gather, rank
 from ..errors import RunError, UserError
 from ..toolbox import atomic_file
@@ -136,13 +136,11 @@ def exchange_entries(cache: Path, keys: Iterable[str]) -> None:
     writes_for_node = os.environ.get("LOCAL_RANK", "0") == "0"
     lacking = {key for key in owners if writes_for_node and not has_entry(cache, key)}
     wanted = sorted(set().union(*gather(lacking)))
-    with progress("exchanging encodings", len(wanted), delay=2, leave=False) as bar:
-        for key in wanted:
-            box = [read_entry(cache, key) if rank() == owners[key] else {}]
-            dist.broadcast_object_list(box, owners[key], device=torch.device("cpu"))
-            if key in lacking:
-                write_entry(cache, key, box[0])
-            bar.update()
+    for key in each("exchanging encodings", wanted, is_quick=True):
+        box = [read_entry(cache, key) if rank() == owners[key] else {}]
+        dist.broadcast_object_list(box, owners[key], device=torch.device("cpu"))
+        if key in lacking:
+            write_entry(cache, key, box[0])
 
 
 def _stamp(path: Path | str) -> list[int]:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..console import progress
+from ..console import each
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..files.video import cover_size, crop, is_still, read_frames, read_picture
@@ -122,17 +122,6 @@ def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
     return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
 
 
-def encode_captions(
-    base: Base, encoding: Encoding, captions: Sequence[str], device: torch.device, streamed: bool
-) -> None:
-    """Encode captions with T5, into the cache."""
-    embed = caption_encoder(base, encoding, device, streamed)
-    with progress("encoding captions", len(captions)) as bar:
-        for caption in captions:
-            embed(caption)
-            bar.update()
-
-
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
     """Turn a caption into token ids, padded and cut as the pipeline does it."""
     options = {"padding": "max_length", "max_length": _text_length(base), "truncation": True}
@@ -157,24 +146,21 @@ def encode_clips(
 ) -> None:
     """Encode clips with the VAE. It stores the posterior, not a sample of it, so every step can draw a fresh latent."""
     vae = load_vae(base, device, encoding.dtype, encoding.tiling)
-    with progress("encoding clips", len(jobs)) as bar:
-        for (source, wanted), frames in zip(jobs, map_in_threads(source_frames, (job[0] for job in jobs), workers)):
-            check_unchanged(encoding.cache, source.clip.path, source.digest)
-            frames = frames.to(device)  # where cropping and converting them takes no time
-            for view in wanted:
-                window = (*source.shape[1:], view.position, view.flip)
-                pixels = crop(frames, *window)
-                if not has_entry(encoding.cache, view.video_key):
-                    store_finite(encoding, view.video_key, posterior(vae, pixels), source.clip.name)
-                if view.image_key and not has_entry(encoding.cache, view.image_key):
-                    # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
-                    image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1].cpu()
-                    if source.clip.image and source.image_digest:
-                        check_unchanged(encoding.cache, source.clip.image, source.image_digest)
-                    store_finite(
-                        encoding, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name
-                    )
-            bar.update()
+    read = map_in_threads(source_frames, (job[0] for job in jobs), workers)
+    for (source, wanted), frames in zip(each("encoding clips", jobs), read):
+        check_unchanged(encoding.cache, source.clip.path, source.digest)
+        frames = frames.to(device)  # where cropping and converting them takes no time
+        for view in wanted:
+            window = (*source.shape[1:], view.position, view.flip)
+            pixels = crop(frames, *window)
+            if not has_entry(encoding.cache, view.video_key):
+                store_finite(encoding, view.video_key, posterior(vae, pixels), source.clip.name)
+            if view.image_key and not has_entry(encoding.cache, view.image_key):
+                # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
+                image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1].cpu()
+                if source.clip.image and source.image_digest:
+                    check_unchanged(encoding.cache, source.clip.image, source.image_digest)
+                store_finite(encoding, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
 
 
 def source_frames(source: Source) -> Tensor:
@@ -244,16 +230,14 @@ def _encode(
     encoding: Encoding, name: str, jobs: Sequence[tuple[Source, list[Augmentation]]], encoder: _Encoder
 ) -> None:
     extra = dict(encoding.extras)[name]
-    with progress(f"encoding {name}", len(jobs)) as bar:
-        read = map_in_threads(partial(_read_files, encoding, name), (job[0] for job in jobs), workers=1)
-        for (source, wanted), files in zip(jobs, read):
-            for view in wanted:
-                key = _key(encoding, name, source, view)
-                if not has_entry(encoding.cache, key):  # or an earlier job had the same view
-                    store_finite(
-                        encoding, key, encoder(*_seen(extra, files, source, view)), f"the {name} of {source.clip.name}"
-                    )
-            bar.update()
+    read = map_in_threads(partial(_read_files, encoding, name), (job[0] for job in jobs), workers=1)
+    for (source, wanted), files in zip(each(f"encoding {name}", jobs), read):
+        for view in wanted:
+            key = _key(encoding, name, source, view)
+            if not has_entry(encoding.cache, key):  # or an earlier job had the same view
+                store_finite(
+                    encoding, key, encoder(*_seen(extra, files, source, view)), f"the {name} of {source.clip.name}"
+                )
 
 
 def _read_files(encoding: Encoding, name: str, source: Source) -> list[Tensor]:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..console import progress
+from ..console import each
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..files.decoding import check_size
@@ -125,13 +125,12 @@ def scan_clips(
         except (OSError, MemoryError) as error:
             return clip.label, f"could not be read this time ({getattr(error, 'strerror', None) or 'out of memory'})"
 
-    with progress("checking", len(clips), delay=2, leave=False) as bar:
-        for result in map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips):
-            if isinstance(result, list):
-                sources += result
-            else:
-                faults.append(result)
-            bar.update()
+    found = map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips)
+    for result in each("checking", found, len(clips), is_quick=True):
+        if isinstance(result, list):
+            sources += result
+        else:
+            faults.append(result)
     return sources, faults
 
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..console import INSTALL_PREPARE, progress, say, warn_once
+from ..console import INSTALL_PREPARE, each, say, warn_once
 from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
 from ..data.extras import Extra
 from ..data.footage import Footage
@@ -75,13 +75,12 @@ def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
     tokenizer, looks = load_tokenizer(base), []
-    with progress("reporting", len(jobs), delay=2, leave=False) as bar:
-        for look in map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, args.dataloader_num_workers):
-            clip = look.source.clip
-            if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
-                look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
-            looks.append(look)
-            bar.update()
+    found = map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, args.dataloader_num_workers)
+    for look in each("reporting", found, len(jobs), is_quick=True):
+        clip = look.source.clip
+        if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
+            look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
+        looks.append(look)
     return looks
 
 

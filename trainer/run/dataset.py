@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..console import progress, say, warn
+from ..console import each, say, warn
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
 from ..data.clips import Clip, is_mask_label, normalize_accents
 from ..data.extras import Extra
@@ -91,14 +91,12 @@ def open_rows(args: Namespace, base: Base, dataset: Any, resumed: Mapping[str, A
 def read_all_rows(rows: Rows) -> list[str]:
     """Read every row of a dataset, and name all the bad ones. Returns the captions of those that have no text."""
     captions, faults = [], []
-    with progress("reading rows", rows.numbers.stop, delay=2, leave=False) as bar:
-        for number in range(rows.numbers.stop):
-            try:
-                row = rows.read(number)
-                captions += [] if "text" in row else [row["caption"]]
-            except UserError as error:
-                faults.append(str(error))
-            bar.update()
+    for number in each("reading rows", range(rows.numbers.stop), is_quick=True):
+        try:
+            row = rows.read(number)
+            captions += [] if "text" in row else [row["caption"]]
+        except UserError as error:
+            faults.append(str(error))
     if faults:
         raise UserError(f"{plural(len(faults), 'row')} cannot be used:{bullets(faults)}")
     return captions

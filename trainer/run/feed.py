@@ -7,14 +7,13 @@ from pathlib import Path
 
 import torch
 
-from ..console import progress
+from ..console import each
 from ..data.batches import Feed, epoch_length, without_augmentation
 from ..data.cache import exchange_entries, has_entry
 from ..data.encoding import (
     Encoding,
     augmentations,
     caption_encoder,
-    encode_captions,
     encode_clips,
     encode_extras,
     encoder_digests,
@@ -88,14 +87,15 @@ def encode_once(
         alike.setdefault((source.digest, source.frames, source.shape), []).append((how, source))
     share = slice(rank(), None, world_size())
     if texts := [caption for caption in captions[share] if not has_entry(cache, text_key(encoding, caption))]:
-        encode_captions(base, encoding, texts, device, streamed=not text_encoder_fits(base, dtype, budget))
+        embed = caption_encoder(base, encoding, device, streamed=not text_encoder_fits(base, dtype, budget))
+        for caption in each("encoding captions", texts):
+            embed(caption)
+        del embed
         release_memory()
     mine, jobs = [pair for pairs in list(alike.values())[share] for pair in pairs], []
-    with progress("reading the cache", len(mine), delay=2, leave=False) as bar:
-        for how, source in mine:
-            if wanted := missing_augmentations(how, source):
-                jobs.append((source, wanted))
-            bar.update()
+    for how, source in each("reading the cache", mine, is_quick=True):
+        if wanted := missing_augmentations(how, source):
+            jobs.append((source, wanted))
     if jobs:
         if args.memory_budget or device.type == "cuda":
             check_vae_fits(base, {source.shape for source, _ in jobs}, dtype, args.enable_tiling, budget)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..console import progress, say, warn
+from ..console import each, say, warn
 from ..data.batches import fixed_batch
 from ..distributed import barrier, even_share, gather, read_on_every_rank
 from ..errors import UserError
@@ -34,7 +34,7 @@ def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
     for numbers in itertools.chain.from_iterable(gather(mine)):
         for name, value in numbers.items():
             values[name].append(value)
-    return {name: sum(each) / len(each) for name, each in values.items()}
+    return {name: sum(own) / len(own) for name, own in values.items()}
 
 
 def evaluate(
@@ -90,11 +90,10 @@ def write_samples(
 def _eval_losses(run: Run, model: Any, must_stop: Callable[[], bool]) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     mine = even_share(jobs, run.args.context_parallel)
-    with evaluating(model), progress("evaluating", len(mine), delay=2, leave=False) as bar:
-        for (source, quantile), counts in mine:
+    with evaluating(model):
+        for (source, quantile), counts in each("evaluating", mine, is_quick=True):
             if must_stop():
                 return {}
-            bar.update()
             batch = read_on_every_rank(partial(fixed_batch, run.feed, source, quantile))
             losses = batch_losses(run, model, batch)  # its step is always 0, so that the numbers keep one meaning
             if counts:

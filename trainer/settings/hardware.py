@@ -29,9 +29,11 @@ _LEAST_GAIN = 1.03
 _MOST_ROWS = 8192  # enough to fill a GPU
 
 
-def announce_device() -> None:
+def announce_device(gpu_problem: str | None) -> None:
     device = best_device()
     say(f"{'device':11}{describe_device(device)}" + (f", one of {world_size()} processes" if world_size() > 1 else ""))
+    if gpu_problem:
+        warn(gpu_problem)
 
 
 def find_gpu_problem() -> str | None:

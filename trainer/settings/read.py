@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..console import say, warn
+from ..console import say
 from ..engine.ddp import read_zero_config, uses_deepspeed
 from ..errors import UserError, first_few, user_input
 from ..model.adapter_files import adapter_ranks, find_adapter
@@ -73,9 +73,7 @@ def read_settings(
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     raise_conflicts(conflicts_in_flags(args))
     needs_device = not (args.dry_run or args.check_data)
-    if gpu_problem:
-        announce_device()
-        warn(gpu_problem)
+    announce_device(gpu_problem)
     if needs_device:
         refuse_old_gpu()
         raise_conflicts(conflicts_with_machine(args))
@@ -105,8 +103,6 @@ def read_settings(
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
-    if not gpu_problem:
-        announce_device()
     warn_of_settings(args, base)
     return args, base
 
