@@ -17,7 +17,7 @@ from trainer.data.prepared import Entry, Record
 from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
 from trainer.data.watching import watch
 from trainer.errors import UserError, bullets, plural
-from trainer.files.video import header_seconds, read_frames, scan_video
+from trainer.files.video import header_seconds, read_frames, scan_video, timed_frames
 
 from .record import COPY_OF, Rules, add_to_record, claim_folder
 from .stock import caption_of, take_stock
@@ -103,7 +103,7 @@ def _stretches(clip: Clip, seconds: float, rules: Rules, on_progress: Callable[[
     scan = scan_video(clip.path, seconds=0)
     if len(scan.times) > 1:
         length = header_seconds(clip.path) or float("inf")
-        seen = watch(clip.path, lambda time: on_progress(min(1, time / length)))
+        seen = watch(timed_frames(clip.path), None, lambda time: on_progress(min(1, time / length)))
         return [whole_stretch(seen)] if rules.keep_whole else find_stretches(seen, seconds, rules.shortest)
     if not rules.takes_stills:
         return [Stretch(0, 0, "a still, from which an image-to-video model learns nothing")]

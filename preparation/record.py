@@ -8,17 +8,14 @@ reached the table, and one with `model` the model that the folder is prepared fo
 import hashlib
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from filelock import FileLock, Timeout
-
-from trainer.console import warn_once
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import RECORD, Entry, read_entries, record_lines
 from trainer.errors import UserError
+from trainer.files.run_files import locked
 
 TABLE = "metadata.csv"
 COPY_OF = "a copy of "  # how the record names a window that another file has too
@@ -36,22 +33,12 @@ class Rules(NamedTuple):
         return None if self == Rules() else list(self)
 
 
-@contextmanager
-def claim_folder(root: Path) -> Iterator[None]:
-    """Lock the folder against a second run. The lock ends with the process, and one run may take it again."""
+def claim_folder(root: Path) -> AbstractContextManager[None]:
+    """Lock the folder against a second run. One run may take the lock again."""
     if not root.is_dir():
         raise UserError(f"there is no data folder {root}")
-    lock = FileLock(os.path.realpath(root / ".prepared.lock"), is_singleton=True)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(f"another prepare.py is working on {root}: wait for it, or stop it") from None
-    except NotImplementedError:
-        warn_once(f"the file system of {root} has no locks: do not prepare it twice at once")
-    try:
-        yield
-    finally:
-        lock.release()
+    refusal = f"another prepare.py is working on {root}: wait for it, or stop it"
+    return locked(root / ".prepared.lock", refusal, is_reentrant=True)
 
 
 def prepared_model(root: Path) -> str | None:

@@ -22,6 +22,7 @@ from trainer import parse_flags
 from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
 from trainer.errors import UserError
+from trainer.files.video import timed_frames
 from trainer.model.loading import base_from_configs
 from trainer.model.tiny import published_configs
 
@@ -104,7 +105,7 @@ def test_memory_hardly_grows_with_the_length(tmp_path):
     for repeats in (1, 6):
         path = write(tmp_path / f"{repeats}.mp4", shot(0, 10, (36, 64), speed=0.3) * repeats * 5)
         tracemalloc.start()
-        find_stretches(watch(path), 6)
+        find_stretches(watch(timed_frames(path), None), 6)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] - peaks[0] < 4e6  # for 250 seconds more, whose frames would take 43 MB

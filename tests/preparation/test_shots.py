@@ -9,6 +9,7 @@ from reels import FPS, barred, blend, shot, write
 
 from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
+from trainer.files.video import timed_frames
 
 DOWN, ACROSS = np.indices((180, 320))
 WIPES = {
@@ -21,7 +22,7 @@ WIPES = {
 
 
 def kept(tmp_path, frames, times=None):
-    stretches = find_stretches(watch(write(tmp_path / "a.mp4", frames, times)), 99)
+    stretches = find_stretches(watch(timed_frames(write(tmp_path / "a.mp4", frames, times)), None), 99)
     return [time for stretch in stretches if not stretch.problem for time in stretch[:2]]
 
 

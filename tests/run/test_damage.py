@@ -58,7 +58,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_skipped_by_latest(fsdp, tra
                 export.main(["--checkpoint", f"{out}/checkpoint-2", "--output_dir", f"{out}/exported"])
             train(f"--resume_from_checkpoint {wanted}", out=out, fsdp=fsdp)
             assert identical(weights(out), weights(straight)) and (out / "replaced-1/checkpoint-2").is_dir()
-            assert "skipping a checkpoint" in capsys.readouterr().err
+            assert ("skipping a checkpoint" in capsys.readouterr().err) == (wanted == "latest")
 
 
 @pytest.mark.parametrize("name", ["lora", "fsdp"])

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -13,7 +12,7 @@ from av.video.reformatter import VideoReformatter
 from scenedetect import AdaptiveDetector, FrameTimecode
 
 from ..files.decoding import Frame, glance
-from ..files.video import Region, timed_frames
+from ..files.video import Region
 from .bars import Edges, find_edges
 
 THUMBNAIL = (16, 9)
@@ -45,15 +44,10 @@ class Seen:
         return np.frombuffer(self.thumbnails, np.uint8).reshape(len(self.frames), -1)
 
 
-def watch(path: Path, on_progress: Callable[[float], object] = float) -> Seen:
-    """Decode a video once, and note its cuts, black frames, motion and bars. `on_progress` gets the seconds done."""
-    return watch_frames(timed_frames(path), None, on_progress)
-
-
-def watch_frames(
+def watch(
     frames: Iterator[tuple[Frame, float]], region: Region | None, on_progress: Callable[[float], object] = float
 ) -> Seen:
-    """As `watch`, for some of a video's frames with their timestamps, and a region of them."""
+    """Note the cuts, black frames, motion and bars in a region of these frames. `on_progress` gets the seconds done."""
     seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY

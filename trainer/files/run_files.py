@@ -3,11 +3,14 @@
 import itertools
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-from ..console import say
-from ..errors import first_few
+from filelock import FileLock, Timeout
+
+from ..console import say, warn_once
+from ..errors import UserError, first_few
 from ..toolbox import LORA_FILES, move
 
 CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "README.md"
@@ -52,3 +55,19 @@ def move_aside(folder: Path, paths: Sequence[Path]) -> None:
         target.parent.mkdir(parents=True, exist_ok=True)
         move(path, target)
     say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")
+
+
+@contextmanager
+def locked(path: Path, refusal: str, is_reentrant: bool = False) -> Iterator[None]:
+    """Hold a lock on this file, or raise if another process has it. It ends with the process, however that ends."""
+    lock = FileLock(os.path.realpath(path), is_singleton=is_reentrant)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise UserError(refusal) from None
+    except NotImplementedError:
+        warn_once(f"the file system of {path.parent} has no locks, so do not work there twice at once")
+    try:
+        yield
+    finally:
+        lock.release()

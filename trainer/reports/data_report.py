@@ -102,12 +102,12 @@ def _flaws(source: Source) -> list[str]:
         warn_once(f"to flag cuts and black bars too, run: {INSTALL_PREPARE}")
         return []
     from ..data.shots import describe_flaws, find_stretches, photo_stretch
-    from ..data.watching import watch_frames
+    from ..data.watching import watch
 
     if len(source.frames) == 1:
         whole = read_frames(source.clip.path, source.frames, source.size, True, source.region, source.stamps)
         return describe_flaws([photo_stretch(whole[0])], [0])
-    seen = watch_frames(frames_between(source.clip.path, source.frames, source.stamps), source.region)
+    seen = watch(frames_between(source.clip.path, source.frames, source.stamps), source.region)
     moments = [seen.times[min(index - source.frames[0], len(seen.times) - 1)] for index in source.frames]
     return describe_flaws(find_stretches(seen, math.inf, shortest=0), moments)
 

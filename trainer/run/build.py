@@ -29,7 +29,7 @@ from .script import FLAG_OF, script_model
 def build_model(run: Run) -> Any:
     """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
     model = script_model(run.script.make_model, run.setup)
-    left = load_extra_weights(model, run.init_extra or {})
+    left = load_extra_weights(model, run.setup.init_extra)
     if others := [name for name in left if is_of_another_adapter(name)]:
         say(f"--init_lora: this script has no use for the export's other adapters ({first_few(others, 1)})")
     if left := [name for name in left if name not in others]:

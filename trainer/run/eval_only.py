@@ -6,15 +6,14 @@ from dataclasses import replace
 from ..console import say
 from ..data.footage import Footage
 from ..errors import plural
-from ..model.cogvideox import CONTROL, Base
-from ..settings.derived import compute_dtype, with_changes
+from ..model.cogvideox import Base
+from ..settings.derived import with_changes
 from .dataset import examine_clips
 from .findings import accept_data
 from .listing import held_out_clips
 from .loaded import AS_IN_THE_EVAL, loaded_model
-from .planning import largest_shape
-from .script import Script, Setup
-from .start import check_script, checked_data, connected, starting_weights
+from .script import Script
+from .start import check_script, checked_data, connected, make_setup
 from .validation import evaluate
 
 
@@ -23,8 +22,7 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
     args = with_changes(args, **AS_IN_THE_EVAL, eval_steps=1, validation_prompt=None, class_data_dir=None)
     extras = check_script(args, base, script)
     with connected(args) as device:
-        init_lora, init_extra = starting_weights(args, base)
-        setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
+        setup = make_setup(args, base, device, extras)
         if args.eval_data_root:  # then the training clips need not be here
             sources, faults = examine_clips(args, base, extras, held_out_clips(args, extras))
             footage = accept_data(args, Footage(sources, sources, faults, is_held_out=True), extras)
@@ -37,6 +35,5 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
         )
         say(f"evaluating only, on {plural(len(footage.eval), 'clip')} {which}")
         footage = replace(footage, train=footage.eval)
-        shape = largest_shape(base, footage.shapes)
-        with loaded_model(setup, script, init_extra, footage, extras, shape) as (run, model):
+        with loaded_model(setup, script, footage, extras, footage.shapes) as (run, model):
             evaluate(run, 0, model, {}, None, must_stop=lambda: False)

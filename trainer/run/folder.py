@@ -8,17 +8,15 @@ import time
 import uuid
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from ..console import command_line, say, warn, warn_on_error
 from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
 from ..files.metrics import read_metrics, write_metrics
-from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in, move_aside
+from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in, locked, move_aside
 from ..model.exports import export_header, exported_step
 from ..settings.config_file import is_written_by_a_run, write_config
 from ..settings.derived import config_entries
@@ -41,24 +39,13 @@ _RECORDS = (METRICS, BASELINE_FILE, REPORT)
 
 @contextmanager
 def claim_folder(folder: Path) -> Iterator[None]:
-    """Lock the output folder against a second run. The lock ends with the process, however that ends."""
-    lock = FileLock(folder / ".lock")
-
-    def acquire() -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise UserError(f"another run is writing to {folder}: wait for it, or pass another --output_dir") from None
-        except NotImplementedError:
-            warn(f"the file system of {folder} has no locks: do not start two runs there")
-
-    from_rank_zero(acquire)
-    try:
+    """Lock the output folder against a second run."""
+    lock = locked(folder / ".lock", f"another run is writing to {folder}: wait for it, or pass another --output_dir")
+    with ExitStack() as held:
+        from_rank_zero(lambda: folder.mkdir(parents=True, exist_ok=True))
+        from_rank_zero(lambda: held.enter_context(lock))
         _check_all_ranks_see(folder)
         yield
-    finally:
-        lock.release()
 
 
 def _check_all_ranks_see(folder: Path) -> None:
@@ -92,7 +79,6 @@ def find_resume(args: Namespace) -> Path | None:
             raise UserError(f"there is no checkpoint {wanted} (in {folder}: {there})")
         with user_input():
             verified_info(checkpoint)
-        _warn_of_later_damage(folder, checkpoint)
     check_folder_is_free(args, checkpoint)
     if args.overwrite_output_dir and wanted == "latest" and checkpoint:
         warn("--overwrite_output_dir: no effect, since --resume_from_checkpoint latest has found a checkpoint")
@@ -124,15 +110,6 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
             "Restore one from a copy, or pass --overwrite_output_dir to move them aside and start afresh"
         )
     return None
-
-
-def _warn_of_later_damage(folder: Path, checkpoint: Path) -> None:
-    for path in checkpoint_folders(folder):
-        if checkpoint_step(path) > read_checkpoint_info(checkpoint)["step"]:
-            try:
-                verify_checkpoint(path)
-            except ValueError as error:
-                warn(f"skipping a checkpoint: {error}")
 
 
 def verified_info(checkpoint: Path) -> dict[str, Any]:

@@ -1,13 +1,11 @@
 """Load a script's model for a job that takes no step: --sample_only, or an eval without training."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from ..console import warn
 from ..data.extras import Extra
@@ -24,7 +22,7 @@ from ..settings.hardware import choose_matmul
 from ..toolbox import named_trainable
 from .build import build_model
 from .feed import encode_once
-from .planning import make_job
+from .planning import largest_shape, make_job
 from .run import Run
 from .script import Script, Setup
 from .start import fetch_base
@@ -35,23 +33,16 @@ AS_IN_THE_EVAL: dict[str, Any] = {"frame_schedule": None, "random_flip": 0.0, "v
 
 @contextmanager
 def loaded_model(
-    setup: Setup,
-    script: Script,
-    init_extra: dict[str, Tensor] | None,
-    footage: Footage,
-    extras: Mapping[str, Extra],
-    shape: Shape,
+    setup: Setup, script: Script, footage: Footage, extras: Mapping[str, Extra], shapes: Collection[Shape]
 ) -> Iterator[tuple[Run, Any]]:
-    """Plan for videos up to this shape, encode the footage, and yield a run without steps, with its model."""
+    """Plan for videos of these shapes, encode the footage, and yield a run without steps, with its model."""
     args, base, device = setup.args, setup.base, setup.device
-    plan = _plan(setup, script, shape)
+    plan = _plan(setup, script, largest_shape(base, shapes))
     fetch_base(args, base)
     feed, folder = encode_once(args, base, footage, device, extras, script), Path(args.output_dir)
-    run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, setup.init_lora, folder, init_extra)
-    with (
-        fastest_attention(device, setup.dtype, base.transformer["attention_head_dim"], plan.job.tokens),
-        copies_ahead(plan.job.copies_ahead),
-    ):
+    run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, setup.init_lora, folder)
+    head_dim = base.transformer["attention_head_dim"]
+    with fastest_attention(device, setup.dtype, head_dim, plan.job.tokens), copies_ahead(plan.job.copies_ahead):
         yield run, _load_model(run)
 
 
@@ -69,7 +60,7 @@ def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
 
 def _load_model(run: Run) -> Any:
     args, model = run.args, build_model(run)
-    loaded = run.init_extra or {}
+    loaded = run.setup.init_extra
     untrained = [name for name in named_trainable(model) if ".lora_" not in name and stock_name(name) not in loaded]
     if not args.init_lora:
         warn("without --init_lora, this is the untrained model")

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..data.batches import Feed
 from ..data.footage import Footage
@@ -33,7 +32,6 @@ class Run:
     setup: Setup
     init_lora: Adapter | None
     folder: Path
-    init_extra: dict[str, Tensor] | None = None  # the extra weights that go with --init_lora
     draw: Callable[[Feed, int], list[Batch]] | None = None  # this rank's micro-batches of a step
     samples: Sequence[VideoJob] = ()  # of --validation_prompt
     attention: str = ""

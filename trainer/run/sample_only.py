@@ -21,24 +21,15 @@ from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
 from ..sampling.prompts import VideoJob, prompt_jobs
 from ..sampling.sampler import VideoRequest, short_name, trained_shape
-from ..settings.derived import (
-    compute_dtype,
-    has_data,
-    main_shape,
-    training_shapes,
-    validation_prompts,
-    was_given,
-    with_changes,
-)
+from ..settings.derived import has_data, main_shape, training_shapes, validation_prompts, was_given, with_changes
 from ..toolbox import evaluating
 from .dataset import examine_clips, open_rows
 from .feed import sample_sources
 from .listing import training_clips
 from .loaded import AS_IN_THE_EVAL, loaded_model
-from .planning import largest_shape
 from .run import Run
-from .script import Script, Setup
-from .start import check_script, connected, starting_weights
+from .script import Script
+from .start import check_script, connected, make_setup
 from .videos import write_videos
 
 
@@ -48,8 +39,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
     extras = check_script(args, base, script)
     say("sampling only: no step is taken, and the flags of training have no effect")
     with connected(args) as device:
-        init_lora, init_extra = starting_weights(args, base)
-        setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
+        setup = make_setup(args, base, device, extras)
         needed = export_header(Path(args.init_lora)).get("needs_script") if args.init_lora else None
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
@@ -59,9 +49,8 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         else:
             jobs, left_out = _jobs(args, base, script, extras, trained)
             footage = Footage(list(dict.fromkeys(job.source for job in jobs if job.source)), [], [])
-        shape = largest_shape(base, {job.video.shape for job in jobs})
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
-        with loaded_model(setup, script, init_extra, footage, extras, shape) as (run, model):
+        with loaded_model(setup, script, footage, extras, {job.video.shape for job in jobs}) as (run, model):
             _sample(run, model, jobs, left_out)
 
 

@@ -5,7 +5,7 @@ import linecache
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,7 @@ class Setup:
     dtype: torch.dtype  # of frozen weights and activations
     init_lora: Adapter | None = None
     has_controls: bool = False  # each batch has a control video, so the model needs wider inputs
+    init_extra: Mapping[str, Tensor] = field(default_factory=dict)  # the other weights of --init_lora
 
 
 @dataclass(frozen=True)

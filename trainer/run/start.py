@@ -61,7 +61,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     extras = check_script(args, base, script)
     if args.dry_run:
         with fast_paths(args.fast_paths):
-            dry_run(Setup(args, base, best_device(), compute_dtype(args), has_controls=CONTROL in extras), script)
+            dry_run(make_setup(args, base, best_device(), extras, reads_init_lora=False), script)
     elif args.check_data or args.cache_only:
         with connected(args) as device:
             if script.dataset:
@@ -96,8 +96,7 @@ def start_run(
         # 1. Where does it start: at a checkpoint, at --init_lora, or at the base?
         checkpoint = from_rank_zero(lambda: find_resume(args))
         saved = read_checkpoint_info(checkpoint) if checkpoint else {}
-        init_lora, init_extra = (None, None) if checkpoint else starting_weights(args, base)
-        setup = Setup(args, base, device, compute_dtype(args), init_lora, CONTROL in extras)
+        setup = make_setup(args, base, device, extras, reads_init_lora=not checkpoint)
 
         # 2. Check every clip, the files for samples, and the login to the Hub.
         footage = checked_data(args, base, script, extras, saved)
@@ -148,9 +147,8 @@ def start_run(
                 plan=plan,
                 script=script,
                 setup=setup,
-                init_lora=init_lora,
+                init_lora=setup.init_lora,
                 folder=folder,
-                init_extra=init_extra,
                 draw=draw,
                 samples=samples,
                 attention=attention,
@@ -204,13 +202,19 @@ def _check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> Non
         raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
 
 
-def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor] | None]:
+def make_setup(
+    args: Namespace, base: Base, device: torch.device, extras: Mapping[str, Extra], reads_init_lora: bool = True
+) -> Setup:
+    """Collect what the script's functions get."""
+    adapter, others = _starting_weights(args, base) if args.init_lora and reads_init_lora else (None, {})
+    return Setup(args, base, device, compute_dtype(args), adapter, CONTROL in extras, others)
+
+
+def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor]]:
     """Read the adapter that --init_lora names, and any other weights that were exported with it."""
-    if not args.init_lora:
-        return None, None
     warn_if_outdated(Path(args.init_lora))
     extra = find_extra_weights(Path(args.init_lora))
-    whole = Path(args.init_lora) / "transformer"
+    whole, others = Path(args.init_lora) / "transformer", read_tensors(extra) if extra else {}
     if whole.is_dir() and (args.rank or not args.sharded):
         raise UserError(
             f"--init_lora: {args.init_lora} is a full fine-tune, which needs train_full_fsdp.py and no --rank"
@@ -218,9 +222,9 @@ def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[
     if whole.is_dir():
         with user_input("--init_lora: "):
             check_weights(weight_files(whole))
-        return None, mapped_weights(whole) | (read_tensors(extra) if extra else {})
+        return None, mapped_weights(whole) | others
     if extra and not has_lora_file(extra.parent):
-        return None, read_tensors(extra)
+        return None, others
     if not args.rank:
         raise UserError(
             "--init_lora takes an adapter, with --rank; or the folder that holds a full fine-tune's transformer/, "
@@ -234,7 +238,7 @@ def starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[
     if (kind := export_header(path).get("trained_on", base.kind)) != base.kind:
         warn(f"{path} was trained on {kind}, and is applied to {base.kind}")
     adapter = {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
-    return adapter, read_tensors(extra) if extra else None
+    return adapter, others
 
 
 def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:

@@ -28,9 +28,16 @@ _COMFYUI_SCALE = 0.7
 _FOR_FILES = """controls masks last_frame class_data_dir eval_data_root video_resolution_buckets frame_buckets
     height_buckets width_buckets auto_buckets keep_whole windows repeats caption_variants random_flip
     skip_frames_start skip_frames_end skip_bad_clips"""
-_PROMPT_FLAGS = "validation_images validation_controls validation_last_images"
-_SAMPLE_FLAGS = " validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale"
-_SAMPLE_FLAGS += " use_dynamic_cfg"
+_SAMPLE_FLAGS = """validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale
+    use_dynamic_cfg"""
+_NEEDED_BY = {
+    "use_ema": "ema_decay ema_power ema_inv_gamma",
+    "validation_prompt": "validation_images validation_controls validation_last_images",
+    "masks": "unmasked_weight allow_missing_masks",
+    "class_data_dir": "class_share",
+    "init_lora": "init_lora_scale",
+    "push_to_hub": "hub_model_id hub_private",
+}
 
 
 def raise_conflicts(conflicts: Iterable[str]) -> None:
@@ -320,20 +327,13 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         yield "video_column caption_column", "with --dataset_layout beside"
     if args.max_train_steps:
         yield "num_train_epochs", "beside --max_train_steps"
-    if not args.use_ema:
-        yield "ema_decay ema_power ema_inv_gamma", "without --use_ema"
+    for needed, names in _NEEDED_BY.items():
+        if not getattr(args, needed):
+            yield names, f"without --{needed}"
     if not args.eval_steps and args.max_train_steps != 0:
         yield "best_by", "without --eval_steps"
-    if not args.validation_prompt:
-        yield _PROMPT_FLAGS + ("" if args.sample_only else _SAMPLE_FLAGS), "without --validation_prompt"
-    if not args.masks:
-        yield "unmasked_weight allow_missing_masks", "without --masks"
-    if not args.class_data_dir:
-        yield "class_share", "without --class_data_dir"
-    if not args.init_lora:
-        yield "init_lora_scale", "without --init_lora"
-    if not args.push_to_hub:
-        yield "hub_model_id hub_private", "without --push_to_hub"
+    if not (args.validation_prompt or args.sample_only):
+        yield _SAMPLE_FLAGS, "without --validation_prompt"
     if args.report_to == "none":
         yield "tracker_name logging_dir", "without --report_to"
     if not base.takes_image:
