@@ -27,7 +27,7 @@ from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import RunError
-from trainer.model.cogvideox import Base, Shape, check_shape, count_tokens, make_inputs, random_batch
+from trainer.model.cogvideox import CONTROL, Base, Batch, Shape, check_shape, count_tokens, latent_shape, make_inputs
 from trainer.model.loading import base_from_configs, load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
@@ -127,6 +127,16 @@ def our_model(
     pack_blocks(model, "native", blocks_to_swap, source.device, matmul=matmul)
     tune_blocks(model, modes, compiled)
     return model, make_optimizer("adamw", model, lr=1e-4)
+
+
+def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
+    """A batch of the right sizes with no data behind it."""
+    latents = torch.randn(size, *latent_shape(base, shape))
+    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
+    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
+    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
+    return Batch(latents, text, image, noise, timesteps, extras=extras)
 
 
 def make_step(

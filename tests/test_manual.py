@@ -14,10 +14,10 @@ from helpers import CPU, ROOT, column, edited_script, identical, weights
 from PIL import Image
 from safetensors.torch import load_file
 
+from benchmark import random_batch
 from common.checkpointing import read_checkpoint_info
 from trainer import toolbox
 from trainer.files.video import read_frames, write_video
-from trainer.model.cogvideox import random_batch
 from trainer.model.tiny import TINY_SHAPE, moving_square
 from trainer.run.script import Setup
 from trainer.settings.flags import make_parser

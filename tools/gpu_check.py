@@ -25,6 +25,7 @@ import torch.nn.functional as F
 import benchmark
 import sample
 import train_cogvideox_lora
+from benchmark import random_batch
 from common.checkpointing import atomic_file, named_trainable, read_plain_state
 from common.device import GIB, autocast, best_device, describe_device, free_memory_gib
 from common.samplers import keyed_generator
@@ -37,7 +38,7 @@ from trainer.engine.recompute import MODES
 from trainer.errors import RunError, UserError
 from trainer.files.video import read_frames
 from trainer.model.adapter_files import has_lora_file
-from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs, random_batch
+from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs
 from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
 from trainer.model.tiny import make_clips
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from benchmark import random_batch
 from common.checkpointing import named_trainable, write_adapter, write_weights
 from tools.textures import PATTERNS, textured_clip
 from trainer.engine.precision import pack_blocks
-from trainer.model.cogvideox import Shape, make_inputs, random_batch
+from trainer.model.cogvideox import Shape, make_inputs
 from trainer.model.exports import stock_shapes
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.lora import DEFAULT_TARGETS, add_lora

@@ -7,10 +7,11 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmark import random_batch
 from trainer.engine import attention
 from trainer.engine.precision import pack_blocks, place_model
 from trainer.engine.recompute import MODES, tune_blocks
-from trainer.model.cogvideox import Shape, random_batch
+from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.tiny import TINY_SHAPE
 

@@ -17,13 +17,14 @@ from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBloc
 from helpers import CPU, adapted, column, error, weights
 from torch import nn
 
+from benchmark import random_batch
 from common.checkpointing import named_trainable
 from trainer.engine import recompute
 from trainer.engine.precision import place_model
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import UserError
 from trainer.model import lora
-from trainer.model.cogvideox import make_inputs, random_batch
+from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import open_base
 from trainer.model.tiny import TINY_SHAPE, make_tiny_model
 

@@ -15,11 +15,12 @@ from safetensors.torch import load_file, save_file
 
 import export
 import sample
+from benchmark import random_batch
 from common.checkpointing import LORA_FILES, read_plain_state, read_weights, write_weights
 from trainer.errors import UserError
 from trainer.files.video import read_frames, read_picture, scan_video, to_pil, write_video
 from trainer.files.weights import read_metadata
-from trainer.model.cogvideox import make_inputs, random_batch
+from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.tiny import TINY_SHAPE
 

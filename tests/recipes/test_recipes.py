@@ -18,11 +18,10 @@ from safetensors.torch import load_file
 import sample
 import train_cogvideox_lora
 import train_full_fsdp
-from benchmark import measure_peak
+from benchmark import measure_peak, random_batch
 from recipes import controlnet, distill, dpo, inpaint, preserve, repa
 from trainer import Script, Setup, read_settings
 from trainer.files.video import read_frames, write_video
-from trainer.model.cogvideox import random_batch
 from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}

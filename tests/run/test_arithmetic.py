@@ -14,12 +14,12 @@ import torch
 import yaml
 from helpers import CPU
 
-from benchmark import lora_job, measure_peak
+from benchmark import lora_job, measure_peak, random_batch
 from common.optimizers import make_optimizer
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.fast_paths import fast_paths
-from trainer.model.cogvideox import Shape, count_tokens, make_inputs, random_batch
+from trainer.model.cogvideox import Shape, count_tokens, make_inputs
 from trainer.model.loading import base_from_configs, load_transformer
 from trainer.model.lora import add_lora
 from trainer.model.tiny import published_configs

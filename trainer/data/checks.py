@@ -21,19 +21,9 @@ NOT_UNICODE = (
     "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
     "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
 )
-_CAPTION_SUFFIXES: tuple[str, ...] = (".txt", ".caption", ".captions", ".cap", ".csv", ".tsv", ".json", ".jsonl")
-_CAPTION_SUFFIXES += (
-    ".ndjson",
-    ".rtf",
-    ".parquet",
-    ".arrow",
-    ".xlsx",
-    ".xls",
-    ".ods",
-    ".doc",
-    ".docx",
-    ".prompt",
-    ".tags",
+_CAPTION_SUFFIXES = (
+    *(".txt", ".caption", ".captions", ".cap", ".prompt", ".tags", ".rtf", ".doc", ".docx"),
+    *(".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".arrow", ".xlsx", ".xls", ".ods"),
 )
 _IGNORED = re.compile(r"(readme|licen[cs]e|citation)(\.\w+)?|__pycache__|.*\.(xmp|aae|thm|lrv|lrf|pyc)", re.I)
 _MOST_FILES = 100_000  # a table's folder may be someone's whole home

@@ -17,15 +17,8 @@ from ..fast_paths import EditFinder, find_layer_edit, random_tensor, verify
 
 ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 # The layers that the fast pass calls as modules, as the stock one does, with their outputs' widths in block widths.
-PROJECTIONS = {
-    "attn1.to_q": 1,
-    "attn1.to_k": 1,
-    "attn1.to_v": 1,
-    "attn1.to_out.0": 1,
-    "ff.net.0.proj": 4,
-    "ff.net.2": 1,
-}
-PROJECTIONS |= {"norm1.linear": 6, "norm2.linear": 6}
+PROJECTIONS = {"attn1.to_q": 1, "attn1.to_k": 1, "attn1.to_v": 1, "attn1.to_out.0": 1}
+PROJECTIONS |= {"ff.net.0.proj": 4, "ff.net.2": 1, "norm1.linear": 6, "norm2.linear": 6}
 
 
 def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
@@ -177,11 +170,8 @@ def verify_block(block: Any) -> EditFinder:
 
 def fast_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> tuple[Tensor, ...]:
     """`block_forward` with the stock block's arguments."""
-    turns = (
-        joint_rotary_table(*tables, text.shape[1]).to(torch.promote_types(video.dtype, torch.float32))
-        if tables
-        else None
-    )
+    dtype = torch.promote_types(video.dtype, torch.float32)
+    turns = joint_rotary_table(*tables, text.shape[1]).to(dtype) if tables else None
     return block_forward(block, video, text, temb, turns)
 
 

@@ -50,10 +50,7 @@ def place_model(
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
-    """Raise if a weight is NaN or infinite.
-
-    Otherwise every step would be skipped, with a warning that blames the clips.
-    """
+    """Raise if a weight is not finite, or every step would be skipped with a warning that blames the clips."""
     for name, weight in weights.items():
         if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
             raise UserError(
@@ -121,9 +118,7 @@ def pack_blocks(
             continue
         for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
             linear = block.get_submodule(name)
-            if (
-                is_trainable(linear) or has_hooks(linear) or has_other_forward(linear)
-            ):  # a packed layer would lose those
+            if is_trainable(linear) or has_hooks(linear) or has_other_forward(linear):  # packing would lose those
                 continue
             weight = linear.weight.data = linear.weight.data.to(device, dtype if linear.weight.itemsize == 1 else None)
             check_finite({f"transformer_blocks.{index}.{name}.weight": weight})
@@ -206,28 +201,15 @@ def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
     """Quantise a weight. On the CPU it goes a few rows at a time, since quantising takes several copies in fp32."""
     if precision == "native":
         return [weight.to(dtype)]
-    (rows, width), device = weight.shape, weight.device
-    if precision == "nf4":
-        import bitsandbytes  # noqa: F401  (registers its operators)
-
-        values = torch.empty(-(-rows * width // 2), 1, dtype=torch.uint8, device=device)
-        scale = torch.empty(-(-rows * width // _NF4_BLOCK), device=device)
-    else:
-        values, scale = (
-            torch.empty(rows, width, dtype=BYTE_TYPES[precision], device=device),
-            torch.empty(rows, 1, device=device),
-        )
-    first_value = first_scale = 0
-    for part in weight.split(_NF4_BLOCK if weight.is_cpu else rows):
-        some_values, some_scales = _quantise(part.to(dtype), precision)
-        values[first_value : first_value + len(some_values)] = some_values
-        scale[first_scale : first_scale + len(some_scales)] = some_scales
-        first_value, first_scale = first_value + len(some_values), first_scale + len(some_scales)
-    return [values, scale]
+    rows = _NF4_BLOCK if weight.is_cpu else len(weight)
+    parts = [_quantise(part.to(dtype), precision) for part in weight.split(rows)]
+    return [torch.cat(pieces) for pieces in zip(*parts)]
 
 
 def _quantise(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
     if precision == "nf4":
+        import bitsandbytes  # noqa: F401  (registers its operators)
+
         return torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8)
     return quantise_rows(weight, precision)
 

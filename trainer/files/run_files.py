@@ -17,12 +17,8 @@ CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "RE
 BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
 EXTRA_FILE = "extra_weights.safetensors"
 SAMPLES, SCRIPT_COPY = "samples", "script_copy"
-PLAN, DATA_REPORT, DATA_PICTURES, DATA_FINDINGS = (
-    "plan.json",
-    "data_report.html",
-    "data_report_files",
-    "data_findings.txt",
-)
+PLAN, DATA_FINDINGS = "plan.json", "data_findings.txt"
+DATA_REPORT, DATA_PICTURES = "data_report.html", "data_report_files"
 EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
 SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
 _NUMBERED = re.compile(r"(checkpoint|export|replaced)-\d+|config\.\d+\.yaml")

@@ -84,16 +84,12 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
     except Exception as error:  # a damaged archive raises almost any type
         kind = "a file of plain tensors from torch.save" if is_torch else f"a whole safetensors file ({error})"
         raise UserError(f"{path} is not {kind}") from error
-    if not isinstance(tensors, dict) or not all(
-        isinstance(k, str) and isinstance(v, Tensor) for k, v in tensors.items()
-    ):
+    if not isinstance(tensors, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in tensors.items()):
         raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
     if broken := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
         raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
     recorded = None if is_torch else read_metadata(path).get(CHECKSUM_NOTE)
-    if recorded and recorded != tensors_checksum(
-        tensors
-    ):  # a tool may have edited it and kept the header, so it is used
+    if recorded and recorded != tensors_checksum(tensors):  # a tool may have edited it, so it is still used
         warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
@@ -136,9 +132,8 @@ def join_shards(folder: Path, path: Path, rename: Callable[[str], str] = str) ->
         with open(shard, "rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             size = shard.stat().st_size - file.tell()
-        header["__metadata__"] = {
-            name: note for name, note in entries.pop("__metadata__").items() if name != CHECKSUM_NOTE
-        }
+        header["__metadata__"] = entries.pop("__metadata__")
+        del header["__metadata__"][CHECKSUM_NOTE]  # which is of one shard
         for name, entry in entries.items():
             header[rename(name)] = entry | {"data_offsets": [end + offset for offset in entry["data_offsets"]]}
         end += size

@@ -214,16 +214,6 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
     )
 
 
-def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
-    """A batch of the right sizes with no data behind it, for planning and benchmarks."""
-    latents = torch.randn(size, *latent_shape(base, shape))
-    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
-    image = torch.randn_like(latents[:, :1]) if base.takes_image else None
-    noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
-    extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}
-    return Batch(latents, text, image, noise, timesteps, extras=extras)
-
-
 def pad_frames(base: Base, tensor: Tensor) -> Tensor:
     """Pad axis 1 to the even number of latent frames that 1.5 needs, by repeating the first frame."""
     missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)

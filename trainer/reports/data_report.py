@@ -127,9 +127,8 @@ def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
     for name, jpeg in look.pictures.items():
         address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
         if index >= _INSIDE_THE_PAGE:
-            address = (
-                f"{DATA_PICTURES}/{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"  # or a browser would show an old one
-            )
+            # Named by its content, or a browser would show an old one.
+            address = f"{DATA_PICTURES}/{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"
             (folder / DATA_PICTURES).mkdir(exist_ok=True)
             (folder / address).write_bytes(jpeg)
         label = f"<figcaption>{escape(name)}</figcaption>" if len(look.pictures) > 1 else ""

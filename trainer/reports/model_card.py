@@ -50,11 +50,9 @@ def model_card_text(args: Namespace, base: Base, notes: Mapping[str, str], repos
         "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
     }
     is_2b = not base.transformer["use_rotary_positional_embeddings"]
-    header |= (
-        {"license": "apache-2.0"}
-        if is_2b
-        else {"license": "other", "license_name": "cogvideox", "license_link": _LICENCE}
-    )
+    header["license"] = "apache-2.0" if is_2b else "other"
+    if not is_2b:
+        header |= {"license_name": "cogvideox", "license_link": _LICENCE}
     if not Path(source).expanduser().is_dir():
         header["base_model"] = source
     title = (repository or folder.resolve().name).rpartition("/")[2]

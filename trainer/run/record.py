@@ -107,9 +107,7 @@ def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], n
     if conflicts := _changes(before | saved["fixed"], notes["fixed"]):
         advice = f"Restore them ({checkpoint.parent / CONFIG} has them), or start a new run in another --output_dir"
         if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
-            no_word = (
-                ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []
-            )  # or it is inherited
+            no_word = ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []  # or it stays
             advice += f". With {command_line('--init_lora', checkpoint, *no_word)}, it starts from these weights"
         raise UserError(f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
     for name, change in _changes(saved["settings"], stored_settings(args)).items():

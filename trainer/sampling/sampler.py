@@ -232,15 +232,10 @@ def decode(sampler: Sampler, latents: Tensor, shape: Shape) -> Tensor:
 
 def write_sample(sampler: Sampler, path: Path, frames: Tensor, video: VideoRequest, **facts: Any) -> None:
     """Write an mp4, with its prompt as the title, and all that makes it again as JSON in the comment."""
-    facts = (
-        {"prompt": video.prompt, "seed": video.seed, "image": video.image and video.image.name}
-        | sampler.options
-        | facts
-    )
+    facts |= {"prompt": video.prompt, "seed": video.seed, "image": video.image and video.image.name} | sampler.options
     comment = json.dumps({name: value for name, value in facts.items() if value is not None}, default=str)
-    write_video(
-        path, frames, sampler.fps, {"title": video.prompt.encode(errors="replace").decode(), "comment": comment}
-    )
+    title = video.prompt.encode(errors="replace").decode()
+    write_video(path, frames, sampler.fps, {"title": title, "comment": comment})
 
 
 @contextmanager

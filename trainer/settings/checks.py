@@ -344,19 +344,14 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
         if name in args.flag_origins.typed and getattr(args, name) not in sizes:
             yield name, "beside buckets, which set the sizes"
 
-    optimizer, accepted = (
-        f"with --optimizer {args.optimizer}",
-        inspect.signature(optimizer_class(args.optimizer)).parameters,
-    )
+    optimizer = f"with --optimizer {args.optimizer}"
+    accepted = inspect.signature(optimizer_class(args.optimizer)).parameters
     if args.optimizer != "prodigy":
         yield "prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup", optimizer
     if "beta3" not in accepted and args.optimizer != "came":
         yield "prodigy_beta3", optimizer
-    for option, names in (
-        ("betas", "adam_beta1 adam_beta2"),
-        ("weight_decay", "adam_weight_decay"),
-        ("eps", "adam_epsilon"),
-    ):
+    usual = {"betas": "adam_beta1 adam_beta2", "weight_decay": "adam_weight_decay", "eps": "adam_epsilon"}
+    for option, names in usual.items():
         if option in args.optimizer_args:
             yield names, f"beside --optimizer_args {option}"
         elif option not in accepted or (option == "eps" and isinstance(accepted[option].default, tuple)):

@@ -87,10 +87,7 @@ def refuse_the_cpu_by_accident(problem: str | None, base: Base) -> None:
 
 
 def lacks_bf16() -> bool:
-    """Whether the GPU has no bf16, like Colab's T4.
-
-    torch would emulate it there, slowly and with no fused attention.
-    """
+    """Whether the GPU has no bf16, like Colab's T4. torch would emulate it, slowly and with no fused attention."""
     return best_device().type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -137,10 +134,8 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
 def _compare(args: Namespace, base: Base, device: torch.device) -> tuple[float, float]:
     """Measure the error and the speed-up, forward and backward, of two layers like a block's feed-forward ones."""
     width = base.transformer["num_attention_heads"] * base.transformer["attention_head_dim"]
-    rows, dtype = (
-        min(_MOST_ROWS, args.train_batch_size * count_tokens(base, main_shape(training_shapes(args)))),
-        compute_dtype(args),
-    )
+    rows = min(_MOST_ROWS, args.train_batch_size * count_tokens(base, main_shape(training_shapes(args))))
+    dtype = compute_dtype(args)
     with torch.random.fork_rng(devices=[]):
         linears = [nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)]
         x, grad = torch.randn(2, rows, width).to(device, dtype)
