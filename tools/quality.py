@@ -37,10 +37,10 @@ PEERS = {
     "strongest peer": (f"{FEED_FORWARD} --lr_scheduler cosine", 8e-3),
 }
 OURS = {
-    "recommended": (f"{MUON} {FRAMES} {ROOT_DECAY} --lr_warmup_steps 0", 0.024),
-    "recommended, with a warm-up": (f"{MUON} {FRAMES} {ROOT_DECAY}", 0.024),
-    "recommended, with linear decay": (f"{MUON} {FRAMES} --lr_scheduler linear --lr_warmup_steps 0", 0.032),
-    "recommended, on whole clips": (f"{MUON} {ROOT_DECAY} --lr_warmup_steps 0", 0.024),
+    "recommended": (f"{MUON} {FRAMES} {ROOT_DECAY}", 0.024),
+    "recommended, without a warm-up": (f"{MUON} {FRAMES} {ROOT_DECAY} --lr_warmup_steps 0", 0.024),
+    "recommended, with linear decay": (f"{MUON} {FRAMES} --lr_scheduler linear", 0.032),
+    "recommended, on whole clips": (f"{MUON} {ROOT_DECAY}", 0.024),
     "AdamW": (ADAM, 8e-3),
     "AdamW, clipped at 0.01": (f"{ADAM} --max_grad_norm 0.01", 8e-3),
     "AdamW, beta1 0.5": (f"{ADAM} --adam_beta1 0.5", 8e-3),
