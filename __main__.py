@@ -22,7 +22,7 @@ def main() -> None:
     script = (SCRIPTS | recipes).get(" ".join(words))
     if not script:
         asked = words[-1:] in (["-h"], ["--help"])
-        usage = "usage: cogtune COMMAND [--help] [flags]\ncommands, each with the file that messages call it by:"
+        usage = "usage: cogtune COMMAND [--help] [flags]\ncommands, each with the file that the manual calls it by:"
         usage += "".join(f"\n  {command:20}{file}" for command, file in (SCRIPTS | recipes).items())
         print(usage, file=sys.stdout if asked else sys.stderr)
         sys.exit(0 if asked else 2)

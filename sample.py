@@ -224,7 +224,7 @@ def main(argv: list[str] | None = None) -> None:
     if not count:
         return
     if count > 1:
-        print(f"{count} videos of {args.num_inference_steps} steps each")
+        print(f"{_whose()}{count} videos of {args.num_inference_steps} steps each")
     if device.type == "cuda":
         torch.cuda.set_device(device)
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
@@ -270,7 +270,8 @@ def main(argv: list[str] | None = None) -> None:
             waiting.append((output, latents))
             for cell in output.cells:
                 if count > 1:
-                    print(f"video {next(places)} of {count}: {', '.join(filter(None, [cell.name, cell.prompt]))}")
+                    about = ", ".join(filter(None, [cell.name, cell.prompt]))
+                    print(f"{_whose()}video {next(places)} of {count}: {about}")
                 if not all(path.exists() for path, _ in cell.stack.adapters):
                     warn(f"the adapter of {cell.name or output.path} is gone, as a live run's old checkpoints go")
                     continue
@@ -376,8 +377,12 @@ def _still_to_make(args: argparse.Namespace, outputs: list[Output], facts: dict[
         return mine
     missing = [output for output in mine if read_tags(output.path).get("key") != facts[output.path]["key"]]
     if len(missing) < len(mine):
-        print(f"{len(mine) - len(missing)} of {len(mine)} videos are already in {mine[0].path.parent}")
+        print(f"{_whose()}{len(mine) - len(missing)} of {len(mine)} videos are already in {mine[0].path.parent}")
     return missing
+
+
+def _whose() -> str:
+    return f"rank {rank()}: " if world_size() > 1 else ""
 
 
 def _write(args: argparse.Namespace, sampler: Sampler, output: Output, frames: torch.Tensor, facts: Any) -> None:

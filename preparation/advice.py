@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from trainer.console import command_line, script_command
+from trainer.console import HOME, as_installed, command_line
 from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import read_entries
@@ -20,7 +20,7 @@ from .record import Rules
 from .table import Row, name_of
 
 NATIVE_SECONDS = 49 / 8  # of 2b and 5b
-RECOMMENDED = Path(__file__).resolve().parents[1] / "examples/lora-fast.yaml"
+RECOMMENDED = HOME / "examples/lora-fast.yaml"
 
 
 def rules_for(base: Base | None, keep_whole: bool) -> Rules:
@@ -63,7 +63,7 @@ def training_command(root: Path, rows: list[Row], model: str | None = None, base
     elif base:
         del flags["frame_schedule"]
 
-    words = script_command("train_cogvideox_lora.py")
+    words: list[Any] = as_installed("python train_cogvideox_lora.py").split()
     for name, value in flags.items():
         words += [f"--{name}", *(value if isinstance(value, list) else [value])]
     return command_line(*words)

@@ -25,6 +25,10 @@ from trainer import Script, UserError, run_script
 Part = tuple[int, Callable[[int], Any]]  # a count of rows, and a function that gives one as a table
 
 
+def add_flags(flag: Callable[..., None]) -> None:
+    flag("dataset_name", str, None, "the latents, in place of clips: Parquet or Arrow files, or a name on the Hub")
+
+
 def find_files(args: Namespace) -> list[Path]:
     name = args.dataset_name or args.instance_data_root or args.dataset_file
     if not name:
@@ -112,7 +116,7 @@ def dataset(args: Namespace) -> Table:
 
 
 def main(argv: list[str] | None = None) -> None:
-    script = Script(train_cogvideox_lora.make_model, train_cogvideox_lora.step_loss, dataset=dataset)
+    script = Script(train_cogvideox_lora.make_model, train_cogvideox_lora.step_loss, add_flags, dataset=dataset)
     train_cogvideox_lora.main(argv, script)
 
 

@@ -167,3 +167,12 @@ def test_a_config_that_extends_itself_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text("extends: a.yaml")
     with pytest.raises(UserError, match="cannot extend"):
         parse_flags(["--config", tmp_path / "a.yaml"], False)
+
+
+def test_the_command_line_overrules_how_a_config_holds_clips_out(flags, clips, tmp_path):
+    def held_out(more):
+        args = read_settings(flags(tmp_path, f"--config {ROOT}/examples/lora-fast.yaml {more}"), False)[0]
+        return args.eval_share, args.eval_data_root, args.eval_steps
+
+    assert held_out(f"--eval_data_root {clips}") == (None, str(clips), 250)
+    assert held_out("--eval_share 0") == (0, None, None)

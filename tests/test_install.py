@@ -1,18 +1,21 @@
 """Outside the checkout: installed from a wheel, and as a script copied with common/ and trainer/."""
 
+import re
 import shlex
 import shutil
 import zipfile
+from pathlib import Path
 
 from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weights
 from reels import shot, write
 
+from trainer import console
 from trainer.settings.read import parse_flags
 
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site-packages"
-    for folder in ("common", "trainer", "preparation", "recipes", "examples"):
+    for folder in ("common", "trainer", "preparation", "recipes", "examples", "docs", "tools"):
         shutil.copytree(ROOT / folder, source / folder)
     for path in [*ROOT.glob("*.py"), *(ROOT / name for name in ("pyproject.toml", "requirements.txt", "README.md"))]:
         shutil.copy(path, source)
@@ -43,6 +46,12 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
         "encoding captions",
         "encoding clips",
     }
+
+    (tmp_path / "empty").mkdir()
+    refused = installed(
+        "-m", "cogtune", "lora", "--config", "examples/lora-fast.yaml", *flags("out", "--data_root empty")
+    )
+    assert Path(re.search(r"\((\S+data.md)\)", refused.stderr)[1]).is_file()
 
     for release in [LATEST_RELEASE.name]:  # a released script, spelled for the package, resumes its stored run
         with zipfile.ZipFile(RELEASES / release / "stored.zip") as archive:
@@ -80,3 +89,10 @@ def test_importing_bitsandbytes_neither_asks_the_hub_nor_prints():
     """It does both only on a CPU with AVX-512."""
     result = python("-c", "import os; os.environ.pop('LOCAL_KERNELS')" + OFFLINE_IMPORT, HF_HUB_OFFLINE="0")
     assert (result.returncode, result.stdout + result.stderr) == (0, "")
+
+
+def test_installed_messages_name_commands_and_leave_a_users_files_alone(monkeypatch, capsys):
+    monkeypatch.setattr(console, "_IS_INSTALLED", True)
+    console.say("run prepare.py, python train_full_fsdp.py or recipes/inpaint.py, not my/sample.py or my-export.py")
+    commands = "python -m cogtune prepare, python -m cogtune fsdp or python -m cogtune recipe inpaint"
+    assert capsys.readouterr().out == f"run {commands}, not my/sample.py or my-export.py\n"

@@ -6,6 +6,7 @@ python -m tools.smoke --fsdp    # all weights, on two ranks
 
 import argparse
 import csv
+import json
 import os
 import shutil
 import subprocess
@@ -48,8 +49,9 @@ def main() -> None:
         pipeline = CogVideoXPipeline.from_pretrained(model)
         pipeline.load_lora_weights(out)
 
+    first = json.loads((out / "baseline.json").read_text())["eval_loss"]
     with open(out / "metrics.csv") as file:
-        first, *_, last = (float(row["eval_loss"]) for row in csv.DictReader(file) if row["eval_loss"])
+        last = float(list(csv.DictReader(file))[-1]["eval_loss"])
     if not last < first:
         raise RunError(f"the loss at fixed noise did not fall: {first:.4f} to {last:.4f}")
     video = pipeline.to(best_device())("a red square moving left", num_inference_steps=10, output_type="pt").frames[0]

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import sys
@@ -23,8 +24,10 @@ from .errors import RunError, UserError, first_line
 
 T = TypeVar("T")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_IS_INSTALLED = Path(__file__).parent.parent.parent.name in ("site-packages", "dist-packages")
-_COMMANDS = {"train_cogvideox_lora.py": "lora", "train_full_fsdp.py": "fsdp", "train_minimal.py": "minimal"}
+HOME = Path(__file__).resolve().parents[1]  # the checkout, or the installed package
+_IS_INSTALLED = HOME.parent.name in ("site-packages", "dist-packages")
+_COMMANDS = {"train_cogvideox_lora": "lora", "train_full_fsdp": "fsdp", "train_minimal": "minimal"}
+_SCRIPT = rf"(?<![\w/\\.-])(?:python )?({'|'.join(_COMMANDS)}|prepare|sample|export|benchmark|recipes/\w+)\.py\b"
 INSTALL_PREPARE = 'pip install "cogtune[prepare]"' if _IS_INSTALLED else "pip install -r requirements-prepare.txt"
 _LIBRARIES = ("torch", "torchao", "diffusers", "transformers", "peft", "accelerate", "bitsandbytes", "huggingface_hub")
 
@@ -78,13 +81,15 @@ def command_line(*words: object) -> str:
     return subprocess.list2cmdline(texts) if sys.platform == "win32" else shlex.join(texts)
 
 
-def script_command(script: str) -> list[str]:
-    """Give the words that run one of our scripts: its file in a checkout, and its command in the installed package."""
-    return (
-        ["python", "-m", "cogtune", _COMMANDS.get(script, script.removesuffix(".py"))]
-        if _IS_INSTALLED
-        else ["python", script]
-    )
+def as_installed(text: str) -> str:
+    """In the installed package, name our scripts by their commands, and the manual's pages by their whole paths."""
+
+    def command(found: re.Match[str]) -> str:
+        return "python -m cogtune " + _COMMANDS.get(found[1], found[1].replace("recipes/", "recipe "))
+
+    if not _IS_INSTALLED:
+        return text
+    return re.sub(r"(?<![\w/])docs/[\w-]+\.md", lambda page: str(HOME / page[0]), re.sub(_SCRIPT, command, text))
 
 
 def duration(seconds: float) -> str:
@@ -123,7 +128,7 @@ def ignore_broken_output() -> Iterator[None]:
 
 def _print(message: str, stream: Any) -> None:
     if rank() == 0:
-        tqdm.write(message, stream)
+        tqdm.write(as_installed(message), stream)
         stream.flush()
 
 
@@ -151,7 +156,7 @@ class _SafeStream:
 
 def _end(message: str, status: int) -> NoReturn:
     with ignore_broken_output():
-        print(f"error: {message}", file=sys.stderr)
+        print(f"error: {as_installed(message)}", file=sys.stderr)
     sys.exit(status)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from ..console import command_line, duration, script_command
+from ..console import as_installed, command_line, duration
 from ..errors import Diverged
 from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
 from ..files.run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
@@ -169,7 +169,7 @@ def _progress(folder: Path, step: int, pace: Pace | None, patience: float) -> st
 
 def _export_command(checkpoint: Path, output: str) -> str:
     flags = ["--checkpoint", checkpoint, "--output_dir", f"{checkpoint.parent}-{output}"]
-    return f"<code>{escape(command_line(*script_command('export.py'), *flags))}</code>"
+    return f"<code>{as_installed('python export.py')} {escape(command_line(*flags))}</code>"
 
 
 def _best(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:

@@ -128,7 +128,8 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Map
             held += rows[file]
 
     if not chosen or held == len(sources):
-        why = "the run has trained on every file" if resumed else "every file is too large a part of the data"
+        why = f"every {'new ' * bool(resumed)}file is too large a part of the data"
+        why = why if rows.keys() - trained else "the run has trained on every file"
         say(f"{'held out':11}nothing, as {why}. The eval loss is on training clips")
         return set()
     names = sorted({source.clip.name for source in sources if content_of(source) in chosen})

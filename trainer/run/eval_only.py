@@ -28,11 +28,8 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
             footage = accept_data(args, Footage(sources, sources, faults, is_held_out=True), extras)
         else:
             footage = checked_data(args, base, script, extras, {})
-        which = (
-            "held out"
-            if footage.is_held_out
-            else "of the training data. --eval_share and --eval_data_root choose others"
-        )
+        which = "that --eval_share holds out" if footage.is_held_out else "of the data; --eval_data_root takes them all"
+        which = f"in {args.eval_data_root}" if args.eval_data_root else which
         say(f"evaluating only, on {plural(len(footage.eval), 'clip')} {which}")
         footage = replace(footage, train=footage.eval)
         with loaded_model(setup, script, footage, extras, footage.shapes) as (run, model):

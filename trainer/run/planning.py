@@ -121,4 +121,6 @@ def dry_run(setup: Setup, script: Script) -> None:
         say(f"The whole job in TFLOP{lacking}:")
         for name, flop in parts.items():
             say(f"  {name:22}{flop / 1e12:10,.0f}{flop / sum(parts.values()):6.0%}")
+    else:
+        say("For the work of the whole job, give --max_train_steps, or a folder of clips")
     check_plan(plan, is_dry_run=True)

@@ -108,7 +108,7 @@ def _sharding_conflicts(args: Namespace) -> Iterator[str]:
         if args.dp_replicate > 1 or args.context_parallel > 1 or args.cpu_offload or args.export_steps:
             yield "--dp_replicate, --context_parallel, --cpu_offload and --export_steps belong to train_full_fsdp.py"
         if os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true":
-            yield "accelerate is configured for FSDP: use torchrun train_full_fsdp.py --rank N for that"
+            yield "accelerate is configured for FSDP: use train_full_fsdp.py --rank N under torchrun for that"
         return
     if args.base_precision != "native" or args.blocks_to_swap:
         yield "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py: use more ranks or --cpu_offload"

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ..console import warn_once
+from ..console import HOME, warn_once
 from ..errors import UserError, first_few, suggest
 from ..files.text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
 from ..toolbox import WARM_UP_BY_DEFAULT, atomic_file
@@ -142,6 +142,8 @@ def _literal(value: Any) -> str:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Read a config's entries as they stand. YAML's values are text."""
+    if not path.exists() and path.parent.name == "examples" and (HOME / "examples" / path.name).is_file():
+        path = HOME / "examples" / path.name  # so that the manual's commands run anywhere
     text = read_text(path, MAX_CONFIG_BYTES)
     if path.suffix.lower() != ".toml" and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
         warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")

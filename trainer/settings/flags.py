@@ -241,7 +241,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag(
         "eval_data_root", str, None, "held-out clips for the eval loss, in place of four training clips", metavar="DIR"
     )
-    flag("eval_share", number(float, above=0, below=1), None, "hold out about this share of the clips, 16 at most")
+    flag("eval_share", number(float, 0, below=1), None, "hold out about this share of the clips, 16 at most")
     flag("best_by", str, "eval_loss", "the eval number whose lowest value picks the best checkpoint", metavar="NAME")
     flag("validation_prompt", str, None, "prompts to sample at step 0, at the end, and as often as asked")
     flag("sample_only", bool, False, "load --init_lora, write a video for each prompt or else each row, and stop")

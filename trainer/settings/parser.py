@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..console import say, script_command
+from ..console import as_installed, say
 from ..errors import UserError, suggest
 from ..model.cogvideox import Shape
 
@@ -26,7 +26,7 @@ class Parser(argparse.ArgumentParser):
     own_flags: tuple[str, ...] = ()  # those that a script has declared
 
     def format_help(self) -> str:
-        return re.sub(r"python (\w+\.py)", lambda found: " ".join(script_command(found[1])), super().format_help())
+        return as_installed(super().format_help())
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message} (see --help)")

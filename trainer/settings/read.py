@@ -66,6 +66,9 @@ def read_settings(
         args.mixed_precision = args.mixed_precision or launched
     if (args.sample_only or args.max_train_steps == 0) and "resume_from_checkpoint" not in args.flag_origins.typed:
         args.resume_from_checkpoint = None  # a config's, which is meant for training
+    for typed, other in (("eval_share", "eval_data_root"), ("eval_data_root", "eval_share")):
+        if typed in args.flag_origins.typed and other not in args.flag_origins.typed:
+            setattr(args, other, None)  # both name the held-out clips, and the command line wins
     asked = stored_settings(args)
     if args.init_lora and not args.pretrained_model_name_or_path:
         args.pretrained_model_name_or_path = export_header(Path(args.init_lora)).get("base_model")
@@ -243,7 +246,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("learning_rate", 1e-5 if args.sharded and not args.rank else 1e-4)
     default("lora_alpha", args.rank and float(args.rank))
     default("image_latent_scale", base.image_latent_scale if base.takes_image else None)
-    default("eval_steps", (args.eval_data_root or args.eval_share) and args.checkpointing_steps)
+    default("eval_steps", args.checkpointing_steps if args.eval_data_root or args.eval_share else None)
     default("ema_power", 1.0 if args.ema_inv_gamma else 0.75)
     default("ema_inv_gamma", 1.0)
     default("data_rules", 2)
