@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from common.checkpointing import named_trainable
 from common.device import GIB, autocast, best_device, clip_gradients, describe_device, free_memory_gib, synchronize
 from common.optimizers import make_optimizer
+from tools.tiny import KINDS, published_configs
 from trainer.console import progress, run_script
 from trainer.engine.attention import best_seconds, fastest_attention
 from trainer.engine.offload import copies_ahead
@@ -31,7 +32,6 @@ from trainer.model.cogvideox import CONTROL, Base, Batch, Shape, check_shape, co
 from trainer.model.loading import base_from_configs, load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
-from trainer.model.tiny import KINDS, published_configs
 from trainer.plan.arithmetic import Job, count_step
 from trainer.plan.search import Budget, choose_modes
 from trainer.plan.sizes import size_of

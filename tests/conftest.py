@@ -17,8 +17,9 @@ import torch
 
 import train_cogvideox_lora
 import train_full_fsdp
+from tools import tiny
 from trainer.console import say_once, warn_once
-from trainer.model import loading, tiny
+from trainer.model import loading
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once
 from trainer.run.findings import accept_data

@@ -23,13 +23,13 @@ import sample
 from benchmark import random_batch
 from common import rope
 from common.checkpointing import named_trainable, read_checkpoint_info
+from tools.tiny import TINY_SHAPE
 from trainer.engine.fsdp import split_tokens
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import UserError
 from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import load_vae, open_base
 from trainer.model.lora import adapter_off
-from trainer.model.tiny import TINY_SHAPE
 from trainer.settings.flags import make_parser
 
 LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"

@@ -20,13 +20,13 @@ from torch import nn
 
 import export
 from common.checkpointing import LORA_FILES, write_adapter
+from tools.tiny import moving_square
 from trainer.data.footage import Footage
 from trainer.errors import UserError
 from trainer.files.metrics import read_metrics
 from trainer.files.video import write_video
 from trainer.model.adapter_files import read_adapter
 from trainer.model.lora import check_adapter
-from trainer.model.tiny import moving_square
 from trainer.reports.report import write_report
 from trainer.run.dataset import examine_data
 from trainer.run.findings import accept_data

@@ -16,9 +16,9 @@ from safetensors.torch import load_file
 
 from benchmark import random_batch
 from common.checkpointing import read_checkpoint_info
+from tools.tiny import TINY_SHAPE, moving_square
 from trainer import toolbox
 from trainer.files.video import read_frames, write_video
-from trainer.model.tiny import TINY_SHAPE, moving_square
 from trainer.run.script import Setup
 from trainer.settings.flags import make_parser
 from trainer.settings.read import read_settings

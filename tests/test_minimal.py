@@ -15,9 +15,9 @@ from helpers import ROOT, error, identical, launch, python, weights
 
 import sample
 import train_cogvideox_lora
+from tools.tiny import moving_square
 from trainer.errors import UserError
 from trainer.files.video import scan_video, write_video
-from trainer.model.tiny import moving_square
 
 KINDS = ["2b", "5b", "1.5-5B"]
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 from PIL import Image
 
+from tools.tiny import moving_square
 from trainer.data.frames import bucket_numbers, choose_bucket, clips_at, longest_shape, pick_frames, steps_per_epoch
 from trainer.errors import UserError
 from trainer.files.video import read_frames, scan_video, write_video
 from trainer.model.cogvideox import Shape
-from trainer.model.tiny import moving_square
 
 
 def encode(path, pictures, times=None, codec="libx264", pixels="yuv420p", setup=None, convert=None, options=None):

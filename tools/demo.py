@@ -32,10 +32,10 @@ from tools.demo_parts import (
     write_gif,
 )
 from tools.demo_recipes import restore_a_square, sample_in_four_steps
+from tools.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
 from trainer.console import run_script
 from trainer.errors import RunError
 from trainer.files.video import write_video
-from trainer.model.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
 
 KNOWN = {"red": "red", "green": "green", "blue": "blue"}  # the word in the prompt, and the colour in the clip
 NEW = {"zump": "yellow"}

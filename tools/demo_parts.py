@@ -9,9 +9,9 @@ from PIL import Image, ImageDraw
 from torch import Tensor
 
 from common.device import best_device
+from tools.tiny import COLOURS, TINY_SHAPE
 from trainer.console import progress
 from trainer.files.video import to_pil
-from trainer.model.tiny import COLOURS, TINY_SHAPE
 
 FOLDER = Path("runs/demo")
 TEXT_LENGTH = 40  # at the usual 226 tokens, text would be nine tenths of the work

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from recipes import distill, inpaint
 from tools.demo_parts import FOLDER, SIDE, Row, generate, read_colour, read_path, training_flags
+from tools.tiny import DIRECTIONS, TINY_SHAPE, moving_square
 from trainer.files.video import read_frames, write_video
-from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, moving_square
 
 CASES = list(itertools.product(("red", "green", "blue"), DIRECTIONS))
 SEEDS = range(100, 108)  # no training step draws its noise from these

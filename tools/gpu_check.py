@@ -30,6 +30,7 @@ from common.checkpointing import atomic_file, named_trainable, read_plain_state
 from common.device import GIB, autocast, best_device, describe_device, free_memory_gib
 from common.samplers import keyed_generator
 from tools.card import write_full_size_model
+from tools.tiny import make_clips
 from trainer.console import run_script
 from trainer.engine.attention import race_kernels
 from trainer.engine.offload import copies_ahead
@@ -40,7 +41,6 @@ from trainer.files.video import read_frames
 from trainer.model.adapter_files import has_lora_file
 from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs
 from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
-from trainer.model.tiny import make_clips
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16
 from trainer.settings.parser import Parser, number
 

@@ -30,6 +30,7 @@ from common.device import peak_memory_gib, reset_peak_memory
 from tools.measure_footage import preparing
 from tools.measure_growth import growth
 from tools.measure_step import baking, gradients
+from tools.tiny import make_clips, make_tiny_model, moving_square
 from trainer.console import run_script, say
 from trainer.distributed import gather
 from trainer.engine.precision import place_model
@@ -37,7 +38,6 @@ from trainer.files.video import write_video
 from trainer.files.weights import mapped_weights
 from trainer.model.cogvideox import Base
 from trainer.model.loading import load_text_encoder, load_transformer, open_base, release_memory
-from trainer.model.tiny import make_clips, make_tiny_model, moving_square
 from trainer.run import loop as training_loop
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once

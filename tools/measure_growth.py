@@ -15,11 +15,11 @@ from PIL import Image
 import prepare
 from common.device import peak_memory_gib, reset_peak_memory
 from preparation import captioning
+from tools.tiny import make_tiny_model
 from trainer.data.frames import bucket_numbers, clips_at
 from trainer.files.metrics import MetricsFile
 from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
-from trainer.model.tiny import make_tiny_model
 from trainer.run.dataset import examine_data
 from trainer.settings.read import read_settings
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from benchmark import random_batch
 from common.checkpointing import named_trainable, write_adapter, write_weights
 from tools.textures import PATTERNS, textured_clip
+from tools.tiny import make_tiny_model, write_published_configs
 from trainer.engine.precision import pack_blocks
 from trainer.model.cogvideox import Shape, make_inputs
 from trainer.model.exports import stock_shapes
 from trainer.model.loading import load_transformer, open_base
 from trainer.model.lora import DEFAULT_TARGETS, add_lora
-from trainer.model.tiny import make_tiny_model, write_published_configs
 
 CPU = torch.device("cpu")
 # name: (the compute type, --base_precision, --matmul_precision)

@@ -17,10 +17,10 @@ import torch
 
 import train_cogvideox_lora
 from common.device import best_device
+from tools.tiny import make_clips, make_tiny_model
 from trainer.console import run_script
 from trainer.errors import RunError
 from trainer.files.video import write_video
-from trainer.model.tiny import make_clips, make_tiny_model
 
 
 def main() -> None:

@@ -18,12 +18,12 @@ from PIL import Image
 
 import train_cogvideox_lora
 import trainer
+from tools import tiny
 from trainer.data import batches, cache, encoding
 from trainer.data.batches import batches_at, fixed_batch
 from trainer.data.encoding import read_text_embedding
 from trainer.errors import RunError, UserError
 from trainer.files.video import read_frames, write_video
-from trainer.model import tiny
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_vae
 from trainer.run.dataset import examine_data

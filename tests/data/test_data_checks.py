@@ -13,10 +13,10 @@ from helpers import column
 from PIL import Image
 
 import train_cogvideox_lora
+from tools.tiny import moving_square
 from trainer.errors import UserError
 from trainer.files.video import read_picture, to_pil, write_video
 from trainer.model.cogvideox import Shape
-from trainer.model.tiny import moving_square
 from trainer.run.dataset import examine_data
 from trainer.settings.read import read_settings
 

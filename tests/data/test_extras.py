@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from helpers import CPU
 from PIL import Image
 
+from tools.tiny import make_clips
 from trainer.data.batches import batches_at
 from trainer.data.extras import edited_video, encoded, paired_image, paired_mask, paired_video, tensor_file
 from trainer.errors import UserError
 from trainer.files.video import write_video
-from trainer.model.tiny import make_clips
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once
 from trainer.run.findings import accept_data

@@ -9,11 +9,11 @@ from helpers import column
 from PIL import Image
 from reels import shot, write
 
+from tools.tiny import moving_square
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
 from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
-from trainer.model.tiny import moving_square
 from trainer.run.script import Script, extras_of
 
 LEFT = np.broadcast_to(np.arange(48) < 16, (32, 48))

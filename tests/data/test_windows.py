@@ -10,6 +10,7 @@ from helpers import column, identical, weights
 from PIL import Image
 from reels import shown_times, time_coded, write
 
+from tools.tiny import make_clips, moving_square
 from trainer.data.batches import batches_at, epoch_length, sources_at
 from trainer.data.encoding import source_frames
 from trainer.data.extras import encoded, paired_mask
@@ -19,7 +20,6 @@ from trainer.files import video
 from trainer.files.video import write_video
 from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import Shape
-from trainer.model.tiny import make_clips, moving_square
 
 STEADY = [index / 30 for index in range(600)]
 VARIABLE = np.concatenate([np.arange(0, 5, 1 / 50), np.arange(5, 9, 1 / 10), np.arange(9, 20, 1 / 24)]).tolist()

@@ -8,12 +8,12 @@ from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark import random_batch
+from tools.tiny import TINY_SHAPE
 from trainer.engine import attention
 from trainer.engine.precision import pack_blocks, place_model
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_transformer, open_base
-from trainer.model.tiny import TINY_SHAPE
 
 WIDE = ("to_q", "ff.net.0.proj", "ff.net.2", "norm2.linear", "time_embedding.linear_1", "proj_out")
 

@@ -16,8 +16,8 @@ from worker import with_rows
 
 import sample
 from common.checkpointing import list_checkpoints, verify_checkpoint
+from tools import tiny
 from trainer.files.video import read_frames, write_video
-from trainer.model import tiny
 
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
 # A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.

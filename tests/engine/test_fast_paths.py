@@ -19,6 +19,7 @@ from torch import nn
 
 from benchmark import random_batch
 from common.checkpointing import named_trainable
+from tools.tiny import TINY_SHAPE, make_tiny_model
 from trainer.engine import recompute
 from trainer.engine.precision import place_model
 from trainer.engine.recompute import MODES, tune_blocks
@@ -26,7 +27,6 @@ from trainer.errors import UserError
 from trainer.model import lora
 from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import open_base
-from trainer.model.tiny import TINY_SHAPE, make_tiny_model
 
 
 @pytest.fixture(scope="module")

@@ -8,9 +8,9 @@ from helpers import ROOT, column, edited_script, identical, weights
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+from tools import tiny
 from trainer import UserError
 from trainer.files.video import write_video
-from trainer.model import tiny
 from trainer.model.cogvideox import Shape
 from trainer.run import losses as losses_module
 

@@ -5,12 +5,12 @@ import torch
 from helpers import adapted, column, error, gradients, weights
 
 from benchmark import random_batch
+from tools.tiny import TINY_SHAPE, make_tiny_model
 from trainer.engine.offload import PinnedSlabs, PinnedTensor, copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.model.cogvideox import make_inputs
 from trainer.model.loading import load_text_encoder, open_base, release_memory
-from trainer.model.tiny import TINY_SHAPE, make_tiny_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = torch.device("cuda", 0)

@@ -10,11 +10,11 @@ from helpers import CPU, adapted, error, gradients
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark import random_batch
+from tools.tiny import TINY_SHAPE, make_tiny_model
 from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.model.loading import open_base
-from trainer.model.tiny import TINY_SHAPE, make_tiny_model
 
 
 class LateStreams(TorchDispatchMode):

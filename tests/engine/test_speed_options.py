@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import benchmark
 import train_cogvideox_lora
 from benchmark import random_batch
+from tools.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
 from trainer.engine import attention
 from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
 from trainer.engine.recompute import tune_blocks
@@ -19,7 +20,6 @@ from trainer.errors import UserError
 from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import open_base
-from trainer.model.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
 from trainer.plan.arithmetic import count_step
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.run import losses as losses_module

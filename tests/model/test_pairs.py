@@ -15,13 +15,13 @@ import export
 import sample
 import train_cogvideox_lora
 from recipes import dpo
+from tools.tiny import moving_square
 from trainer.data.batches import batches_at, fixed_batch
 from trainer.errors import UserError
 from trainer.files.video import read_frames, to_pil, write_video
 from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import accept_control, make_inputs, masked_mean
 from trainer.model.loading import load_vae, open_base
-from trainer.model.tiny import moving_square
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 

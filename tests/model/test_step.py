@@ -9,13 +9,13 @@ from helpers import CPU
 
 from benchmark import random_batch
 from common.rope import rotary_tables
+from tools import tiny
+from tools.tiny import KINDS, published_configs
 from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
 from trainer.files.video import read_picture, to_pil
-from trainer.model import tiny
 from trainer.model.cogvideox import Shape, check_shape, count_tokens, make_inputs
 from trainer.model.loading import base_from_configs, empty_transformer, open_base
-from trainer.model.tiny import KINDS, published_configs
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once
 from trainer.settings.read import read_settings

@@ -18,13 +18,13 @@ import prepare
 import train_cogvideox_lora
 from preparation import captioning, cutting
 from preparation.advice import training_command
+from tools.tiny import published_configs
 from trainer import parse_flags
 from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
 from trainer.errors import UserError
 from trainer.files.video import timed_frames
 from trainer.model.loading import base_from_configs
-from trainer.model.tiny import published_configs
 
 BLACK = np.zeros((180, 320, 3), np.uint8)
 
@@ -276,9 +276,9 @@ def test_training_imports_nothing_of_it():
 
 @pytest.mark.slow
 def test_a_real_captioner_sees_the_colours(tmp_path):
+    from tools.tiny import moving_square
     from trainer.files.video import to_pil, write_video
     from trainer.model.cogvideox import Shape
-    from trainer.model.tiny import moving_square
 
     write_video(tmp_path / "a.mp4", moving_square("red", "left", Shape(17, 128, 192)), 8)
     to_pil(moving_square("blue", "left", Shape(9, 128, 192))[4]).save(tmp_path / "b.png")

@@ -306,7 +306,7 @@ def test_effect_clips_are_kept_whole_up_to_their_last_frame(kind, data, model, t
 
 
 def test_lengths_suit_the_model(data, tmp_path, capsys):
-    from trainer.model.tiny import write_published_configs
+    from tools.tiny import write_published_configs
 
     write(data / "a.mp4", shot(0, 14, (32, 48))), grey(data / "b.png", 90)
     for kind, ends in (("5b-I2V", ["6.1250", "12.2500"]), ("1.5-5B", ["5.0625", "10.1250", "14.0000", ""])):

@@ -20,9 +20,9 @@ import train_cogvideox_lora
 import train_full_fsdp
 from benchmark import measure_peak, random_batch
 from recipes import controlnet, distill, dpo, inpaint, preserve, repa
+from tools.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
 from trainer import Script, Setup, read_settings
 from trainer.files.video import read_frames, write_video
-from trainer.model.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 RECIPES |= {"distill": distill, "inpaint": inpaint}

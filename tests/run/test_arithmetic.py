@@ -16,13 +16,13 @@ from helpers import CPU
 
 from benchmark import lora_job, measure_peak, random_batch
 from common.optimizers import make_optimizer
+from tools.tiny import published_configs
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.fast_paths import fast_paths
 from trainer.model.cogvideox import Shape, count_tokens, make_inputs
 from trainer.model.loading import base_from_configs, load_transformer
 from trainer.model.lora import add_lora
-from trainer.model.tiny import published_configs
 from trainer.plan.arithmetic import Job, count_denoising, count_step, count_vae
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.plan.sizes import size_of

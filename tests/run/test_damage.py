@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 
 import export
 from common.checkpointing import DamagedCheckpoint, verify_checkpoint, write_adapter
+from tools.tiny import make_clips, moving_square
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
 from trainer.files.video import write_video
-from trainer.model.tiny import make_clips, moving_square
 
 LATEST = "--resume_from_checkpoint latest"
 

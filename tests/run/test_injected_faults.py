@@ -16,7 +16,7 @@ from helpers import column, identical, weights
 from safetensors.torch import load_file, save_file
 
 from common.checkpointing import list_checkpoints, verify_checkpoint
-from trainer.model.tiny import make_tiny_model
+from tools.tiny import make_tiny_model
 
 FLAGS = "--max_train_steps 3 --checkpointing_steps 1 --checkpoints_total_limit 2 --use_ema --random_flip --eval_steps 3"
 FLAGS += " --resume_from_checkpoint latest"

@@ -12,9 +12,9 @@ import sample
 import train_cogvideox_lora as stock
 import train_full_fsdp
 import trainer
+from tools.tiny import moving_square
 from trainer import Script, UserError
 from trainer.files.video import read_frames, scan_video, write_video
-from trainer.model.tiny import moving_square
 
 SAMPLED = "--num_inference_steps 2 --learning_rate 5e-2"
 

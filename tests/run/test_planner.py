@@ -16,8 +16,8 @@ import benchmark
 import train_cogvideox_lora
 import train_full_fsdp
 import trainer
+from tools import tiny
 from trainer.errors import RunError, UserError
-from trainer.model import tiny
 from trainer.model.cogvideox import Shape
 from trainer.model.loading import load_text_encoder, load_vae, open_base
 from trainer.model.sampling import decode_latents

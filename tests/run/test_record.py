@@ -12,9 +12,9 @@ from reels import shot, write
 
 import export
 from common.checkpointing import list_checkpoints
+from tools.tiny import make_clips
 from trainer.files.metrics import read_metrics
 from trainer.files.weights import read_metadata
-from trainer.model.tiny import make_clips
 
 AGAIN = "--resume_from_checkpoint latest"
 ADAPTER = "pytorch_lora_weights.safetensors"

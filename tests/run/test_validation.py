@@ -12,9 +12,9 @@ import train_cogvideox_lora
 import train_cogvideox_lora as stock
 from common.checkpointing import list_checkpoints
 from common.device import evaluating
+from tools import tiny
 from trainer import Script, UserError
 from trainer.files.video import read_picture, to_pil
-from trainer.model import tiny
 from trainer.run import validation
 from trainer.sampling import sampler
 

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import sample
 import train_cogvideox_lora
 from benchmark import lora_job
-from trainer.model import tiny
+from tools import tiny
 from trainer.model.loading import open_base
 from trainer.run import loop, start
 from trainer.run.whole_job import sample_flop

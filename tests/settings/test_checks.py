@@ -14,13 +14,13 @@ from helpers import ROOT
 import sample
 import train_cogvideox_lora
 import train_full_fsdp
+from tools.tiny import make_tiny_model
 from trainer.console import run_script
 from trainer.errors import UserError
 from trainer.files.run_files import exports_in
 from trainer.files.video import scan_video
 from trainer.files.weights import read_metadata
 from trainer.model.loading import open_base
-from trainer.model.tiny import make_tiny_model
 from trainer.settings.read import read_settings
 
 

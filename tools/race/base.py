@@ -15,11 +15,11 @@ from common.optimizers import set_lr
 from common.samplers import draw_uniforms, keyed_generator
 from common.schedules import make_schedule
 from tools.race.clips import CELL, FRAMES, HEIGHT, PANS, WIDTH, encode, film, fit_encoder, make_scene, stylise
+from tools.tiny import published_configs
 from trainer.console import progress
 from trainer.engine.recompute import tune_blocks
 from trainer.model.cogvideox import Base, Batch, Shape, latent_shape, make_inputs
 from trainer.model.loading import base_from_configs
-from trainer.model.tiny import published_configs
 
 SHAPE = Shape(FRAMES, 8 * HEIGHT // CELL, 8 * WIDTH // CELL)
 BLOCKS, CPU = 4, torch.device("cpu")

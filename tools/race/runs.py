@@ -21,13 +21,13 @@ from common.optimizers import set_lr
 from common.samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from tools.race.base import BLOCKS, CPU, DTYPE, SHAPE, make_batch, make_clip, open_base, sample
 from tools.race.clips import PANS, decode, encode, motion_shown, read_footage
+from tools.tiny import published_configs
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
 from trainer.model.loading import base_from_configs
 from trainer.model.lora import BLOCK_TARGETS
 from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
-from trainer.model.tiny import published_configs
 from trainer.plan.arithmetic import count_step
 from trainer.settings.derived import frame_stages, optimizer_for
 from trainer.settings.flags import make_parser

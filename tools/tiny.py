@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..files.video import write_video
-from .cogvideox import Shape
+from trainer.files.video import write_video
+from trainer.model.cogvideox import Shape
 
 KINDS = ("2b", "5b", "5b-I2V", "1.5-5B", "1.5-5B-I2V")
 TINY_SHAPE = Shape(9, 32, 48)
