@@ -63,8 +63,8 @@ def make_inputs():
     import torch
     from PIL import Image
 
-    from trainer import video
-    from trainer.model import tiny
+    from tools import tiny
+    from trainer.files import video
 
     sizes = {"num_attention_heads": 1, "attention_head_dim": 16, "time_embed_dim": 8, "text_embed_dim": 8}
     for folder, kind in (("model", "5b"), ("i2v", "1.5-5B-I2V")):
