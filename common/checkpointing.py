@@ -425,7 +425,7 @@ def shard_reader(folder: Path) -> Any:
     class Reader(dcp.FileSystemReader):
         def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
             path = folder / "shards/.metadata"
-            with _as_damage(f"the index in {path.parent} is missing or damaged"), open(path, "rb") as file:
+            with _as_damage(f"the index in {path.parent} is missing or damaged", True), open(path, "rb") as file:
                 index = IndexUnpickler(file).load()
                 for name, entry in index.state_dict_metadata.items():
                     if type(entry) is not dcp.TensorStorageMetadata and not name.startswith("optimizer."):
@@ -590,13 +590,13 @@ def _verify_archives(folder: Path, index: Any) -> None:
 
 
 @contextmanager
-def _as_damage(message: str) -> Iterator[None]:
+def _as_damage(message: str, gives_reason: bool = False) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # a damaged file raises almost any type
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE):
             raise
-        raise DamagedCheckpoint(message) from error
+        raise DamagedCheckpoint(f"{message}: {error}" if gives_reason else message) from error
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 """The seven toolbox files against reference values, diffusers and closed forms."""
 
 import math
+import mmap
 import random
 import re
 import shutil
@@ -304,9 +305,14 @@ def test_device_helpers():
     assert torch.backends.cuda.matmul.allow_tf32 == before
 
 
+def fresh_memory():
+    """A tensor of 256 MB, in pages that an earlier test cannot have left resident."""
+    return torch.frombuffer(mmap.mmap(-1, 2**28), dtype=torch.float32).fill_(1)
+
+
 def test_peak_memory_sees_an_allocation():
     device.reset_peak_memory(CPU)
-    before, held = device.peak_memory_gib(CPU), torch.ones(2**26)
+    before, held = device.peak_memory_gib(CPU), fresh_memory()
     assert math.isclose(device.peak_memory_gib(CPU) - before, held.nbytes / 2**30, rel_tol=0.2)
 
 
@@ -355,7 +361,7 @@ def test_the_line_of_memory_follows_an_allocation():
     def figures():
         return [float(number) for number in re.findall(r"[\d.]+", device.describe_memory(torch.device("cpu")))]
 
-    before, held = figures(), torch.ones(2**26)
+    before, held = figures(), fresh_memory()
     allocated, peak, reserved = figures()
     assert allocated - before[0] == pytest.approx(held.nbytes / 2**30, abs=0.03)
     assert allocated <= peak + 0.01 and allocated <= reserved

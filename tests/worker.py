@@ -9,6 +9,7 @@ import signal
 import sys
 import time
 from contextlib import chdir, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -25,7 +26,7 @@ from common.optimizers import make_optimizer
 from trainer import Script
 from trainer.console import run_script
 from trainer.data import batches, encoding
-from trainer.distributed import process_group, wait_for_rank_zero
+from trainer.distributed import process_group, rank, wait_for_rank_zero, world_size
 from trainer.errors import UserError
 
 
@@ -70,6 +71,11 @@ def refused_as_two_nodes():
             Path("refusal.txt").write_text(str(error))
 
 
+def drawn_in_turn(run):
+    """The run with its batches drawn on this thread, since the profiler does not see another's memory."""
+    return replace(run, draw=lambda feed, step: list(batches.batches_at(feed, step, rank(), world_size())))
+
+
 @contextmanager
 def measured_without_passes(recipe, path):
     """Run a recipe whose Script does not state its passes, and add its measured peak in bytes to a file."""
@@ -77,7 +83,7 @@ def measured_without_passes(recipe, path):
     def train(run):
         mapped = sum(file.stat().st_size for file in run.base.folder.glob("transformer/*.safetensors"))
         mapped *= not dist.is_initialized()  # there accelerate copies the weights to "cpu:0", so they are measured
-        peak = mapped + measure_peak(lambda: real(run), torch.device("cpu"))
+        peak = mapped + measure_peak(lambda: real(drawn_in_turn(run)), torch.device("cpu"))
         with open(path, "a") as file:
             print(peak, file=file)
 

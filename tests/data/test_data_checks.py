@@ -170,7 +170,7 @@ def test_the_data_folder_can_be_the_output_folder(data, train, capsys):
     train(more, out=data)
     train(f"{more} --max_train_steps 3 --resume_from_checkpoint latest", out=data)
     said = capsys.readouterr()
-    assert said.out.count(" 1 clips,") == 2 and "not used" not in said.err and column(data, "step") == [1, 2, 3]
+    assert said.out.count(" 1 clip,") == 2 and "not used" not in said.err and column(data, "step") == [1, 2, 3]
 
 
 def test_a_long_list_is_cut_and_written_whole(data, check):

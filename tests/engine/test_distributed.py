@@ -118,7 +118,7 @@ def four(job, folder):
 def alone(name, train, folder, more=""):
     script, kind, shared, _, single = (TWO | FOUR)[name]
     # An adapter over the sharded base is held to the other script.
-    fsdp = script == "fsdp" and not name.startswith("fsdp-adapter")
+    fsdp = script == "fsdp" and ("resume" in more or not name.startswith("fsdp-adapter"))
     return train(f"{COMMON} {shared} {single} {more}".format(one=folder / "one"), kind, fsdp=fsdp)
 
 

@@ -163,7 +163,7 @@ def test_a_second_run_keeps_captions_edits_and_deletions(footage, captioner):
 
 
 def test_an_interrupted_run_goes_on_and_a_bad_file_is_named(footage, monkeypatch, capsys):
-    watched, real = [], cutting.watch
+    watched, real = [], cutting.timed_frames
 
     def watch_once(path, *more):
         watched.append(path.name)
@@ -171,7 +171,7 @@ def test_an_interrupted_run_goes_on_and_a_bad_file_is_named(footage, monkeypatch
             raise KeyboardInterrupt
         return real(path, *more)
 
-    monkeypatch.setattr(cutting, "watch", watch_once)
+    monkeypatch.setattr(cutting, "timed_frames", watch_once)
     (footage / "broken.mp4").write_bytes(b"not a video")
     (footage / "metadata.csv").write_text("video,text,who\na.mp4,two shots,me\n")
     with pytest.raises(KeyboardInterrupt):

@@ -309,7 +309,7 @@ def test_two_ranks_give_the_one_process_run(job, two_ranks, run):
 def test_the_predicted_peak_is_within_a_tenth_of_the_measured_one(name, mode, run, monkeypatch):
     def measured(started):
         mapped = sum(path.stat().st_size for path in started.base.folder.glob("transformer/*.safetensors"))
-        peaks.extend([started.plan.peak, mapped + measure_peak(lambda: real(started), CPU)])
+        peaks.extend([started.plan.peak, mapped + measure_peak(lambda: real(worker.drawn_in_turn(started)), CPU)])
 
     peaks, real = [], train_cogvideox_lora.train
     monkeypatch.setattr(train_cogvideox_lora, "train", measured)

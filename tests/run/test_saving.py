@@ -78,7 +78,7 @@ def test_an_error_between_updates_saves_first(failure, fsdp, train, tmp_path):
     )
     with in_step(2 if failure == "cache" else 3, fail, fsdp), pytest.raises((RunError, KeyError, SystemExit)):
         train(more, out=out, fsdp=fsdp)
-    assert checkpoints(out) == [2]
+    assert checkpoints(out) in ([[2], [3]] if failure == "cache" else [[2]])  # the third batch may have been drawn
     assert identical(weights(train(more, out=out, fsdp=fsdp) / "ema"), weights(train(more, fsdp=fsdp) / "ema"))
     assert column(out, "step") == [1, 2, 3, 4]
 

@@ -39,7 +39,7 @@ REFUSED = {
     "--optimizer_args momentum=1": "rejects its options",
     "--lr_scheduler linear --lr_scheduler_args decay=1": "no option 'decay'",
     "--lr_scheduler piecewise_constant": "needs step_rules",
-    "--lr_scheduler_args warmup=1": "warmup must be in",
+    "--lr_scheduler_args warmup=1": "warmup must be below 1",
     "--timestep_sampler log_normal --timestep_sampler_args scale=-1": "positive number",
     "--target_modules to_q to_x": "to_x matches no linear layer",
     "--lora_formats comfyui": "suits only CogVideoX 1.5",

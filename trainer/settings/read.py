@@ -76,7 +76,8 @@ def read_settings(
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     raise_conflicts(conflicts_in_flags(args))
     needs_device = not (args.dry_run or args.check_data)
-    announce_device(gpu_problem)
+    if gpu_problem:  # which may explain a refusal below
+        announce_device(gpu_problem)
     if needs_device:
         refuse_old_gpu()
         raise_conflicts(conflicts_with_machine(args))
@@ -106,6 +107,8 @@ def read_settings(
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
+    if not gpu_problem:
+        announce_device(None)
     warn_of_settings(args, base)
     return args, base
 
