@@ -240,8 +240,8 @@ def snapshot_block(block: nn.Module) -> Callable[[], AbstractContextManager[None
     """Return a context in which the attributes, hooks and processors of a block's modules are as they are now."""
     states: list[Any] = [vars(module) for module in block.modules()]
     states += [vars(state[name]) for state in states for name in ("processor", "token_split") if name in state]
-    states += [value for state in states for value in state.values() if isinstance(value, dict | list)]
-    saved = [state.copy() for state in states]
+    states += [value for state in states for value in state.values() if isinstance(value, (dict, list))]
+    saved = [state.copy() if state else () for state in states]  # nearly all are empty dicts of hooks
 
     @contextmanager
     def restored() -> Iterator[None]:
