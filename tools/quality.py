@@ -1,6 +1,6 @@
 """A race to the same adapter: how much work do settings need to reach the loss that the strongest peer ends with?
 
-    python -m tools.quality                    # on generated clips, in about an hour on two cores
+    python -m tools.quality                    # on generated clips, in about 50 minutes on two cores
     python -m tools.quality --footage videos   # on windows of your own videos
 
 It pretrains a small 5b on camera pans, and teaches adapters a new look and a new motion. Work is counted at the
