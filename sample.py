@@ -112,10 +112,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
     add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
     add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
-    add("--prompt", nargs="+", help="one text or several, each in quotes")
+    add("--prompt", nargs="+", default=[], help="one text or several, each in quotes")
     add("--prompt_file", type=Path, metavar="FILE", help="more prompts, one on each line")
     add("--negative_prompt", default="", help="what guidance steers away from")
-    add("--image", type=Path, nargs="+", help="I2V: the first frame, or several")
+    add("--image", type=Path, nargs="+", default=[None], help="I2V: the first frame, or several")
     add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
     add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
@@ -124,7 +124,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--height", type=count, help="a multiple of 16")
     add("--width", type=count, help="a multiple of 16")
     add("--fps", type=number(float, 0.01, 1000), help="frames per second of the mp4")
-    add("--seed", type=number(int, 0), nargs="+", default=0, help="of the noise, or several (0)")
+    add("--seed", type=number(int, 0), nargs="+", default=[0], help="of the noise, or several (0)")
     add("--num_inference_steps", type=number(int, 1, 1000), default=50, help="denoising steps (50, or as distilled)")
     add("--guidance_scale", type=number(float, 0), default=6.0, help="classifier-free guidance (6, or as distilled)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
@@ -140,19 +140,10 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     args.output_is_usual, args.output = not args.output, args.output or Path("sample.mp4")
     args.usual = {name: parser.get_default(name) for name in _SET_BY_EXPORTS if getattr(args, name) is None}
     vars(args).update(args.usual)
-    args.prompts = [*(args.prompt or ()), *filter(None, read_lines(args.prompt_file) if args.prompt_file else ())]
-    if not args.prompts:
+    args.prompt += filter(None, read_lines(args.prompt_file) if args.prompt_file else ())
+    if not args.prompt:
         parser.error("give a --prompt, or a --prompt_file that has one")
-    args.loras, args.lora_scales, args.seeds, args.images = (
-        args.lora,
-        args.lora_scale,
-        args.seed or [0],
-        args.image or [None],
-    )
-    # Under its own name, each flag holds its first value.
-    args.lora, args.lora_scale, args.prompt = next(iter(args.loras), None), args.lora_scales[0], args.prompts[0]
-    args.seed, args.image = args.seeds[0], args.images[0]
-    use_model_of_run(args, [*args.loras, *(args.compare or ()), *filter(None, [args.transformer])])
+    use_model_of_run(args, [*args.lora, *(args.compare or ()), *filter(None, [args.transformer])])
     return args
 
 
@@ -186,8 +177,8 @@ def main(argv: list[str] | None = None) -> None:
     refuse_old_gpu()
     base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
     check_task(base)
-    warn_if_file("--prompt", args.prompts)
-    if len(args.prompts) > 2 and not args.prompt_file and all(len(prompt.split()) == 1 for prompt in args.prompts):
+    warn_if_file("--prompt", args.prompt)
+    if len(args.prompt) > 2 and not args.prompt_file and all(len(prompt.split()) == 1 for prompt in args.prompt):
         warn("each word after --prompt is a prompt of its own: if they are one text, put quotes around it")
 
     grids = sample_grids(args, _CACHE / "downloads")
@@ -200,7 +191,7 @@ def main(argv: list[str] | None = None) -> None:
             setattr(args, name, type(usual)(trained[name]))
             print(f"--{name} is {trained[name]}, as these weights were trained for")
     usual_shape, sizes = trained_shape(trained, base.native_shape), (args.num_frames, args.height, args.width)
-    shapes = {image: video_shape(base, usual_shape, image, *sizes) for image in args.images}
+    shapes = {image: video_shape(base, usual_shape, image, *sizes) for image in args.image}
     largest_shape, dtype = max(shapes.values(), key=math.prod), _choose_dtype(args, base, device)
     check_grid_size(grids[0], largest_shape)
     largest = covering_adapter(base, cells)

@@ -67,6 +67,6 @@ def test_at_most_a_quarter_of_the_guides_job_is_not_training(tmp_path, monkeypat
 
     base = open_base(str(model))
     job = lora_job(base, base.native_shape, base.native_dtype, 64)
-    cells = len(comparing.compare) * len(comparing.lora_scales) + 1
+    cells = len(comparing.compare) * len(comparing.lora_scale) + 1
     parts["comparison"] = cells * sample_flop(base, job, base.native_shape, comparing.num_inference_steps, 6) / 1e12
     assert len(parts) == 5 and parts["steps"] >= 0.75 * sum(parts.values())

@@ -49,16 +49,16 @@ def sample_grids(args: Namespace, downloads: Path) -> list[list[list[Cell]]]:
     That has a row for each prompt and strength, and a column for each adapter and the base.
     """
     if args.compare is None:
-        stack = find_stack(args.loras, args.lora_scales if args.loras else [1.0], downloads)
-        return [[[Cell("", stack, 1.0, prompt)]] for prompt in args.prompts]
-    if bool(args.compare) == bool(args.loras):
+        stack = find_stack(args.lora, args.lora_scale if args.lora else [1.0], downloads)
+        return [[[Cell("", stack, 1.0, prompt)]] for prompt in args.prompt]
+    if bool(args.compare) == bool(args.lora):
         raise UserError("name the adapters, checkpoints or runs to compare either after --compare or after --lora")
-    sources = [found for source in args.compare or args.loras for found in _checkpoints_of(source)]
+    sources = [found for source in args.compare or args.lora for found in _checkpoints_of(source)]
     stacks = {name: find_stack([source], [1.0], downloads) for name, source in zip(_short_names(sources), sources)}
     rows, nothing = [], AdapterStack((), (), {})
-    for prompt in (part.strip() for text in args.prompts for part in text.split(":::")):
+    for prompt in (part.strip() for text in args.prompt for part in text.split(":::")):
         plain = Cell("no adapter", nothing, 1.0, prompt)
-        for scale in args.lora_scales:
+        for scale in args.lora_scale:
             rows.append(
                 [plain, *(Cell(f"{name} at {scale:g}", stack, scale, prompt) for name, stack in stacks.items())]
             )
@@ -148,7 +148,7 @@ def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
 
 def _check_conditions(args: Namespace, base: Base, trained: Mapping[str, str]) -> None:
     """Check --image, --last_image and --control against the model and the notes in the weights' header."""
-    if base.takes_image != bool(args.image) and not args.dry_run:
+    if base.takes_image != any(args.image) and not args.dry_run:
         raise UserError(f"{base.kind} {'needs' if base.takes_image else 'takes no'} --image")
     if args.last_image and not base.takes_image:
         raise UserError(f"{base.kind} takes no --last_image")
@@ -183,15 +183,15 @@ def check_inputs(args: Namespace, base: Base, prompts: Sequence[str], device: to
         warn(f"--image_latent_scale: no effect on {base.kind}, which takes no image")
     if args.negative_prompt and args.guidance_scale <= 1:
         warn("--negative_prompt: no effect unless --guidance_scale is above 1")
-    if args.lora_scales != [1] and not (args.lora or args.compare):
+    if args.lora_scale != [1] and not (args.lora or args.compare):
         warn("--lora_scale: no effect without --lora")
     _check_output(args)
 
 
 def is_several(args: Namespace) -> bool:
     """Whether the flags ask for more than one mp4."""
-    prompts = len(args.prompts) if args.compare is None else 1
-    return prompts * len(args.seeds) * len(args.images) > 1
+    prompts = len(args.prompt) if args.compare is None else 1
+    return prompts * len(args.seed) * len(args.image) > 1
 
 
 def output_folder(args: Namespace) -> Path:
@@ -206,7 +206,7 @@ def _check_output(args: Namespace) -> None:
         return tempfile.TemporaryFile(dir=folder).close()
     if args.output.is_dir():
         raise UserError(f"--output {args.output} is a folder: name the mp4 file")
-    inputs = [path for path in (args.image, args.last_image, args.control) if path and path.exists()]
+    inputs = [path for path in (*args.image, args.last_image, args.control) if path and path.exists()]
     if args.output.exists() and (args.output.suffix.lower() != ".mp4" or any(map(args.output.samefile, inputs))):
         raise UserError(f"--output would replace {args.output}, which cannot be an earlier sample")
     if args.output.suffix.lower() != ".mp4":

@@ -45,7 +45,7 @@ def list_outputs(args: Namespace, grids: list[list[list[Cell]]], inputs: Sequenc
     stem = f"{args.output.stem}-" if folder != args.output else ""
     for number, (grid, given) in enumerate(itertools.product(grids, inputs)):
         prompts = dict.fromkeys(row[0].prompt for row in grid)
-        for seed in args.seeds:
+        for seed in args.seed:
             video = given._replace(number=number, prompt=" | ".join(prompts), seed=seed)
             outputs.append(Output(folder / f"{stem}{video.name}.mp4" if is_several(args) else args.output, grid, video))
     return outputs
