@@ -132,7 +132,7 @@ def our_model(
 def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
     """A batch of the right sizes with no data behind it."""
     latents = torch.randn(size, *latent_shape(base, shape))
-    text = torch.randn(size, base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"])
+    text = torch.randn(size, base.text_tokens, base.transformer["text_embed_dim"])
     image = torch.randn_like(latents[:, :1]) if base.takes_image else None
     noise, timesteps = torch.randn_like(latents), torch.randint(len(base.alphas_cumprod), (size,))
     extras = {CONTROL: torch.randn_like(latents)} if base.takes_control else {}

@@ -8,11 +8,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..files.run_files import run_outputs
 from ..files.text import is_encoding_guessed
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
+from ..model.cogvideox import Base
+from ..model.loading import load_tokenizer
 from .clips import Clip, is_mask_label, is_system_file
 from .scan import Source
 
@@ -84,16 +85,16 @@ def encoding_warnings(clips: Sequence[Clip]) -> list[DataWarning]:
     return [(str(path), NOT_UNICODE) for path in files if is_encoding_guessed(path)]
 
 
-def token_warnings(
-    tokenizer: Any, limit: int, captions: Mapping[str, str], lead: str = "have a caption"
-) -> list[DataWarning]:
+def token_warnings(base: Base, captions: Mapping[str, str], lead: str = "have a caption") -> list[DataWarning]:
     """List the captions that T5 will not see whole, by their clips' names. Each warning begins with `lead`."""
-    warnings, names = [], list(captions)
+    if not captions:
+        return []
+    tokenizer, warnings, names = load_tokenizer(base), [], list(captions)
     for start in range(0, len(names), 1024):
         part = names[start : start + 1024]
         for name, tokens in zip(part, tokenizer([captions[name] for name in part], verbose=False).input_ids):
-            if len(tokens) > limit:
-                warnings.append((name, f"{lead} that is cut at {limit} tokens"))
+            if len(tokens) > base.text_tokens:
+                warnings.append((name, f"{lead} that is cut at {base.text_tokens} tokens"))
             if tokenizer.unk_token_id in tokens:
                 warnings.append((name, f"{lead} with characters that T5 reads as one unknown token (it knows English)"))
     return warnings

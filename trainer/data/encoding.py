@@ -67,7 +67,7 @@ def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
     vae, text = (weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
     text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
     vae += [base.folder / "vae/config.json"]
-    return files_digest(cache, vae), make_key(files_digest(cache, text), _text_length(base))
+    return files_digest(cache, vae), make_key(files_digest(cache, text), base.text_tokens)
 
 
 def text_key(encoding: Encoding, caption: str) -> str:
@@ -124,16 +124,12 @@ def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
 
 def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
     """Turn a caption into token ids, padded and cut as the pipeline does it."""
-    options = {"padding": "max_length", "max_length": _text_length(base), "truncation": True}
+    options = {"padding": "max_length", "max_length": base.text_tokens, "truncation": True}
     return tokenizer(caption, return_tensors="pt", **options).input_ids
 
 
 def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
-    return len(tokenizer(caption, verbose=False).input_ids) > _text_length(base)
-
-
-def _text_length(base: Base) -> int:
-    return base.transformer["max_text_seq_length"]
+    return len(tokenizer(caption, verbose=False).input_ids) > base.text_tokens
 
 
 @torch.no_grad()

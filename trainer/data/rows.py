@@ -41,7 +41,7 @@ def row_reader(
     """Make a function that reads a row, or raises with its number. Every row must have the tensors of the first."""
     frame = (base.vae["latent_channels"], shape.height // 8, shape.width // 8)
     sizes = {"latents": (shape.latent_frames, *frame)}
-    sizes["text"] = base.transformer["max_text_seq_length"], base.transformer["text_embed_dim"]  # type: ignore[assignment]
+    sizes["text"] = base.text_tokens, base.transformer["text_embed_dim"]  # type: ignore[assignment]
     if base.takes_image:
         sizes["image"] = (1, *frame)
 

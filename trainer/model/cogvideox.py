@@ -61,6 +61,15 @@ class Base:
         return self.transformer["use_learned_positional_embeddings"]
 
     @property
+    def text_tokens(self) -> int:
+        return self.transformer["max_text_seq_length"]
+
+    @property
+    def frames_per_token(self) -> int:
+        """The latent frames that one token covers: two in 1.5, and otherwise one."""
+        return self.transformer["patch_size_t"] or 1
+
+    @property
     def kind(self) -> str:
         """A name such as CogVideoX-5b-I2V, worked out from the configs."""
         rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
@@ -95,7 +104,7 @@ class Base:
 
 def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
     """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
-    padding = -shape.latent_frames % (base.transformer["patch_size_t"] or 1)
+    padding = -shape.latent_frames % base.frames_per_token
     frames = shape.latent_frames + padding
     return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
 
@@ -103,12 +112,12 @@ def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
 def count_tokens(base: Base, shape: Shape) -> int:
     """Count one sample's text and video tokens."""
     frames, _, height, width = latent_shape(base, shape)
-    return base.transformer["max_text_seq_length"] + video_tokens(base, frames, height, width)
+    return base.text_tokens + video_tokens(base, frames, height, width)
 
 
 def video_tokens(base: Base, frames: int, height: int, width: int) -> int:
     """Count the tokens of latents of this size."""
-    return frames * height * width // (base.transformer["patch_size"] ** 2 * (base.transformer["patch_size_t"] or 1))
+    return frames * height * width // (base.transformer["patch_size"] ** 2 * base.frames_per_token)
 
 
 def check_shape(base: Base, shape: Shape) -> None:
@@ -216,7 +225,7 @@ def join_batches(batches: Sequence[Batch]) -> Batch:
 
 def pad_frames(base: Base, tensor: Tensor) -> Tensor:
     """Pad axis 1 to the even number of latent frames that 1.5 needs, by repeating the first frame."""
-    missing = -tensor.shape[1] % (base.transformer["patch_size_t"] or 1)
+    missing = -tensor.shape[1] % base.frames_per_token
     return torch.cat([tensor[:, :missing], tensor], dim=1)
 
 

@@ -20,7 +20,7 @@ def takes_subsets(base: Base) -> bool:
 
 def usual_count(base: Base, shape: Shape) -> int:
     """How many frames, or pairs, to keep: the share that won `make quality`, which is 7 of 13."""
-    return round(7 / 13 * latent_shape(base, shape)[0] / (base.transformer["patch_size_t"] or 1))
+    return round(7 / 13 * latent_shape(base, shape)[0] / base.frames_per_token)
 
 
 def draw_frames(
@@ -36,7 +36,7 @@ def draw_frames(
     The first is always kept, since it carries I2V's image. With `has_last` the last is too, for the same reason.
     `counted` says for each sample which frames its mask counts. One of those comes next, or its loss could be zero.
     """
-    span = base.transformer["patch_size_t"] or 1
+    span = base.frames_per_token
     order = torch.rand(latent_shape(base, shape)[0] // span, generator=generator)  # the lowest are kept
     order[-1] -= 2 * has_last
     order[0] = -3
@@ -50,7 +50,7 @@ def draw_frames(
 
 def subset_shape(base: Base, shape: Shape, count: int) -> Shape:
     """The shape of a whole clip whose step costs as much as one on `count` of this clip's frames."""
-    frames = count * (base.transformer["patch_size_t"] or 1)
+    frames = count * base.frames_per_token
     return shape._replace(frames=min(shape.frames, 4 * frames - 3))
 
 
@@ -69,7 +69,7 @@ def keep_frames(
         if value.ndim == 5 and value.shape[3:] == target.shape[3:] and pad_frames(base, value).shape[1] == frames:
             extras[name] = pad_frames(base, value)[:, listed[0]]
     batch = batch.replace(extras=extras)
-    span, kept = base.transformer["patch_size_t"] or 1, to_device(listed[0], target.device)
+    span, kept = base.frames_per_token, to_device(listed[0], target.device)
     tables = (table.unflatten(0, (frames // span, -1)) for table in inputs["image_rotary_emb"])
     positions = tuple(table[kept[::span] // span].flatten(0, 1) for table in tables)
     inputs = inputs | {"hidden_states": inputs["hidden_states"][:, kept], "image_rotary_emb": positions}

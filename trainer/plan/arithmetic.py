@@ -305,4 +305,4 @@ def vae_flop(base: Base, shape: Shape, tiling: bool, decodes: bool) -> float:
 def text_flop(base: Base) -> int:
     """Count the work of encoding one caption."""
     parameters = sum(p.numel() for p in empty_text_encoder(base).encoder.block.parameters())
-    return 2 * parameters * base.transformer["max_text_seq_length"]
+    return 2 * parameters * base.text_tokens

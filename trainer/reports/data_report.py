@@ -79,7 +79,7 @@ def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[
     for look in each("reporting", found, len(jobs), is_quick=True):
         clip = look.source.clip
         if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
-            look.problems.append(f"its caption is cut at {base.transformer['max_text_seq_length']} tokens")
+            look.problems.append(f"its caption is cut at {base.text_tokens} tokens")
         looks.append(look)
     return looks
 

@@ -21,7 +21,6 @@ from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, bullets, first_few, plural
 from ..model.cogvideox import Base, Shape
-from ..model.loading import load_tokenizer
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
 from ..settings.derived import main_shape, split_list, training_shapes, validation_prompts
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
@@ -217,7 +216,7 @@ def _data_warnings(
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", validation_prompts(args))
-    warnings += token_warnings(load_tokenizer(base), base.transformer["max_text_seq_length"], captions)
+    warnings += token_warnings(base, captions)
 
     trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
     seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]

@@ -17,7 +17,6 @@ from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import UserError
 from ..model.cogvideox import Base, Shape, count_tokens
-from ..model.loading import load_tokenizer
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import subset_shape, takes_subsets
 from ..toolbox import WARM_UP_BY_DEFAULT, best_device, optimizer_class
@@ -123,7 +122,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     """The flags that this base model cannot take. Call it once the defaults are filled in."""
     prompts, images = split_list(args, args.validation_prompt), split_list(args, args.validation_images)
     shapes, ends = with_fewer_frames(args, base, training_shapes(args)), [share for _, share in frame_stages(args)]
-    fewest_tokens = min(count_tokens(base, shape) for shape in shapes) - base.transformer["max_text_seq_length"]
+    fewest_tokens = min(count_tokens(base, shape) for shape in shapes) - base.text_tokens
     most_ranks = min(base.transformer["num_attention_heads"], fewest_tokens)
     if args.mixed_precision == "fp16" and (args.sharded or uses_deepspeed() or args.use_cpu_offload_optimizer):
         yield "fp16 has no loss scaler under FSDP, DeepSpeed or an offloaded optimizer: use --mixed_precision bf16"
@@ -299,10 +298,8 @@ def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) 
 
 def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
     """Warn of prompts that T5 will not see whole."""
-    limit = base.transformer["max_text_seq_length"]
-    if prompts:
-        for prompt, warning in token_warnings(load_tokenizer(base), limit, dict(zip(prompts, prompts)), "is a text"):
-            warn(f"{flag} {prompt[:30]!r} {warning}")
+    for prompt, warning in token_warnings(base, dict(zip(prompts, prompts)), "is a text"):
+        warn(f"{flag} {prompt[:30]!r} {warning}")
 
 
 def warn_if_file(flag: str, texts: Sequence[str]) -> None:
