@@ -20,6 +20,15 @@ ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ROOT / "tests/released"
 FIRST_RELEASE, LATEST_RELEASE = RELEASES / "fdba23b", RELEASES / "759d366"
 CPU = torch.device("cpu")
+_TORCHRUN = """
+import gc
+gc.disable()
+import worker, peft, torch.distributed.fsdp, torch.distributed.run
+from diffusers import CogVideoXImageToVideoPipeline, CogVideoXPipeline
+gc.freeze()
+gc.enable()
+torch.distributed.run.main()
+"""
 
 
 class Latents:
@@ -108,13 +117,9 @@ def python(*arguments, cwd=ROOT, timeout=1800, **env):
     return subprocess.CompletedProcess(command, process.returncode, out, err)
 
 
-def torchrun(ranks, *arguments, **env):
-    launcher = f"-m torch.distributed.run --standalone --local_addr 127.0.0.1 --nproc_per_node {ranks}"
-    return python(*launcher.split(), *arguments, **env)
-
-
 def launch(ranks, jobs, folder, **env):
-    """Run several jobs (see worker.py) in one launch, since starting the processes costs more than the jobs."""
+    """Run several jobs (see worker.py) under one torchrun. Importing costs more than a job, so its ranks are forked."""
     (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
-    env = {"PYTHONPATH": str(ROOT), "TORCHDYNAMO_DISABLE": "1"} | env
-    return torchrun(ranks, ROOT / "tests/worker.py", folder / "jobs.json", **env)
+    env = {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), "TORCHDYNAMO_DISABLE": "1"} | env
+    options = f"--standalone --local_addr 127.0.0.1 --nproc_per_node {ranks} --start-method fork --run-path"
+    return python("-c", _TORCHRUN, *options.split(), ROOT / "tests/worker.py", folder / "jobs.json", **env)

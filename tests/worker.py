@@ -8,6 +8,7 @@ import runpy
 import signal
 import sys
 import time
+import traceback
 from contextlib import chdir, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -220,4 +221,8 @@ def main():
 
 
 if __name__ == "__main__":
-    run_script(main)
+    try:
+        run_script(main)
+    except Exception:
+        traceback.print_exc()  # of forked ranks, torchrun shows only one's, and not always the first's
+        raise

@@ -1,7 +1,6 @@
 """Every parallel mode against one process. The jobs of each world size share one launch."""
 
 import shutil
-import signal
 import sys
 import time
 
@@ -106,7 +105,7 @@ def two(job, folder):
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
-    assert (folder / "killed/checkpoint-1").exists() and signal.SIGKILL.name in result.stderr, result.stderr[-5000:]
+    assert result.returncode != 0 and (folder / "killed/checkpoint-1").exists(), result.stderr[-5000:]
 
 
 @pytest.fixture(scope="module")
@@ -203,6 +202,7 @@ def test_a_lone_process_under_a_launcher_makes_its_own_group(train, monkeypatch)
 
 def test_a_kill_during_a_sharded_save_loses_nothing(two, folder, train, model):
     assert [path.name for path in list_checkpoints(folder / "killed")] == ["checkpoint-1"]
+    assert column(folder / "killed", "step") == [1, 2]
     resumed = alone("fsdp-2b", train, folder, f"--resume_from_checkpoint latest --output_dir {folder}/killed")
     assert not resumed.exists()
     assert_close_runs(folder / "killed", folder / "fsdp-2b", model("2b"))

@@ -243,7 +243,7 @@ def _differences(runs: Sequence[Path]) -> Iterator[str]:
         yield from table(("Setting", *(escape(run.name) for run in runs)), different)
 
 
-@lru_cache(maxsize=len(COLOURS))
+@lru_cache
 def _config_at(path: Path, changed: int) -> dict[str, Any]:
     return read_config(path)
 
