@@ -208,8 +208,9 @@ def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
     """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
     from accelerate import init_empty_weights
     from diffusers import CogVideoXTransformer3DModel
+    from diffusers.models.modeling_utils import no_init_weights
 
-    with init_empty_weights() if real_buffers else torch.device("meta"), torch.random.fork_rng(devices=[]):
+    with init_empty_weights() if real_buffers else torch.device("meta"), no_init_weights():
         return CogVideoXTransformer3DModel(**base.transformer)
 
 

@@ -26,6 +26,7 @@ def add_lora(
     What the script has already added or unfrozen stays trainable. An adapter of another `name` is active only inside
     `use_adapter`, and is exported among the extra weights.
     """
+    from diffusers.models.modeling_utils import no_init_weights
     from peft import LoraConfig
 
     paths = list(target_layers(model, targets))
@@ -33,7 +34,7 @@ def add_lora(
     if len(chosen) == len(list(model.parameters())):  # a new model, in which nothing has been chosen
         chosen = [p for module in added_modules(model).values() for p in module.parameters()]
     model.requires_grad_(False)
-    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
+    with no_init_weights(), warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
         model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=paths, init_lora_weights=False), name)
     for layer in _adapted_layers(model):
         layer._active_adapter = ["default"]
