@@ -385,6 +385,17 @@ def test_a_frozen_teacher_and_vae_serve_the_loss_and_stay_out_of_the_exports(nam
     assert column(out, "apart")[0] < 1e-10 < column(out, "apart")[1]
 
 
+def test_a_teacher_that_is_set_before_the_adapter_gets_none(edited, train):
+    loss = """    prediction = model(**inputs).sample.float()
+    prediction = prediction + 0.1 * model.teacher(**inputs).sample
+"""
+    teacher, runs = "    model.teacher = load_transformer(setup.base)\n", []
+    for lines in (teacher + ADD_LORA, ADD_LORA + teacher):
+        runs.append(edited(LORA, {ADD_LORA: lines, "    prediction = model(**inputs).sample.float()\n": loss}))
+    assert not (runs[0] / "extra_weights.safetensors").exists()
+    assert identical(*map(weights, runs))
+
+
 def test_a_loss_that_needs_real_values_is_planned_like_any_other(edited, capsys):
     out = edited(LORA, {"(prediction, target,": "(prediction[target > 0], target[target > 0],"})
     said = capsys.readouterr()

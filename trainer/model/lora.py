@@ -34,8 +34,9 @@ def add_lora(
     if len(chosen) == len(list(model.parameters())):  # a new model, in which nothing has been chosen
         chosen = [p for module in added_modules(model).values() for p in module.parameters()]
     model.requires_grad_(False)
+    pattern = "|".join(map(re.escape, paths))  # peft takes a list for endings, which a second transformer's have too
     with no_init_weights(), warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
-        model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=paths, init_lora_weights=False), name)
+        model.add_adapter(LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern, init_lora_weights=False), name)
     for layer in _adapted_layers(model):
         layer._active_adapter = ["default"]
     for layer in map(model.get_submodule, paths):
