@@ -14,6 +14,7 @@ from unittest import mock
 
 import pytest
 import torch
+import worker
 
 import train_cogvideox_lora
 import train_full_fsdp
@@ -113,6 +114,13 @@ def no_weights(monkeypatch):
     for cls in (diffusers.ModelMixin, transformers.PreTrainedModel):
         monkeypatch.setattr(cls, "from_pretrained", classmethod(fail))
     monkeypatch.setattr("trainer.model.loading.mapped_weights", lambda *args: pytest.fail(f"{args} was loaded"))
+
+
+@pytest.fixture
+def short_evals():
+    """As in a launch's ranks."""
+    with worker.short_evals():
+        yield
 
 
 @pytest.fixture

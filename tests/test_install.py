@@ -31,7 +31,7 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     assert {path.relative_to(site / "cogtune") for path in site.glob("cogtune/**/*.py")} == {
         path.relative_to(source) for path in source.rglob("*.py") if "build" not in path.parts
     }
-    code = "from cogtune.common import ema; import cogtune.recipes.dpo"
+    code = "from cogtune.common import ema"
     assert installed("-c", f"{code}; print(ema.ema_decay(0))").stdout == "0.999\n"
     assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
     write(tmp_path / "footage/a.mp4", shot(0, 2, (32, 48)))

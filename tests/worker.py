@@ -28,7 +28,7 @@ from trainer import Script
 from trainer.console import run_script
 from trainer.data import batches, encoding
 from trainer.distributed import process_group, rank, wait_for_rank_zero, world_size
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
 
 
 def at_call(owner, name, number, action):
@@ -70,6 +70,21 @@ def refused_as_two_nodes():
             yield
         except UserError as error:
             Path("refusal.txt").write_text(str(error))
+
+
+@contextmanager
+def losing_an_encoding():
+    """The last rank cannot read its second batch. Each rank writes down the error that it ends with."""
+    try:
+        with at_call(batches, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"])):
+            yield
+    except RunError as error:
+        Path(sys.argv[1]).with_name(f"lost{dist.get_rank()}.txt").write_text(str(error))
+
+
+def short_evals():
+    """Evaluate each clip at one timestep. With all four, the eval is most of a short run."""
+    return mock.patch("trainer.run.validation.QUANTILES", [0.375])
 
 
 def drawn_in_turn(run):
@@ -134,7 +149,7 @@ def inject(script, fault):
         case "raise":
             return at_call(script, "masked_mean", 2, lambda found: 1 / 0)
         case "unreadable":
-            return at_call(batches, "batches_at", 2, lambda found: map(open, ["/no/such/encoding"]))
+            return losing_an_encoding()
         case "two nodes":
             return as_two_nodes()
         case "measured":
@@ -206,7 +221,7 @@ def minimal(flags):
 
 
 def main():
-    with process_group(torch.device("cpu"), timeout=120):
+    with process_group(torch.device("cpu"), timeout=120), short_evals():
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
             if whole := {"minimal": minimal, "own loader": own_loader, "rows": with_rows}.get(name):
                 whole(flags)

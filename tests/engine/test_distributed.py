@@ -18,6 +18,7 @@ from common.checkpointing import list_checkpoints, verify_checkpoint
 from tools import tiny
 from trainer.files.video import read_frames, write_video
 
+pytestmark = pytest.mark.usefixtures("short_evals")
 KINDS = ("2b", "5b-I2V", "1.5-5B-I2V")
 # A large epsilon keeps Adam from blowing rounding up where the true gradient is zero.
 COMMON = "--max_train_steps 3 --epsilon 1e-5 --lr_scheduler linear --lr_warmup_steps 0 --caption_dropout_p 0.3"
@@ -31,6 +32,7 @@ FOOTAGE = "--data_root {one}/../footage --windows 0 --auto_buckets --caption_var
 FOOTAGE += " --class_data_dir {one} --class_share 0.4 --frame_schedule 2:0.7"
 ON_HOST = "--recompute selective --offload_activations"
 SEVERAL = ["--prompt", "a", "--seed", 1, 2, 3, "--num_inference_steps", 1]
+SAVING_ONCE = "--checkpointing_steps 9"  # a sharded save takes longer than a step
 LOW_BIT = "--optimizer adamw-ao-8bit"
 
 # name: (script, kind, flags for all, flags for the launch, flags for the one process)
@@ -91,15 +93,19 @@ def job(flags, folder):
 @pytest.fixture(scope="module")
 def two(job, folder):
     """The launch ends in a kill during a save."""
-    jobs = [job(name) for name in TWO]
-    jobs += [job(name, out, f"--resume_from_checkpoint {folder / name}/checkpoint-1") for name, out in RESUMED.items()]
+    jobs = [job(name, more="" if name in RESUMED else SAVING_ONCE) for name in TWO]
+    jobs += [
+        job(name, out, f"--resume_from_checkpoint {folder / name}/checkpoint-1 {SAVING_ONCE}")
+        for name, out in RESUMED.items()
+    ]
     for name in ("ddp-one-clip", "fsdp-2b"):
-        jobs += [[*job(name, f"{name}-{fault}"), fault] for fault in ("nan", "sigterm")]
+        jobs += [[*job(name, f"{name}-{fault}", SAVING_ONCE), fault] for fault in ("nan", "sigterm")]
     jobs += [
         [*job("ddp-controls", "nodes", "--cache_only --latent_cache_dir cache"), "two nodes"],
         [*job("fsdp-2b", "apart", "--output_dir apart"), "apart"],
         ["rows", job("fsdp-2b", "rows", "--eval_share 0.00002")[1]],
         ["sample", ["--lora", folder / "ddp", *SEVERAL, "--output", folder / "videos"]],
+        [*job("fsdp-2b", "lost", SAVING_ONCE), "unreadable"],
         ["pipeline", folder],
         ["wait", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
@@ -110,8 +116,11 @@ def two(job, folder):
 
 @pytest.fixture(scope="module")
 def four(job, folder):
-    result = launch(4, [job(name) for name in FOUR], folder)
-    assert result.returncode == 0, result.stderr
+    """The launch ends in an error on one rank. Returns its result, and when it was over."""
+    jobs = [job(name, more=SAVING_ONCE) for name in FOUR]
+    result = launch(4, [*jobs, [*job("hsdp", "failing"), "raise"]], folder)
+    assert (folder / "failing").exists(), result.stderr[-5000:]
+    return result, time.time()
 
 
 def alone(name, train, folder, more=""):
@@ -139,7 +148,8 @@ def assert_close_runs(ours, expected, model, tolerance=1e-3):
 @pytest.mark.parametrize("name", [*TWO, *FOUR])
 def test_ranks_give_the_one_process_run(name, request, folder, train, model, eager):
     request.getfixturevalue("two" if name in TWO else "four")
-    expected = alone(name, train, folder)
+    is_whole = "--rank" not in (TWO | FOUR)[name][2]  # an adapter is measured from its first checkpoint
+    expected = alone(name, train, folder, SAVING_ONCE * is_whole)
     # Which tensors are large enough to be quantised depends on their shards.
     assert_close_runs(folder / name, expected, model((TWO | FOUR)[name][1]), 0.03 if "low-bit" in name else 1e-3)
     videos = sorted(path.name for path in expected.glob("samples/*"))
@@ -222,10 +232,10 @@ def test_an_interleaved_pipeline_steps_saves_and_resumes(two, folder):
     assert identical(resumed, straight) and error(straight, ranks[0]["whole"]) < 1e-5
 
 
-def test_an_error_on_one_rank_ends_them_all(job, folder, tmp_path):
-    result = launch(2, [[*job("fsdp-2b", "failing"), "raise"]], tmp_path)
+def test_an_error_on_one_rank_ends_them_all(four, folder):
+    result, ended = four
     assert result.returncode != 0 and "ZeroDivisionError" in result.stderr
-    assert time.time() - (folder / "failing/metrics.csv").stat().st_mtime < 60  # the group's timeout is longer
+    assert ended - (folder / "failing/metrics.csv").stat().st_mtime < 60  # the group's timeout is longer
 
 
 @pytest.mark.parametrize("kind", ["2b", "5b-I2V"])
@@ -272,9 +282,9 @@ def test_bf16_at_a_small_rate_moves_as_far_as_fp32(train, model, tmp_path):
     assert identical(weights(out / "export-2"), weights(out)) and weights(out / "export-1")
 
 
-def test_a_lost_encoding_on_one_rank_is_saved_by_all(job, folder, tmp_path):
-    result = launch(2, [[*job("fsdp-2b", "lost", "--checkpointing_steps 9"), "unreadable"]], tmp_path)
-    assert result.returncode != 0 and "error: " in result.stderr
+def test_a_lost_encoding_on_one_rank_is_saved_by_all(two, folder):
+    for rank in range(2):
+        assert "/no/such/encoding" in (folder / f"lost{rank}.txt").read_text()
     assert [verify_checkpoint(path)["step"] for path in list_checkpoints(folder / "lost")] == [1]
 
 

@@ -244,7 +244,7 @@ def test_an_inp_base_gets_videox_funs_channels(line, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_a_resume_is_bit_identical(job, run):
+def test_a_resume_is_bit_identical(job, run, short_evals):
     name, more = JOBS[job]
     straight = run(name, f"{BUSY} {more}")
     resumed = run(name, f"{BUSY} {more} --resume_from_checkpoint {straight}/checkpoint-1")
@@ -295,7 +295,7 @@ def test_a_loader_of_the_scripts_own_draws_differently_on_each_rank(two_ranks):
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_two_ranks_give_the_one_process_run(job, two_ranks, run):
+def test_two_ranks_give_the_one_process_run(job, two_ranks, run, short_evals):
     (folder, result), name = two_ranks, JOBS[job][0]
     assert (folder / job / "README.md").exists(), result.stderr[-5000:]
     alone = run(name, f"{BUSY} --train_batch_size 2")

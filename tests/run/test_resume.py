@@ -65,7 +65,7 @@ KILLS = [
 
 
 @pytest.mark.parametrize("moment", [*KILLS[:1], *(pytest.param(m, marks=pytest.mark.slow) for m in KILLS[1:])], ids=str)
-def test_kill_9_loses_nothing(moment, train, flags, tmp_path):
+def test_kill_9_loses_nothing(moment, train, flags, tmp_path, short_evals):
     more = f"{BUSY} --rank 4 --checkpointing_steps 1 --checkpoints_total_limit 1 {LATEST}"
     straight, out = train(more), tmp_path / "killed"
     (tmp_path / "jobs.json").write_text(json.dumps([["lora", flags(out, more), moment]]))
