@@ -83,7 +83,7 @@ def test_a_streamed_text_encoder_gives_the_same_text(model):
 
 def test_large_tensors_are_pinned_in_pieces_and_in_slabs():
     tensor = torch.randn(44880, 96, device=CUDA).bfloat16()
-    held, slabs = PinnedTensor(tensor, "cpu"), PinnedSlabs()
+    held, slabs = PinnedTensor(tensor), PinnedSlabs()
     assert torch.equal(held.fetch(), tensor) and all(piece.is_pinned() for piece in held.pieces)
     first, second = slabs.pin(tensor), slabs.pin(-tensor)
     assert second.is_pinned() and torch.equal(first, tensor.cpu()) and torch.equal(second, -first)
