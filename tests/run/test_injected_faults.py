@@ -17,6 +17,7 @@ from safetensors.torch import load_file, save_file
 
 from common.checkpointing import list_checkpoints, verify_checkpoint
 from tools.tiny import make_tiny_model
+from trainer.console import ignore_broken_output
 
 FLAGS = "--max_train_steps 3 --checkpointing_steps 1 --checkpoints_total_limit 2 --use_ema --random_flip --eval_steps 3"
 FLAGS += " --resume_from_checkpoint latest"
@@ -63,7 +64,8 @@ def failing(number, lasting=False):
         patch.setattr("common.checkpointing._RETRY_SECONDS", (0,))
         patch.setattr(sys, "stdout", Stream())
         patch.setattr(sys, "stderr", Stream())
-        yield seen
+        with ignore_broken_output():  # as `run_script` does around every `main`
+            yield seen
 
 
 def check_faults(train, tmp_path, fsdp, sampled):
@@ -72,9 +74,10 @@ def check_faults(train, tmp_path, fsdp, sampled):
     more = f"{FLAGS} {SCRIPT_FLAGS[fsdp]} --pretrained_model_name_or_path {model}"
     straight, earlier = train(more, fsdp=fsdp), train(f"{more} --stop_at_step 1", fsdp=fsdp)
     first_export = weights(earlier)
+    out = shutil.copytree(earlier, tmp_path / "out")
     with failing(-2) as seen:
-        train(more, out=shutil.copytree(earlier, tmp_path / "out"), fsdp=fsdp)
-    shutil.rmtree(tmp_path / "out")
+        train(more, out=out, fsdp=fsdp)
+    shutil.rmtree(out)
     assert set(seen) == {"write", "rename", "sync", "print"}
     cases = list(itertools.product(range(len(seen)), (False, True)))
     if sampled:
@@ -86,7 +89,8 @@ def check_faults(train, tmp_path, fsdp, sampled):
         out, case = shutil.copytree(earlier, tmp_path / "out"), (number, seen[number], lasting)
         with failing(number, lasting) as now, suppress(OSError):
             train(more, out=out, fsdp=fsdp)
-        assert now[number : number + 1] != ["print"] or lasting or (out / "checkpoint-3").is_dir(), case
+        assert now[: number + 1] == seen[: number + 1], case
+        assert seen[number] != "print" or lasting or (out / "checkpoint-3").is_dir(), case
         assert [verify_checkpoint(path) for path in list_checkpoints(out)], case
         left = [*out.glob("*.safetensors"), *out.glob("*transformer*/*.safetensors")]
         assert any(identical(load_file(path), known) for path in left for known in (first_export, weights(straight))), (
