@@ -93,6 +93,9 @@ def test_frames_agree_with_ffmpeg(name, turn, tmp_path):
     ffmpeg("-f", "lavfi", "-i", SOURCE, "-vf", written_with, "-r", 25, *options.split(), path)
     decoder = {"alpha-vp9.webm": ["-c:v", "libvpx-vp9"], "alpha-vp8.mkv": ["-c:v", "libvpx"]}.get(name, [])
     reference = path
+    if name == "pq.webm":  # it states no peak, which we take for 1,000 nits: so it should look like one that says so
+        reference = tmp_path / "pq.mp4"
+        ffmpeg("-f", "lavfi", "-i", SOURCE, "-vf", written_with, "-r", 25, *FILES["pq.mp4"][1].split(), reference)
     if turn:
         if shown_with == DEINTERLACE:  # the program would turn it first, and then take its columns for fields
             reference, shown_with = tmp_path / "whole.mov", ""
