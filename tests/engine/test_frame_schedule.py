@@ -158,6 +158,12 @@ def test_none_overrules_a_config_file(train, tmp_path):
     assert identical(weights(out), weights(train("", "2b")))
 
 
+@pytest.mark.parametrize(("kind", "latent_frames"), [("5b", 2), ("1.5-5B", 4)])
+def test_the_summary_counts_latent_frames(kind, latent_frames, train, capsys):
+    train("--frame_schedule 2:0.5", kind)
+    assert f"at most {latent_frames} latent frames until step 1, then all" in capsys.readouterr().out
+
+
 def test_a_script_that_would_ignore_it_is_refused(flags, tmp_path):
     edit = {"    batch, inputs, target = trainer.keep_frames(base, batch, inputs, target)\n": ""}
     with pytest.raises(UserError, match="--frame_schedule"):

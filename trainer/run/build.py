@@ -89,7 +89,8 @@ def print_summary(run: Run, model: Any) -> None:
         clips += f" and {len(run.footage.regular)} for regularisation"
     _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
     if run.feed.frames:
-        stages = [f"{count} until step {end}" for count, end in run.feed.frames]
+        span = run.base.frames_per_token
+        stages = [f"at most {count * span} latent frames until step {end}" for count, end in run.feed.frames]
         _line("frames", ", ".join([*stages, "then all"] if run.feed.frames[-1][1] < run.total_steps else stages))
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
