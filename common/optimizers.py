@@ -53,7 +53,7 @@ class Muon(Optimizer):
 
         grads, means = [p.grad for p in params], [self._moment(p, "exp_avg") for p in params]
         torch._foreach_lerp_(means, grads, 1 - group["momentum"])
-        ahead = torch.stack(torch._foreach_lerp(grads, means, group["momentum"]))  # Nesterov's momentum
+        ahead = torch.stack(grads).lerp_(torch.stack(means), group["momentum"])  # Nesterov's momentum
         x, is_tall = ahead.full_tensor() if isinstance(ahead, DTensor) else ahead, ahead.shape[1] > ahead.shape[2]
         x = (x.mT if is_tall else x) / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
         for _ in range(5):  # each Newton-Schulz step takes the singular values nearer to 1
