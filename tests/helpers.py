@@ -18,7 +18,7 @@ from trainer.model.lora import add_lora
 
 ROOT = Path(__file__).resolve().parent.parent
 RELEASES = ROOT / "tests/released"
-FIRST_RELEASE, LATEST_RELEASE = RELEASES / "fdba23b", RELEASES / "759d366"
+FIRST_RELEASE, LATEST_RELEASE = RELEASES / "fdba23b", RELEASES / "ef6b539"
 CPU = torch.device("cpu")
 _TORCHRUN = """
 import gc

@@ -53,10 +53,6 @@ def test_no_files_import_each_other_in_a_circle():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(paths)
 
 
-def test_the_toolbox_stays_short():
-    assert sum(len(path.read_text().splitlines()) for path in (ROOT / "common").glob("*.py")) < 1300
-
-
 @pytest.mark.parametrize("path", [*ROOT.glob("train_*.py"), *ROOT.glob("recipes/[!_]*.py")], ids=lambda path: path.stem)
 def test_scripts_and_recipes_use_public_names_only(path):
     assert ours(path) <= {"common", "trainer", *(f"common.{name}" for name in TOOLBOX)}

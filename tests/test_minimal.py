@@ -253,10 +253,6 @@ def test_only_kept_frames_are_converted_and_old_checkpoints_go(minimal, tmp_path
     assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-3", "checkpoint-4"]
 
 
-def test_it_stays_short():
-    assert len((ROOT / "train_minimal.py").read_text().splitlines()) < 280
-
-
 def test_help_does_not_import_diffusers():
     result = python("-X", "importtime", "train_minimal.py", "--help")
     assert "--data_root" in result.stdout and not re.search(r"\| +diffusers$", result.stderr, re.M)

@@ -14,7 +14,7 @@ import export
 import prepare
 import sample
 
-FIRST, SECOND, LATEST = EACH = "fdba23b", "afbaf1e", LATEST_RELEASE.name
+FIRST, SECOND, THIRD, LATEST = EACH = "fdba23b", "afbaf1e", "759d366", LATEST_RELEASE.name
 OWN_ENCODERS = ("every_field", "inpaint")  # the results of a script's own encoder or edit were keyed by its bytecode
 PLAIN_RUNS = [(release, name) for release in EACH for name in ("lora", "fsdp")]
 ALL_RUNS = [
@@ -83,7 +83,7 @@ def test_a_stored_config_repeats_its_run(release, name, stored, no_encoding, cap
     assert_runs_as_it_did(importlib.import_module(RUNS[name][0]), flags, name, stored, capsys)
 
 
-@pytest.mark.parametrize("release", [LATEST])
+@pytest.mark.parametrize("release", [THIRD, LATEST])
 def test_a_stored_run_of_the_minimal_script_resumes(release, stored):
     expected = [weights(stored / "minimal" / part) for part in ("", "ema")]
     run_minimal(ROOT / "train_minimal.py", MINIMAL_FLAGS)
@@ -128,7 +128,7 @@ def test_stored_exports_sample_as_in_the_stock_pipeline(release, stored, monkeyp
     pipe = diffusers.CogVideoXPipeline.from_pretrained("model")
     pipe.load_lora_weights("lora", weight_name="pytorch_lora_weights.safetensors")
     expected = stock(pipe)
-    for source in ("lora", "lora/peft", "lora/kohya.safetensors", "lora/comfyui.safetensors"):
+    for source in ("lora", "lora/peft", *stored.glob("lora/[kc]o*.safetensors")):  # kohya's, and ComfyUI's
         sample.main([*flags, "--lora", source])
         torch.testing.assert_close(latents[-1], expected, atol=1e-4, rtol=0)
     pipe.transformer = diffusers.CogVideoXTransformer3DModel.from_pretrained("fsdp/transformer")
@@ -137,7 +137,7 @@ def test_stored_exports_sample_as_in_the_stock_pipeline(release, stored, monkeyp
     torch.testing.assert_close(latents[-1], expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("release", [SECOND, LATEST])
+@pytest.mark.parametrize("release", [SECOND, THIRD, LATEST])
 def test_a_prepared_folder_is_left_as_it_is_and_is_cut_alike_afresh(release, stored, monkeypatch):
     table = stored / "footage/metadata.csv"
     before = table.read_bytes()
@@ -150,7 +150,7 @@ def test_a_prepared_folder_is_left_as_it_is_and_is_cut_alike_afresh(release, sto
     assert table.read_bytes() == before
 
 
-@pytest.mark.parametrize("release", [SECOND, LATEST])
+@pytest.mark.parametrize("release", [SECOND, THIRD, LATEST])
 def test_a_file_that_a_release_prepared_keeps_its_rows_when_it_is_renamed(release, stored):
     table, video = stored / "footage/metadata.csv", next(stored.glob("footage/*.mp4"))
     expected = table.read_bytes().replace(video.name.encode(), b"renamed.mp4")

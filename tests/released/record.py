@@ -27,7 +27,7 @@ MINIMAL_FLAGS = (
 PREPARE_FLAGS = "--data_root footage --caption_model none --seconds 3"
 # Each stored run's folder, with its script and its own flags. Earlier releases have only some of them.
 RUNS = {
-    "lora": (LORA, "--data_root clips --rank 2 --lora_alpha 6 --lora_formats peft kohya comfyui"),
+    "lora": (LORA, "--data_root clips --rank 2 --lora_alpha 6 --lora_formats peft kohya"),
     "fsdp": (FSDP, "--data_root clips"),
     "pairs": (LORA, "--data_root clips --rank 2 --controls controls --masks masks"),
     "last_frame": (LORA, "--data_root clips --rank 2 --last_frame 0.5 --pretrained_model_name_or_path i2v"),
@@ -38,6 +38,7 @@ RUNS = {
     "controlnet": ("recipes.controlnet", "--data_root clips --controls controls --control_blocks 1"),
     "distill": ("recipes.distill", "--data_root clips --rank 2 --critic_steps 1 --num_inference_steps 2"),
     "inpaint": ("recipes.inpaint", "--data_root clips --rank 2 --paint masks"),
+    "muon": (LORA, "--data_root clips --rank 2 --optimizer muon --frame_schedule 2:0.75 --eval_share 0.3"),
     # This one leaves open every default, and every rule for reading data, that a later release has changed.
     "defaults": (
         LORA,
@@ -111,7 +112,7 @@ def store_runs(root, target):
             importlib.import_module(script).main(command(name))
         run_minimal(root / "train_minimal.py", MINIMAL_FLAGS)
         # The cache's notes and the model card name this machine; the later checkpoints are only weight.
-        left_out = {"notes", "README.md", "report.html", ".lock", *(f"checkpoint-{step}" for step in range(4, 21))}
+        left_out = {"notes", "README.md", "report.html", ".lock", *(f"checkpoint-{step}" for step in (4, 6, 8, 20))}
         with zipfile.ZipFile(target, "w", zipfile.ZIP_DEFLATED) as archive:
             for path in sorted(Path().rglob("*")):
                 if path.is_file() and not set(path.parts) & left_out:

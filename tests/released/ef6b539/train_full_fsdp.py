@@ -1,17 +1,17 @@
-"""Train a LoRA for any of the five CogVideoX checkpoints: on one device, with DDP, or with DeepSpeed.
+"""Train all weights of any of the five CogVideoX checkpoints (or, with --rank, an adapter) with FSDP2.
 
-    python train_cogvideox_lora.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
-    accelerate launch --multi_gpu train_cogvideox_lora.py ...
+    TORCH_ELASTIC_SHUTDOWN_TIMEOUT=600 torchrun --nproc_per_node 8 train_full_fsdp.py \\
+        --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
 
-`make_model` and `step_loss` are the only definitions of the model and the loss: the memory planner, the eval loss and
-the exports follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
+`make_model` and `step_loss` are the only definitions of the model and the loss: the eval loss and the exports
+follow whatever you make of them. Samples use the live model in the stock pipeline, so if you change the
 model's inputs, give the script a `predict` or a `sample` too. docs/hacking.md shows how.
+The memory plan is for one forward pass. If your loss keeps more, give the script `passes`.
 
-The only progress state is `step`. Clips, noise, timesteps, dropout, the learning rate and the EMA's decay are
-functions of (seed, step), which is what makes a resume exact. Keep it so when you change this file.
+The only progress state is `step`, and randomness follows a sample's place in the global batch, not its rank. So one
+process is the reference for every layout of ranks. Every rank runs every line: most of them are collectives.
 """
 
-import math
 import time
 from typing import Any
 
@@ -20,9 +20,9 @@ import torch.nn.functional as F
 
 import trainer
 from common.checkpointing import named_trainable
-from common.device import to_device
+from common.device import clip_gradients, to_device
 from common.ema import ema_decay, init_ema, update_ema
-from common.optimizers import effective_lr, set_lr, stepped_parameters
+from common.optimizers import set_lr
 from common.rope import rotary_tables
 from trainer import Batch, Run, Script, Setup, accept_control, add_lora, initial_lora, load_transformer, masked_mean
 
@@ -30,12 +30,15 @@ from trainer import Batch, Run, Script, Setup, accept_control, add_lora, initial
 def make_model(setup: Setup) -> Any:
     """Whatever requires a gradient is optimised, averaged, saved and exported."""
     args = setup.args
-    model = load_transformer(setup.base)
+    model = load_transformer(setup.base)  # backed by its files, so no rank holds it whole
     if setup.has_controls:
         accept_control(model)
-    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
-    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
-    model.load_state_dict(values, strict=False)
+    if args.rank:
+        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
+        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
+        model.load_state_dict(values, strict=False)
+    else:
+        model.requires_grad_(True)
     return model
 
 
@@ -74,40 +77,37 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]
 
 def main(argv: list[str] | None = None, script: Script | None = None) -> None:
     script = script or Script(make_model, step_loss)
-    args, base = trainer.read_settings(argv, sharded=False, add_flags=script.add_flags)
+    args, base = trainer.read_settings(argv, sharded=True, add_flags=script.add_flags)
     if not trainer.stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
         trainer.run_training(train, args, base, script)  # checks the data, plans the memory, encodes, and calls train
 
 
 def train(run: Run) -> None:
-    args, device = run.args, run.device
+    args = run.args
 
-    # Frozen weights go to the GPU in the compute type (or quantised), and trainable ones in fp32.
+    # Each rank ends up with its own shard of every weight: fp32 if it trains, and else in the compute type.
     model = trainer.build_model(run)  # calls make_model
-    trainer.place_model(model, device, run.dtype, args.base_precision, args.blocks_to_swap, run.plan.job.matmul)
     many_shapes = len(run.footage.shapes) > 1
     trainer.tune_blocks(model, run.plan.modes, args.compile, many_shapes, by_size=run.plan.by_size)  # what to recompute
+    trainer.apply_fsdp(run, model)
     trainer.print_summary(run, model)
 
-    # A checkpoint holds the trainable weights, the optimizer, the EMA and the fp16 loss scaler.
+    # A checkpoint holds the trainable weights, the optimizer and the EMA.
     params = named_trainable(model)
     optimizer = trainer.build_optimizer(run, params)
-    accelerator, losses_of, optimizer = trainer.apply_ddp(run, model, optimizer)  # losses_of(batch) calls step_loss
     ema = init_ema(params) if args.use_ema else None
-    scaler = torch.amp.GradScaler(device.type, enabled=run.dtype == torch.float16)
-    trainer.resume(run, params, optimizer, ema, scaler)
+    trainer.resume(run, params, optimizer, ema)
 
     lr_at = trainer.schedule_for(args, run.total_steps)
-    with trainer.monitor(run, model, params, optimizer, ema, scaler) as (log, guard_update, after_step):
+    with trainer.monitor(run, model, params, optimizer, ema) as (log, guard_update, after_step):
         for step in run.steps:
             started, losses = time.perf_counter(), []
             for batch in trainer.step_batches(run, step):
-                with accelerator.accumulate(losses_of):  # averages over micro-batches; ranks meet after the last
-                    losses.append(losses_of(batch))
-                    accelerator.backward(scaler.scale(losses[-1]["loss"]))
+                losses.append(trainer.batch_losses(run, model, batch))  # calls step_loss
+                # FSDP reduces after every micro-batch. Putting that off would hold whole gradients on each rank.
+                (losses[-1]["loss"] / args.gradient_accumulation_steps).backward()
 
-            scaler.unscale_(optimizer)
-            norm = accelerator.clip_grad_norm_(stepped_parameters(optimizer), args.max_grad_norm or math.inf).item()
+            norm = clip_gradients(params.values(), args.max_grad_norm).item()
             numbers = trainer.mean_losses(losses)  # over the micro-batches of all ranks
             set_lr(optimizer, lr_at(step))
             with guard_update(step, numbers["loss"], norm) as is_finite:  # a step with a NaN is skipped
@@ -115,12 +115,11 @@ def train(run: Run) -> None:
                     optimizer.step()
                     if ema:
                         update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma))
-                scaler.update()
                 optimizer.zero_grad()
 
             done = step + 1
             numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not is_finite)}
-            log(done, **numbers, effective_lr=effective_lr(optimizer), step_time=time.perf_counter() - started)
+            log(done, **numbers, step_time=time.perf_counter() - started)
             # When each is due: the eval loss, checkpoint-N/ (save_checkpoint in trainer/run/saving.py) and samples.
             was_stopped = after_step(done)
             if was_stopped:  # by Ctrl-C or another signal
