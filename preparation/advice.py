@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from trainer.console import HOME, as_installed, command_line
-from trainer.data.clips import MASK_ENDING, is_mask_label, locate, row_options
+from trainer.data.clips import MASK_ENDING, is_mask_label, locate
+from trainer.data.columns import row_options
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import read_entries
 from trainer.errors import UserError

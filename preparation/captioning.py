@@ -13,7 +13,8 @@ from torch import Tensor
 
 from common.device import best_device
 from trainer.console import each, warn
-from trainer.data.clips import locate, row_options
+from trainer.data.clips import locate
+from trainer.data.columns import row_options
 from trainer.data.frames import frames_in_range
 from trainer.data.prepared import read_entries
 from trainer.errors import RunError, UserError, first_line

@@ -14,10 +14,11 @@ from pathlib import Path
 import psutil
 
 from trainer.console import warn_once
-from trainer.data.clips import CAPTION_COLUMNS, VIDEO_COLUMNS, locate, normalize_accents
+from trainer.data.clips import locate
+from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
 from trainer.data.prepared import RECORD, Record, read_entries
 from trainer.errors import UserError
-from trainer.files.text import LINE_END, decode_text, delimited_rows, find_header
+from trainer.files.text import LINE_END, decode_text, delimited_rows, find_header, normalize_accents
 
 from .record import TABLE
 

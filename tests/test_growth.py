@@ -28,18 +28,14 @@ def test_a_second_log_in_a_step_writes_only_the_last_rows(tmp_path, monkeypatch)
     assert metrics.read_metrics(file.path) == [expected[step] for step in sorted(expected)]
 
 
-@pytest.mark.parametrize("size", [1, 3])
-def test_the_order_of_clips_is_the_released_one(size):
+def test_the_order_of_clips_is_the_released_one():
     shapes = [Shape(count, 16, 16) for count in random.Random(0).choices([1, 9, 17], k=20)]
     generator, members = keyed_generator(7, "order", 0), {}
     for index in torch.randperm(20, generator=generator).tolist():
         members.setdefault(shapes[index], []).append(index)
-    starts = [(own, start) for own in members.values() for start in range(0, len(own), size)]
-    batches = [[own[(start + i) % len(own)] for i in range(size)] for own, start in starts]
+    batches = [[index] for own in members.values() for index in own]
     expected = [batches[index] for index in torch.randperm(len(batches), generator=generator).tolist()]
-    assert [
-        frames.clips_at(frames.bucket_numbers(shapes), size, 7, step, is_fair=size == 1) for step in range(len(batches))
-    ] == expected
+    assert [frames.clips_at(frames.bucket_numbers(shapes), 1, 7, step) for step in range(len(batches))] == expected
 
 
 def test_an_epoch_is_shuffled_once_and_its_length_has_a_limit(train, data, monkeypatch):

@@ -1,5 +1,6 @@
 """The two promises: a copy of a released script keeps working, and what any release stored opens whole."""
 
+import hashlib
 import importlib
 import shutil
 import zipfile
@@ -13,15 +14,20 @@ from safetensors.torch import load_file
 import export
 import prepare
 import sample
+import train_cogvideox_lora
+from common.checkpointing import read_checkpoint_info
 
 FIRST, SECOND, THIRD, LATEST = EACH = "fdba23b", "afbaf1e", "759d366", LATEST_RELEASE.name
 OWN_ENCODERS = ("every_field", "inpaint")  # the results of a script's own encoder or edit were keyed by its bytecode
+# These gave a lone photo a whole step in each epoch, and the last also trained on its test split.
+READ_WRONGLY = [(SECOND, "windows"), (THIRD, "windows"), (THIRD, "defaults")]
 PLAIN_RUNS = [(release, name) for release in EACH for name in ("lora", "fsdp")]
 ALL_RUNS = [
     (release, name)
     for release in EACH
     for name in RUNS
     if f"{name}/config.yaml" in zipfile.ZipFile(RELEASES / release / "stored.zip").namelist()
+    and (release, name) not in READ_WRONGLY
 ]
 
 
@@ -69,6 +75,23 @@ def test_a_stored_run_resumes_by_its_config(release, name, stored, request, caps
         request.getfixturevalue("no_encoding")
     flags = ["--config", f"{name}/config.yaml", "--resume_from_checkpoint", f"{name}/checkpoint-2"]
     assert_runs_as_it_did(importlib.import_module(RUNS[name][0]), flags, name, stored, capsys)
+
+
+@pytest.mark.parametrize("release, name", READ_WRONGLY)
+def test_a_run_whose_data_was_read_wrongly_opens_whole_and_is_told_of_todays_rules(release, name, stored, capsys):
+    flags = ["--config", f"{name}/config.yaml", "--resume_from_checkpoint", f"{name}/checkpoint-2"]
+    train_cogvideox_lora.main([*flags, "--output_dir", "opened", "--stop_at_step", "2"])
+    assert identical(weights(stored / "opened"), weights(stored / name / "checkpoint-2"))
+    capsys.readouterr()
+    train_cogvideox_lora.main([*flags, "--output_dir", "again", "--stop_at_step", "3"])
+    said = capsys.readouterr()
+    assert "other clips" in said.out and "other flags" not in said.err
+    assert column(stored / "again", "lr") == column(stored / name, "lr")[:3]
+    before, after = map(read_checkpoint_info, [stored / name / "checkpoint-2", stored / "again/checkpoint-3"])
+    assert after["held_out"] == before.get("held_out", [])
+    assert not {hashlib.sha256(path.read_bytes()).hexdigest() for path in stored.glob("mixed/test/*")} & {
+        *after["data_files"]
+    }
 
 
 @pytest.mark.parametrize("release, name", [*PLAIN_RUNS, (LATEST, "defaults")])

@@ -45,7 +45,6 @@ class Feed:
     regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     frames: Sequence[tuple[int, int]] = ()  # a count of latent frames, and the step before which it holds
-    is_fair: bool = True  # buckets come up by their sizes, and --frame_schedule keeps a frame that a mask counts
     embed: Callable[[str], Tensor] | None = None  # T5, for a dataset's captions, which are not encoded beforehand
 
     @cached_property
@@ -58,12 +57,12 @@ class Feed:
 def sources_at(feed: Feed, step: int) -> list[Source]:
     """List the clips of a step's global batch."""
     feed, turn = _dataset_at(feed, step)
-    return [feed.sources[i] for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn, feed.is_fair)]
+    return [feed.sources[i] for i in clips_at(feed.buckets, feed.global_batch, feed.seed, turn)]
 
 
 def epoch_length(feed: Feed) -> int:
     """Count the steps in which every training clip comes up, with the regularisation steps between them."""
-    return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch, feed.is_fair) / (1 - _class_share(feed)))
+    return math.ceil(steps_per_epoch(feed.buckets, feed.global_batch) / (1 - _class_share(feed)))
 
 
 def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -> Iterator[Batch]:
@@ -141,7 +140,7 @@ def _subset_at(feed: Feed, step: int, sources: Sequence[Source]) -> dict[str, Te
     shape, encoding = sources[0].shape, _dataset_at(feed, step)[0].encoding
     count = next((count for count, end in feed.frames if step < end), shape.frames)
     counted = []
-    if feed.is_fair and count < shape.frames and MASK in dict(encoding.extras):
+    if count < shape.frames and MASK in dict(encoding.extras):
         for place, source in enumerate(sources):
             flip, crop = torch.rand(5, generator=keyed_generator(feed.seed, step, place), dtype=torch.float64)[:2]
             mask = read_mask(feed.base, encoding, source, _view(encoding, source, float(flip), float(crop)))

@@ -1,8 +1,6 @@
 """Find a dataset's clips and their captions, in list files, a table or text files beside them. Nothing is decoded."""
 
-import math
 import os
-import re
 import unicodedata
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,17 +8,24 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, first_few
+from ..errors import UserError, first_few, user_input
 from ..files.run_files import CONFIG, METRICS, run_outputs
-from ..files.text import column_name, read_lines, read_table, read_text
+from ..files.text import column_name, normalize_accents, read_lines, read_table, read_text
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
+from .columns import (
+    CAPTION_COLUMNS,
+    OPTION_COLUMNS,
+    VIDEO_COLUMNS,
+    cell_text,
+    check_range_columns,
+    find_columns,
+    row_options,
+    tidy_caption,
+    with_trigger_word,
+)
 
-OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats")
-MAX_REPEATS = 10_000
 MASK_ENDING = "-masklabel"  # as OneTrainer names the mask beside a clip
 LAYOUTS = ("lists", "table", "beside")
-VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
-CAPTION_COLUMNS = ("text", "caption", "prompt")
 MAX_CAPTION_CHARACTERS = 20_000
 NO_CAPTION = "has no caption: give it one (a .txt beside it with exactly its name), or pass --id_token"
 _VIDEO_LISTS = ("videos.txt", "video.txt")
@@ -58,6 +63,8 @@ class Clip:
     end: float | None = None
     crop: tuple[int, ...] | None = None  # its row's: width, height, left and top
     repeats: int = 1  # how often it comes up in an epoch
+    keep_whole: bool = False  # its row's, as --keep_whole is for all rows
+    windows: int | None = None  # its row's, likewise
     variants: tuple[str, ...] = ()  # its captions, where it has several; `caption` is the first
     line: int | None = field(default=None, compare=False)  # of its row, in the first file that it is listed in
 
@@ -118,7 +125,10 @@ def find_clips(
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
         raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")
-    clips = [replace(clip, caption=clip.caption or _tidy(usual_caption or "")) for clip in _agreed_clips(root, readers)]
+    clips = [
+        replace(clip, caption=clip.caption or tidy_caption(usual_caption or ""))
+        for clip in _agreed_clips(root, readers)
+    ]
     return [_with_final_caption(clip, id_token, variants) for clip in clips]
 
 
@@ -202,33 +212,18 @@ def _from_table(
     rows = read_table(path, titles if needs_files else titles + captions, encoding)
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
 
-    def choose(given: str | None, usual: Sequence[str], flag: str) -> list[str]:
-        found = [name for name in ([column_name(given)] if given else usual) if name in columns]
-        # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
-        if any(len({str(row[name]) for name in found if row.get(name)}) > 1 for _, row in rows):
-            raise UserError(f"{path} has the columns {' and '.join(found)}, which both fit: choose with {flag}")
-        if rows and not found and (given or usual is VIDEO_COLUMNS or len(set(columns) - set(OPTION_COLUMNS)) > 1):
-            wanted = given or " or ".join(usual)
-            advice = f"name one with {flag}"
-            if os.path.splitext(columns[0] if columns else "")[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
-                advice = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
-            raise UserError(f"{path} has no column {wanted}, only {first_few(columns, 20)}: {advice}")
-        return found
-
-    def cell(line: int, row: dict[str, object], names: list[str]) -> str:
-        value = next((row[name] for name in names if row.get(name) not in (None, "")), "")
-        value = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if variants and names is captions and isinstance(value, list) and all(isinstance(v, str) for v in value):
-            value = "\n".join(value)
-        if not isinstance(value, str | int | float):
-            raise UserError(f"{path}, line {line}: {names[0]} should be one piece of text, not {str(value)[:60]}")
-        return str(value).strip()
-
-    files = choose(video_column, VIDEO_COLUMNS, "--video_column") if needs_files or set(titles) & set(columns) else []
-    captions = choose(caption_column, CAPTION_COLUMNS, "--caption_column")
+    records = [row for _, row in rows]
+    check_range_columns(path, records)
+    files = []
+    if needs_files or set(titles) & set(columns):
+        files = find_columns(path, records, video_column, VIDEO_COLUMNS, "--video_column", is_needed=True)
+    has_other_columns = len(set(columns) - set(OPTION_COLUMNS)) > 1  # one of which must then be the captions
+    captions = find_columns(path, records, caption_column, CAPTION_COLUMNS, "--caption_column", has_other_columns)
     clips = []
     for line, row in rows:
-        listed, caption = cell(line, row, files), cell(line, row, captions)
+        with user_input(f"{path}, line {line}: "):
+            listed = cell_text(row, files)
+            caption = cell_text(row, captions, joins_lists=variants)
         if listed.startswith('"'):  # every cell is in a second pair of quotes, as diffusers' example shows
             caption = _unquote(caption)
         if not (listed or needs_files):
@@ -279,45 +274,6 @@ def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
         return replace(clip, columns=row, fault=clip.fault or str(error))
 
 
-def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
-    """Read a row's time range, crop and repeats, as fields for its `Clip`. An empty cell sets nothing."""
-    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
-    start, end = (read_seconds(name, cells[name]) for name in ("start_seconds", "end_seconds"))
-    if end is not None and end <= (start or 0):
-        raise UserError(f"its end_seconds ({end:g}) is not after its start_seconds ({start or 0:g})")
-    return {"start": start, "end": end, "crop": _crop(cells["crop"]), "repeats": _repeats(cells["repeats"])}
-
-
-def read_seconds(name: str, text: str) -> float | None:
-    """Parse a number, with a decimal point or comma, or hours:minutes:seconds."""
-    if not text:
-        return None
-    if re.fullmatch(r"[0-9]{1,2}:[0-9]{2}:[0-9]{2}([.,][0-9]+)?", text):
-        hours, minutes, seconds = map(float, text.replace(",", ".").split(":"))
-        return 3600 * hours + 60 * minutes + seconds
-    if re.fullmatch(r"([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][-+]?[0-9]+)?", text):
-        seconds = float(text.replace(",", "."))
-        if math.isfinite(seconds):
-            return seconds
-    raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5")
-
-
-def _crop(text: str) -> tuple[int, ...] | None:
-    if not text:
-        return None
-    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
-    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
-        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
-    return tuple(map(int, numbers.groups()))
-
-
-def _repeats(text: str) -> int:
-    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text or "1")
-    if not whole or int(whole[1]) > MAX_REPEATS:
-        raise UserError(f"its repeats is {text[:40]!r}, which is not a whole number from 0 to {MAX_REPEATS:,}")
-    return int(whole[1])
-
-
 def _name_and_caption(clip: Clip) -> tuple[str, str]:
     return clip.name, clip.caption.replace("\n", " ")
 
@@ -325,7 +281,7 @@ def _name_and_caption(clip: Clip) -> tuple[str, str]:
 def _with_final_caption(clip: Clip, id_token: str | None, variants: bool) -> Clip:
     """Put the token before the caption, split it into variants, and check its length."""
     lines = clip.caption.split("\n") if variants else [_name_and_caption(clip)[1]]
-    captions = [f"{id_token or ''} {line}".strip() for line in lines]
+    captions = [with_trigger_word(line, id_token) for line in lines]
     caption, fault = max(captions, key=len), None
     if not caption:
         fault = _no_caption(clip)
@@ -356,17 +312,17 @@ def _opens(path: Path) -> bool:
 def _captioned(root: Path, path: Path, text: Path | None, encoding: str | None) -> Clip:
     clip = Clip(normalize_accents(path.relative_to(root).as_posix()), path, "", listed_in=(text,) if text else ())
     try:
-        return replace(clip, caption=_tidy(read_text(text, 2**20, encoding))) if text else clip
+        return replace(clip, caption=tidy_caption(read_text(text, 2**20, encoding))) if text else clip
     except (UserError, PermissionError) as error:
         return replace(clip, fault=str(error))
 
 
 def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
     if "://" in listed:
-        return Clip(listed, root, _tidy(caption), fault="is a URL: download it and list the local file")
+        return Clip(listed, root, tidy_caption(caption), fault="is a URL: download it and list the local file")
     path = locate(root, listed)
     name = path.relative_to(root) if path.is_relative_to(root) else path
-    return Clip(normalize_accents(name.as_posix()), path, _tidy(caption))
+    return Clip(normalize_accents(name.as_posix()), path, tidy_caption(caption))
 
 
 def locate(root: Path, listed: str) -> Path:
@@ -400,13 +356,3 @@ def is_system_file(path: str) -> bool:
 
 def _unquote(text: str) -> str:
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
-
-
-def normalize_accents(text: str) -> str:
-    return unicodedata.normalize("NFC", text)
-
-
-def _tidy(caption: str) -> str:
-    caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
-    lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
-    return normalize_accents("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character

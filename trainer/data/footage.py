@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..model.cogvideox import Shape
 from .checks import DataWarning
 from .rows import Rows
-from .scan import BadClip, Source
+from .scan import BadClip, Source, content_of
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,12 @@ class Footage:
     is_held_out: bool = False  # none of the eval clips is trained on
     held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
     rows: Rows | None = None  # of a script's dataset, in place of `train`
+    row_digests: Collection[str] = ()  # of a few of those rows
+
+    @property
+    def contents(self) -> set[str]:
+        """Digests of what is trained on, by which a resume knows that this is still the same project."""
+        return {*self.row_digests, *map(content_of, self.train)}
 
     @property
     def shapes(self) -> set[Shape]:

@@ -167,34 +167,30 @@ def bucket_numbers(shapes: Sequence[Shape]) -> Tensor:
 
 
 @lru_cache(maxsize=4)  # a tensor is known by its identity
-def steps_per_epoch(buckets: Tensor, global_batch: int, is_fair: bool = True) -> int:
-    return sum(_steps_of_buckets(buckets, global_batch, 0.0, is_fair))
+def steps_per_epoch(buckets: Tensor, global_batch: int) -> int:
+    return sum(_steps_of_buckets(buckets, global_batch, 0.0))
 
 
-def clips_at(buckets: Tensor, global_batch: int, seed: int, step: int, is_fair: bool = True) -> list[int]:
+def clips_at(buckets: Tensor, global_batch: int, seed: int, step: int) -> list[int]:
     """The indices of the clips in this step's global batch. They share one shape."""
-    epoch, index = divmod(step, steps_per_epoch(buckets, global_batch, is_fair))
-    return _epoch(buckets, global_batch, seed, epoch, is_fair)[index].tolist()
+    epoch, index = divmod(step, steps_per_epoch(buckets, global_batch))
+    return _epoch(buckets, global_batch, seed, epoch)[index].tolist()
 
 
-def _steps_of_buckets(buckets: Tensor, global_batch: int, offset: float, is_fair: bool) -> list[int]:
-    """Share an epoch's steps among the buckets by their sizes. `offset`, in [0, 1), decides which are rounded up.
-
-    Unless it `is_fair`, all are rounded up, so that a small bucket comes up far too often.
-    """
-    sizes, total = buckets.bincount().tolist(), len(buckets)
-    if not is_fair:
-        return [math.ceil(size / global_batch) for size in sizes]
+def _steps_of_buckets(buckets: Tensor, global_batch: int, offset: float) -> list[int]:
+    """Share an epoch's steps among the buckets by their sizes. `offset`, in [0, 1), decides which are rounded up."""
+    sizes = buckets.bincount().tolist()
+    total = len(buckets)
     steps = math.ceil(total / global_batch)
     ends = [(clips * steps + int(offset * total)) // total for clips in accumulate(sizes)]
     return [end - start for start, end in pairwise([0, *ends])]
 
 
 @lru_cache(maxsize=4)
-def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int, is_fair: bool) -> Tensor:
+def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int) -> Tensor:
     """Shuffle an epoch into batches of one shape, as (steps, global_batch). A short bucket is filled with repeats."""
     # Steps of the golden ratio spread evenly over [0, 1), so the rounding evens out within a few epochs.
-    steps = _steps_of_buckets(buckets, global_batch, (epoch + 1) * _GOLDEN_RATIO % 1, is_fair)
+    steps = _steps_of_buckets(buckets, global_batch, (epoch + 1) * _GOLDEN_RATIO % 1)
     generator = keyed_generator(seed, "order", epoch)
     order = torch.randperm(len(buckets), generator=generator)
     shuffled, parts = buckets[order], []

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from ..console import warn
 from ..errors import UserError
-from ..files.text import column_name
+from ..files.text import column_name, normalize_accents
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
 from ..files.weights import TENSOR_SUFFIXES
 from ..model.cogvideox import MASK
-from .clips import MASK_ENDING, Clip, is_mask_label, is_system_file, locate, normalize_accents
+from .clips import MASK_ENDING, Clip, is_mask_label, is_system_file, locate
 from .extras import Extra
 
 LAST_IMAGE_COLUMNS = ("last_image", "last_frame")

@@ -60,7 +60,6 @@ class FrameRules:
     windows: int = 1  # at most so many of each clip; 0 is as many as fit
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
     keep_whole: bool = False  # a clip's frames span all of it, at whatever speed
-    slows_short_clips: bool = False  # to fill a shape, in place of giving them fewer frames
 
 
 class PairedFile(NamedTuple):
@@ -188,7 +187,7 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
 def _keeps_speed(framing: FrameRules, file_frames: int | None) -> bool:
     """Whether a clip's length decides its frame count. A whole file of just the limit's count was made for training."""
     has_own_rule = framing.keep_whole or framing.auto_buckets or (framing.bucketed and not framing.only_shape)
-    return not (has_own_rule or framing.slows_short_clips or file_frames == framing.shapes[0].frames)
+    return not (has_own_rule or file_frames == framing.shapes[0].frames)
 
 
 def _pick(times: Sequence[float], count: int, framing: FrameRules, keeps_speed: bool) -> tuple[list[int], float]:

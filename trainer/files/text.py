@@ -5,6 +5,7 @@ import io
 import json
 import os
 import re
+import unicodedata
 import zlib
 from collections.abc import Collection
 from pathlib import Path
@@ -53,6 +54,11 @@ def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """Read stripped lines, without the blank ones at the end. `splitlines` would also break inside a caption."""
     text = read_text(path, encoding=encoding).rstrip()
     return [line.strip() for line in text.split("\n")] if text else []
+
+
+def normalize_accents(text: str) -> str:
+    """Spell each accented letter as one character. macOS stores it as two in file names."""
+    return unicodedata.normalize("NFC", text)
 
 
 def column_name(header: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..console import each, say, warn
 from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_warnings, unused_files
-from ..data.clips import Clip, is_mask_label, normalize_accents
+from ..data.clips import Clip, is_mask_label
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.prepared import read_entries
@@ -20,6 +20,7 @@ from ..data.rows import Rows, row_reader
 from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, bullets, first_few, plural
+from ..files.text import normalize_accents
 from ..model.cogvideox import Base, Shape
 from ..settings.checks import warn_of_idle_stages, warn_of_prompts
 from ..settings.derived import main_shape, split_list, training_shapes, validation_prompts
@@ -150,7 +151,6 @@ def examine_clips(
         windows=args.windows,
         auto_buckets=args.auto_buckets,
         keep_whole=args.keep_whole,
-        slows_short_clips=args.data_rules == 1,
     )
     if (total := sum(clip.repeats for clip in clips)) > MAX_EPOCH:
         raise UserError(

@@ -120,7 +120,6 @@ def encode_once(
         stratified=args.stratified,
         unmasked_weight=args.unmasked_weight,
         last_frame=args.last_frame,
-        is_fair=args.data_rules > 1,
         embed=caption_encoder(base, encoding, device, streamed=True) if footage.rows else None,
     )
     if MASK in dict(encoding.extras) and not (args.unmasked_weight or args.sample_only):

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..console import say, warn, warn_on_error
 from ..data.cache import make_key
 from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
-from ..data.clips import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
+from ..data.columns import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.pairing import LAST_IMAGE_COLUMNS

@@ -1,7 +1,6 @@
 """List the training, held-out and regularisation clips that the flags name, each with its paired files."""
 
 import os
-import re
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,17 +9,15 @@ from pathlib import Path
 
 from ..console import say, warn
 from ..data.checks import is_ignored_file
-from ..data.clips import Clip, find_clips, is_mask_label, normalize_accents
+from ..data.clips import Clip, find_clips, is_mask_label
+from ..data.columns import split_of, training_indices
 from ..data.extras import Extra
 from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..errors import UserError, first_few, plural
+from ..files.text import normalize_accents
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
 from ..model.loading import download
 from ..settings.derived import with_changes
-
-# The Hub's names for splits.
-_SPLITS = dict.fromkeys(["train", "training"], "train")
-_SPLITS |= dict.fromkeys(["test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"], "test")
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:
@@ -50,23 +47,14 @@ def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[C
 
 def without_other_splits(args: Namespace, clips: list[Clip]) -> list[Clip]:
     """Drop the clips of a test or validation split that lies beside a training split, and those of --eval_data_root."""
-    if args.data_rules == 1:
-        return clips
-    kept = clips
-    if any(_split_of(clip) == "train" for clip in clips):
-        kept = [clip for clip in clips if _split_of(clip) in ("train", None)]
+    splits = [split_of(clip.columns.get("split"), *clip.name.split("/")[:-1]) for clip in clips]
+    kept = [clips[index] for index in training_indices(splits)]
     if args.eval_data_root:
         held_out = os.path.join(os.path.realpath(args.eval_data_root), "")
         kept = [clip for clip in kept if not os.path.realpath(clip.path).startswith(held_out)] or kept
     if left_out := sorted({clip.name for clip in clips} - {clip.name for clip in kept}):
         say(f"{'left out':11}{plural(len(left_out), 'file')} for testing or validation: {first_few(left_out)}")
     return kept
-
-
-def _split_of(clip: Clip) -> str | None:
-    """Name the split that a clip's `split` column, or else its folders, put it in."""
-    names = [str(clip.columns.get("split")).strip(), *clip.name.split("/")[:-1]]
-    return next((_SPLITS[name.lower()] for name in names if name.lower() in _SPLITS), None)
 
 
 def held_out_clips(args: Namespace, extras: Mapping[str, Extra]) -> list[Clip]:
@@ -139,20 +127,10 @@ def _paired_clips(
         usual_caption=usual_caption,
         needs_files=not args.sample_only,
     )
-    if args.data_rules > 1:
-        clips = [_with_one_trigger(clip, args.id_token) for clip in clips if clip.line or not is_mask_label(clip.name)]
+    clips = [clip for clip in clips if clip.line or not is_mask_label(clip.name)]
     sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]
     others = [place for kind, place in (source_kind(source, root, listings) for source in sources) if kind == "folder"]
     return pair_clips(_outside(clips, [*others, args.class_data_dir]), extras, root, listings)
-
-
-def _with_one_trigger(clip: Clip, word: str | None) -> Clip:
-    """Take the trigger word off again where the caption began with it already."""
-    if not word:
-        return clip
-    doubled = re.compile(rf"^{re.escape(word)} (?={re.escape(word)}(?!\w))")
-    variants = tuple(doubled.sub("", caption) for caption in clip.variants)
-    return replace(clip, caption=doubled.sub("", clip.caption), variants=variants)
 
 
 def _outside(clips: list[Clip], folders: Sequence[Path | str | None]) -> list[Clip]:

@@ -22,6 +22,7 @@ from ..model.loading import is_hub_name
 from ..settings.config_file import entry_tokens, read_config
 from ..settings.derived import (
     export_notes,
+    frame_stages,
     global_batch,
     main_shape,
     stored_settings,
@@ -93,10 +94,12 @@ def run_notes(
         "matmul": matmul,
         "findings": finding_keys(footage),
         "trained_files": sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)}),
+        "data_files": sorted(footage.contents),
         "held_out": sorted(footage.held_files),
     }
     if checkpoint:
         _compare_runs(args, checkpoint, saved, notes)
+        _compare_data(args, checkpoint, saved, notes, footage)
     return notes | _eval_notes(args, saved, data_digest, make_key([_identity(source) for source in footage.eval]))
 
 
@@ -115,12 +118,44 @@ def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], n
             continue  # the run keeps its own, or has no use for it
         unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
         say(f"resuming with --{change}{unused}")
-    if dropped := [name for name, value in saved["settings"].items() if value and name not in vars(args)]:
+    known = {*vars(args), "data_rules"}  # which was a flag of ours
+    if dropped := [name for name, value in saved["settings"].items() if value and name not in known]:
         warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
     if isinstance(saved.get("code"), dict) and saved["code"] != notes["code"]:  # earlier releases hashed the bytecode
         say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
+
+
+def _compare_data(
+    args: Namespace, checkpoint: Path, saved: Mapping[str, Any], notes: Mapping[str, Any], footage: Footage
+) -> None:
+    """Refuse to continue the run in the output folder on another project's data, and announce any smaller change."""
+    is_own_run = checkpoint.resolve().parent == Path(args.output_dir).resolve()
+    if is_own_run and _is_another_project(args, saved, notes):
+        raise UserError(
+            f"{args.output_dir} holds a run on other data: most of what {checkpoint.name} was trained on is not in "
+            "this data. Give this project another --output_dir. To carry that run on with this data, add "
+            f"{command_line('--resume_from_checkpoint', checkpoint)} there"
+        )
+    # Earlier releases gave every bucket a whole step in each epoch, and chose frames without looking at masks.
+    had_old_rules = "data_files" not in saved and saved["settings"].get("data_rules", 1) == 1
+    has_other_steps = len(footage.shapes) > 1 and global_batch(args) > 1
+    has_other_frames = bool(args.masks and frame_stages(args))
     if saved["data"] != notes["data"]:
         say("resuming with other clips, captions or frames than before, so the order of clips changes")
+    elif had_old_rules and (has_other_steps or has_other_frames):
+        say("resuming under today's rules for buckets and masks, so its steps get other clips or frames than before")
+
+
+def _is_another_project(args: Namespace, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
+    """Whether less than half of what a checkpoint was trained on is still in the data."""
+    if "data_files" not in saved and saved["data"] == notes["data"]:
+        return False
+    before = saved.get("data_files", saved.get("trained_files"))
+    if before is None:  # the first two releases recorded only where the data lay
+        places = ("instance_data_root", "dataset_name", "dataset_file")
+        return any(Path(saved["settings"].get(name) or "").name != Path(vars(args)[name] or "").name for name in places)
+    still_here = set(before) & {*notes["data_files"], *notes["held_out"]}
+    return len(still_here) < len(before) / 2
 
 
 def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eval_digest: str) -> dict[str, Any]:

@@ -111,9 +111,10 @@ def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
     derived = entries.pop(DERIVED_KEYS, None)
     if derived is None and _is_complete(entries):
         derived = _derived_in_first_release(entries)
-    if _is_complete(entries) and "data_rules" not in entries:  # written while the next two had other defaults
+    entries.pop("data_rules", None)  # a flag that is gone
+    if _is_complete(entries) and not entries.get("ema_power"):  # written while the next two had other defaults
         if entries.get("use_ema") == "true":
-            entries["ema_power"] = entries.get("ema_power") or "0"
+            entries["ema_power"] = "0"
         if entries.get("lr_warmup_steps") == "500" and entries.get("lr_scheduler") not in WARM_UP_BY_DEFAULT:
             entries["lr_warmup_steps"] = None
     for name, pair in derived.items() if isinstance(derived, dict) else ():

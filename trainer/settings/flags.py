@@ -101,7 +101,6 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("caption_dropout_p", share, 0.0, "share of samples given the empty prompt")
     flag("noised_image_dropout", share, 0.05, "I2V: share of samples whose image is zeroed")
     flag("image_latent_scale", positive, None, "I2V: factor on the encoded image (the stock pipeline's)")
-    flag("data_rules", (1, 2), None, "1 reads data as releases up to 759d366 did (2; a resumed run's own)")
     flag("check_data", bool, False, "write data_report.html and stop; loads no weights")
     flag("skip_bad_clips", bool, False, "train on the clips that are usable")
 

@@ -185,7 +185,7 @@ def _fill_from_resumed_run(args: Namespace) -> None:
     """Where no flag gives these values, keep those that the run started with, whatever today's defaults are."""
     if not (started := resumed_settings(args)):
         return
-    kept = {"data_rules": started.get("data_rules", 1)}
+    kept = {}
     if started.get("lr_scheduler") in WARM_UP_BY_DEFAULT:
         kept["lr_warmup_steps"] = started.get("lr_warmup_steps")
     if started.get("use_ema"):
@@ -252,7 +252,6 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("eval_steps", args.checkpointing_steps if args.eval_data_root or args.eval_share else None)
     default("ema_power", 1.0 if args.ema_inv_gamma else 0.75)
     default("ema_inv_gamma", 1.0)
-    default("data_rules", 2)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
     if best_device().type == "cpu" and not args.dry_run:

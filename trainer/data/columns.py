@@ -1,0 +1,172 @@
+"""What the columns of a table mean. A script's own rows find their captions and their split by the same rules."""
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..errors import UserError, first_few
+from ..files.text import column_name, normalize_accents
+from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
+
+VIDEO_COLUMNS = ("file_name", "video", "video_path", "image_path", "file_path", "filename")
+CAPTION_COLUMNS = ("text", "caption", "prompt")
+OPTION_COLUMNS = ("start_seconds", "end_seconds", "crop", "repeats", "keep_whole", "windows")
+MAX_COUNT = 10_000  # of repeats or windows
+
+# The Hub's names for splits.
+_TRAINING_SPLITS = ("train", "training")
+_OTHER_SPLITS = ("test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev")
+# Other names that people give to the two ends of a range, such as start, end_time or "in (s)".
+_RANGE_COLUMN = re.compile(
+    r"(?:(?:clip|time|frame|t)_?)?(?:(?P<start>start|begin|from|in)|end|stop|to|out)"
+    r"(?:_?\(?(?:time|timestamp|timecode|s|secs?|seconds?|ms|frames?|idx|index|point)\)?)*"
+)
+_DECIMALS = r"(?:[.,][0-9]+)?"
+
+
+def find_columns(
+    table: object,
+    rows: Sequence[Mapping[str, Any]],
+    given: str | None,
+    usual: Sequence[str],
+    flag: str,
+    is_needed: bool,
+) -> list[str]:
+    """Return the columns that hold one thing, such as the caption: the `given` one, or those with a `usual` name.
+
+    `table` and `flag` are for messages. Finding none is an error if a column was given, or if one `is_needed`.
+    """
+    columns = list(dict.fromkeys(name for row in rows for name in row if name))
+    wanted = [column_name(given)] if given else usual
+    matches = [name for name in wanted if name in columns]
+    # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
+    for row in rows:
+        if len({str(row[name]) for name in matches if row.get(name)}) > 1:
+            raise UserError(f"{table} has the columns {' and '.join(matches)}, which both fit: choose with {flag}")
+    if rows and not matches and (given or is_needed):
+        advice = f"name one with {flag}"
+        if columns and os.path.splitext(columns[0])[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
+            advice = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
+        raise UserError(f"{table} has no column {given or ' or '.join(usual)}, only {first_few(columns, 20)}: {advice}")
+    return matches
+
+
+def cell_text(row: Mapping[str, Any], columns: Sequence[str], joins_lists: bool = False) -> str:
+    """Return the text in the first of these columns that is filled. `joins_lists` makes lines of a list of texts."""
+    value = next((row[name] for name in columns if row.get(name) not in (None, "")), "")
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if joins_lists and isinstance(value, list) and all(isinstance(line, str) for line in value):
+        value = "\n".join(value)
+    if not isinstance(value, str | int | float):
+        raise UserError(f"{columns[0]} should be one piece of text, not {str(value)[:60]}")
+    return str(value).strip()
+
+
+def tidy_caption(caption: str) -> str:
+    """Return a caption without blank lines, runs of spaces or a terminal's codes."""
+    caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
+    lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
+    return normalize_accents("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character
+
+
+def with_trigger_word(caption: str, word: str | None) -> str:
+    """Put the trigger word before a caption, unless the caption begins with it already."""
+    if not word or re.match(rf"{re.escape(word)}(?!\w)", caption):
+        return caption
+    return f"{word} {caption}".strip()
+
+
+def split_of(*names: object) -> str | None:
+    """Return "train" or "test" by the first of these names that is a split's, or None if none is."""
+    for name in names:
+        word = str(name).strip().lower()
+        if word in _TRAINING_SPLITS:
+            return "train"
+        if word in _OTHER_SPLITS:
+            return "test"
+    return None
+
+
+def training_indices(splits: Sequence[str | None]) -> list[int]:
+    """Return the places of the rows to train on, from each row's `split_of`.
+
+    Test rows are left out only where there is a training split too. Otherwise they are what was asked for.
+    """
+    has_training_split = "train" in splits
+    return [index for index, split in enumerate(splits) if split != "test" or not has_training_split]
+
+
+def check_range_columns(table: object, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a time range under other names than ours. It may count frames, or lie in a video that was cut since."""
+    columns = dict.fromkeys(name for row in rows for name in row)
+    for name in columns:
+        match = _RANGE_COLUMN.fullmatch(name)
+        if not match:
+            continue
+        ours = "start_seconds" if match["start"] else "end_seconds"
+        holds_times = any(re.fullmatch(r"[0-9:.,\s]*[1-9][0-9:.,\s]*s?", str(row.get(name))) for row in rows)
+        if holds_times and ours not in columns:
+            raise UserError(
+                f"{table} has a column {name}, which looks like one end of a time range. If it counts seconds of the "
+                f"row's file, rename it to {ours}. If it means anything else, rename it to source_{name}"
+            )
+
+
+def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Read a row's OPTION_COLUMNS, as fields for its `Clip`. An empty cell sets nothing."""
+    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
+    start = read_seconds("start_seconds", cells["start_seconds"])
+    end = read_seconds("end_seconds", cells["end_seconds"])
+    if end is not None and end <= (start or 0):
+        raise UserError(f"its end_seconds ({end:g}) is not after its start_seconds ({start or 0:g})")
+    return {
+        "start": start,
+        "end": end,
+        "crop": _read_crop(cells["crop"]),
+        "repeats": _read_count("repeats", cells["repeats"] or "1"),
+        "keep_whole": _read_switch("keep_whole", cells["keep_whole"]),
+        "windows": _read_count("windows", cells["windows"]) if cells["windows"] else None,
+    }
+
+
+def read_seconds(name: str, text: str) -> float | None:
+    """Parse a time as people write it: 12.5, 12,5 s, 0:12.5 or 0:00:12.5. An empty text gives None."""
+    if not text:
+        return None
+    plain = re.sub(r"^12(:..:.+) ?AM$", r"0\1", text, flags=re.I).strip()  # Excel's clock starts at 12:00:00 AM
+    if re.fullmatch(rf"[0-9]{{1,3}}(?::[0-5][0-9]){{1,2}}{_DECIMALS}", plain):
+        seconds = 0.0
+        for part in plain.replace(",", ".").split(":"):
+            seconds = 60 * seconds + float(part)
+        return seconds
+    number = re.fullmatch(r"((?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(?:s|sec)?", plain)
+    if number and math.isfinite(seconds := float(number[1].replace(",", "."))):
+        return seconds
+    raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5, or a time as in 1:05")
+
+
+def _read_crop(text: str) -> tuple[int, ...] | None:
+    if not text:
+        return None
+    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
+    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
+        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
+    return tuple(map(int, numbers.groups()))
+
+
+def _read_count(name: str, text: str) -> int:
+    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)
+    if not whole or int(whole[1]) > MAX_COUNT:
+        raise UserError(f"its {name} is {text[:40]!r}, which is not a whole number from 0 to {MAX_COUNT:,}")
+    return int(whole[1])
+
+
+def _read_switch(name: str, text: str) -> bool:
+    if text.lower() in ("yes", "true", "1", "1.0"):
+        return True
+    if text.lower() in ("", "no", "false", "0", "0.0"):
+        return False
+    raise UserError(f"its {name} is {text[:40]!r}, which is neither yes nor no")
