@@ -15,9 +15,9 @@ import psutil
 
 from trainer.console import warn_once
 from trainer.data.clips import locate
-from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
+from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS, check_range_columns
 from trainer.data.prepared import RECORD, Record, read_entries
-from trainer.errors import UserError
+from trainer.errors import UserError, user_input
 from trainer.files.text import LINE_END, decode_text, delimited_rows, find_header, normalize_accents
 
 from .record import TABLE
@@ -143,7 +143,10 @@ def _parse(path: Path, raw: bytes | None, encoding: str | None) -> Table:
         codec = encoding
     skipped, delimiter, header = find_header(path, text, VIDEO_COLUMNS)
     table = Table(raw.decode(codec), codec, delimiter, header, skipped + 1, [], [], [])
-    for line, cells in delimited_rows(path, text, VIDEO_COLUMNS):
+    rows = delimited_rows(path, text, VIDEO_COLUMNS)
+    with user_input(f"{path} "):
+        check_range_columns([cells for _, cells in rows])
+    for line, cells in rows:
         table.lines.append(line)
         table.file_columns.append(next((name for name in VIDEO_COLUMNS if cells.get(name, "").strip()), "file_name"))
         for name, spellings in _SPELLINGS.items():

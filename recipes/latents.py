@@ -4,67 +4,41 @@
 
 --dataset_name is a folder, one file, or a name on the Hub. Where there is a train split, only that is used.
 A row has `latents` (frames, 16, height / 8, width / 8), as the VAE gives them, and either `text`, which is T5's
-output, or a `caption`. Any other column of arrays becomes an extra. This recipe needs `pip install pyarrow`.
+output, or a caption. Any other column of arrays becomes an extra. This recipe needs `pip install datasets`.
 
-Rows are read where they lie, when they are drawn. In Parquet that decodes a row's group up to it, so keep the groups
-small, or use the Arrow files of `save_to_disk`.
+The files of `save_to_disk` are read where they lie. `datasets` first copies any others into its cache.
 """
 
-import itertools
-import re
+import importlib.util
 from argparse import Namespace
-from bisect import bisect_right
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import train_cogvideox_lora
 from trainer import Script, UserError, run_script
 
-Part = tuple[int, Callable[[int], Any]]  # a count of rows, and a function that gives one as a table
-
 
 def add_flags(flag: Callable[..., None]) -> None:
     flag("dataset_name", str, None, "the latents, in place of clips: Parquet or Arrow files, or a name on the Hub")
 
 
-def find_files(args: Namespace) -> list[Path]:
-    name = args.dataset_name or args.instance_data_root or args.dataset_file
-    if not name:
-        raise UserError("this recipe needs its Parquet or Arrow files, as --dataset_name")
-    root = Path(name)
-    if not root.exists():
-        from huggingface_hub import snapshot_download
+def load_splits(name: str, args: Namespace) -> Any:
+    """Return what `datasets` makes of a file, a folder or a name on the Hub: a dict of splits."""
+    import datasets
 
-        try:
-            root = Path(snapshot_download(name, repo_type="dataset", cache_dir=args.cache_dir, token=args.hub_token))
-        except (OSError, ValueError) as error:
-            raise UserError(f"there is no file or folder {name}, and the Hub gave no data set of that name") from error
-    root /= args.dataset_config_name or ""
-    found = [root] if root.is_file() else sorted([*root.rglob("[!.]*.parquet"), *root.rglob("[!.]*.arrow")])
-    found = [path for path in found if not path.name.startswith("cache-")]  # what `map` has left beside the data
-    training = [path for path in found if re.search(r"(^|[-_/])train[-_./]", path.relative_to(root).as_posix())]
-    if not found:
-        raise UserError(f"{root} holds no .parquet or .arrow files")
-    return training or found
-
-
-def open_parts(path: Path) -> list[Part]:
-    """Read only where a file's rows lie."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    def from_group(group: int, index: int) -> Any:
-        with pq.ParquetFile(path, metadata=layout, buffer_size=2**20, pre_buffer=False) as file:
-            return next(itertools.islice(file.iter_batches(16, [group]), index // 16, None)).slice(index % 16, 1)
-
-    if path.suffix == ".parquet":
-        layout = pq.read_metadata(path)
-        return [(layout.row_group(i).num_rows, partial(from_group, i)) for i in range(layout.num_row_groups)]
-    mapped = pa.memory_map(str(path))
-    table = (pa.ipc.open_file if mapped.read_at(6, 0) == b"ARROW1" else pa.ipc.open_stream)(mapped).read_all()
-    return [(len(table), partial(table.slice, length=1))]
+    path = Path(name)
+    folder = path / (args.dataset_config_name or "")
+    if (folder / "dataset_dict.json").is_file():
+        return datasets.load_from_disk(folder)
+    if (folder / "state.json").is_file():
+        return {"train": datasets.load_from_disk(folder)}
+    if path.is_file():
+        kind = "arrow" if path.suffix == ".arrow" else "parquet"
+        return datasets.load_dataset(kind, data_files=str(path), cache_dir=args.cache_dir)
+    if path.is_dir() and folder.is_dir():
+        return datasets.load_dataset(str(folder.resolve()), cache_dir=args.cache_dir)
+    return datasets.load_dataset(name, args.dataset_config_name, cache_dir=args.cache_dir, token=args.hub_token)
 
 
 def as_value(column: Any) -> Any:
@@ -86,33 +60,38 @@ def as_value(column: Any) -> Any:
 
 
 class Table(Sequence[dict[str, Any]]):
-    """The rows of all the parts, one after another."""
+    """A data set whose rows hold arrays. Its own formats would turn them into Python's lists on the way."""
 
-    def __init__(self, parts: list[Part]) -> None:
-        self.readers = [read for _, read in parts]
-        self.starts = list(itertools.accumulate((count for count, _ in parts), initial=0))
+    def __init__(self, split: Any) -> None:
+        self.split = split.with_format("arrow")
+        self.column_names = split.column_names
 
     def __len__(self) -> int:
-        return self.starts[-1]
+        return len(self.split)
 
     def __getitem__(self, index: Any) -> Any:
-        part = bisect_right(self.starts, index) - 1
-        row = self.readers[part](index - self.starts[part])
-        if "latents" not in row.column_names:
-            raise UserError(f"the data set has no column named latents, only {', '.join(row.column_names)}")
-        return {name: as_value(row[name]) for name in row.column_names}
+        if isinstance(index, str):
+            return self.split.with_format(None)[index]
+        row = self.split[index]
+        return {name: as_value(row[name]) for name in self.column_names}
 
 
 def dataset(args: Namespace) -> Table:
-    parts = []
-    for path in find_files(args):
-        try:
-            parts += open_parts(path)
-        except ImportError as error:
-            raise UserError("this recipe needs one more package: pip install pyarrow") from error
-        except (OSError, ValueError) as error:
-            raise UserError(f"{path} is not a whole Parquet or Arrow file ({error})") from error
-    return Table(parts)
+    name = args.dataset_name or args.instance_data_root or args.dataset_file
+    if not name:
+        raise UserError("this recipe needs its Parquet or Arrow files, as --dataset_name")
+    if not importlib.util.find_spec("datasets"):
+        raise UserError("this recipe needs one more package: pip install datasets")
+    try:
+        splits = load_splits(name, args)
+    except Exception as error:  # each format and each failure of the Hub has a class of its own
+        raise UserError(f"{name} is not a whole data set in Parquet or Arrow ({error.__cause__ or error})") from error
+    if "train" not in splits and len(splits) > 1:
+        raise UserError(f"{name} has no train split, only {', '.join(splits)}: name the file or folder of one")
+    split = splits["train"] if "train" in splits else next(iter(splits.values()))
+    if "latents" not in split.column_names:
+        raise UserError(f"{name} has no column named latents, only {', '.join(split.column_names)}")
+    return Table(split)
 
 
 def main(argv: list[str] | None = None) -> None:

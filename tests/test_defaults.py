@@ -10,7 +10,9 @@ from PIL import Image
 from reels import shot, shown_times, time_coded, write
 
 import prepare
+from trainer import tensor_file
 from trainer.data.batches import sources_at
+from trainer.data.columns import row_options
 from trainer.data.encoding import source_frames
 from trainer.errors import UserError
 from trainer.run.dataset import examine_data
@@ -70,13 +72,74 @@ def test_a_short_clip_gets_fewer_frames_at_its_true_speed(stored, rate, more, fr
     assert list(shown_times(source_frames(source))) == pytest.approx(expected, abs=0.51 / rate + 0.01)
 
 
-def test_only_a_whole_file_of_just_the_limit_keeps_all_its_frames(examined, data):
-    time_coded(data / "a.mp4", [index / 20 for index in range(25)])
+@pytest.mark.parametrize("more", ["", "--video_resolution_buckets 25x32x48"])
+@pytest.mark.parametrize("others, frames", [([], 25), ([25, 60], 25), ([60], 9), ([25, 60, 70], 9)])
+def test_a_file_of_just_the_limit_keeps_its_frames_only_in_a_set_of_such_files(others, frames, more, examined, data):
+    for name, count in enumerate([25, *others]):
+        time_coded(data / f"{name}.mp4", [index / 20 for index in range(count)])
+    shown = shown_times(source_frames(examined(f"--max_num_frames 25 {more}")[0]))
+    gap = 1 / 20 if frames == 25 else 1 / 8
+    assert shown == pytest.approx([index * gap for index in range(frames)], abs=0.03)
+
+
+def test_a_range_of_just_the_limit_keeps_its_speed(examined, data):
     time_coded(data / "b.mp4", [index / 20 for index in range(60)])
-    (data / "metadata.csv").write_text("file_name,start_seconds,end_seconds\na.mp4,,\nb.mp4,0,1.25\n")
-    whole, part = examined("--max_num_frames 25")
-    assert whole.frames == tuple(range(25))
-    assert part.shape.frames == 9
+    (data / "metadata.csv").write_text("file_name,start_seconds,end_seconds\nb.mp4,0,1.25\n")
+    assert examined("--max_num_frames 25")[0].shape.frames == 9
+
+
+@pytest.mark.parametrize("more", ["", "--video_resolution_buckets 49x32x48 49x48x32", "--windows 0"])
+@pytest.mark.parametrize("seconds, rate, frames", [(2, 24, 17), (2, 30, 17), (5, 25, 41), (6, 24, 49), (2.7, 30, 17)])
+def test_a_clip_gets_the_nearest_length_within_a_few_percent_of_its_speed(seconds, rate, frames, more, examined, data):
+    time_coded(data / "a.mp4", [index / rate for index in range(round(seconds * rate))])
+    (source,) = examined(f"--max_num_frames 49 {more}")
+    assert source.shape == (frames, 32, 48)
+    assert shown_times(source_frames(source))[-1] == pytest.approx((frames - 1) / 8, rel=0.03)
+
+
+def test_a_row_with_repeats_is_never_held_out(footage, data):
+    photos(data, [f"{index}.png" for index in range(5)])
+    (usual,) = footage("--eval_share 0.2").eval
+    (other,) = footage(f"--eval_share 0.2 --repeats {usual.clip.name}=10").eval
+    assert other.clip.name != usual.clip.name
+
+
+@pytest.mark.parametrize(
+    "time, seconds",
+    [
+        ("0:02", 2),
+        ("00:06.0", 6),
+        ("1:05,5", 65.5),
+        ("0:01:05", 65),
+        ("12:00:05 AM", 5),
+        ("2.5 s", 2.5),
+        ("90:00", 5400),
+    ],
+)
+def test_times_as_players_and_spreadsheets_show_them(time, seconds):
+    assert row_options({"start_seconds": time})["start"] == seconds
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["start,end", "Start Time,End Time", "from,to", "start (s),stop (s)", "start_frame,x", "start_seconds,end"],
+)
+def test_a_range_under_other_names_is_refused_by_training_and_by_prepare(header, footage, data):
+    write(data / "a.mp4", shot(0, 3, (32, 48)))
+    (data / "metadata.csv").write_text(f"file_name,text,{header}\na.mp4,a pan,1,3\n")
+    with pytest.raises(UserError, match="rename it to (start|end)_seconds"):
+        footage()
+    with pytest.raises(UserError, match="rename it to (start|end)_seconds"):
+        prepare.main(["--data_root", str(data), "--caption_model", "none"])
+
+
+@pytest.mark.parametrize("rows", [8, 10, 27])
+def test_a_tensor_that_follows_the_frames_needs_one_entry_for_each(rows, examined, data):
+    time_coded(data / "a.mp4", [index / 8 for index in range(9)])
+    (data / "actions").mkdir()
+    torch.save(torch.zeros(rows, 2), data / "actions/a.pt")
+    with pytest.raises(UserError, match="each of the clip's 9 frames"):
+        examined(extras={"actions": tensor_file("actions", follows="frames")})
 
 
 def test_a_model_with_one_length_does_not_slow_a_short_clip_unasked(train, data):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from .errors import RunError, SharedError, UserError
+from .errors import RunError, SharedError, Stalled, UserError
 
 T = TypeVar("T")
 
@@ -98,14 +98,16 @@ def read_on_every_rank(read: Callable[[], T]) -> T:
     """Return this rank's `read()`. If it fails on one rank, all ranks raise, so that none is left waiting."""
     if world_size() == 1:
         return read()
-    failure = None
+    failure: SharedError | None = None
     try:
-        found = read()
+        result = read()
+    except Stalled as error:
+        failure = Stalled(str(error))
     except (RunError, UserError, OSError) as error:
-        failure = str(error)
+        failure = SharedError(str(error))
     if any_rank(failure is not None):
-        raise SharedError(next(filter(None, gather(failure))))
-    return found
+        raise next(filter(None, gather(failure)))
+    return result
 
 
 def wait_for_rank_zero(work: Callable[[], None]) -> None:

@@ -19,6 +19,10 @@ class SharedError(RunError):
     """An error that every rank raises at the same point, so that they can still save a checkpoint together."""
 
 
+class Stalled(SharedError):
+    """A signal came while a read of the data was hanging. The run saves, and ends as it does after any signal."""
+
+
 class Diverged(RunError):
     """The weights, or every loss that they give, are not finite. Such a state is not worth saving."""
 

@@ -94,11 +94,11 @@ def test_the_token_does_not_hide_missing_captions(data, check):
 def test_unlisted_files_and_unread_columns_are_named(data, check, train, capsys):
     (data / "a.txt").unlink()
     shutil.copy(data / "a.mp4", data / "forgotten.mp4")
-    (data / "metadata.csv").write_text("file_name,text,Start Time\na.mp4,a cat,3\n")
+    (data / "metadata.csv").write_text("file_name,text,Motion Score\na.mp4,a cat,3\n")
     train(f"--data_root {data}")
     said = capsys.readouterr()
     assert "forgotten.mp4" in said.err and "forgotten.mp4" in check()[1]
-    assert re.search("not used, unless .*: start_time", said.out)
+    assert re.search("not used, unless .*: motion_score", said.out)
 
 
 @pytest.mark.parametrize("name", ["a.webp", "a_depth.jpg", "a.mp4.jpg", "masks/b.png"])

@@ -1,7 +1,13 @@
 """A script's own dataset of latents, against the same clips from files."""
 
+import os
+import random
 import re
+import signal
+import sqlite3
 import sys
+import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -55,7 +61,8 @@ def test_of_many_rows_only_those_that_are_drawn_are_read_and_a_resume_is_exact(o
     rows = Latents(100_000)
     straight, seen = on_rows(rows, more, out="straight")
     drawn = {int(sample.clip.split()[1]) for batch in seen for sample in batch.samples}
-    assert set(rows.asked) == drawn and len(drawn) == 8 + 2
+    probed = {2**power for power in range(17)}
+    assert set(rows.asked) == drawn | probed and len(drawn) == 8 + 2
     assert all(batch.samples[0].clip in ("row 0", "row 1") for batch in seen if len(batch.samples) == 1)
 
     tracemalloc.start()
@@ -93,6 +100,11 @@ def test_a_scripts_sampler_gets_a_row_with_the_prompts_text(on_rows):
     [
         ({"latents": torch.zeros(3, 16, 4, 4)}, "--width"),
         ({"latents": torch.full((3, 16, 4, 6), torch.nan)}, "not finite"),
+        ({"latents": torch.zeros(16, 3, 4, 6)}, "frames, channels.*in that order$"),
+        ({"latents": np.ones((3, 16, 4, 6), np.uint16)}, "whole numbers"),
+        ({"text": torch.ones(34, 32, dtype=torch.int16)}, "whole numbers"),
+        ({"text": None, "description": "a cat"}, "--caption_column"),
+        ({"text": "a cat", "prompt": "a dog"}, "both fit"),
         ({"latents": None}, "latents"),
         ({"latents": [[1], [1, 2]]}, "latents"),
         ({"text": None}, "caption"),
@@ -149,13 +161,18 @@ def write_rows(path, rows):
 
 
 @pytest.mark.parametrize(
-    "names", ["data/train-{}.parquet data/test-0.parquet", "train/data-{}.arrow test/data-0.arrow"]
+    "names",
+    [
+        "data/train-{}.parquet data/test-0.parquet",
+        "train/data-{}.arrow test/data-0.arrow",
+        "training-{}.parquet testing.parquet",
+    ],
 )
-def test_the_recipe_reads_the_training_split_where_it_lies(names, on_rows, flags, tmp_path):
+def test_the_recipe_reads_the_training_split(names, on_rows, flags, tmp_path):
     rows, (training, test) = list(Latents(23)), names.split()
     for name, part in ((training.format(0), rows[:20]), (training.format(1), rows[20:]), (test, rows[:1])):
         write_rows(tmp_path / "set" / name, part)
-    words = flags(tmp_path / "recipe", f"--rank 4 --dataset_name {tmp_path}/set")
+    words = flags(tmp_path / "recipe", f"--rank 4 --dataset_name {tmp_path}/set --cache_dir {tmp_path}/hub")
     table = latents.dataset(train_cogvideox_lora.trainer.parse_flags(words, sharded=False))
     assert len(table) == 23
     assert all(np.array_equal(table[i][name], rows[i][name]) for i in range(23) for name in rows[i])
@@ -165,9 +182,90 @@ def test_the_recipe_reads_the_training_split_where_it_lies(names, on_rows, flags
 
 def test_the_recipe_names_a_damaged_file_and_its_missing_package(flags, tmp_path, monkeypatch):
     (tmp_path / "a.parquet").write_text("cut off")
-    words = flags(tmp_path / "out", f"--dataset_name {tmp_path}/a.parquet")
+    words = flags(tmp_path / "out", f"--dataset_name {tmp_path}/a.parquet --cache_dir {tmp_path}/hub")
     with pytest.raises(UserError, match=re.escape("a.parquet is not a whole")):
         latents.main(words)
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UserError, match="pip install pyarrow"):
+    monkeypatch.setitem(sys.modules, "datasets", None)
+    with pytest.raises(UserError, match="pip install datasets"):
         latents.main(words)
+
+
+def test_the_recipe_leaves_out_the_shards_of_an_earlier_save(flags, tmp_path):
+    import datasets
+
+    rows = [{name: value.tolist() for name, value in row.items()} for row in Latents(4)]
+    datasets.Dataset.from_list(rows).save_to_disk(tmp_path / "set", num_shards=2)
+    datasets.Dataset.from_list(rows[3:]).save_to_disk(tmp_path / "set")
+    args = train_cogvideox_lora.trainer.parse_flags(["--dataset_name", tmp_path / "set"], sharded=False)
+    assert [row["latents"].tolist() for row in latents.dataset(args)] == [rows[3]["latents"]]
+
+
+def test_rows_find_their_captions_split_and_trigger_word_as_clips_do(on_rows):
+    rows = [
+        {"prompt": "a  cat\n", "split": "train"},
+        {"Caption": "zxq, a dog", "split": "train"},
+        {"text": "zxqs", "split": None},
+        {"text": "unseen", "split": "Validation"},
+    ]
+    _, seen = on_rows(rows, "--id_token zxq --max_train_steps 6")
+    assert {batch.samples[0].caption for batch in seen} == {"zxq a cat", "zxq, a dog", "zxq zxqs"}
+
+
+def test_one_thread_makes_and_reads_the_dataset(flags, tmp_path):
+    class InDatabase(Latents):
+        def __init__(self, args):
+            super().__init__(6)
+            self.connection = sqlite3.connect(":memory:")  # which raises in any other thread
+
+        def __getitem__(self, number):
+            return super().__getitem__(self.connection.execute("select ?", (number,)).fetchone()[0])
+
+    words = flags(tmp_path / "out", "--rank 4 --eval_steps 1 --eval_share 0.2")
+    train_cogvideox_lora.main(words, Script(make_model, step_loss, dataset=InDatabase))
+    assert len(column(tmp_path / "out", "eval_loss")) == 2
+
+
+@pytest.mark.parametrize(
+    "draw", [random.random, np.random.rand, lambda: 0 * torch.rand(()), np.random.default_rng(0).random]
+)
+def test_a_read_that_draws_random_numbers_is_refused_at_the_start(draw, on_rows, no_weights):
+    class Windows(Latents):
+        def __getitem__(self, number):
+            row = super().__getitem__(number)
+            return row | {"latents": row["latents"] + draw()} if number else row
+
+    with pytest.raises(UserError, match="draws random numbers"):
+        on_rows(Windows(3))
+
+
+@pytest.mark.parametrize("more", ["", "--eval_steps 1"])
+def test_a_signal_ends_a_run_whose_read_has_stalled(more, on_rows, tmp_path, monkeypatch):
+    class Stalling(Latents):
+        def __getitem__(self, number):
+            if has_stepped.is_set():
+                os.kill(os.getpid(), signal.SIGTERM)
+                is_over.wait(60)
+            return super().__getitem__(number)
+
+    def loss(setup, model, batch):
+        if batch.step == 1:
+            has_stepped.set()
+            time.sleep(0.2)
+        return step_loss(setup, model, batch)
+
+    has_stepped, is_over = threading.Event(), threading.Event()
+    monkeypatch.setattr("trainer.signals._PATIENCE_SECONDS", 0.05)
+    started = time.monotonic()
+    out, _ = on_rows(Stalling(3), f"--max_train_steps 9 {more}", step_loss=loss)
+    is_over.set()
+    assert time.monotonic() < started + 50
+    assert [path.name for path in out.glob("checkpoint-*")] == [f"checkpoint-{len(column(out, 'loss'))}"]
+
+
+def test_other_rows_do_not_continue_a_run_and_more_rows_do(on_rows):
+    rows, more = list(Latents(8)), "--resume_from_checkpoint latest --max_train_steps"
+    out, _ = on_rows(rows[:3], f"{more} 1")
+    with pytest.raises(UserError, match="other data"):
+        on_rows(rows[5:], f"{more} 2")
+    on_rows(rows, f"{more} 2")
+    assert column(out, "step") == [1, 2]

@@ -5,7 +5,7 @@ Nothing depends on the rank, so batch size, accumulation and processes can be tr
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -17,6 +17,7 @@ from torch import Tensor
 from ..files.video import crop_box
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, join_batches, latent_shape
 from ..model.subsets import KEPT_FRAMES, draw_frames
+from ..signals import ReaderThread, result_unless_stopped
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, read_text_embedding
@@ -86,7 +87,7 @@ def drawing_ahead(stop: int, data_rank: int, data_ranks: int) -> Iterator[Callab
     coming: dict[int, tuple[Feed, Future[list[Batch]]]] = {}
 
     def start(feed: Feed, step: int) -> Future[list[Batch]]:
-        return pool.submit(lambda: list(batches_at(feed, step, data_rank, data_ranks)))
+        return reader.submit(lambda: list(batches_at(feed, step, data_rank, data_ranks)))
 
     def draw(feed: Feed, step: int) -> list[Batch]:
         drawn_from, batches = coming.pop(step, (None, None))
@@ -95,10 +96,10 @@ def drawing_ahead(stop: int, data_rank: int, data_ranks: int) -> Iterator[Callab
         coming.clear()
         if step + 1 < stop:
             coming[step + 1] = feed, start(feed, step + 1)
-        return [with_texts(feed, batch) for batch in batches.result()]
+        return [with_texts(feed, batch) for batch in result_unless_stopped(batches)]
 
-    with ThreadPoolExecutor(1) as pool:
-        yield draw
+    reader = ReaderThread()
+    yield draw
 
 
 def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:

@@ -70,7 +70,8 @@ def clip_warnings(
     warnings = []
     for source in sources:
         own_caption = source.clip.caption.removeprefix(id_token or "").strip()
-        found = [*_frame_warnings(source, fps, slowest), *_caption_warnings(own_caption)]
+        may_be_slowed = math.inf if source.clip.keep_whole else slowest
+        found = [*_frame_warnings(source, fps, may_be_slowed), *_caption_warnings(own_caption)]
         warnings += [(source.label, warning) for warning in found]
     first_with: dict[object, str] = {}
     for source in sources:

@@ -213,12 +213,13 @@ def _from_table(
     columns = list(dict.fromkeys(name for _, row in rows for name in row if name))
 
     records = [row for _, row in rows]
-    check_range_columns(path, records)
-    files = []
-    if needs_files or set(titles) & set(columns):
-        files = find_columns(path, records, video_column, VIDEO_COLUMNS, "--video_column", is_needed=True)
     has_other_columns = len(set(columns) - set(OPTION_COLUMNS)) > 1  # one of which must then be the captions
-    captions = find_columns(path, records, caption_column, CAPTION_COLUMNS, "--caption_column", has_other_columns)
+    with user_input(f"{path} "):
+        check_range_columns(records)
+        files = []
+        if needs_files or set(titles) & set(columns):
+            files = find_columns(records, video_column, VIDEO_COLUMNS, "--video_column", is_needed=True)
+        captions = find_columns(records, caption_column, CAPTION_COLUMNS, "--caption_column", has_other_columns)
     clips = []
     for line, row in rows:
         with user_input(f"{path}, line {line}: "):

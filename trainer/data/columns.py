@@ -27,7 +27,6 @@ _DECIMALS = r"(?:[.,][0-9]+)?"
 
 
 def find_columns(
-    table: object,
     rows: Sequence[Mapping[str, Any]],
     given: str | None,
     usual: Sequence[str],
@@ -36,7 +35,7 @@ def find_columns(
 ) -> list[str]:
     """Return the columns that hold one thing, such as the caption: the `given` one, or those with a `usual` name.
 
-    `table` and `flag` are for messages. Finding none is an error if a column was given, or if one `is_needed`.
+    `flag` is for messages. Finding none is an error if a column was given, or if one `is_needed`.
     """
     columns = list(dict.fromkeys(name for row in rows for name in row if name))
     wanted = [column_name(given)] if given else usual
@@ -44,12 +43,12 @@ def find_columns(
     # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
     for row in rows:
         if len({str(row[name]) for name in matches if row.get(name)}) > 1:
-            raise UserError(f"{table} has the columns {' and '.join(matches)}, which both fit: choose with {flag}")
+            raise UserError(f"has the columns {' and '.join(matches)}, which both fit: choose with {flag}")
     if rows and not matches and (given or is_needed):
         advice = f"name one with {flag}"
         if columns and os.path.splitext(columns[0])[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
             advice = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
-        raise UserError(f"{table} has no column {given or ' or '.join(usual)}, only {first_few(columns, 20)}: {advice}")
+        raise UserError(f"has no column {given or ' or '.join(usual)}, only {first_few(columns, 20)}: {advice}")
     return matches
 
 
@@ -99,7 +98,7 @@ def training_indices(splits: Sequence[str | None]) -> list[int]:
     return [index for index, split in enumerate(splits) if split != "test" or not has_training_split]
 
 
-def check_range_columns(table: object, rows: Sequence[Mapping[str, Any]]) -> None:
+def check_range_columns(rows: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a time range under other names than ours. It may count frames, or lie in a video that was cut since."""
     columns = dict.fromkeys(name for row in rows for name in row)
     for name in columns:
@@ -110,7 +109,7 @@ def check_range_columns(table: object, rows: Sequence[Mapping[str, Any]]) -> Non
         holds_times = any(re.fullmatch(r"[0-9:.,\s]*[1-9][0-9:.,\s]*s?", str(row.get(name))) for row in rows)
         if holds_times and ours not in columns:
             raise UserError(
-                f"{table} has a column {name}, which looks like one end of a time range. If it counts seconds of the "
+                f"has a column {name}, which looks like one end of a time range. If it counts seconds of the "
                 f"row's file, rename it to {ours}. If it means anything else, rename it to source_{name}"
             )
 

@@ -15,6 +15,7 @@ from ..model.cogvideox import Shape
 from ..toolbox import keyed_generator
 
 SHORTEST = 1.05  # seconds that are worth a window: nine frames at 8 fps
+MOST_SLOWDOWN = 1.05  # by which a clip may be slowed, unasked, to reach the next length
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 _RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 2.39)  # few, so that clips share buckets
 
@@ -33,24 +34,44 @@ def frames_available(times: Sequence[float], fps: float) -> int:
 
 
 def frames_at_true_speed(times: Sequence[float], fps: float) -> int:
-    """Count the frames that a clip gives at `fps`."""
+    """Count the frames that a clip gives at `fps`. One that falls just short of 8k+1 frames gives that many.
+
+    A clip of 2 s ends one frame before the 17th at 8 fps is due, and would otherwise lose half of its length.
+    """
+    count = _frames_within(times, fps)
+    next_length = math.ceil((count - 1) / 8) * 8 + 1
+    return next_length if (next_length - 1) / fps <= MOST_SLOWDOWN * times[-1] else count
+
+
+def pick_at_true_speed(times: Sequence[float], count: int, fps: float) -> tuple[list[int], float]:
+    """As `pick_frames`, for a count that `frames_at_true_speed` allows."""
+    if count <= _frames_within(times, fps):
+        return frames_at_fps(times, count, fps), 1.0
+    return spread_frames(times, count, fps)
+
+
+def _frames_within(times: Sequence[float], fps: float) -> int:
     return int(max(_last_moment(times, fps), times[-1] + _slack(times)) * fps + 1e-3) + 1
 
 
 def choose_bucket(times: Sequence[float], size: tuple[int, int], buckets: Sequence[Shape], fps: float) -> Shape:
     """Choose a clip's bucket: of those nearest its aspect ratio, the longest that it fills, or else the shortest."""
-    still, available = len(times) == 1, frames_available(times, fps)
-    possible = [b for b in buckets if (b.frames == 1) == still and b.frames <= available]
+    is_still = len(times) == 1
+    possible = [bucket for bucket in buckets if (bucket.frames == 1) == is_still]
+    if not possible and is_still:
+        raise UserError(f"is a still, and no bucket has one frame (such as {buckets[0]._replace(frames=1)})")
     if not possible:
-        if still:
-            raise UserError(f"is a still, and no bucket has one frame (such as {buckets[0]._replace(frames=1)})")
-        lengths = [bucket.frames for bucket in buckets if bucket.frames > 1]
-        needed = f"needs at least {min(lengths)}" if lengths else "one-frame buckets are for stills"
-        raise UserError(f"has {len(times)} frames, and {needed}")
+        raise UserError(f"has {len(times)} frames, and one-frame buckets are for stills")
+    available = frames_available(times, fps)
+    possible = [bucket for bucket in possible if bucket.frames <= available] or possible
+    at_true_speed = frames_at_true_speed(times, fps)
 
     def preference(bucket: Shape) -> tuple[float, ...]:
         mismatch = round(abs(math.log(bucket.height / bucket.width * size[1] / size[0])), 6)
-        length = -bucket.frames if _fills(times, bucket.frames, fps) else bucket.frames
+        if bucket.frames <= at_true_speed:
+            length = -bucket.frames
+        else:
+            length = 0 if bucket.frames == len(times) else bucket.frames
         enlarges = bucket.height > size[0] or bucket.width > size[1]
         return mismatch, length, enlarges, bucket.height if enlarges else -bucket.height
 

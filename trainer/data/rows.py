@@ -1,6 +1,8 @@
-"""A script's own dataset of latents. Each row is read, and checked, only when it is drawn."""
+"""A script's own dataset of latents. One thread makes it and reads it, and each row is checked when it is read."""
 
-from collections.abc import Callable, Mapping, Sequence
+import hashlib
+import random
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,13 +12,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..console import each
 from ..errors import UserError, user_input
+from ..files.text import column_name
 from ..model.cogvideox import Base, Shape
+from ..signals import ReaderThread
 from .clips import Clip
+from .columns import (
+    CAPTION_COLUMNS,
+    cell_text,
+    find_columns,
+    split_of,
+    tidy_caption,
+    training_indices,
+    with_trigger_word,
+)
 from .scan import Source
 
 Row = dict[str, Any]
-_OURS = {"latents", "text", "image"}
+_AXES = {
+    "latents": "frames, channels, height / 8, width / 8",
+    "image": "1, channels, height / 8, width / 8",
+    "text": "tokens, features",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,81 +42,190 @@ class Rows(Sequence[Source]):
     """Some of a dataset's rows, as clips that have no file."""
 
     read: Callable[[int], Row]
-    numbers: range
+    numbers: Sequence[int]
     shape: Shape
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        name, read = f"row {self.numbers[index]}", partial(self.read, self.numbers[index])
+        name = f"row {self.numbers[index]}"
+        read = partial(self.read, self.numbers[index])
         return Source(Clip(name, Path(), ""), name, None, self.shape[1:], self.shape, read_row=read)
 
 
-def row_reader(
-    dataset: Sequence[Mapping[str, Any]], base: Base, shape: Shape, id_token: str | None, is_batched: bool
-) -> Callable[[int], Row]:
-    """Make a function that reads a row, or raises with its number. Every row must have the tensors of the first."""
-    frame = (base.vae["latent_channels"], shape.height // 8, shape.width // 8)
-    sizes = {"latents": (shape.latent_frames, *frame)}
-    sizes["text"] = base.text_tokens, base.transformer["text_embed_dim"]  # type: ignore[assignment]
-    if base.takes_image:
-        sizes["image"] = (1, *frame)
+def open_dataset(make: Callable[[], Any]) -> tuple[Callable[[int], Any], Sequence[int]]:
+    """Make a dataset. Returns a function that reads a row from any thread, and the numbers of the rows to use.
 
-    def read(number: int) -> Row:
+    The dataset itself lives in one thread, since an open file or a database's connection cannot be shared.
+    """
+    thread = ReaderThread()
+    dataset = thread.run(make)
+    is_sequence = isinstance(dataset, Sized) and not isinstance(dataset, Mapping)
+    count = thread.run(lambda: len(dataset)) if is_sequence else 0
+    if not count:
+        raise UserError("the script's dataset must be a sequence of dicts, with a length and at least one row")
+
+    def read(number: int) -> Any:
         try:
-            given = dataset[number]
+            return thread.run(lambda: dataset[number])
         except Exception as error:
             error.add_note(f"while reading row {number} of the dataset")
             raise
-        with user_input(f"row {number} of the dataset "):
-            row = _with_caption(_with_tensors(given, sizes), id_token)
-            if number and (odd := (_tensors(row) ^ _tensors(first)) - {"text"}):
-                raise UserError(f"and row 0 differ in having {min(odd)}")
-        return row
 
     first = read(0)
+    split_columns = [name for name in first if column_name(name) == "split"] if isinstance(first, Mapping) else []
+    if not split_columns:
+        return read, range(count)
+    if hasattr(dataset, "column_names"):  # as in Hugging Face's, which give a column without the rest of the rows
+        splits = thread.run(lambda: list(dataset[split_columns[0]]))
+    else:
+        splits = [read(number).get(split_columns[0]) for number in each("finding splits", range(count), is_quick=True)]
+    return read, training_indices([split_of(split) for split in splits])
+
+
+def probe_rows(read: Callable[[int], Any], numbers: Sequence[int]) -> set[str]:
+    """Return digests of a few rows, from all over the dataset. Raises if reading them is random.
+
+    Rows are read ahead and in another thread, so no seed could make such a read repeat at a resume.
+    """
+    digests = set()
+    for place in {0, *(2**power for power in range((len(numbers) - 1).bit_length()))}:
+        number = numbers[place]
+        generators = _generator_states()
+        first, second = _digest(read(number)), _digest(read(number))
+        if first != second or generators != _generator_states():
+            raise UserError(
+                f"reading row {number} of the dataset draws random numbers, so a resume could not repeat the run. "
+                "Give each window a row of its own, or draw in step_loss from the sample's `generator`"
+            )
+        digests.add(first)
+    return digests
+
+
+def _generator_states() -> tuple[object, ...]:
+    _, numpy_key, numpy_place, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(numpy_key).tobytes(), numpy_place, torch.get_rng_state().numpy().tobytes()
+
+
+def _digest(row: Any) -> str:
+    """Hash a row's arrays, numbers and texts."""
+    digest = hashlib.sha256()
+    for value in row.values() if isinstance(row, Mapping) else ():
+        if isinstance(value, Tensor):
+            value = value.detach().cpu().double().numpy()
+        if isinstance(value, np.ndarray) and value.dtype != object:
+            digest.update(value.tobytes())
+        elif isinstance(value, str | int | float | list):
+            digest.update(ascii(value).encode())
+    return digest.hexdigest()[:16]
+
+
+def row_checker(
+    read: Callable[[int], Any],
+    first_number: int,
+    base: Base,
+    shape: Shape,
+    *,
+    id_token: str | None,
+    caption_column: str | None,
+    is_batched: bool,
+) -> Callable[[int], Row]:
+    """Make a function that reads a row as tensors and a caption, or raises with its number.
+
+    Every row must have the tensors of the first, and in a batch their sizes too.
+    """
+    frame = (base.vae["latent_channels"], shape.height // 8, shape.width // 8)
+    sizes: dict[str, tuple[int, ...]] = {
+        "latents": (shape.latent_frames, *frame),
+        "text": (base.text_tokens, base.transformer["text_embed_dim"]),
+    }
+    if base.takes_image:
+        sizes["image"] = (1, *frame)
+
+    def read_checked(number: int) -> Row:
+        given = read(number)
+        with user_input(f"row {number} of the dataset "):
+            row = _with_caption(_with_tensors(given, sizes), id_token, caption_column)
+            if number != first_number and (odd := (_tensors(row) ^ _tensors(first)) - {"text"}):
+                raise UserError(f"and row {first_number} differ in having {min(odd)}")
+        return row
+
+    first = read_checked(first_number)
     if is_batched:
         sizes |= {name: first[name].shape for name in _tensors(first)}
-    return read
+    return read_checked
 
 
 def _tensors(row: Row) -> set[str]:
     return {name for name, value in row.items() if isinstance(value, Tensor)}
 
 
-def _with_tensors(given: Any, sizes: Mapping[str, Any]) -> Row:
+def _with_tensors(given: Any, sizes: Mapping[str, tuple[int, ...]]) -> Row:
     """Copy a row, with its arrays as tensors. Those in `sizes` must have that size."""
     if not isinstance(given, Mapping):
         raise UserError(f"is a {type(given).__name__}, and not a dict")
-    row = {name: value for name, value in given.items() if value is not None or name == "latents"}
-    if isinstance(row.get("text"), str):
-        row["caption"] = row.pop("text")
-    for name, value in row.items():
-        if name not in sizes and not isinstance(value, Tensor | np.ndarray):
+    row = {}
+    for name, value in given.items():
+        if column_name(name) in _AXES:
+            name = column_name(name)
+        if value is None and name != "latents":
             continue
-        try:
-            tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
-        except (TypeError, ValueError, RuntimeError):
-            raise UserError(f"has no array of numbers as its {name}") from None
-        row[name] = tensor.float() if tensor.is_floating_point() or name in _OURS else tensor
-        if tensor.shape != sizes.get(name, tensor.shape):
-            advice = ", by --max_num_frames, --height and --width" * (name == "latents")
-            raise UserError(f"has {name} of the shape {list(tensor.shape)}, and needs {list(sizes[name])}{advice}")
-        if not tensor.isfinite().all():
-            raise UserError(f"has values in its {name} that are not finite")
+        is_caption = name == "text" and isinstance(value, str)
+        if not is_caption and (name in sizes or isinstance(value, Tensor | np.ndarray)):
+            value = _as_tensor(name, value, sizes.get(name))
+        row[name] = value
     if "image" in sizes and "image" not in row:
         raise UserError("has no image, which an image-to-video model needs: the latents of its first frame alone")
+    if "latents" not in row and "latent" in row:
+        raise UserError("has a latent, and no latents: rename it")
     return row
 
 
-def _with_caption(row: Row, id_token: str | None) -> Row:
-    """Give a row its final caption. If that gains the trigger word, the row's own `text` no longer holds."""
-    caption = row.get("caption", "")
-    if not isinstance(caption, str) or not (caption or "text" in row or id_token):
+def _as_tensor(name: str, value: Any, size: tuple[int, ...] | None) -> Tensor:
+    try:
+        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise UserError(f"has no array of numbers as its {name}") from None
+    if size and tensor.shape != size:
+        raise UserError(f"has {name} of the shape {list(tensor.shape)}, and needs {_wanted(name, tensor.shape, size)}")
+    if not tensor.is_floating_point():
+        if size and name in _AXES:
+            raise UserError(
+                f"has whole numbers ({tensor.dtype}) as its {name}. If they are the bits of bf16 or fp16 values, "
+                "view them as that type first"
+            )
+        return tensor
+    if not tensor.float().isfinite().all():
+        raise UserError(f"has values in its {name} that are not finite")
+    return tensor.float()
+
+
+def _wanted(name: str, shape: Sequence[int], size: Sequence[int]) -> str:
+    """Say which size a tensor needs, and how to get there."""
+    if name not in _AXES:
+        return f"{list(size)}, as in the first row"
+    wanted = f"{list(size)}, with the axes ({_AXES[name]})"
+    if sorted(shape) == sorted(size):
+        return f"{wanted}: put its axes in that order"
+    if name != "text" and len(shape) == len(size) and shape[1] == size[1]:
+        return f"{wanted}, by --max_num_frames, --height and --width"
+    return wanted
+
+
+def _with_caption(row: Row, id_token: str | None, caption_column: str | None) -> Row:
+    """Give a row its final `caption`. If that gains the trigger word, the row's embedding under `text` is dropped."""
+    cells = {column_name(name): value for name, value in row.items() if not isinstance(value, Tensor)}
+    has_embedding = isinstance(row.get("text"), Tensor)
+    has_words = any(isinstance(value, str) for name, value in cells.items() if name != "split")
+    is_needed = has_words and not has_embedding  # then one of those must be the caption
+    columns = find_columns([cells], caption_column, CAPTION_COLUMNS, "--caption_column", is_needed)
+    own = tidy_caption(cell_text(cells, columns)).replace("\n", " ")
+    caption = with_trigger_word(own, id_token)
+    if not (caption or has_embedding):
         raise UserError("has neither a text, which is T5's output, nor a caption")
-    if id_token and not f"{caption} ".startswith(f"{id_token} "):
-        if row.pop("text", None) is not None and not caption:
-            raise UserError('has no caption to put --id_token before: give it one, or pass --id_token ""')
-        caption = f"{id_token} {caption}".strip()
+    if has_embedding and caption and not own:
+        raise UserError('has no caption to put --id_token before: give it one, or pass --id_token ""')
+    if not has_embedding or caption != own:
+        row = {name: value for name, value in row.items() if name != "text"}
     return row | {"caption": caption}

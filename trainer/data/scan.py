@@ -30,13 +30,13 @@ from .clips import Clip
 from .extras import Extra
 from .frames import (
     choose_bucket,
-    frames_at_fps,
     frames_at_true_speed,
     frames_available,
     frames_in_range,
     indices_at,
     longest_shape,
     natural_shape,
+    pick_at_true_speed,
     pick_frames,
     spread_frames,
     spread_windows,
@@ -60,6 +60,7 @@ class FrameRules:
     windows: int = 1  # at most so many of each clip; 0 is as many as fit
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
     keep_whole: bool = False  # a clip's frames span all of it, at whatever speed
+    is_precut: bool = True  # the files were cut for training, so one with just a shape's count keeps all its frames
 
 
 class PairedFile(NamedTuple):
@@ -94,6 +95,7 @@ class Source:
     region: Region | None = None  # its row's crop
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
+    is_precut: bool = False  # it is a whole file, with just as many frames as one of the shapes
     read_row: Callable[[], dict[str, Any]] | None = None  # of a script's dataset, which has no file
 
     @property
@@ -138,6 +140,10 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
     if clip.fault:
         raise UserError(clip.fault)
     check_readable(clip.path)
+    if clip.keep_whole:
+        framing = replace(framing, keep_whole=True, windows=1)
+    elif clip.windows is not None and not framing.keep_whole:
+        framing = replace(framing, windows=clip.windows)
     has_range = bool(clip.start) or clip.end is not None
     if (has_range or framing.windows != 1 or framing.keep_whole) and not is_still(clip.path):
         return _windows(clip, framing, cache)
@@ -148,9 +154,8 @@ def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
         skips = (0, 0)
     longest = max(shape.frames for shape in framing.shapes)
     scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
-    keeps_speed = _keeps_speed(framing, len(scan.times))
-    source = _framed(clip, framing, scan, digest, cache, keeps_speed)
-    indices, slowdown = _pick(scan.times, source.shape.frames, framing, keeps_speed)
+    source = _framed(clip, framing, scan, digest, cache, is_whole_file=True)
+    indices, slowdown = _pick(scan.times, source, framing)
     seconds = scan.times[-1] + usual_gap(scan.times)
     if scan.times[-1] > longest / framing.fps:  # the scan may have stopped before the end
         seconds = max(seconds, stated_seconds(clip.path, cache))
@@ -169,12 +174,15 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
         raise UserError(f"has {len(inside)} frames, and --skip_frames_start and --skip_frames_end leave none")
     start = max(timeline.times[kept[0]], clip.start or 0)  # its first frame may have been on screen for a while
     times = [max(0, time - start) for time in timeline.times[kept.start : kept.stop]]
-    keeps_speed = _keeps_speed(framing, len(kept) if len(inside) == len(timeline.times) else None)
-    whole = _framed(clip, framing, scan._replace(times=times), digest, cache, keeps_speed)
-    seconds, sources = timeline.times[-1] + usual_gap(timeline.times[-20:]), []
-    is_too_short = keeps_speed and whole.shape.frames == 1 < framing.shapes[0].frames  # and so one still, not many
+    is_whole_file = len(inside) == len(timeline.times)
+    whole = _framed(clip, framing, scan._replace(times=times), digest, cache, is_whole_file)
+    seconds = timeline.times[-1] + usual_gap(timeline.times[-20:])
+    is_too_short = whole.shape.frames == 1 < framing.shapes[0].frames  # and so one still, not many
     windows = spread_windows(times, whole.shape.frames, framing.fps, 1 if is_too_short else framing.windows)
-    for indices, slowdown in windows if len(windows) > 1 else [_pick(times, whole.shape.frames, framing, keeps_speed)]:
+    if len(windows) == 1:
+        windows = [_pick(times, whole, framing)]
+    sources = []
+    for indices, slowdown in windows:
         frames = tuple(kept[index] for index in indices)
         stamps = timeline.stamps(frames)
         end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
@@ -184,16 +192,12 @@ def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
     return sources
 
 
-def _keeps_speed(framing: FrameRules, file_frames: int | None) -> bool:
-    """Whether a clip's length decides its frame count. A whole file of just the limit's count was made for training."""
-    has_own_rule = framing.keep_whole or framing.auto_buckets or (framing.bucketed and not framing.only_shape)
-    return not (has_own_rule or file_frames == framing.shapes[0].frames)
-
-
-def _pick(times: Sequence[float], count: int, framing: FrameRules, keeps_speed: bool) -> tuple[list[int], float]:
+def _pick(times: Sequence[float], source: Source, framing: FrameRules) -> tuple[list[int], float]:
     """Pick a clip's frames. Returns their indices, and how many times slower than life they will play."""
-    if keeps_speed:
-        return frames_at_fps(times, count, framing.fps), 1.0
+    count = source.shape.frames
+    keeps_every_frame = framing.is_precut and source.is_precut and count == len(times)
+    if not (framing.keep_whole or framing.auto_buckets or keeps_every_frame):
+        return pick_at_true_speed(times, count, framing.fps)
     indices, slowdown = pick_frames(times, count, framing.fps)
     dropped = (times[-1] - times[indices[-1]]) * framing.fps  # in frames
     is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and dropped > 0.999
@@ -201,7 +205,7 @@ def _pick(times: Sequence[float], count: int, framing: FrameRules, keeps_speed: 
     return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
 
 
-def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, keeps_speed: bool) -> Source:
+def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, is_whole_file: bool) -> Source:
     """The clip with its size and shape, before its frames are chosen."""
     size, region = (scan.height, scan.width), None
     if clip.crop:
@@ -213,24 +217,42 @@ def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache
         check_size(height, width)
         region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
         size = (height, width)
-    limit = framing.shapes[0]
-    available = (frames_at_true_speed if keeps_speed else frames_available)(scan.times, framing.fps)
-    if framing.only_shape and available < limit.frames and not (framing.keep_whole and available > 1):
-        needs = f"needs at least {limit.frames} frames: this model takes no other length"
-        if len(scan.times) == 1:
-            raise UserError(f"is a still, and {needs}")
-        raise UserError(f"has {available} frames at {framing.fps:g} fps, and {needs}. --keep_whole would slow it down")
-    if framing.only_shape:
-        shape = limit
-    elif framing.auto_buckets:
-        shape = natural_shape(scan.times, size, limit, framing.fps)
-    elif framing.bucketed:
-        shape = choose_bucket(scan.times, size, framing.shapes, framing.fps)
-    else:
-        shape = longest_shape(available, limit)
+    is_precut = is_whole_file and any(1 < shape.frames == len(scan.times) for shape in framing.shapes)
+    shape = _choose_shape(scan.times, size, framing, is_precut and framing.is_precut)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache)[1] if clip.image else None
-    return Source(clip, digest, image_digest, size, shape, frames_seen=len(scan.times), hdr=scan.hdr, region=region)
+    return Source(
+        clip,
+        digest,
+        image_digest,
+        size,
+        shape,
+        frames_seen=len(scan.times),
+        hdr=scan.hdr,
+        region=region,
+        is_precut=is_precut,
+    )
+
+
+def _choose_shape(times: Sequence[float], size: tuple[int, int], framing: FrameRules, is_precut: bool) -> Shape:
+    """Choose a clip's shape. One that is too short for its bucket gets fewer frames."""
+    limit = framing.shapes[0]
+    if framing.auto_buckets:
+        return natural_shape(times, size, limit, framing.fps)
+    if framing.bucketed and not framing.only_shape:
+        limit = choose_bucket(times, size, framing.shapes, framing.fps)
+    if framing.keep_whole or (is_precut and len(times) == limit.frames):
+        available = frames_available(times, framing.fps)
+    else:
+        available = frames_at_true_speed(times, framing.fps)
+    if not framing.only_shape:
+        return longest_shape(available, limit)
+    needs = f"needs at least {limit.frames} frames: this model takes no other length"
+    if len(times) == 1:
+        raise UserError(f"is a still, and {needs}")
+    if available < limit.frames and not framing.keep_whole:
+        raise UserError(f"has {available} frames at {framing.fps:g} fps, and {needs}. --keep_whole would slow it down")
+    return limit
 
 
 def with_paired_files(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
@@ -288,8 +310,12 @@ def _tensor(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile
         if len(size) != 4:
             raise UserError(f"has the shape {list(size)}, not (frames, channels, height, width)")
         _check_proportions(size[2:], source.full_size)
-    if extra.follows and (not size or size[0] <= max(source.frames)):
-        raise UserError(f"has the shape {list(size)}, but the clip is read up to its frame {max(source.frames) + 1}")
+    if extra.follows:
+        frame_count = len(timeline_of(source.clip.path, cache).times)
+        if size[:1] != (frame_count,):
+            raise UserError(
+                f"has the shape {list(size)}, and needs an entry for each of the clip's {frame_count} frames"
+            )
     return PairedFile(
         path, file_digest(cache, path), size, source.frames if extra.follows else (), region=source.region
     )

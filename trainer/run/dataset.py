@@ -1,10 +1,11 @@
 """Check the dataset that the flags name, and choose its eval clips. The ranks share the work."""
 
+import itertools
 import math
 import os
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +17,7 @@ from ..data.clips import Clip, is_mask_label
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.prepared import read_entries
-from ..data.rows import Rows, row_reader
+from ..data.rows import Rows, open_dataset, probe_rows, row_checker
 from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, bullets, first_few, plural
@@ -71,30 +72,51 @@ def examine_data(
     return footage
 
 
-def open_rows(args: Namespace, base: Base, dataset: Any, resumed: Mapping[str, Any]) -> Footage:
-    """Take a script's dataset in place of clips. Only its first row is read. --eval_share holds out the first rows."""
-    if isinstance(dataset, Mapping) or not (isinstance(dataset, Sized) and len(dataset)):
-        raise UserError("the script's dataset must be a sequence of dicts, with a length and at least one row")
-    shape, count = training_shapes(args)[0], len(dataset)
-    read = row_reader(dataset, base, shape, args.id_token, args.train_batch_size > 1)  # type: ignore[arg-type]
-    if "latents" not in read(0):
+def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], resumed: Mapping[str, Any]) -> Footage:
+    """Take a script's dataset in place of clips. Only a few rows are read. --eval_share holds out the first rows."""
+    shape = training_shapes(args)[0]
+    read_raw, numbers = open_dataset(partial(make, args))
+    digests = probe_rows(read_raw, numbers)
+    read = row_checker(
+        read_raw,
+        numbers[0],
+        base,
+        shape,
+        id_token=args.id_token,
+        caption_column=args.caption_column,
+        is_batched=args.train_batch_size > 1,
+    )
+    if "latents" not in read(numbers[0]):
         say(f"{'rows':11}have no latents, so batch.latents is zero")
-    held = min(round((args.eval_share or 0) * count), count // 2, MOST_HELD_OUT)
-    held = len(resumed["held_out"]) if resumed.get("held_out") is not None else held
-    evaluated = list(Rows(read, range(held or min(count, EVAL_CLIPS)), shape))
-    names, rows = [source.digest for source in evaluated[:held]], Rows(read, range(held, count), shape)
+    if resumed.get("held_out") is not None:
+        held = len(resumed["held_out"])
+    else:
+        held = min(round((args.eval_share or 0) * len(numbers)), len(numbers) // 2, MOST_HELD_OUT)
     if held:
-        say(f"{'held out':11}the first {held} of {count:,} rows, for the eval loss")
-    return Footage([], evaluated, [], is_held_out=held > 0, held_files=names, rows=rows)
+        say(f"{'held out':11}the first {held} of {len(numbers):,} rows, for the eval loss")
+    evaluated = list(Rows(read, numbers[: held or EVAL_CLIPS], shape))
+    return Footage(
+        train=[],
+        eval=evaluated,
+        faults=[],
+        is_held_out=held > 0,
+        held_files=[source.digest for source in evaluated[:held]],
+        rows=Rows(read, numbers[held:], shape),
+        row_digests=digests,
+    )
 
 
-def read_all_rows(rows: Rows) -> list[str]:
+def read_all_rows(footage: Footage) -> list[str]:
     """Read every row of a dataset, and name all the bad ones. Returns the captions of those that have no text."""
     captions, faults = [], []
-    for number in each("reading rows", range(rows.numbers.stop), is_quick=True):
+    held_out = footage.eval if footage.is_held_out else []
+    sources = itertools.chain(held_out, footage.rows or ())
+    for source in each("reading rows", sources, len(held_out) + len(footage.rows or ()), is_quick=True):
+        assert source.read_row
         try:
-            row = rows.read(number)
-            captions += [] if "text" in row else [row["caption"]]
+            row = source.read_row()
+            if "text" not in row:
+                captions.append(row["caption"])
         except UserError as error:
             faults.append(str(error))
     if faults:
@@ -121,15 +143,19 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Map
     trained = resumed.get("trained_files", rows) if resumed else ()  # earlier releases do not list them
     chosen = rows.keys() & resumed.get("held_out", ())
     held = sum(rows[file] for file in chosen)
-    for file in sorted(rows.keys() - trained - chosen):
+    repeated = {content_of(source) for source in sources if source.clip.repeats > 1}  # these are what is to be learned
+    candidates = rows.keys() - trained - repeated
+    for file in sorted(candidates - chosen):
         comes_nearer = held + rows[file] / 2 < share * len(sources)  # so it never reaches twice the share
         if comes_nearer and held < MOST_HELD_OUT and held + rows[file] <= max(share, 0.5) * len(sources):
             chosen.add(file)
             held += rows[file]
 
     if not chosen or held == len(sources):
-        why = f"every {'new ' * bool(resumed)}file is too large a part of the data"
-        why = why if rows.keys() - trained else "the run has trained on every file"
+        if candidates:
+            why = f"every {'new ' if resumed else ''}file is too large a part of the data"
+        else:
+            why = "every file has repeats" if rows.keys() - trained else "the run has trained on every file"
         say(f"{'held out':11}nothing, as {why}. The eval loss is on training clips")
         return set()
     names = sorted({source.clip.name for source in sources if content_of(source) in chosen})
@@ -159,10 +185,27 @@ def examine_clips(
         )
     clips = [clip for clip in clips if clip.repeats]
     clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
-    options = (framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
-    share = -(-len(clips) // world_size())
-    found = gather(scan_clips(clips[rank() * share :][:share], *options))
-    return [source for sources, _ in found for source in sources], [fault for _, faults in found for fault in faults]
+    sources, faults = _scan_on_all_ranks(args, clips, framing, extras)
+
+    # In a set that was cut for training, most files have just a shape's frames. In any other, that is by chance.
+    videos = {source.clip for source in sources if source.file_seconds and source.frames_seen > 1}
+    precut = {source.clip for source in sources if source.is_precut}
+    if 0 < len(precut) <= len(videos) / 2:
+        sources, faults = _scan_on_all_ranks(args, clips, replace(framing, is_precut=False), extras)
+    return sources, faults
+
+
+def _scan_on_all_ranks(
+    args: Namespace, clips: list[Clip], framing: FrameRules, extras: Mapping[str, Extra]
+) -> tuple[list[Source], list[BadClip]]:
+    share = math.ceil(len(clips) / world_size())
+    mine = clips[rank() * share :][:share]
+    scanned = scan_clips(mine, framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
+    sources, faults = [], []
+    for their_sources, their_faults in gather(scanned):
+        sources += their_sources
+        faults += their_faults
+    return sources, faults
 
 
 def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) -> tuple[list[Source], list[BadClip]]:

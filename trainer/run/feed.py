@@ -77,7 +77,7 @@ def encode_once(
     if script and script.sample:  # only a script's `sample` needs that, since `predict` gets a clip's extras
         captions += prompts
     if footage.rows and args.cache_only:
-        captions += read_all_rows(footage.rows)
+        captions += read_all_rows(footage)
     captions += [extra.rewrite(caption) for _, extra in encoding.extras if extra.rewrite for caption in captions]
     captions = list(dict.fromkeys([*captions, *prompts]))
 

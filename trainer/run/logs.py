@@ -15,7 +15,7 @@ from typing import Any
 
 from ..console import progress, warn_on_error
 from ..distributed import rank
-from ..errors import UserError
+from ..errors import Stalled, UserError
 from ..files.metrics import EVAL_CLIPS, MetricsFile
 from ..files.run_files import BASELINE_FILE, METRICS
 from ..files.video import read_frames, scan_video, to_pil
@@ -83,7 +83,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         try:
             yield log
         except Exception as error:
-            failure = error
+            failure = None if isinstance(error, Stalled) else error
             raise
         finally:
             if table.size < 0:

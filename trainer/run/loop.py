@@ -1,11 +1,8 @@
 """What surrounds a script's training loop: retries, signals, the check for NaNs, and what follows each step."""
 
 import math
-import signal
-import socket
-import threading
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -18,13 +15,14 @@ from ..console import say, warn, warn_on_error
 from ..data.batches import Feed, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import Diverged, NoRetry, RunError, first_few
+from ..errors import Diverged, NoRetry, RunError, Stalled, first_few
 from ..model.cogvideox import Base, Batch
 from ..model.exports import export_record
 from ..model.loading import release_memory
 from ..plan.advice import advice_for
 from ..plan.search import Budget, Plan, plan_step
 from ..settings.derived import with_changes
+from ..signals import is_stop_requested, stop_requests
 from ..toolbox import GIB, keyed_generator, list_checkpoints
 from .eval_only import eval_only
 from .folder import keep_script_copy
@@ -37,8 +35,6 @@ from .start import start_run
 from .validation import evaluate, samples_due, write_samples
 
 MAX_BAD_STEPS = 5  # in a row
-# Ctrl-C; a scheduler or `kill`; a closed terminal; schedulers' warnings of a time limit; Windows' Ctrl-Break.
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU", "SIGBREAK")
 MAX_ATTEMPTS = 4
 _IDLE_STEPS = 20  # after which every trainable weight should have had a gradient
 
@@ -59,6 +55,8 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
             before = _checkpoints_with_times(run.folder)
             try:
                 return train(run)
+            except Stalled as error:  # the finished steps are saved by now
+                return say(f"stopped, as {error}")
             except torch.OutOfMemoryError as error:
                 leaner = _leaner_budget(run.plan)
                 is_alone = world_size() == 1 and not uses_deepspeed()  # or other ranks are waiting
@@ -126,7 +124,7 @@ def monitor(
             yield is_finite
 
     def must_stop() -> bool:  # a signal may come with a deadline, so this is asked before each slow thing
-        return any_rank(stop_requested())
+        return any_rank(is_stop_requested())
 
     def after_step(done: int) -> bool:
         log(done, **evaluate(run, done, model, params, ema, must_stop))
@@ -149,7 +147,7 @@ def monitor(
 
     with (
         open_log(run) as log,
-        stop_requests() as stop_requested,
+        stop_requests(),
         save_on_error(run, params, optimizer, ema, scaler) as updating,
     ):
         if run.steps and rank() == 0:
@@ -166,62 +164,6 @@ def _seed_next_step(run: Run, step: int) -> None:
     """Seed torch's own generator, so that a script's own loader differs between ranks, and resumes exactly."""
     data_rank = rank() // run.args.context_parallel
     seed_torch(keyed_generator(run.args.seed, step, "rank", data_rank).initial_seed(), run.device)
-
-
-@contextmanager
-def stop_requests() -> Iterator[Callable[[], bool]]:
-    """Yield a function that says whether a signal has asked the run to stop. A second Ctrl-C interrupts at once."""
-    received: list[int] = []
-
-    def handle(number: int, frame: Any) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    if threading.current_thread() is not threading.main_thread():  # only that one may handle signals
-        yield lambda: False
-        return
-    numbers = [getattr(signal, name) for name in _STOP_SIGNALS if hasattr(signal, name)]
-    # SIGINT and SIGTERM are always taken over. The others are left alone if nohup or the script has set them.
-    numbers[2:] = [number for number in numbers[2:] if signal.getsignal(number) == signal.SIG_DFL]
-    before = {number: signal.signal(number, handle) for number in numbers}
-    try:
-        with _acknowledge_signals(numbers):
-            yield lambda: bool(received)
-    except torch.OutOfMemoryError as error:
-        if received:
-            raise NoRetry from error
-        raise
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-
-
-@contextmanager
-def _acknowledge_signals(numbers: Collection[int]) -> Iterator[None]:
-    """Print a message at the first of these signals, from a thread, since a backward pass may block for a while."""
-
-    def listen() -> None:
-        while heard := reader.recv(1):
-            if heard[0] in numbers:
-                return warn(
-                    f"{signal.Signals(heard[0]).name}: finishing this step, then saving and stopping. "
-                    "A second Ctrl-C stops at once, and loses every step since the last checkpoint"
-                )
-
-    reader, writer = socket.socketpair()
-    writer.setblocking(False)
-    listener = threading.Thread(target=listen, daemon=True)
-    listener.start()
-    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
-    try:
-        yield
-    finally:
-        signal.set_wakeup_fd(before)
-        writer.shutdown(socket.SHUT_WR)
-        listener.join()
-        writer.close()
-        reader.close()
 
 
 def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:

@@ -140,7 +140,7 @@ def _compare_data(
     had_old_rules = "data_files" not in saved and saved["settings"].get("data_rules", 1) == 1
     has_other_steps = len(footage.shapes) > 1 and global_batch(args) > 1
     has_other_frames = bool(args.masks and frame_stages(args))
-    if saved["data"] != notes["data"]:
+    if saved["data"] != notes["data"] or saved.get("data_files", notes["data_files"]) != notes["data_files"]:
         say("resuming with other clips, captions or frames than before, so the order of clips changes")
     elif had_old_rules and (has_other_steps or has_other_frames):
         say("resuming under today's rules for buckets and masks, so its steps get other clips or frames than before")
@@ -151,7 +151,7 @@ def _is_another_project(args: Namespace, saved: Mapping[str, Any], notes: Mappin
     if "data_files" not in saved and saved["data"] == notes["data"]:
         return False
     before = saved.get("data_files", saved.get("trained_files"))
-    if before is None:  # the first two releases recorded only where the data lay
+    if not before:  # earlier releases may have recorded only where the data lay
         places = ("instance_data_root", "dataset_name", "dataset_file")
         return any(Path(saved["settings"].get(name) or "").name != Path(vars(args)[name] or "").name for name in places)
     still_here = set(before) & {*notes["data_files"], *notes["held_out"]}

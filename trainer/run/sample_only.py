@@ -44,7 +44,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
         if script.dataset and script.has_own_sampling:
-            footage, left_out = open_rows(args, base, script.dataset(args), {}), dict[str, str]()
+            footage, left_out = open_rows(args, base, script.dataset, {}), dict[str, str]()
             jobs = prompt_jobs(args, base, trained, sample_sources(args, footage, script))
         else:
             jobs, left_out = _jobs(args, base, script, extras, trained)

@@ -65,7 +65,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     elif args.check_data or args.cache_only:
         with connected(args) as device:
             if script.dataset:
-                footage = open_rows(args, base, script.dataset(args), {})
+                footage = open_rows(args, base, script.dataset, {})
             else:
                 footage = examine_data(args, base, extras)
                 if args.check_data:
@@ -78,8 +78,8 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
                 precision = f"--mixed_precision {args.mixed_precision}"
                 say(f"{what} are encoded in {args.latent_cache_dir}, for runs with {precision}")
             elif footage.rows:
-                read_all_rows(footage.rows)
-                say(f"all {footage.rows.numbers.stop:,} rows can be used")
+                read_all_rows(footage)
+                say(f"all {len(footage.rows) + len(footage.held_files):,} rows can be used")
     return args.dry_run or args.check_data or args.cache_only
 
 
@@ -179,7 +179,7 @@ def checked_data(
 ) -> Footage:
     """Check the clips, or open the script's dataset. `resumed` is the record of the checkpoint to go on from."""
     if script.dataset:
-        return open_rows(args, base, script.dataset(args), resumed)
+        return open_rows(args, base, script.dataset, resumed)
     return accept_data(args, examine_data(args, base, extras, resumed), extras, resumed.get("findings", ()))
 
 
