@@ -3,15 +3,12 @@
 import codecs
 import os
 import re
-import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import psutil
 
 from trainer.console import warn_once
 from trainer.data.clips import locate
@@ -21,6 +18,7 @@ from trainer.errors import UserError, user_input
 from trainer.files.text import LINE_END, decode_text, delimited_rows, find_header, normalize_accents
 
 from .record import TABLE
+from .swapping import finish_swaps, replace_if_unchanged
 
 COLUMNS = ("file_name", "start_seconds", "end_seconds", "crop", "caption")
 CANNOT_HOLD = f"has characters that {TABLE} cannot hold: save the table as CSV in UTF-8"
@@ -71,11 +69,16 @@ def change_table(root: Path, encoding: str | None, change: Callable[[Table], Non
     If the person saves the table meanwhile, it starts again from what they saved. Returns the table as it was read.
     """
     path = Path(os.path.realpath(root / TABLE))
+    finish_swaps(path)
     for _ in range(attempts):
         before = _read_settled(path)
         table = _parse(root / TABLE, before, encoding)
         change(table)
-        if not (table.new_cells or table.new_rows) or _replace(path, before, _changed(table).encode(table.encoding)):
+        if not (table.new_cells or table.new_rows):
+            return table
+        after = _changed(table).encode(table.encoding)
+        if replace_if_unchanged(path, before, after):
+            _settled[path] = after
             return table
         time.sleep(_SETTLE_SECONDS)
     raise UserError(f"{root / TABLE} is open in another program, or is read-only: close it")
@@ -238,35 +241,3 @@ def _read_settled(path: Path) -> bytes | None:
         time.sleep(_SETTLE_SECONDS)
         _settled[path], content = content, _read(path)
     return content
-
-
-def _replace(path: Path, before: bytes | None, after: bytes) -> bool:
-    """Store `after`, unless the table is no longer `before` or a program could still write to it."""
-    if before is not None and (not os.access(path, os.W_OK) or _is_open_for_writing(path)):
-        return False
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with open(partial, "wb") as file:
-            file.write(after)
-            os.fsync(file.fileno())
-        if before is not None:
-            shutil.copymode(path, partial)
-        if _read(path) != before:
-            return False
-        if before is not None and path.stat().st_nlink > 1:  # a rename would part it from its other names
-            path.write_bytes(after)
-        else:
-            os.replace(partial, path)
-    except (PermissionError, FileNotFoundError):  # Windows refuses while it is open; an editor may have moved it aside
-        return False
-    finally:
-        partial.unlink(missing_ok=True)
-    _settled[path] = after
-    return True
-
-
-def _is_open_for_writing(path: Path) -> bool:
-    """Whether a program has it open. What that wrote after a rename would go to a file that has no name."""
-    processes = psutil.process_iter(["open_files"]) if os.name != "nt" else ()
-    files = (file for process in processes for file in process.info["open_files"] or ())
-    return any(file.path == str(path) and getattr(file, "mode", "w") != "r" for file in files)

@@ -1,5 +1,6 @@
 """The table is the person's: its bytes stay, their edits are never lost, and files are known by their content."""
 
+import errno
 import os
 import random
 import shlex
@@ -19,7 +20,7 @@ from reels import shot, write
 
 import prepare
 import train_cogvideox_lora
-from preparation import captioning, table
+from preparation import captioning, swapping, table
 from preparation.record import claim_folder
 from preparation.table import read_rows
 from trainer.data import encoding
@@ -157,6 +158,55 @@ def test_a_save_that_is_caught_halfway_is_left_to_finish(greys, calls):
 
     calls.before += [begin, finish]
     assert run(greys.parent) == [*ALL[:2], ("120.png", "mine")]
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+@pytest.mark.parametrize("how", ["in place", "by a rename", "through a file that stays open"])
+def test_a_save_just_before_the_table_is_replaced_is_kept(how, is_killed, greys):
+    edited, real, files = greys.read_bytes().replace(b"120.png,,,,", b"120.png,,,,mine"), swapping._exchange, []
+
+    def save_then_exchange(spare, path):
+        patch.undo()
+        if how == "in place":
+            greys.write_bytes(edited)
+        elif how == "by a rename":
+            greys.with_name(".saved").write_bytes(edited)
+            greys.with_name(".saved").replace(greys)
+        else:
+            file = open(greys, "r+b", buffering=0)  # noqa: SIM115
+            files.append(threading.Timer(0.3, lambda: (file.write(edited), file.close())))
+            files[0].start()
+        real(spare, path)
+        if is_killed:
+            monkeypatch.setattr(swapping, "finish_swaps", lambda path: None)
+            monkeypatch.setattr(captioning, "change_table", lambda *args: sys.exit("killed"))
+            raise Killed
+
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.MonkeyPatch.context() as monkeypatch,
+        suppress(Killed, SystemExit),
+    ):
+        patch.setattr(swapping, "_exchange", save_then_exchange)
+        run(greys.parent)
+    for timer in files:
+        timer.join()
+    assert run(greys.parent) == [*ALL[:2], ("120.png", "mine")]
+    assert sorted(path.name for path in greys.parent.glob("*metadata*")) == ["metadata.csv"]
+
+
+def test_a_file_system_without_modes_or_exchanges_is_prepared(greys, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    for name in ("chmod", "link"):
+        monkeypatch.setattr(os, name, refuse)
+    monkeypatch.setattr(swapping.ctypes, "CDLL", lambda name: None)
+    assert run(greys.parent) == ALL
 
 
 def test_a_table_that_was_open_during_a_run_and_is_saved_after_it(greys, calls, capsys):

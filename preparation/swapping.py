@@ -1,0 +1,130 @@
+"""Replace a file that a person may save at any moment, without ever losing what they saved.
+
+A plain rename would destroy a save that came after our last look. So the two files trade names instead. We then see
+what we have displaced, and trade back if it is not what we had read.
+"""
+
+import ctypes
+import itertools
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from trainer.console import warn
+
+_CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD, and its RENAME_EXCHANGE or macOS's RENAME_SWAP
+
+
+def replace_if_unchanged(path: Path, before: bytes | None, after: bytes) -> bool:
+    """Store `after` in a file that holds `before`, or is missing if that is None. Returns whether it did."""
+    if before is not None and (not os.access(path, os.W_OK) or _is_open_for_writing(path)):
+        return False
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)  # a killed run may have left it as a second name of the file
+    try:
+        _write(partial, after)
+        if before is None:
+            return _create(partial, path)
+        with suppress(OSError):  # some file systems have no modes
+            shutil.copymode(path, partial)
+        # The name says what the file may hold, so that the next run can finish a swap that was killed.
+        spare = partial.rename(path.with_name(f".{path.name}.{_checksum(before)}-{_checksum(after)}.swap"))
+        try:
+            return _swap_in(spare, path, before, after)
+        finally:
+            finish_swaps(path)
+    except (PermissionError, FileNotFoundError):  # Windows refuses while it is open; an editor may have moved it aside
+        return False
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def finish_swaps(path: Path) -> None:
+    """Remove what swaps have left beside a file. A displaced save goes back, or is kept if there is a later one."""
+    for spare in path.parent.glob(f".{path.name}.*-*.swap"):
+        before, after = spare.suffixes[-2][1:].split("-")
+        holds_a_save = _checksum(spare.read_bytes()) not in (before, after)
+        if holds_a_save and path.exists() and _checksum(path.read_bytes()) == after:
+            _exchange(spare, path)
+        if _checksum(spare.read_bytes()) in (before, after):
+            spare.unlink()
+            continue
+        names = (path.with_stem(f"{path.stem}-saved-{number}") for number in itertools.count(1))
+        kept = spare.rename(next(name for name in names if not name.exists()))
+        warn(f"{path} was saved twice while it was being changed. Look in {kept} for edits that it lacks")
+
+
+def _swap_in(spare: Path, path: Path, before: bytes, after: bytes) -> bool:
+    if not _swap_if_it_holds(before, spare, path):
+        return False
+    if spare.stat().st_nlink > 1:  # the old file has other names, and must not be parted from them
+        _write(spare, after)
+        _swap_if_it_holds(after, spare, path)
+    return True
+
+
+def _swap_if_it_holds(expected: bytes, spare: Path, path: Path) -> bool:
+    """Put `spare` in the place of `path`, if that holds just what is expected and nobody is about to write to it."""
+    if path.read_bytes() != expected:
+        return False
+    _exchange(spare, path)
+    # The search for writers is slow, so the content is read both before it and after it.
+    if spare.read_bytes() == expected and not _is_open_for_writing(spare) and spare.read_bytes() == expected:
+        return True
+    _exchange(spare, path)
+    return False
+
+
+def _exchange(spare: Path, path: Path) -> None:
+    """Give two files each other's names. `path` exists throughout."""
+    system: Any = ctypes.CDLL(None) if os.name == "posix" else None
+    if hasattr(system, "renameat2"):
+        failed = system.renameat2(_CURRENT_FOLDER, bytes(spare), _CURRENT_FOLDER, bytes(path), _EXCHANGE)
+    elif hasattr(system, "renamex_np"):
+        failed = system.renamex_np(bytes(spare), bytes(path), _EXCHANGE)
+    else:
+        failed = True
+    if not failed:
+        return
+    # Windows and network file systems cannot do it in one step. A second name still shows a save that is made in place.
+    second_name = path.with_name(f".{path.name}.held")
+    second_name.unlink(missing_ok=True)
+    try:
+        os.link(path, second_name)
+    except OSError:
+        shutil.copyfile(path, second_name)
+    os.replace(spare, path)
+    os.replace(second_name, spare)
+
+
+def _create(partial: Path, path: Path) -> bool:
+    try:
+        os.link(partial, path)  # which, unlike a rename, never replaces a file
+    except OSError:
+        if path.exists():
+            return False
+        os.replace(partial, path)
+    return True
+
+
+def _write(path: Path, content: bytes) -> None:
+    with open(path, "wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _checksum(content: bytes) -> str:
+    return f"{zlib.crc32(content):08x}"
+
+
+def _is_open_for_writing(path: Path) -> bool:
+    """Whether a program has it open. What that wrote after a swap would go to a file that we then delete."""
+    processes = psutil.process_iter(["open_files"]) if os.name != "nt" else ()
+    files = (file for process in processes for file in process.info["open_files"] or ())
+    return any(file.path == str(path) and getattr(file, "mode", "w") != "r" for file in files)
