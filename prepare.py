@@ -4,18 +4,19 @@
 
 It finds the shots, cuts them into windows, finds black bars, leaves out what is black, frozen or repeated, and writes a
 caption for each window, all into footage/metadata.csv. Edit that as you like. Run again, it adds only new files and
-missing captions.
+new captions.
 """
 
 import argparse
 import importlib.util
 from pathlib import Path
 
-from preparation.advice import NATIVE_SECONDS, native_seconds, rules_for, training_command
+from preparation.advice import rules_for, target_for, training_command
 from preparation.captioning import DEFAULT_MODEL, caption_rows
-from preparation.record import TABLE, claim_folder, prepared_model, remember_model
+from preparation.record import TABLE, add_to_record, claim_folder, prepared_model, remember_model
 from preparation.table import read_rows
 from trainer.console import INSTALL_PREPARE, run_script, say, warn
+from trainer.data.prepared import prepared_encoding
 from trainer.errors import UserError, bullets, plural
 from trainer.model.loading import open_base
 from trainer.settings.parser import Parser, number, text_encoding
@@ -26,17 +27,16 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data_root", type=Path, required=True, metavar="DIR", help="the videos and photos, in any depth of folders")
     add("--pretrained_model_name_or_path", metavar="MODEL", help="the model that will be trained (as before, or 5b)")
-    add("--seconds", type=number(float, 0.2), default=NATIVE_SECONDS, help="the longest window (the model's length)")
+    add("--seconds", type=number(float, 0.2), help="the longest window (the model's length)")
     add("--keep_whole", action="store_true", help="one row for each file, for clips that are cut already")
+    add("--uncropped", action="store_true", help="keep all of an upright picture, for training with --auto_buckets")
     add("--cut_again", nargs="*", metavar="FILE", help="bring back the rows of these files, or of all that lost theirs")
     add(
         "--caption_model", default=DEFAULT_MODEL, metavar="NAME", help=f"a Hub name, a folder or none ({DEFAULT_MODEL})"
     )
     add("--caption_instruction", metavar="TEXT", help="what to ask that model, in place of the usual")
     add("--caption_encoding", type=text_encoding, metavar="NAME", help="of captions that are not Unicode, such as gbk")
-    args = parser.parse_args(argv, argparse.Namespace(seconds=None))  # which then stays None unless it is given
-    args.has_seconds, args.seconds = args.seconds is not None, args.seconds or NATIVE_SECONDS
-    return args
+    return parser.parse_args(argv)
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -46,21 +46,25 @@ def main(argv: list[str] | None = None) -> None:
         raise UserError(f"prepare.py needs more packages than training does: {INSTALL_PREPARE}")
     if args.caption_instruction and not captions:
         warn("--caption_instruction: no effect with --caption_model none")
-    if args.has_seconds and args.keep_whole:
+    if args.seconds and args.keep_whole:
         raise UserError("--keep_whole cuts nothing, so it has no use for --seconds: drop one of them")
     from preparation.cutting import cut_new_files
 
-    model, encoding = args.pretrained_model_name_or_path, args.caption_encoding
+    model = args.pretrained_model_name_or_path
     if not model and root.is_dir() and (model := prepared_model(root)):
         say(f"preparing for {model}, as before. --pretrained_model_name_or_path names another")
+    encoding = args.caption_encoding or prepared_encoding(root)
     base = open_base(model) if model else None
-    seconds = args.seconds if args.has_seconds else native_seconds(base)
+    target = target_for(base)._replace(is_cropped=not args.uncropped)
+    rules = rules_for(base, args.keep_whole)
     with claim_folder(root):
         try:
-            faults = cut_new_files(root, seconds, encoding, rules_for(base, args.keep_whole), args.cut_again)
+            faults = cut_new_files(root, args.seconds or target.seconds, encoding, rules, args.cut_again, target)
         finally:  # and not before, since a folder without a table starts a new record
             if model:
                 remember_model(root, model)
+            if encoding != prepared_encoding(root):
+                add_to_record(root, [{"encoding": encoding}])
         faults += caption_rows(root, args.caption_model if captions else None, args.caption_instruction, encoding)
         rows = read_rows(root, encoding)
     if not rows:

@@ -13,15 +13,16 @@ from tqdm import tqdm
 
 from trainer.console import progress, say, warn
 from trainer.data.clips import Clip
-from trainer.data.prepared import Entry, Record
+from trainer.data.prepared import Entry, Record, caption_of
 from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
-from trainer.data.watching import watch
+from trainer.data.watching import Seen, measure_activity, watch
 from trainer.errors import UserError, bullets, plural
 from trainer.files.video import header_seconds, read_frames, scan_video, timed_frames
 
-from .record import COPY_OF, Rules, add_to_record, claim_folder
-from .stock import caption_of, take_stock
-from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, new_row, saving_now_and_then
+from .framing import Window, fit_window
+from .record import COPY_OF, Rules, Target, add_to_record, claim_folder
+from .stock import take_stock
+from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, saving_now_and_then
 
 
 def cut_new_files(
@@ -30,9 +31,12 @@ def cut_new_files(
     encoding: str | None = None,
     rules: Rules | None = None,
     cut_again: Collection[str] | None = None,
+    target: Target | None = None,
 ) -> list[str]:
     """Add rows for the new files. Returns a line for each that could not be added, which is tried again next time."""
-    rules, faults = rules or Rules(), []
+    rules = rules or Rules()
+    target = target or Target()
+    faults = []
     with claim_folder(root):
         record, new = take_stock(root, seconds, encoding, rules.stored, cut_again, _looks_like)
         known = _Signatures(record)
@@ -45,7 +49,7 @@ def cut_new_files(
             for clip, size in zip(new, sizes):
                 done = bar.n
                 try:
-                    stretches = _stretches(clip, seconds, rules, partial(_advance, bar, done, size))
+                    stretches, seen = _stretches(clip, seconds, rules, partial(_advance, bar, done, size))
                 except (UserError, OSError) as error:
                     faults.append(f"{clip.name} {getattr(error, 'strerror', None) or error}")
                     continue
@@ -53,10 +57,11 @@ def cut_new_files(
                     _advance(bar, done, size, 1)
                 if not rules.keep_whole:
                     stretches = [known.checked(clip.name, stretch) for stretch in stretches]
-                entry = _entry(clip, seconds, rules, stretches)
+                windows = [fit_window(s, seen, target, rules.keep_whole) for s in stretches if not s.problem]
+                entry = _entry(clip, seconds, rules, stretches, windows)
                 add_to_record(root, [entry])
                 waiting[clip.name] = entry["rows"]
-                say(_describe(clip, stretches))
+                say(_describe(clip, stretches, windows))
                 save_if_due()
     return faults + [f"the name or the caption of {name} {CANNOT_HOLD}" for name in waiting]
 
@@ -99,16 +104,22 @@ class _Signatures:
         return len(signature), sum(signature) // len(signature)
 
 
-def _stretches(clip: Clip, seconds: float, rules: Rules, on_progress: Callable[[float], object]) -> list[Stretch]:
+def _stretches(
+    clip: Clip, seconds: float, rules: Rules, on_progress: Callable[[float], object]
+) -> tuple[list[Stretch], Seen]:
+    """Watch a file. Returns its windows and what is left out between them, and all that was seen."""
     scan = scan_video(clip.path, seconds=0)
+    size = (scan.height, scan.width)
     if len(scan.times) > 1:
         length = header_seconds(clip.path) or float("inf")
         seen = watch(timed_frames(clip.path), None, lambda time: on_progress(min(1, time / length)))
-        return [whole_stretch(seen)] if rules.keep_whole else find_stretches(seen, seconds, rules.shortest)
+        return [whole_stretch(seen)] if rules.keep_whole else find_stretches(seen, seconds, rules.shortest), seen
     if not rules.takes_stills:
-        return [Stretch(0, 0, "a still, from which an image-to-video model learns nothing")]
-    photo = photo_stretch(read_frames(clip.path, [0], (scan.height, scan.width))[0])
-    return [photo._replace(problem="") if rules.keep_whole else photo]
+        return [Stretch(0, 0, "a still, from which an image-to-video model learns nothing")], Seen(size)
+    pixels = read_frames(clip.path, [0], size)[0]
+    photo = photo_stretch(pixels)
+    seen = Seen(size, times=[0], frames=[0], activity={0: measure_activity(pixels.permute(1, 2, 0).numpy())})
+    return [photo._replace(problem="") if rules.keep_whole else photo], seen
 
 
 def _looks_like(clip: Clip, entry: Entry) -> bool:
@@ -116,7 +127,7 @@ def _looks_like(clip: Clip, entry: Entry) -> bool:
     if not entry["signatures"]:
         return False
     try:
-        stretches = _stretches(clip, entry["seconds"], Rules(*entry.get("rules") or ()), float)
+        stretches, _ = _stretches(clip, entry["seconds"], Rules(*entry.get("rules") or ()), float)
     except (UserError, OSError):
         return False
     now = {round(stretch.start, 2): stretch.signature for stretch in stretches}
@@ -153,7 +164,7 @@ def _add_rows(root: Path, encoding: str | None, waiting: dict[str, list[Row]], a
         add_to_record(root, [{"name": name, "rows": []} for name in added if waiting.pop(name)])
 
 
-def _entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch]) -> Entry:
+def _entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch], windows: list[Window]) -> Entry:
     kept = [stretch for stretch in stretches if not stretch.problem]
     return {
         "name": clip.name,
@@ -161,16 +172,18 @@ def _entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch]) -
         "rules": rules.stored,
         "signatures": [(s.start, base64.b64encode(s.signature).decode()) for s in kept],
         "left_out": [(round(s.start, 2), round(s.end, 2), s.problem) for s in stretches if s.problem],
-        "rows": [new_row(clip.name, s.start, s.end, s.crop) | {"caption": caption_of(clip)} for s in kept],
+        "rows": [window.row(clip.name) | {"caption": caption_of(clip)} for window in windows],
     }
 
 
-def _describe(clip: Clip, stretches: list[Stretch]) -> str:
-    kept = [stretch for stretch in stretches if not stretch.problem]
-    crops = "".join(f", cropped to {crop}" for crop in dict.fromkeys(s.crop for s in kept) if crop)
+def _describe(clip: Clip, stretches: list[Stretch], windows: list[Window]) -> str:
+    """Say what training will get of a file, and what is left out."""
+    crops = "".join(f", cropped to {crop}" for crop in dict.fromkeys(window.crop for window in windows) if crop)
+    if lost := max((window.lost_share for window in windows), default=0):
+        crops += f", which loses {lost:.0%} of the picture"
     if not stretches[-1].end:
-        return f"{clip.name}: a still{crops}" if kept else f"{clip.name}: left out, as it is {stretches[0].problem}"
-    used = sum(stretch.end - stretch.start for stretch in kept)
+        return f"{clip.name}: a still{crops}" if windows else f"{clip.name}: left out, as it is {stretches[0].problem}"
+    used = sum(window.trained_seconds for window in windows)
     lines = [f"left out {s.start:.1f} to {s.end:.1f} s: {s.problem}" for s in stretches if s.problem]
-    summary = f"{clip.name}: {plural(len(kept), 'window')}, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
+    summary = f"{clip.name}: {plural(len(windows), 'window')}, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
     return summary + bullets(lines, len(lines))

@@ -2,7 +2,8 @@
 
 It is a log of JSON lines that only grows. A line with a `name` sets those fields of that file's entry, or the whole
 entry if it has `bytes`. A line with `caption_of` holds a caption, one with `written` names captions that have
-reached the table, and one with `model` the model that the folder is prepared for.
+reached the table. One with `source_of` holds the `text` that a file's rows took from the person's own captions. One
+with `model` names the model that the folder is prepared for, and one with `encoding` the code page of its text files.
 """
 
 import hashlib
@@ -16,6 +17,7 @@ from trainer.data.frames import SHORTEST
 from trainer.data.prepared import RECORD, Entry, read_entries, record_lines
 from trainer.errors import UserError
 from trainer.files.run_files import locked
+from trainer.model.cogvideox import Shape
 
 TABLE = "metadata.csv"
 COPY_OF = "a copy of "  # how the record names a window that another file has too
@@ -31,6 +33,18 @@ class Rules(NamedTuple):
     @property
     def stored(self) -> list[object] | None:
         return None if self == Rules() else list(self)
+
+
+class Target(NamedTuple):
+    """What the model will take of a window."""
+
+    shape: Shape = Shape(49, 480, 720)
+    fps: float = 8
+    is_cropped: bool = True  # to its proportions, which --auto_buckets makes needless
+
+    @property
+    def seconds(self) -> float:
+        return self.shape.frames / self.fps
 
 
 def claim_folder(root: Path) -> AbstractContextManager[None]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainer.console import say
 from trainer.data.clips import Clip
-from trainer.data.prepared import Entry, Record, read_entries
+from trainer.data.prepared import Entry, Record, copied_captions, read_entries
 from trainer.errors import UserError, bullets
 
 from .record import add_to_record
@@ -37,7 +37,10 @@ def follow_renamed(
 
     if change_table(root, encoding, lambda table: _rename_cells(root, table, renamed)).new_cells:
         say(f"the table follows these renamed files:{bullets([f'{old} is now {new}' for old, new in renamed.items()])}")
+    copied = copied_captions(root) if renamed else {}
     for old, new in renamed.items():
+        if old in copied:
+            add_to_record(root, [{"source_of": new, "text": copied[old]}])
         entry = record[old] | {"rows": [row | {"file_name": new} for row in record[old].get("rows", ())]}
         add_to_record(root, [{"name": new} | entry, {"name": old, "forgotten": True}])
     return read_entries(root) if renamed else record

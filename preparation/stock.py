@@ -11,10 +11,10 @@ from trainer.data.checks import NOT_UNICODE, encoding_warnings, is_in_paired_fol
 from trainer.data.clips import MAX_CAPTION_CHARACTERS, NO_CAPTION, Clip, find_clips, is_mask_label
 from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
 from trainer.data.pairing import LAST_IMAGE_LIST
-from trainer.data.prepared import Entry, Record
+from trainer.data.prepared import Entry, Record, caption_of, copied_captions, own_captions
 from trainer.errors import UserError, bullets, first_few, plural
 
-from .record import COPY_OF, TABLE, add_to_record, identify
+from .record import COPY_OF, TABLE, add_to_record, identify, read_captions
 from .renaming import LooksLike, follow_renamed, is_same
 from .table import (
     CANNOT_HOLD,
@@ -51,7 +51,7 @@ def take_stock(
         change_table(root, encoding, lambda table: table.new_rows.extend(earlier))
     content = _identify_all(files, record)
     record = follow_renamed(root, encoding, record, files, content, looks_like)
-    change_table(root, encoding, lambda table: _fill_from_text_files(root, table, files))
+    _follow_own_captions(root, encoding)
 
     rows = rows_by_name(root, read_rows(root, encoding))
     again = {name_of(root, {"file_name": _inside(root, name)}) for name in cut_again or ()}
@@ -82,10 +82,6 @@ def take_stock(
     for name in _without_rows(record, rows) if again else ():  # or their copies could not be brought in
         del record[name]
     return record, [clip for name, clip in files.items() if name not in settled]
-
-
-def caption_of(clip: Clip) -> str:
-    return "\n".join(clip.variants or [clip.caption])
 
 
 def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
@@ -148,13 +144,28 @@ def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
     return content
 
 
-def _fill_from_text_files(root: Path, table: Table, files: dict[str, Clip]) -> None:
-    for index, row in enumerate(table.rows):
-        clip = None if row["caption"] else files.get(name_of(root, row))
-        if clip and caption_of(clip):
-            table.new_cells[index] = {"caption": caption_of(clip)}
-            if not table.can_hold(table.new_cells[index]):
-                raise UserError(f"the caption of {clip.name} {CANNOT_HOLD}")
+def _follow_own_captions(root: Path, encoding: str | None) -> None:
+    """Copy the person's own captions into the cells that are empty, or are still as prepare.py wrote them."""
+    current, copied = own_captions(root, encoding), copied_captions(root)
+    by_the_model = {caption["text"] for caption in read_captions(root).values()}
+    followed = {}
+
+    def follow(table: Table) -> None:
+        followed.clear()
+        for index, row in enumerate(table.rows):
+            name = name_of(root, row)
+            is_ours = row["caption"] in ("", copied.get(name), current.get(name)) or row["caption"] in by_the_model
+            if name not in current or not is_ours:
+                continue
+            followed[name] = current[name]
+            if row["caption"] != current[name]:
+                table.new_cells[index] = {"caption": current[name]}
+                if not table.can_hold(table.new_cells[index]):
+                    raise UserError(f"the caption of {name} {CANNOT_HOLD}")
+
+    change_table(root, encoding, follow)
+    lines = [{"source_of": name, "text": text} for name, text in followed.items() if text != copied.get(name)]
+    add_to_record(root, lines)
 
 
 def _inside(root: Path, name: str) -> str:

@@ -190,25 +190,15 @@ def test_the_printed_command_trains_on_the_table(footage, flags, tmp_path, capsy
     assert column(tmp_path / "out", "step") == [1, 2] and "held out " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("kind", "seconds", "stages"),
-    [
-        (None, 6, ["7:0.7"]),
-        ("5b", 6, ["7:0.7"]),
-        ("5b", 3, None),
-        ("1.5-5B-I2V", 5, ["6:0.7"]),
-        ("2b", 6, None),
-        ("5b-I2V", 6, None),
-    ],
-)
-def test_the_printed_command_has_the_winning_settings_that_the_model_takes(kind, seconds, stages, tmp_path):
+@pytest.mark.parametrize("kind, image_scale", [(None, None), ("2b", None), ("5b-I2V", None), ("1.5-5B-I2V", 0.7)])
+def test_the_printed_command_has_the_recommended_settings_and_comfyuis_image(kind, image_scale, tmp_path):
     configs = published_configs(kind or "5b")
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
-    rows = [{"file_name": "a.mp4", "start_seconds": "0", "end_seconds": str(seconds), "crop": "720:480:0:0"}]
+    rows = [{"file_name": "a.mp4", "start_seconds": "0", "end_seconds": "6", "crop": "720:480:0:0"}]
     printed = parse_flags(shlex.split(training_command(tmp_path, rows, kind, kind and base))[2:], False)
     example = parse_flags(["--config", str(ROOT / "examples/lora-fast.yaml")], False)
-    assert printed.frame_schedule == stages
-    for name in ("target_modules", "optimizer", "lr_scheduler", "lr_power", "lr_warmup_steps"):
+    assert printed.image_latent_scale == image_scale
+    for name in ("target_modules", "optimizer", "lr_scheduler", "lr_power", "lr_warmup_steps", "frame_schedule"):
         assert getattr(printed, name) == getattr(example, name)
 
 

@@ -178,7 +178,7 @@ def test_a_save_just_before_the_table_is_replaced_is_kept(how, is_killed, greys)
             greys.with_name(".saved").replace(greys)
         else:
             file = open(greys, "r+b", buffering=0)  # noqa: SIM115
-            files.append(threading.Timer(0.3, lambda: (file.write(edited), file.close())))
+            files.append(threading.Timer(0.1, lambda: (file.write(edited), file.close())))
             files[0].start()
         real(spare, path)
         if is_killed:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from ..files.video import crop_box
-from ..model.cogvideox import LAST_IMAGE, MASK, Base, Batch, Sample, join_batches, latent_shape
-from ..model.subsets import KEPT_FRAMES, draw_frames
+from ..model.cogvideox import KEPT_FRAMES, LAST_IMAGE, MASK, Base, Batch, Sample, join_batches, latent_shape
+from ..model.subsets import draw_frames
 from ..signals import ReaderThread, result_unless_stopped
 from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
 from .cache import read_entry

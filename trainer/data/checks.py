@@ -20,7 +20,7 @@ from .scan import Source
 CAPTION_LIKE = "seem to hold captions"
 NOT_UNICODE = (
     "are not UTF-8, and were read as Windows-1252. If their captions come out wrong, name the code page with "
-    "--caption_encoding, such as cp1250, cp1251, gbk or shift_jis"
+    "--caption_encoding, such as cp1250, cp1251, gbk or cp932"
 )
 _CAPTION_SUFFIXES = (
     *(".txt", ".caption", ".captions", ".cap", ".prompt", ".tags", ".rtf", ".doc", ".docx"),

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, first_few, user_input
-from ..files.run_files import CONFIG, METRICS, run_outputs
+from ..files.run_files import CONFIG, METRICS, SAMPLE_NAME, run_outputs
 from ..files.text import column_name, normalize_accents, read_lines, read_table, read_text
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
 from .columns import (
@@ -89,6 +89,7 @@ def find_clips(
     usual_caption: str | None = None,
     needs_files: bool = True,
     tries_all: bool = False,
+    update: Callable[[Clip], Clip] | None = None,
 ) -> list[Clip]:
     """List the clips under `root`, sorted by name so that every layout trains alike.
 
@@ -97,6 +98,7 @@ def find_clips(
     `encoding` is for text files that are not Unicode. With `variants`, each line of a caption is a caption.
     A clip without one gets `usual_caption`. Unless it `needs_files`, a table's row may name no file.
     Files of unusual types are tried if they would have a caption, or if it `tries_all`.
+    `update` may change each clip before it gets its final caption.
     """
     listings = listing_root or root
     if not root.is_dir():
@@ -119,16 +121,18 @@ def find_clips(
     if layout in (None, "beside"):
         tries_all = tries_all or bool(id_token or usual_caption)
         beside = _beside(root, not_clips, encoding, is_only_layout=not readers, tries_all=tries_all)
+        if not (beside or readers):
+            beside = _beside(root, not_clips, encoding, is_only_layout=True, tries_all=tries_all, takes_samples=True)
         if readers:  # a file without a caption may be a paired file that the table or a list names
             beside = [clip for clip in beside if clip.caption]
         if beside or not readers:
             readers["--dataset_layout beside"] = lambda: beside
     if not readers:
         raise UserError(f"{listings} has no {' or '.join(_TABLES)} to take columns from: name it with --dataset_file")
-    clips = [
-        replace(clip, caption=clip.caption or tidy_caption(usual_caption or ""))
-        for clip in _agreed_clips(root, readers)
-    ]
+    clips = _agreed_clips(root, readers)
+    if update:
+        clips = sorted(map(update, clips), key=_order)
+    clips = [replace(clip, caption=clip.caption or tidy_caption(usual_caption or "")) for clip in clips]
     return [_with_final_caption(clip, id_token, variants) for clip in clips]
 
 
@@ -136,9 +140,7 @@ def _agreed_clips(root: Path, readers: Mapping[str, Callable[[], list[Clip]]]) -
     """Read every layout in the folder, and raise if they disagree. Each reader is keyed by the flag that chooses it."""
     choice = f"{root} fits more than one layout. Choose one: {' or '.join(readers)}"
     try:
-        found = [
-            sorted(read(), key=lambda clip: (*_name_and_caption(clip), clip.start or 0)) for read in readers.values()
-        ]
+        found = [sorted(read(), key=_order) for read in readers.values()]
     except UserError as error:
         raise UserError(f"{choice}. One of them fails: {error}" if len(readers) > 1 else str(error)) from error
     # A table of ranges, as prepare.py writes, was made from the other layouts, which cannot say as much.
@@ -238,11 +240,17 @@ def _from_table(
 
 
 def _beside(
-    root: Path, not_clips: Sequence[Path], encoding: str | None, is_only_layout: bool, tries_all: bool
+    root: Path,
+    not_clips: Sequence[Path],
+    encoding: str | None,
+    is_only_layout: bool,
+    tries_all: bool,
+    takes_samples: bool = False,
 ) -> list[Clip]:
     """Find clips with a text file of the same name.
 
-    Files of unusual types are tried only if this is the only layout.
+    Files of unusual types are tried only if this is the only layout. Our own videos in a subfolder samples/ are passed
+    over, unless it `takes_samples`.
     """
     clips, seen = [], {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
     for folder, children, files in os.walk(root, followlinks=True):
@@ -252,6 +260,8 @@ def _beside(
             continue
         seen.add(os.path.realpath(folder))
         outputs = run_outputs(folder, [*children, *files])
+        if takes_samples or Path(folder) == root:
+            outputs = {name for name in outputs if not SAMPLE_NAME.fullmatch(name)}
         children[:] = sorted(child for child in children if not is_system_file(child) and child not in outputs)
         files = [name for name in files if not is_system_file(name) and name not in outputs]
         texts: dict[str, str] = {}
@@ -273,6 +283,10 @@ def _with_row(clip: Clip, row: Mapping[str, Any]) -> Clip:
         return replace(clip, columns=row, **row_options(row))
     except UserError as error:
         return replace(clip, columns=row, fault=clip.fault or str(error))
+
+
+def _order(clip: Clip) -> tuple[str, str, float]:
+    return *_name_and_caption(clip), clip.start or 0
 
 
 def _name_and_caption(clip: Clip) -> tuple[str, str]:

@@ -1,10 +1,15 @@
 """Read the record that prepare.py keeps of a folder. preparation/record.py describes it, and writes it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+from ..errors import UserError
+from .clips import Clip, find_clips
 
 RECORD = ".prepared.jsonl"
 Entry = dict[str, Any]
@@ -24,6 +29,60 @@ def read_entries(root: Path) -> Record:
         elif name in entries:
             entries[name] |= line
     return entries
+
+
+def prepared_encoding(root: Path) -> str | None:
+    """Return the --caption_encoding that prepare.py was last given for this folder."""
+    named = [line["encoding"] for line in record_lines(root) if "encoding" in line]
+    return named[-1] if named else None
+
+
+def copied_captions(root: Path) -> dict[str, str]:
+    """Return, by file name, the caption that prepare.py last copied into the table from the person's own files."""
+    copied = {}
+    for line in record_lines(root):
+        if "source_of" in line:
+            copied[line["source_of"]] = line["text"]
+        for row in line.get("rows", ()):
+            if row.get("caption"):
+                copied[line["name"]] = row["caption"]
+    return copied
+
+
+def own_captions(root: Path, encoding: str | None) -> dict[str, str]:
+    """Read, by file name, the captions that the person keeps outside the table: beside the files, or in lists."""
+    read = partial(find_clips, root, encoding=encoding, variants=True)
+    readers = [partial(read, layout="beside", tries_all=True), partial(read, layout="lists")]
+    readers += [partial(read, dataset_file=path) for path in sorted(root.glob("metadata.[jt]s*"))]
+    captions = {}
+    for reader in readers:
+        with suppress(UserError):  # there is no such layout, or the table has taken its place
+            captions |= {clip.name: caption_of(clip) for clip in reader() if clip.caption}
+    return captions
+
+
+def caption_of(clip: Clip) -> str:
+    """Return all of a clip's captions, one on each line."""
+    return "\n".join(clip.variants or [clip.caption])
+
+
+def as_prepared(root: Path, encoding: str | None) -> Callable[[Clip], Clip]:
+    """Make a function that brings a row of the prepared table up to date, before it gets its trigger word.
+
+    A caption that is still as prepare.py copied it follows its source. A table of an earlier release gets `keep_whole`.
+    """
+    copied = copied_captions(root)
+    current = own_captions(root, encoding) if copied else {}
+    kept_whole = {name for name, entry in read_entries(root).items() if (entry.get("rules") or [False])[0]}
+
+    def update(clip: Clip) -> Clip:
+        if clip.name in kept_whole and "keep_whole" not in clip.columns:
+            clip = replace(clip, keep_whole=True)
+        if clip.caption == copied.get(clip.name):
+            clip = replace(clip, caption=current.get(clip.name, clip.caption))
+        return clip
+
+    return update
 
 
 def record_lines(root: Path) -> Iterator[dict[str, Any]]:

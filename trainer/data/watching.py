@@ -21,13 +21,14 @@ _LOOK_EVERY = 0.079  # seconds. The one or two frames between two looks are drop
 _BARS_EVERY = 0.9
 _HELD = 0.5
 _END: Any = (None, np.inf)
+Activity = tuple[np.ndarray, np.ndarray]  # how much detail and motion a picture has in each row, and in each column
 
 
 @dataclass
 class Seen:
     """What one pass over a video found. A look is a frame that was examined, about one in every 0.08 seconds.
 
-    All fields but `times`, `cuts` and `edges` have an entry for each look.
+    All fields but `times`, `cuts`, `edges` and `activity` have an entry for each look.
     """
 
     size: tuple[int, int] = (0, 0)  # height and width, as displayed
@@ -38,6 +39,7 @@ class Seen:
     has_moved: list[bool] = field(default_factory=list)
     cuts: set[int] = field(default_factory=set)  # the looks that begin a new shot
     edges: dict[int, Edges] = field(default_factory=dict)  # by look
+    activity: dict[int, Activity] = field(default_factory=dict)  # by look
 
     @property
     def pictures(self) -> np.ndarray:
@@ -51,6 +53,7 @@ def watch(
     seen, detector = Seen(), AdaptiveDetector(min_scene_len=0, min_content_val=10)
     to_small, to_full = VideoReformatter(), VideoReformatter()
     still, moved_at, measured_at = None, 0.0, -_BARS_EVERY
+    previous = None
     for look, (frame, time) in enumerate(_in_a_thread(_looks(frames, seen))):
         if region:
             whole = glance(frame, frame.video.size, "bgr24", to_small)
@@ -68,10 +71,21 @@ def watch(
         if time >= measured_at + _BARS_EVERY and not seen.is_black[-1]:
             grey = glance(frame, frame.video.size, "gray", to_full)
             seen.edges[look], measured_at = find_edges(_part(grey, region) if region else grey), time
+            seen.activity[look] = measure_activity(small, previous)
             on_progress(time)
+        previous = small.copy()
     first = min(seen.times[:32])
     seen.times = sorted(time - first for time in seen.times)
     return seen
+
+
+def measure_activity(picture: np.ndarray, previous: np.ndarray | None = None) -> Activity:
+    """Measure where a picture of (height, width, 3) has edges, and where it differs from the one before."""
+    small = cv2.resize(picture, _SMALL[::-1], interpolation=cv2.INTER_AREA).astype(np.float32)
+    activity = sum(np.abs(gradient) for gradient in np.gradient(small, axis=(0, 1)))
+    if previous is not None:
+        activity += np.abs(small - previous)
+    return activity.mean(axis=(1, 2)), activity.mean(axis=(0, 2))
 
 
 def is_black(pixels: np.ndarray) -> bool:

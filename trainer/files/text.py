@@ -1,5 +1,6 @@
 """Read the text files and tables that people save, and tell whether a file that a run wrote has been edited."""
 
+import codecs
 import csv
 import io
 import json
@@ -33,13 +34,15 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
 
 def decode_text(raw: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the text of a file's bytes, as `read_text` does, and the encoding that it is in."""
-    tried = ["utf-8", encoding or "cp1252"]
-    reading = UnicodeDammit(raw, user_encodings=tried[::-1] if b"\0" in raw else tried)  # UTF-16 passes for UTF-8
-    text, codec = reading.unicode_markup or "", reading.original_encoding or "utf-8"
-    if "\0" in text or not (codec.startswith("utf-") or codec == tried[1].lower()):
+    code_page = codecs.lookup(encoding or "cp1252").name  # one name for each, whatever the user calls it
+    tried = [code_page, "utf-8"] if b"\0" in raw else ["utf-8", code_page]  # UTF-16 passes for UTF-8
+    reading = UnicodeDammit(raw, user_encodings=tried)
+    text = reading.unicode_markup or ""
+    codec = codecs.lookup(reading.original_encoding or "utf-8").name
+    if "\0" in text or not (codec.startswith("utf-") or codec == code_page):
         raise UserError(
             f"{path} is not text in UTF-8, UTF-16 or {encoding or 'Windows-1252'}: save it as UTF-8 text, "
-            "or name the encoding of captions with --caption_encoding, such as gbk, cp1251 or utf-16-le"
+            "or name the encoding of captions with --caption_encoding, such as gbk, cp932, cp1251 or utf-16-le"
         )
     # Joined files carry marks in the middle, and old tools end a file with Ctrl-Z.
     return re.sub(LINE_END, "\n", text).replace("\ufeff", "").removesuffix("\x1a"), codec

@@ -16,7 +16,7 @@ from ..data.checks import DataWarning, clip_warnings, encoding_warnings, token_w
 from ..data.clips import Clip, is_mask_label
 from ..data.extras import Extra
 from ..data.footage import Footage
-from ..data.prepared import read_entries
+from ..data.prepared import prepared_encoding, read_entries
 from ..data.rows import Rows, open_dataset, probe_rows, row_checker
 from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
 from ..distributed import gather, rank, world_size
@@ -253,7 +253,7 @@ def _data_warnings(
         *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
         *clip_warnings(regular, args.fps, None, True, slowest),
     ]
-    if not args.caption_encoding:
+    if not (args.caption_encoding or prepared_encoding(Path(args.instance_data_root or "."))):
         warnings += encoding_warnings([clip for clip in clips if not clip.fault])
     captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
     if args.caption_variants and not any(clip.variants for clip in clips):

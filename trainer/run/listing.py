@@ -13,6 +13,7 @@ from ..data.clips import Clip, find_clips, is_mask_label
 from ..data.columns import split_of, training_indices
 from ..data.extras import Extra
 from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
+from ..data.prepared import as_prepared, prepared_encoding
 from ..errors import UserError, first_few, plural
 from ..files.text import normalize_accents
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
@@ -112,6 +113,7 @@ def _paired_clips(
     lists, folders = ([path for kind, path in places if path and kind == wanted] for wanted in ("list", "folder"))
     if LAST_IMAGE in extras and (listings / LAST_IMAGE_LIST).is_file():
         lists.append(listings / LAST_IMAGE_LIST)
+    encoding = args.caption_encoding or prepared_encoding(root)
     clips = find_clips(
         root,
         dataset_file=table,
@@ -122,10 +124,11 @@ def _paired_clips(
         listing_root=listings,
         more_lists=lists,
         not_clips=[*folders, Path(args.class_data_dir)] if args.class_data_dir else folders,
-        encoding=args.caption_encoding,
+        encoding=encoding,
         variants=args.caption_variants,
         usual_caption=usual_caption,
         needs_files=not args.sample_only,
+        update=as_prepared(root, encoding),
     )
     clips = [clip for clip in clips if clip.line or not is_mask_label(clip.name)]
     sources = [extra.source for name, extra in extras.items() if name in (CONTROL, MASK) and extra.source]

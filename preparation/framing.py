@@ -1,0 +1,131 @@
+"""Fit a window to the model: choose which part of its picture to keep, and work out what training takes of it."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+import numpy as np
+
+from trainer.data.frames import frames_at_true_speed, frames_in_range, longest_shape, spread_windows
+from trainer.data.shots import Stretch
+from trainer.data.watching import Activity, Seen
+from trainer.files.video import MUCH_CROPPED, cropped_share
+
+from .record import Target
+from .table import Row, new_row
+
+Crop = tuple[int, ...]  # width, height, left and top, in pixels
+_MOST = 0.85  # of a subject, for it to count as inside a crop
+_HEADROOM = 0.08  # of the crop's height, above a subject that is too tall for it
+
+
+class Window(NamedTuple):
+    """A row for the table, and what training will get of it."""
+
+    start: float
+    end: float  # 0 for a still
+    crop: str
+    options: Row  # the cells that tell training how to pick its frames
+    trained_seconds: float
+    lost_share: float  # of the picture, to a crop that follows the subject
+
+    def row(self, name: str) -> Row:
+        return new_row(name, self.start, self.end, self.crop) | self.options
+
+
+def fit_window(stretch: Stretch, seen: Seen, target: Target, keep_whole: bool) -> Window:
+    """Give a stretch of a file its crop, and the options with which training reads it as it was meant."""
+    height, width = seen.size
+    picture = tuple(map(int, stretch.crop.split(":"))) if stretch.crop else (width, height, 0, 0)
+    crop = picture
+    if target.is_cropped and seen.activity:
+        crop = crop_to_subject(picture, seen.size, _activity_in(stretch, seen), target.shape[1:])
+    lost_share = 1 - crop[0] * crop[1] / (picture[0] * picture[1])
+
+    seconds = stretch.end - stretch.start
+    options = {}
+    if seconds and keep_whole:
+        options["keep_whole"] = "yes"
+    elif seconds:
+        count, seconds = _trained_windows(stretch, seen, target)
+        if count > 1:
+            options["windows"] = "0"  # as many as fit
+    crop_text = ":".join(map(str, crop)) if lost_share else stretch.crop
+    return Window(stretch.start, stretch.end, crop_text, options, seconds, lost_share)
+
+
+def _trained_windows(stretch: Stretch, seen: Seen, target: Target) -> tuple[int, float]:
+    """Return how many samples of the model's length a stretch gives, and the seconds that they cover."""
+    inside = frames_in_range(seen.times, stretch.start, stretch.end)
+    times = [max(0, time - stretch.start) for time in seen.times[inside.start : inside.stop]]
+    frames = longest_shape(frames_at_true_speed(times, target.fps), target.shape).frames
+    count = len(spread_windows(times, frames, target.fps, most=0)) if frames == target.shape.frames else 1
+    return count, min(stretch.end - stretch.start, count * frames / target.fps)
+
+
+def _activity_in(stretch: Stretch, seen: Seen) -> Activity:
+    """Average the activity that was measured during a stretch, or else over the whole file."""
+    # Not its first look, whose motion would be that of the cut before it.
+    first = bisect_left(seen.frames, bisect_left(seen.times, stretch.start)) + 1
+    stop = bisect_left(seen.frames, bisect_left(seen.times, stretch.end))
+    measured = [seen.activity[look] for look in range(first, stop) if look in seen.activity]
+    by_row, by_column = zip(*(measured or seen.activity.values()))
+    return np.mean(by_row, axis=0), np.mean(by_column, axis=0)
+
+
+def crop_to_subject(picture: Crop, size: tuple[int, int], activity: Activity, target: tuple[int, int]) -> Crop:
+    """Return the part of `picture` that has the proportions of `target`, and holds the detail and the motion.
+
+    `picture` is what black bars leave of a frame of `size`. Both sizes are (height, width). A picture that would
+    lose little comes back as it is, and training takes its centre.
+    """
+    width, height, left, top = picture
+    if cropped_share((height, width), *target) <= MUCH_CROPPED:
+        return picture
+    by_row, by_column = activity
+    if height / width > target[0] / target[1]:
+        kept = round(width * target[0] / target[1])
+        start = _start_from_top(_subject(_by_pixel(by_row, size[0], top, height)), kept)
+        return width, kept, left, top + start
+
+    # A wide picture is composed around its centre, so it is cropped here only if that would miss its subject.
+    kept = round(height * target[1] / target[0])
+    subject = _subject(_by_pixel(by_column, size[1], left, width))
+    shares = _shares_in_window(subject, kept)
+    if shares.max() < _MOST or shares[len(shares) // 2] >= _MOST:
+        return picture
+    return kept, height, left + _centred_start(shares), top
+
+
+def _by_pixel(profile: np.ndarray, side: int, first: int, count: int) -> np.ndarray:
+    """Stretch a coarse profile over a side's pixels, and return `count` of them from `first` on."""
+    centres = (np.arange(len(profile)) + 0.5) * side / len(profile)
+    # Cells that touch a black bar show its edge, which is no part of the picture.
+    margin = 1.5 * side / len(profile) if count < side else 0
+    inside = (centres > first + margin) & (centres < first + count - margin)
+    return np.interp(np.arange(first, first + count), centres[inside], profile[inside])
+
+
+def _subject(activity: np.ndarray) -> np.ndarray:
+    """Return what stands out from a profile's background, in shares that sum to 1. An even profile gives zeros."""
+    excess = (activity - np.quantile(activity, 0.1)).clip(min=0)
+    return excess / excess.sum() if excess.sum() > 0.1 * activity.sum() else np.zeros_like(excess)
+
+
+def _shares_in_window(subject: np.ndarray, length: int) -> np.ndarray:
+    """Return the subject's share in a window of this length, for each place where that could begin."""
+    running = np.concatenate([[0], subject.cumsum()])
+    return running[length:] - running[:-length]
+
+
+def _centred_start(shares: np.ndarray) -> int:
+    """Of the starts that keep about the most, return the middle one."""
+    return int(np.median(np.flatnonzero(shares >= shares.max() - 0.01)))
+
+
+def _start_from_top(subject: np.ndarray, length: int) -> int:
+    """Choose a crop's first row. A subject that is too tall is kept from its top, which for a figure is the head."""
+    shares = _shares_in_window(subject, length)
+    if shares.max() >= _MOST or not subject.any():
+        return _centred_start(shares)
+    top = np.argmax(subject > 0.15 * subject.max())
+    return int(np.clip(top - _HEADROOM * length, 0, len(shares) - 1))
