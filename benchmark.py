@@ -28,10 +28,20 @@ from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import RunError
-from trainer.model.cogvideox import CONTROL, Base, Batch, Shape, check_shape, count_tokens, latent_shape, make_inputs
+from trainer.model.cogvideox import (
+    CONTROL,
+    KEPT_FRAMES,
+    Base,
+    Batch,
+    Shape,
+    check_shape,
+    count_tokens,
+    latent_shape,
+    make_inputs,
+)
 from trainer.model.loading import base_from_configs, load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
-from trainer.model.subsets import KEPT_FRAMES, draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
+from trainer.model.subsets import draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
 from trainer.plan.arithmetic import Job, count_step
 from trainer.plan.search import Budget, choose_modes
 from trainer.plan.sizes import size_of

@@ -74,7 +74,6 @@ from trainer.sampling.outputs import (
     video_grid,
 )
 from trainer.sampling.sampler import (
-    SAMPLER_FLAGS,
     Sampler,
     VideoRequest,
     decode,
@@ -87,7 +86,7 @@ from trainer.sampling.sampler import (
     write_sample,
 )
 from trainer.settings.checks import raise_conflicts, swap_conflicts, warn_if_file
-from trainer.settings.derived import DTYPES
+from trainer.settings.derived import DTYPES, SAMPLER_FLAGS
 from trainer.settings.hardware import (
     announce_device,
     find_gpu_problem,

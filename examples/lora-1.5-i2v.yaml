@@ -6,7 +6,6 @@ output_dir: runs/lora-1.5-i2v
 
 # The native shape is 81x768x1360 at 16 fps. 49 frames have 64% of its tokens, by count.
 max_num_frames: 49
-frame_schedule: ["4:0.7"]  # of its 7 pairs of latent frames
 noised_image_dropout: 0.05  # share of samples trained without their image
 lora_formats: [diffusers, comfyui]
 # ComfyUI's factor on the encoded image; diffusers' is 1 / 0.7. sample.py and the model card follow the one trained with.

@@ -10,8 +10,8 @@ optimizer: muon
 learning_rate: 6e-4  # three times what you would give AdamW with a cosine schedule
 lr_scheduler: polynomial
 lr_power: 0.5  # it falls to zero late, so that the last steps, on whole clips, still count
-# 7 of the 13 latent frames, for the first 70% of the steps. For 1.5 use 6:0.7, and for 2b and 5b-I2V, none.
-frame_schedule: ["7:0.7"]
+# About half of each clip's frames for the first 70% of the steps, where the model and the script can leave frames out.
+frame_schedule: auto
 
 max_train_steps: 1500  # 0.44 of the work of 2000 steps on whole clips, by count
 checkpointing_steps: 250

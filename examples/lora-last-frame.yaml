@@ -6,7 +6,6 @@ pretrained_model_name_or_path: zai-org/CogVideoX-5b-I2V
 output_dir: runs/lora-last-frame
 
 last_frame: 0.8  # the other samples keep it working from a first frame alone
-frame_schedule: none  # this model cannot leave frames out
 max_train_steps: 3000
 
 validation_prompt: the flower slowly opens

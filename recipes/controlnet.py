@@ -27,6 +27,7 @@ from trainer import (
     add_lora,
     clean_latents,
     initial_lora,
+    keep_frames,
     load_transformer,
     make_inputs,
     masked_mean,
@@ -105,6 +106,7 @@ def predict(setup: Setup, model: Any, inputs: dict[str, Any], batch: Batch) -> T
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     errors = F.mse_loss(predict(setup, model, inputs, batch).float(), target, reduction="none")
     return {"loss": masked_mean(errors, batch.mask)}
 

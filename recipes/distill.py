@@ -153,7 +153,10 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    train_cogvideox_lora.main(argv, Script(make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras))
+    script = Script(
+        make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, refuses=["frame_schedule", "masks"]
+    )
+    train_cogvideox_lora.main(argv, script)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from trainer import Batch, Extra, Script, Setup, adapter_off, make_inputs, number, paired_video, run_script
+from trainer import Batch, Extra, Script, Setup, adapter_off, keep_frames, make_inputs, number, paired_video, run_script
 
 
 def add_flags(flag: Callable[..., None]) -> None:
@@ -30,7 +30,9 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 def denoising_errors(setup: Setup, model: Any, batch: Batch) -> Tensor:
     """The usual loss, for each sample by itself."""
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
-    return (model(**inputs).sample.float() - target).square().flatten(1).mean(dim=1)
+    batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
+    errors = (model(**inputs).sample.float() - target).square()
+    return errors.flatten(1).mean(dim=1)
 
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
@@ -52,7 +54,14 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 def main(argv: list[str] | None = None) -> None:
-    script = Script(train_cogvideox_lora.make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, passes=2)
+    script = Script(
+        train_cogvideox_lora.make_model,
+        step_loss,
+        add_flags=add_flags,
+        clip_extras=clip_extras,
+        passes=2,
+        refuses=["masks"],
+    )
     train_cogvideox_lora.main(argv, script)
 
 

@@ -28,6 +28,7 @@ from trainer import (
     clean_latents,
     edited_video,
     encoded,
+    keep_frames,
     make_inputs,
     make_pipeline,
     masked_mean,
@@ -115,6 +116,7 @@ def condition(setup: Setup, batch: Batch) -> Tensor:
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     inputs["hidden_states"] = torch.cat([inputs["hidden_states"], condition(setup, batch)], dim=2)
+    batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     errors = F.mse_loss(model(**inputs).sample.float(), target, reduction="none")
     return {"loss": masked_mean(errors, batch.mask)}
 

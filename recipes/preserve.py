@@ -24,6 +24,7 @@ from trainer import (
     Setup,
     UserError,
     adapter_off,
+    keep_frames,
     make_inputs,
     masked_mean,
     number,
@@ -47,6 +48,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     plain_inputs = inputs | {"encoder_hidden_states": batch.extras["plain_text"].to(setup.device, setup.dtype)}
     with torch.no_grad(), adapter_off(model):
         original = model(**plain_inputs).sample.float()

@@ -1,6 +1,10 @@
-"""Representation alignment (REPA, Yu et al. 2024): one block's tokens learn to predict a frozen image encoder's.
+"""Relation alignment (VideoREPA, Zhang et al. 2025): one block's tokens learn to relate as a frozen encoder's do.
 
     python -m recipes.repa --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
+
+The loss compares how alike any two tokens are, within a frame and between frames, and not the tokens themselves.
+Matching those directly, as plain REPA does, took CogVideoX-5b's prompt adherence from 70.0 to 62.5 in that paper. This
+loss gave 72.1 there, with VideoMAEv2 as the encoder. Here the encoder is DINOv2, which sees single frames.
 
 The encoder sees each clip once, and its features are cached. The head is needed only in training: it is exported as
 extra_weights.safetensors, and the adapter works without it.
@@ -13,6 +17,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import train_cogvideox_lora
 from trainer import (
@@ -30,12 +35,14 @@ from trainer import (
 )
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+MOST_CELLS = 16  # on each side of a frame. Tokens are pooled to that, since their pairs grow with the square
 
 
 def add_flags(flag: Callable[..., None]) -> None:
     flag("encoder", str, "facebook/dinov2-small", "a DINOv2 model: a Hub name or a folder")
     flag("align_block", number(int, 0), None, "the block whose output is aligned, from 0 (a third of the way in)")
     flag("align_weight", number(float, 0), 0.5, "of the alignment beside the diffusion loss")
+    flag("align_margin", number(float, 0), 0.1, "by how much two similarities may differ at no cost")
 
 
 def load_encoder(device: torch.device, name: str) -> Callable[[Tensor], Tensor]:
@@ -71,28 +78,58 @@ def make_model(setup: Setup) -> Any:
     from transformers import AutoConfig
 
     model = train_cogvideox_lora.make_model(setup)
+    aligned_block(setup.args, model)  # so that a wrong number is refused before the clips are encoded
     width = model.config.num_attention_heads * model.config.attention_head_dim
     features = AutoConfig.from_pretrained(setup.args.encoder).hidden_size
     model.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, features))
     return model
 
 
+def unit_cells(tokens: Tensor, rows: int, columns: int) -> Tensor:
+    """Pool tokens (batch, frames * rows * columns, features) into unit vectors (batch, frames, features, cells)."""
+    grids = tokens.float().reshape(-1, rows, columns, tokens.shape[-1]).permute(0, 3, 1, 2)
+    pooled = F.adaptive_avg_pool2d(grids, (min(rows, MOST_CELLS), min(columns, MOST_CELLS)))
+    return F.normalize(pooled.flatten(2), dim=1).unflatten(0, (len(tokens), -1))
+
+
+def relation_loss(ours: Tensor, theirs: Tensor, margin: float) -> Tensor:
+    """Return how far the cosines between our cells are from those between theirs: within frames, plus between them."""
+
+    def gaps_from(frame: int) -> Tensor:
+        """The mean gap beyond the margin, between this frame's cells and each frame's."""
+        our_cosines = ours[:, frame, None].mT @ ours  # (batch, frames, cells, cells)
+        their_cosines = theirs[:, frame, None].mT @ theirs
+        return F.relu((our_cosines - their_cosines).abs() - margin).mean(dim=(0, 2, 3))
+
+    # Each frame is recomputed in the backward pass, so only one frame's pairs are in memory at a time.
+    frames = ours.shape[1]
+    gaps = torch.stack([checkpoint(gaps_from, frame, use_reentrant=False) for frame in range(frames)])
+    within = gaps.trace() / frames
+    between = (gaps.sum() - gaps.trace()) / max(1, frames * (frames - 1))
+    return within + between
+
+
 def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
-    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    args = setup.args
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     seen: list[Tensor] = []
-    with aligned_block(setup.args, model).register_forward_hook(lambda block, args, output: seen.append(output[0])):
-        diffusion = masked_mean(F.mse_loss(model(**inputs).sample.float(), target, reduction="none"), batch.mask)
+    with aligned_block(args, model).register_forward_hook(lambda block, inputs, output: seen.append(output[0])):
+        prediction = model(**inputs).sample.float()
+    diffusion = masked_mean(F.mse_loss(prediction, target, reduction="none"), batch.mask)
 
     features = pad_frames(setup.base, batch.extras["features"].to(setup.device))
     if frames_per_token := model.config.patch_size_t:  # a token of 1.5 covers two latent frames
         features = features.unflatten(1, (-1, frames_per_token)).mean(dim=2)
-    alignment = F.cosine_similarity(model.head(seen[0]).float(), features.flatten(1, 2), dim=-1).mean()
-    loss = diffusion + setup.args.align_weight * (1 - alignment)
-    return {"loss": loss, "diffusion": diffusion, "alignment": alignment}
+    rows, columns = target.shape[3] // 2, target.shape[4] // 2
+    ours = unit_cells(model.head(seen[0]), rows, columns)
+    theirs = unit_cells(features.flatten(1, 2), rows, columns)
+    relation = relation_loss(ours, theirs, args.align_margin)
+    return {"loss": diffusion + args.align_weight * relation, "diffusion": diffusion, "relation": relation}
 
 
 def main(argv: list[str] | None = None) -> None:
-    train_cogvideox_lora.main(argv, Script(make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras))
+    script = Script(make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, refuses=["frame_schedule"])
+    train_cogvideox_lora.main(argv, script)
 
 
 if __name__ == "__main__":

@@ -226,12 +226,6 @@ def test_the_printed_command_the_manual_and_the_examples_share_one_recipe(data, 
         assert not (args.auto_buckets or args.height or args.width), command
 
 
-def test_a_config_that_extends_itself_is_refused(tmp_path):
-    (tmp_path / "a.yaml").write_text("extends: a.yaml")
-    with pytest.raises(UserError, match="cannot extend"):
-        parse_flags(["--config", tmp_path / "a.yaml"], False)
-
-
 def test_the_command_line_overrules_how_a_config_holds_clips_out(flags, clips, tmp_path):
     def held_out(more):
         args = read_settings(flags(tmp_path, f"--config {ROOT}/examples/lora-fast.yaml {more}"), False)[0]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import worker
-from helpers import CPU, adapted, column, error, identical, launch, python, weights
+from helpers import CPU, ROOT, adapted, column, error, identical, launch, python, weights
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -22,7 +22,7 @@ from benchmark import measure_peak, random_batch
 from recipes import controlnet, distill, dpo, inpaint, preserve, repa
 from tools.tiny import DIRECTIONS, TINY_SHAPE, make_tiny_model, moving_square
 from trainer import Script, Setup, read_settings
-from trainer.files.video import read_frames, write_video
+from trainer.files.video import read_frames, scan_video, to_pil, write_video
 
 RECIPES = {"controlnet": controlnet, "repa": repa, "dpo": dpo, "preserve": preserve}
 RECIPES |= {"distill": distill, "inpaint": inpaint}
@@ -102,17 +102,51 @@ def test_the_controlnets_samples_follow_the_control(run, data):
 
 
 @pytest.mark.parametrize("kind", ["2b", "1.5-5B"])
-def test_the_alignment_rises(kind, run):
+def test_the_tokens_come_to_relate_as_the_encoders_do(kind, run):
     out = run("repa", "--max_train_steps 20 --eval_steps 20", kind)
-    assert baseline(out)["eval_alignment"] < 0.2 and column(out, "eval_alignment")[0] > 0.4
+    assert column(out, "eval_relation")[0] < 0.6 * baseline(out)["eval_relation"]
 
 
 @pytest.mark.slow
-def test_the_alignment_with_the_real_dinov2_rises(line, tmp_path):
+def test_they_come_to_relate_as_the_real_dinov2s_do(line, tmp_path):
     flags = line("repa", tmp_path, "--max_train_steps 40 --eval_steps 40 --encoder facebook/dinov2-small")
     result = python("-m", "recipes.repa", *flags, HF_HUB_OFFLINE="0")
     assert result.returncode == 0, result.stderr
-    assert baseline(tmp_path)["eval_alignment"] < 0.1 and column(tmp_path, "eval_alignment")[0] > 0.5
+    assert column(tmp_path, "eval_relation")[0] < 0.6 * baseline(tmp_path)["eval_relation"]
+
+
+def test_the_relation_loss_is_its_formula_and_leaves_the_tokens_free_to_turn():
+    ours, theirs = torch.randn(2, 1, 3 * 2 * 2, 8)  # three frames of 2 x 2 tokens
+    gaps = {True: [], False: []}
+    for i, j in itertools.product(range(12), repeat=2):
+        gap = torch.cosine_similarity(ours[0, i], ours[0, j], 0) - torch.cosine_similarity(
+            theirs[0, i], theirs[0, j], 0
+        )
+        gaps[i // 4 == j // 4].append(max(0, abs(gap.item()) - 0.1))
+
+    def loss(tokens):
+        return repa.relation_loss(repa.unit_cells(tokens, 2, 2), repa.unit_cells(theirs, 2, 2), 0.1).item()
+
+    assert loss(ours) == pytest.approx(fmean(gaps[True]) + fmean(gaps[False]), rel=1e-5)
+    assert loss(theirs @ torch.linalg.qr(torch.randn(8, 8)).Q) == 0
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_the_recommended_config_trains_every_recipe(name, run, capsys):
+    out = run(name, f"--config {ROOT}/examples/lora-fast.yaml --dataset_file one.csv --eval_share 0")
+    assert all(map(math.isfinite, column(out, "loss"))) and len(column(out, "loss")) == 2
+    assert ("at most 2 latent frames" in capsys.readouterr().out) == (name not in ("repa", "distill"))
+
+
+@pytest.mark.parametrize("name", ["controlnet", "inpaint"])
+def test_a_recipe_samples_its_own_data_with_stills(name, line, data, tmp_path):
+    for colour in ("red", "blue"):
+        to_pil(moving_square(colour, "left")[0]).save(data / f"{colour}.png")
+    (data / "stills.csv").write_text("file_name,text,twin\nvideos/0.mp4,a,blue/0.mp4\nred.png,b,blue.png\n")
+    more = "--dataset_file stills.csv --num_inference_steps 1"
+    RECIPES[name].main(line(name, tmp_path / "run", more))
+    RECIPES[name].main(line(name, tmp_path / "look", f"{more} --sample_only --init_lora {tmp_path}/run"))
+    assert sorted(len(scan_video(path).times) for path in tmp_path.glob("look/samples/*")) == [1, 9]
 
 
 def test_dpo_starts_at_ln_2_and_comes_to_prefer_the_right_clips(run):

@@ -254,7 +254,7 @@ def test_yaml_and_toml_agree_and_the_command_line_wins(tmp_path):
         ("a: &a [1]\nb: *a", "no aliases"),
         ("a: " + "[" * 5000, "levels of nesting"),
         ("#" * 300_000, "limit"),
-        ("seed: 1\nhub_token: hf_secret: x", r"line 2: not YAML \([a-z ]*\)$"),
+        ("seed: 1\nhub_token: hf_secret: x", r"line 2: not YAML \([^()]*quotes around the value\)$"),
     ],
     ids=lambda value: value[:20],
 )

@@ -25,9 +25,10 @@ from tools.tiny import published_configs
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
+from trainer.model.cogvideox import KEPT_FRAMES
 from trainer.model.loading import base_from_configs
 from trainer.model.lora import BLOCK_TARGETS
-from trainer.model.subsets import KEPT_FRAMES, draw_frames, subset_shape
+from trainer.model.subsets import draw_frames, subset_shape
 from trainer.plan.arithmetic import count_step
 from trainer.settings.derived import frame_stages, optimizer_for
 from trainer.settings.flags import make_parser

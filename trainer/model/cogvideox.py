@@ -1,6 +1,7 @@
 """CogVideoX as training sees it: the checkpoint's configs, a batch, and the transformer's inputs and parts."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +15,14 @@ from ..toolbox import rotary_tables, to_device
 
 # The extras behind --controls, --masks and --last_frame. The spaces keep them apart from a script's own names.
 CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
+KEPT_FRAMES = "kept frames"  # and the one behind --frame_schedule
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
 _STOCK_PARTS = (
     *("patch_embed", "embedding_dropout", "time_proj", "time_embedding", "ofs_proj", "ofs_embedding"),
     *("transformer_blocks", "norm_final", "norm_out", "proj_out"),
 )
+_watchers: list[set[str]] = []  # see `extras_in_use`
 
 
 class Shape(NamedTuple):
@@ -50,6 +53,8 @@ class Base:
     alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
     weightless: bool = False  # for the planner: its parts load with dummy weights, and no file is opened
     takes_control: bool = False  # as CogVideoX-Fun's Pose and Control models do; they are as wide as an I2V model
+    chosen_image_scale: float | None = None  # the run's --image_latent_scale
+    sampler_options: Mapping[str, Any] = field(default_factory=dict)  # the run's steps and guidance
 
     @property
     def takes_image(self) -> bool:
@@ -97,6 +102,11 @@ class Base:
 
     @property
     def image_latent_scale(self) -> float:
+        """What this run multiplies an encoded image by."""
+        return self.chosen_image_scale or self.stock_image_scale
+
+    @property
+    def stock_image_scale(self) -> float:
         """What the stock pipeline multiplies an encoded image by."""
         factor = self.vae["scaling_factor"]
         return 1 / factor if self.vae["invert_scale_latents"] else factor
@@ -175,37 +185,41 @@ class Batch:
     @property
     def control(self) -> Tensor | None:
         """With --controls: the control video's latents, like `latents`."""
-        return self.extras.get(CONTROL)
+        return self._use(CONTROL)
 
     @property
     def mask(self) -> Tensor | None:
         """With --masks: how much each latent counts, shaped like a step's target but with one channel."""
-        return self.extras.get(MASK)
+        return self._use(MASK)
 
     @property
     def last_image(self) -> Tensor | None:
         """With --last_frame: one latent frame like `image`, all zeros for a sample that goes without."""
-        return self.extras.get(LAST_IMAGE)
+        return self._use(LAST_IMAGE)
+
+    @property
+    def kept_frames(self) -> Tensor | None:
+        """With --frame_schedule: the latent frames that this step trains on, as (batch, count)."""
+        return self._use(KEPT_FRAMES)
+
+    def _use(self, name: str) -> Tensor | None:
+        for used in _watchers:
+            used.add(name)
+        return self.extras.get(name)
 
     def replace(self, **changes: Any) -> "Batch":
         """A copy with these fields changed."""
         return replace(self, **changes)
 
 
-class TrackedDict(dict[str, Any]):
-    """A dict that notes in `read` which of its keys are asked for."""
-
-    def __init__(self, entries: Mapping[str, Any], read: set[str]) -> None:
-        super().__init__(entries)
-        self.read = read
-
-    def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def get(self, name: str, default: Any = None) -> Any:
-        self.read.add(name)
-        return super().get(name, default)
+@contextmanager
+def extras_in_use() -> Iterator[set[str]]:
+    """Yield a set that gains the name of each built-in extra that is asked for, of any batch, inside the block."""
+    _watchers.append(set())
+    try:
+        yield _watchers[-1]
+    finally:
+        _watchers.pop()
 
 
 def join_batches(batches: Sequence[Batch]) -> Batch:

@@ -41,7 +41,8 @@ def make_pipeline(
                 self.timesteps[-1] = self.config.num_train_timesteps // num_inference_steps - 1
 
     pipeline = Pipeline(None, None, vae, transformer, Scheduler.from_config(base.scheduler))
-    if scale := image_latent_scale:
+    pipeline.run_options = base.sampler_options
+    if scale := image_latent_scale or base.chosen_image_scale:
         pipeline.vae_scaling_factor_image = 1 / scale if base.vae["invert_scale_latents"] else scale
     return pipeline
 
@@ -49,7 +50,11 @@ def make_pipeline(
 def generate_latents(
     pipeline: Any, shape: Shape, text: Tensor, negative: Tensor, image: Path | None, seed: int, **options: Any
 ) -> Tensor:
-    """Denoise one video. `text` and `negative` are T5's output on the device. An image is cropped as in training."""
+    """Denoise one video. `text` and `negative` are T5's output on the device. An image is cropped as in training.
+
+    `options` go to the pipeline. The steps and the guidance default to the run's.
+    """
+    options = {**getattr(pipeline, "run_options", {}), **options}
     if image:
         options["image"] = to_pil(read_picture(image, shape.height, shape.width)[0])
     return pipeline(

@@ -1,6 +1,5 @@
 """--frame_schedule: a step on a random subset of a clip's latent frames, each at its true position in time."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from ..toolbox import to_device
 from .cogvideox import Base, Batch, Shape, latent_shape, pad_frames
 
-KEPT_FRAMES = "kept frames"  # the batch's extra that lists them
+AUTO_SHARE = 0.7  # of the steps, for which --frame_schedule auto leaves frames out
 
 
 def takes_subsets(base: Base) -> bool:
@@ -61,10 +60,10 @@ def keep_frames(
 
     Without --frame_schedule, or once it has ended, they come back as they are.
     """
-    listed, frames = batch.extras.get(KEPT_FRAMES), target.shape[1]
+    listed, frames = batch.kept_frames, target.shape[1]
     if listed is None or listed.shape[1] == frames:
         return batch, inputs, target
-    extras: Any = copy.copy(batch.extras)
+    extras = dict(batch.extras)
     for name, value in batch.extras.items():
         if value.ndim == 5 and value.shape[3:] == target.shape[3:] and pad_frames(base, value).shape[1] == frames:
             extras[name] = pad_frames(base, value)[:, listed[0]]

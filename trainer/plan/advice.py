@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..console import say, warn_once
+from ..engine.ddp import uses_deepspeed
 from ..errors import UserError
 from ..toolbox import GIB
 from .arithmetic import Job, count_step
@@ -84,14 +85,22 @@ def _remedies(job: Job) -> dict[str, dict[str, Any]]:
     remedies: dict[str, dict[str, Any]] = {}
     if job.batch_size > 1:
         flags = f"--train_batch_size 1 --gradient_accumulation_steps {job.batch_size * job.accumulation}"
+        if job.optimizer_on_host:
+            flags += " --no-offload_gradients"
         remedies[flags] = {"batch_size": 1, "accumulation": job.batch_size * job.accumulation}
-    if job.shards:
-        remedies["--cpu_offload"] = {"shards_on_host": True}
-        remedies["--optimizer adamw-ao-8bit"] = {"optimizer": "adamw-ao-8bit"}
-        if job.shards % (wider := 2 * job.context_parallel) == 0:
-            remedies[f"--context_parallel {wider}"] = {"context_parallel": wider}
-    else:
+    is_adam = job.optimizer in ("adam", "adamw")
+    if not job.shards:
         remedies |= {f"--base_precision {name}": {"base_precision": name} for name in ("fp8", "nf4")}
-    if not job.shards and job.optimizer in ("adam", "adamw"):
-        remedies["--use_8bit_adam"] = {"optimizer": "adamw-bnb-8bit"}
+        if is_adam and not (job.optimizer_on_host or uses_deepspeed()):
+            remedies["--use_8bit_adam"] = {"optimizer": "adamw-bnb-8bit"}
+        return remedies
+    if job.optimizer == "muon":  # which needs its matrices on the GPU
+        remedies["--optimizer adamw --cpu_offload"] = {"optimizer": "adamw", "shards_on_host": True}
+    else:
+        remedies["--cpu_offload"] = {"shards_on_host": True}
+    if is_adam:
+        remedies["--optimizer adamw-ao-8bit"] = {"optimizer": "adamw-ao-8bit"}
+    wider = 2 * job.context_parallel
+    if job.shards % wider == 0 and wider <= job.model.heads:
+        remedies[f"--context_parallel {wider}"] = {"context_parallel": wider}
     return remedies

@@ -191,11 +191,11 @@ def _sampling(args: Namespace, base: Base, notes: Mapping[str, str]) -> list[str
     if config["patch_size_t"] and (height > 8 * config["sample_height"] or width > 8 * config["sample_width"]):
         side = max(height, width) // 8
         lines.append(f"pipe.transformer.register_to_config(sample_height={side}, sample_width={side})  # room for it")
-    if base.takes_image and args.image_latent_scale != base.image_latent_scale:
+    if base.takes_image and args.image_latent_scale != base.stock_image_scale:
         lines += [
             "prepare = pipe.prepare_latents  # trained with another scale on the encoded image than the pipeline's",
             "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
-            f"(1, {args.image_latent_scale / base.image_latent_scale!r}))]",
+            f"(1, {args.image_latent_scale / base.stock_image_scale!r}))]",
         ]
     if args.last_frame:
         lines += [

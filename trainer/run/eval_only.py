@@ -11,7 +11,7 @@ from ..settings.derived import with_changes
 from .dataset import examine_clips
 from .findings import accept_data
 from .listing import held_out_clips
-from .loaded import AS_IN_THE_EVAL, loaded_model
+from .loaded import as_validation_saw_it, loaded_model
 from .script import Script
 from .start import check_script, checked_data, connected, make_setup
 from .validation import evaluate
@@ -19,7 +19,8 @@ from .validation import evaluate
 
 def eval_only(args: Namespace, base: Base, script: Script) -> None:
     """Measure the eval loss on the clips that a run with these flags would take for it."""
-    args = with_changes(args, **AS_IN_THE_EVAL, eval_steps=1, validation_prompt=None, class_data_dir=None)
+    args, _ = as_validation_saw_it(args)
+    args = with_changes(args, eval_steps=1, validation_prompt=None, class_data_dir=None)
     extras = check_script(args, base, script)
     with connected(args) as device:
         setup = make_setup(args, base, device, extras)

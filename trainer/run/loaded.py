@@ -1,7 +1,9 @@
 """Load a script's model for a job that takes no step: --sample_only, or an eval without training."""
 
+import os
+from argparse import Namespace
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,10 +16,13 @@ from ..engine.attention import fastest_attention
 from ..engine.offload import copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
-from ..errors import first_few
+from ..errors import UserError, first_few
 from ..model.cogvideox import Shape, stock_name
+from ..model.exports import export_header
 from ..plan.advice import plan_sampling_only
 from ..plan.search import Plan, find_budget, plan_samples, plan_step
+from ..sampling.sampler import trained_shape
+from ..settings.derived import main_shape, training_shapes, was_given, with_changes
 from ..settings.hardware import choose_matmul
 from ..toolbox import named_trainable
 from .build import build_model
@@ -27,8 +32,37 @@ from .run import Run
 from .script import Script, Setup
 from .start import fetch_base
 
+_SIZE_FLAGS = ("max_num_frames", "height", "width")
 # What only training does to its clips.
-AS_IN_THE_EVAL: dict[str, Any] = {"frame_schedule": None, "random_flip": 0.0, "video_reshape_mode": "center"}
+_WITHOUT_AUGMENTATION = {"frame_schedule": None, "random_flip": 0.0, "video_reshape_mode": "center"}
+
+
+def as_validation_saw_it(args: Namespace) -> tuple[Namespace, Shape]:
+    """Return the settings with the weights, size, fps and conditions of --init_lora's run, and that size.
+
+    Flags that are given still count.
+    """
+    changes: dict[str, Any] = dict(_WITHOUT_AUGMENTATION)
+    if args.use_ema and args.init_lora:
+        changes["init_lora"] = _averaged_weights(args.init_lora)
+    header = export_header(Path(args.init_lora)) if args.init_lora else {}
+    sizes = dict(zip(_SIZE_FLAGS, trained_shape(header, main_shape(training_shapes(args)))))
+    sizes |= {name: getattr(args, name) for name in _SIZE_FLAGS if name in args.flag_origins.typed}
+
+    trained: dict[str, Any] = dict(sizes)
+    for name, kind in {"fps": float, "last_frame": float, "num_inference_steps": int, "guidance_scale": float}.items():
+        with suppress(KeyError, ValueError):  # another trainer's header may mean something else by the word
+            trained[name] = kind(header[name])
+    changes |= {name: value for name, value in trained.items() if not was_given(args, name)}
+    return with_changes(args, **changes), Shape(*sizes.values())
+
+
+def _averaged_weights(source: str) -> str:
+    if Path(source, "ema").is_dir():
+        return os.path.join(source, "ema")
+    if "ema" not in Path(source).parts:
+        raise UserError(f"--use_ema: {source} has no ema/. Pass --no-use_ema, or run export.py on a checkpoint")
+    return source
 
 
 @contextmanager

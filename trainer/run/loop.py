@@ -30,7 +30,7 @@ from .logs import open_log
 from .run import Run, is_due
 from .sample_only import sample_only
 from .saving import Tensors, export, save_checkpoint, save_on_error
-from .script import Script, script_texts, seed_torch
+from .script import Script, script_texts, seed_torch, settings_for
 from .start import start_run
 from .validation import evaluate, samples_due, write_samples
 
@@ -45,6 +45,7 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
     If the GPU runs out of memory, the finished steps are saved and `train` is called again with a leaner plan.
     With --sample_only it writes videos instead, and with --max_train_steps 0 it only evaluates.
     """
+    args = settings_for(script, args)
     if args.sample_only:
         return sample_only(args, base, script)
     if args.max_train_steps == 0:

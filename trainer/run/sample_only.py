@@ -1,6 +1,5 @@
 """--sample_only: load a script's export and write videos. A row of the data needs only what sampling reads."""
 
-import os
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -20,13 +19,20 @@ from ..files.video import is_still, write_video
 from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
 from ..sampling.prompts import VideoJob, prompt_jobs
-from ..sampling.sampler import VideoRequest, short_name, trained_shape
-from ..settings.derived import has_data, main_shape, training_shapes, validation_prompts, was_given, with_changes
+from ..sampling.sampler import VideoRequest, short_name
+from ..settings.derived import (
+    as_the_run_uses_it,
+    has_data,
+    main_shape,
+    training_shapes,
+    validation_prompts,
+    with_changes,
+)
 from ..toolbox import evaluating
 from .dataset import examine_clips, open_rows
 from .feed import sample_sources
 from .listing import training_clips
-from .loaded import AS_IN_THE_EVAL, loaded_model
+from .loaded import as_validation_saw_it, loaded_model
 from .run import Run
 from .script import Script
 from .start import check_script, connected, make_setup
@@ -35,7 +41,8 @@ from .videos import write_videos
 
 def sample_only(args: Namespace, base: Base, script: Script) -> None:
     """Write a video for each validation prompt, or else for each row, to samples/ in the output folder."""
-    args, trained = _as_for_sampling(args)
+    args, trained = as_validation_saw_it(with_changes(args, eval_data_root=None))
+    base = as_the_run_uses_it(base, args)
     extras = check_script(args, base, script)
     say("sampling only: no step is taken, and the flags of training have no effect")
     with connected(args) as device:
@@ -52,23 +59,6 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         extras = {name: extra for name, extra in extras.items() if name not in left_out}
         with loaded_model(setup, script, footage, extras, {job.video.shape for job in jobs}) as (run, model):
             _sample(run, model, jobs, left_out)
-
-
-def _as_for_sampling(args: Namespace) -> tuple[Namespace, Shape]:
-    """Take the weights, size and fps that validation used, unless flags give others. Also returns that size."""
-    changes = AS_IN_THE_EVAL | {"eval_data_root": None}
-    if args.use_ema and args.init_lora and Path(args.init_lora, "ema").is_dir():
-        changes["init_lora"] = os.path.join(args.init_lora, "ema")
-    elif args.use_ema and args.init_lora and "ema" not in Path(args.init_lora).parts:
-        raise UserError(f"--use_ema: {args.init_lora} has no ema/. Pass --no-use_ema, or run export.py on a checkpoint")
-    header = export_header(Path(args.init_lora)) if args.init_lora else {}
-    stated = trained_shape(header, main_shape(training_shapes(args)))
-    sizes = dict(zip(("max_num_frames", "height", "width"), stated))
-    sizes |= {name: getattr(args, name) for name in sizes if name in args.flag_origins.typed}
-    for name, value in (sizes | {"fps": float(header.get("fps", args.fps))}).items():
-        if not was_given(args, name):
-            changes[name] = value
-    return with_changes(args, **changes), Shape(*sizes.values())
 
 
 def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[str, str]) -> None:
@@ -102,11 +92,11 @@ def _jobs(
         say(f"going on without the extra {name}: {reason}")
     extras = {name: extra for name, extra in extras.items() if name not in left_out}
     rows = training_clips(args, extras)[0] if has_data(args) else [Clip("prompt", Path(), prompts[0])]
-    without_clip = {row.name for row in rows if not _has_clip(row)}
+    without_clip = {row.name for row in rows if not _has_clip(row, extras)}
     if without_clip and has_data(args) and script.has_own_sampling:
         say(f"batch.latents is zero for the rows that have no clip: {first_few(sorted(without_clip))}")
 
-    rows = [row if _has_clip(row) else _with_stand_in(args, base, row, extras) for row in rows]
+    rows = [row if _has_clip(row, extras) else _with_stand_in(args, base, row, extras) for row in rows]
     sources, faults = examine_clips(args, base, extras, rows)
     listing = bullets([f"{name}: {reason}" for name, reason in faults], 20)
     if not sources or (faults and not args.skip_bad_clips):
@@ -127,8 +117,15 @@ def _jobs(
     ], left_out
 
 
-def _has_clip(row: Clip) -> bool:
-    return row.path.is_file() and not is_still(row.path)
+def _has_clip(row: Clip, extras: Mapping[str, Extra]) -> bool:
+    """Whether a row's own file is its clip. A still is only a first frame, unless its extras make it a clip of one."""
+    if not row.path.is_file():
+        return False
+    if not is_still(row.path):
+        return True
+    paired_videos = [path for name, path in row.partners if extras[name].kind == "video"]
+    has_paired_still = any(path.is_file() and is_still(path) for path in paired_videos)
+    return has_paired_still or any(extra.reads_the_clip for extra in extras.values())
 
 
 def _why_missing(args: Namespace, name: str, extra: Extra) -> str | None:
@@ -142,7 +139,7 @@ def _why_missing(args: Namespace, name: str, extra: Extra) -> str | None:
     except UserError as error:
         return str(error)
     needs_clip = [extra.reads_the_clip or not (extra.source or row.partners) for row in rows]
-    if any(not row.fault and (_has_clip(row) or not needs) for row, needs in zip(rows, needs_clip)):
+    if any(not row.fault and (_has_clip(row, {name: extra}) or not needs) for row, needs in zip(rows, needs_clip)):
         return None
     return f"{rows[0].name}: {rows[0].fault or 'it has no clip'}"
 

@@ -4,7 +4,7 @@ import inspect
 import linecache
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..console import say_once
 from ..data.extras import Extra, paired_mask, paired_video
 from ..errors import UserError
-from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK, Base, Batch, TrackedDict, added_modules, is_trainable
-from ..model.subsets import KEPT_FRAMES
+from ..model.cogvideox import (
+    CONTROL,
+    KEPT_FRAMES,
+    LAST_IMAGE,
+    MASK,
+    Base,
+    Batch,
+    added_modules,
+    extras_in_use,
+    is_trainable,
+)
+from ..settings.checks import raise_conflicts
+from ..settings.derived import frame_stages, has_auto_frames, with_changes
 from ..toolbox import Adapter
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
@@ -48,10 +60,20 @@ class Script:
     sample: Callable[[Setup, Any, Batch], Tensor | Mapping[str, Tensor]] | None = None  # or a whole sampler
     passes: int = 1  # the forward passes that `step_loss` keeps for its backward pass
     dataset: Callable[[Namespace], Sequence[Mapping[str, Any]]] | None = None  # rows of latents, in place of clips
+    refuses: Collection[str] = ()  # flags that `step_loss` cannot honour, such as "masks" and "frame_schedule"
 
     @property
     def has_own_sampling(self) -> bool:
         return bool(self.predict or self.sample)
+
+
+def settings_for(script: Script, args: Namespace) -> Namespace:
+    """Return the settings as this script takes them. Raises if a flag is on that it `refuses`."""
+    if "frame_schedule" in script.refuses and (has_auto_frames(args) or not frame_stages(args)):
+        args = with_changes(args, frame_schedule=None)
+    flags = [f"--{name}" for name in script.refuses if getattr(args, name)]
+    raise_conflicts(f"this script's loss cannot honour {flag}: turn that flag off" for flag in flags)
+    return args
 
 
 def extras_of(script: Script, args: Namespace) -> dict[str, Extra]:
@@ -97,14 +119,18 @@ def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dic
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
-    read: set[str] = set()
-    found = script.step_loss(setup, model, batch.replace(extras=TrackedDict(batch.extras, read)))
+    with extras_in_use() as used:
+        found = script.step_loss(setup, model, batch)
     for name, flag in FLAG_OF.items():
-        if name in batch.extras and name not in read:
-            raise UserError(
-                f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}. "
-                "Turn the flag off, or follow the step_loss of train_cogvideox_lora.py"
-            )
+        if name not in batch.extras or name in used:
+            continue
+        if name == KEPT_FRAMES and has_auto_frames(setup.args):
+            say_once(f"{'frames':11}all, as this script's step_loss does not call keep_frames")
+            continue
+        raise UserError(
+            f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}. "
+            "Turn the flag off, or follow the step_loss of train_cogvideox_lora.py"
+        )
     numbers = dict(found) if isinstance(found, Mapping) else {"loss": found}
     if not isinstance(numbers.get("loss"), Tensor):
         raise UserError('step_loss must return the loss, or a dict of numbers with the loss under "loss"')

@@ -31,7 +31,7 @@ from ..plan.advice import check_plan
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..sampling.prompts import prompt_jobs
-from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
+from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts, warn_of_long_warmup
 from ..settings.derived import SAMPLING_FLAGS, base_notes, compute_dtype, export_notes, warmup_steps
 from ..settings.hardware import choose_matmul
 from ..toolbox import (
@@ -53,11 +53,12 @@ from .hub import create_repository
 from .planning import dry_run, largest_shape, plan_run
 from .record import run_notes, stored_header
 from .run import Run
-from .script import Script, Setup, extras_of, script_name
+from .script import Script, Setup, extras_of, script_name, settings_for
 
 
 def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     """Do what --dry_run, --check_data or --cache_only asks, and say whether one did."""
+    args = settings_for(script, args)
     extras = check_script(args, base, script)
     if args.dry_run:
         with fast_paths(args.fast_paths):
@@ -122,6 +123,7 @@ def start_run(
         # 6. Which steps are left?
         first, total = saved.get("step", 0), run_length(args, feed)
         steps = range(first, max(first, min(total, args.stop_at_step or total)))
+        warn_of_long_warmup(args, total)
         if args.lr_scheduler in WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
             notes["settings"]["lr_warmup_steps"] = warmup_steps(args, total)
         if checkpoint and not steps:  # its exports describe the run that trained the weights

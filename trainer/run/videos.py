@@ -17,7 +17,8 @@ from ..files.video import read_picture
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Batch, join_batches, latent_shape
 from ..model.loading import load_vae
 from ..sampling.prompts import VideoJob
-from ..sampling.sampler import SAMPLER_FLAGS, Sampler, decode, denoise, encode_inputs, short_name, write_sample
+from ..sampling.sampler import Sampler, decode, denoise, encode_inputs, short_name, write_sample
+from ..settings.derived import SAMPLER_FLAGS
 from .run import Run
 from .script import seed_torch
 

@@ -36,7 +36,6 @@ from ..model.sampling import SMALLER_TILES, decode_latents, generate_latents, ma
 from ..plan.search import SamplePlan
 from ..settings.parser import parse_shape
 
-SAMPLER_FLAGS = ("num_inference_steps", "guidance_scale", "use_dynamic_cfg")
 Predict = Callable[[dict[str, Any]], Tensor]  # from the transformer's arguments to its output
 
 

@@ -10,20 +10,29 @@ from pathlib import Path
 
 import torch
 
-from ..console import say, warn
+from ..console import say, warn, warn_once
 from ..data.checks import token_warnings
 from ..data.extras import Extra
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..model.cogvideox import Base, Shape, count_tokens
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import subset_shape, takes_subsets
 from ..toolbox import WARM_UP_BY_DEFAULT, best_device, optimizer_class
-from .derived import frame_stages, has_data, rank_count, split_list, training_shapes, was_given, with_fewer_frames
+from .derived import (
+    frame_stages,
+    has_auto_frames,
+    has_data,
+    rank_count,
+    split_list,
+    training_shapes,
+    was_given,
+    with_fewer_frames,
+)
 from .hardware import lacks_bf16
 
-_COMFYUI_SCALE = 0.7
+COMFYUI_SCALE = 0.7
 _FOR_FILES = """controls masks last_frame class_data_dir eval_data_root video_resolution_buckets frame_buckets
     height_buckets width_buckets auto_buckets keep_whole windows repeats caption_variants random_flip
     skip_frames_start skip_frames_end skip_bad_clips"""
@@ -131,7 +140,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     if base.has_one_shape and args.auto_buckets:
         yield f"{base.kind} takes only one shape, so it cannot have --auto_buckets"
     if ends and not takes_subsets(base):
-        yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule none"
+        yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule auto"
     if ends != sorted(set(ends)):
         yield "--frame_schedule's shares say when each stage ends, so they must rise, as in 3:0.5 7:0.8"
     shown = base.takes_image + bool(args.last_frame)
@@ -245,8 +254,11 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
             warn(f"{', '.join(flags)}: no effect {reason}")
     for name in ("validation_prompt", "id_token"):
         warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
-    if {"comfyui", "kohya"} & set(args.lora_formats) and (advice := comfyui_scale_advice(args.image_latent_scale)):
-        warn(advice)
+    if advice := comfyui_scale_advice(args.image_latent_scale):
+        is_for_comfyui = {"comfyui", "kohya"} & set(args.lora_formats)
+        (warn if is_for_comfyui else say)(advice)
+    if args.max_train_steps:
+        warn_of_long_warmup(args, args.max_train_steps)
     if _is_fun_2b(base):
         warn(
             "CogVideoX-Fun's own code stretches this model's 480x720 position table, where diffusers and this trainer "
@@ -265,11 +277,11 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
 
 def comfyui_scale_advice(scale: float | None) -> str | None:
     """Say what to do if ComfyUI would scale the encoded image otherwise than training does."""
-    if not scale or math.isclose(scale, _COMFYUI_SCALE):
+    if not scale or math.isclose(scale, COMFYUI_SCALE):
         return None
     return (
-        f"ComfyUI multiplies the encoded image by {_COMFYUI_SCALE}, in kijai's wrapper too, and these weights by "
-        f"{scale:.3g}: to sample there, train with --image_latent_scale {_COMFYUI_SCALE}"
+        f"ComfyUI multiplies the encoded image by {COMFYUI_SCALE}, in kijai's wrapper too, and these weights by "
+        f"{scale:.3g}: to sample there, train with --image_latent_scale {COMFYUI_SCALE}"
     )
 
 
@@ -286,11 +298,26 @@ def _is_fun_2b(base: Base) -> bool:
     return not config["use_rotary_positional_embeddings"] and config["in_channels"] > base.vae["latent_channels"]
 
 
+def warn_of_long_warmup(args: Namespace, total_steps: int) -> None:
+    """Warn if the run ends while its learning rate is still warming up."""
+    if args.lr_scheduler in WARM_UP_BY_DEFAULT and (args.lr_warmup_steps or 0) >= total_steps:
+        flag, reached = f"--lr_warmup_steps {args.lr_warmup_steps}", (total_steps - 1) / args.lr_warmup_steps
+    elif (base := args.lr_scheduler_args.get("warmup", 0)) ** total_steps > 0.1:
+        flag, reached = f"--lr_scheduler_args warmup={base}", 1 - base**total_steps
+    else:
+        return
+    warn_once(
+        f"{flag} warms up for longer than the run's {plural(total_steps, 'step')}, so the learning rate reaches only "
+        f"{reached:.0%} of --learning_rate: lower it, or leave it out"
+    )
+
+
 def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) -> None:
     """Warn where --frame_schedule leaves out no frame of these shapes, or never trains on whole clips."""
     for count, share in frame_stages(args):
         is_idle = all(subset_shape(base, shape, count) == shape for shape in shapes)
-        if is_idle and "frame_schedule" in args.flag_origins.typed:  # a config file may serve other clips too
+        was_typed = "frame_schedule" in args.flag_origins.typed and not has_auto_frames(args)
+        if is_idle and was_typed:  # a config file may serve other clips too
             warn(f"--frame_schedule: no effect from {count}:{share:g}, which is all of every clip. Pass fewer, or none")
         elif share == 1:
             warn("--frame_schedule never reaches whole clips, on which samples are made: end it earlier, as in 5:0.8")

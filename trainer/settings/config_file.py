@@ -5,7 +5,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -20,39 +20,76 @@ from ..toolbox import WARM_UP_BY_DEFAULT, atomic_file
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
 _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
+_BACKSLASH = "a backslash inside double quotes begins an escape such as \\n: use single quotes, or forward slashes"
 _TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
 
 
-def config_tokens(name: str, parser: argparse.ArgumentParser, is_extended: bool = False) -> list[str]:
-    """Read a YAML or TOML config as command-line words, after those of the file that it `extends`."""
-    path = Path(name).expanduser()
-    entries, earlier = _as_asked(read_config(path)), []
-    if other := entries.pop("extends", None):
-        if is_extended:
-            raise UserError(f"{name} is extended by another config, so it cannot extend one itself")
-        earlier = config_tokens(str(path.parent / os.path.expanduser(str(other))), parser, is_extended=True)
+def config_layers(name: str, extended_by: Sequence[Path] = ()) -> list[tuple[Path, dict[str, Any]]]:
+    """Read a config and those that it `extends`. Returns each file with its entries, the most basic one first."""
+    path = find_config(Path(name).expanduser())
+    if path.resolve() in [other.resolve() for other in extended_by]:
+        circle = ", which extends ".join(map(str, [*extended_by, path]))
+        raise UserError(f"a config cannot extend itself, and these go round in a circle: {circle}")
+    entries = _as_asked(read_config(path))
     if entries.pop("size_schedule", None) not in (None, "none", ["none"]):
         raise UserError(f"{name}: size_schedule is gone, since it harmed the motion: delete it, or use frame_schedule")
     for key in entries.pop("set_by_script", None) or ():  # earlier releases also stored what a script had put on `args`
         entries.pop(str(key), None)
-    return earlier + entry_tokens(entries, parser, name)
+    parent = entries.pop("extends", None)
+    if not parent:
+        return [(path, entries)]
+    if not isinstance(parent, str):
+        raise UserError(f"{name}: extends takes one file, which may extend another")
+    earlier = config_layers(str(path.parent / os.path.expanduser(parent)), [*extended_by, path])
+    return [*earlier, (path, entries)]
+
+
+def find_config(path: Path) -> Path:
+    """Return the path, or for a missing examples/NAME the package's own, so that the manual's commands run anywhere."""
+    packaged = HOME / "examples" / path.name
+    return packaged if not path.exists() and path.parent.name == "examples" and packaged.is_file() else path
+
+
+def unset_flags(entries: Mapping[str, Any], parser: argparse.ArgumentParser) -> set[str]:
+    """Return the flags that these entries set to nothing, by their names on `args`."""
+    actions = _actions_by_key(parser)
+    known = {written: actions[_key(written)] for written in entries if _key(written) in actions}
+    return {action.dest for written, action in known.items() if _is_unset(entries, written, action)}
+
+
+def _actions_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
+    actions = {}
+    for option, action in parser._option_string_actions.items():
+        if option.startswith("--") and option != "--config" and not option.startswith(("--no-", "--help")):
+            actions[option[2:]] = action
+    return actions
+
+
+def _key(written: str) -> str:
+    return written.strip().lstrip("-").replace("-", "_")
+
+
+def _is_unset(entries: Mapping[str, Any], written: str, action: argparse.Action) -> bool:
+    """Whether an entry is null. So is None in a file that a person wrote, unless the flag has such a choice."""
+    value = entries[written]
+    has_such_a_choice = "none" in (action.choices or ()) or action.dest == "frame_schedule"
+    return value is None or (str(value).lower() == "none" and not has_such_a_choice and not _is_complete(entries))
 
 
 def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str) -> list[str]:
     """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
-    actions = {option[2:]: a for a in parser._actions for option in a.option_strings if option.startswith("--")}
-    actions = {key: a for key, a in actions.items() if key != "config" and not key.startswith(("no-", "help"))}
+    actions = _actions_by_key(parser)
     tokens, unknown = [], []
     action_keys: dict[str, str] = {}
     for written, value in entries.items():
-        key = written.strip().lstrip("-").replace("-", "_")
+        key = _key(written)
         if key not in actions:
             unknown.append(f"{written}{suggest(key, actions)}")
             continue
         if action_keys.setdefault(actions[key].dest, written) != written:
             warn_once(f"{name} has both {action_keys[actions[key].dest]} and {written}: the later one is used")
         action, word = actions[key], str(value).lower()
-        if value is None:
+        if _is_unset(entries, written, action):
             continue
         if action.nargs in ("+", "*"):
             if isinstance(value, dict):
@@ -119,7 +156,8 @@ def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
             entries["lr_warmup_steps"] = None
     for name, pair in derived.items() if isinstance(derived, dict) else ():
         if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
-            entries[name] = pair[0]
+            # These two have a default of their own, which --init_lora overruled.
+            entries[name] = None if name in ("rank", "target_modules") else pair[0]
     return entries
 
 
@@ -143,25 +181,65 @@ def _literal(value: Any) -> str:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Read a config's entries as they stand. YAML's values are text."""
-    if not path.exists() and path.parent.name == "examples" and (HOME / "examples" / path.name).is_file():
-        path = HOME / "examples" / path.name  # so that the manual's commands run anywhere
-    text = read_text(path, MAX_CONFIG_BYTES)
-    if path.suffix.lower() != ".toml" and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
+    path = find_config(path)
+    is_toml = path.suffix.lower() == ".toml"
+    text = _with_plain_spaces(read_text(path, MAX_CONFIG_BYTES))
+    if not is_toml and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
         warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")
     if is_encoding_guessed(path):
         warn_once(f"{path} is not UTF-8, and was read as Windows-1252: save it as UTF-8 if that is wrong")
     try:
-        entries = tomllib.loads(text) if path.suffix.lower() == ".toml" else _read_yaml(text)
+        entries = tomllib.loads(text) if is_toml else _read_yaml(text)
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which could hold a token
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise UserError(f"{path}, line {line}: not YAML ({error.problem})") from None
+        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
+        for line in marks:
+            if mistake := _mistake_in(text.split("\n")[line]):
+                raise UserError(f"{path}, line {line + 1}: not YAML ({mistake})") from None
+        raise UserError(f"{path}, line {marks[0] + 1 if marks else '?'}: not YAML ({error.problem})") from None
     except (ValueError, yaml.YAMLError) as error:
-        raise UserError(f"{path}: {error}") from None
+        hint = f". Perhaps {_BACKSLASH}" if is_toml and "\\" in text else ""
+        raise UserError(f"{path}: {error}{hint}") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply: a config is flat") from None
     if not isinstance(entries, dict):
-        raise UserError(f"{path} should hold lines such as `learning_rate: 1e-4`")
+        raise UserError(f"{path} should hold lines such as `learning_rate: 1e-4`, with a space after the colon")
+    if not _is_complete(entries):
+        _check_quotes(path, text, entries)
     return entries
+
+
+def _with_plain_spaces(text: str) -> str:
+    """Replace the no-break spaces that a web page puts before and after a key, where YAML takes them for letters."""
+
+    def plain(match: re.Match[str]) -> str:
+        return re.sub(r"[^\S\t ]", " ", match[0])
+
+    return re.sub(r"^[^\S\n]*(?:-|[\w-]+[^\S\n]*[:=])?[^\S\n]*|[^\S\n]+(?=#|$)", plain, text, flags=re.M)
+
+
+def _mistake_in(line: str) -> str | None:
+    """Name the usual mistake in a line that is not YAML, and its fix."""
+    if re.search(r'"[^"]*\\', line):
+        return _BACKSLASH
+    if re.match(r"\s*[\w-]+:\s+[^\s\"'\[{].*:(\s|$)", line) or re.match(r"\s*[\w-]+:\s+[*&%@`]", line):
+        return "its value holds a colon or another of YAML's signs: put single quotes around the value"
+    if re.match(r"\s*[\w-]+:\S", line):
+        return "its colon needs a space after it"
+    if re.match(r"\s+[\w-]+:", line):
+        return "it begins with a space or a tab: begin each key at the start of its line"
+    return None
+
+
+def _check_quotes(path: Path, text: str, entries: Mapping[str, Any]) -> None:
+    """Refuse a value that its quotes have changed in silence."""
+    for key, value in entries.items():
+        if not isinstance(value, str):
+            continue
+        has_escape = re.search(rf'^{re.escape(key)}\s*[:=]\s*"[^"]*\\', text, re.M)
+        if has_escape and not value.isprintable() and "prompt" not in key:
+            raise UserError(f"{path}: {key} comes out as {value!r}, as {_BACKSLASH}")
+        if re.search(rf"^{re.escape(key)}:\s*[“„‘].*[”“’]\s*(#.*)?$", text, re.M):
+            raise UserError(f"{path}: {key} stands in curly quotes, which would be part of it: use straight ones")
 
 
 def _read_yaml(text: str) -> Any:

@@ -5,7 +5,7 @@ import json
 import os
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from .config_file import DERIVED_KEYS
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")
+SAMPLER_FLAGS = (*SAMPLING_FLAGS, "use_dynamic_cfg")
 _NOT_STORED = ("hub_token", "config", "sharded")
 # These say how one invocation starts and stops, not what the run is.
 _ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
@@ -31,7 +32,8 @@ class FlagOrigins:
     declared: Collection[str]  # every flag of the parser
     own: Collection[str]  # those that the script declared
     typed: Collection[str]  # those on the command line
-    given: Collection[str]  # those, and the ones that the config file changed from their defaults
+    stated: Collection[str]  # those, and all that a config file sets
+    given: Collection[str]  # the typed ones, and those that a config file changes from their defaults
     repeated: Collection[str]  # a message for each flag that was typed more than once
     derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
 
@@ -112,6 +114,18 @@ def frame_stages(args: Namespace) -> list[tuple[int, float]]:
     """--frame_schedule's counts of latent frames, each with the share of the steps until which it holds."""
     stages = (stage.split(":") for stage in args.frame_schedule or () if stage != "none")
     return [(int(count), float(share)) for count, share in stages]
+
+
+def has_auto_frames(args: Namespace) -> bool:
+    """Whether the frame schedule was chosen by `--frame_schedule auto`, and so may be dropped."""
+    asked, _ = args.flag_origins.derived.get("frame_schedule", [None, None])
+    return asked == ["auto"]
+
+
+def as_the_run_uses_it(base: Base, args: Namespace) -> Base:
+    """Give the base the run's image scale and sampling flags, so that the helpers' defaults are the run's."""
+    options = {name: getattr(args, name) for name in SAMPLER_FLAGS}
+    return replace(base, chosen_image_scale=args.image_latent_scale, sampler_options=options)
 
 
 def with_fewer_frames(args: Namespace, base: Base, shapes: Collection[Shape]) -> set[Shape]:

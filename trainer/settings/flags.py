@@ -224,7 +224,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         "frame_schedule",
         frame_stage,
         None,
-        "train on so many random latent frames of each clip until that share of the steps; lossy",
+        "train on so many random latent frames of each clip until that share of the steps, or auto; lossy",
         nargs="+",
         metavar="FRAMES:SHARE",
     )

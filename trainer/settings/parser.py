@@ -118,11 +118,11 @@ def glob_repeats(text: str) -> str:
 def frame_stage(text: str) -> str:
     count, _, share = text.partition(":")
     try:
-        if text != "none":  # which overrules a config file
+        if text not in ("auto", "none"):
             number(int, 1)(count)
             number(float, above=0, most=1)(share)
     except argparse.ArgumentTypeError:
-        form = "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8"
+        form = "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8, nor auto or none"
         raise argparse.ArgumentTypeError(f"{text!r} is not {form}") from None
     return text
 

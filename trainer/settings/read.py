@@ -6,7 +6,7 @@ import pickle
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +22,7 @@ from ..model.cogvideox import Base, check_shape
 from ..model.exports import export_header
 from ..model.loading import empty_transformer, open_base
 from ..model.lora import target_layers
+from ..model.subsets import AUTO_SHARE, subset_shape, takes_subsets, usual_count
 from ..toolbox import (
     OPTIMIZERS,
     WARM_UP_BY_DEFAULT,
@@ -32,8 +33,16 @@ from ..toolbox import (
     timesteps_from_uniforms,
 )
 from .checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts, warn_of_settings
-from .config_file import config_tokens, is_stored_config
-from .derived import FlagOrigins, Settings, optimizer_for, schedule_for, stored_settings, training_shapes
+from .config_file import config_layers, entry_tokens, is_stored_config, unset_flags
+from .derived import (
+    FlagOrigins,
+    Settings,
+    as_the_run_uses_it,
+    optimizer_for,
+    schedule_for,
+    stored_settings,
+    training_shapes,
+)
 from .flags import make_parser
 from .hardware import announce_device, find_gpu_problem, lacks_bf16, refuse_old_gpu, refuse_the_cpu_by_accident
 from .other_trainers import REASONS, join_factory_buckets, optimizer_name
@@ -52,6 +61,8 @@ _PATHS = (
     "video_column",
     "caption_column",
 )
+# Pairs of flags that say one thing in two ways. The command line's takes the place of a config's.
+_REPLACES = {"eval_share": "eval_data_root", "eval_data_root": "eval_share", "num_train_epochs": "max_train_steps"}
 
 
 def read_settings(
@@ -66,9 +77,6 @@ def read_settings(
         args.mixed_precision = args.mixed_precision or launched
     if (args.sample_only or args.max_train_steps == 0) and "resume_from_checkpoint" not in args.flag_origins.typed:
         args.resume_from_checkpoint = None  # a config's, which is meant for training
-    for typed, other in (("eval_share", "eval_data_root"), ("eval_data_root", "eval_share")):
-        if typed in args.flag_origins.typed and other not in args.flag_origins.typed:
-            setattr(args, other, None)  # both name the held-out clips, and the command line wins
     asked = stored_settings(args)
     if args.init_lora and not args.pretrained_model_name_or_path:
         args.pretrained_model_name_or_path = export_header(Path(args.init_lora)).get("base_model")
@@ -92,6 +100,8 @@ def read_settings(
     if args.init_lora and not resumed_settings(args):
         _fit_to_init_lora(args, base)
     _fill_defaults(args, base)
+    if "auto" in (args.frame_schedule or ()):
+        args.frame_schedule = _auto_frame_schedule(args, base)
     _drop_stored_comfyui(args, base)
     resolved = stored_settings(args)
     changed = [name for name in asked if asked[name] != resolved[name]]
@@ -100,6 +110,7 @@ def read_settings(
     for shape in training_shapes(args):
         check_shape(base, shape)
     raise_conflicts(conflicts_with_model(args, base))
+    base = as_the_run_uses_it(base, args)
 
     # Build each part once on dummy values, so that a bad option fails now and not after the encoding.
     _try_optimizer(args)
@@ -131,17 +142,25 @@ def parse_flags(argv: list[str] | None, sharded: bool, add_flags: Callable[..., 
     for action in parser._actions:  # from here on, a result holds only the flags that were given
         action.default = argparse.SUPPRESS
     typed = parse(argv)
-    config = os.path.expanduser(typed.get("config", ""))
-    tokens = config_tokens(config, parser) if config else []
-    with user_input(f"{config}: "):
-        from_file = parse(tokens)
+    from_file: dict[str, Any] = {}
+    for path, entries in config_layers(typed["config"]) if typed.get("config") else ():
+        tokens = entry_tokens(entries, parser, str(path))
+        with user_input(f"{path}: "):
+            from_file = _overruled(from_file, parse(tokens), unset_flags(entries, parser))
+    stated = _overruled(from_file, typed)
 
-    given = typed.keys() | {name for name, value in from_file.items() if value != defaults[name]}
-    if missing := [action.option_strings[0] for action in required if action.dest not in given]:
+    given = typed.keys() | {name for name, value in stated.items() if value != defaults[name]}
+    if missing := [action.option_strings[0] for action in required if action.dest not in stated]:
         parser.error(f"this script needs {' and '.join(missing)}")
-    args = Settings(**defaults | from_file | typed, sharded=sharded)
-    args.flag_origins = FlagOrigins(list(defaults), parser.own_flags, set(typed), given, repeated)
+    args = Settings(**defaults | stated, sharded=sharded)
+    args.flag_origins = FlagOrigins(list(defaults), parser.own_flags, set(typed), set(stated), given, repeated)
     return args
+
+
+def _overruled(earlier: dict[str, Any], later: dict[str, Any], unset: Collection[str] = ()) -> dict[str, Any]:
+    """Return the earlier flags under the later ones, without those that the later ones unset or replace."""
+    replaced = {_REPLACES.get(name) for name in later}
+    return {name: value for name, value in earlier.items() if name not in unset and name not in replaced} | later
 
 
 def _try_optimizer(args: Namespace) -> None:
@@ -218,7 +237,7 @@ def _fit_to_init_lora(args: Namespace, base: Base) -> None:
         with suppress(KeyError, ValueError):
             found["image_latent_scale"] = float(header["image_latent_scale"])
     for name, value in found.items():
-        if name not in info.given and name not in info.own and value not in (None, getattr(args, name)):
+        if name not in info.stated and name not in info.own and value not in (None, getattr(args, name)):
             setattr(args, name, value)
             say(f"--{name} is {first_few(value, 8) if isinstance(value, list) else value}, as in {args.init_lora}")
 
@@ -232,6 +251,20 @@ def _rank_and_layers(args: Namespace, base: Base, adapter: Path) -> dict[str, An
     endings = sorted({name.split(".", 2)[2] if "blocks" in name else name for name in ranks})
     is_regular = target_layers(model, endings).keys() == ranks.keys()
     return {"rank": rank, "target_modules": endings if is_regular else sorted(ranks)}
+
+
+def _auto_frame_schedule(args: Namespace, base: Base) -> list[str] | None:
+    """Return the recommended --frame_schedule for this model and shape. A resumed run keeps the one that it has."""
+    if len(args.frame_schedule) > 1:
+        raise UserError("--frame_schedule auto is a whole schedule: give it alone")
+    if started := resumed_settings(args):
+        return started.get("frame_schedule")
+    longest = max(training_shapes(args))
+    fewest = 1 + max(base.takes_image + bool(args.last_frame), bool(args.masks))  # one more than the model is given
+    count = max(usual_count(base, longest), fewest)
+    if not takes_subsets(base) or subset_shape(base, longest, count) == longest:
+        return None
+    return [f"{count}:{AUTO_SHARE}"]
 
 
 def _fill_defaults(args: Namespace, base: Base) -> None:
