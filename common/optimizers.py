@@ -34,11 +34,26 @@ class Muon(Optimizer):
     It is torch's Muon with `match_rms_adamw`, but in fp32, for gradients of any scale, and for many matrices at once.
     """
 
-    def __init__(self, params: Any, lr: float, betas: Any, eps: float, weight_decay: float, momentum: float = 0.7):
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 3e-4,
+        betas: tuple[float, float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-4,
+        momentum: float = 0.7,
+    ) -> None:
         super().__init__(params, dict(lr=lr, momentum=momentum, betas=betas, eps=eps, weight_decay=weight_decay))
 
+    def step(self, closure: Any = None) -> Any:
+        """Take one step. As in torch's optimizers, a `closure` computes the loss first, and that is returned."""
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._update()
+        return loss
+
     @torch.no_grad()
-    def step(self) -> None:  # type: ignore[override]
+    def _update(self) -> None:
         for group in self.param_groups:
             stepped = [p for p in group["params"] if p.grad is not None]
             for shape in dict.fromkeys(p.shape for p in stepped):
@@ -54,8 +69,12 @@ class Muon(Optimizer):
         grads, means = [p.grad for p in params], [self._moment(p, "exp_avg") for p in params]
         torch._foreach_lerp_(means, grads, 1 - group["momentum"])
         ahead = torch.stack(grads).lerp_(torch.stack(means), group["momentum"])  # Nesterov's momentum
-        x, is_tall = ahead.full_tensor() if isinstance(ahead, DTensor) else ahead, ahead.shape[1] > ahead.shape[2]
-        x = (x.mT if is_tall else x) / x.norm(dim=(1, 2), keepdim=True).clamp(min=1e-30)
+        x = ahead.full_tensor() if isinstance(ahead, DTensor) else ahead
+        # The squares of tiny or huge values leave fp32's range, so the largest is first brought to 1.
+        largest = torch.linalg.vector_norm(x, ord=torch.inf, dim=(1, 2), keepdim=True)
+        x = x / largest.clamp(min=torch.finfo(x.dtype).tiny)
+        is_tall = x.shape[1] > x.shape[2]
+        x = (x.mT if is_tall else x) / x.norm(dim=(1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
         for _ in range(5):  # each Newton-Schulz step takes the singular values nearer to 1
             gram = x @ x.mT
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)

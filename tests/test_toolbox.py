@@ -20,7 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from common import checkpointing, device, ema, samplers
 from common.checkpointing import load_state, named_trainable, save_state
-from common.optimizers import OPTIMIZERS, make_optimizer, set_lr, stepped_parameters
+from common.optimizers import OPTIMIZERS, Muon, make_optimizer, set_lr, stepped_parameters
 from common.schedules import SCHEDULES, make_schedule
 from trainer.settings.other_trainers import optimizer_name
 
@@ -224,6 +224,22 @@ def test_muon_is_torchs_for_matrices_and_adamw_for_the_rest():
 def test_muons_step_does_not_depend_on_the_gradients_scale():
     for usual, faint in zip(three_steps(muon)[:4], three_steps(muon, 1e-9)):
         torch.testing.assert_close(faint, usual, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_muons_step_is_the_same_where_the_gradients_squares_leave_fp32(scale):
+    for usual, extreme in zip(three_steps(muon)[:4], three_steps(muon, scale)):
+        torch.testing.assert_close(extreme, usual, atol=1e-6, rtol=0)
+
+
+def test_muon_has_defaults_and_stays_finite_while_its_momentum_dies_away():
+    p = nn.Parameter(torch.zeros(4, 8))
+    optimizer = Muon([p], lr=1e-3)
+    assert optimizer.step(lambda: p.sum().backward() or 7) == 7
+    p.grad = torch.zeros_like(p)
+    for _ in range(400):
+        optimizer.step()
+    assert p.abs().max() < 400 * 1e-3
 
 
 def test_muons_step_on_5bs_adapter_is_a_few_launches_and_little_work():
