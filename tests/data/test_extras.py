@@ -1,6 +1,9 @@
 """What a script asks for with each clip: found, checked, in step with the clip, and cached."""
 
+import linecache
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -140,11 +143,38 @@ def test_an_encoder_runs_on_two_clips_at_a_start_and_on_all_only_when_its_result
 
     for index in range(5):
         timed(tmp_path / f"data/{index}.mp4", 8, 1.2 + index / 8)
-    value(-1)  # so that each of the others finds a version that is not its own
-    assert value(2)[1] > 5
-    assert value(2) in [(2, 2), (2, 3), (2, 4)]
+    assert value(2)[1] == 5
+    assert value(2) == (2, 2)
     assert value(3)[0] == 3
     assert value(2)[0] == 2 and value(2)[1] <= 4
+
+
+MIDDLE_EDITS = {
+    "in the function": "def load(device): return lambda frames: torch.tensor({n} if level(frames) == 2 else 0)",
+    "in a constant": "N = {n}\ndef load(device): return lambda frames: torch.tensor(N * (level(frames) == 2))",
+    "in a helper": "def n(): return {n}\ndef load(device): return lambda f: torch.tensor(n() * (level(f) == 2))",
+    "in a class": "class E:\n def __call__(s, f): return torch.tensor({n} * (level(f) == 2))\ndef load(d): return E()",
+    "in a flag": "A = Namespace(n={n})\ndef load(device): return lambda f: torch.tensor(A.n * (level(f) == 2))",
+}
+
+
+@pytest.mark.parametrize("name", MIDDLE_EDITS)
+def test_an_edit_that_shows_only_on_a_middle_clip_encodes_again_and_one_elsewhere_does_not(name, batches, tmp_path):
+    for index in range(4):
+        write_video(tmp_path / f"data/{index}.mp4", torch.full((9, 3, 32, 48), 40 * index, dtype=torch.uint8), 8)
+    helper = "level = lambda frames: calls.append(1) or round(frames.float().mean().item() / 40)\n"
+
+    def run(n, elsewhere=""):
+        path = tmp_path / "mine.py"
+        path.write_text(f"{elsewhere}\n{IMPORTS}{helper}{MIDDLE_EDITS[name].format(n=n)}\n")
+        linecache.clearcache()
+        names = {"__name__": "mine", "calls": []}
+        with mock.patch.dict(sys.modules, mine=SimpleNamespace(__file__=str(path))):
+            exec(compile(path.read_text(), str(path), "exec"), names)
+            drawn = batches({"x": encoded(names["load"])}, steps=4)
+        return max(batch.extras["x"].item() for batch in drawn), len(names["calls"])
+
+    assert [run(1), run(2), run(2, "def step_loss(): pass")] == [(1, 4), (2, 4), (2, 2)]
 
 
 def test_two_encoders_that_agree_on_the_checked_clips_keep_their_own_values(batches, tmp_path):

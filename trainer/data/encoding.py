@@ -29,6 +29,7 @@ from .cache import (
     write_entry,
 )
 from .extras import Extra
+from .fingerprints import fingerprint
 from .masks import latent_mask, mask_whiteness
 from .scan import PairedFile, Source
 
@@ -257,10 +258,10 @@ def _seen(extra: Extra, files: list[Tensor], source: Source, view: Augmentation)
 
 @torch.no_grad()
 def find_version(encoding: Encoding, name: str, sources: Sequence[Source], device: torch.device) -> str:
-    """Name the cache's entries that hold what the script's encoder or edit gives today, or else start new ones.
+    """Return the cache version for a script's own encoder or edit.
 
-    Only running it can tell, since its result may depend on any code, weights or library. It runs on the first and
-    the last clip that a version has.
+    Other source code always gets another version. We cannot see whether its weights or a library have changed, so we
+    also run it on the first and the last cached clip, and start a new version if the results differ.
     """
     extra = dict(encoding.extras)[name]
     load: Any = cache(lambda: _own_encoder(extra, device) if extra.kind == "encoded" else partial(_edited, extra))
@@ -270,7 +271,7 @@ def find_version(encoding: Encoding, name: str, sources: Sequence[Source], devic
         found = load()(*_seen(extra, _read_files(encoding, name, source), source, view))
         return found["value"].cpu() if extra.kind == "encoded" else _thumbnail(found)
 
-    key = make_key(name, extra.key)  # or two extras that agree on those clips would be taken for one
+    key = make_key(name, extra.key, fingerprint(extra.load, extra.arguments))
     for version in known_versions(encoding.cache, key):
         earlier = replace(encoding, extras=((name, replace(extra, version=version)),))
         keys = {(s, view): _key(earlier, name, s, view) for s in sources for view in augmentations(encoding, s)}

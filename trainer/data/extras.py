@@ -71,7 +71,7 @@ def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, so
     """What the script's own encoder makes of the clip, or of the paired video in `source`.
 
     `load(device, *arguments)` returns a function of uint8 frames (frames, 3, height, width), already cropped and
-    flipped. Each start runs it on two clips, and trusts the cache only if that holds the same for them.
+    flipped. All clips are encoded again if its source changes, or if it gives something else for two of them.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
 

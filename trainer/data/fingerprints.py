@@ -1,0 +1,119 @@
+"""Describe the code of a script's own encoder or edit, so that an edit to it gives other cache keys."""
+
+import ast
+import inspect
+import sys
+import sysconfig
+import textwrap
+from argparse import Namespace
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .cache import make_key
+
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OURS = str(Path(__file__).resolve().parents[1])
+
+
+def fingerprint(function: Any, arguments: tuple[Any, ...]) -> str:
+    """Hash a function's source and its arguments, with the user's own functions and the constants that it names.
+
+    Comments and the rest of the script do not count, so editing the loss encodes nothing again.
+    """
+    seen: set[int] = set()
+    return make_key(list(_describe((function, *arguments), seen)))
+
+
+def _describe(value: Any, seen: set[int]) -> Iterator[str]:
+    """Yield texts that change whenever the value does, as far as that can be told without running anything."""
+    if isinstance(value, str | bytes | int | float | Path | range | None):
+        yield repr(value)
+    elif isinstance(value, Tensor | np.ndarray):
+        yield repr(value.reshape(-1)[:10_000].tolist())
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _describe(item, seen)
+    elif isinstance(value, set | frozenset):
+        yield repr(sorted(map(repr, value)))
+    elif id(value) not in seen:
+        seen.add(id(value))
+        yield from _describe_object(value, seen)
+
+
+def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
+    if isinstance(value, dict):
+        yield from _describe(list(value.items()), seen)
+    elif isinstance(value, partial):
+        yield from _describe((value.func, value.args, value.keywords), seen)
+    elif inspect.ismethod(value):
+        yield from _describe((value.__func__, value.__self__), seen)
+    elif not isinstance(value, ModuleType) and hasattr(value, "__wrapped__"):
+        yield from _describe(value.__wrapped__, seen)
+    elif not _is_the_users(value):
+        yield getattr(value, "__name__", type(value).__name__)
+    elif inspect.isfunction(value):
+        yield _source(value)
+        yield from _describe((value.__defaults__, value.__kwdefaults__, *_named_by(value)), seen)
+    elif isinstance(value, ModuleType):
+        yield _source(value)
+    elif inspect.isclass(value):
+        members = [member for name, member in vars(value).items() if callable(member) or not name.startswith("_")]
+        yield from _describe(members, seen)
+    else:
+        yield from _describe((type(value), getattr(value, "__dict__", None)), seen)
+
+
+def _named_by(function: Any) -> Iterator[Any]:
+    """Yield the values that a function takes from outside: from its closure, its file, and what it imports."""
+    names = _names_in(function.__code__)
+    outside = [cell.cell_contents for cell in function.__closure__ or ()]
+    for name in sorted(names):
+        if name in function.__globals__:
+            outside.append(function.__globals__[name])
+        elif "." not in name and (file := Path(function.__code__.co_filename).with_name(f"{name}.py")).is_file():
+            outside.append(file.read_bytes())  # a file beside it, which it imports only when it runs
+    for value in outside:
+        if isinstance(value, Namespace):  # only the flags that it reads, or every resume would encode again
+            yield [getattr(value, name) for name in sorted(names) if name in vars(value)]
+        else:
+            yield value
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _is_the_users(value: Any) -> bool:
+    """Whether a function, class, object or module comes from the user's own files, and not from a library."""
+    if inspect.isfunction(value):
+        file = value.__code__.co_filename
+    else:
+        module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
+        file = getattr(module, "__file__", None) or ""
+    is_recipe = Path(file).parent.name == "recipes"  # ours lie among the libraries when cogtune is installed
+    return bool(file) and (is_recipe or not file.startswith((*_LIBRARIES, _OURS, "<frozen")))
+
+
+def _source(value: Any) -> str:
+    """Return a function's or a module's source, without its comments and its layout."""
+    try:
+        text = textwrap.dedent(inspect.getsource(value))
+    except (OSError, TypeError):  # it was typed at a prompt
+        code = getattr(value, "__code__", None)
+        return _compiled(code) if code else ""
+    try:
+        return ast.unparse(ast.parse(text))
+    except SyntaxError:  # a lambda in the middle of a statement
+        return text
+
+
+def _compiled(code: CodeType) -> str:
+    constants = [_compiled(item) if isinstance(item, CodeType) else repr(item) for item in code.co_consts]
+    return repr((code.co_code, code.co_names, constants))
