@@ -15,7 +15,15 @@ from typing import Any
 
 import torch
 
-from common.checkpointing import LORA_FILES, adapter_keys, atomic_folder, comfyui_name, save_tensors, write_adapter
+from common.checkpointing import (
+    LORA_FILES,
+    adapter_keys,
+    atomic_folder,
+    check_output_folder,
+    comfyui_name,
+    save_tensors,
+    write_adapter,
+)
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
 from trainer.files.run_files import EXTRA_FILE
@@ -37,7 +45,7 @@ from trainer.model.loading import fetch_weights, open_base
 from trainer.run.folder import verified_info
 from trainer.run.record import export_settings, stored_formats, stored_header, stored_kind, use_model_of_run
 from trainer.settings.checks import comfyui_scale_advice, not_for_comfyui
-from trainer.settings.derived import DTYPES, base_notes
+from trainer.settings.derived import DTYPES, base_in_header, base_notes
 from trainer.settings.parser import Parser, number
 
 SINGLE_FILE = "transformer.safetensors"
@@ -109,6 +117,8 @@ def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.
     if args.merge:
         if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):
             raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
+        with user_input():
+            check_output_folder(folder)
         with atomic_folder(folder / "transformer") as partial:
             write_merged(partial, base, adapter, extras, dtype, stack.notes)
         return _join_if_asked(folder, args)
@@ -155,7 +165,7 @@ def _open_base(args: argparse.Namespace, with_weights: bool) -> Base:
 
 def _use_model_of_checkpoint(args: argparse.Namespace, info: dict[str, Any]) -> None:
     """Fill in the flags that name the base. It need not be here, since an adapter is exported without it."""
-    run, folder = export_settings(info["settings"], args.checkpoint), info.get("export_notes", {}).get("base_model")
+    run, folder = export_settings(info["settings"], args.checkpoint), base_in_header(info.get("export_notes", {}))
     if folder and Path(folder).is_dir():
         run.pretrained_model_name_or_path = folder
     for name in ("pretrained_model_name_or_path", "revision", "variant", "cache_dir"):

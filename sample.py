@@ -25,11 +25,11 @@ import torch
 from common.checkpointing import Adapter, move, weight_files
 from common.device import best_device
 from trainer.console import run_script, warn
-from trainer.data.cache import make_key
+from trainer.data.cache import file_digest, make_key
 from trainer.data.encoding import tokenize
 from trainer.distributed import rank, world_size
 from trainer.engine.attention import fastest_attention
-from trainer.engine.offload import copies_ahead
+from trainer.engine.offload import check_pinning, copies_ahead
 from trainer.engine.precision import PRECISIONS, place_model
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError, first_few
@@ -49,7 +49,7 @@ from trainer.model.loading import (
 )
 from trainer.model.lora import add_lora
 from trainer.plan.advice import plan_sampling_only
-from trainer.plan.arithmetic import Job, count_denoising
+from trainer.plan.arithmetic import Job, count_denoising, pinned_for_step
 from trainer.plan.search import Budget, SamplePlan, find_budget, plan_samples, text_encoder_fits
 from trainer.plan.sizes import size_of
 from trainer.run.record import use_model_of_run
@@ -62,6 +62,7 @@ from trainer.sampling.cells import (
     extras_beside,
     is_several,
     sample_grids,
+    stack_digest,
     warn_of_trigger,
 )
 from trainer.sampling.outputs import (
@@ -208,7 +209,7 @@ def main(argv: list[str] | None = None) -> None:
     check_inputs(args, base, prompts, device, dtype)
     warn_of_trigger(trained, prompts)
     scale = args.image_latent_scale or float(trained.get("image_latent_scale", 0))
-    facts = {output.path: _facts(args, output, tuned, fps, scale, dtype) for output in outputs}
+    facts = {output.path: _facts(args, base, output, tuned, fps, scale, dtype) for output in outputs}
     outputs = _still_to_make(args, outputs, facts)
     count = sum(len(output.cells) for output in outputs)
     if not count:
@@ -217,6 +218,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"{_whose()}{count} videos of {args.num_inference_steps} steps each")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    check_pinning(device, pinned_for_step(plan.job, modes=()))
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir)
 
     # T5, the transformer and the VAE take turns on the GPU.
@@ -343,21 +345,36 @@ def _choose_dtype(args: argparse.Namespace, base: Base, device: torch.device) ->
     return torch.float16 if lacks_bf16() else base.native_dtype
 
 
-def _facts(args: argparse.Namespace, output: Output, tuned: Path | None, *settings: object) -> dict[str, Any]:
-    """Collect an mp4's tags. Its `key` stands for all that decides the video, so a retrained adapter gives another."""
+def _facts(
+    args: argparse.Namespace, base: Base, output: Output, tuned: Path | None, *settings: object
+) -> dict[str, Any]:
+    """Collect an mp4's tags, which name files without their folders. Its `key` stands for all that decides it."""
+    model = args.pretrained_model_name_or_path
+    is_local = Path(model).expanduser().is_dir()
+    facts = {"negative_prompt": args.negative_prompt, "model": base.folder.resolve().name if is_local else model}
+    for name in ("transformer", "control", "last_image"):
+        facts[name] = getattr(args, name) and getattr(args, name).resolve().name
     adapters = dict.fromkeys(
         (file, scale * cell.strength) for cell in output.cells for file, scale in cell.stack.adapters
     )
-    facts = {name: getattr(args, name) for name in ("negative_prompt", "transformer", "control", "last_image")}
-    facts["model"] = args.pretrained_model_name_or_path
-    facts["adapters"] = [{"file": file, "strength": strength} for file, strength in adapters]
+    facts["adapters"] = [{"file": _with_folder(file), "strength": strength} for file, strength in adapters]
+    if not is_several(args):  # a lone video is always made
+        return facts
 
+    # Weights and pictures count by their content, wherever they lie. A snapshot of the Hub is named after its commit.
     video = output.video
-    files = [video.image, args.control, args.last_image, *(file for file, _ in adapters), *extras_beside(tuned)]
-    files += [path for cell in output.cells for path in cell.stack.extras] + (weight_files(tuned) if tuned else [])
-    versions = [(path.stat().st_size, path.stat().st_mtime_ns) for path in files if path and path.exists()]
-    flags = [getattr(args, name) for name in (*SAMPLER_FLAGS, "base_precision", "revision", "variant")]
-    return facts | {"key": make_key(facts, video.prompt, video.seed, video.shape, versions, flags, settings)}
+    files = [video.image, args.control, args.last_image, *extras_beside(tuned), *(weight_files(tuned) if tuned else ())]
+    files += weight_files(base.folder / "transformer", base.variant) if is_local else []
+    digests = [path and file_digest(_CACHE, path) for path in files]
+    cells = [(cell.name, cell.strength, stack_digest(base, cell.stack)) for cell in output.cells]
+    flags = [getattr(args, name) for name in (*SAMPLER_FLAGS, "negative_prompt", "base_precision", "variant")]
+    commit = None if is_local else base.folder.name
+    return facts | {"key": make_key(commit, digests, cells, video.prompt, video.seed, video.shape, flags, settings)}
+
+
+def _with_folder(file: Path) -> str:
+    """Name an adapter's file with the folder that it lies in, since every run's file has the same name."""
+    return "/".join(file.resolve().parts[-2:])
 
 
 def _still_to_make(args: argparse.Namespace, outputs: list[Output], facts: dict[Path, Any]) -> list[Output]:

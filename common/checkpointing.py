@@ -5,6 +5,7 @@ and either `state.pt` or, for sharded parameters, `shards/` from torch.distribut
 """
 
 import errno
+import hashlib
 import inspect
 import io
 import json
@@ -42,8 +43,10 @@ LORA_FILES = {
 CHECKSUM_NOTE = "cogtune_crc32"
 _COMFYUI = {f"attn1.to_{name}": name for name in "qkv"} | {"attn1.to_out.0": "attn_out"}
 _COMFYUI |= {"ff.net.0.proj": "ff_proj", "ff.net.2": "ff_out"}
+_STATE_FILES = ("checkpoint.json", "state.pt")
 _WHOLE = ".whole"  # marks a finished folder that could not be given its name
 _RETRY_SECONDS = (0.05, 0.2, 0.5, 1, 2)
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)  # 524 is NFS's ENOTSUPP
 _INDEX_TYPES = (
     r"torch\.distributed\.checkpoint\.(metadata:(\w*Meta\w*|TensorProperties|_MEM_FORMAT_ENCODING)|filesystem:_StorageInfo)"
     r"|torch:(Size|b?float\d+|u?int\d+|bool)|torch\.serialization:_get_layout|pathlib(\._local)?:\w*Path"
@@ -81,26 +84,106 @@ def atomic_file(path: Path, sync: bool = True) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path, all_ranks: bool = False) -> Iterator[Path]:
-    """As `atomic_file`, for a folder. With `all_ranks`, every rank enters and may write into it."""
-    together = all_ranks and dist.is_initialized()
-    leader, meet = not together or dist.get_rank() == 0, dist.barrier if together else lambda: None
-    partial = path.with_name(f".{path.name}.partial")
-    if leader:
+    """As `atomic_file`, for a folder. A folder that is left empty is dropped.
+
+    With `all_ranks`, every rank must enter, all get the same folder, and it is in place when any of them leaves.
+    Without, no rank waits for another, so rank 0 may enter alone.
+    """
+    is_together = all_ranks and dist.is_initialized()
+    is_owner = not is_together or _rank() == 0
+    tag = "" if is_together or _rank() == 0 else f".rank{_rank()}"
+    partial = path.with_name(f".{path.name}{tag}.partial")
+
+    def meet() -> None:
+        if is_together:
+            dist.barrier()
+
+    if is_owner:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     try:
         meet()
         yield partial
         meet()
-        for entry in [*partial.rglob("*"), partial] if leader else ():
+        entries = list(partial.rglob("*")) if is_owner else []
+        for entry in entries:
             _sync(entry)
     except BaseException:
-        if leader:
+        if is_owner:
             shutil.rmtree(partial, ignore_errors=True)
         raise
-    if leader:
+    if entries:
+        _sync(partial)
         _put_in_place(partial, path)
+    elif is_owner:
+        shutil.rmtree(partial, ignore_errors=True)
     meet()
+
+
+def check_output_folder(folder: Path) -> None:
+    """Make the folder, and raise unless `atomic_folder` can work there. Some mounts of buckets rename no folders."""
+    trial = folder / f".{uuid.uuid4().hex}.partial"
+    renamed = trial.with_suffix(".renamed")
+    trial.mkdir(parents=True)
+    try:
+        (trial / "file").touch()
+        try:
+            move(trial, renamed)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise ValueError(
+                f"the file system of {folder} cannot rename folders ({error.strerror}), which a safe save needs. "
+                "Write to a local disk, and copy the results there"
+            ) from error
+    finally:
+        shutil.rmtree(trial, ignore_errors=True)
+        shutil.rmtree(renamed, ignore_errors=True)
+
+
+@contextmanager
+def locked(path: Path, refusal: str, is_reentrant: bool = False) -> Iterator[bool]:
+    """Hold a lock on this file, or raise ValueError with the `refusal` if another process has it.
+
+    Yields whether it is held, since some network file systems have no locks.
+    """
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(os.path.realpath(path), is_singleton=is_reentrant)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"{refusal}. If none is, on any machine, delete its lock {path}") from None
+    except NotImplementedError:
+        pass
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+    try:
+        yield lock.is_locked
+    finally:
+        lock.release()
+
+
+def remember_folder(folder: Path) -> str:
+    """Return a key for a folder, which only this machine can turn back into its path. It suits a published file."""
+    from huggingface_hub import cached_assets_path
+
+    path = os.path.abspath(folder)
+    key = hashlib.sha256(os.fsencode(path)).hexdigest()[:16]
+    with suppress(OSError), atomic_file(cached_assets_path("cogtune") / key, sync=False) as partial:
+        partial.write_bytes(os.fsencode(path))
+    return key
+
+
+def recall_folder(key: str) -> str | None:
+    """Return the path that `remember_folder` gave this key for, if it did so on this machine."""
+    from huggingface_hub import cached_assets_path
+
+    with suppress(OSError):
+        if re.fullmatch("[0-9a-f]{16}", key):
+            return os.fsdecode((cached_assets_path("cogtune") / key).read_bytes())
+    return None
 
 
 def move(source: Path, target: Path) -> None:
@@ -140,7 +223,12 @@ def recover_checkpoints(folder: Path) -> None:
 
 
 def prune_checkpoints(folder: Path, keep: int | None, spare: Collection[Path] = ()) -> None:
-    """Remove all but the newest `keep` (None keeps all) and those in `spare`, and whatever a killed save left."""
+    """Remove all but the newest `keep` (None keeps all) and those in `spare`, and whatever a killed save left.
+
+    Only rank 0 acts.
+    """
+    if _rank() > 0:
+        return
     for leftover in folder.glob(".checkpoint-*"):
         if not (leftover / _WHOLE).exists():
             shutil.rmtree(leftover, ignore_errors=True)
@@ -184,8 +272,17 @@ def save_state(
     notes: Mapping[str, Any] | None = None,
     sharded: bool = False,
 ) -> None:
-    """Write everything that a resume needs into `folder` (see `atomic_folder`). Every rank calls it."""
-    leader = not dist.is_initialized() or dist.get_rank() == 0
+    """Write everything that a resume needs into `folder` (see `atomic_folder`). Every rank calls it.
+
+    Parameters of FSDP2 are saved as shards. Pass `sharded` for plain ones that differ between ranks, as pipeline stages
+    do. Files that are in the folder already get checksums too.
+    """
+    leader = _rank() == 0
+    sharded = sharded or any(_is_sharded(p) for p in params.values())
+    if sharded:
+        folder = _from_all_ranks(folder)[0]  # without `all_ranks`, each has one of its own
+    own_files = [path for path in folder.glob("*") if path.is_file() and path.name not in _STATE_FILES]
+    files = {path.name: _file_checksum(path) for path in own_files} if leader else {}
     state: dict[str, Any] = {
         "weights": {name: p.detach() for name, p in params.items()},
         "optimizer": _optimizer_state(optimizer, params),
@@ -193,6 +290,7 @@ def save_state(
     }
     groups = [_without_settings(optimizer, group) for group in optimizer.param_groups]
     running = {"each_group": groups, "shared": _shared_state(optimizer, params)}
+    scaler_state = scaler.state_dict() if scaler else {}
     if sharded:
         import torch.distributed.checkpoint as dcp
 
@@ -200,11 +298,11 @@ def save_state(
             dcp.save(state, checkpoint_id=folder / "shards")
         except dcp.CheckpointException as error:
             raise _write_failure(folder, [failure for failure, _ in error.failures.values()]) from error
-        files = _shard_checksums(folder)
-        if leader and (any(running["each_group"]) or any(running["shared"])):
-            files |= _save_plain_state(folder, running)
+        files |= _shard_checksums(folder)
+        if leader and (any(running["each_group"]) or any(running["shared"]) or scaler_state):
+            files |= _save_plain_state(folder, running | {"scaler": scaler_state})
     elif leader:
-        files = _save_plain_state(folder, state | running | {"scaler": scaler.state_dict() if scaler else {}})
+        files |= _save_plain_state(folder, state | running | {"scaler": scaler_state})
     if leader:
         info = {"format_version": FORMAT_VERSION, "step": step, "sharded": sharded, "ema": bool(ema), **(notes or {})}
         info = json.loads(json.dumps(info | {"files": files}))
@@ -228,18 +326,21 @@ def load_state(
     info = verify_checkpoint(folder) if verify else read_checkpoint_info(folder)
     if info["sharded"]:
         _load_shards(folder, params, optimizer, ema if info["ema"] else None)
-        if "state.pt" in info.get("files", ()):
-            _load_optimizer_state(optimizer, params, _optimizer_state(optimizer, params), read_plain_state(folder))
+        state = read_plain_state(folder) if "state.pt" in info.get("files", ()) else {}
+        if state:
+            _load_optimizer_state(optimizer, params, _optimizer_state(optimizer, params), state)
     else:
         state = read_plain_state(folder)
+        if any(_is_sharded(value) and value.device_mesh.size() > 1 for value in state["weights"].values()):
+            raise DamagedCheckpoint(f"{folder} holds only rank 0's part of each sharded parameter")
         _check_same_parameters(folder, {name: value.shape for name, value in state["weights"].items()}, params)
         for name, p in params.items():
             p.copy_(state["weights"][name])
         for name in state["ema"] if ema else ():
             ema[name].copy_(state["ema"][name])  # type: ignore[index]
         _load_optimizer_state(optimizer, params, state["optimizer"], state)
-        if scaler and state["scaler"]:
-            scaler.load_state_dict(state["scaler"])
+    if scaler and state.get("scaler"):
+        scaler.load_state_dict(state["scaler"])
     if ema and not info["ema"]:
         for name, average in ema.items():
             average.copy_(params[name])
@@ -261,7 +362,14 @@ def write_adapter(
     dtype: torch.dtype = torch.float32,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """Write one file per format into `folder`. `notes` go into each file's header."""
+    """Write one file per format into `folder`. `notes` go into each file's header.
+
+    Sharded matrices are gathered, so then every rank calls it, and rank 0 writes.
+    """
+    if any(_is_sharded(down) for down, _ in adapter.values()):
+        adapter = {module: (whole_tensor(down), whole_tensor(up)) for module, (down, up) in adapter.items()}
+        if _rank() > 0:
+            return
     rank = max(len(down) for down, _ in adapter.values())
     config = {"r": rank, "lora_alpha": rank, "target_modules": sorted(adapter)}
     for lora_format in formats:
@@ -327,7 +435,7 @@ def write_weights(
         filename_pattern="diffusion_pytorch_model{suffix}.safetensors",
         max_shard_size=max_shard_size,
     )
-    leader = not dist.is_initialized() or dist.get_rank() == 0
+    leader = _rank() == 0
     for file, names in split.filename_to_tensors.items():
         gathered = ((name, whole_tensor(weights[name])) for name in names)  # by every rank
         shard = {name: tensor.to(dtype) for name, tensor in gathered if leader}
@@ -573,7 +681,7 @@ def _info_checksum(info: Mapping[str, Any]) -> int:
 
 def _shard_checksums(folder: Path) -> dict[str, int]:
     """Each rank reads back the files that it wrote, which have its number in their names. Rank 0 wrote the index."""
-    rank = dist.get_rank() if dist.is_initialized() else 0
+    rank = _rank()
     mine = [*folder.glob(f"shards/__{rank}_*"), *([folder / "shards/.metadata"] if rank == 0 else [])]
     found = _from_all_ranks({f"shards/{path.name}": _file_checksum(path) for path in mine})
     return {name: checksum for checksums in found for name, checksum in checksums.items()}
@@ -597,6 +705,14 @@ def _as_damage(message: str, gives_reason: bool = False) -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EIO, errno.ESTALE):
             raise
         raise DamagedCheckpoint(f"{message}: {error}" if gives_reason else message) from error
+
+
+def _rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def _is_sharded(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")  # a DTensor, whose module is slow to import
 
 
 def _from_all_ranks(value: Any) -> list[Any]:

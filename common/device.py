@@ -55,6 +55,11 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
+def is_cudnn_attention_faulty(tokens: int) -> bool:
+    """Whether cuDNN's attention may give NaN gradients for this many tokens, as it does on an H100 before 9.26."""
+    return tokens % 128 == 64 and (torch.backends.cudnn.version() or 0) < 92600
+
+
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Like `tensor.to(device)`, but through pinned memory, so that the CPU does not wait for the GPU."""
     if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import RECORD, Entry, read_entries, record_lines
 from trainer.errors import UserError
-from trainer.files.run_files import locked
+from trainer.files.run_files import exclusive
 from trainer.model.cogvideox import Shape
 
 TABLE = "metadata.csv"
@@ -52,7 +52,7 @@ def claim_folder(root: Path) -> AbstractContextManager[None]:
     if not root.is_dir():
         raise UserError(f"there is no data folder {root}")
     refusal = f"another prepare.py is working on {root}: wait for it, or stop it"
-    return locked(root / ".prepared.lock", refusal, is_reentrant=True)
+    return exclusive(root / ".prepared.lock", refusal, is_reentrant=True)
 
 
 def prepared_model(root: Path) -> str | None:

@@ -148,7 +148,7 @@ def _follow_own_captions(root: Path, encoding: str | None) -> None:
     """Copy the person's own captions into the cells that are empty, or are still as prepare.py wrote them."""
     current, copied = own_captions(root, encoding), copied_captions(root)
     by_the_model = {caption["text"] for caption in read_captions(root).values()}
-    followed = {}
+    followed: dict[str, str] = {}
 
     def follow(table: Table) -> None:
         followed.clear()

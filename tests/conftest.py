@@ -1,9 +1,12 @@
 import os
+import tempfile
 
 if not os.environ.get("COGTUNE_TEST_GPU"):  # bit-identical results are promised on the CPU
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
+# Runs note their folders there.
+os.environ["HF_ASSETS_CACHE"] = os.path.join(tempfile.gettempdir(), "cogtune-test-assets")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 

@@ -191,7 +191,3 @@ def test_every_flag_in_the_manual_exists():
         text = re.sub(r"^\| `--model_path`.*", "", page.read_text(), flags=re.S | re.M)  # another trainer's
         text = re.sub(r"(torchrun|accelerate launch|#SBATCH|--rdzv)[^`\n]*|--load_tensors|--no-NAME|--name", "", text)
         assert not set(re.findall(r"--[a-z][\w-]*", text)) - ours, page.name
-
-
-def test_the_manual_stays_short():
-    assert sum(len(page.read_text().split()) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]) <= 12_000

@@ -18,6 +18,7 @@ import train_cogvideox_lora
 from tools.tiny import moving_square
 from trainer.errors import UserError
 from trainer.files.video import scan_video, write_video
+from trainer.run.folder import claim_folder
 
 KINDS = ["2b", "5b", "1.5-5B"]
 
@@ -29,7 +30,7 @@ def data(tmp_path_factory):
     write_video(folder / "a.mp4", moving_square("red", "left"), 8)
     reels.write(folder / "b.mkv", reels.shot(0, 2, (70, 90), speed=2))
     reels.write(folder / "short.mp4", reels.shot(1, 1.1, (40, 100), speed=2))
-    reels.write(folder / "more/hd.mp4", reels.shot(2, 0.36, (600, 640), speed=20))
+    reels.write(folder / "more/hd.mp4", reels.shot(2, 1, (600, 640), speed=20))
     with av.open(folder / "b.mkv") as source, av.open(folder / "turned.mp4", "w") as turned:
         stream = turned.add_stream_from_template(source.streams.video[0])
         stream.set_display_rotation(90)
@@ -140,6 +141,20 @@ def test_bad_input_ends_with_status_2(more, kind, reason, minimal, capsys):
     assert re.search(reason, capsys.readouterr().err)
 
 
+def test_a_second_run_into_one_folder_is_refused(minimal, tmp_path, capsys, no_weights):
+    with claim_folder(tmp_path / "out"), pytest.raises(SystemExit, match="2"):
+        minimal("out")
+    assert "another run is writing" in capsys.readouterr().err
+
+
+def test_a_longer_run_keeps_the_finished_export_which_names_no_path(minimal, model):
+    out = minimal("out", "--max_train_steps 1")
+    finished = [weights(out / part) for part in ("", "ema")]
+    minimal("out", "--max_train_steps 4 --checkpointing_steps 1")
+    assert all(identical(weights(out / "export-1" / part), own) for part, own in zip(("", "ema"), finished))
+    assert str(model()).encode() not in (out / "pytorch_lora_weights.safetensors").read_bytes()
+
+
 def test_another_runs_folder_is_left_alone(minimal, capsys):
     out = minimal("out", "--max_train_steps 1")
     before = weights(out)
@@ -188,6 +203,7 @@ SPOILERS = {
     "hdr": add_hdr,
     "mirrored": lambda f: remux(f / "a.mp4", f / "new.mp4", lambda s: s.set_display_rotation(0, hflip=True)),
     "short": lambda folder: reels.write(folder / "new.mp4", reels.shot(0, 0.6, (32, 48))),
+    "as many frames by chance": lambda folder: reels.write(folder / "new.mp4", reels.shot(0, 0.36, (32, 48))),
     "photo": lambda folder: (folder / "new.jpg").touch(),
     "camcorder": lambda folder: (folder / "new.MTS").touch(),
     "table": lambda folder: (folder / "metadata.csv").touch(),

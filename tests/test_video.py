@@ -87,8 +87,7 @@ def test_bucket_choice():
 
     assert [choice(90, 30), choice(40, 30), choice(20, 60), choice(1, 1)] == [long, wide, wide, still]
     assert [choice(90, 30, (480, 300)), choice(9, 8, (20, 30))] == [tall, small]
-    with pytest.raises(UserError, match="has 5 frames, and needs at least 9"):
-        choice(5, 8)
+    assert choice(5, 8) == wide  # whose size it then takes, with fewer frames
 
 
 def test_every_clip_gets_its_share_of_a_run_with_one_shape_a_step():

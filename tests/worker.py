@@ -4,6 +4,7 @@ import gc
 import importlib
 import json
 import os
+import re
 import runpy
 import signal
 import sys
@@ -16,7 +17,8 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from helpers import Latents
+from helpers import ROOT, Latents
+from torch.distributed.fsdp import fully_shard
 
 import train_cogvideox_lora
 import train_full_fsdp
@@ -28,6 +30,7 @@ from trainer import Script
 from trainer.console import run_script
 from trainer.data import batches, encoding
 from trainer.distributed import process_group, rank, wait_for_rank_zero, world_size
+from trainer.engine.fsdp import make_mesh
 from trainer.errors import RunError, UserError
 
 
@@ -206,6 +209,44 @@ def pipeline_parallel(folder):
     torch.save(found, folder / f"rank{dist.get_rank()}.pt")
 
 
+def manuals_loop(folder):
+    """The toolbox page's loop on sharded weights: straight, and resumed. The second also leaves out `all_ranks`."""
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/reference.md").read_text(), re.S)[1]
+    code = code.replace("torch.nn.Linear(4, 1)", "fully_shard(torch.nn.Linear(4, 4))")
+    weights = {}
+    for name, lengths in (("straight", [12]), ("resumed", [5, 12])):
+        for steps in lengths:
+            own = code.replace(", 200\n", f", {steps}\n").replace("runs/toolbox", str(folder / f"toolbox-{name}"))
+            exec(own.replace(", all_ranks=True", "") if steps == 5 else own, names := {"fully_shard": fully_shard})
+            dist.barrier()
+        weights[name] = names["model"].weight.full_tensor().detach()
+    torch.save(weights | {"first": names["first"]}, folder / f"toolbox{dist.get_rank()}.pt")
+
+
+def with_state(flags):
+    """Each rank keeps a running mean of its own losses, and a frozen sharded weight decays."""
+
+    def make_model(setup):
+        model = script.make_model(setup)
+        model.register_buffer("average", torch.zeros(()))
+        return model
+
+    def step_loss(setup, model, batch):
+        weight = model.transformer_blocks[0].norm1.linear.bias.data
+        (weight.to_local() if setup.args.sharded else weight).mul_(0.9)
+        loss = script.step_loss(setup, model, batch)["loss"]
+        return loss * (1 + model.average.lerp_(loss.detach(), 0.5).item())
+
+    script = train_full_fsdp if flags[0] == "fsdp" else train_cogvideox_lora
+    script.main(flags[1:], Script(make_model, step_loss))
+
+
+def group_timeouts(folder):
+    groups = make_mesh(torch.device("cpu"), replicas=2, timeout=77).get_all_groups()
+    seconds = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
+    (folder / "timeouts.json").write_text(json.dumps(seconds))
+
+
 def slow_leader(folder):
     wait_for_rank_zero(lambda: time.sleep(1.5) or (folder / "work").write_text("done"))
     (folder / f"waited{dist.get_rank()}").write_text((folder / "work").read_text())
@@ -223,10 +264,18 @@ def minimal(flags):
 def main():
     with process_group(torch.device("cpu"), timeout=120), short_evals():
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
-            if whole := {"minimal": minimal, "own loader": own_loader, "rows": with_rows}.get(name):
+            if whole := {"minimal": minimal, "own loader": own_loader, "rows": with_rows, "state": with_state}.get(
+                name
+            ):
                 whole(flags)
                 continue
-            if special := {"pipeline": pipeline_parallel, "wait": slow_leader}.get(name):
+            specials = {
+                "pipeline": pipeline_parallel,
+                "wait": slow_leader,
+                "toolbox": manuals_loop,
+                "timeouts": group_timeouts,
+            }
+            if special := specials.get(name):
                 special(Path(flags))
                 continue
             script = {"lora": train_cogvideox_lora, "fsdp": train_full_fsdp}.get(name) or importlib.import_module(name)

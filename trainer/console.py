@@ -20,7 +20,7 @@ import torch
 from tqdm import tqdm
 
 from .distributed import rank
-from .errors import RunError, UserError, first_line
+from .errors import RunError, UserError, first_line, without_keys
 
 T = TypeVar("T")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -128,7 +128,7 @@ def ignore_broken_output() -> Iterator[None]:
 
 def _print(message: str, stream: Any) -> None:
     if rank() == 0:
-        tqdm.write(as_installed(message), stream)
+        tqdm.write(as_installed(without_keys(message)), stream)
         stream.flush()
 
 
@@ -156,7 +156,7 @@ class _SafeStream:
 
 def _end(message: str, status: int) -> NoReturn:
     with ignore_broken_output():
-        print(f"error: {as_installed(message)}", file=sys.stderr)
+        print(f"error: {as_installed(without_keys(message))}", file=sys.stderr)
     sys.exit(status)
 
 

@@ -1,10 +1,17 @@
 """The errors that end a script with a plain message instead of a traceback, and helpers for wording them."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+
+HARMLESS_QUERIES = ("download", "dl", "raw", "type", "format")
+# A path that was made of a URL has one slash after the scheme.
+_URL = re.compile(
+    r"(?P<scheme>\bhttps?:/{1,2})(?:[^\s/]*@)?(?P<place>[^\s?#]*)(?:\?(?P<query>[^\s#]*[^\s#:,'\")]))?", re.I
+)
 
 
 class UserError(ValueError):
@@ -38,6 +45,17 @@ def user_input(prefix: str = "") -> Iterator[None]:
         yield
     except ValueError as error:
         raise UserError(f"{prefix}{error}") from error
+
+
+def without_keys(text: str) -> str:
+    """Return a text whose URLs have no password, and no query but for HARMLESS_QUERIES. Any other may be a key."""
+
+    def cleaned(url: re.Match[str]) -> str:
+        pairs = (url["query"] or "").split("&")
+        query = "&".join(pair for pair in pairs if pair.partition("=")[0] in HARMLESS_QUERIES)
+        return url["scheme"] + url["place"] + (f"?{query}" if query else "")
+
+    return _URL.sub(cleaned, text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import CPU, adapted, error, gradients
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.nn.attention import SDPBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark import random_batch
@@ -115,6 +115,22 @@ def test_the_fastest_kernel_is_chosen_and_the_quadratic_one_is_announced(monkeyp
     times.clear()
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "math" and "square" in capsys.readouterr().err
+
+
+def test_cudnn_races_only_if_it_is_on_and_right_for_every_size(monkeypatch):
+    times = {SDPBackend.CUDNN_ATTENTION: 1.0, SDPBackend.FLASH_ATTENTION: 2.0}
+    monkeypatch.setattr(attention, "_error", lambda *args: 0)
+    monkeypatch.setattr(attention, "_seconds", lambda kernel, *rest: times.get(kernel))
+
+    def may_use_cudnn(version, *tokens):
+        monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)
+        with attention.fastest_attention(CPU, torch.float32, 32, tokens[0], tokens):
+            return torch.backends.cuda.cudnn_sdp_enabled()
+
+    assert may_use_cudnn(92500, 17776) and may_use_cudnn(92600, 6976)
+    assert not may_use_cudnn(92500, 6976) and not may_use_cudnn(92500, 17776, 6976)  # 5b's 49 and 17 frames
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        assert not may_use_cudnn(92600, 17776)
 
 
 def test_fp32_weights_in_a_half_block_compile(model, monkeypatch):

@@ -100,6 +100,11 @@ def two(job, folder):
     ]
     for name in ("ddp-one-clip", "fsdp-2b"):
         jobs += [[*job(name, f"{name}-{fault}", SAVING_ONCE), fault] for fault in ("nan", "sigterm")]
+    for name in ("ddp-accumulating", "fsdp-adapter"):
+        resumed = f"--resume_from_checkpoint {folder}/{name}-state/checkpoint-2"
+        for out, more in (("state", "--checkpointing_steps 2"), ("state-resumed", resumed)):
+            script, words = job(name, f"{name}-{out}", more)
+            jobs.append(["state", [script, *words]])
     jobs += [
         [*job("ddp-controls", "nodes", "--cache_only --latent_cache_dir cache"), "two nodes"],
         [*job("fsdp-2b", "apart", "--output_dir apart"), "apart"],
@@ -108,6 +113,8 @@ def two(job, folder):
         [*job("fsdp-2b", "lost", SAVING_ONCE), "unreadable"],
         ["pipeline", folder],
         ["wait", folder],
+        ["toolbox", folder],
+        ["timeouts", folder],
         [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
@@ -277,7 +284,7 @@ def test_bf16_at_a_small_rate_moves_as_far_as_fp32(train, model, tmp_path):
         for precision in ("bf16", "no")
     ]
     assert moved[0] == pytest.approx(moved[1], rel=0.03) and moved[1] > 1e-6
-    out = train(f"{more} --export_steps 1", fsdp=True)
+    out = train(f"{more} --export_steps 1 --learning_rate 1e-2", fsdp=True)
     assert {tensor.dtype for tensor in weights(out).values()} == {torch.bfloat16}
     assert identical(weights(out / "export-2"), weights(out)) and weights(out / "export-1")
 
@@ -298,3 +305,18 @@ def test_nodes_that_do_not_share_the_output_folder_are_refused(two, folder):
     for node in ("node0", "node1"):
         assert "do not see the same apart" in (folder / node / "refusal.txt").read_text()
     assert not list(folder.glob("node*/apart/checkpoint*"))
+
+
+@pytest.mark.parametrize("name", ["ddp-accumulating", "fsdp-adapter"])
+def test_each_ranks_own_state_comes_back_at_a_resume(name, two, folder):
+    assert identical(weights(folder / f"{name}-state-resumed"), weights(folder / f"{name}-state"))
+
+
+def test_the_toolbox_pages_loop_resumes_on_sharded_weights(two, folder):
+    for rank in (0, 1):
+        result = torch.load(folder / f"toolbox{rank}.pt")
+        assert result["first"] == 5 and torch.equal(result["resumed"], result["straight"])
+
+
+def test_every_group_of_ranks_takes_the_runs_timeout(two, folder):
+    assert (folder / "timeouts.json").read_text() == "[77.0, 77.0]"

@@ -11,7 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmark import random_batch
 from tools.tiny import TINY_SHAPE, make_tiny_model
-from trainer.engine.offload import copies_ahead
+from trainer import UserError
+from trainer.engine.offload import check_pinning, copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.model.loading import open_base
@@ -105,3 +106,17 @@ def test_those_streams_do_show_a_missing_wait(base, monkeypatch):
     monkeypatch.setattr(LateStreams, "finish", lambda self, event: None)
     with copies_ahead(True, LateStreams()):
         assert not all(grad.isfinite().all() for grad in gradients(base, ours, random_batch(base, TINY_SHAPE)).values())
+
+
+def test_memory_that_cannot_be_pinned_is_found_before_the_clips_are_encoded(train, monkeypatch, no_weights):
+    def empty(*size, pin_memory=False, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return real(*size, **options)
+
+    real = torch.empty
+    monkeypatch.setattr(torch, "empty", empty)
+    monkeypatch.setattr("trainer.run.start.check_pinning", lambda _, size: check_pinning(torch.device("cuda"), size))
+    for more in ("--offload_activations --frame_schedule 1:0.9", "--blocks_to_swap 1"):
+        with pytest.raises(UserError, match="will not pin"):
+            train(more)

@@ -104,8 +104,10 @@ def test_a_base_that_bitsandbytes_has_quantised_is_called_so(model, train, tmp_p
 def test_a_base_in_plain_fp8_trains_and_is_merged_in_16_bits(model, train, tmp_path):
     base = changed_base(model, tmp_path, lambda tensors: {n: t.to(torch.float8_e4m3fn) for n, t in tensors.items()})
     out = train(f"--pretrained_model_name_or_path {base} --base_precision int8")
-    export.main(["--lora", out, "--merge", "--output_dir", tmp_path / "merged"])
-    learned = weights(out)[f"transformer.{LAYER}.lora_B.weight"] @ weights(out)[f"transformer.{LAYER}.lora_A.weight"]
+    export.main(["--lora", out, "--lora_scale", 64, "--merge", "--output_dir", tmp_path / "merged"])
+    learned = (
+        64 * weights(out)[f"transformer.{LAYER}.lora_B.weight"] @ weights(out)[f"transformer.{LAYER}.lora_A.weight"]
+    )
     expected = weights(base)[f"{LAYER}.weight"].float() + learned
     assert torch.equal(weights(tmp_path / "merged")[f"{LAYER}.weight"], expected.bfloat16())
 

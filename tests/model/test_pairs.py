@@ -16,6 +16,7 @@ import sample
 import train_cogvideox_lora
 from recipes import dpo
 from tools.tiny import moving_square
+from trainer import Script
 from trainer.data.batches import batches_at, fixed_batch
 from trainer.errors import UserError
 from trainer.files.video import read_frames, to_pil, write_video
@@ -327,7 +328,8 @@ def test_refusals(more, kind, message, train, data, no_weights):
 def test_a_script_that_would_ignore_a_condition_is_refused(flags, data, tmp_path, train):
     line = flags(tmp_path / "out", f"--data_root {data} --rank 4 --masks masks")
     with pytest.raises(UserError, match="--masks would have no effect"):
-        dpo.main([*line, "--rejected", "depth"])
+        script = Script(train_cogvideox_lora.make_model, dpo.step_loss, dpo.add_flags, dpo.clip_extras)
+        train_cogvideox_lora.main([*line, "--rejected", "depth"], script)
     out = train(f"--data_root {data} --controls depth")
     with pytest.raises(UserError, match="kohya format cannot carry"):
         export.main(f"--checkpoint {out}/checkpoint-2 --lora_formats kohya --output_dir {tmp_path}/kohya".split())

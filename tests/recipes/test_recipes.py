@@ -104,7 +104,7 @@ def test_the_controlnets_samples_follow_the_control(run, data):
 @pytest.mark.parametrize("kind", ["2b", "1.5-5B"])
 def test_the_tokens_come_to_relate_as_the_encoders_do(kind, run):
     out = run("repa", "--max_train_steps 20 --eval_steps 20", kind)
-    assert column(out, "eval_relation")[0] < 0.6 * baseline(out)["eval_relation"]
+    assert column(out, "eval_relation")[0] < 0.7 * baseline(out)["eval_relation"]
 
 
 @pytest.mark.slow

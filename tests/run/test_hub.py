@@ -17,10 +17,11 @@ from helpers import identical, weights
 from PIL import Image
 
 import sample
-from trainer.errors import UserError
+from trainer.errors import RunError, UserError
 
 COMMIT = "a" * 40
 PUBLIC = set()
+FAILURES = []  # the status with which weights are refused
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -43,6 +44,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
         files = repos.get(repo)
         if files is None or (verb == "resolve" and rest not in files):
             return self.reply({}, 404, [("X-Error-Code", "RepoNotFound" if files is None else "EntryNotFound")])
+        if verb == "resolve" and rest.endswith(".safetensors") and FAILURES:
+            return self.reply({}, FAILURES[0])
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         if verb == "resolve":
             return self.reply(files[rest], headers=[("ETag", tags[rest]), ("X-Repo-Commit", COMMIT)])
@@ -99,6 +102,7 @@ def hub(monkeypatch, tmp_path):
             monkeypatch.setattr(huggingface_hub.constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
         PUBLIC.clear()
+        FAILURES.clear()
         yield server.repos
         server.shutdown()
 
@@ -116,6 +120,22 @@ def test_a_model_and_a_dataset_by_name(hub, train, model, clips, tmp_path):
     assert identical(weights(out), weights(train()))
     assert (tmp_path / "downloads/models--them--model/refs/v1").exists() and not list(tmp_path.rglob("a.mp4"))
     assert "base_model: them/model" in (out / "README.md").read_text()
+
+
+def test_a_model_that_diffusers_has_cached_loads_offline(hub, train, model, monkeypatch):
+    hub["them/model"] = contents(model()) | {"configuration.json": b"{}"}
+    diffusers.CogVideoXPipeline.download("them/model", cache_dir=huggingface_hub.constants.HF_HUB_CACHE)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert identical(weights(train("--pretrained_model_name_or_path them/model")), weights(train()))
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_busy_hub_is_not_blamed_on_the_name(status, hub, train, model, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between the client's own attempts
+    hub["them/model"] = contents(model())
+    FAILURES.append(status)
+    with pytest.raises(RunError, match=f"status {status}.*arrived whole"):
+        train("--pretrained_model_name_or_path them/model")
 
 
 @pytest.mark.parametrize(("kind", "fsdp"), [("5b", False), ("1.5-5B-I2V", True)])

@@ -61,7 +61,8 @@ def test_only_losses_on_the_same_clips_are_compared(change, train, tmp_path, mon
     more["held out"] = f"--eval_data_root {tmp_path / 'more'}"
     train(f"{flags} {more[change]} --max_train_steps 5 {AGAIN}", out=out)
     best = 1 if change == "nothing" else 4
-    assert [path.name for path in list_checkpoints(out)] == [f"checkpoint-{best}", "checkpoint-5"]
+    kept = sorted({best, 2, 4, 5})  # with the end of the first schedule, and the last that is known to be good
+    assert [path.name for path in list_checkpoints(out)] == [f"checkpoint-{step}" for step in kept]
     assert f"best checkpoint is checkpoint-{best}" in page(out)
     for is_said in ("eval clips have changed" in capsys.readouterr().out, "before training" not in page(out)):
         assert is_said == (change != "nothing")

@@ -23,7 +23,7 @@ def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
         lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text()),
     )
     out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
-    assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-5"]
+    assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
     assert column(out, "eval_loss")[1] == 0.2 and 'http-equiv="refresh"' in pages[0] and "refresh" not in pages[-1]
     for words in (
         "Step 5 of 5 (100%).</b> The run has finished.",

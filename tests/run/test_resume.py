@@ -74,7 +74,7 @@ def test_kill_9_loses_nothing(moment, train, flags, tmp_path, short_evals):
     assert killed.returncode == -signal.SIGKILL, killed.stderr
     assert list_checkpoints(out) or moment[1] == 1
     assert_same_run(train(more, out=out), straight)
-    assert [path.name for path in out.glob("*checkpoint*")] == ["checkpoint-4"]
+    assert sorted(path.name for path in out.glob("*checkpoint*")) == ["checkpoint-3", "checkpoint-4"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
@@ -152,7 +152,8 @@ def test_no_run_writes_over_another(train):
 def test_going_back_to_an_earlier_checkpoint_sets_the_later_ones_aside(train):
     out = train("--max_train_steps 4 --checkpointing_steps 1")
     train("--resume_from_checkpoint checkpoint-1 --checkpoints_total_limit 1", out=out)
-    assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2"] and column(out, "step") == [1, 2]
+    assert [path.name for path in list_checkpoints(out)] == ["checkpoint-1", "checkpoint-2"]
+    assert column(out, "step") == [1, 2]
     assert len(list_checkpoints(out / "replaced-1")) == 3
 
 

@@ -42,7 +42,7 @@ def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp
     alone, *others = (read_frames(path, range(9), (32, 48)) for path in (tmp_path / "one.mp4", *made.values()))
     assert [key for key, frames in zip(made, others) if torch.equal(frames, alone)] == [("b é", images[1].name, 2)]
     assert tags(tmp_path / "one.mp4")["adapters"] == [
-        {"file": str(run / "pytorch_lora_weights.safetensors"), "strength": 1}
+        {"file": f"{run.name}/pytorch_lora_weights.safetensors", "strength": 1}
     ]
 
 

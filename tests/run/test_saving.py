@@ -155,7 +155,7 @@ def test_the_last_healthy_checkpoint_outlives_a_divergence(train):
     more = f"--checkpointing_steps 1 --checkpoints_total_limit 1 --max_train_steps 20 {LATEST}"
     out = train(f"{more} --stop_at_step 3")
     healthy = weights(out)
-    assert checkpoints(out) == [3]
+    assert checkpoints(out) == [2, 3]
     with pytest.raises(RunError, match="not finite|non-finite"):
         train(f"{more} --learning_rate 1e15", out=out)
     assert identical(weights(out / "checkpoint-3"), healthy) and len(checkpoints(out)) <= 3

@@ -109,7 +109,7 @@ def test_the_eval_has_one_meaning_and_best_by_picks_the_checkpoint(flags, tmp_pa
 
     out = run("out", "eval_worse")
     assert column(out, "eval_loss") == column(out, "eval_plain") == sorted(column(out, "eval_plain"), reverse=True)
-    assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-5"]
+    assert sorted(path.name for path in out.glob("checkpoint-*")) == ["checkpoint-1", "checkpoint-4", "checkpoint-5"]
     assert "best checkpoint is checkpoint-1" in (out / "report.html").read_text()
     with pytest.raises(UserError, match="no number eval_wores, only eval_loss, eval_plain, eval_worse"):
         run("other", "wores")

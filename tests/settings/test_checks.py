@@ -89,9 +89,10 @@ def test_samples_are_videos_though_the_first_bucket_is_for_stills(train):
 
 def test_an_extended_run_leaves_nothing_stale(train):
     out = train("--use_ema --lora_formats kohya peft")
+    finished = {"ema", "peft", "kohya.safetensors", "pytorch_lora_weights.safetensors"}
     train("--max_train_steps 3 --resume_from_checkpoint latest", out=out)
     assert [path.name for path in exports_in(out)] == ["pytorch_lora_weights.safetensors"]
-    assert {path.name for path in (out / "replaced-1").iterdir()} == {"ema", "peft", "kohya.safetensors"}
+    assert {path.name for path in (out / "replaced-1").iterdir()} == finished
 
 
 def test_repeated_flags(capsys, flags, tmp_path):

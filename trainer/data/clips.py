@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, first_few, user_input
+from ..errors import UserError, first_few, user_input, without_keys
 from ..files.run_files import CONFIG, METRICS, SAMPLE_NAME, run_outputs
 from ..files.text import column_name, normalize_accents, read_lines, read_table, read_text
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
@@ -334,7 +334,9 @@ def _captioned(root: Path, path: Path, text: Path | None, encoding: str | None) 
 
 def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
     if "://" in listed:
-        return Clip(listed, root, tidy_caption(caption), fault="is a URL: download it and list the local file")
+        return Clip(
+            without_keys(listed), root, tidy_caption(caption), fault="is a URL: download it and list the local file"
+        )
     path = locate(root, listed)
     name = path.relative_to(root) if path.is_relative_to(root) else path
     return Clip(normalize_accents(name.as_posix()), path, tidy_caption(caption))

@@ -54,7 +54,7 @@ def own_captions(root: Path, encoding: str | None) -> dict[str, str]:
     read = partial(find_clips, root, encoding=encoding, variants=True)
     readers = [partial(read, layout="beside", tries_all=True), partial(read, layout="lists")]
     readers += [partial(read, dataset_file=path) for path in sorted(root.glob("metadata.[jt]s*"))]
-    captions = {}
+    captions: dict[str, str] = {}
     for reader in readers:
         with suppress(UserError):  # there is no such layout, or the table has taken its place
             captions |= {clip.name: caption_of(clip) for clip in reader() if clip.caption}

@@ -82,7 +82,8 @@ def watch(
 def measure_activity(picture: np.ndarray, previous: np.ndarray | None = None) -> Activity:
     """Measure where a picture of (height, width, 3) has edges, and where it differs from the one before."""
     small = cv2.resize(picture, _SMALL[::-1], interpolation=cv2.INTER_AREA).astype(np.float32)
-    activity = sum(np.abs(gradient) for gradient in np.gradient(small, axis=(0, 1)))
+    down, across = np.gradient(small, axis=(0, 1))
+    activity = np.abs(down) + np.abs(across)
     if previous is not None:
         activity += np.abs(small - previous)
     return activity.mean(axis=(1, 2)), activity.mean(axis=(0, 2))

@@ -2,7 +2,7 @@
 
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -13,22 +13,36 @@ from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..console import warn
-from ..toolbox import synchronize
+from ..toolbox import is_cudnn_attention_faulty, synchronize
 
-_FUSED = (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+# Each fused kernel, with the function that says whether the user has left it on.
+_FUSED = {
+    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
+    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
+    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
+}
 _MOST_ERROR = {torch.bfloat16: 0.03, torch.float16: 0.005}  # several times what rounding gives; else 1e-3
 
 
 @contextmanager
-def fastest_attention(device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int) -> Iterator[str]:
-    """Prefer the fastest kernel for the length of the block, and yield its name."""
+def fastest_attention(
+    device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int, smaller: Collection[int] = ()
+) -> Iterator[str]:
+    """Prefer the fastest kernel for the length of the block, and yield its name.
+
+    It is timed on `tokens`, and must also be right for the `smaller` counts of tokens that will come up.
+    """
     usable = list(race_kernels(device, dtype, head_dim, tokens))
+    if any(map(is_cudnn_attention_faulty, smaller)):
+        usable = [entrant for entrant in usable if entrant[0] != SDPBackend.CUDNN_ATTENTION]
     if not usable:
         warn(
             f"torch has no fused attention for {dtype} on {device}: memory will grow with the square of the "
             f"{tokens:,} tokens, which the memory plan does not allow for"
         )
-    kernels = list(dict.fromkeys([*(kernel for kernel, _ in usable), SDPBackend.MATH]))
+    kernels = list(dict.fromkeys(kernel for kernel, _ in usable))
+    if SDPBackend.MATH not in kernels and (torch.backends.cuda.math_sdp_enabled() or not kernels):
+        kernels.append(SDPBackend.MATH)
     version = usable[0][1] if usable else None
     with _flash_version(version), sdpa_kernel(kernels, set_priority=True):
         yield version or kernels[0].name.lower().removesuffix("_attention")
@@ -38,9 +52,13 @@ def race_kernels(
     device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int, times_a_lone_one: bool = False
 ) -> dict[tuple[SDPBackend, str | None], float]:
     """Time each usable kernel and FlashAttention version. Returns their seconds, the fastest first."""
-    entrants: list[tuple[SDPBackend, str | None]] = [(kernel, None) for kernel in _FUSED if device.type != "mps"]
-    # FlashAttention 3 and 4 take the place of torch's own flash kernel, where their packages are installed.
-    entrants += [(SDPBackend.FLASH_ATTENTION, version) for version in _flash_versions(device)]
+    kernels = [kernel for kernel, is_enabled in _FUSED.items() if is_enabled() and device.type != "mps"]
+    if SDPBackend.CUDNN_ATTENTION in kernels and is_cudnn_attention_faulty(tokens):
+        kernels.remove(SDPBackend.CUDNN_ATTENTION)
+    entrants: list[tuple[SDPBackend, str | None]] = [(kernel, None) for kernel in kernels]
+    if SDPBackend.FLASH_ATTENTION in kernels:
+        # FlashAttention 3 and 4 take the place of torch's own flash kernel, where their packages are installed.
+        entrants += [(SDPBackend.FLASH_ATTENTION, version) for version in _flash_versions(device)]
     times = {entrant: 0.0 for entrant in entrants if _is_usable(*entrant, device, dtype, head_dim)}
     for kernel, version in times if len(times) > 1 or times_a_lone_one else ():
         with _flash_version(version):

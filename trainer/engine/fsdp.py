@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -18,10 +19,18 @@ from .precision import check_finite, parameter_dtype
 AllToAll = Callable[[Tensor, list[int], list[int]], Tensor]
 
 
-def make_mesh(device: torch.device, replicas: int = 1) -> DeviceMesh:
+def make_mesh(device: torch.device, replicas: int, timeout: int) -> DeviceMesh:
     """Make the device mesh. Each of `replicas` copies of the model is sharded over neighbouring ranks."""
-    mesh = init_device_mesh(device.type, (replicas, world_size() // replicas), mesh_dim_names=("replicate", "shard"))
+    mesh = _mesh_of(device, {"replicate": replicas, "shard": world_size() // replicas}, timeout)
     return mesh if replicas > 1 else mesh["shard"]
+
+
+def _mesh_of(device: torch.device, sizes: dict[str, int], timeout: int) -> DeviceMesh:
+    """Make a mesh whose groups wait `timeout` seconds. By themselves they take torch's default, not the run's."""
+    mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    for group in mesh.get_all_groups():
+        group.set_timeout(timedelta(seconds=timeout))
+    return mesh
 
 
 def set_weights_aside(model: Any) -> dict[str, Tensor]:
@@ -91,10 +100,10 @@ def load_shards(model: Any, weights: dict[str, Tensor], device: torch.device, cp
         model._get_fsdp_state()._lazy_init()
 
 
-def parallelize_context(model: Any, device: torch.device, size: int) -> None:
+def parallelize_context(model: Any, device: torch.device, size: int, timeout: int) -> None:
     """Split each sample's tokens over `size` neighbouring ranks."""
     if size > 1:
-        mesh = init_device_mesh(device.type, (world_size() // size, size), mesh_dim_names=("data", "context"))
+        mesh = _mesh_of(device, {"data": world_size() // size, "context": size}, timeout)
         split_tokens(model, mesh.get_local_rank("context"), size, group_all_to_all(mesh.get_group("context")))
 
 

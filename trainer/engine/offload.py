@@ -16,7 +16,8 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..errors import RunError
+from ..errors import RunError, UserError
+from ..toolbox import GIB
 
 _SMALL = 2**20  # bytes; below this, rounding does not matter
 _SLAB = 2**28
@@ -119,6 +120,36 @@ def pinned_bytes(size: int) -> int:
     return pinned_size(size) if size <= _CHUNK else -(-size // _CHUNK) * _CHUNK
 
 
+def check_pinning(device: torch.device, size: int) -> None:
+    """Raise unless the system pins so many bytes. A run may first need them at its largest shape, hours later."""
+    if device.type != "cuda" or not size:
+        return
+    try:
+        chunks = [_pinned(_CHUNK, torch.uint8) for _ in range(0, size, _CHUNK)]
+        chunks.clear()
+    except RunError as error:
+        raise UserError(f"the plan keeps {size / GIB:.3g} GiB in pinned CPU RAM, but {error}") from error
+    finally:
+        release_pinned_memory()
+
+
+def release_pinned_memory() -> None:
+    """Free the pinned memory that torch has cached. Only its later releases name this call."""
+    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
+    if empty and torch.cuda.is_initialized():
+        empty()
+
+
+def _pinned(size: Any, dtype: torch.dtype, is_pinned: bool = True) -> Tensor:
+    try:
+        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=is_pinned)
+    except RuntimeError as error:
+        raise RunError(
+            "the system will not pin so much memory. Lower --host_memory_budget or --blocks_to_swap, "
+            "and if it then does not fit, use --base_precision"
+        ) from error
+
+
 class PinnedTensor:
     """A tensor's copy in pinned CPU RAM, in chunks if it is large. It comes back with the same strides."""
 
@@ -126,12 +157,7 @@ class PinnedTensor:
         self.shape, self.dtype, self.device = tensor.shape, tensor.dtype, tensor.device
         self.layout = sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
         parts = self._split(tensor.detach())
-        try:
-            chunks = [
-                torch.empty(len(parts[0]), dtype=self.dtype, device="cpu", pin_memory=tensor.is_cuda) for _ in parts
-            ]
-        except RuntimeError as error:
-            raise RunError("the system will not pin more memory: go on with a lower --host_memory_budget") from error
+        chunks = [_pinned(len(parts[0]), self.dtype, is_pinned=tensor.is_cuda) for _ in parts]
         self.pieces = [chunk[: len(part)] for chunk, part in zip(chunks, parts)]
         self.sent = Copy(self.pieces, parts)
         self.coming: tuple[Tensor, Copy] | None = None
@@ -178,10 +204,10 @@ class PinnedSlabs:
     def pin(self, tensor: Tensor) -> Tensor:
         place = self.reserve(tensor.nbytes)
         if place is None:
-            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+            return _pinned(tensor.shape, tensor.dtype).copy_(tensor)
         index, offset = place
         if index not in self._slabs:
-            self._slabs[index] = torch.empty(_SLAB, dtype=torch.uint8, pin_memory=True)
+            self._slabs[index] = _pinned(_SLAB, torch.uint8)
         return self._slabs[index][offset : offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 

@@ -4,14 +4,12 @@ import itertools
 import os
 import re
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ..console import say, warn_once
-from ..errors import UserError, first_few
-from ..toolbox import LORA_FILES, move
+from ..errors import first_few, user_input
+from ..toolbox import LORA_FILES, locked, move
 
 CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "README.md"
 BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
@@ -54,16 +52,11 @@ def move_aside(folder: Path, paths: Sequence[Path]) -> None:
 
 
 @contextmanager
-def locked(path: Path, refusal: str, is_reentrant: bool = False) -> Iterator[None]:
-    """Hold a lock on this file, or raise if another process has it. It ends with the process, however that ends."""
-    lock = FileLock(os.path.realpath(path), is_singleton=is_reentrant)
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        raise UserError(refusal) from None
-    except NotImplementedError:
-        warn_once(f"the file system of {path.parent} has no locks, so do not work there twice at once")
-    try:
+def exclusive(path: Path, refusal: str, is_reentrant: bool = False) -> Iterator[None]:
+    """Hold a lock on this file, or raise if another process has it. Where there are no locks, warn and go on."""
+    with ExitStack() as stack:
+        with user_input():
+            is_held = stack.enter_context(locked(path, refusal, is_reentrant))
+        if not is_held:
+            warn_once(f"the file system of {path.parent} has no locks, so do not work there twice at once")
         yield
-    finally:
-        lock.release()

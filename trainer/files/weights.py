@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -18,6 +19,7 @@ from ..errors import UserError, first_few
 from ..toolbox import CHECKSUM_NOTE, atomic_file, read_weight_file, tensors_checksum, weight_files
 
 _MAPPED_BYTES = 2**27
+_WEB_PAGE = "is a web page that was saved in place of the weights: use the download button on that page"
 TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 
 
@@ -40,11 +42,19 @@ def read_metadata(path: Path) -> dict[str, str]:
         with safe_open(path, "pt") as file:
             return file.metadata() or {}
     except SafetensorError as error:
+        if is_web_page(path):
+            raise ValueError(f"{path} {_WEB_PAGE}") from error
         raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
     except OSError as error:
         if "1455" in str(error):  # Windows' number
             raise ValueError(f"{path} cannot be mapped, as Windows' page file is too small: enlarge it") from error
         raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def is_web_page(path: Path) -> bool:
+    """Whether a download holds the page about a file, or a login page, in place of the file."""
+    with open(path, "rb") as file:
+        return bool(re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head)", file.read(256), re.I))
 
 
 def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
@@ -77,6 +87,8 @@ def _mapped_file(path: Path) -> dict[str, Tensor]:
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
     """All the tensors of a small file: safetensors, or torch's format read with `weights_only`. All must be finite."""
+    if is_web_page(path):
+        raise UserError(f"{path} {_WEB_PAGE}")
     with open(path, "rb") as file:
         is_torch = file.read(4) == b"PK\x03\x04" or path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
     try:

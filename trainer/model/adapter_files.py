@@ -1,22 +1,25 @@
 """Find and read an adapter's file, in any trainer's format."""
 
+import base64
 import hashlib
 import json
 import math
 import re
 import shutil
+import urllib.parse
 import urllib.request
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from http.client import HTTPException, InvalidURL
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..console import warn
-from ..errors import UserError
+from ..errors import UserError, without_keys
 from ..files.text import read_text
-from ..files.weights import read_metadata, read_tensors
+from ..files.weights import is_web_page, read_metadata, read_tensors
 from ..toolbox import LORA_FILES, Adapter, atomic_file, comfyui_name, list_checkpoints
 
 _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
@@ -186,20 +189,42 @@ def _unrecorded_alpha(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, fl
 
 def _download(source: str, folder: Path) -> Path:
     url, _, fragment = source.partition("#")
+    shown = without_keys(url)
     if fragment and not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", fragment):
-        raise UserError(f"{source}: after the # should come sha256= and 64 hex digits")
-    path = folder / f"{hashlib.sha256(source.encode()).hexdigest()}.safetensors"
-    if not (fragment and path.is_file()):  # without a checksum, the file behind the URL may have changed
-        with atomic_file(path) as partial:
-            try:
-                with urllib.request.urlopen(url, timeout=60) as response, open(partial, "wb") as file:
-                    shutil.copyfileobj(response, file)
-                    if response.length:  # what the server had promised, and did not send
-                        raise ConnectionError("the connection was dropped, so try again")
-            except OSError as error:
-                raise UserError(f"cannot download {url}: {error}") from error
-            with open(partial, "rb") as file:
-                found = hashlib.file_digest(file, "sha256").hexdigest()
-            if fragment and found != fragment[7:].lower():
-                raise UserError(f"{url} has sha256 {found}, not {fragment[7:]}")
+        raise UserError(f"{shown}: after the # should come sha256= and 64 hex digits")
+    # With a checksum, a stored config finds the file again without its key. Without one, the file may have changed.
+    name = f"{shown}#{fragment}" if fragment else source
+    path = folder / f"{hashlib.sha256(name.encode()).hexdigest()}.safetensors"
+    if fragment and path.is_file():
+        return path
+    with atomic_file(path) as partial:
+        try:
+            _fetch(url, partial)
+        except (OSError, ValueError, HTTPException) as error:
+            reason = "it is not a valid address" if isinstance(error, ValueError | InvalidURL) else error
+            needs_key = getattr(error, "code", None) in (401, 403)
+            advice = ". Give the URL with its key, which no stored config keeps" if needs_key else ""
+            raise UserError(f"cannot download {shown}: {reason}{advice}") from None
+        if is_web_page(partial):
+            advice = (
+                "replace /blob/ with /resolve/ for the Hub, or with /raw/" if "/blob/" in url else "link to the file"
+            )
+            raise UserError(f"{shown} is a web page, and not an adapter's file: {advice}")
+        with open(partial, "rb") as file:
+            checksum = hashlib.file_digest(file, "sha256").hexdigest()
+        if fragment and checksum != fragment[7:].lower():
+            raise UserError(f"{shown} has sha256 {checksum}, not {fragment[7:]}")
     return path
+
+
+def _fetch(url: str, target: Path) -> None:
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(parts._replace(netloc=host).geturl())
+    if login:
+        secret = base64.b64encode(urllib.parse.unquote(login).encode()).decode()
+        request.add_unredirected_header("Authorization", f"Basic {secret}")
+    with urllib.request.urlopen(request, timeout=60) as response, open(target, "wb") as file:
+        shutil.copyfileobj(response, file)
+        if response.length:  # what the server had promised, and did not send
+            raise ConnectionError("the connection was dropped, so try again")

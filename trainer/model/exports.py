@@ -5,6 +5,7 @@ A full fine-tune becomes `transformer/`, and an adapter its usual files. Whateve
 """
 
 import json
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from ..console import warn, warn_once
+from ..console import say_once, warn, warn_once
 from ..distributed import rank
 from ..errors import UserError, first_few, user_input
 from ..files.run_files import EXTRA_FILE
@@ -46,6 +47,8 @@ _CARRIED_NOTES = (
     *("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on"),
     *("needs_script", "num_inference_steps", "guidance_scale"),
 )
+_MOST_ROUNDING = 0.1  # of the change to the base, beyond which a whole transformer is written in fp32
+_PROBED_MATRICES, _PROBED_ROWS = 16, 32  # on which that is measured
 _SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
 
 
@@ -202,15 +205,34 @@ def _write_transformer(
         return original if original is not None and torch.equal(original.to(live.dtype), live) else live
 
     weights = {name: LazyTensor(shape, partial(untrained, name)) for name, shape in stock_shapes(config).items()}
+    # Gathering is slow, so a few matrices from all depths stand for the rest.
+    matrices = [name for name, tensor in stored.items() if name in trained and tensor.ndim > 1]
+    matrices = [name for name in sorted(matrices) if stored[name].shape == trained[name].shape]
+    probed = matrices[:: max(1, len(matrices) // _PROBED_MATRICES)]
+    rows = [(stored[name][:_PROBED_ROWS], whole_tensor(trained[name])[:_PROBED_ROWS].clone()) for name in probed]
+    dtype = _export_dtype(base, dtype, rows)
     stored = {name: tensor for name, tensor in stored.items() if name not in trained}
     with atomic_folder(folder, all_ranks=True) as unfinished:
-        write_weights(unfinished, weights | dict(trained), config, dtype or _export_dtype(base), notes)
+        write_weights(unfinished, weights | dict(trained), config, dtype, notes)
 
 
-def _export_dtype(base: Base) -> torch.dtype:
-    """Choose the type of a whole transformer: the base's own, unless that has 8 bits, which would lose the training."""
+def _export_dtype(base: Base, asked: torch.dtype | None, rows: Sequence[tuple[Tensor, Tensor]]) -> torch.dtype:
+    """Choose the type of a whole transformer: the base's own, unless too much of the change would round away in it.
+
+    `rows` holds parts of some weights, as the base has them and as they are now.
+    """
     stored = stored_weights(base)["proj_out.weight"].dtype
-    return stored if stored.itemsize > 1 else base.native_dtype
+    dtype = asked or (stored if stored.itemsize > 1 else base.native_dtype)
+    change = math.hypot(*((now.float() - before.float()).norm() for before, now in rows))
+    rounding = math.hypot(*((now.to(dtype).float() - now.float()).norm() for _, now in rows))
+    if not change or rounding <= _MOST_ROUNDING * change:
+        return dtype
+    finding = f"in {dtype}, rounding is {rounding / change:.0%} as large as what these weights change in the base"
+    if asked:
+        warn_once(f"{finding}: --save_dtype fp32 keeps it all")
+        return dtype
+    say_once(f"{finding}, so they are written in fp32. A program that loads them in {dtype} rounds them again")
+    return torch.float32
 
 
 def check_base(
@@ -380,5 +402,12 @@ def write_merged(
             raise UserError(f"one adapter widens {name} and another adapts it, so they cannot be merged")
         return torch.addmm(weight.float(), up, down)
 
+    rows = []
+    for module, (down, up) in adapter.items():
+        if f"{module}.weight" in stored:
+            before = stored[f"{module}.weight"][:_PROBED_ROWS].float()
+            rows.append((before, torch.addmm(before, up[:_PROBED_ROWS], down)))
+    dtype = _export_dtype(base, dtype, rows)
+    del rows
     weights = {name: LazyTensor(shape, partial(fetch, name)) for name, shape in shapes.items()}
-    write_weights(folder, weights, config, dtype or _export_dtype(base), notes, _SHARD_SIZE)
+    write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)

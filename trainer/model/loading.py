@@ -22,13 +22,15 @@ from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
 _BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
 _PARTS = ("transformer", "vae", "text_encoder")
+# Only files that diffusers fetches too, so that a model which it has cached loads offline.
+_SMALL_FILES = ["model_index.json", *(f"{part}/config.json" for part in _PARTS), "scheduler/*.json", "tokenizer/*"]
 
 
 def open_base(name: str, revision: str | None = None, variant: str | None = None, **hub: Any) -> Base:
     """Read a checkpoint's configs. From the Hub only small files are fetched; see `fetch_weights`."""
     folder = Path(name).expanduser()
     if not folder.is_dir():
-        folder = download(name, "model", revision=revision, allow_patterns=["*.json", "tokenizer/*"], **hub)
+        folder = download(name, "model", revision=revision, allow_patterns=_SMALL_FILES, **hub)
     if not (folder / "transformer/config.json").is_file():
         inside = (folder.absolute().parent / "transformer/config.json").is_file()
         advice = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
@@ -129,9 +131,12 @@ def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: A
     """Download the weights of a Hub model. For any model, check that they fit its configs, without loading them."""
     if not Path(name).expanduser().is_dir():
         others = [] if base.variant else ["*.fp16*", "*.bf16*"]
-        wanted = [f"{part}/*{base.variant or ''}*.safetensors" for part in parts]
+        index = f"*.safetensors.index.{base.variant}.json" if base.variant else "*.safetensors.index.json"
+        wanted = [f"{part}/{files}" for part in parts for files in (f"*{base.variant or ''}*.safetensors", index)]
         # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
-        download(name, "model", revision=base.folder.name, allow_patterns=wanted, ignore_patterns=others, **hub)
+        # A file that is cut off starts again, so with one at a time a cut costs one shard at most.
+        which = {"revision": base.folder.name, "allow_patterns": wanted, "ignore_patterns": others}
+        download(name, "model", max_workers=1, **which, **hub)
     _check_tokenizer(base)
     for part in parts:
         make = {"transformer": empty_transformer, "vae": empty_vae, "text_encoder": empty_text_encoder}[part]
@@ -147,24 +152,38 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
     if not is_hub_name(name) or Path(name).exists():
         raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
     from huggingface_hub import snapshot_download
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
     try:
         return Path(snapshot_download(name, repo_type=repo_type, **options))
     except Exception as error:  # the client has a class for each HTTP and network failure
-        if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EROFS, errno.EACCES):
-            raise UserError(
-                f"{name} cannot be downloaded to this disk ({error.strerror}): free some space, or choose another "
-                "place with --cache_dir. What has arrived is kept"
-            ) from error
-        if not isinstance(error, HfHubHTTPError | LocalEntryNotFoundError | OfflineModeIsEnabled | ValueError):
-            raise RunError(
-                f"the download of {name} broke off ({first_line(error)}): run again, as what has arrived is kept"
-            ) from error
-        raise UserError(
-            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({first_line(error)}). "
-            "Check the spelling and the connection, and log in if it is private"
-        ) from error
+        raise _download_failure(name, repo_type, error) from error
+
+
+def _download_failure(name: str, repo_type: str, error: Exception) -> Exception:
+    """Return the error to show for a failed download. The client may wrap its cause in one about its cache."""
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
+
+    kept = "The files that have arrived whole are kept"
+    if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EROFS, errno.EACCES):
+        return UserError(
+            f"{name} cannot be downloaded to this disk ({error.strerror}): free some space, or choose another "
+            f"place with --cache_dir. {kept}"
+        )
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
+    status = getattr(getattr(cause, "response", None), "status_code", 0)
+    if status == 429 or status >= 500:
+        return RunError(f"the Hub answered with status {status} for {name}, so it is busy: run again later. {kept}")
+    if isinstance(cause, HfHubHTTPError | ValueError):
+        return UserError(
+            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({first_line(cause)}). "
+            "Check the spelling, and log in if it is private"
+        )
+    if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
+        return UserError(
+            f"there is no folder {name}, the cache lacks all or part of it, and the Hub gave no {repo_type}, as it "
+            f"cannot be reached ({first_line(cause)}). Check the connection, and that HF_HUB_OFFLINE is not set"
+        )
+    return RunError(f"the download of {name} broke off ({first_line(error)}): run again. {kept}")
 
 
 def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Any:

@@ -171,6 +171,12 @@ def host_bytes(job: Job, mode: str) -> int:
     return sum(map(pinned_bytes, sizes.get(mode, ())))
 
 
+def pinned_for_step(job: Job, modes: Sequence[str]) -> int:
+    """The bytes of CPU RAM that a step pins for swapped weights and offloaded activations."""
+    _, swapped = _packed_weights(job.model, job.dtype, job.base_precision, job.blocks_to_swap)
+    return swapped + job.passes * sum(host_bytes(job, mode) for mode in modes)
+
+
 def forward_flop(job: Job, block: Block) -> int:
     return _attention_flop(job) + sum(_layer_flop(job, layer) for layer in _token_layers(block))
 

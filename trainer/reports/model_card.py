@@ -20,7 +20,7 @@ from ..model.exports import sort_extra_weights
 from ..sampling.sampler import sampling_flags
 from ..settings.derived import SAMPLING_FLAGS, validation_prompts
 from ..settings.parser import parse_shape
-from ..toolbox import LORA_FILES, atomic_file
+from ..toolbox import LORA_FILES, atomic_file, remember_folder
 
 SIGNATURE = "Trained with cogtune"
 _LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
@@ -42,7 +42,7 @@ def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repo
 
 
 def model_card_text(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> str:
-    """Write the card's text. One for a `repository` names no local path."""
+    """Write the card's text, which names no local path."""
     folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
     header = {
         "library_name": "diffusers",
@@ -130,14 +130,19 @@ def _loading(
 ) -> list[str]:
     """Write the snippet's lines that load the pipeline and the weights."""
     folder = Path(args.output_dir).resolve()
-    location = repository or str(folder)
+    location = repr(repository) if repository else "weights"
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
     has_control = "needs" in notes
     if has_control:
         pipeline = "CogVideoXFunControlPipeline"
+    base_folder = Path(args.pretrained_model_name_or_path).expanduser()
+    hides_source = repository and base_folder.is_dir()
+    local_folders = {} if repository else {"weights": folder}
     source = repr(args.pretrained_model_name_or_path)
+    if base_folder.is_dir() and not repository:
+        source = "base"
+        local_folders["base"] = base_folder
     source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(args, name)))
-    hides_source = repository and Path(args.pretrained_model_name_or_path).expanduser().is_dir()
     if hides_source:
         source = repr(f"path/to/{base.kind}" if base.takes_control else f"zai-org/{base.kind}")
     is_whole = (folder / "transformer").is_dir()
@@ -150,13 +155,18 @@ def _loading(
     if has_extra:
         lines += ["from huggingface_hub import hf_hub_download"] if repository else []
         lines.append("from safetensors.torch import load_file")
+    if local_folders:
+        lines += ["from huggingface_hub import cached_assets_path", ""]
+        lines.append("# The machine that trained it has noted these folders. On any other, write their paths here.")
+    for name, path in local_folders.items():
+        lines.append(f"{name} = (cached_assets_path('cogtune') / {remember_folder(path)!r}).read_text('utf-8')")
     lines += ["", f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
     if base.native_dtype == torch.bfloat16:
         lines.append("if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):")
         lines.append("    dtype = torch.float16")
     if is_whole:
         lines.append(
-            f"model = CogVideoXTransformer3DModel.from_pretrained({location!r}, "
+            f"model = CogVideoXTransformer3DModel.from_pretrained({location}, "
             "subfolder='transformer', torch_dtype=dtype)"
         )
         source += ", transformer=model"
@@ -174,10 +184,10 @@ def _loading(
             f"pipe.transformer.register_to_config(in_channels={2 * base.transformer['in_channels']})",
         ]
     if has_extra:
-        file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else repr(str(folder / EXTRA_FILE))
+        file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else f"weights + '/{EXTRA_FILE}'"
         lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
     if has_lora_file(folder):
-        lines.append(f"pipe.load_lora_weights({location!r}, weight_name={LORA_FILES['diffusers']!r})")
+        lines.append(f"pipe.load_lora_weights({location}, weight_name={LORA_FILES['diffusers']!r})")
     return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
 
 

@@ -66,8 +66,8 @@ def apply_fsdp(run: Run, model: Any) -> None:
     """Shard the model as the flags ask. It is sharded without its weights, and then each rank reads its own rows."""
     args = run.args
     weights = set_weights_aside(model)
-    parallelize_context(model, run.device, args.context_parallel)
-    shard_model(model, make_mesh(run.device, args.dp_replicate), run.dtype, args.cpu_offload)
+    parallelize_context(model, run.device, args.context_parallel, args.nccl_timeout)
+    shard_model(model, make_mesh(run.device, args.dp_replicate, args.nccl_timeout), run.dtype, args.cpu_offload)
     load_shards(model, weights, run.device, args.cpu_offload)
 
 

@@ -16,13 +16,14 @@ from ..console import command_line, say, warn, warn_on_error
 from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
 from ..files.metrics import read_metrics, write_metrics
-from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exports_in, locked, move_aside
+from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exclusive, exports_in, move_aside
 from ..model.exports import export_header, exported_step
 from ..settings.config_file import is_written_by_a_run, write_config
 from ..settings.derived import config_entries
 from ..toolbox import (
     DamagedCheckpoint,
     atomic_file,
+    check_output_folder,
     checkpoint_folders,
     checkpoint_step,
     list_checkpoints,
@@ -40,12 +41,17 @@ _RECORDS = (METRICS, BASELINE_FILE, REPORT)
 @contextmanager
 def claim_folder(folder: Path) -> Iterator[None]:
     """Lock the output folder against a second run."""
-    lock = locked(folder / ".lock", f"another run is writing to {folder}: wait for it, or pass another --output_dir")
+    lock = exclusive(folder / ".lock", f"another run is writing to {folder}: wait for it, or pass another --output_dir")
     with ExitStack() as held:
-        from_rank_zero(lambda: folder.mkdir(parents=True, exist_ok=True))
+        from_rank_zero(lambda: _check_folder(folder))
         from_rank_zero(lambda: held.enter_context(lock))
         _check_all_ranks_see(folder)
         yield
+
+
+def _check_folder(folder: Path) -> None:
+    with user_input():
+        check_output_folder(folder)
 
 
 def _check_all_ranks_see(folder: Path) -> None:

@@ -13,13 +13,14 @@ from ..console import warn
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..engine.attention import fastest_attention
-from ..engine.offload import copies_ahead
+from ..engine.offload import check_pinning, copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
 from ..errors import UserError, first_few
 from ..model.cogvideox import Shape, stock_name
 from ..model.exports import export_header
 from ..plan.advice import plan_sampling_only
+from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Plan, find_budget, plan_samples, plan_step
 from ..sampling.sampler import trained_shape
 from ..settings.derived import main_shape, training_shapes, was_given, with_changes
@@ -72,6 +73,7 @@ def loaded_model(
     """Plan for videos of these shapes, encode the footage, and yield a run without steps, with its model."""
     args, base, device = setup.args, setup.base, setup.device
     plan = _plan(setup, script, largest_shape(base, shapes))
+    check_pinning(device, pinned_for_step(plan.job, modes=()))
     fetch_base(args, base)
     feed, folder = encode_once(args, base, footage, device, extras, script), Path(args.output_dir)
     run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, setup.init_lora, folder)

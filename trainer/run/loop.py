@@ -15,6 +15,7 @@ from ..console import say, warn, warn_on_error
 from ..data.batches import Feed, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
+from ..engine.offload import release_pinned_memory
 from ..errors import Diverged, NoRetry, RunError, Stalled, first_few
 from ..model.cogvideox import Base, Batch
 from ..model.exports import export_record
@@ -27,6 +28,7 @@ from ..toolbox import GIB, keyed_generator, list_checkpoints
 from .eval_only import eval_only
 from .folder import keep_script_copy
 from .logs import open_log
+from .model_state import ModelState
 from .run import Run, is_due
 from .sample_only import sample_only
 from .saving import Tensors, export, save_checkpoint, save_on_error
@@ -72,7 +74,7 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
         # Out here, since the error's traceback holds the model.
         warn(f"out of memory: going on with a leaner plan, within {leaner.gib:.3g} GiB")
         release_memory()
-        _empty_pinned_cache()
+        release_pinned_memory()  # or the next plan would find it taken
         if not run.checkpoint or _checkpoints_with_times(run.folder) - before:
             args = with_changes(args, resume_from_checkpoint="latest")
 
@@ -84,13 +86,6 @@ def _leaner_budget(plan: Plan) -> Budget:
 
 def _checkpoints_with_times(folder: Path) -> set[tuple[Path, int]]:
     return {(path, path.stat().st_mtime_ns) for path in list_checkpoints(folder)}
-
-
-def _empty_pinned_cache() -> None:
-    """Free torch's cached pinned memory, or the next plan would find it taken. Only later releases name this call."""
-    empty = getattr(torch.accelerator, "empty_host_cache", None) or getattr(torch._C, "_host_emptyCache", None)
-    if empty and torch.cuda.is_initialized():
-        empty()
 
 
 def step_batches(run: Run, step: int) -> list[Batch]:
@@ -112,8 +107,14 @@ def monitor(
     `guard_update(step, loss, norm)` is a context for the lines that change the weights. It yields whether they may run.
     `after_step(done)` evaluates, writes a checkpoint and samples when each is due, and says whether to stop.
     """
-    args, check_finite_step, idle = run.args, update_guard(run.feed, scaler), set(params)
+    args = run.args
+    check_finite_step = update_guard(run.feed, scaler)
+    idle = set(params)  # those that have had no gradient so far
     run = replace(run, notes={**run.notes, **export_record(model, run.base, may_be_whole=args.sharded)})
+    state = run.progress.model_state = ModelState(model)
+    if run.checkpoint:
+        state.load(run.checkpoint, run.device)
+    run.progress.done = last_saved = run.steps.start
 
     @contextmanager
     def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
@@ -123,42 +124,59 @@ def monitor(
             warn(f"these require a gradient, but so far the loss does not depend on them: {first_few(sorted(idle))}")
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
+            finish_step(step + 1)
+
+    def finish_step(done: int) -> None:
+        run.progress.done = done
+        state.settle()
+
+    def save(done: int) -> None:
+        nonlocal last_saved
+        if done != last_saved:
+            save_checkpoint(run, done, params, optimizer, ema, scaler)
+            last_saved = done
 
     def must_stop() -> bool:  # a signal may come with a deadline, so this is asked before each slow thing
         return any_rank(is_stop_requested())
 
+    def eval_numbers(done: int) -> dict[str, float]:
+        if not (args.eval_steps and is_due(run, done, args.eval_steps)):
+            return {}
+        with state.left_unchanged():
+            return evaluate(run, done, model, params, ema, must_stop)
+
+    def sample_videos(done: int) -> dict[str, Path]:
+        if not samples_due(run, done) or must_stop():
+            return {}
+        with state.left_unchanged():
+            return write_samples(run, done, model, params, ema)
+
     def after_step(done: int) -> bool:
-        log(done, **evaluate(run, done, model, params, ema, must_stop))
-        has_export, has_samples = args.export_steps and done % args.export_steps == 0, samples_due(run, done)
+        finish_step(done)
+        log(done, **eval_numbers(done))
         # Save before sampling, so that nothing is lost if sampling fails.
-        is_saved = done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or has_samples
-        if is_saved:
-            save_checkpoint(run, done, params, optimizer, ema, scaler)
-        if has_export and not must_stop():
+        if done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
+            save(done)
+        if args.export_steps and done % args.export_steps == 0 and not must_stop():
             export(run, run.folder / f"export-{done}", model, params, ema)
-        if has_samples and not must_stop():
-            log(done, videos=write_samples(run, done, model, params, ema))
+        log(done, videos=sample_videos(done))
         if not must_stop():
             _seed_next_step(run, done)
             return False
-        if not is_saved:
-            save_checkpoint(run, done, params, optimizer, ema, scaler)
+        save(done)
         say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
         return True
 
-    with (
-        open_log(run) as log,
-        stop_requests(),
-        save_on_error(run, params, optimizer, ema, scaler) as updating,
-    ):
+    with open_log(run) as log, stop_requests(), save_on_error(run, params, optimizer, ema, scaler) as updating:
         if run.steps and rank() == 0:
             with warn_on_error("the run keeps no copy of its script"):
                 keep_script_copy(run.folder, run.script_texts)
         if not run.checkpoint:  # how the base model does, for comparison
-            baseline = evaluate(run, 0, model, params, ema, must_stop)
-            log(0, **baseline, videos={} if must_stop() else write_samples(run, 0, model, params, ema))
+            log(0, **eval_numbers(0), videos=sample_videos(0))
         _seed_next_step(run, run.steps.start)
         yield log, guard_update, after_step
+        state.settle()
+        save(run.progress.done)  # the loop may have ended with a `break`
 
 
 def _seed_next_step(run: Run, step: int) -> None:

@@ -21,6 +21,7 @@ from ..model.exports import export_header
 from ..model.loading import is_hub_name
 from ..settings.config_file import entry_tokens, read_config
 from ..settings.derived import (
+    base_in_header,
     export_notes,
     frame_stages,
     global_batch,
@@ -147,7 +148,7 @@ def _compare_data(
 
 
 def _is_another_project(args: Namespace, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
-    """Whether less than half of what a checkpoint was trained on is still in the data."""
+    """Whether little of what a checkpoint was trained on is still in the data. Adding or weeding out clips is fine."""
     if "data_files" not in saved and saved["data"] == notes["data"]:
         return False
     before = saved.get("data_files", saved.get("trained_files"))
@@ -155,7 +156,9 @@ def _is_another_project(args: Namespace, saved: Mapping[str, Any], notes: Mappin
         places = ("instance_data_root", "dataset_name", "dataset_file")
         return any(Path(saved["settings"].get(name) or "").name != Path(vars(args)[name] or "").name for name in places)
     still_here = set(before) & {*notes["data_files"], *notes["held_out"]}
-    return len(still_here) < len(before) / 2
+    is_mostly_gone = len(still_here) < len(before) / 4
+    is_mostly_replaced = len(still_here) < min(len(before), len(notes["data_files"])) / 2
+    return is_mostly_gone or is_mostly_replaced
 
 
 def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eval_digest: str) -> dict[str, Any]:
@@ -191,9 +194,13 @@ def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
 
 
 def stored_header(info: Mapping[str, Any]) -> dict[str, str]:
-    """Read what a checkpoint says for the header of its exports. One of the first release has only its settings."""
+    """Read what a checkpoint says for the header of its exports. One of the first release has only its settings.
+
+    The base model is left out, as earlier releases named a folder by its whole path.
+    """
     settings = export_settings(info["settings"], Path("checkpoint.json"))
-    return info.get("export_notes") or export_notes(settings, main_shape(training_shapes(settings)))
+    header = info.get("export_notes") or export_notes(settings, main_shape(training_shapes(settings)))
+    return {name: value for name, value in header.items() if not name.startswith("base_")}
 
 
 def stored_kind(info: Mapping[str, Any]) -> str:
@@ -217,7 +224,7 @@ def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
         return
     for path in (Path(source).expanduser() for source in sources):
         header = export_header(path)
-        in_header = {"pretrained_model_name_or_path": header.get("base_model")}
+        in_header = {"pretrained_model_name_or_path": base_in_header(header)}
         in_header |= {"revision": header.get("base_revision"), "variant": header.get("base_variant")}
         # An earlier release's header names none, and a run that was copied here may name a folder that is not.
         of_run = _model_flags(path)
@@ -228,7 +235,10 @@ def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
         if named:
             gone = named[0]["pretrained_model_name_or_path"]
             raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
-    raise UserError("these weights do not name their base model: pass --pretrained_model_name_or_path")
+    raise UserError(
+        "these weights do not name their base model, or name a folder on another machine: "
+        "pass --pretrained_model_name_or_path"
+    )
 
 
 def _is_gone(model: Any) -> bool:
@@ -239,7 +249,7 @@ def _model_flags(path: Path) -> dict[str, Any]:
     """Read the flags that name the base model of the run that a path is or lies in, from a checkpoint or its config."""
     names = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
     folders = [path.absolute().parent if path.is_file() else path.absolute()]
-    while re.fullmatch(r"ema|peft|transformer|export-\d+", folders[-1].name):
+    while re.fullmatch(r"ema|peft|transformer|(export|replaced)-\d+", folders[-1].name):
         folders.append(folders[-1].parent)
     for folder in folders:
         for checkpoint in [folder, *reversed(list_checkpoints(folder))]:

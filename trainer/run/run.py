@@ -14,12 +14,21 @@ from ..model.cogvideox import Base, Batch
 from ..plan.search import Plan
 from ..sampling.prompts import VideoJob
 from ..toolbox import Adapter
+from .model_state import ModelState
 from .script import Script, Setup
+
+
+@dataclass
+class Progress:
+    """What `monitor` learns while the loop runs."""
+
+    done: int | None = None  # the steps that are finished, which are fewer than planned after a `break`
+    model_state: ModelState | None = None
 
 
 @dataclass(frozen=True)
 class Run:
-    """What is settled before training starts. Nothing here changes during it."""
+    """What is settled before training starts. Only `progress` changes during it."""
 
     args: Namespace
     base: Base
@@ -42,6 +51,7 @@ class Run:
     steps_per_epoch: int = 0
     total_steps: int = 0  # the schedule's length
     steps: range = range(0)  # those that this process takes, from 0
+    progress: Progress = field(default_factory=Progress)
 
 
 def is_due(run: Run, step: int, every: int | None) -> bool:

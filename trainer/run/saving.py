@@ -1,6 +1,5 @@
 """Write checkpoints and exports, load them to resume, and remove old ones."""
 
-import math
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
@@ -32,6 +31,7 @@ from ..toolbox import (
     list_checkpoints,
     load_state,
     prune_checkpoints,
+    read_checkpoint_info,
     save_state,
     stepped_parameters,
     verify_checkpoint,
@@ -56,7 +56,10 @@ def save_checkpoint(
         raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
     layout = ExportLayout(**run.notes["layout"])
     with atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
-        save_state(folder, step, params, optimizer, ema, scaler, run.notes, sharded=run.args.sharded)
+        if run.progress.model_state:
+            run.progress.model_state.save(folder, alone)
+        notes = {**run.notes, "total_steps": run.total_steps}
+        save_state(folder, step, params, optimizer, ema, scaler, notes, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
         for name in (METRICS, BASELINE_FILE):
@@ -67,8 +70,7 @@ def save_checkpoint(
                 ):
                     shutil.copyfile(run.folder / name, copy)
     if rank() == 0:
-        last_finite = last_finite_step(run, step)
-        prune(run, math.inf if last_finite == run.steps.stop and looks_healthy(params) else last_finite)
+        prune(run, last_finite_step(run, step))
     if not alone:
         barrier()
 
@@ -116,16 +118,16 @@ def save_on_error(
     error inside it may leave half an update, so nothing is saved then.
     """
     done: int | None = run.steps.start
-    was_finite, current = True, run.steps.start
+    current = run.steps.start
 
     @contextmanager
     def updating(step: int, sound: bool) -> Iterator[None]:
-        nonlocal done, was_finite, current
+        nonlocal done, current
         done, current = None, step
         yield
-        done, was_finite = step + 1, sound
+        done = step + 1
         if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
-            prune(run, last_sound=step + 1)  # this step has shown that checkpoint to be good
+            prune(run, last_finite=step + 1)  # this step has shown that checkpoint to be good
 
     try:
         yield updating
@@ -137,8 +139,8 @@ def save_on_error(
         if is_lost and isinstance(error, torch.OutOfMemoryError):
             raise NoRetry from error
         raise
-    if was_finite and rank() == 0 and looks_healthy(params):
-        prune(run, last_sound=math.inf)
+    if rank() == 0 and not run.steps:  # a lower limit applies to a finished run too
+        prune(run, last_finite_step(run, run.steps.start))
 
 
 def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
@@ -157,29 +159,41 @@ def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
 
     A run that took no step writes only what is missing, and describes it as the run that trained it would have.
     """
+    is_complete = run.steps.stop >= run.total_steps  # or else --stop_at_step has only paused it
+    if run.progress.done not in (None, run.steps.stop):  # the loop has ended it early
+        run = replace(run, steps=range(run.steps.start, run.progress.done or 0))
+        is_complete = True
     if not run.steps and run.checkpoint:
         run = replace(run, args=as_trained(run.args, run.checkpoint))
         ema = ema if run.args.use_ema else None
     is_due = from_rank_zero(lambda: bool(run.steps) or not _is_exported(run))
     if is_due:
         refresh_report(run, Pace(run.total_steps, is_running=True))
+        from_rank_zero(lambda: _keep_finished_export(run))
         try:
-            export(run, run.folder, model, params, ema)
+            origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]}
+            export(run, run.folder, model, params, ema, origin if is_complete else origin | {"paused": "true"})
         finally:
             refresh_report(run, Pace(run.total_steps, is_running=False))
     if is_due and rank() == 0:
         with warn_on_error("the model card could not be written"):
             write_model_card(run.args, run.base, run.notes["export_notes"], run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
-    if (repository := run.hub_repository) and run.steps.stop >= run.total_steps:
+    if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
         notes = run.notes["export_notes"]
         wait_for_rank_zero(lambda: push_results(run.args, run.base, notes, repository, run.steps.stop, samples))
-    if not run.steps:
+    if not run.steps and run.checkpoint:
         say(
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
             "--max_train_steps or --stop_at_step. For other data or settings, pass another --output_dir"
         )
+
+
+def _keep_finished_export(run: Run) -> None:
+    """Move aside what an earlier, shorter schedule exported. A longer run may well turn out worse."""
+    if exported_step(run.folder) != run.steps.stop and "paused" not in export_header(run.folder) and run.steps:
+        move_aside(run.folder, exports_in(run.folder))
 
 
 def _is_exported(run: Run) -> bool:
@@ -187,15 +201,20 @@ def _is_exported(run: Run) -> bool:
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
     wanted = [CARD, *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
-    would_leak = run.args.push_to_hub and _names_a_folder(export_header(run.folder))
+    # Earlier releases wrote the whole path of the base's folder into each header.
+    would_leak = run.args.push_to_hub and os.path.isabs(export_header(run.folder).get("base_model", ""))
     return is_complete and not would_leak and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
 
 
-def export(run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None) -> None:
-    """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it."""
+def export(
+    run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None, origin: dict[str, str] | None = None
+) -> None:
+    """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it.
+
+    `origin` goes into the header.
+    """
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     frozen = model.state_dict()
-    origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]} if folder == run.folder else {}
     written = [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"] if ema else []
     written += _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)  # last: it names the step
     # What an earlier part of the run exported, and this one does not, would pass for current.
@@ -215,41 +234,32 @@ def _write(
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
     dtype, notes = DTYPES.get(run.args.save_dtype), run.notes["export_notes"] | (origin or {})
-    if run.args.push_to_hub and _names_a_folder(notes):  # which would be uploaded with the weights
-        del notes["base_model"]
     return write_exports(folder, weights, layout, run.base, formats, dtype, notes, frozen)
 
 
-def _names_a_folder(notes: Mapping[str, str]) -> bool:
-    return os.path.isabs(notes.get("base_model", ""))
+def prune(run: Run, last_finite: int) -> None:
+    """Remove checkpoints beyond --checkpoints_total_limit. `last_finite` is the last step with a finite loss.
 
-
-def prune(run: Run, last_sound: float) -> None:
-    """Remove checkpoints beyond --checkpoints_total_limit, but keep the best one and the last that is known to be good.
-
-    An update can ruin the weights, and only the next step's loss shows it. So the newest checkpoint from before
-    `last_sound`, the last step with a finite loss, stays. So does that step's own.
+    The best checkpoint stays, and so does each one that ended a schedule. An update can ruin the weights, and only
+    the next step's loss shows it. So the newest checkpoint from before `last_finite` stays too.
     """
     with warn_on_error("old checkpoints could not be removed"):
-        found, limit = list_checkpoints(run.folder), run.args.checkpoints_total_limit
-        known_good = [path for path in found if checkpoint_step(path) < last_sound]
-        keep = [*known_good[-1:], *(path for path in found if checkpoint_step(path) == last_sound)]
-        if best := best_checkpoint(run.folder, best_by(vars(run.args))):
-            keep.append(best[0])
-        # A damaged or renamed checkpoint is neither counted nor removed.
-        if limit and len(found) > limit:
-            keep += [path for path in found if not _counts_towards_limit(run, path)]
-            intact = [path for path in found if _counts_towards_limit(run, path)]
-            keep += intact[-limit:]
+        checkpoints = list_checkpoints(run.folder)
+        limit = run.args.checkpoints_total_limit
+        keep = []
+        if limit and len(checkpoints) > limit:
+            intact = [path for path in checkpoints if _counts_towards_limit(run, path)]
+            known_good = [path for path in intact if checkpoint_step(path) < last_finite]
+            keep = [*intact[-limit:], *known_good[-1:], *filter(_ended_a_schedule, intact)]
+            keep += [path for path in checkpoints if path not in intact]  # damaged, or someone's copy
+            if best := best_checkpoint(run.folder, best_by(vars(run.args))):
+                keep.append(best[0])
         prune_checkpoints(run.folder, limit, keep)
 
 
-def looks_healthy(params: Mapping[str, Tensor]) -> bool:
-    """Whether all of this rank's weights fit in half precision.
-
-    A run's last checkpoint has no next step to show that it is good, so this decides.
-    """
-    return all(p.abs().max() < 2**16 for p in local_shards(params) if p.numel())
+def _ended_a_schedule(checkpoint: Path) -> bool:
+    info = read_checkpoint_info(checkpoint)
+    return info["step"] == info.get("total_steps", info["settings"].get("max_train_steps"))
 
 
 def last_finite_step(run: Run, step: int) -> int:

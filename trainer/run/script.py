@@ -111,7 +111,9 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
             module.eval()
     for name, module in model.named_modules():
         if module.training and getattr(module, "track_running_stats", False):
-            raise UserError(f"{name} keeps running statistics, which are neither saved nor shared: use a GroupNorm")
+            raise UserError(
+                f"{name} keeps running statistics, which ranks do not share and exports leave out: use a GroupNorm"
+            )
     return model
 
 

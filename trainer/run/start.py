@@ -18,21 +18,30 @@ from ..data.extras import Extra
 from ..data.footage import Footage
 from ..distributed import from_rank_zero, process_group, rank, world_size
 from ..engine.attention import fastest_attention
-from ..engine.offload import copies_ahead
+from ..engine.offload import check_pinning, copies_ahead
 from ..errors import UserError, user_input
 from ..fast_paths import fast_paths
 from ..files.weights import check_weights, mapped_weights, read_tensors
 from ..model.adapter_files import find_adapter, has_lora_file, read_adapter
-from ..model.cogvideox import CONTROL, Base, Shape
+from ..model.cogvideox import CONTROL, Base, Shape, count_tokens
 from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.loading import check_task, empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
 from ..plan.advice import check_plan
+from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..sampling.prompts import prompt_jobs
 from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts, warn_of_long_warmup
-from ..settings.derived import SAMPLING_FLAGS, base_notes, compute_dtype, export_notes, warmup_steps
+from ..settings.derived import (
+    SAMPLING_FLAGS,
+    base_notes,
+    compute_dtype,
+    export_notes,
+    warmup_steps,
+    with_fewer_frames,
+    without_keys_in_urls,
+)
 from ..settings.hardware import choose_matmul
 from ..toolbox import (
     GIB,
@@ -111,6 +120,7 @@ def start_run(
         matmul = choose_matmul(args, base, device, checkpoint)
         plan = plan_run(setup, script, footage.shapes, sample, budget, matmul)
         check_plan(plan)
+        check_pinning(device, pinned_for_step(plan.job, plan.modes))
 
         # 4. Download the weights, and compare this run with the one that it resumes.
         fetch_base(args, base)
@@ -127,14 +137,18 @@ def start_run(
         if args.lr_scheduler in WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
             notes["settings"]["lr_warmup_steps"] = warmup_steps(args, total)
         if checkpoint and not steps:  # its exports describe the run that trained the weights
-            notes |= {"settings": saved["settings"], "export_notes": stored_header(saved) | base_notes(args)}
+            notes |= {
+                "settings": without_keys_in_urls(saved["settings"]),
+                "export_notes": stored_header(saved) | base_notes(args),
+            }
         if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
             from_rank_zero(lambda: prepare_folder(args, None))
 
         # 7. Choose the attention kernel, draw batches in a thread, and hand over to the script.
         head_dim, group = base.transformer["attention_head_dim"], args.context_parallel
+        token_counts = {count_tokens(base, shape) for shape in with_fewer_frames(args, base, footage.shapes)}
         with (
-            fastest_attention(device, setup.dtype, head_dim, plan.job.tokens) as attention,
+            fastest_attention(device, setup.dtype, head_dim, plan.job.tokens, token_counts) as attention,
             copies_ahead(plan.job.copies_ahead),
             drawing_ahead(steps.stop, rank() // group, world_size() // group) as draw,
         ):

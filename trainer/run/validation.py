@@ -45,12 +45,10 @@ def evaluate(
     ema: Mapping[str, Tensor] | None,
     must_stop: Callable[[], bool],
 ) -> dict[str, float]:
-    """Measure `eval_loss`, and `eval_loss_ema` if there is an EMA, when they are due after `step`.
+    """Measure `eval_loss`, and `eval_loss_ema` if there is an EMA.
 
     Any other number that the script's loss returns comes too, named likewise. If the run `must_stop`, there are none.
     """
-    if not (run.args.eval_steps and is_due(run, step, run.args.eval_steps)):
-        return {}
     losses = {f"eval_{name}": value for name, value in _eval_losses(run, model, must_stop).items()}
     if ema:
         with ema_weights(ema, params):
@@ -72,9 +70,7 @@ def samples_due(run: Run, step: int) -> bool:
 def write_samples(
     run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
 ) -> dict[str, Path]:
-    """Write each prompt's videos, with the average if there is one, when they are due after `step`."""
-    if not samples_due(run, step):
-        return {}
+    """Write each prompt's videos, with the average if there is one. Returns their paths."""
     prefix = f"step-{step:06}-"
     try:
         with ema_weights(ema, params), evaluating(model):

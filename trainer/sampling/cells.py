@@ -5,13 +5,15 @@ import tempfile
 from argparse import Namespace
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from ..console import warn
-from ..errors import UserError, first_few, user_input
+from ..data.cache import make_key
+from ..errors import UserError, first_few, user_input, without_keys
 from ..files.run_files import EXTRA_FILE
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
@@ -28,7 +30,7 @@ from ..model.exports import (
 from ..model.lora import initial_lora
 from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
-from ..toolbox import Adapter, check_device, list_checkpoints, named_trainable, weight_files
+from ..toolbox import Adapter, check_device, list_checkpoints, named_trainable, tensors_checksum, weight_files
 from .sampler import sampling_flags
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
@@ -74,12 +76,15 @@ def _checkpoints_of(source: str) -> list[str]:
 
 def _short_names(sources: list[str]) -> list[str]:
     """The fewest last parts of the paths that tell them apart."""
-    paths = [Path(source).parts for source in sources]
+    shown = [without_keys(source) for source in sources]
+    if len(set(shown)) < len(set(sources)):  # URLs that differ only in what is hidden
+        shown = [f"{name} ({number})" for number, name in enumerate(shown, 1)]
+    paths = [Path(name).parts for name in shown]
     for length in range(1, max(map(len, paths))):
         names = ["/".join(parts[-length:]) for parts in paths]
         if len(set(names)) == len(set(sources)):
             return names
-    return sources
+    return shown
 
 
 def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
@@ -89,6 +94,15 @@ def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
         for module, pair in joint_adapter(base, stack).items():
             covering[module] = max(covering.get(module, pair), pair, key=lambda found: len(found[0]))
     return covering
+
+
+@cache
+def stack_digest(base: Base, stack: AdapterStack) -> str:
+    """Hash what a stack does to the model, whichever files and formats it comes in."""
+    tensors = joint_extras(stack)
+    for module, (down, up) in joint_adapter(base, stack).items():
+        tensors |= {f"{module}.down": down, f"{module}.up": up}
+    return make_key(sorted(tensors), tensors_checksum(tensors))
 
 
 @contextmanager

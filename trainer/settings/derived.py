@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,11 @@ from typing import Any
 import torch
 
 from ..distributed import world_size
+from ..errors import without_keys
 from ..model.cogvideox import Base, Shape
+from ..model.loading import is_hub_name
 from ..model.subsets import subset_shape
-from ..toolbox import WARM_UP_BY_DEFAULT, default_warmup, make_optimizer, make_schedule
+from ..toolbox import WARM_UP_BY_DEFAULT, default_warmup, make_optimizer, make_schedule, recall_folder, remember_folder
 from .config_file import DERIVED_KEYS
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -53,11 +54,20 @@ def with_changes(args: Namespace, **changes: Any) -> Namespace:
 
 
 def stored_settings(args: Namespace) -> dict[str, Any]:
-    """The settings as plain data, without the token."""
+    """The settings as plain data, without the token and without the keys in URLs."""
     settings = {key: value for key, value in vars(args).items() if key not in _NOT_STORED and key[0] != "_"}
     if args.video_resolution_buckets:
         settings["video_resolution_buckets"] = [str(shape) for shape in args.video_resolution_buckets]
-    return json.loads(json.dumps(settings | _ONE_TIME, default=str))
+    return without_keys_in_urls(json.loads(json.dumps(settings | _ONE_TIME, default=str)))
+
+
+def without_keys_in_urls(value: Any) -> Any:
+    """Take the keys out of each URL in plain data. A prompt that only mentions one stays as it is."""
+    if isinstance(value, dict):
+        return {name: without_keys_in_urls(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [without_keys_in_urls(inner) for inner in value]
+    return without_keys(value) if isinstance(value, str) and value.lower().startswith("http") else value
 
 
 def config_entries(args: Namespace) -> dict[str, Any]:
@@ -77,11 +87,20 @@ def export_notes(args: Namespace, shape: Shape) -> dict[str, str]:
 
 
 def base_notes(args: Namespace) -> dict[str, str]:
-    """Name the base model for an export's header. A folder gets its whole path, which holds from anywhere."""
-    name, folder = args.pretrained_model_name_or_path, Path(args.pretrained_model_name_or_path).expanduser()
-    notes = {"base_model": os.path.abspath(folder) if folder.is_dir() else name}
-    notes |= {"base_revision": args.revision, "base_variant": args.variant}
+    """Name the base model for an export's header. A folder gets a key, since its path is nobody else's business."""
+    name = args.pretrained_model_name_or_path
+    folder = Path(name).expanduser()
+    notes = {"base_revision": args.revision, "base_variant": args.variant}
+    if is_hub_name(name) and not folder.is_dir():
+        notes["base_model"] = name
+    else:
+        notes["base_folder"] = remember_folder(folder)
     return {key: value for key, value in notes.items() if value}
+
+
+def base_in_header(header: Mapping[str, str]) -> str | None:
+    """Return the base model that `base_notes` named, if this machine knows it."""
+    return header.get("base_model") or recall_folder(header.get("base_folder", ""))
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:

@@ -38,6 +38,7 @@ from .derived import (
     FlagOrigins,
     Settings,
     as_the_run_uses_it,
+    base_in_header,
     optimizer_for,
     schedule_for,
     stored_settings,
@@ -79,7 +80,7 @@ def read_settings(
         args.resume_from_checkpoint = None  # a config's, which is meant for training
     asked = stored_settings(args)
     if args.init_lora and not args.pretrained_model_name_or_path:
-        args.pretrained_model_name_or_path = export_header(Path(args.init_lora)).get("base_model")
+        args.pretrained_model_name_or_path = base_in_header(export_header(Path(args.init_lora)))
     with user_input("--optimizer: "):
         args.optimizer = optimizer_name(args.optimizer, args.use_8bit_adam, args.use_4bit, args.use_torchao)
     raise_conflicts(conflicts_in_flags(args))
