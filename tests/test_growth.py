@@ -1,4 +1,4 @@
-"""Work that must not grow faster than the job. It is counted here, and tools/measure_growth.py times it."""
+"""Work that must not grow faster than the job. It is counted here, and tools/measure/growth.py times it."""
 
 import random
 

@@ -10,7 +10,7 @@ import export
 import sample
 import train_cogvideox_lora
 import train_full_fsdp
-from tools.demo_parts import FOLDER, SIDE, Row, generate, random_path, read_colour, read_path, square_on, training_flags
+from tools.demo.parts import FOLDER, SIDE, Row, generate, random_path, read_colour, read_path, square_on, training_flags
 from tools.tiny import TINY_SHAPE
 from trainer.files.video import read_frames, to_pil, write_video
 from trainer.model.cogvideox import accept_control

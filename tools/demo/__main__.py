@@ -17,8 +17,8 @@ from torch import Tensor
 import train_cogvideox_lora
 import train_full_fsdp
 from recipes import preserve
-from tools.demo_pairs import end_on_last_frames, follow_controls
-from tools.demo_parts import (
+from tools.demo.pairs import end_on_last_frames, follow_controls
+from tools.demo.parts import (
     FOLDER,
     TEXT_LENGTH,
     Row,
@@ -31,7 +31,7 @@ from tools.demo_parts import (
     training_flags,
     write_gif,
 )
-from tools.demo_recipes import restore_a_square, sample_in_four_steps
+from tools.demo.recipes import restore_a_square, sample_in_four_steps
 from tools.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
 from trainer.console import run_script
 from trainer.errors import RunError

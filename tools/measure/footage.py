@@ -1,4 +1,4 @@
-"""For tools/measure.py: prepare.py's time beside that of decoding, and its memory, for one minute and for ten."""
+"""prepare.py's time beside that of decoding, and its memory, for one minute and for ten."""
 
 import io
 import shutil

@@ -27,9 +27,9 @@ import torch
 import train_full_fsdp
 import trainer
 from common.device import peak_memory_gib, reset_peak_memory
-from tools.measure_footage import preparing
-from tools.measure_growth import growth
-from tools.measure_step import baking, gradients
+from tools.measure.footage import preparing
+from tools.measure.growth import growth
+from tools.measure.step import baking, gradients
 from tools.tiny import make_clips, make_tiny_model, moving_square
 from trainer.console import run_script, say
 from trainer.distributed import gather

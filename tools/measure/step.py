@@ -1,4 +1,4 @@
-"""Measurements of the model, for tools/measure.py: each lossy option's error, and baking."""
+"""Measurements of the model: each lossy option's error, and baking."""
 
 import resource
 import subprocess

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from recipes import distill, inpaint
-from tools.demo_parts import FOLDER, SIDE, Row, generate, read_colour, read_path, training_flags
+from tools.demo.parts import FOLDER, SIDE, Row, generate, read_colour, read_path, training_flags
 from tools.tiny import DIRECTIONS, TINY_SHAPE, moving_square
 from trainer.files.video import read_frames, write_video
 

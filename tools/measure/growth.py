@@ -1,4 +1,4 @@
-"""For tools/measure.py: the CPU time of jobs that can be large, each at one size and at ten times that size."""
+"""The CPU time of jobs that can be large, each at one size and at ten times that size."""
 
 import io
 import time

@@ -1,0 +1,1 @@
+"""`make demo`: train a tiny model on moving squares, and check its samples in pixels."""

@@ -1,0 +1,1 @@
+"""`python -m tools.measure`: repeat the measurements of large jobs and of lossy options."""
