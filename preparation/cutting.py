@@ -20,8 +20,8 @@ from trainer.errors import UserError, bullets, plural
 from trainer.files.video import header_seconds, read_frames, scan_video, timed_frames
 
 from .framing import Window, fit_window
+from .inventory import take_inventory
 from .record import COPY_OF, Rules, Target, add_to_record, claim_folder
-from .stock import take_stock
 from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, saving_now_and_then
 
 
@@ -38,7 +38,7 @@ def cut_new_files(
     target = target or Target()
     faults = []
     with claim_folder(root):
-        record, new = take_stock(root, seconds, encoding, rules.stored, cut_again, _looks_like)
+        record, new = take_inventory(root, seconds, encoding, rules.stored, cut_again, _looks_like)
         known = _Signatures(record)
         waiting = {name: entry["rows"] for name, entry in record.items() if entry.get("rows")}  # for the table
         sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]

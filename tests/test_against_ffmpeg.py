@@ -129,5 +129,5 @@ def test_the_manuals_command_makes_edge_videos_that_pair_frame_for_frame(examine
     command = re.search(r"```bash\n(mkdir -p clips/edges.*?)```", (ROOT / "docs/data.md").read_text(), re.S)[1]
     subprocess.run(["bash", "-ec", command], cwd=tmp_path, check=True, timeout=60)
     (source,) = examined(f"--data_root {tmp_path}/clips --controls edges", partial(extras_of, Script(None, None)))
-    assert source.partners[0][1].frames == source.frames
+    assert source.paired_files[0][1].frames == source.frames
     assert len(scan_video(tmp_path / "clips/edges/a b.mp4").times) == 40

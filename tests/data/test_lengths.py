@@ -60,5 +60,5 @@ def test_a_paired_video_with_as_many_frames_is_paired_frame_for_frame(rate, row,
     clip(data, 60 / rate, rate, "depth/a.mp4")
     (data / "metadata.csv").write_text(f"file_name,start_seconds\n{row}\n")
     (source,) = examined(extras={"depth": paired_video("depth")})
-    shown = shown_times(read_paired_file(paired_video("depth"), source.partners[0][1], source))
+    shown = shown_times(read_paired_file(paired_video("depth"), source.paired_files[0][1], source))
     assert shown == pytest.approx([index / rate for index in source.frames], abs=0.011)

@@ -43,7 +43,7 @@ class Feed:
     stratified: bool = True
     unmasked_weight: float = 0.0
     last_frame: float = 1.0  # the share of samples that keep theirs, with --last_frame
-    regular: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
+    regularisation: "Feed | None" = None  # regularisation clips, which take `class_share` of the steps
     class_share: float = 0.0
     frames: Sequence[tuple[int, int]] = ()  # a count of latent frames, and the step before which it holds
     embed: Callable[[str], Tensor] | None = None  # T5, for a dataset's captions, which are not encoded beforehand
@@ -131,7 +131,7 @@ def _dataset_at(feed: Feed, step: int) -> tuple[Feed, int]:
     A step holds one shape, so the two kinds take whole steps, spread evenly.
     """
     before, after = (math.floor(count * _class_share(feed)) for count in (step, step + 1))
-    return (feed.regular, before) if feed.regular and after > before else (feed, step - before)
+    return (feed.regularisation, before) if feed.regularisation and after > before else (feed, step - before)
 
 
 def _subset_at(feed: Feed, step: int, sources: Sequence[Source]) -> dict[str, Tensor]:
@@ -158,7 +158,7 @@ def _view(encoding: Encoding, source: Source, flip: float, crop: float) -> Augme
 
 
 def _class_share(feed: Feed) -> Fraction:
-    return Fraction(str(feed.class_share)) if feed.regular else Fraction(0)
+    return Fraction(str(feed.class_share)) if feed.regularisation else Fraction(0)
 
 
 def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:

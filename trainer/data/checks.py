@@ -116,7 +116,7 @@ def is_in_paired_folder(name: str) -> bool:
 
 
 def _files_of(clip: Clip) -> list[Path]:
-    return [clip.path, *clip.listed_in, *(path for _, path in clip.partners), *([clip.image] if clip.image else [])]
+    return [clip.path, *clip.listed_in, *(path for _, path in clip.paired_files), *([clip.image] if clip.image else [])]
 
 
 def _other_files(root: Path, used: set[str], passed_over: set[str], unreadable: list[OSError]) -> Iterator[str]:
@@ -169,7 +169,7 @@ def _frame_warnings(source: Source, fps: float, slowest: float) -> Iterator[str]
         yield "will be learned at over twice their speed: cut them shorter, or drop --keep_whole"
     if source.shape.frames == 1 < source.frames_seen:
         yield f"have under 9 frames at --fps {fps:g}, so only their first is used"
-    if any(partner.is_black for _, partner in source.partners):
+    if any(paired.is_black for _, paired in source.paired_files):
         yield "have a mask that is all black, so that no part of them counts (but for --unmasked_weight)"
     if source.file_seconds and (source.clip.end or 0) > source.file_seconds + 0.5:
         yield "have an end_seconds beyond the end of their file"

@@ -57,7 +57,7 @@ class Clip:
     image: Path | None = None  # an I2V condition to use in place of the first frame
     fault: str | None = None  # why it cannot be used
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)  # its row of the table
-    partners: tuple[tuple[str, Path], ...] = ()  # its paired files, by the extra's name
+    paired_files: tuple[tuple[str, Path], ...] = ()  # its paired files, by the extra's name
     listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
     start: float | None = None  # its row's range, in seconds from the file's first frame
     end: float | None = None

@@ -239,15 +239,15 @@ def _encode(
 
 def _read_files(encoding: Encoding, name: str, source: Source) -> list[Tensor]:
     """Read what an extra is made from, before the crop."""
-    extra, partner = dict(encoding.extras)[name], paired_file(source, name)
-    with user_input(f"{partner.path} "):
-        files = [read_paired_file(extra, partner, source)]
+    extra, paired = dict(encoding.extras)[name], paired_file(source, name)
+    with user_input(f"{paired.path} "):
+        files = [read_paired_file(extra, paired, source)]
     if extra.kind == "mask":  # before the crop, which could leave out what shows that it holds labels
-        files = [mask_whiteness(files[0], is_still(partner.path))]
+        files = [mask_whiteness(files[0], is_still(paired.path))]
     if extra.kind == "edited" and extra.source:
         files.insert(0, source_frames(source))
         check_unchanged(encoding.cache, source.clip.path, source.digest)
-    check_unchanged(encoding.cache, partner.path, partner.digest)
+    check_unchanged(encoding.cache, paired.path, paired.digest)
     return files
 
 
@@ -353,7 +353,7 @@ def entry_keys(encoding: Encoding, source: Source) -> list[str]:
 
 
 def _lacks_mask(extra: Extra, name: str, source: Source) -> bool:
-    return extra.optional and name not in dict(source.partners)
+    return extra.optional and name not in dict(source.paired_files)
 
 
 def paired_file(source: Source, name: str) -> PairedFile:
@@ -363,35 +363,35 @@ def paired_file(source: Source, name: str) -> PairedFile:
     itself = PairedFile(
         source.clip.path, source.digest, source.size, source.frames[taken], stamps=stamps, region=source.region
     )
-    return dict(source.partners).get(name, itself)
+    return dict(source.paired_files).get(name, itself)
 
 
-def read_paired_file(extra: Extra, partner: PairedFile, source: Source) -> Tensor:
+def read_paired_file(extra: Extra, paired: PairedFile, source: Source) -> Tensor:
     """Read a paired file at the clip's own scale, so that one crop fits both."""
-    height, width = partner.size[-2:] if extra.kind in ("image", "last frame") else source.size
+    height, width = paired.size[-2:] if extra.kind in ("image", "last frame") else source.size
     size = cover_size((height, width), *source.shape[1:])
     if extra.kind != "tensor":
-        return read_frames(partner.path, partner.frames, size, extra.kind != "mask", partner.region, partner.stamps)
-    tensor = read_tensor(partner.path)
+        return read_frames(paired.path, paired.frames, size, extra.kind != "mask", paired.region, paired.stamps)
+    tensor = read_tensor(paired.path)
     if extra.follows:
-        tensor = tensor[list(partner.frames)]
+        tensor = tensor[list(paired.frames)]
     if extra.follows != "pixels":
         return tensor
-    tensor = partner.region.of(tensor) if partner.region else tensor
+    tensor = paired.region.of(tensor) if paired.region else tensor
     if tensor.is_floating_point():
         return F.interpolate(tensor.float(), size, mode="bilinear", antialias=True).to(tensor.dtype)
     return F.interpolate(tensor.double(), size, mode="nearest-exact").to(tensor.dtype)  # labels must not be blended
 
 
 def _key(encoding: Encoding, name: str, source: Source, view: Augmentation) -> str:
-    extra, partner = dict(encoding.extras)[name], paired_file(source, name)
+    extra, paired = dict(encoding.extras)[name], paired_file(source, name)
     if extra.kind == "tensor" and extra.follows != "pixels":
-        return make_key("extra", extra.key, partner.digest, partner.frames)
+        return make_key("extra", extra.key, paired.digest, paired.frames)
     window = (cover_size(source.size, *source.shape[1:]), source.shape, view.position, view.flip)
     vae = (encoding.vae, encoding.dtype, encoding.tiling) if extra.kind in _THROUGH_THE_VAE else None
-    part = [(partner.region, bool(partner.stamps))] if partner.region or partner.stamps else []
+    part = [(paired.region, bool(paired.stamps))] if paired.region or paired.stamps else []
     clip = [view.video_key] if extra.kind == "edited" else []
-    return make_key("extra", extra.key, partner.digest, partner.frames, window, vae, *part, *clip)
+    return make_key("extra", extra.key, paired.digest, paired.frames, window, vae, *part, *clip)
 
 
 def read_extras(

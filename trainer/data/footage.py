@@ -17,8 +17,8 @@ class Footage:
     eval: list[Source]
     faults: list[BadClip]
     unused: list[tuple[str, str]] = field(default_factory=list)  # files, each with what it seems to be
-    doubts: list[DataWarning] = field(default_factory=list)
-    regular: list[Source] = field(default_factory=list)  # of --class_data_dir
+    warnings: list[DataWarning] = field(default_factory=list)
+    regularisation: list[Source] = field(default_factory=list)  # of --class_data_dir
     is_held_out: bool = False  # none of the eval clips is trained on
     held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
     rows: Rows | None = None  # of a script's dataset, in place of `train`
@@ -31,4 +31,4 @@ class Footage:
 
     @property
     def shapes(self) -> set[Shape]:
-        return {self.rows.shape} if self.rows else {source.shape for source in [*self.train, *self.regular]}
+        return {self.rows.shape} if self.rows else {source.shape for source in [*self.train, *self.regularisation]}

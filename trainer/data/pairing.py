@@ -62,7 +62,7 @@ def pair_clips(clips: Sequence[Clip], extras: Mapping[str, Extra], root: Path, l
             columns = ", ".join(dict.fromkeys(key for clip in clips for key in clip.columns)) or "none"
             raise UserError(f"{extra.source} is no file or folder in {root}, and no column (there are: {columns})")
         clips = [_paired(clip, name, find, extra) for clip in clips]
-        if extra.optional and not any(name in dict(clip.partners) for clip in clips):
+        if extra.optional and not any(name in dict(clip.paired_files) for clip in clips):
             warn(f"none of the clips in {root} has a mask in {extra.source}, so all of each one counts")
     return list(clips)
 
@@ -77,7 +77,7 @@ def _with_last_image(clip: Clip, name: str, extra: Extra, root: Path) -> Clip:
 
 def _paired(clip: Clip, name: str, find: Callable[[Clip], Path], extra: Extra) -> Clip:
     try:
-        return replace(clip, partners=(*clip.partners, (name, find(clip))))
+        return replace(clip, paired_files=(*clip.paired_files, (name, find(clip))))
     except _NoneGiven as error:
         advice = ". With --allow_missing_masks, all of the clip would count" if name == MASK else ""
         return clip if extra.optional else replace(clip, fault=clip.fault or f"its {name} {error}{advice}")

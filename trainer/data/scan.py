@@ -88,7 +88,7 @@ class Source:
     frames_seen: int = 0  # all that it has, unless it is longer than any shape needs
     slowdown: float = 1.0
     hdr: bool = False
-    partners: tuple[tuple[str, PairedFile], ...] = ()
+    paired_files: tuple[tuple[str, PairedFile], ...] = ()
     blank: bool = False  # of one flat colour throughout
     is_window: bool = False  # its frames were chosen from the timeline of the whole file
     stamps: tuple[float, ...] | None = None  # their timestamps, if they are reached by seeking
@@ -257,12 +257,12 @@ def _choose_shape(times: Sequence[float], size: tuple[int, int], framing: FrameR
 
 def with_paired_files(source: Source, extras: Mapping[str, Extra], cache: Path) -> Source:
     """Check each file that is paired with the clip, and find its frames at the clip's moments."""
-    partners = []
-    for name, path in source.clip.partners:
+    paired_files = []
+    for name, path in source.clip.paired_files:
         with user_input(f"its {name} {path} "):
             examine = {"tensor": _tensor, "image": _picture, "last frame": _picture}.get(extras[name].kind, _video)
-            partners.append((name, examine(source, extras[name], path, cache)))
-    return replace(source, partners=tuple(partners))
+            paired_files.append((name, examine(source, extras[name], path, cache)))
+    return replace(source, paired_files=tuple(paired_files))
 
 
 def _picture(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile:
@@ -285,8 +285,8 @@ def _video(source: Source, extra: Extra, path: Path, cache: Path) -> PairedFile:
             frames = indices_at(timeline.times, [clip_times[index] for index in frames])
         stamps = timeline.stamps(frames) if source.is_window else None
         digest = scan_frames(path, cache, frames, stamps)[0]
-    partner = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
-    return _as_mask(partner, source, cache) if extra.kind == "mask" else partner
+    paired = PairedFile(path, digest, (scan.height, scan.width), tuple(frames), stamps=stamps, region=source.region)
+    return _as_mask(paired, source, cache) if extra.kind == "mask" else paired
 
 
 def _as_mask(mask: PairedFile, source: Source, cache: Path) -> PairedFile:

@@ -30,7 +30,7 @@ class CopyStream:
 
     streams: Any  # torch.cuda
     stream: Any
-    last_stash: Any = None  # a weak reference to what the block before has kept in CPU RAM
+    last_kept: Any = None  # a weak reference to what the block before has kept in CPU RAM
     uses: tuple[int, ...] = (0, 0)  # the last two weights that were fetched
     followers: dict[tuple[int, ...], Sequence[Tensor]] = field(default_factory=dict)  # what came after each such pair
     coming: tuple[int, list[Tensor], "Copy"] | None = None
@@ -60,11 +60,11 @@ class Copy:
     """A copy that starts at once. Call `wait` before the main stream touches a target."""
 
     def __init__(self, targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-        self.event, lane = None, current_copy_stream()
-        if lane is None:
+        self.event, copy_stream = None, current_copy_stream()
+        if copy_stream is None:
             _copy(targets, sources)
             return
-        streams, stream = lane.streams, lane.stream
+        streams, stream = copy_stream.streams, copy_stream.stream
         stream.wait_stream(streams.current_stream())  # until the sources are made, and the targets' memory is free
         with streams.stream(stream):
             _copy(targets, sources)
@@ -83,8 +83,8 @@ def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Seque
 
     Steps repeat their order, so from the second step on the guess is right. A wrong one only wastes a copy.
     """
-    lane = current_copy_stream()
-    if lane is None:
+    copy_stream = current_copy_stream()
+    if copy_stream is None:
         return packed
 
     def start(tensors: Sequence[Tensor]) -> tuple[int, list[Tensor], Copy]:
@@ -93,10 +93,10 @@ def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Seque
             return tensors[0].data_ptr(), targets, Copy(targets, tensors)
 
     key = packed[0].data_ptr()
-    _, fetched, copy = lane.coming if lane.coming and lane.coming[0] == key else start(packed)
-    lane.followers[lane.uses], lane.uses = packed, (lane.uses[1], key)
-    following = lane.followers.get(lane.uses)
-    lane.coming = start(following) if following else None
+    _, fetched, copy = copy_stream.coming if copy_stream.coming and copy_stream.coming[0] == key else start(packed)
+    copy_stream.followers[copy_stream.uses], copy_stream.uses = packed, (copy_stream.uses[1], key)
+    following = copy_stream.followers.get(copy_stream.uses)
+    copy_stream.coming = start(following) if following else None
     copy.wait()
     return fetched
 
@@ -215,7 +215,7 @@ def is_attention(op: Any) -> bool:
     return "_scaled_dot_product" in str(op)  # every fused kernel, on every device
 
 
-class Stash:
+class KeptActivations:
     """What one block keeps for its backward pass: its input, and perhaps its attention's output.
 
     If it `offloads`, they wait in CPU RAM. Blocks are needed again in reverse order, so fetching one block's starts the
@@ -225,8 +225,8 @@ class Stash:
     def __init__(self, offloads: bool) -> None:
         self.offloads, self.earlier, self.is_fetching = offloads, None, False
         self.items: list[PinnedTensor] = []
-        if offloads and (lane := current_copy_stream()):
-            self.earlier, lane.last_stash = lane.last_stash, weakref.ref(self)
+        if offloads and (copy_stream := current_copy_stream()):
+            self.earlier, copy_stream.last_kept = copy_stream.last_kept, weakref.ref(self)
         for item in self._earlier_items():  # they have had a block's time to leave, and their memory is wanted
             item.sent.wait()
 
@@ -258,9 +258,9 @@ class Stash:
 
 
 class _Keeping(TorchDispatchMode):
-    def __init__(self, stash: Stash, results: list[Any]) -> None:
+    def __init__(self, kept_activations: KeptActivations, results: list[Any]) -> None:
         super().__init__()
-        self.stash, self.results = stash, results
+        self.kept_activations, self.results = kept_activations, results
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = op(*args, **(kwargs or {}))
@@ -270,7 +270,7 @@ class _Keeping(TorchDispatchMode):
 
     def _keep(self, value: Any) -> Callable[[], Any]:
         if isinstance(value, Tensor) and value.ndim > 2 and value.numel():
-            return self.stash.keep(value)
+            return self.kept_activations.keep(value)
         return value.detach if isinstance(value, Tensor) else lambda: value  # a seed, a length or the like
 
 

@@ -38,7 +38,7 @@ from .block import (
     joint_rotary_table,
     verify_block,
 )
-from .offload import Stash, is_attention
+from .offload import KeptActivations, is_attention
 
 # What a block keeps for its backward pass:
 MODES = (
@@ -181,9 +181,11 @@ def _checked_forward(
             )
         return out
 
-    stash = Stash("offload" in block.recompute_mode)
-    options: dict[str, Any] = {"context_fn": stash.attention_modes} if "selective" in block.recompute_mode else {}
-    with stash.saved_tensors(), set_checkpoint_early_stop(False):
+    kept_activations = KeptActivations("offload" in block.recompute_mode)
+    options: dict[str, Any] = (
+        {"context_fn": kept_activations.attention_modes} if "selective" in block.recompute_mode else {}
+    )
+    with kept_activations.saved_tensors(), set_checkpoint_early_stop(False):
         return checkpoint(_repeatable(block, run), *args, *kwargs.values(), use_reentrant=False, **options)
 
 
@@ -278,8 +280,8 @@ def _selective_graph(body: Callable[..., Any], *args: Any) -> Any:
 
 
 def _full(body: Callable[..., Any], block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any) -> Any:
-    stash = Stash("offload" in block.recompute_mode)
-    return _recomputed(stash, block, lambda video, text: body(block, video, text, temb, turns), video, text)
+    kept_activations = KeptActivations("offload" in block.recompute_mode)
+    return _recomputed(kept_activations, block, lambda video, text: body(block, video, text, temb, turns), video, text)
 
 
 def _selective(
@@ -296,8 +298,8 @@ def _selective(
 
     torch's selective checkpoint would look at every operator in Python, which doubles a step's time on the host.
     """
-    stash = Stash("offload" in block.recompute_mode)
-    keeping, replaying = stash.attention_modes()
+    kept_activations = KeptActivations("offload" in block.recompute_mode)
+    keeping, replaying = kept_activations.attention_modes()
     modes = itertools.chain([keeping], itertools.repeat(replaying))
 
     def run(video: Tensor, text: Tensor) -> Any:
@@ -309,13 +311,15 @@ def _selective(
             torch._dynamo.maybe_mark_dynamic(out, 1)
         return after(block, video, text, temb, out, gates)
 
-    return _recomputed(stash, block, run, video, text)
+    return _recomputed(kept_activations, block, run, video, text)
 
 
-def _recomputed(stash: Stash, block: Any, run: Callable[..., Any], video: Tensor, text: Tensor) -> Any:
+def _recomputed(
+    kept_activations: KeptActivations, block: Any, run: Callable[..., Any], video: Tensor, text: Tensor
+) -> Any:
     """Call `run` now, and again in the backward pass. `_forward` has just found the block's layers unedited."""
     repeat = _repeatable(block, layers_checked()(run))
-    with stash.saved_tensors():
+    with kept_activations.saved_tensors():
         return checkpoint(repeat, video, text, use_reentrant=False, preserve_rng_state=False)
 
 

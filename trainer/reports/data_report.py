@@ -55,7 +55,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Map
         yield f'<p>{summary}. <span class="soft">Click a heading to sort by it, and a clip to enlarge it.</span></p>'
         for title, heading, findings in (
             ("Unusable", "Reason", footage.faults),
-            ("Warnings", "Among those that", footage.doubts),
+            ("Warnings", "Among those that", footage.warnings),
             ("Not used", "Among those that", footage.unused),
         ):
             if findings:
@@ -72,7 +72,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Map
 
 def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_ClipRow]:
     held_out = footage.eval if footage.is_held_out else []
-    groups = {"": footage.train, "held out": held_out, "regularisation": footage.regular}
+    groups = {"": footage.train, "held out": held_out, "regularisation": footage.regularisation}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
     tokenizer, looks = load_tokenizer(base), []
     found = map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, args.dataloader_num_workers)
@@ -91,7 +91,7 @@ def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _ClipRow
     frames = crop(source_frames(small), *small.shape[1:])
     pictures = {"frames": _strip(frames)}
     for name, extra in extras.items():
-        if extra.kind != "tensor" and name in dict(source.partners):
+        if extra.kind != "tensor" and name in dict(source.paired_files):
             pictures[name] = _strip(crop(read_paired_file(extra, paired_file(source, name), small), *small.shape[1:]))
     return _ClipRow(source, role, pictures, [*_flaws(source), *_problems(source)])
 
@@ -117,7 +117,7 @@ def _problems(source: Source) -> Iterator[str]:
         yield "much is cropped"
     if abs(source.slowdown - 1) > 0.1:
         yield "not at its true speed"
-    if any(partner.is_black for _, partner in source.partners):
+    if any(paired.is_black for _, paired in source.paired_files):
         yield "its mask is all black"
 
 

@@ -85,8 +85,8 @@ def print_summary(run: Run, model: Any) -> None:
     clips = plural(count_of_clips, "row" if run.footage.rows else "clip")
     if len(run.feed.sources) > count_of_clips:
         clips += f" ({len(run.feed.sources)} with repeats)"
-    if run.footage.regular:
-        clips += f" and {len(run.footage.regular)} for regularisation"
+    if run.footage.regularisation:
+        clips += f" and {len(run.footage.regularisation)} for regularisation"
     _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
     if run.feed.frames:
         span = run.base.frames_per_token

@@ -54,20 +54,22 @@ def examine_data(
         evaluated, more = examine(held_out)
         faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
     for_class = class_clips(args, extras) if args.class_data_dir else []
-    regular, more = examine(for_class)
+    regularisation, more = examine(for_class)
     faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
     if args.train_batch_size > 1:
         train, more = _with_stackable_tensors(train, extras)
         faults += more
     listed = [*clips, *held_out, *for_class]
-    warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regular)
+    warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regularisation)
     if chosen := _held_out_files(train, args.eval_share, resumed or {}):
         held = [source for source in train if content_of(source) in chosen]
         count = min(len(held), MOST_HELD_OUT)
         evaluated = [held[index * len(held) // count] for index in range(count)]
         train = [source for source in train if content_of(source) not in chosen]
     unused = _unused(args, base, root, listed)
-    footage = Footage(train, evaluated, faults, unused, warnings, regular, bool(held_out or chosen), held_files=chosen)
+    footage = Footage(
+        train, evaluated, faults, unused, warnings, regularisation, bool(held_out or chosen), held_files=chosen
+    )
     warn_of_idle_stages(args, base, footage.shapes)
     return footage
 
@@ -213,7 +215,7 @@ def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) 
 
     def sizes(source: Source) -> tuple[tuple[int, ...], ...]:
         kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
-        return tuple(p.size[kept[extras[n].follows]] for n, p in source.partners if extras[n].kind == "tensor")
+        return tuple(p.size[kept[extras[n].follows]] for n, p in source.paired_files if extras[n].kind == "tensor")
 
     counts = Counter((source.shape, sizes(source)) for source in sources)
     usual = dict(reversed([key for key, _ in counts.most_common()]))
@@ -244,18 +246,20 @@ def _data_warnings(
     clips: list[Clip],
     train: list[Source],
     held_out: list[Source],
-    regular: list[Source],
+    regularisation: list[Source],
 ) -> list[DataWarning]:
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
     slowest = math.inf if args.keep_whole else 1.4 if args.auto_buckets else 1.1  # as was asked for
     warnings = [
         *clip_warnings(train, args.fps, args.id_token, is_listed, slowest),
         *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
-        *clip_warnings(regular, args.fps, None, True, slowest),
+        *clip_warnings(regularisation, args.fps, None, True, slowest),
     ]
     if not (args.caption_encoding or prepared_encoding(Path(args.instance_data_root or "."))):
         warnings += encoding_warnings([clip for clip in clips if not clip.fault])
-    captions = {s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regular, *held_out, *train]}
+    captions = {
+        s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regularisation, *held_out, *train]
+    }
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", validation_prompts(args))

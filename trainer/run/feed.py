@@ -59,7 +59,7 @@ def encode_once(
         flip=args.random_flip,
         extras=tuple((extras or {}).items()),
     )
-    sources = [*footage.train, *footage.regular]
+    sources = [*footage.train, *footage.regularisation]
     if own := [name for name, extra in encoding.extras if extra.load]:
         versions = from_rank_zero(lambda: {name: find_version(encoding, name, sources, device) for name in own})
         checked = tuple((name, replace(extra, version=versions.get(name))) for name, extra in encoding.extras)
@@ -67,7 +67,7 @@ def encode_once(
         release_memory()
     plain = without_augmentation(encoding)
     unmasked = replace(encoding, extras=tuple(pair for pair in encoding.extras if pair[0] != MASK))
-    groups = [(plain, footage.eval), (encoding, footage.train), (unmasked, footage.regular)]
+    groups = [(plain, footage.eval), (encoding, footage.train), (unmasked, footage.regularisation)]
     clips = list(dict.fromkeys((how, source) for how, sources in groups for source in sources))
     prompts = validation_prompts(args)
     # A script's `predict` or `sample` gets a clip's batch, without augmentation.
@@ -126,9 +126,9 @@ def encode_once(
         masks = (read_mask(base, encoding, s, view) for s in footage.train for view in augmentations(encoding, s))
         if not any(mask.any() for mask in masks):
             raise UserError(NOTHING_COUNTS)
-    if footage.regular:
-        regular = replace(feed, encoding=unmasked, sources=_repeated(footage.regular))
-        feed = replace(feed, regular=regular, class_share=args.class_share)
+    if footage.regularisation:
+        regularisation = replace(feed, encoding=unmasked, sources=_repeated(footage.regularisation))
+        feed = replace(feed, regularisation=regularisation, class_share=args.class_share)
     frames = [(count, round(share * run_length(args, feed))) for count, share in frame_stages(args)]
     return replace(feed, frames=frames)
 

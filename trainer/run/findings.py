@@ -39,9 +39,9 @@ def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], 
     if not footage.train or (args.eval_data_root and not footage.eval):
         which = "held-out clips" if footage.train else "clips"
         raise UserError(f"none of the {which} can be used{listing}")
-    if args.class_data_dir and not footage.regular:
+    if args.class_data_dir and not footage.regularisation:
         raise UserError(f"none of the regularisation clips can be used{listing}")
-    masks = [dict(source.partners).get(MASK) for source in footage.train]
+    masks = [dict(source.paired_files).get(MASK) for source in footage.train]
     if all(mask and mask.is_black for mask in masks) and not args.unmasked_weight:
         raise UserError(NOTHING_COUNTS)
     if footage.faults and not args.skip_bad_clips:
@@ -74,7 +74,7 @@ def _warnings(footage: Footage, whole: str) -> Iterator[str]:
         yield f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}"
         if any(reason == CAPTION_LIKE for _, reason in footage.unused):
             yield "to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root"
-    yield from _doubts(footage.doubts)
+    yield from _warning_lines(footage.warnings)
     used, offered = footage_seconds(footage.train)
     if used < offered / 2:
         yield (
@@ -83,8 +83,8 @@ def _warnings(footage: Footage, whole: str) -> Iterator[str]:
         )
 
 
-def _doubts(doubts: Sequence[DataWarning]) -> Iterator[str]:
-    for warning, names in _by_reason(doubts).items():
+def _warning_lines(warnings: Sequence[DataWarning]) -> Iterator[str]:
+    for warning, names in _by_reason(warnings).items():
         yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
 
 
@@ -113,13 +113,13 @@ def _grouped(unused: Sequence[tuple[str, str]]) -> str:
 
 def _write_findings(args: Namespace, footage: Footage) -> str:
     """If a list is too long to print, write all findings to a file, and return the words that point to it."""
-    longest = max(map(len, _by_reason([*footage.unused, *footage.doubts]).values()), default=0)
+    longest = max(map(len, _by_reason([*footage.unused, *footage.warnings]).values()), default=0)
     if len(footage.faults) <= _LISTED and longest <= 3:
         return ""
     path = Path(args.output_dir) / DATA_FINDINGS
     lines = [f"unusable\t{name}\t{reason}\n" for name, reason in footage.faults]
     lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
-    lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.doubts]
+    lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.warnings]
     if rank() == 0:
         with warn_on_error(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
             partial.write_text("".join(lines), encoding="utf-8", errors="replace")

@@ -71,7 +71,7 @@ def run_notes(
     saved = read_checkpoint_info(checkpoint) if checkpoint else {}
     weights = files_digest(Path(args.latent_cache_dir), weight_files(base.folder / "transformer", base.variant))
     data_digest = make_key(
-        [_identity(source) for source in [*footage.train, *footage.regular]] or len(footage.rows or ())
+        [_identity(source) for source in [*footage.train, *footage.regularisation]] or len(footage.rows or ())
     )
     fixed = {
         "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
@@ -178,9 +178,9 @@ def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eva
 
 def _identity(source: Source) -> tuple[object, ...]:
     """Describe a clip for the digest by which a resume notices other data."""
-    partners = [partner.digest for _, partner in source.partners]
+    paired_files = [paired.digest for _, paired in source.paired_files]
     options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
-    return source.digest, source.clip.caption, source.shape, source.frames, *partners, *filter(None, options)
+    return source.digest, source.clip.caption, source.shape, source.frames, *paired_files, *filter(None, options)
 
 
 def as_trained(args: Namespace, checkpoint: Path) -> Namespace:

@@ -123,7 +123,7 @@ def _has_clip(row: Clip, extras: Mapping[str, Extra]) -> bool:
         return False
     if not is_still(row.path):
         return True
-    paired_videos = [path for name, path in row.partners if extras[name].kind == "video"]
+    paired_videos = [path for name, path in row.paired_files if extras[name].kind == "video"]
     has_paired_still = any(path.is_file() and is_still(path) for path in paired_videos)
     return has_paired_still or any(extra.reads_the_clip for extra in extras.values())
 
@@ -138,7 +138,7 @@ def _why_missing(args: Namespace, name: str, extra: Extra) -> str | None:
         rows = training_clips(args, {name: extra})[0]
     except UserError as error:
         return str(error)
-    needs_clip = [extra.reads_the_clip or not (extra.source or row.partners) for row in rows]
+    needs_clip = [extra.reads_the_clip or not (extra.source or row.paired_files) for row in rows]
     if any(not row.fault and (_has_clip(row, {name: extra}) or not needs) for row, needs in zip(rows, needs_clip)):
         return None
     return f"{rows[0].name}: {rows[0].fault or 'it has no clip'}"
@@ -151,7 +151,7 @@ def _with_stand_in(args: Namespace, base: Base, row: Clip, extras: Mapping[str, 
         return replace(row, fault=f"is missing, and {base.kind} needs a first frame")
     if names := [name for name, extra in extras.items() if extra.reads_the_clip]:
         return replace(row, fault=row.fault or f"has no clip to make its {names[0]} from")
-    paired = [path for name, path in row.partners if extras[name].kind != "tensor" and path.is_file()]
+    paired = [path for name, path in row.paired_files if extras[name].kind != "tensor" and path.is_file()]
     if videos := [path for path in paired if not is_still(path)]:
         return replace(row, path=videos[0], image=image)
     frames, height, width = sample_shape(base, main_shape(training_shapes(args)))

@@ -43,13 +43,13 @@ def job_flop(args: Namespace, base: Base, plan: Plan, shape: Shape, encodes: boo
     """
     clips = _count(lambda: training_clips(args, {})[0]) if encodes and has_data(args) and not args.dataset_name else 0
     held_out = _count(lambda: held_out_clips(args, {})) if args.eval_data_root else 0
-    regular = _count(lambda: class_clips(args, {})) if args.class_data_dir else 0
+    regularisation = _count(lambda: class_clips(args, {})) if args.class_data_dir else 0
     epoch, parts = math.ceil(clips / global_batch(args)), {}
     steps = args.max_train_steps or args.num_train_epochs * epoch
     if clips:
         views = (2 if 0 < args.random_flip < 1 else 1) * (1 if args.video_reshape_mode == "center" else RANDOM_CROPS)
         video = vae_flop(base, shape, args.enable_tiling, decodes=False) * (2 if args.controls else 1)
-        parts["encoding"] = (clips + held_out + regular) * (views * video + text_flop(base))
+        parts["encoding"] = (clips + held_out + regularisation) * (views * video + text_flop(base))
     if not steps:
         return parts
     parts["steps"] = steps * rank_count(args) * mean_step_flop(args, base, plan, shape)

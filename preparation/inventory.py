@@ -32,7 +32,7 @@ from .table import (
 _NOT_CUT: Entry = {"seconds": None, "signatures": [], "left_out": []}
 
 
-def take_stock(
+def take_inventory(
     root: Path,
     seconds: float,
     encoding: str | None,
@@ -78,7 +78,7 @@ def take_stock(
     settled |= {name for name, own in rows.items() if any(map(has_range, own))}
     if several := [name for name, own in rows.items() if len(own) > 1 and name in files and name not in settled]:
         warn(f"these have several rows but no start_seconds, and are left as they are: {first_few(several, 10)}")
-    settled |= {*several, *changed, *_partner_files(rows, files)}
+    settled |= {*several, *changed, *_paired_files(rows, files)}
     for name in _without_rows(record, rows) if again else ():  # or their copies could not be brought in
         del record[name]
     return record, [clip for name, clip in files.items() if name not in settled]
@@ -197,7 +197,7 @@ def _may_give_rows_now(entry: Entry, seconds: float, rules: object, files: dict[
     return not entry["signatures"] and (has_no_original or _is_cut_otherwise(entry, seconds, rules))
 
 
-def _partner_files(rows: dict[str, list[Row]], files: dict[str, Clip]) -> set[str]:
+def _paired_files(rows: dict[str, list[Row]], files: dict[str, Clip]) -> set[str]:
     """Those that a column names, and those in a folder such as masks/ that have the name of another file."""
     stems = Counter(Path(name).stem for name in files)
     found = {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
