@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from common import samplers
 from common.samplers import keyed_generator
 from trainer.data import frames, shots
 from trainer.data.bars import Edges
@@ -39,10 +40,10 @@ def test_the_order_of_clips_is_the_released_one():
 
 
 def test_an_epoch_is_shuffled_once_and_its_length_has_a_limit(train, data, monkeypatch):
-    shuffles, real = [], frames.keyed_generator
-    monkeypatch.setattr(frames, "keyed_generator", lambda *key: shuffles.append(key) or real(*key))
+    keys, real = [], samplers.keyed_generator
+    monkeypatch.setattr(samplers, "keyed_generator", lambda *key: keys.append(key) or real(*key))
     train("--repeats *=9999 --max_train_steps 3")
-    assert len(shuffles) == 1
+    assert sum("order" in key for key in keys) == 1
     (data / "metadata.csv").write_text("file_name,text,repeats\n" + "a.mp4,a,9999\n" * 2000)
     with pytest.raises(UserError, match="19,998,000 samples, and the limit is 5,000,000"):
         train(f"--data_root {data}")

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import shutil
+from collections import ChainMap
 from types import SimpleNamespace
 
 import diffusers
@@ -165,12 +166,13 @@ def test_the_toolbox_pages_loop_learns_and_resumes_exactly(tmp_path, monkeypatch
 
 
 def test_the_toolbox_pages_signatures_are_the_functions_own():
+    functions = ChainMap(*(vars(getattr(toolbox, file)) for file in toolbox.__all__))
     for row in re.findall(
         r"^\|.*`\w+\(.*", (ROOT / "docs/reference.md").read_text().partition("## The toolbox")[2], re.M
     ):
         for name, listed in re.findall(r"`(\w+)\((.*?)\)`", row):
             listed = re.findall(r"\w+", listed)
-            assert list(inspect.signature(getattr(toolbox, name)).parameters)[: len(listed)] == listed
+            assert list(inspect.signature(functions[name]).parameters)[: len(listed)] == listed
 
 
 def test_every_link_in_the_manual_leads_somewhere():

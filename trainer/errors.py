@@ -82,5 +82,10 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
+def format_gib(size: float) -> str:
+    """Format a number of bytes for a message, as in "22.5 GiB"."""
+    return f"{size / 2**30:.3g} GiB"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

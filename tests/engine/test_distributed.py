@@ -115,7 +115,7 @@ def two(job, folder):
         ["wait", folder],
         ["toolbox", folder],
         ["timeouts", folder],
-        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["trainer.run.saving.save_state", 2]],
+        [*job("fsdp-2b", "killed", "--checkpoints_total_limit 1"), ["common.checkpointing.save_state", 2]],
     ]
     result = launch(2, jobs, folder)
     assert result.returncode != 0 and (folder / "killed/checkpoint-1").exists(), result.stderr[-5000:]

@@ -81,7 +81,7 @@ def test_latest_never_starts_afresh_over_damaged_checkpoints(train):
 def test_nothing_is_moved_before_the_checkpoint_has_loaded(train, monkeypatch):
     out = train("--checkpointing_steps 1")
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    monkeypatch.setattr("trainer.run.saving.load_state", lambda *args, **kwargs: 1 / 0)
+    monkeypatch.setattr("common.checkpointing.load_state", lambda *args, **kwargs: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train("--resume_from_checkpoint checkpoint-1", out=out)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before

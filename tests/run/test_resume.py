@@ -13,11 +13,11 @@ import worker
 from helpers import ROOT, column, error, identical, python, weights
 
 import train_cogvideox_lora
+from common import checkpointing
 from common.checkpointing import list_checkpoints, read_plain_state
 from common.optimizers import OPTIMIZERS
 from trainer.console import run_script
 from trainer.errors import RunError, UserError
-from trainer.run import saving
 from trainer.run.folder import claim_folder
 
 BUSY = "--use_ema --ema_power 0.7 --gradient_accumulation_steps 2 --caption_dropout_p 0.3 --random_flip"
@@ -52,8 +52,8 @@ def test_a_copied_checkpoint_resumes_alone_with_the_fp16_scaler(train, tmp_path)
 KILLS = [
     ("torch.save", 2),  # the state is written, its description is not
     ("common.checkpointing._sync", 14),
-    ("trainer.run.saving.save_state", 1),
-    ("trainer.run.saving.prune_checkpoints", 2),
+    ("common.checkpointing.save_state", 1),
+    ("common.checkpointing.prune_checkpoints", 2),
     ("common.checkpointing.list_checkpoints", 2),  # about to prune
     ("common.checkpointing.save_file", 3),
     ("common.checkpointing.save_file", 5),  # the final export
@@ -89,7 +89,7 @@ def test_a_signal_finishes_the_step_and_saves(number, train):
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatch, capsys):
     more = f"{BUSY} --checkpoints_total_limit 1 {LATEST}"
     out, limits = train(f"{more} --stop_at_step 2", fsdp=fsdp), resource.getrlimit(resource.RLIMIT_FSIZE)
-    real = saving.save_state
+    real = checkpointing.save_state
 
     def cramped(*args, **kwargs):
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, limits[1]))
@@ -99,7 +99,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(fsdp, train, monkeypatc
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="1"):
-        patch.setattr(saving, "save_state", cramped)
+        patch.setattr(checkpointing, "save_state", cramped)
         patch.setenv("COGTUNE_VERBOSE", "1")
         run_script(lambda: train(more, out=out, fsdp=fsdp))
     assert "the disk is full" in capsys.readouterr().err

@@ -18,7 +18,7 @@ from ..files.video import crop_box
 from ..model.cogvideox import KEPT_FRAMES, LAST_IMAGE, MASK, Base, Batch, Sample, join_batches, latent_shape
 from ..model.subsets import draw_frames
 from ..signals import ReaderThread, result_unless_stopped
-from ..toolbox import draw_uniforms, keyed_generator, timesteps_from_uniforms
+from ..toolbox import samplers
 from .cache import read_entry
 from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, read_text_embedding
 from .frames import bucket_numbers, clips_at, steps_per_epoch
@@ -70,9 +70,13 @@ def batches_at(feed: Feed, step: int, data_rank: int = 0, data_ranks: int = 1) -
     """Yield this rank's micro-batches of a step, counted from 0."""
     sources = sources_at(feed, step)
     subset, feed = _subset_at(feed, step, sources), _dataset_at(feed, step)[0]
-    u = draw_uniforms(feed.global_batch, keyed_generator(feed.seed, "timesteps", step), feed.stratified)
+    u = samplers.draw_uniforms(
+        feed.global_batch, samplers.keyed_generator(feed.seed, "timesteps", step), feed.stratified
+    )
     short_side = min(sources[0].shape[1:])
-    timesteps = timesteps_from_uniforms(u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side)
+    timesteps = samplers.timesteps_from_uniforms(
+        u, feed.base.alphas_cumprod, feed.sampler, feed.sampler_options, short_side
+    )
     share = feed.global_batch // data_ranks
     for first in range(data_rank * share, (data_rank + 1) * share, feed.batch_size):
         places = range(first, first + feed.batch_size)
@@ -107,7 +111,7 @@ def fixed_batch(feed: Feed, source: Source, quantile: float) -> Batch:
     plain = replace(
         feed, encoding=without_augmentation(feed.encoding), caption_dropout=0.0, image_dropout=0.0, last_frame=1.0
     )
-    timestep = timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
+    timestep = samplers.timesteps_from_uniforms(torch.tensor(quantile), feed.base.alphas_cumprod)
     return with_texts(feed, _draw(plain, source, timestep, ("fixed", source.digest, quantile), augment=False))
 
 
@@ -143,10 +147,12 @@ def _subset_at(feed: Feed, step: int, sources: Sequence[Source]) -> dict[str, Te
     counted = []
     if count < shape.frames and MASK in dict(encoding.extras):
         for place, source in enumerate(sources):
-            flip, crop = torch.rand(5, generator=keyed_generator(feed.seed, step, place), dtype=torch.float64)[:2]
+            flip, crop = torch.rand(5, generator=samplers.keyed_generator(feed.seed, step, place), dtype=torch.float64)[
+                :2
+            ]
             mask = read_mask(feed.base, encoding, source, _view(encoding, source, float(flip), float(crop)))
             counted.append(mask[0].flatten(1).any(dim=1))
-    generator = keyed_generator(feed.seed, KEPT_FRAMES, step)
+    generator = samplers.keyed_generator(feed.seed, KEPT_FRAMES, step)
     kept = draw_frames(feed.base, shape, count, generator, feed.last_frame > 0, counted)
     return {KEPT_FRAMES: kept.expand(feed.batch_size, -1)}
 
@@ -163,7 +169,7 @@ def _class_share(feed: Feed) -> Fraction:
 
 def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...], augment: bool) -> Batch:
     """Draw one sample: its crop and flip, its latents from the posterior, its noise, its caption and its extras."""
-    generator, encoding = keyed_generator(*key), feed.encoding
+    generator, encoding = samplers.keyed_generator(*key), feed.encoding
     # All are drawn whether or not they are used, so that turning one feature on changes nothing else.
     flip, crop, no_caption, no_image, copy = torch.rand(5, generator=generator, dtype=torch.float64).tolist()
     noise = torch.randn(1, *latent_shape(feed.base, source.shape), generator=generator)
@@ -202,7 +208,7 @@ def _draw(feed: Feed, source: Source, timestep: Tensor, key: tuple[object, ...],
         frames=source.frames,
         crop=(row_top + top, row_left + left, height, width),
         flip=view.flip,
-        generator=keyed_generator(*key, "script"),
+        generator=samplers.keyed_generator(*key, "script"),
     )
     return Batch(
         latents=latents,
@@ -224,10 +230,10 @@ def _row_as_batch(
     tensors = {name: value[None] for name, value in row.items() if isinstance(value, Tensor) and name != "text"}
     zeros = torch.zeros(1, source.shape.latent_frames, *latent_shape(feed.base, source.shape)[1:])
     image = tensors.pop("image") * has_image if feed.base.takes_image else None
-    own, later = keyed_generator(*key, "script"), torch.empty(1, 0)
+    own, later = samplers.keyed_generator(*key, "script"), torch.empty(1, 0)
     origin = Sample(source.clip.name, source.clip.path, row["caption"], row, (), (0, 0, *source.size), False, own)
     return Batch(tensors.pop("latents", zeros), later, image, later, later, [origin], tensors)
 
 
 def _uniform(*key: object) -> float:
-    return torch.rand((), generator=keyed_generator(*key), dtype=torch.float64).item()
+    return torch.rand((), generator=samplers.keyed_generator(*key), dtype=torch.float64).item()

@@ -22,7 +22,7 @@ from torch import Tensor
 from ..console import each
 from ..distributed import gather, rank
 from ..errors import RunError, UserError
-from ..toolbox import atomic_file
+from ..toolbox import checkpointing
 
 _VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
 _INTACT = "sound"  # the topic of a note that an entry was found intact; stored caches have this word
@@ -51,7 +51,10 @@ def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[],
         pass
     value = compute()
     if _stamp(path) == stamp:  # or it was being written as it was read
-        with suppress(OSError), atomic_file(Path(note), sync=False) as partial:  # a full cache may be read-only
+        with (
+            suppress(OSError),
+            checkpointing.atomic_file(Path(note), sync=False) as partial,
+        ):  # a full cache may be read-only
             known = {"stamp": stamp[:2], "changed": stamp[2], "value": value, "checksum": make_key(value)}
             partial.write_text(json.dumps(known))
     return value
@@ -88,7 +91,7 @@ def files_digest(cache: Path, paths: Iterable[Path]) -> str:
 def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
     """Store tensors under a key, with a checksum."""
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with atomic_file(Path(_entry(cache, key))) as partial:
+    with checkpointing.atomic_file(Path(_entry(cache, key))) as partial:
         partial.write_bytes(save(content | {"checksum": _checksum(content)}))
     remember(cache, _entry(cache, key), _INTACT, lambda: True)  # or the next start would read the whole cache
 

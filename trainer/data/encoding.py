@@ -17,7 +17,7 @@ from ..files.video import cover_size, crop, is_still, read_frames, read_picture
 from ..files.weights import read_tensor
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
-from ..toolbox import keyed_generator, weight_files
+from ..toolbox import checkpointing, samplers
 from .cache import (
     check_unchanged,
     files_digest,
@@ -65,7 +65,7 @@ class Augmentation(NamedTuple):
 
 def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
     """Hash the VAE's and T5's files, for the cache keys."""
-    vae, text = (weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
+    vae, text = (checkpointing.weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
     text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
     vae += [base.folder / "vae/config.json"]
     return files_digest(cache, vae), make_key(files_digest(cache, text), base.text_tokens)
@@ -184,7 +184,7 @@ def image_posteriors(vae: Any, image: Tensor, key: str) -> dict[str, Tensor]:
 def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
     """The image itself, then copies with the pixel noise that CogVideoX's I2V models were trained with."""
     yield image
-    generator = keyed_generator(key)
+    generator = samplers.keyed_generator(key)
     for sigma in torch.empty(NOISED_IMAGES).log_normal_(-3.0, 0.5, generator=generator):
         yield image + sigma * torch.randn(image.shape, generator=generator)
 
@@ -292,7 +292,7 @@ def _agree(now: Tensor, then: Any) -> bool:
 
 def _thumbnail(pixels: Tensor) -> Tensor:
     """Shrink an edit's result to what is stored beside its latents, so that checking it needs no VAE."""
-    weights = torch.randn(pixels.shape[-2:], generator=keyed_generator("edit"))  # or a blur would not show
+    weights = torch.randn(pixels.shape[-2:], generator=samplers.keyed_generator("edit"))  # or a blur would not show
     return F.adaptive_avg_pool2d(pixels.float().cpu() * weights, 8)
 
 
@@ -422,7 +422,9 @@ def read_extras(
             entry = {part: copies[image_copy] for part, copies in entry.items()}
         latents = entry["mean"].float()
         if extra.sample:
-            latents += entry["std"].float() * torch.randn(latents.shape, generator=keyed_generator(*key, "extra", name))
+            latents += entry["std"].float() * torch.randn(
+                latents.shape, generator=samplers.keyed_generator(*key, "extra", name)
+            )
         found[name] = latents[None]
     return found
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..errors import UserError
 from ..model.cogvideox import Shape
-from ..toolbox import keyed_generator
+from ..toolbox import samplers
 
 SHORTEST = 1.05  # seconds that are worth a window: nine frames at 8 fps
 MOST_SLOWDOWN = 1.05  # by which a clip may be slowed, unasked, to reach the next length
@@ -212,7 +212,7 @@ def _epoch(buckets: Tensor, global_batch: int, seed: int, epoch: int) -> Tensor:
     """Shuffle an epoch into batches of one shape, as (steps, global_batch). A short bucket is filled with repeats."""
     # Steps of the golden ratio spread evenly over [0, 1), so the rounding evens out within a few epochs.
     steps = _steps_of_buckets(buckets, global_batch, (epoch + 1) * _GOLDEN_RATIO % 1)
-    generator = keyed_generator(seed, "order", epoch)
+    generator = samplers.keyed_generator(seed, "order", epoch)
     order = torch.randperm(len(buckets), generator=generator)
     shuffled, parts = buckets[order], []
     for bucket in dict.fromkeys(shuffled.tolist()):

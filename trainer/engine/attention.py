@@ -13,7 +13,7 @@ from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..console import warn
-from ..toolbox import is_cudnn_attention_faulty, synchronize
+from ..toolbox import devices
 
 # Each fused kernel, with the function that says whether the user has left it on.
 _FUSED = {
@@ -33,7 +33,7 @@ def fastest_attention(
     It is timed on `tokens`, and must also be right for the `smaller` counts of tokens that will come up.
     """
     usable = list(race_kernels(device, dtype, head_dim, tokens))
-    if any(map(is_cudnn_attention_faulty, smaller)):
+    if any(map(devices.is_cudnn_attention_faulty, smaller)):
         usable = [entrant for entrant in usable if entrant[0] != SDPBackend.CUDNN_ATTENTION]
     if not usable:
         warn(
@@ -53,7 +53,7 @@ def race_kernels(
 ) -> dict[tuple[SDPBackend, str | None], float]:
     """Time each usable kernel and FlashAttention version. Returns their seconds, the fastest first."""
     kernels = [kernel for kernel, is_enabled in _FUSED.items() if is_enabled() and device.type != "mps"]
-    if SDPBackend.CUDNN_ATTENTION in kernels and is_cudnn_attention_faulty(tokens):
+    if SDPBackend.CUDNN_ATTENTION in kernels and devices.is_cudnn_attention_faulty(tokens):
         kernels.remove(SDPBackend.CUDNN_ATTENTION)
     entrants: list[tuple[SDPBackend, str | None]] = [(kernel, None) for kernel in kernels]
     if SDPBackend.FLASH_ATTENTION in kernels:
@@ -127,9 +127,9 @@ def best_seconds(work: Callable[[], object], device: torch.device, tries: int = 
     """Time `work` a few times, and return the best."""
     times = []
     for _ in range(tries):
-        synchronize(device)
+        devices.synchronize(device)
         started = time.perf_counter()
         work()
-        synchronize(device)
+        devices.synchronize(device)
         times.append(time.perf_counter() - started)
     return min(times)

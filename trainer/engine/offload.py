@@ -16,8 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from ..errors import RunError, UserError
-from ..toolbox import GIB
+from ..errors import RunError, UserError, format_gib
 
 _SMALL = 2**20  # bytes; below this, rounding does not matter
 _SLAB = 2**28
@@ -128,7 +127,7 @@ def check_pinning(device: torch.device, size: int) -> None:
         chunks = [_pinned(_CHUNK, torch.uint8) for _ in range(0, size, _CHUNK)]
         chunks.clear()
     except RunError as error:
-        raise UserError(f"the plan keeps {size / GIB:.3g} GiB in pinned CPU RAM, but {error}") from error
+        raise UserError(f"the plan keeps {format_gib(size)} in pinned CPU RAM, but {error}") from error
     finally:
         release_pinned_memory()
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from ..toolbox import atomic_file
+from ..toolbox import checkpointing
 
 EVAL_CLIPS = "eval_clips"  # a column with a number that stands for the clips which its row's eval losses were on
 
@@ -54,7 +54,10 @@ class MetricsFile:
 
 
 def write_metrics(path: Path, rows: Sequence[Mapping[str, str]], columns: Sequence[str] = ("step",)) -> None:
-    with atomic_file(path, sync=False) as partial, open(partial, "w", newline="", encoding="utf-8") as file:
+    with (
+        checkpointing.atomic_file(path, sync=False) as partial,
+        open(partial, "w", newline="", encoding="utf-8") as file,
+    ):
         writer = csv.DictWriter(file, list(dict.fromkeys([*columns, *(name for row in rows for name in row)])))
         writer.writeheader()
         writer.writerows(rows)

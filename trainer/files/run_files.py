@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..console import say, warn_once
 from ..errors import first_few, user_input
-from ..toolbox import LORA_FILES, locked, move
+from ..toolbox import checkpointing
 
 CONFIG, METRICS, REPORT, CARD = "config.yaml", "metrics.csv", "report.html", "README.md"
 BASELINE_FILE = "baseline.json"  # the eval losses before the first step, which has no row
@@ -17,7 +17,7 @@ EXTRA_FILE = "extra_weights.safetensors"
 SAMPLES, SCRIPT_COPY = "samples", "script_copy"
 PLAN, DATA_FINDINGS = "plan.json", "data_findings.txt"
 DATA_REPORT, DATA_PICTURES = "data_report.html", "data_report_files"
-EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in LORA_FILES.values()))
+EXPORTS = ("transformer", "ema", EXTRA_FILE, *(name.split("/")[0] for name in checkpointing.LORA_FILES.values()))
 SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
 _NUMBERED = re.compile(r"(checkpoint|export|replaced)-\d+|config\.\d+\.yaml")
 
@@ -47,7 +47,7 @@ def move_aside(folder: Path, paths: Sequence[Path]) -> None:
     for path in paths:
         target = aside / path.relative_to(folder)
         target.parent.mkdir(parents=True, exist_ok=True)
-        move(path, target)
+        checkpointing.move(path, target)
     say(f"moved {first_few([path.relative_to(folder).as_posix() for path in paths], 6)} to {aside}")
 
 
@@ -56,7 +56,7 @@ def exclusive(path: Path, refusal: str, is_reentrant: bool = False) -> Iterator[
     """Hold a lock on this file, or raise if another process has it. Where there are no locks, warn and go on."""
     with ExitStack() as stack:
         with user_input():
-            is_held = stack.enter_context(locked(path, refusal, is_reentrant))
+            is_held = stack.enter_context(checkpointing.locked(path, refusal, is_reentrant))
         if not is_held:
             warn_once(f"the file system of {path.parent} has no locks, so do not work there twice at once")
         yield

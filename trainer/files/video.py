@@ -19,7 +19,7 @@ from PIL import Image
 from torch import Tensor
 
 from ..errors import UserError
-from ..toolbox import atomic_file
+from ..toolbox import checkpointing
 from .decoding import HDR_TRANSFERS, Frame, corrections, is_cut_off, open_video, packets, play, show, start_video
 from .photos import open_photo, read_photo
 
@@ -310,7 +310,10 @@ def write_video(path: Path, frames: Tensor, fps: float, tags: Mapping[str, str] 
     """Write uint8 (frames, 3, height, width) as H.264, with its colours tagged, in the form that browsers play."""
     # With AVX-512, x264 would otherwise write different files from the same small frames.
     options = {"crf": "16", "x264-params": "cpu-independent=1"}
-    with atomic_file(path) as partial, av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container:
+    with (
+        checkpointing.atomic_file(path) as partial,
+        av.open(f"file:{partial}", "w", "mp4", {"movflags": "faststart"}) as container,
+    ):
         container.metadata.update(tags or {})
         stream: Any = container.add_stream("libx264", Fraction(fps).limit_denominator(1001), options)
         codec = stream.codec_context

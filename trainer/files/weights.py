@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..console import warn
 from ..errors import UserError, first_few
-from ..toolbox import CHECKSUM_NOTE, atomic_file, read_weight_file, tensors_checksum, weight_files
+from ..toolbox import checkpointing
 
 _MAPPED_BYTES = 2**27
 _WEB_PAGE = "is a web page that was saved in place of the weights: use the download button on that page"
@@ -60,8 +60,8 @@ def is_web_page(path: Path) -> bool:
 def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
     """Memory-map a folder's tensors. One takes RAM only once it is changed, and the files never change."""
     tensors: dict[str, Tensor] = {}
-    for path in weight_files(folder, variant):
-        tensors |= _mapped_file(path) if path.suffix == ".safetensors" else read_weight_file(path)
+    for path in checkpointing.weight_files(folder, variant):
+        tensors |= _mapped_file(path) if path.suffix == ".safetensors" else checkpointing.read_weight_file(path)
     return tensors
 
 
@@ -100,8 +100,10 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
     if broken := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
         raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
-    recorded = None if is_torch else read_metadata(path).get(CHECKSUM_NOTE)
-    if recorded and recorded != tensors_checksum(tensors):  # a tool may have edited it, so it is still used
+    recorded = None if is_torch else read_metadata(path).get(checkpointing.CHECKSUM_NOTE)
+    if recorded and recorded != checkpointing.tensors_checksum(
+        tensors
+    ):  # a tool may have edited it, so it is still used
         warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
@@ -139,19 +141,19 @@ def join_shards(folder: Path, path: Path, rename: Callable[[str], str] = str) ->
 
     The bytes are copied shard by shard, and each is then removed, so it needs little memory or room on the disk.
     """
-    shards, header, end = weight_files(folder), {}, 0
+    shards, header, end = checkpointing.weight_files(folder), {}, 0
     for shard in shards:
         with open(shard, "rb") as file:
             entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             size = shard.stat().st_size - file.tell()
         header["__metadata__"] = entries.pop("__metadata__")
-        del header["__metadata__"][CHECKSUM_NOTE]  # which is of one shard
+        del header["__metadata__"][checkpointing.CHECKSUM_NOTE]  # which is of one shard
         for name, entry in entries.items():
             header[rename(name)] = entry | {"data_offsets": [end + offset for offset in entry["data_offsets"]]}
         end += size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with atomic_file(path) as partial, open(partial, "wb") as joined:
+    with checkpointing.atomic_file(path) as partial, open(partial, "wb") as joined:
         joined.write(len(text).to_bytes(8, "little") + text)
         for shard in shards:
             with open(shard, "rb") as file:

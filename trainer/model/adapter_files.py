@@ -20,7 +20,7 @@ from ..console import warn
 from ..errors import UserError, without_keys
 from ..files.text import read_text
 from ..files.weights import is_web_page, read_metadata, read_tensors
-from ..toolbox import LORA_FILES, Adapter, atomic_file, comfyui_name, list_checkpoints
+from ..toolbox import checkpointing
 
 _OTHER_FILES = ("adapter_model.safetensors", "adapter_model.bin", "pytorch_lora_weights.bin")
 _CHANGE_THE_BASE = ("PiSSA", "OLoRA", "CorDA", "LoftQ", "LoRA-GA", "Astra")  # peft's ways to start an adapter
@@ -35,7 +35,7 @@ _OTHER_METHODS = (
 
 
 def has_lora_file(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in LORA_FILES.values())
+    return any((folder / name).is_file() for name in checkpointing.LORA_FILES.values())
 
 
 def find_adapter(source: str, download_dir: Path) -> Path:
@@ -43,7 +43,7 @@ def find_adapter(source: str, download_dir: Path) -> Path:
     if re.match(r"https?://", source):
         return _download(source, download_dir)
     path = Path(source).expanduser()
-    for candidate in (path, *(path / name for name in (*LORA_FILES.values(), *_OTHER_FILES))):
+    for candidate in (path, *(path / name for name in (*checkpointing.LORA_FILES.values(), *_OTHER_FILES))):
         if candidate.is_file():
             return candidate
     advice = "give a .safetensors file, or the folder of a run"
@@ -51,12 +51,12 @@ def find_adapter(source: str, download_dir: Path) -> Path:
         advice = (
             "it holds a full fine-tune, which sample.py takes as --transformer (from a checkpoint, after export.py)"
         )
-    elif checkpoints := list_checkpoints(path):
+    elif checkpoints := checkpointing.list_checkpoints(path):
         advice = f"that run has not finished, so give one of its checkpoints, such as {checkpoints[-1]}"
     raise UserError(f"there is no adapter at {source}: {advice}")
 
 
-def read_adapter(path: Path, modules: Iterable[str]) -> Adapter:
+def read_adapter(path: Path, modules: Iterable[str]) -> checkpointing.Adapter:
     """Read an adapter in any known format, whatever its alpha. `modules` are the names of the model's linear layers."""
     tensors = read_tensors(path)
     parts = _by_module(path, tensors, modules)
@@ -103,7 +103,9 @@ def _by_module(path: Path, tensors: Mapping[str, Tensor], modules: Iterable[str]
     """Group the tensors as each module's `down`, `up` and perhaps `alpha`. Any other tensor is refused."""
     names = {}  # each format spells a module's path with dots or with underscores
     for module in filter(None, modules):
-        names[module.replace(".", "_")] = names[comfyui_name(f"{module}.")[:-1].replace(".", "_")] = module
+        names[module.replace(".", "_")] = names[checkpointing.comfyui_name(f"{module}.")[:-1].replace(".", "_")] = (
+            module
+        )
     parts: dict[str, dict[str, Tensor]] = {}
     prefixes = set()
     for key, tensor in tensors.items():
@@ -197,7 +199,7 @@ def _download(source: str, folder: Path) -> Path:
     path = folder / f"{hashlib.sha256(name.encode()).hexdigest()}.safetensors"
     if fragment and path.is_file():
         return path
-    with atomic_file(path) as partial:
+    with checkpointing.atomic_file(path) as partial:
         try:
             _fetch(url, partial)
         except (OSError, ValueError, HTTPException) as error:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..toolbox import rotary_tables, to_device
+from ..toolbox import devices, rope
 
 # The extras behind --controls, --masks and --last_frame. The spaces keep them apart from a script's own names.
 CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
@@ -245,7 +245,7 @@ def pad_frames(base: Base, tensor: Tensor) -> Tensor:
 
 def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
     """Turn the VAE's latents into what the transformer sees: on the device, scaled and padded."""
-    return pad_frames(base, to_device(latents, device) * base.vae["scaling_factor"])
+    return pad_frames(base, devices.to_device(latents, device) * base.vae["scaling_factor"])
 
 
 def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: float | None = None) -> Tensor:
@@ -254,8 +254,8 @@ def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: 
         condition = torch.zeros_like(noisy)
         image_scale = image_latent_scale or base.image_latent_scale
         if batch.last_image is not None:
-            condition[:, -1:] = to_device(batch.last_image, noisy.device) * image_scale
-        condition[:, :1] = to_device(batch.image, noisy.device) * image_scale
+            condition[:, -1:] = devices.to_device(batch.last_image, noisy.device) * image_scale
+        condition[:, :1] = devices.to_device(batch.image, noisy.device) * image_scale
         noisy = torch.cat([noisy, condition], dim=2)
     if batch.control is not None:
         noisy = torch.cat([noisy, clean_latents(base, batch.control, noisy.device)], dim=2)
@@ -271,7 +271,7 @@ def make_inputs(
     Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
     """
-    send = partial(to_device, device=device)
+    send = partial(devices.to_device, device=device)
     clean, noise = clean_latents(base, batch.latents, device), send(batch.noise)
     frames, _, height, width = noise.shape[1:]
     alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
@@ -282,7 +282,7 @@ def make_inputs(
         "hidden_states": add_conditions(base, batch, noisy, image_latent_scale).to(dtype),
         "encoder_hidden_states": send(batch.text).to(dtype),
         "timestep": send(batch.timesteps),
-        "image_rotary_emb": rotary_tables(base.transformer, frames, height, width, device),
+        "image_rotary_emb": rope.rotary_tables(base.transformer, frames, height, width, device),
     }
     if base.transformer["ofs_embed_dim"]:
         inputs["ofs"] = torch.full((1,), 2.0, device=device, dtype=dtype)

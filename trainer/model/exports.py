@@ -23,20 +23,7 @@ from ..distributed import rank
 from ..errors import UserError, first_few, user_input
 from ..files.run_files import EXTRA_FILE
 from ..files.weights import read_metadata, read_tensors
-from ..toolbox import (
-    LORA_FILES,
-    Adapter,
-    atomic_folder,
-    checkpoint_step,
-    list_checkpoints,
-    named_trainable,
-    read_plain_state,
-    save_tensors,
-    shard_reader,
-    whole_tensor,
-    write_adapter,
-    write_weights,
-)
+from ..toolbox import checkpointing
 from .adapter_files import find_adapter, has_lora_file, read_adapter
 from .cogvideox import Base, is_trainable, stock_name
 from .loading import empty_transformer, stored_weights
@@ -77,7 +64,7 @@ def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
             fits_base = stock.get(f"{name}.weight") == (layer.out_features, layer.in_features)
             if fits_base and is_trainable(layer.lora_A) and is_trainable(layer.lora_B):
                 adapter[name] = layer.scaling["default"]
-    trains_base = any(name in stock for name in named_trainable(model))
+    trains_base = any(name in stock for name in checkpointing.named_trainable(model))
     if not may_be_whole or is_adapted or not trains_base:
         return ExportLayout(adapter, None)
     shapes = {name: tensor.shape for name, tensor in model.state_dict().items()}
@@ -93,7 +80,7 @@ def export_record(model: Any, base: Base, may_be_whole: bool) -> dict[str, Any]:
     stored = stored_weights(base) if layout.config else {}
     for name, p in model.named_parameters():
         if not p.requires_grad and name in stored:
-            changed += [] if torch.equal(stored.pop(name).to(p.dtype), whole_tensor(p)) else [name]
+            changed += [] if torch.equal(stored.pop(name).to(p.dtype), checkpointing.whole_tensor(p)) else [name]
     return {"layout": asdict(layout), "changed_frozen": changed}
 
 
@@ -139,16 +126,16 @@ def _stock_shapes(config: str) -> dict[str, torch.Size]:
 def checkpoint_weights(checkpoint: Path, sharded: bool, part: str) -> dict[str, Any]:
     """A checkpoint's `weights` or `ema`, for one process."""
     if not sharded:
-        return read_plain_state(checkpoint)[part]
+        return checkpointing.read_plain_state(checkpoint)[part]
     import torch.distributed.checkpoint as dcp
 
     def read(key: str, size: torch.Size) -> Tensor:
         state = {key: torch.empty(size)}
         with warnings.catch_warnings(action="ignore"):  # that there is no process group
-            dcp.load(state, storage_reader=shard_reader(checkpoint), no_dist=True)
+            dcp.load(state, storage_reader=checkpointing.shard_reader(checkpoint), no_dist=True)
         return state[key]
 
-    entries = shard_reader(checkpoint).read_metadata().state_dict_metadata
+    entries = checkpointing.shard_reader(checkpoint).read_metadata().state_dict_metadata
     sizes = {key: entry.size for key, entry in entries.items() if key.startswith(f"{part}.")}
     return {key.removeprefix(f"{part}."): LazyTensor(size, partial(read, key, size)) for key, size in sizes.items()}
 
@@ -175,14 +162,17 @@ def write_exports(
 
     dtype = dtype or torch.float32
     adapter = {
-        name: (whole_tensor(down), whole_tensor(up) * layout.adapter[name]) for name, (down, up) in pairs.items()
+        name: (checkpointing.whole_tensor(down), checkpointing.whole_tensor(up) * layout.adapter[name])
+        for name, (down, up) in pairs.items()
     }
-    extra = {stock_name(name): whole_tensor(weight).to(dtype) for name, weight in rest.items()}
+    extra = {stock_name(name): checkpointing.whole_tensor(weight).to(dtype) for name, weight in rest.items()}
     if extra and rank() == 0:
-        save_tensors(extra, folder / EXTRA_FILE, notes)
+        checkpointing.save_tensors(extra, folder / EXTRA_FILE, notes)
     if adapter and rank() == 0:  # the file that `export_header` reads comes last, so its step holds for all the others
-        write_adapter(folder, adapter, sorted(formats, key=lambda name: name == "diffusers"), dtype, notes)
-    written = [LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
+        checkpointing.write_adapter(
+            folder, adapter, sorted(formats, key=lambda name: name == "diffusers"), dtype, notes
+        )
+    written = [checkpointing.LORA_FILES[name].split("/")[0] for name in formats] if adapter else []
     written += [name for name, content in (("transformer", layout.config), (EXTRA_FILE, extra)) if content]
     return [folder / name for name in written]
 
@@ -200,7 +190,7 @@ def _write_transformer(
 
     def untrained(name: str) -> Tensor:
         original = stored.pop(name, None)  # so that its pages are let go
-        live = whole_tensor(frozen.get(name, original))
+        live = checkpointing.whole_tensor(frozen.get(name, original))
         # If it is unchanged, export it as stored, and not as rounded to the compute type.
         return original if original is not None and torch.equal(original.to(live.dtype), live) else live
 
@@ -209,11 +199,14 @@ def _write_transformer(
     matrices = [name for name, tensor in stored.items() if name in trained and tensor.ndim > 1]
     matrices = [name for name in sorted(matrices) if stored[name].shape == trained[name].shape]
     probed = matrices[:: max(1, len(matrices) // _PROBED_MATRICES)]
-    rows = [(stored[name][:_PROBED_ROWS], whole_tensor(trained[name])[:_PROBED_ROWS].clone()) for name in probed]
+    rows = [
+        (stored[name][:_PROBED_ROWS], checkpointing.whole_tensor(trained[name])[:_PROBED_ROWS].clone())
+        for name in probed
+    ]
     dtype = _export_dtype(base, dtype, rows)
     stored = {name: tensor for name, tensor in stored.items() if name not in trained}
-    with atomic_folder(folder, all_ranks=True) as unfinished:
-        write_weights(unfinished, weights | dict(trained), config, dtype, notes)
+    with checkpointing.atomic_folder(folder, all_ranks=True) as unfinished:
+        checkpointing.write_weights(unfinished, weights | dict(trained), config, dtype, notes)
 
 
 def _export_dtype(base: Base, asked: torch.dtype | None, rows: Sequence[tuple[Tensor, Tensor]]) -> torch.dtype:
@@ -252,7 +245,7 @@ def check_base(
 
 def export_header(folder: Path) -> dict[str, str]:
     """The notes in the header of the export in a folder, if it has one, or of one of its files."""
-    inside = [*LORA_FILES.values(), EXTRA_FILE, "adapter_model.safetensors"]
+    inside = [*checkpointing.LORA_FILES.values(), EXTRA_FILE, "adapter_model.safetensors"]
     shards = [*folder.glob("transformer/*.safetensors"), *folder.glob("diffusion_pytorch_model*.safetensors")]
     for path in [*(folder / name for name in inside), *shards, folder]:
         with suppress(ValueError):
@@ -267,8 +260,8 @@ def exported_step(folder: Path) -> int | None:
 
 def warn_if_outdated(folder: Path) -> None:
     """Warn if the folder has a checkpoint that is later than its export, as when an extended run was stopped."""
-    step, checkpoints = exported_step(folder), list_checkpoints(folder)
-    if step is not None and checkpoints and checkpoint_step(checkpoints[-1]) > step:
+    step, checkpoints = exported_step(folder), checkpointing.list_checkpoints(folder)
+    if step is not None and checkpoints and checkpointing.checkpoint_step(checkpoints[-1]) > step:
         warn(f"the weights in {folder} are those after step {step}; {checkpoints[-1]} is later")
 
 
@@ -281,7 +274,10 @@ def warn_of_formats(formats: Sequence[str], script: str | None) -> None:
 def find_extra_weights(path: Path) -> Path | None:
     """The extra weights that belong with an export: its folder, one of its adapter files, or its transformer/."""
     folder = path if path.is_dir() else path.parent
-    if path.is_file() and path.name not in {EXTRA_FILE, *(Path(name).name for name in LORA_FILES.values())}:
+    if path.is_file() and path.name not in {
+        EXTRA_FILE,
+        *(Path(name).name for name in checkpointing.LORA_FILES.values()),
+    }:
         return None  # some other file that lies in the same folder
     if folder.name in ("peft", "transformer") and not (folder / EXTRA_FILE).is_file():
         folder = folder.parent
@@ -352,10 +348,10 @@ def joint_notes(files: Sequence[Path]) -> dict[str, str]:
     return notes
 
 
-def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> Adapter:
+def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> checkpointing.Adapter:
     """Sum the adapters exactly, into one whose rank is the sum of theirs. It is empty if there are none."""
     layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
-    joint: Adapter = {}
+    joint: checkpointing.Adapter = {}
     for path, scale in stack.adapters:
         adapter = read_adapter(path, layers)
         check_adapter(adapter, layers)
@@ -381,7 +377,7 @@ def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
 def write_merged(
     folder: Path,
     base: Base,
-    adapter: Adapter,
+    adapter: checkpointing.Adapter,
     extras: Mapping[str, Tensor],
     dtype: torch.dtype | None,
     notes: Mapping[str, str],
@@ -410,4 +406,4 @@ def write_merged(
     dtype = _export_dtype(base, dtype, rows)
     del rows
     weights = {name: LazyTensor(shape, partial(fetch, name)) for name, shape in shapes.items()}
-    write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)
+    checkpointing.write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)

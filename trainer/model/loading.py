@@ -17,7 +17,7 @@ from torch import nn
 from ..console import DISK_FULL
 from ..errors import RunError, UserError, first_few, first_line, user_input
 from ..files.weights import check_weights, mapped_weights
-from ..toolbox import weight_files
+from ..toolbox import checkpointing
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
 _BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
@@ -90,7 +90,7 @@ def _refuse_quantised(folder: Path, config: Mapping[str, Any]) -> None:
 def _check_tensors(folder: Path, variant: str | None, model: nn.Module, spare: tuple[str, ...] = ()) -> None:
     """Refuse weights unless they are just those of the model. Names that begin with one of `spare` are passed over."""
     with user_input():
-        check_weights(weight_files(folder, variant))
+        check_weights(checkpointing.weight_files(folder, variant))
     stored, expected = mapped_weights(folder, variant), model.state_dict()
     places = {*expected, *dict(model.named_buffers())}
     if foreign := [name for name in stored if name not in places and not name.startswith(spare)]:

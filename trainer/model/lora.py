@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError, suggest
 from ..fast_paths import are_layers_checked, find_layer_edit, own_forward, random_tensor, replace_forward, verify
-from ..toolbox import Adapter, keyed_generator
+from ..toolbox import checkpointing, samplers
 from .cogvideox import added_modules
 
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
@@ -98,7 +98,7 @@ def _examples(twin: Any) -> Iterator[tuple[Tensor]]:
 
 
 def initial_lora(
-    params: Mapping[str, Tensor], seed: int, scale: float = 1.0, start: Adapter | None = None
+    params: Mapping[str, Tensor], seed: int, scale: float = 1.0, start: checkpointing.Adapter | None = None
 ) -> dict[str, Tensor]:
     """Return the adapter's starting values by name: random A and zero B, or those with the effect of `start`.
 
@@ -111,7 +111,7 @@ def initial_lora(
             continue  # any other trainable weight keeps the value that it has
         if rest.startswith("A"):
             bound = p.shape[1] ** -0.5
-            values[name] = torch.empty(p.shape).uniform_(-bound, bound, generator=keyed_generator(seed, name))
+            values[name] = torch.empty(p.shape).uniform_(-bound, bound, generator=samplers.keyed_generator(seed, name))
         else:
             values[name] = torch.zeros(p.shape)
         if start and module in start and rest.endswith(".default.weight"):
@@ -165,7 +165,7 @@ def _adapted_layers(model: nn.Module) -> list[Any]:
     return [layer for layer in model.modules() if hasattr(layer, "lora_A")]
 
 
-def check_adapter(adapter: Adapter, layers: Mapping[str, nn.Linear], rank: int | None = None) -> None:
+def check_adapter(adapter: checkpointing.Adapter, layers: Mapping[str, nn.Linear], rank: int | None = None) -> None:
     """Refuse an adapter of which any part would be dropped or would not fit."""
     for name, (down, up) in adapter.items():
         if name not in layers:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..console import warn
 from ..files.video import read_picture, to_pil
-from ..toolbox import rotary_tables
+from ..toolbox import rope
 from .cogvideox import Base, Shape
 
 SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
@@ -27,7 +27,7 @@ def make_pipeline(
 
         def _prepare_rotary_positional_embeddings(self, height: int, width: int, frames: int, device: Any) -> Any:
             # The same values, but 1.5's stock tables end at its sample size, which rules out portrait.
-            return rotary_tables(base.transformer, frames, height // 8, width // 8, device)
+            return rope.rotary_tables(base.transformer, frames, height // 8, width // 8, device)
 
     is_dpm = base.scheduler.get("_class_name") == "CogVideoXDPMScheduler"
     stock_scheduler = diffusers.CogVideoXDPMScheduler if is_dpm else diffusers.CogVideoXDDIMScheduler

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..toolbox import to_device
+from ..toolbox import devices
 from .cogvideox import Base, Batch, Shape, latent_shape, pad_frames
 
 AUTO_SHARE = 0.7  # of the steps, for which --frame_schedule auto leaves frames out
@@ -68,7 +68,7 @@ def keep_frames(
         if value.ndim == 5 and value.shape[3:] == target.shape[3:] and pad_frames(base, value).shape[1] == frames:
             extras[name] = pad_frames(base, value)[:, listed[0]]
     batch = batch.replace(extras=extras)
-    span, kept = base.frames_per_token, to_device(listed[0], target.device)
+    span, kept = base.frames_per_token, devices.to_device(listed[0], target.device)
     tables = (table.unflatten(0, (frames // span, -1)) for table in inputs["image_rotary_emb"])
     positions = tuple(table[kept[::span] // span].flatten(0, 1) for table in tables)
     inputs = inputs | {"hidden_states": inputs["hidden_states"][:, kept], "image_rotary_emb": positions}

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..console import say, warn_once
 from ..engine.ddp import uses_deepspeed
-from ..errors import UserError
-from ..toolbox import GIB
+from ..errors import UserError, format_gib
+from ..toolbox import devices
 from .arithmetic import Job, count_step
 from .search import Budget, Plan, SamplePlan, plan_step, with_fewest_swaps
 
@@ -18,12 +18,12 @@ def check_plan(plan: Plan, is_dry_run: bool = False) -> None:
     if plan.fits:
         return
     if budget.holds(plan.peak):
-        need = f"the plan keeps {plan.cost.host / GIB:.3g} GiB in CPU RAM, which is over the {budget.host_gib:.3g} GiB"
+        need = f"the plan keeps {format_gib(plan.cost.host)} in CPU RAM, which is over the {budget.host_gib:.3g} GiB"
         need += " of --host_memory_budget" if budget.is_host_given else " that it can spare (--host_memory_budget)"
         is_binding = budget.is_host_given or (not plan.asked and "offload" in str(plan.modes) and not is_dry_run)
     else:
         what = "the step" if plan.peak == plan.cost.peak else "sampling for --validation_prompt"
-        need = f"{what} needs {plan.peak / GIB:.3g} GiB, and with the safety margin that is over the budget of "
+        need = f"{what} needs {format_gib(plan.peak)}, and with the safety margin that is over the budget of "
         need += f"{budget.gib:.3g} GiB"
         if not (budget.on_cuda or budget.is_given):
             need += ", which is this computer's free RAM, as no GPU is in use"
@@ -38,8 +38,8 @@ def plan_sampling_only(
 ) -> SamplePlan:
     """Plan for a model that only samples, and say the plan. Raise if it does not fit."""
     plan = with_fewest_swaps(plan_for, job, budget, swaps)
-    blocks = f"{plan.job.blocks_to_swap} blocks ({plan.host / GIB:.3g} GiB)"
-    say(f"{'plan':11}{job.dtype}: {plan.peak / GIB:.3g} GiB of {budget.gib:.3g}, with {blocks} in CPU RAM")
+    blocks = f"{plan.job.blocks_to_swap} blocks ({format_gib(plan.host)})"
+    say(f"{'plan':11}{job.dtype}: {format_gib(plan.peak)} of {budget.gib:.3g}, with {blocks} in CPU RAM")
     if budget.holds(plan.peak, plan.host):
         return plan
     advice = "lower --height, --width or --max_num_frames"
@@ -76,7 +76,7 @@ def advice_for(plan: Plan) -> str:
     together = planned({key: value for changes in remedies.values() for key, value in changes.items()})
     if together.fits:
         return f"These together would fit{auto}: {' '.join(remedies)}."
-    needs = f"{together.peak / GIB:.3g} GiB, and {together.cost.host / GIB:.3g} in CPU RAM"
+    needs = f"{format_gib(together.peak)}, and {together.cost.host / devices.GIB:.3g} in CPU RAM"
     return f"Even {' '.join(remedies)} needs {needs}: lower --height, --width or --max_num_frames."
 
 

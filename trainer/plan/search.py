@@ -12,11 +12,11 @@ import torch
 
 from ..console import warn_once
 from ..distributed import gather, local_world_size
-from ..errors import UserError
+from ..errors import UserError, format_gib
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.sampling import SMALLER_TILES
-from ..toolbox import GIB, free_memory_gib
+from ..toolbox import devices
 from .arithmetic import Cost, Job, count_denoising, count_step, count_vae, host_bytes, vae_parameters
 
 USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
@@ -42,10 +42,10 @@ class Budget:
     def room(self) -> float:
         """The bytes that a plan may take. A budget under 2 GiB is a test, and gets no CUDA margin."""
         margin = CUDA_MARGIN if self.on_cuda and self.gib >= 2 else 0
-        return min(USABLE * self.gib, self.gib - margin) * GIB
+        return min(USABLE * self.gib, self.gib - margin) * devices.GIB
 
     def holds(self, peak: int, host: int = 0) -> bool:
-        return peak <= self.room and host <= self.host_gib * GIB
+        return peak <= self.room and host <= self.host_gib * devices.GIB
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Plan:
 def find_budget(device: torch.device, gib: float | None, host_gib: float | None, is_dry_run: bool = False) -> Budget:
     """Fill in the budgets that flags leave open. All ranks take the smallest, so that they make the same plan."""
     given, is_gpu = {"is_given": bool(gib), "is_host_given": bool(host_gib)}, device.type == "cuda"
-    free = min(gather(free_memory_gib(device) / (local_world_size() if device.type == "cpu" else 1)))
+    free = min(gather(devices.free_memory_gib(device) / (local_world_size() if device.type == "cpu" else 1)))
     if is_dry_run:
         gib = gib or (free if is_gpu else DRY_RUN_BUDGET)
     elif gib and is_gpu and gib > free:
@@ -93,13 +93,15 @@ def find_budget(device: torch.device, gib: float | None, host_gib: float | None,
     if host_gib:
         spare = host_gib
     elif is_gpu:
-        host_gib = max(0, min(gather((free_memory_gib(torch.device("cpu")) - _HOST_RESERVE) / local_world_size())))
+        host_gib = max(
+            0, min(gather((devices.free_memory_gib(torch.device("cpu")) - _HOST_RESERVE) / local_world_size()))
+        )
         # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
         is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
         spare = host_gib * (0.45 if is_windows else 0.75)
     else:  # on a CPU, the device's own budget covers it, and offloading would save nothing
         host_gib, spare = math.inf, math.inf if is_dry_run else 0
-    return Budget(gib or free, is_gpu or is_dry_run, host_gib, spare * GIB, **given)
+    return Budget(gib or free, is_gpu or is_dry_run, host_gib, spare * devices.GIB, **given)
 
 
 def plan_step(
@@ -164,7 +166,7 @@ def describe_modes(plan: Plan) -> str:
     text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
     if plan.by_size:
         text += f", and less for {len(plan.by_size)} smaller shapes"
-    return text + (f"; needs {plan.cost.host / GIB:.3g} GiB of CPU RAM" if plan.cost.host else "")
+    return text + (f"; needs {format_gib(plan.cost.host)} of CPU RAM" if plan.cost.host else "")
 
 
 def plan_samples(
@@ -207,4 +209,4 @@ def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, ti
     peak = max(count_vae(base, shape, dtype, usual_tile(base, tiling), decodes=False) for shape in shapes)
     if not budget.holds(peak):
         advice = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
-        raise UserError(f"encoding needs {peak / GIB:.3g} GiB, over the budget of {budget.gib:.3g} GiB: {advice}")
+        raise UserError(f"encoding needs {format_gib(peak)}, over the budget of {budget.gib:.3g} GiB: {advice}")

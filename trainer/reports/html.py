@@ -6,7 +6,7 @@ from html import escape
 from pathlib import Path
 from statistics import fmean
 
-from ..toolbox import atomic_file
+from ..toolbox import checkpointing
 
 Points = Sequence[tuple[float, float]]
 COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
@@ -17,7 +17,10 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 388, 22, 180
 def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = False) -> None:
     """Write a self-contained page. `body` is HTML, so any text of a user's in it must have gone through `escape`."""
     style, script = (Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    with atomic_file(path, sync=False) as partial, open(partial, "w", encoding="utf-8", errors="replace") as file:
+    with (
+        checkpointing.atomic_file(path, sync=False) as partial,
+        open(partial, "w", encoding="utf-8", errors="replace") as file,
+    ):
         file.write('<!doctype html><html lang="en"><meta charset="utf-8">')
         file.write('<meta name="viewport" content="width=device-width">')
         if reloads:

@@ -20,7 +20,7 @@ from ..model.exports import sort_extra_weights
 from ..sampling.sampler import sampling_flags
 from ..settings.derived import SAMPLING_FLAGS, validation_prompts
 from ..settings.parser import parse_shape
-from ..toolbox import LORA_FILES, atomic_file, remember_folder
+from ..toolbox import checkpointing
 
 SIGNATURE = "Trained with cogtune"
 _LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
@@ -37,7 +37,7 @@ def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repo
             return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
         move_aside(folder, [path])  # the first release's, which does not show whether it was edited
     card = model_card_text(args, base, notes, repository, steps)
-    with atomic_file(path) as partial:
+    with checkpointing.atomic_file(path) as partial:
         partial.write_text(stamped(card, _COMMENT), encoding="utf-8", errors="replace")
 
 
@@ -159,7 +159,9 @@ def _loading(
         lines += ["from huggingface_hub import cached_assets_path", ""]
         lines.append("# The machine that trained it has noted these folders. On any other, write their paths here.")
     for name, path in local_folders.items():
-        lines.append(f"{name} = (cached_assets_path('cogtune') / {remember_folder(path)!r}).read_text('utf-8')")
+        lines.append(
+            f"{name} = (cached_assets_path('cogtune') / {checkpointing.remember_folder(path)!r}).read_text('utf-8')"
+        )
     lines += ["", f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
     if base.native_dtype == torch.bfloat16:
         lines.append("if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):")
@@ -187,7 +189,7 @@ def _loading(
         file = f"hf_hub_download({repository!r}, {EXTRA_FILE!r})" if repository else f"weights + '/{EXTRA_FILE}'"
         lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
     if has_lora_file(folder):
-        lines.append(f"pipe.load_lora_weights({location}, weight_name={LORA_FILES['diffusers']!r})")
+        lines.append(f"pipe.load_lora_weights({location}, weight_name={checkpointing.LORA_FILES['diffusers']!r})")
     return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
 
 

@@ -20,7 +20,7 @@ from ..model.adapter_files import has_lora_file
 from ..model.exports import exported_step
 from ..settings.config_file import DERIVED_KEYS, read_config
 from ..settings.derived import best_by
-from ..toolbox import LORA_FILES, checkpoint_step, list_checkpoints, read_checkpoint_info
+from ..toolbox import checkpointing
 from .html import COLOURS, Points, line_chart, table, write_page
 
 Rows = Sequence[Mapping[str, str]]
@@ -143,8 +143,11 @@ def _progress(folder: Path, step: int, pace: Pace | None, patience: float) -> st
     written = f"This page was written at {time.strftime('%H:%M on %Y-%m-%d')}"
     if pace is None:
         return f"<p>After step {step:,}. {written}.</p>"
-    checkpoints, how = list_checkpoints(folder), "The same command with --resume_from_checkpoint latest goes on."
-    if checkpoints and exported_step(folder) != checkpoint_step(checkpoints[-1]):
+    checkpoints, how = (
+        checkpointing.list_checkpoints(folder),
+        "The same command with --resume_from_checkpoint latest goes on.",
+    )
+    if checkpoints and exported_step(folder) != checkpointing.checkpoint_step(checkpoints[-1]):
         how += f" To export its last checkpoint, run {_export_command(checkpoints[-1], 'exported')}."
     if pace.is_running:
         state = f"{written}, and reloads by itself."
@@ -190,17 +193,17 @@ def _best(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:
     if column.endswith("_ema"):
         parts.append(f"For its averaged weights, run {_export_command(path, 'best')}, and take those in ema/.")
     elif has_lora_file(path):
-        files = [path / file for file in (LORA_FILES["diffusers"], EXTRA_FILE) if (path / file).is_file()]
+        files = [path / file for file in (checkpointing.LORA_FILES["diffusers"], EXTRA_FILE) if (path / file).is_file()]
         parts.append(f"Its weights are in {' together with '.join(f'<code>{escape(str(f))}</code>' for f in files)}.")
     else:
         parts.append(f"For its weights, run {_export_command(path, 'best')}.")
-    averaged = dict(column_points(rows, f"{column}_ema")).get(checkpoint_step(path))
+    averaged = dict(column_points(rows, f"{column}_ema")).get(checkpointing.checkpoint_step(path))
     if averaged is not None:
         parts.append(
             f"The samples are of the averaged weights (EMA), which have {averaged:.4g} there. "
             f"--best_by {escape(column)}_ema would choose by those."
         )
-    if not (settings.get("eval_data_root") or read_checkpoint_info(path).get("held_out")):
+    if not (settings.get("eval_data_root") or checkpointing.read_checkpoint_info(path).get("held_out")):
         parts.append('<span class="soft">That loss is on training clips, so it cannot show overfitting.</span>')
     return f"<p>{' '.join(parts)}</p>"
 
@@ -262,6 +265,8 @@ def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, floa
     """
     losses = dict(column_points(on_latest_clips(read_metrics(folder / METRICS)), column))
     found = [
-        (path, losses[checkpoint_step(path)]) for path in list_checkpoints(folder) if checkpoint_step(path) in losses
+        (path, losses[checkpointing.checkpoint_step(path)])
+        for path in checkpointing.list_checkpoints(folder)
+        if checkpointing.checkpoint_step(path) in losses
     ]
     return min(reversed(found), key=lambda pair: pair[1], default=None)

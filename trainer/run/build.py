@@ -12,14 +12,14 @@ from ..engine.block import find_block_edit, find_projection_edit
 from ..engine.ddp import LossModule, accelerate_model, uses_deepspeed
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.precision import PackedLinear
-from ..errors import UserError, first_few, plural, user_input
+from ..errors import UserError, first_few, format_gib, plural, user_input
 from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
 from ..model.lora import adapter_names, find_adapter_edit, is_of_another_adapter
 from ..plan.search import describe_modes
 from ..settings.derived import optimizer_for
-from ..toolbox import GIB, count_parameters
+from ..toolbox import devices
 from .losses import batch_losses
 from .planning import largest_shape
 from .run import Run
@@ -73,7 +73,7 @@ def apply_fsdp(run: Run, model: Any) -> None:
 
 def print_summary(run: Run, model: Any) -> None:
     """Print the few lines that say what is about to train."""
-    count, shape = count_parameters(model), largest_shape(run.base, run.footage.shapes)
+    count, shape = devices.count_parameters(model), largest_shape(run.base, run.footage.shapes)
     packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
     if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
         warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
@@ -135,7 +135,7 @@ def _recompute(run: Run, model: Any) -> str:
     if modes != plan.modes:
         actual = ", ".join(f"{count} {mode}" for mode, count in Counter(modes).items())
         return f"{actual}; the script does not give tune_blocks the plan's modes, so the plan does not hold"
-    return f"{describe_modes(plan)}; {plan.peak / GIB:.3g} GiB planned of {plan.budget.gib:.3g}"
+    return f"{describe_modes(plan)}; {format_gib(plan.peak)} planned of {plan.budget.gib:.3g}"
 
 
 def _line(name: str, text: str) -> None:

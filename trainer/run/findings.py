@@ -18,7 +18,7 @@ from ..errors import UserError, bullets, first_few, plural, suggest
 from ..files.run_files import DATA_FINDINGS
 from ..files.text import column_name
 from ..model.cogvideox import MASK
-from ..toolbox import atomic_file
+from ..toolbox import checkpointing
 from .dataset import NOTHING_COUNTS
 
 _LISTED = 20
@@ -121,6 +121,6 @@ def _write_findings(args: Namespace, footage: Footage) -> str:
     lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
     lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.warnings]
     if rank() == 0:
-        with warn_on_error(f"{path} could not be written"), atomic_file(path, sync=False) as partial:
+        with warn_on_error(f"{path} could not be written"), checkpointing.atomic_file(path, sync=False) as partial:
             partial.write_text("".join(lines), encoding="utf-8", errors="replace")
     return f" (all are listed in {path})"

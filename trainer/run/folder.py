@@ -20,17 +20,7 @@ from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COP
 from ..model.exports import export_header, exported_step
 from ..settings.config_file import is_written_by_a_run, write_config
 from ..settings.derived import config_entries
-from ..toolbox import (
-    DamagedCheckpoint,
-    atomic_file,
-    check_output_folder,
-    checkpoint_folders,
-    checkpoint_step,
-    list_checkpoints,
-    read_checkpoint_info,
-    recover_checkpoints,
-    verify_checkpoint,
-)
+from ..toolbox import checkpointing
 from .record import as_trained
 
 _SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
@@ -51,7 +41,7 @@ def claim_folder(folder: Path) -> Iterator[None]:
 
 def _check_folder(folder: Path) -> None:
     with user_input():
-        check_output_folder(folder)
+        checkpointing.check_output_folder(folder)
 
 
 def _check_all_ranks_see(folder: Path) -> None:
@@ -74,14 +64,14 @@ def _check_all_ranks_see(folder: Path) -> None:
 def find_resume(args: Namespace) -> Path | None:
     """Find and verify the checkpoint to resume from, if any. Refuses to start where another run's output lies."""
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
-    recover_checkpoints(folder)
+    checkpointing.recover_checkpoints(folder)
     checkpoint = None
     if wanted == "latest":
         checkpoint = _newest_intact(folder, may_start_afresh=args.overwrite_output_dir)
     elif wanted:
         checkpoint = next((path for path in (folder / wanted, Path(wanted).expanduser()) if path.is_dir()), None)
         if checkpoint is None:
-            there = first_few([path.name for path in reversed(list_checkpoints(folder))]) or "none"
+            there = first_few([path.name for path in reversed(checkpointing.list_checkpoints(folder))]) or "none"
             raise UserError(f"there is no checkpoint {wanted} (in {folder}: {there})")
         with user_input():
             verified_info(checkpoint)
@@ -96,15 +86,15 @@ def find_resume(args: Namespace) -> Path | None:
 def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
     """Find the newest checkpoint that passes its checksums, and warn of any later one that does not."""
     faults = []
-    for path in reversed(checkpoint_folders(folder)):
+    for path in reversed(checkpointing.checkpoint_folders(folder)):
         try:
             step = verified_info(path)["step"]
-        except DamagedCheckpoint as error:
+        except checkpointing.DamagedCheckpoint as error:
             faults.append(str(error))
             continue
         except ValueError as error:  # a later release's or another script's, which must not be skipped in silence
             raise UserError(str(error)) from error
-        if step != checkpoint_step(path):
+        if step != checkpointing.checkpoint_step(path):
             faults.append(f"{path} holds step {step}, and is someone's copy")
             continue
         for fault in faults:
@@ -120,21 +110,23 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
 
 def verified_info(checkpoint: Path) -> dict[str, Any]:
     """Verify a checkpoint of these scripts, and return its checkpoint.json."""
-    if not (checkpoint / "checkpoint.json").exists() and (inside := list_checkpoints(checkpoint)):
-        raise DamagedCheckpoint(f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}")
+    if not (checkpoint / "checkpoint.json").exists() and (inside := checkpointing.list_checkpoints(checkpoint)):
+        raise checkpointing.DamagedCheckpoint(
+            f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}"
+        )
     if not checkpoint.is_dir():
-        raise DamagedCheckpoint(f"there is no folder {checkpoint}")
+        raise checkpointing.DamagedCheckpoint(f"there is no folder {checkpoint}")
     if not (checkpoint / "checkpoint.json").exists() and any(any(checkpoint.glob(name)) for name in _OF_OTHER_TRAINERS):
         raise ValueError(
             f"{checkpoint} is another trainer's, whose optimizer state is not read. To go on from its adapter, start a "
             f"run in another --output_dir with {command_line('--init_lora', checkpoint)}, and do not resume from it"
         )
-    info = verify_checkpoint(checkpoint)
+    info = checkpointing.verify_checkpoint(checkpoint)
     if "minimal_flags" in info:
         raise ValueError(f"{checkpoint} is train_minimal.py's: resume it there, or give it as --init_lora or --lora")
     expected = {"run_id": str, "fixed": dict, "data": str, "settings": dict}
     if not all(isinstance(info.get(key), kind) for key, kind in expected.items()):
-        raise DamagedCheckpoint(f"{checkpoint} does not describe a run of these scripts")
+        raise checkpointing.DamagedCheckpoint(f"{checkpoint} does not describe a run of these scripts")
     return info
 
 
@@ -149,7 +141,7 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
     if args.overwrite_output_dir or _continues(folder, checkpoint):
         return
     other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"
-    if list_checkpoints(folder):
+    if checkpointing.list_checkpoints(folder):
         advice = (
             f"Pass {other_ways}" if wanted else f"Pass --resume_from_checkpoint latest to go on with it, {other_ways}"
         )
@@ -165,7 +157,7 @@ def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True
     """Move aside what this run would replace, and write its config. Unless it `trains`, that is the checkpoint's."""
     folder = Path(args.output_dir)
     continues = _continues(folder, checkpoint)
-    step = read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
+    step = checkpointing.read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
     rows = read_metrics(folder / METRICS) if continues else []
     # Move later checkpoints aside, so that `latest` and pruning ignore them.
     old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
@@ -193,7 +185,7 @@ def keep_script_copy(folder: Path, texts: Mapping[str, str]) -> None:
     paths = {folder / SCRIPT_COPY / name: text.encode() for name, text in texts.items()}
     move_aside(folder, [path for path, text in paths.items() if path.exists() and path.read_bytes() != text])
     for path, text in paths.items():
-        with atomic_file(path) as partial:
+        with checkpointing.atomic_file(path) as partial:
             partial.write_bytes(text)
 
 
@@ -208,7 +200,9 @@ def _is_after_checkpoint(path: Path, checkpoint: Path | None, step: int) -> bool
     if path.name != f"checkpoint-{step}" or checkpoint is None:
         return _number(path) > step
     try:  # the same step of another branch of the run
-        return read_checkpoint_info(path).get("files") != read_checkpoint_info(checkpoint).get("files")
+        return checkpointing.read_checkpoint_info(path).get("files") != checkpointing.read_checkpoint_info(
+            checkpoint
+        ).get("files")
     except ValueError:
         return True
 
@@ -230,10 +224,10 @@ def _continues(folder: Path, checkpoint: Path | None) -> bool:
     if checkpoint is None:
         return False
     run_ids = set()
-    for path in list_checkpoints(folder):
+    for path in checkpointing.list_checkpoints(folder):
         with suppress(ValueError):
-            run_ids.add(str(read_checkpoint_info(path).get("run_id")))
-    run_id = read_checkpoint_info(checkpoint)["run_id"]
+            run_ids.add(str(checkpointing.read_checkpoint_info(path).get("run_id")))
+    run_id = checkpointing.read_checkpoint_info(checkpoint)["run_id"]
     return run_id in run_ids or run_id == export_header(folder).get("run_id")
 
 

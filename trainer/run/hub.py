@@ -9,7 +9,7 @@ from ..errors import RunError, UserError, first_line
 from ..files.run_files import CARD, EXTRA_FILE
 from ..model.cogvideox import Base
 from ..reports.model_card import SIGNATURE, model_card_text
-from ..toolbox import LORA_FILES, weight_files
+from ..toolbox import checkpointing
 
 
 def create_repository(args: Namespace) -> str:
@@ -58,11 +58,11 @@ def push_results(
 
 
 def _exported_files(folder: Path, formats: Collection[str]) -> list[Path]:
-    names = [EXTRA_FILE, *(LORA_FILES[name] for name in formats)]
+    names = [EXTRA_FILE, *(checkpointing.LORA_FILES[name] for name in formats)]
     names += ["peft/adapter_config.json"] if "peft" in formats else []
     if (folder / "transformer").is_dir():
         names += ["transformer/config.json", "transformer/diffusion_pytorch_model.safetensors.index.json"]
-        names += [f"transformer/{path.name}" for path in weight_files(folder / "transformer")]
+        names += [f"transformer/{path.name}" for path in checkpointing.weight_files(folder / "transformer")]
     return [folder / name for name in names if (folder / name).is_file()]
 
 

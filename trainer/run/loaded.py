@@ -25,7 +25,7 @@ from ..plan.search import Plan, find_budget, plan_samples, plan_step
 from ..sampling.sampler import trained_shape
 from ..settings.derived import main_shape, training_shapes, was_given, with_changes
 from ..settings.hardware import choose_matmul
-from ..toolbox import named_trainable
+from ..toolbox import checkpointing
 from .build import build_model
 from .feed import encode_once
 from .planning import largest_shape, make_job
@@ -97,7 +97,9 @@ def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
 def _load_model(run: Run) -> Any:
     args, model = run.args, build_model(run)
     loaded = run.setup.init_extra
-    untrained = [name for name in named_trainable(model) if ".lora_" not in name and stock_name(name) not in loaded]
+    untrained = [
+        name for name in checkpointing.named_trainable(model) if ".lora_" not in name and stock_name(name) not in loaded
+    ]
     if not args.init_lora:
         warn("without --init_lora, this is the untrained model")
     elif untrained:

@@ -21,7 +21,7 @@ from ..files.run_files import BASELINE_FILE, METRICS
 from ..files.video import read_frames, scan_video, to_pil
 from ..reports.report import Pace, write_report
 from ..settings.derived import stored_settings
-from ..toolbox import atomic_file, peak_memory_gib, reset_peak_memory, smooth
+from ..toolbox import checkpointing, devices, ema_tools
 from .run import Run
 
 COLUMNS = ["step", "loss", "grad_norm", "lr", "step_time", "peak_memory_gib", "eval_loss"]
@@ -65,9 +65,9 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             if step and not (numbers or videos):
                 return
             if "loss" in numbers:
-                numbers["peak_memory_gib"] = peak_memory_gib(run.device)
+                numbers["peak_memory_gib"] = devices.peak_memory_gib(run.device)
                 if math.isfinite(numbers["loss"]):
-                    average = smooth(average, numbers["loss"], step - run.steps.start - 1)
+                    average = ema_tools.smooth(average, numbers["loss"], step - run.steps.start - 1)
                     bar.set_postfix(loss=f"{average:.4f}", lr=f"{numbers.get('lr', math.nan):.2e}", refresh=False)
                 bar.update()
                 step_ends.append(time.monotonic())
@@ -76,9 +76,9 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
             track(step, numbers, videos or {})
             if videos or time.monotonic() > next_report:
                 report()
-            reset_peak_memory(run.device)
+            devices.reset_peak_memory(run.device)
 
-        reset_peak_memory(run.device)
+        devices.reset_peak_memory(run.device)
         failure = None
         try:
             yield log
@@ -106,7 +106,7 @@ def _record(run: Run, table: MetricsFile, step: int, numbers: dict[str, float]) 
         numbers = numbers | {EVAL_CLIPS: run.notes["eval_clips"]}
     baseline = {name: value for name, value in numbers.items() if step == 0 and name.startswith("eval_")}
     if baseline:
-        with atomic_file(run.folder / BASELINE_FILE, sync=False) as partial:
+        with checkpointing.atomic_file(run.folder / BASELINE_FILE, sync=False) as partial:
             partial.write_text(json.dumps(baseline))
     if len(numbers) > len(baseline):
         table.add(step, numbers)

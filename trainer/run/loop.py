@@ -16,7 +16,7 @@ from ..data.batches import Feed, sources_at
 from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
 from ..engine.offload import release_pinned_memory
-from ..errors import Diverged, NoRetry, RunError, Stalled, first_few
+from ..errors import Diverged, NoRetry, RunError, Stalled, first_few, format_gib
 from ..model.cogvideox import Base, Batch
 from ..model.exports import export_record
 from ..model.loading import release_memory
@@ -24,7 +24,7 @@ from ..plan.advice import advice_for
 from ..plan.search import Budget, Plan, plan_step
 from ..settings.derived import with_changes
 from ..signals import is_stop_requested, stop_requests
-from ..toolbox import GIB, keyed_generator, list_checkpoints
+from ..toolbox import checkpointing, samplers
 from .eval_only import eval_only
 from .folder import keep_script_copy
 from .logs import open_log
@@ -66,7 +66,7 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
                 may_retry = is_alone and attempt < MAX_ATTEMPTS and not (run.plan.asked or isinstance(error, NoRetry))
                 if not (may_retry and plan_step(run.plan.job, leaner).fits):
                     raise RunError(
-                        f"out of memory, though {run.plan.peak / GIB:.3g} GiB was planned (is another program using "
+                        f"out of memory, though {format_gib(run.plan.peak)} was planned (is another program using "
                         f"the GPU?). Aim for --memory_budget {leaner.gib:.3g}. "
                         f"{advice_for(replace(run.plan, budget=leaner))} "
                         "Checkpoints are intact: go on with --resume_from_checkpoint latest"
@@ -85,7 +85,7 @@ def _leaner_budget(plan: Plan) -> Budget:
 
 
 def _checkpoints_with_times(folder: Path) -> set[tuple[Path, int]]:
-    return {(path, path.stat().st_mtime_ns) for path in list_checkpoints(folder)}
+    return {(path, path.stat().st_mtime_ns) for path in checkpointing.list_checkpoints(folder)}
 
 
 def step_batches(run: Run, step: int) -> list[Batch]:
@@ -182,7 +182,7 @@ def monitor(
 def _seed_next_step(run: Run, step: int) -> None:
     """Seed torch's own generator, so that a script's own loader differs between ranks, and resumes exactly."""
     data_rank = rank() // run.args.context_parallel
-    seed_torch(keyed_generator(run.args.seed, step, "rank", data_rank).initial_seed(), run.device)
+    seed_torch(samplers.keyed_generator(run.args.seed, step, "rank", data_rank).initial_seed(), run.device)
 
 
 def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Callable[[int, float, float], bool]:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_flatten, tree_map_only
 from ..distributed import gather, rank
 from ..errors import UserError
 from ..model.cogvideox import added_modules
-from ..toolbox import whole_tensor
+from ..toolbox import checkpointing
 
 MODEL_STATE_FILE = "model_state.pt"
 Values = dict[str, Any]  # by path in the model
@@ -55,7 +55,7 @@ class ModelState:
         if not alone:
             changed = sorted(set().union(*gather(changed)))  # a sharded one may have changed on other ranks only
         parameters = dict(self.model.named_parameters()) if changed else {}
-        frozen = {name: whole_tensor(parameters[name]) for name in changed}
+        frozen = {name: checkpointing.whole_tensor(parameters[name]) for name in changed}
         own = _changed(self.settled, self.as_built)
         on_device = [path for path, value in own.items() if any(_is_on_device(leaf) for leaf in tree_flatten(value)[0])]
         mine = {"values": tree_map_only(Tensor, Tensor.cpu, own), "on_device": on_device}

@@ -19,7 +19,7 @@ from ..plan.arithmetic import Job
 from ..plan.search import Budget, Plan, describe_modes, find_budget, latent_size, plan_samples, plan_step
 from ..plan.sizes import size_of
 from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, was_given, with_fewer_frames
-from ..toolbox import GIB, atomic_file
+from ..toolbox import checkpointing, devices
 from .script import Script, Setup, script_model
 from .whole_job import job_flop, mean_step_flop
 
@@ -86,7 +86,7 @@ def dry_run(setup: Setup, script: Script) -> None:
 
     sizes = {name: size for name, size in plan.cost._asdict().items() if name != "flop"}
     sizes |= {"sampling": plan.sampling.peak if plan.sampling else 0, "peak": plan.peak}
-    figures = {f"{name}_gib": size / GIB for name, size in sizes.items()} | {"budget_gib": budget.gib}
+    figures = {f"{name}_gib": size / devices.GIB for name, size in sizes.items()} | {"budget_gib": budget.gib}
     if math.isfinite(budget.host_gib):
         figures["host_budget_gib"] = budget.host_gib
     figures["tflop_per_step"] = plan.cost.flop * plan.job.accumulation / 1e12
@@ -108,7 +108,7 @@ def dry_run(setup: Setup, script: Script) -> None:
         "recompute_by_shape": {str(own): plan.by_size[latent_size(base, own)] for own in sorted(smaller)},
     }
     if rank() == 0:
-        with atomic_file(Path(args.output_dir) / PLAN) as path:
+        with checkpointing.atomic_file(Path(args.output_dir) / PLAN) as path:
             path.write_text(json.dumps(figures | choices, indent=1))
 
     say(f"{base.kind} at {shape}, {setup.dtype}, on {rank_count(args)} x CUDA. Estimated, per rank:")

@@ -32,7 +32,7 @@ from ..settings.derived import (
     with_changes,
 )
 from ..settings.flags import make_parser
-from ..toolbox import list_checkpoints, read_checkpoint_info, weight_files
+from ..toolbox import checkpointing
 from .findings import finding_keys
 
 _BASE_MODEL = "base model (--pretrained_model_name_or_path)"
@@ -68,8 +68,10 @@ def run_notes(
     header: Mapping[str, str],
 ) -> dict[str, Any]:
     """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
-    saved = read_checkpoint_info(checkpoint) if checkpoint else {}
-    weights = files_digest(Path(args.latent_cache_dir), weight_files(base.folder / "transformer", base.variant))
+    saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {}
+    weights = files_digest(
+        Path(args.latent_cache_dir), checkpointing.weight_files(base.folder / "transformer", base.variant)
+    )
     data_digest = make_key(
         [_identity(source) for source in [*footage.train, *footage.regularisation]] or len(footage.rows or ())
     )
@@ -185,7 +187,7 @@ def _identity(source: Source) -> tuple[object, ...]:
 
 def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
     """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
-    saved = read_checkpoint_info(checkpoint)
+    saved = checkpointing.read_checkpoint_info(checkpoint)
     settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
     formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
     trained = with_changes(args, **settings | {"lora_formats": formats})
@@ -252,9 +254,9 @@ def _model_flags(path: Path) -> dict[str, Any]:
     while re.fullmatch(r"ema|peft|transformer|(export|replaced)-\d+", folders[-1].name):
         folders.append(folders[-1].parent)
     for folder in folders:
-        for checkpoint in [folder, *reversed(list_checkpoints(folder))]:
+        for checkpoint in [folder, *reversed(checkpointing.list_checkpoints(folder))]:
             with suppress(ValueError, KeyError, OSError):
-                info = read_checkpoint_info(checkpoint)
+                info = checkpointing.read_checkpoint_info(checkpoint)
                 return {name: (info.get("minimal_flags") or info["settings"]).get(name) for name in names}
         if (folder / CONFIG).is_file():
             entries = read_config(folder / CONFIG)

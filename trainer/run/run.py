@@ -13,7 +13,7 @@ from ..data.footage import Footage
 from ..model.cogvideox import Base, Batch
 from ..plan.search import Plan
 from ..sampling.prompts import VideoJob
-from ..toolbox import Adapter
+from ..toolbox import checkpointing
 from .model_state import ModelState
 from .script import Script, Setup
 
@@ -39,7 +39,7 @@ class Run:
     plan: Plan
     script: Script
     setup: Setup
-    init_lora: Adapter | None
+    init_lora: checkpointing.Adapter | None
     folder: Path
     draw: Callable[[Feed, int], list[Batch]] | None = None  # this rank's micro-batches of a step
     samples: Sequence[VideoJob] = ()  # of --validation_prompt

@@ -28,7 +28,7 @@ from ..settings.derived import (
     validation_prompts,
     with_changes,
 )
-from ..toolbox import evaluating
+from ..toolbox import devices
 from .dataset import examine_clips, open_rows
 from .feed import sample_sources
 from .listing import training_clips
@@ -68,7 +68,7 @@ def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[st
     for first in range(0, len(jobs), at_once):  # so that each is written before the next can fail
         say(f"video {first + 1} of {len(jobs)}: {jobs[first].video.name}")
         try:
-            with evaluating(model):
+            with devices.evaluating(model):
                 write_videos(run, run.args.max_train_steps or 0, model, jobs[first : first + at_once])
         except KeyError as error:
             if error.args[0] not in left_out:

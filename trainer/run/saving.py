@@ -23,19 +23,7 @@ from ..model.exports import ExportLayout, describe_model, export_header, exporte
 from ..reports.model_card import write_model_card
 from ..reports.report import Pace, best_checkpoint
 from ..settings.derived import DTYPES, best_by
-from ..toolbox import (
-    LORA_FILES,
-    atomic_file,
-    atomic_folder,
-    checkpoint_step,
-    list_checkpoints,
-    load_state,
-    prune_checkpoints,
-    read_checkpoint_info,
-    save_state,
-    stepped_parameters,
-    verify_checkpoint,
-)
+from ..toolbox import checkpointing, optimizers
 from .folder import prepare_folder
 from .hub import push_results
 from .logs import refresh_report
@@ -55,18 +43,18 @@ def save_checkpoint(
     if not _are_finite(params, alone):
         raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
     layout = ExportLayout(**run.notes["layout"])
-    with atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
+    with checkpointing.atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
         if run.progress.model_state:
             run.progress.model_state.save(folder, alone)
         notes = {**run.notes, "total_steps": run.total_steps}
-        save_state(folder, step, params, optimizer, ema, scaler, notes, sharded=run.args.sharded)
+        checkpointing.save_state(folder, step, params, optimizer, ema, scaler, notes, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
         for name in (METRICS, BASELINE_FILE):
             if rank() == 0 and (run.folder / name).is_file():
                 with (
                     warn_on_error(f"checkpoint-{step} has no copy of {name}"),
-                    atomic_file(folder / name, sync=False) as copy,
+                    checkpointing.atomic_file(folder / name, sync=False) as copy,
                 ):
                     shutil.copyfile(run.folder / name, copy)
     if rank() == 0:
@@ -81,7 +69,9 @@ def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scale
     if not run.checkpoint:
         return
     with user_input():
-        load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)  # find_resume has done that
+        checkpointing.load_state(
+            run.checkpoint, params, optimizer, ema, scaler, verify=False
+        )  # find_resume has done that
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
     from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint, trains=bool(run.steps)))
@@ -91,7 +81,7 @@ def _check_optimizer(optimizer: Any, params: Tensors) -> None:
     """Raise unless the optimizer steps exactly the parameters that are saved."""
     if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
         return  # DeepSpeed and the offloaded optimizer step copies
-    stepped = {p for p in stepped_parameters(optimizer) if p.requires_grad}
+    stepped = {p for p in optimizers.stepped_parameters(optimizer) if p.requires_grad}
     if missing := [name for name, p in params.items() if p not in stepped]:
         raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
     if len(stepped) > len(set(params.values())):
@@ -199,7 +189,7 @@ def _keep_finished_export(run: Run) -> None:
 def _is_exported(run: Run) -> bool:
     """Whether the folder has every export of the run's last step, in the type that is asked for."""
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
-    wanted = [CARD, *(LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
+    wanted = [CARD, *(checkpointing.LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
     # Earlier releases wrote the whole path of the base's folder into each header.
     would_leak = run.args.push_to_hub and os.path.isabs(export_header(run.folder).get("base_model", ""))
@@ -244,21 +234,21 @@ def prune(run: Run, last_finite: int) -> None:
     the next step's loss shows it. So the newest checkpoint from before `last_finite` stays too.
     """
     with warn_on_error("old checkpoints could not be removed"):
-        checkpoints = list_checkpoints(run.folder)
+        checkpoints = checkpointing.list_checkpoints(run.folder)
         limit = run.args.checkpoints_total_limit
         keep = []
         if limit and len(checkpoints) > limit:
             intact = [path for path in checkpoints if _counts_towards_limit(run, path)]
-            known_good = [path for path in intact if checkpoint_step(path) < last_finite]
+            known_good = [path for path in intact if checkpointing.checkpoint_step(path) < last_finite]
             keep = [*intact[-limit:], *known_good[-1:], *filter(_ended_a_schedule, intact)]
             keep += [path for path in checkpoints if path not in intact]  # damaged, or someone's copy
             if best := best_checkpoint(run.folder, best_by(vars(run.args))):
                 keep.append(best[0])
-        prune_checkpoints(run.folder, limit, keep)
+        checkpointing.prune_checkpoints(run.folder, limit, keep)
 
 
 def _ended_a_schedule(checkpoint: Path) -> bool:
-    info = read_checkpoint_info(checkpoint)
+    info = checkpointing.read_checkpoint_info(checkpoint)
     return info["step"] == info.get("total_steps", info["settings"].get("max_train_steps"))
 
 
@@ -274,7 +264,7 @@ def last_finite_step(run: Run, step: int) -> int:
 
 def _counts_towards_limit(run: Run, checkpoint: Path) -> bool:
     """Whether a checkpoint counts towards the limit: this process wrote or loaded it, or it passes its checksums."""
-    if run.steps.start < checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
+    if run.steps.start < checkpointing.checkpoint_step(checkpoint) <= run.steps.stop or checkpoint == run.checkpoint:
         return True
     return _is_intact(checkpoint, (checkpoint / "checkpoint.json").stat().st_ctime_ns)
 
@@ -282,7 +272,7 @@ def _counts_towards_limit(run: Run, checkpoint: Path) -> bool:
 @cache
 def _is_intact(checkpoint: Path, written: int) -> bool:
     try:
-        return verify_checkpoint(checkpoint)["step"] == checkpoint_step(checkpoint)
+        return checkpointing.verify_checkpoint(checkpoint)["step"] == checkpointing.checkpoint_step(checkpoint)
     except ValueError as error:
         warn(f"{error}, so it does not count towards --checkpoints_total_limit: delete it")
         return False

@@ -28,7 +28,7 @@ from ..model.cogvideox import (
 )
 from ..settings.checks import raise_conflicts
 from ..settings.derived import frame_stages, has_auto_frames, with_changes
-from ..toolbox import Adapter
+from ..toolbox import checkpointing
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
 FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame", KEPT_FRAMES: "frame_schedule"}
@@ -42,7 +42,7 @@ class Setup:
     base: Base
     device: torch.device
     dtype: torch.dtype  # of frozen weights and activations
-    init_lora: Adapter | None = None
+    init_lora: checkpointing.Adapter | None = None
     has_controls: bool = False  # each batch has a control video, so the model needs wider inputs
     init_extra: Mapping[str, Tensor] = field(default_factory=dict)  # the other weights of --init_lora
 

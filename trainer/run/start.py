@@ -43,17 +43,7 @@ from ..settings.derived import (
     without_keys_in_urls,
 )
 from ..settings.hardware import choose_matmul
-from ..toolbox import (
-    GIB,
-    WARM_UP_BY_DEFAULT,
-    Adapter,
-    adapter_keys,
-    best_device,
-    check_device,
-    read_checkpoint_info,
-    tf32,
-    weight_files,
-)
+from ..toolbox import checkpointing, devices, schedules
 from .dataset import examine_data, open_rows, read_all_rows, run_shape
 from .feed import encode_once, run_length, sample_sources
 from .findings import accept_data
@@ -71,7 +61,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     extras = check_script(args, base, script)
     if args.dry_run:
         with fast_paths(args.fast_paths):
-            dry_run(make_setup(args, base, best_device(), extras, reads_init_lora=False), script)
+            dry_run(make_setup(args, base, devices.best_device(), extras, reads_init_lora=False), script)
     elif args.check_data or args.cache_only:
         with connected(args) as device:
             if script.dataset:
@@ -105,7 +95,7 @@ def start_run(
     with ignore_broken_output(), connected(args) as device, claim_folder(folder):
         # 1. Where does it start: at a checkpoint, at --init_lora, or at the base?
         checkpoint = from_rank_zero(lambda: find_resume(args))
-        saved = read_checkpoint_info(checkpoint) if checkpoint else {}
+        saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {}
         setup = make_setup(args, base, device, extras, reads_init_lora=not checkpoint)
 
         # 2. Check every clip, the files for samples, and the login to the Hub.
@@ -134,7 +124,7 @@ def start_run(
         first, total = saved.get("step", 0), run_length(args, feed)
         steps = range(first, max(first, min(total, args.stop_at_step or total)))
         warn_of_long_warmup(args, total)
-        if args.lr_scheduler in WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
+        if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
             notes["settings"]["lr_warmup_steps"] = warmup_steps(args, total)
         if checkpoint and not steps:  # its exports describe the run that trained the weights
             notes |= {
@@ -181,12 +171,16 @@ def start_run(
 @contextmanager
 def connected(args: Namespace) -> Iterator[torch.device]:
     """Check the device, and join the other ranks."""
-    device = best_device()
+    device = devices.best_device()
     with user_input():
-        check_device(device, compute_dtype(args))
+        devices.check_device(device, compute_dtype(args))
     # Under a launcher, accelerate would otherwise make a lone process a group that takes no CPU tensors.
     even_alone = args.sharded or "LOCAL_RANK" in os.environ
-    with process_group(device, args.nccl_timeout, even_alone), tf32(args.allow_tf32), fast_paths(args.fast_paths):
+    with (
+        process_group(device, args.nccl_timeout, even_alone),
+        devices.tf32(args.allow_tf32),
+        fast_paths(args.fast_paths),
+    ):
         yield device
 
 
@@ -212,10 +206,12 @@ def _check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> Non
         raise UserError("--controls trains all of patch_embed.proj: leave it out of --target_modules")
     with user_input():
         for name, lora_format in itertools.product(layers, args.lora_formats):
-            adapter_keys(name, lora_format)
+            checkpointing.adapter_keys(name, lora_format)
     size = 4 * args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
     if size > psutil.virtual_memory().total / 3:
-        raise UserError(f"an adapter of --rank {args.rank} takes {size / GIB:,.0f} GiB by itself: 16 to 256 is usual")
+        raise UserError(
+            f"an adapter of --rank {args.rank} takes {size / devices.GIB:,.0f} GiB by itself: 16 to 256 is usual"
+        )
 
 
 def make_setup(
@@ -226,7 +222,7 @@ def make_setup(
     return Setup(args, base, device, compute_dtype(args), adapter, CONTROL in extras, others)
 
 
-def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict[str, Tensor]]:
+def _starting_weights(args: Namespace, base: Base) -> tuple[checkpointing.Adapter | None, dict[str, Tensor]]:
     """Read the adapter that --init_lora names, and any other weights that were exported with it."""
     warn_if_outdated(Path(args.init_lora))
     extra = find_extra_weights(Path(args.init_lora))
@@ -237,7 +233,7 @@ def _starting_weights(args: Namespace, base: Base) -> tuple[Adapter | None, dict
         )
     if whole.is_dir():
         with user_input("--init_lora: "):
-            check_weights(weight_files(whole))
+            check_weights(checkpointing.weight_files(whole))
         return None, mapped_weights(whole) | others
     if extra and not has_lora_file(extra.parent):
         return None, others

@@ -20,7 +20,7 @@ from ..errors import UserError
 from ..files.run_files import SAMPLES
 from ..model.loading import release_memory
 from ..settings.derived import best_by
-from ..toolbox import ema_weights, evaluating
+from ..toolbox import devices, ema_tools
 from .dataset import QUANTILES
 from .losses import batch_losses
 from .run import Run, is_due
@@ -51,7 +51,7 @@ def evaluate(
     """
     losses = {f"eval_{name}": value for name, value in _eval_losses(run, model, must_stop).items()}
     if ema:
-        with ema_weights(ema, params):
+        with ema_tools.ema_weights(ema, params):
             losses |= {f"eval_{name}_ema": value for name, value in _eval_losses(run, model, must_stop).items()}
     if must_stop():
         return {}
@@ -73,7 +73,7 @@ def write_samples(
     """Write each prompt's videos, with the average if there is one. Returns their paths."""
     prefix = f"step-{step:06}-"
     try:
-        with ema_weights(ema, params), evaluating(model):
+        with ema_tools.ema_weights(ema, params), devices.evaluating(model):
             write_videos(run, step, model, run.samples, prefix)
     except torch.OutOfMemoryError:
         warn(f"the samples after step {step} ran out of memory")
@@ -86,7 +86,7 @@ def write_samples(
 def _eval_losses(run: Run, model: Any, must_stop: Callable[[], bool]) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     mine = even_share(jobs, run.args.context_parallel)
-    with evaluating(model):
+    with devices.evaluating(model):
         for (source, quantile), counts in each("evaluating", mine, is_quick=True):
             if must_stop():
                 return {}

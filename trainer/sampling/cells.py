@@ -30,7 +30,7 @@ from ..model.exports import (
 from ..model.lora import initial_lora
 from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
-from ..toolbox import Adapter, check_device, list_checkpoints, named_trainable, tensors_checksum, weight_files
+from ..toolbox import checkpointing, devices
 from .sampler import sampling_flags
 
 _INPUT_PROJECTION = "patch_embed.proj.weight"
@@ -70,7 +70,7 @@ def sample_grids(args: Namespace, downloads: Path) -> list[list[list[Cell]]]:
 def _checkpoints_of(source: str) -> list[str]:
     """Expand a run's folder to all of its checkpoints."""
     path = Path(source).expanduser()
-    found = [str(checkpoint) for checkpoint in list_checkpoints(path) if has_lora_file(checkpoint)]
+    found = [str(checkpoint) for checkpoint in checkpointing.list_checkpoints(path) if has_lora_file(checkpoint)]
     return found or [str(path) if path.exists() else source]
 
 
@@ -87,9 +87,9 @@ def _short_names(sources: list[str]) -> list[str]:
     return shown
 
 
-def covering_adapter(base: Base, cells: list[Cell]) -> Adapter:
+def covering_adapter(base: Base, cells: list[Cell]) -> checkpointing.Adapter:
     """Make an adapter with every layer and the highest rank that any cell needs, so that one model serves them all."""
-    covering: Adapter = {}
+    covering: checkpointing.Adapter = {}
     for stack in dict.fromkeys(cell.stack for cell in cells):
         for module, pair in joint_adapter(base, stack).items():
             covering[module] = max(covering.get(module, pair), pair, key=lambda found: len(found[0]))
@@ -102,14 +102,14 @@ def stack_digest(base: Base, stack: AdapterStack) -> str:
     tensors = joint_extras(stack)
     for module, (down, up) in joint_adapter(base, stack).items():
         tensors |= {f"{module}.down": down, f"{module}.up": up}
-    return make_key(sorted(tensors), tensors_checksum(tensors))
+    return make_key(sorted(tensors), checkpointing.tensors_checksum(tensors))
 
 
 @contextmanager
 def cell_applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
     """Give the model a cell's weights inside the block. Layers that its adapter does not cover get zeros."""
     adapter = joint_adapter(base, cell.stack, cell.strength)
-    model.load_state_dict(initial_lora(named_trainable(model), seed=0, start=adapter), strict=False)
+    model.load_state_dict(initial_lora(checkpointing.named_trainable(model), seed=0, start=adapter), strict=False)
     extras = joint_extras(cell.stack) if swaps_extras else {}
     params = {stock_name(name): p for name, p in model.named_parameters() if stock_name(name) in extras}
     if packed := [name for name in extras if name.startswith("transformer_blocks.") and name not in params]:
@@ -127,7 +127,7 @@ def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells
     extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
     adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
     with user_input():
-        trained = joint_notes([*adapters, *(weight_files(tuned)[:1] if tuned else []), *extras])
+        trained = joint_notes([*adapters, *(checkpointing.weight_files(tuned)[:1] if tuned else []), *extras])
     if args.transformer:
         warn_if_outdated(args.transformer)
     if script := trained.get("needs_script"):
@@ -188,7 +188,7 @@ def _is_wider(tuned: Path, base: Base) -> bool:
 def check_inputs(args: Namespace, base: Base, prompts: Sequence[str], device: torch.device, dtype: torch.dtype) -> None:
     """Check the device, the prompts and the input and output files."""
     with user_input():
-        check_device(device, dtype)
+        devices.check_device(device, dtype)
     raise_conflicts(precision_conflicts(args))
     if dtype == torch.bfloat16 and lacks_bf16():
         warn("this GPU only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..console import duration, say
 from ..errors import UserError
 from ..model.cogvideox import Shape
-from ..toolbox import synchronize
+from ..toolbox import devices
 from .cells import Cell, is_several, output_folder
 from .sampler import VideoRequest
 
@@ -57,7 +57,7 @@ def time_estimator(steps: int, device: torch.device) -> Callable[..., dict[str, 
 
     def after_step(*arguments: Any) -> dict[str, Any]:
         if len(ends) < 2:  # the first step also warms up
-            synchronize(device)
+            devices.synchronize(device)
             ends.append(time.monotonic())
             if len(ends) == 2:
                 say(f"at this pace, the sampling takes about {duration(steps * (ends[1] - ends[0]))}")

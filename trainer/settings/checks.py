@@ -19,7 +19,7 @@ from ..errors import UserError, plural
 from ..model.cogvideox import Base, Shape, count_tokens
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import subset_shape, takes_subsets
-from ..toolbox import WARM_UP_BY_DEFAULT, best_device, optimizer_class
+from ..toolbox import devices, optimizers, schedules
 from .derived import (
     frame_stages,
     has_auto_frames,
@@ -167,7 +167,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
 
 def conflicts_with_machine(args: Namespace) -> Iterator[str]:
     """What this GPU or this operating system cannot do."""
-    device, is_distributed = best_device().type, args.sharded or world_size() > 1
+    device, is_distributed = devices.best_device().type, args.sharded or world_size() > 1
     if args.sharded and args.mixed_precision != "no" and lacks_bf16():
         yield "train_full_fsdp.py computes in bf16, which this GPU lacks: use train_cogvideox_lora.py, which has fp16"
     if device == "cuda" and is_distributed and not torch.distributed.is_nccl_available():
@@ -180,14 +180,19 @@ def conflicts_with_machine(args: Namespace) -> Iterator[str]:
     if lacks_triton and "-ao-" in args.optimizer:
         yield f"--optimizer {args.optimizer} needs Triton, which torch for Windows comes without: use adamw-bnb-8bit"
     has_fp8 = "fp8" in (args.base_precision, args.matmul_precision)
-    if device == "cuda" and args.compile and has_fp8 and torch.cuda.get_device_capability(best_device()) < (8, 9):
+    if (
+        device == "cuda"
+        and args.compile
+        and has_fp8
+        and torch.cuda.get_device_capability(devices.best_device()) < (8, 9)
+    ):
         yield "--compile cannot use fp8 on a GPU older than the RTX 40 series: use int8, or drop --compile"
     yield from precision_conflicts(args)
 
 
 def precision_conflicts(args: Namespace) -> Iterator[str]:
     """The conflicts of --base_precision, in training and in sample.py."""
-    if best_device().type == "mps" and args.base_precision == "fp8":
+    if devices.best_device().type == "mps" and args.base_precision == "fp8":
         yield "Apple's GPU has no fp8: use --base_precision int8"
 
 
@@ -271,7 +276,7 @@ def warn_of_settings(args: Namespace, base: Base) -> None:
         warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
     if "rank" in info.typed and was_given(args, "lora_alpha") and "lora_alpha" not in info.typed:
         warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
-    if args.mixed_precision == "no" and "mixed_precision" not in info.typed and best_device().type == "cuda":
+    if args.mixed_precision == "no" and "mixed_precision" not in info.typed and devices.best_device().type == "cuda":
         warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
 
 
@@ -300,7 +305,7 @@ def _is_fun_2b(base: Base) -> bool:
 
 def warn_of_long_warmup(args: Namespace, total_steps: int) -> None:
     """Warn if the run ends while its learning rate is still warming up."""
-    if args.lr_scheduler in WARM_UP_BY_DEFAULT and (args.lr_warmup_steps or 0) >= total_steps:
+    if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT and (args.lr_warmup_steps or 0) >= total_steps:
         flag, reached = f"--lr_warmup_steps {args.lr_warmup_steps}", (total_steps - 1) / args.lr_warmup_steps
     elif (base := args.lr_scheduler_args.get("warmup", 0)) ** total_steps > 0.1:
         flag, reached = f"--lr_scheduler_args warmup={base}", 1 - base**total_steps
@@ -339,7 +344,7 @@ def warn_if_file(flag: str, texts: Sequence[str]) -> None:
 def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
     """Flags that have no effect in this run, and why."""
     schedule = f"with --lr_scheduler {args.lr_scheduler}"
-    if args.lr_scheduler not in WARM_UP_BY_DEFAULT and args.lr_warmup_steps:
+    if args.lr_scheduler not in schedules.WARM_UP_BY_DEFAULT and args.lr_warmup_steps:
         yield "lr_warmup_steps", f"{schedule}; constant_with_warmup, linear and cosine warm up"
     if args.lr_scheduler != "cosine_with_restarts" and args.lr_num_cycles != 1:
         yield "lr_num_cycles", schedule
@@ -369,7 +374,7 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
             yield name, "beside buckets, which set the sizes"
 
     optimizer = f"with --optimizer {args.optimizer}"
-    accepted = inspect.signature(optimizer_class(args.optimizer)).parameters
+    accepted = inspect.signature(optimizers.optimizer_class(args.optimizer)).parameters
     if args.optimizer != "prodigy":
         yield "prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup", optimizer
     if "beta3" not in accepted and args.optimizer != "came":

@@ -15,7 +15,7 @@ import yaml
 from ..console import HOME, warn_once
 from ..errors import UserError, first_few, suggest
 from ..files.text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
-from ..toolbox import WARM_UP_BY_DEFAULT, atomic_file
+from ..toolbox import checkpointing, schedules
 
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
@@ -113,7 +113,7 @@ def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, na
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
     """Write config.yaml, with a checksum line by which a later run can tell whether it was edited."""
-    with atomic_file(path) as partial:
+    with checkpointing.atomic_file(path) as partial:
         partial.write_text(stamped(_dump(settings), "# {}"), encoding="utf-8")
 
 
@@ -152,7 +152,7 @@ def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
     if _is_complete(entries) and not entries.get("ema_power"):  # written while the next two had other defaults
         if entries.get("use_ema") == "true":
             entries["ema_power"] = "0"
-        if entries.get("lr_warmup_steps") == "500" and entries.get("lr_scheduler") not in WARM_UP_BY_DEFAULT:
+        if entries.get("lr_warmup_steps") == "500" and entries.get("lr_scheduler") not in schedules.WARM_UP_BY_DEFAULT:
             entries["lr_warmup_steps"] = None
     for name, pair in derived.items() if isinstance(derived, dict) else ():
         if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:

@@ -15,7 +15,7 @@ from ..errors import without_keys
 from ..model.cogvideox import Base, Shape
 from ..model.loading import is_hub_name
 from ..model.subsets import subset_shape
-from ..toolbox import WARM_UP_BY_DEFAULT, default_warmup, make_optimizer, make_schedule, recall_folder, remember_folder
+from ..toolbox import checkpointing, optimizers, schedules
 from .config_file import DERIVED_KEYS
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,13 +94,13 @@ def base_notes(args: Namespace) -> dict[str, str]:
     if is_hub_name(name) and not folder.is_dir():
         notes["base_model"] = name
     else:
-        notes["base_folder"] = remember_folder(folder)
+        notes["base_folder"] = checkpointing.remember_folder(folder)
     return {key: value for key, value in notes.items() if value}
 
 
 def base_in_header(header: Mapping[str, str]) -> str | None:
     """Return the base model that `base_notes` named, if this machine knows it."""
-    return header.get("base_model") or recall_folder(header.get("base_folder", ""))
+    return header.get("base_model") or checkpointing.recall_folder(header.get("base_folder", ""))
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:
@@ -170,7 +170,7 @@ def best_by(settings: Mapping[str, Any]) -> str:
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
     """Make the optimizer that the flags describe."""
     switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
-    return make_optimizer(
+    return optimizers.make_optimizer(
         args.optimizer,
         params,
         lr=_peak_lr(args),
@@ -188,14 +188,14 @@ def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
     """Make the function from a step to its learning rate that the flags describe."""
     name = args.lr_scheduler
     # As in diffusers' trainers, each of these flags belongs to only some of the schedules.
-    warmup = warmup_steps(args, total_steps) if name in WARM_UP_BY_DEFAULT else 0
+    warmup = warmup_steps(args, total_steps) if name in schedules.WARM_UP_BY_DEFAULT else 0
     cycles = args.lr_num_cycles if name == "cosine_with_restarts" else None
     power = args.lr_power if name in ("polynomial", "inverse") else None
-    return make_schedule(name, _peak_lr(args), total_steps, warmup, cycles, power, args.lr_scheduler_args)
+    return schedules.make_schedule(name, _peak_lr(args), total_steps, warmup, cycles, power, args.lr_scheduler_args)
 
 
 def warmup_steps(args: Namespace, total_steps: int) -> int:
-    return default_warmup(total_steps) if args.lr_warmup_steps is None else args.lr_warmup_steps
+    return schedules.default_warmup(total_steps) if args.lr_warmup_steps is None else args.lr_warmup_steps
 
 
 def _peak_lr(args: Namespace) -> float:

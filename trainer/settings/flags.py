@@ -8,7 +8,7 @@ from typing import Any
 from ..data.clips import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS
-from ..toolbox import DENSITIES, LORA_FILES, OPTIMIZERS, SCHEDULES
+from ..toolbox import checkpointing, optimizers, samplers, schedules
 from .parser import (
     Parser,
     ShortHelp,
@@ -152,7 +152,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("init_lora_scale", positive, 1.0, "that adapter's strength; alpha / rank, if its file records no alpha")
     flag(
         "lora_formats",
-        tuple(LORA_FILES),
+        tuple(checkpointing.LORA_FILES),
         ["diffusers"],
         "file formats to export; diffusers is always written",
         nargs="+",
@@ -167,7 +167,7 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
 
     group("optimizer")
     lr_note = "1e-5 without --rank" if sharded else "3e-4 for Muon, 1.0 for Prodigy"
-    flag("optimizer", str, "adamw", f"{', '.join(OPTIMIZERS)}, or a class's import path", metavar="NAME")
+    flag("optimizer", str, "adamw", f"{', '.join(optimizers.OPTIMIZERS)}, or a class's import path", metavar="NAME")
     flag("optimizer_args", dict, {}, "further arguments for the optimizer's constructor")
     flag("learning_rate", positive, None, f"the peak learning rate (1e-4; {lr_note})")
     flag("scale_lr", bool, False, "multiply the learning rate by the global batch size")
@@ -193,12 +193,18 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
     flag("prodigy_safeguard_warmup", bool, False, "Prodigy: keep warm-up out of its estimate", only=not sharded)
 
     group("schedule, noise levels and averaging")
-    flag("lr_scheduler", tuple(SCHEDULES), "constant", ", ".join(SCHEDULES), metavar="NAME")
+    flag("lr_scheduler", tuple(schedules.SCHEDULES), "constant", ", ".join(schedules.SCHEDULES), metavar="NAME")
     flag("lr_scheduler_args", dict, {}, "the schedule's options, such as lr_end=0 or min_lr=1e-6")
     flag("lr_warmup_steps", whole, None, "warm-up of linear, cosine and the like (a tenth of the run, at most 500)")
     flag("lr_num_cycles", count, 1, "cycles of cosine_with_restarts")
     flag("lr_power", positive, 1.0, "exponent of polynomial and inverse")
-    flag("timestep_sampler", ("uniform", *DENSITIES), "uniform", f"uniform, {', '.join(DENSITIES)}", metavar="NAME")
+    flag(
+        "timestep_sampler",
+        ("uniform", *samplers.DENSITIES),
+        "uniform",
+        f"uniform, {', '.join(samplers.DENSITIES)}",
+        metavar="NAME",
+    )
     flag("timestep_sampler_args", dict, {}, "the sampler's options, such as loc=0 scale=1")
     flag("stratified", bool, True, "spread the timesteps evenly over the global batch")
     flag("use_ema", bool, False, "keep a moving average of the weights, sample with it and export it to ema/")

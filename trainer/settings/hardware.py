@@ -18,7 +18,7 @@ from ..engine.precision import PackedLinear
 from ..errors import UserError, first_line
 from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
-from ..toolbox import best_device, describe_device, read_checkpoint_info
+from ..toolbox import checkpointing, devices
 from .derived import compute_dtype, main_shape, training_shapes
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
@@ -30,8 +30,11 @@ _MOST_ROWS = 8192  # enough to fill a GPU
 
 
 def announce_device(gpu_problem: str | None) -> None:
-    device = best_device()
-    say(f"{'device':11}{describe_device(device)}" + (f", one of {world_size()} processes" if world_size() > 1 else ""))
+    device = devices.best_device()
+    say(
+        f"{'device':11}{devices.describe_device(device)}"
+        + (f", one of {world_size()} processes" if world_size() > 1 else "")
+    )
     if gpu_problem:
         warn(gpu_problem)
 
@@ -66,13 +69,18 @@ def find_gpu_problem() -> str | None:
 
 def refuse_old_gpu() -> None:
     """Raise if this build of torch has no kernels for the GPU."""
-    if best_device().type != "cuda" or torch.version.hip or best_device().index >= torch.cuda.device_count():
+    if (
+        devices.best_device().type != "cuda"
+        or torch.version.hip
+        or devices.best_device().index >= torch.cuda.device_count()
+    ):
         return
-    major, minor = torch.cuda.get_device_capability(best_device())
+    major, minor = torch.cuda.get_device_capability(devices.best_device())
     built = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.fullmatch(r"sm_(\d+)\w?", name))]
     if built and 10 * major + minor < min(built):
+        gpu = devices.describe_device(devices.best_device())
         raise UserError(
-            f"{describe_device(best_device())} is sm_{major}{minor}, and this torch starts at sm_{min(built)}. "
+            f"{gpu} is sm_{major}{minor}, and this torch starts at sm_{min(built)}. "
             f"Install an older build: {_INSTALL.format('cu126')}"
         )
 
@@ -88,7 +96,7 @@ def refuse_the_cpu_by_accident(problem: str | None, base: Base) -> None:
 
 def lacks_bf16() -> bool:
     """Whether the GPU has no bf16, like Colab's T4. torch would emulate it, slowly and with no fused attention."""
-    return best_device().type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
+    return devices.best_device().type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _ask_the_driver() -> tuple[str, int, tuple[int, ...]]:
@@ -111,7 +119,7 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
     asked = args.matmul_precision
     if asked == "native":
         return asked
-    saved = read_checkpoint_info(checkpoint) if checkpoint else {"settings": {}}
+    saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {"settings": {}}
     earlier = saved.get("matmul") if saved["settings"].get("matmul_precision") == asked else None
     try:
         error, gain = _compare(args, base, device)

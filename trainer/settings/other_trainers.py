@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from ..errors import UserError
 from ..model.cogvideox import Shape
-from ..toolbox import OPTIMIZERS, optimizer_class
+from ..toolbox import optimizers
 
 REASONS = {
     "--load_tensors": "tensors that another trainer encoded are not read. Drop the flag and give the videos and their "
@@ -40,8 +40,8 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
 
 def optimizer_name(name: str, use_8bit: bool = False, use_4bit: bool = False, use_torchao: bool = False) -> str:
     """Turn a name and the low-bit switches into a name in OPTIMIZERS, or an import path."""
-    if "." not in name and (name := name.lower()) not in OPTIMIZERS:
-        optimizer_class(name)  # which says what there is
+    if "." not in name and (name := name.lower()) not in optimizers.OPTIMIZERS:
+        optimizers.optimizer_class(name)  # which says what there is
     if use_8bit and use_4bit:
         raise ValueError("use_8bit and use_4bit exclude each other")
     if not (use_8bit or use_4bit):

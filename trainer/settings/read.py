@@ -23,15 +23,7 @@ from ..model.exports import export_header
 from ..model.loading import empty_transformer, open_base
 from ..model.lora import target_layers
 from ..model.subsets import AUTO_SHARE, subset_shape, takes_subsets, usual_count
-from ..toolbox import (
-    OPTIMIZERS,
-    WARM_UP_BY_DEFAULT,
-    best_device,
-    list_checkpoints,
-    read_checkpoint_info,
-    save_state,
-    timesteps_from_uniforms,
-)
+from ..toolbox import checkpointing, devices, optimizers, samplers, schedules
 from .checks import conflicts_in_flags, conflicts_with_machine, conflicts_with_model, raise_conflicts, warn_of_settings
 from .config_file import config_layers, entry_tokens, is_stored_config, unset_flags
 from .derived import (
@@ -118,7 +110,9 @@ def read_settings(
     with user_input("--lr_scheduler: "):
         schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
-        timesteps_from_uniforms(torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args)
+        samplers.timesteps_from_uniforms(
+            torch.zeros(1), base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args
+        )
     if not gpu_problem:
         announce_device(None)
     warn_of_settings(args, base)
@@ -166,8 +160,8 @@ def _overruled(earlier: dict[str, Any], later: dict[str, Any], unset: Collection
 
 def _try_optimizer(args: Namespace) -> None:
     """Build the optimizer on a dummy weight, so that a bad option fails before the encoding."""
-    is_known = args.optimizer in OPTIMIZERS
-    weight = torch.ones(2, 2, device="cpu" if is_known else best_device(), requires_grad=True)
+    is_known = args.optimizer in optimizers.OPTIMIZERS
+    weight = torch.ones(2, 2, device="cpu" if is_known else devices.best_device(), requires_grad=True)
     with user_input("--optimizer_args: "):
         optimizer = optimizer_for(args, [weight], offload=False)
     if is_known:
@@ -184,7 +178,7 @@ def _try_optimizer(args: Namespace) -> None:
         raise UserError(f"--optimizer {args.optimizer} cannot take a plain step: {error}") from error
     try:
         with tempfile.TemporaryDirectory() as folder:
-            save_state(Path(folder), 1, {"weight": weight}, optimizer)
+            checkpointing.save_state(Path(folder), 1, {"weight": weight}, optimizer)
     except (ValueError, TypeError, AttributeError, pickle.PicklingError) as error:
         raise UserError(f"a run with --optimizer {args.optimizer} could not be resumed: {error}") from error
 
@@ -194,10 +188,14 @@ def resumed_settings(args: Namespace) -> dict[str, Any]:
     folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
     if not wanted:
         return {}
-    paths = list_checkpoints(folder)[::-1] if wanted == "latest" else [folder / wanted, Path(wanted).expanduser()]
+    paths = (
+        checkpointing.list_checkpoints(folder)[::-1]
+        if wanted == "latest"
+        else [folder / wanted, Path(wanted).expanduser()]
+    )
     for checkpoint in paths:
         with suppress(ValueError, KeyError, TypeError, OSError):
-            return dict(read_checkpoint_info(checkpoint)["settings"])
+            return dict(checkpointing.read_checkpoint_info(checkpoint)["settings"])
     return {}
 
 
@@ -206,7 +204,7 @@ def _fill_from_resumed_run(args: Namespace) -> None:
     if not (started := resumed_settings(args)):
         return
     kept = {}
-    if started.get("lr_scheduler") in WARM_UP_BY_DEFAULT:
+    if started.get("lr_scheduler") in schedules.WARM_UP_BY_DEFAULT:
         kept["lr_warmup_steps"] = started.get("lr_warmup_steps")
     if started.get("use_ema"):
         kept |= {"ema_power": started.get("ema_power") or 0.0, "ema_inv_gamma": started.get("ema_inv_gamma")}
@@ -288,7 +286,7 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     default("ema_inv_gamma", 1.0)
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
-    if best_device().type == "cpu" and not args.dry_run:
+    if devices.best_device().type == "cpu" and not args.dry_run:
         default("mixed_precision", "no")
     half = (base.native_dtype == torch.float16 or lacks_bf16()) and not args.sharded and not uses_deepspeed()
     default("mixed_precision", "fp16" if half else "bf16")
