@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.optim import Optimizer
 
 from common.checkpointing import named_trainable
 from common.device import GIB, autocast, best_device, clip_gradients, describe_device, free_memory_gib, synchronize
@@ -28,6 +29,7 @@ from trainer.engine.offload import copies_ahead
 from trainer.engine.precision import MATMULS, pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import RunError
+from trainer.library_types import Transformer
 from trainer.model.cogvideox import (
     CONTROL,
     KEPT_FRAMES,
@@ -150,7 +152,13 @@ def random_batch(base: Base, shape: Shape, size: int = 1) -> Batch:
 
 
 def make_step(
-    base: Base, shape: Shape, dtype: torch.dtype, model: Any, optimizer: Any, stock: bool, frames: int | None = None
+    base: Base,
+    shape: Shape,
+    dtype: torch.dtype,
+    model: Transformer,
+    optimizer: Optimizer,
+    stock: bool,
+    frames: int | None = None,
 ) -> Callable[[], None]:
     batch, device = random_batch(base, shape), model.proj_out.weight.device
     if frames:

@@ -35,6 +35,7 @@ from trainer.engine.recompute import tune_blocks
 from trainer.errors import RunError, UserError, first_few
 from trainer.files.text import read_lines
 from trainer.files.video import read_tags
+from trainer.library_types import Transformer
 from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from trainer.model.exports import joint_extras, load_extra_weights
 from trainer.model.loading import (
@@ -318,7 +319,9 @@ def _decoded(
     return video_grid([[videos[cell] for cell in row] for row in output.grid])
 
 
-def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter) -> Any:
+def _make_model(
+    args: argparse.Namespace, base: Base, tuned: Path | None, cells: list[Cell], adapter: Adapter
+) -> Transformer:
     """Load the transformer, with room for the adapter. In a comparison, extra weights come with each cell."""
     model = load_transformer(base, folder=tuned)
     if args.control:
@@ -331,7 +334,7 @@ def _make_model(args: argparse.Namespace, base: Base, tuned: Path | None, cells:
     return model.eval()
 
 
-def _add_adapter(model: Any, adapter: Adapter) -> None:
+def _add_adapter(model: Transformer, adapter: Adapter) -> None:
     if adapter:
         rank = max(len(down) for down, _ in adapter.values())
         add_lora(model, rank, rank, list(adapter))

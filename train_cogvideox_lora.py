@@ -14,7 +14,6 @@ functions of (seed, step), which is what makes a resume exact. Keep it so when y
 
 import math
 import time
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,10 +24,21 @@ from common.device import to_device
 from common.ema import ema_decay, init_ema, update_ema
 from common.optimizers import effective_lr, set_lr, stepped_parameters
 from common.rope import rotary_tables
-from trainer import Batch, Run, Script, Setup, accept_control, add_lora, initial_lora, load_transformer, masked_mean
+from trainer import (
+    Batch,
+    Run,
+    Script,
+    Setup,
+    Transformer,
+    accept_control,
+    add_lora,
+    initial_lora,
+    load_transformer,
+    masked_mean,
+)
 
 
-def make_model(setup: Setup) -> Any:
+def make_model(setup: Setup) -> Transformer:
     """Whatever requires a gradient is optimised, averaged, saved and exported."""
     args = setup.args
     model = load_transformer(setup.base)
@@ -40,7 +50,7 @@ def make_model(setup: Setup) -> Any:
     return model
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, torch.Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, torch.Tensor]:
     """The loss of one micro-batch. Any other number in the result is logged."""
     base, device, dtype = setup.base, setup.device, setup.dtype
     # The VAE has already turned each clip into latents, and T5 each caption into embeddings. Both come from the cache.

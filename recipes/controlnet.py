@@ -24,6 +24,7 @@ from trainer import (
     Extra,
     Script,
     Setup,
+    Transformer,
     add_lora,
     clean_latents,
     initial_lora,
@@ -51,7 +52,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 
 class ControlNet(nn.Module):
-    def __init__(self, model: Any, count: int) -> None:
+    def __init__(self, model: Transformer, count: int) -> None:
         super().__init__()
         config = model.config
         width = config.num_attention_heads * config.attention_head_dim
@@ -74,7 +75,7 @@ class ControlNet(nn.Module):
         return residuals
 
 
-def make_model(setup: Setup) -> Any:
+def make_model(setup: Setup) -> Transformer:
     args = setup.args
     model = load_transformer(setup.base)
     model.controlnet = ControlNet(model, args.control_blocks)
@@ -85,7 +86,7 @@ def make_model(setup: Setup) -> Any:
     return model
 
 
-def predict(setup: Setup, model: Any, inputs: dict[str, Any], batch: Batch) -> Tensor:
+def predict(setup: Setup, model: Transformer, inputs: dict[str, Any], batch: Batch) -> Tensor:
     """The model's output with the branch hooked in. The loss and the samples both call it."""
     control = clean_latents(setup.base, batch.extras["control"], setup.device).to(setup.dtype)
     residuals: list[Tensor] = []
@@ -104,7 +105,7 @@ def predict(setup: Setup, model: Any, inputs: dict[str, Any], batch: Batch) -> T
         return model(**inputs).sample
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     errors = F.mse_loss(predict(setup, model, inputs, batch).float(), target, reduction="none")

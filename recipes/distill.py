@@ -16,7 +16,6 @@ do not fall, since each chases the other, so judge a run by its samples and its 
 import itertools
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -29,6 +28,7 @@ from trainer import (
     Extra,
     Script,
     Setup,
+    Transformer,
     UserError,
     adapter_off,
     add_conditions,
@@ -56,7 +56,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
     return {"no_text": rewritten_caption(lambda text: "")}
 
 
-def make_model(setup: Setup) -> Any:
+def make_model(setup: Setup) -> Transformer:
     args, scheduler = setup.args, setup.base.scheduler
     if "DDIM" not in scheduler.get("_class_name", "DDIM") or scheduler.get("timestep_spacing") != "trailing":
         raise UserError("the student learns CogVideoXDDIMScheduler's trailing steps, and this base has others")
@@ -83,7 +83,7 @@ def denoise(setup: Setup, noisy: Tensor, v: Tensor, timesteps: Tensor, until: Te
     return signal * clean + sigma * noise
 
 
-def predict_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
+def predict_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
     scale = setup.args.image_latent_scale
     inputs, _ = make_inputs(setup.base, batch.replace(timesteps=timesteps), setup.device, setup.dtype, scale)
     inputs["hidden_states"] = add_conditions(setup.base, batch, noisy, scale).to(setup.dtype)
@@ -91,7 +91,7 @@ def predict_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: 
 
 
 @torch.no_grad()
-def teachers_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
+def teachers_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
     with adapter_off(model):
         guided = predict_v(setup, model, batch, noisy, timesteps)
         unguided = predict_v(setup, model, batch.replace(text=batch.extras["no_text"]), noisy, timesteps)
@@ -99,7 +99,7 @@ def teachers_v(setup: Setup, model: Any, batch: Batch, noisy: Tensor, timesteps:
 
 
 @torch.no_grad()
-def students_input(setup: Setup, model: Any, batch: Batch, steps: int) -> tuple[Tensor, Tensor]:
+def students_input(setup: Setup, model: Transformer, batch: Batch, steps: int) -> tuple[Tensor, Tensor]:
     """The noisy video and its timesteps, after the student has taken so many of the stock sampler's steps."""
     total, count = len(setup.base.alphas_cumprod), setup.args.num_inference_steps
     schedule = [torch.full_like(batch.timesteps, round(total - step * total / count) - 1) for step in range(count)]
@@ -109,7 +109,7 @@ def students_input(setup: Setup, model: Any, batch: Batch, steps: int) -> tuple[
     return noisy, schedule[steps]
 
 
-def regression_target(setup: Setup, model: Any, batch: Batch, start: Tensor, timesteps: Tensor) -> Tensor:
+def regression_target(setup: Setup, model: Transformer, batch: Batch, start: Tensor, timesteps: Tensor) -> Tensor:
     """The clean video with which the student's one step would end where the teacher's several do."""
     stride, noisy = len(setup.base.alphas_cumprod) // setup.args.num_inference_steps, start
     schedule = [timesteps - stride * step // TEACHER_STEPS for step in range(TEACHER_STEPS + 1)]
@@ -119,7 +119,7 @@ def regression_target(setup: Setup, model: Any, batch: Batch, start: Tensor, tim
     return (sigma * noisy - end_sigma * start) / (sigma * end_signal - end_sigma * signal)
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     args = setup.args
     # An eval batch is always that of step 0, so the eval loss is the student's.
     rounds, place = batch.step // (args.critic_steps + 1), batch.step % (args.critic_steps + 1)

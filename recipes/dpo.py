@@ -8,14 +8,25 @@ The loss starts at ln 2. `accuracy` is the share of pairs on which the model has
 
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from trainer import Batch, Extra, Script, Setup, adapter_off, keep_frames, make_inputs, number, paired_video, run_script
+from trainer import (
+    Batch,
+    Extra,
+    Script,
+    Setup,
+    Transformer,
+    adapter_off,
+    keep_frames,
+    make_inputs,
+    number,
+    paired_video,
+    run_script,
+)
 
 
 def add_flags(flag: Callable[..., None]) -> None:
@@ -27,7 +38,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
     return {"rejected": paired_video(args.rejected, sample=True)}
 
 
-def denoising_errors(setup: Setup, model: Any, batch: Batch) -> Tensor:
+def denoising_errors(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
     """The usual loss, for each sample by itself."""
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
@@ -35,7 +46,7 @@ def denoising_errors(setup: Setup, model: Any, batch: Batch) -> Tensor:
     return errors.flatten(1).mean(dim=1)
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     # Both clips of a pair get the same caption, noise and timestep, so that only the clips differ.
     preferred, rejected = batch, batch.replace(latents=batch.extras["rejected"])
 

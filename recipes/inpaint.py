@@ -24,6 +24,7 @@ from trainer import (
     Extra,
     Script,
     Setup,
+    Transformer,
     UserError,
     clean_latents,
     edited_video,
@@ -91,7 +92,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
     return extras
 
 
-def make_model(setup: Setup) -> Any:
+def make_model(setup: Setup) -> Transformer:
     model = train_cogvideox_lora.make_model(setup)
     if model.config.in_channels == 16:  # the new columns are zero, so it starts as the base model
         layer = model.patch_embed.proj  # a convolution, or in 1.5 a linear layer; in both the channels vary slowest
@@ -113,7 +114,7 @@ def condition(setup: Setup, batch: Batch) -> Tensor:
     return clean_latents(setup.base, torch.stack(rows), setup.device).to(setup.dtype)  # the mask is scaled too
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     inputs["hidden_states"] = torch.cat([inputs["hidden_states"], condition(setup, batch)], dim=2)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
@@ -121,7 +122,7 @@ def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
     return {"loss": masked_mean(errors, batch.mask)}
 
 
-def sample(setup: Setup, model: Any, batch: Batch) -> Tensor:
+def sample(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
     """The stock text-to-video pipeline, with the condition appended to each of its calls."""
     args, channels = setup.args, condition(setup, batch)
     _, frames, _, height, width = batch.latents.shape

@@ -10,7 +10,6 @@ A step makes three forward and two backward passes, in place of one each. `drift
 import re
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +21,7 @@ from trainer import (
     Extra,
     Script,
     Setup,
+    Transformer,
     UserError,
     adapter_off,
     keep_frames,
@@ -46,7 +46,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
     return {"plain_text": rewritten_caption(lambda caption: " ".join(trigger.sub("", caption).split()))}
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     plain_inputs = inputs | {"encoder_hidden_states": batch.extras["plain_text"].to(setup.device, setup.dtype)}

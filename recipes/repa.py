@@ -12,7 +12,6 @@ extra_weights.safetensors, and the adapter works without it.
 
 from argparse import Namespace
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +24,7 @@ from trainer import (
     Extra,
     Script,
     Setup,
+    Transformer,
     UserError,
     encoded,
     make_inputs,
@@ -66,7 +66,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
     return {"features": encoded(load_encoder, args.encoder)}
 
 
-def aligned_block(args: Namespace, model: Any) -> nn.Module:
+def aligned_block(args: Namespace, model: Transformer) -> nn.Module:
     blocks = model.transformer_blocks
     index = len(blocks) // 3 if args.align_block is None else args.align_block
     if index >= len(blocks):
@@ -74,7 +74,7 @@ def aligned_block(args: Namespace, model: Any) -> nn.Module:
     return blocks[index]
 
 
-def make_model(setup: Setup) -> Any:
+def make_model(setup: Setup) -> Transformer:
     from transformers import AutoConfig
 
     model = train_cogvideox_lora.make_model(setup)
@@ -109,7 +109,7 @@ def relation_loss(ours: Tensor, theirs: Tensor, margin: float) -> Tensor:
     return within + between
 
 
-def step_loss(setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     args = setup.args
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     seen: list[Tensor] = []

@@ -38,6 +38,7 @@ from trainer.engine.precision import MATMULS, place_model
 from trainer.engine.recompute import MODES
 from trainer.errors import RunError, UserError
 from trainer.files.video import read_frames
+from trainer.library_types import Transformer
 from trainer.model.adapter_files import has_lora_file
 from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs
 from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
@@ -95,7 +96,7 @@ def parity(base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -
     source, batch = load_transformer(base), random_batch(base, shape)
     place_model(source, device, dtype)
 
-    def gradient(model: Any, stock: bool) -> torch.Tensor:
+    def gradient(model: Transformer, stock: bool) -> torch.Tensor:
         params, generator = list(named_trainable(model).values()), keyed_generator("parity")
         for p in params:
             p.data = 0.01 * torch.randn(p.shape, generator=generator).to(device)

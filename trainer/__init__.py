@@ -18,6 +18,7 @@ from .data.extras import (
 from .engine.precision import place_model
 from .engine.recompute import tune_blocks
 from .errors import UserError
+from .library_types import Transformer
 from .model.cogvideox import (
     Batch,
     accept_control,
@@ -50,6 +51,7 @@ __all__ = [
     "Script",
     "Setup",
     "Batch",
+    "Transformer",
     "Extra",
     "UserError",
     "number",

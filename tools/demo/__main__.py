@@ -9,7 +9,6 @@ import itertools
 import shutil
 import time
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,6 +35,7 @@ from tools.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
 from trainer.console import run_script
 from trainer.errors import RunError
 from trainer.files.video import write_video
+from trainer.library_types import Pipeline
 
 KNOWN = {"red": "red", "green": "green", "blue": "blue"}  # the word in the prompt, and the colour in the clip
 NEW = {"zump": "yellow"}
@@ -60,7 +60,7 @@ def read_square(video: Tensor) -> tuple[str, str]:
     return read_colour(video), "nowhere" if abs(moved) < 8 else "right" if moved > 0 else "left"
 
 
-def sample(pipeline: Any, stage: str, words: dict[str, str]) -> dict[tuple[str, str], Tensor]:
+def sample(pipeline: Pipeline, stage: str, words: dict[str, str]) -> dict[tuple[str, str], Tensor]:
     videos = {}
     for word, direction in itertools.product(words, DIRECTIONS):
         videos[word, direction] = generate(pipeline, prompt(word, direction))

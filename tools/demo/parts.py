@@ -12,6 +12,7 @@ from common.device import best_device
 from tools.tiny import COLOURS, TINY_SHAPE
 from trainer.console import progress
 from trainer.files.video import to_pil
+from trainer.library_types import Pipeline
 
 FOLDER = Path("runs/demo")
 TEXT_LENGTH = 40  # at the usual 226 tokens, text would be nine tenths of the work
@@ -69,7 +70,7 @@ def training_flags(model: Path, name: str, clips: Path, more: str) -> list[str]:
     return f"{text} --checkpointing_steps 9999 {more}".split()
 
 
-def generate(pipeline: Any, prompt: str, **more: Any) -> Tensor:
+def generate(pipeline: Pipeline, prompt: str, **more: Any) -> Tensor:
     """uint8 frames from a stock pipeline."""
     pipeline.to(best_device()).set_progress_bar_config(disable=True)
     options = {"num_inference_steps": 20, "guidance_scale": 2, "max_sequence_length": TEXT_LENGTH} | more

@@ -2,7 +2,6 @@
 
 import itertools
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,13 +10,14 @@ from recipes import distill, inpaint
 from tools.demo.parts import FOLDER, SIDE, Row, generate, read_colour, read_path, training_flags
 from tools.tiny import DIRECTIONS, TINY_SHAPE, moving_square
 from trainer.files.video import read_frames, write_video
+from trainer.library_types import Pipeline
 
 CASES = list(itertools.product(("red", "green", "blue"), DIRECTIONS))
 SEEDS = range(100, 108)  # no training step draws its noise from these
 GUIDANCE = 2
 
 
-def samples(pipeline: Any, steps: int, guidance: float) -> Tensor:
+def samples(pipeline: Pipeline, steps: int, guidance: float) -> Tensor:
     """uint8 videos, by prompt and seed."""
     options = {"num_inference_steps": steps, "guidance_scale": guidance}
     prompts = [f"a {colour} square moving {direction}" for colour, direction in CASES]

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,7 @@ from common.checkpointing import named_trainable, write_adapter, write_weights
 from tools.textures import PATTERNS, textured_clip
 from tools.tiny import make_tiny_model, write_published_configs
 from trainer.engine.precision import pack_blocks
+from trainer.library_types import Transformer
 from trainer.model.cogvideox import Shape, make_inputs
 from trainer.model.exports import stock_shapes
 from trainer.model.loading import load_transformer, open_base
@@ -69,7 +69,7 @@ def _of_dinov2(dtype: torch.dtype, precision: str, matmul: str) -> Tensor:
     return _adapter_gradient(model, lambda: F.mse_loss(model((pixels + noise).to(dtype))[0].float(), target))
 
 
-def _adapter_gradient(model: Any, loss: Callable[[], Tensor]) -> Tensor:
+def _adapter_gradient(model: Transformer, loss: Callable[[], Tensor]) -> Tensor:
     params, generator = list(named_trainable(model).values()), torch.Generator().manual_seed(1)
     for p in params:
         p.data = 0.02 * torch.randn(p.shape, generator=generator)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from tools.race.clips import CELL, FRAMES, HEIGHT, PANS, WIDTH, encode, film, fi
 from tools.tiny import published_configs
 from trainer.console import progress
 from trainer.engine.recompute import tune_blocks
+from trainer.library_types import Transformer
 from trainer.model.cogvideox import Base, Batch, Shape, latent_shape, make_inputs
 from trainer.model.loading import base_from_configs
 
@@ -123,7 +123,7 @@ def pretrain(folder: Path, footage: Sequence[Tensor], clips: int, steps: int) ->
 
 
 @torch.no_grad()
-def sample(base: Base, model: Any, captions: Sequence[str], steps: int = 15) -> Tensor:
+def sample(base: Base, model: Transformer, captions: Sequence[str], steps: int = 15) -> Tensor:
     """Denoise full-length latents with the stock scheduler, without guidance."""
     from diffusers import CogVideoXDDIMScheduler
 

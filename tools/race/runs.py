@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from tools.tiny import published_configs
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blocks
 from trainer.data.cache import make_key
+from trainer.library_types import Transformer
 from trainer.model.cogvideox import KEPT_FRAMES
 from trainer.model.loading import base_from_configs
 from trainer.model.lora import BLOCK_TARGETS
@@ -95,7 +96,7 @@ def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
 
 
 @torch.no_grad()
-def held_out_loss(course: Course, concept: str, setup: Setup, model: Any) -> float:
+def held_out_loss(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
     """The loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
     latents, captions = zip(*_clips(course, concept, "tuning" if setup.args.seed == TUNING_SEED else "final"))
     generator, losses = keyed_generator("held out"), []
@@ -104,7 +105,7 @@ def held_out_loss(course: Course, concept: str, setup: Setup, model: Any) -> flo
     return fmean(losses)
 
 
-def sampled_motion(course: Course, concept: str, setup: Setup, model: Any) -> float:
+def sampled_motion(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
     """How much of the caption's motion eight whole samples show. For the look, these are the base's four pans."""
     moves = ["swing"] * 8 if concept == "motion" else list(PANS)[1:] * 2
     videos = sample(setup.base, model, moves if concept == "motion" else [f"{move} zxq" for move in moves])

@@ -15,6 +15,7 @@ from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..files.video import cover_size, crop, is_still, read_frames, read_picture
 from ..files.weights import read_tensor
+from ..library_types import VAE, Tokenizer
 from ..model.cogvideox import LAST_IMAGE, MASK, Base, latent_shape, pad_frames
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae, release_memory
 from ..toolbox import checkpointing, samplers
@@ -123,13 +124,13 @@ def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
     return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
 
 
-def tokenize(tokenizer: Any, base: Base, caption: str) -> Tensor:
+def tokenize(tokenizer: Tokenizer, base: Base, caption: str) -> Tensor:
     """Turn a caption into token ids, padded and cut as the pipeline does it."""
     options = {"padding": "max_length", "max_length": base.text_tokens, "truncation": True}
     return tokenizer(caption, return_tensors="pt", **options).input_ids
 
 
-def is_too_long(tokenizer: Any, base: Base, caption: str) -> bool:
+def is_too_long(tokenizer: Tokenizer, base: Base, caption: str) -> bool:
     return len(tokenizer(caption, verbose=False).input_ids) > base.text_tokens
 
 
@@ -167,7 +168,7 @@ def source_frames(source: Source) -> Tensor:
         return read_frames(source.clip.path, source.frames, size, region=source.region, stamps=source.stamps)
 
 
-def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
+def posterior(vae: VAE, pixels: Tensor) -> dict[str, Tensor]:
     """Encode (frames, 3, height, width), in uint8 or from -1 to 1, to the mean and deviation of their latents."""
     pixels = pixels.to(vae.device)
     pixels = (pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels).to(vae.dtype)
@@ -175,7 +176,7 @@ def posterior(vae: Any, pixels: Tensor) -> dict[str, Tensor]:
     return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
 
 
-def image_posteriors(vae: Any, image: Tensor, key: str) -> dict[str, Tensor]:
+def image_posteriors(vae: VAE, image: Tensor, key: str) -> dict[str, Tensor]:
     """Encode an I2V model's uint8 input picture and its noised copies, stacked."""
     found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
     return {name: torch.stack([one[name] for one in found]) for name in found[0]}

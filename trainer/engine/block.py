@@ -14,6 +14,7 @@ from torch import Tensor
 from ..console import warn_once
 from ..errors import UserError
 from ..fast_paths import EditFinder, find_layer_edit, random_tensor, verify
+from ..library_types import TransformerBlock
 
 ARGUMENTS = ("hidden_states", "encoder_hidden_states", "temb", "image_rotary_emb", "attention_kwargs")
 # The layers that the fast pass calls as modules, as the stock one does, with their outputs' widths in block widths.
@@ -21,18 +22,24 @@ PROJECTIONS = {"attn1.to_q": 1, "attn1.to_k": 1, "attn1.to_v": 1, "attn1.to_out.
 PROJECTIONS |= {"ff.net.0.proj": 4, "ff.net.2": 1, "norm1.linear": 6, "norm2.linear": 6}
 
 
-def block_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+def block_forward(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None
+) -> tuple[Tensor, ...]:
     """Compute what the stock block computes, from the same parameters, in fewer passes over memory."""
     return block_end(block, *block_start(block, video, text, temb, turns))
 
 
-def block_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+def block_start(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None
+) -> tuple[Tensor, ...]:
     """Run everything before the last projection, which needs no saved activation while it is frozen."""
     video, text = add_attention(block, video, text, *attend(*attention_inputs(block, video, text, temb, turns)))
     return feed_forward_start(block, video, text, temb)
 
 
-def attention_inputs(block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None) -> tuple[Tensor, ...]:
+def attention_inputs(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, turns: Tensor | None
+) -> tuple[Tensor, ...]:
     """Compute the queries, keys and values, and the gates for attention's output."""
     attn, (joint, gates) = block.attn1, _modulate(block.norm1, video, text, temb)
     # (batch, tokens, heads, width) until the kernel: the norms and the rotation then run on contiguous memory.
@@ -50,19 +57,23 @@ def attend(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tens
     return out.transpose(1, 2), gates
 
 
-def add_attention(block: Any, video: Tensor, text: Tensor, out: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+def add_attention(
+    block: TransformerBlock, video: Tensor, text: Tensor, out: Tensor, gates: Tensor
+) -> tuple[Tensor, Tensor]:
     """Project attention's output, and add it to the residual stream."""
     if split := getattr(block.attn1, "token_split", None):
         out = split.to_tokens(out)
     return _add_gated(video, text, block.attn1.to_out[0](out.flatten(2)), gates)
 
 
-def feed_forward_start(block: Any, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, ...]:
+def feed_forward_start(block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor) -> tuple[Tensor, ...]:
     joint, gates = _modulate(block.norm2, video, text, temb)
     return video, text, _activate(block.ff.net[0], joint), gates
 
 
-def block_end(block: Any, video: Tensor, text: Tensor, hidden: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+def block_end(
+    block: TransformerBlock, video: Tensor, text: Tensor, hidden: Tensor, gates: Tensor
+) -> tuple[Tensor, Tensor]:
     return _add_gated(video, text, block.ff.net[2](hidden), gates)
 
 
@@ -152,7 +163,7 @@ def _rotate(x: Tensor, turns: Tensor) -> Tensor:
     return turned.flatten(-2).to(x.dtype)
 
 
-def verify_block(block: Any) -> EditFinder:
+def verify_block(block: TransformerBlock) -> EditFinder:
     """Compare the fast forward pass with the block's own, and return the check to make before each call."""
     try:
         width, heads = block.norm1.norm.normalized_shape[0], block.attn1.heads
@@ -168,14 +179,14 @@ def verify_block(block: Any) -> EditFinder:
     return verify(block, fast_forward, examples, {name: times * width for name, times in PROJECTIONS.items()})
 
 
-def fast_forward(block: Any, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> tuple[Tensor, ...]:
+def fast_forward(block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, tables: Any) -> tuple[Tensor, ...]:
     """`block_forward` with the stock block's arguments."""
     dtype = torch.promote_types(video.dtype, torch.float32)
     turns = joint_rotary_table(*tables, text.shape[1]).to(dtype) if tables else None
     return block_forward(block, video, text, temb, turns)
 
 
-def find_block_edit(block: Any) -> str | None:
+def find_block_edit(block: TransformerBlock) -> str | None:
     """Say why a block must run its own forward pass, or return None if the fast one gives the same."""
     return (vars(block).get("find_edit") or verify_block(block))(block)
 
@@ -190,7 +201,7 @@ def find_argument_edit(arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def find_projection_edit(block: Any) -> str | None:
+def find_projection_edit(block: TransformerBlock) -> str | None:
     """Say why the layers that the fast pass calls cannot be compiled, or recomputed without a check."""
     for name in PROJECTIONS:
         layer = block.get_submodule(name)
@@ -201,7 +212,7 @@ def find_projection_edit(block: Any) -> str | None:
     return None
 
 
-def check_processor(block: Any, arguments: Mapping[str, Any]) -> None:
+def check_processor(block: TransformerBlock, arguments: Mapping[str, Any]) -> None:
     """Check that a script's attention processor gets its arguments.
 
     diffusers drops those that `__call__` does not name.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..console import warn
 from ..errors import UserError
+from ..library_types import Transformer
 from ..model.cogvideox import Batch
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -80,7 +81,9 @@ class ZeroEngine:
     rest.
     """
 
-    def __init__(self, model: Any, optimizer: Any, batch_size: int, accumulation: int, max_grad_norm: float) -> None:
+    def __init__(
+        self, model: Transformer, optimizer: Any, batch_size: int, accumulation: int, max_grad_norm: float
+    ) -> None:
         import deepspeed
 
         section, overruled = read_zero_config()
@@ -101,7 +104,7 @@ class ZeroEngine:
         return self._inner.param_groups
 
     @contextmanager
-    def accumulate(self, model: Any) -> Iterator[None]:
+    def accumulate(self, model: Transformer) -> Iterator[None]:
         self._micro_steps += 1
         self.engine.set_gradient_accumulation_boundary(self._micro_steps % self._accumulation == 0)
         yield

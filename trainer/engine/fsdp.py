@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..distributed import world_size
 from ..errors import UserError
+from ..library_types import Transformer
 from ..model.cogvideox import added_modules, all_blocks, is_trainable, kept_as_they_are, replace_parameters
 from .precision import check_finite, parameter_dtype
 
@@ -33,14 +34,14 @@ def _mesh_of(device: torch.device, sizes: dict[str, int], timeout: int) -> Devic
     return mesh
 
 
-def set_weights_aside(model: Any) -> dict[str, Tensor]:
+def set_weights_aside(model: Transformer) -> dict[str, Tensor]:
     """Leave the model without weights, for `shard_model`, and return them, for `load_shards`."""
     weights = {name: p.detach() for name, p in model.named_parameters()}
     replace_parameters(model, lambda p: torch.empty_like(p, device="meta"))
     return weights
 
 
-def shard_model(model: Any, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
+def shard_model(model: Transformer, mesh: DeviceMesh, dtype: torch.dtype, cpu_offload: bool = False) -> None:
     """Shard a model without weights, block by block: fp32 masters, `dtype` for compute, and fp32 reduction."""
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -81,7 +82,9 @@ def _run_outside_inference_mode(module: nn.Module) -> None:
 
 
 @torch.no_grad()
-def load_shards(model: Any, weights: dict[str, Tensor], device: torch.device, cpu_offload: bool = False) -> None:
+def load_shards(
+    model: Transformer, weights: dict[str, Tensor], device: torch.device, cpu_offload: bool = False
+) -> None:
     """Allocate this rank's shards, and fill them from the weights that were set aside."""
     buffers = dict(model.named_buffers())  # `to_empty` would leave garbage in 2b's position table
     model.to_empty(device="cpu" if cpu_offload else device)
@@ -100,7 +103,7 @@ def load_shards(model: Any, weights: dict[str, Tensor], device: torch.device, cp
         model._get_fsdp_state()._lazy_init()
 
 
-def parallelize_context(model: Any, device: torch.device, size: int, timeout: int) -> None:
+def parallelize_context(model: Transformer, device: torch.device, size: int, timeout: int) -> None:
     """Split each sample's tokens over `size` neighbouring ranks."""
     if size > 1:
         mesh = _mesh_of(device, {"data": world_size() // size, "context": size}, timeout)
@@ -143,7 +146,7 @@ def group_all_to_all(group: Any) -> AllToAll:
     return lambda flat, receive, send: wait_tensor(all_to_all_single_autograd(flat, receive, send, group))
 
 
-def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None:
+def split_tokens(model: Transformer, rank: int, size: int, all_to_all: AllToAll) -> None:
     """Run the blocks (after `tune_blocks`) on this rank's tokens. The model's inputs and output stay whole.
 
     Tokens are rotated before they are exchanged, and attention does not depend on their order. Every rank computes the
@@ -177,7 +180,7 @@ def split_tokens(model: Any, rank: int, size: int, all_to_all: AllToAll) -> None
         block.attn1.token_split = split
 
 
-def _refuse_what_needs_all_tokens(model: Any) -> None:
+def _refuse_what_needs_all_tokens(model: Transformer) -> None:
     """Raise if a hook, or a block that is not ours, would see only one rank's tokens."""
     blocks = {f"block {index}": block for index, block in enumerate(model.transformer_blocks)}
     if model.is_gradient_checkpointing or not all(hasattr(block, "recompute_mode") for block in blocks.values()):

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
 from ..fast_paths import are_layers_checked, find_layer_edit, has_hooks, has_other_forward, own_forward, replace_forward
+from ..library_types import Transformer
 from ..model.cogvideox import is_trainable, kept_as_they_are, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
@@ -27,7 +28,7 @@ _ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memo
 
 
 def place_model(
-    model: Any,
+    model: Transformer,
     device: torch.device,
     dtype: torch.dtype,
     precision: str = "native",
@@ -99,7 +100,7 @@ def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def pack_blocks(
-    model: Any,
+    model: Transformer,
     precision: str,
     blocks_to_swap: int,
     device: torch.device,

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import (
 from ..console import say, warn_once
 from ..errors import UserError
 from ..fast_paths import layers_checked, own_forward, replace_forward
+from ..library_types import Transformer, TransformerBlock
 from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
     ARGUMENTS,
@@ -51,7 +52,7 @@ MODES = (
 
 
 def tune_blocks(
-    model: Any,
+    model: Transformer,
     modes: Sequence[str],
     compile: bool = False,
     many_shapes: bool = False,
@@ -91,12 +92,12 @@ def call_size(args: Any, kwargs: Mapping[str, Any]) -> tuple[int, int, int]:
     return frames, height, width
 
 
-def modes_for(model: Any, size: tuple[int, int, int]) -> Sequence[str]:
+def modes_for(model: Transformer, size: tuple[int, int, int]) -> Sequence[str]:
     """The modes that a tuned model takes for latents of this size."""
     return model.modes_by_size.get(size, model.modes_by_size[None])
 
 
-def _set_modes(model: Any, modes: Sequence[str]) -> None:
+def _set_modes(model: Transformer, modes: Sequence[str]) -> None:
     for index, block in enumerate(all_blocks(model)):
         block.recompute_mode = modes[index] if index < len(modes) else modes[0]
 
@@ -121,7 +122,7 @@ def _lean(body: Callable[..., Any], mode: str, compile: bool, dynamic: bool) -> 
     return partial(_full, prepare(body))
 
 
-def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(tuning: _Tuning, block: TransformerBlock, *args: Any, **kwargs: Any) -> Any:
     """Run a block by the fast path if that gives its own result, and otherwise as written."""
     named = dict(zip(ARGUMENTS, args)) | kwargs
     if edit := block.find_edit(block) or find_argument_edit(named):
@@ -135,7 +136,7 @@ def _forward(tuning: _Tuning, block: Any, *args: Any, **kwargs: Any) -> Any:
     return _lean_forward(tuning, block, video, text, temb, tables)
 
 
-def _lean_forward(tuning: _Tuning, block: Any, video: Any, text: Any, temb: Any, tables: Any) -> Any:
+def _lean_forward(tuning: _Tuning, block: TransformerBlock, video: Any, text: Any, temb: Any, tables: Any) -> Any:
     # The first block's inputs are slices of one tensor, whose strides would cost a compilation per shape.
     if video.stride(0) != video.shape[1:].numel():
         video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
@@ -160,7 +161,7 @@ def _for_samples(*args: Any) -> Any:
 
 
 def _checked_forward(
-    tuning: _Tuning, block: Any, edit: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    tuning: _Tuning, block: TransformerBlock, edit: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
     """Run an edited block uncompiled. If it is recomputed, raise unless that gives what the first pass gave."""
     _report(tuning, edit)
@@ -227,7 +228,7 @@ def _are_close(first: Tensor, again: Tensor) -> bool:
         return first.shape == again.shape and bool(torch.isclose(first, again, 1e-3, 1e-5).all())
 
 
-def _repeatable(block: Any, run: Callable[..., Any]) -> Callable[..., Any]:
+def _repeatable(block: TransformerBlock, run: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap `run` so that a recompute finds the block as its first pass did, whatever the script has set since."""
     restored, calls = snapshot_block(block), itertools.count()
 
@@ -279,7 +280,9 @@ def _selective_graph(body: Callable[..., Any], *args: Any) -> Any:
     return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=_KEEP_ATTENTION)
 
 
-def _full(body: Callable[..., Any], block: Any, video: Tensor, text: Tensor, temb: Tensor, turns: Any) -> Any:
+def _full(
+    body: Callable[..., Any], block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, turns: Any
+) -> Any:
     kept_activations = KeptActivations("offload" in block.recompute_mode)
     return _recomputed(kept_activations, block, lambda video, text: body(block, video, text, temb, turns), video, text)
 
@@ -288,7 +291,7 @@ def _selective(
     before: Callable[..., Any],
     after: Callable[..., Any],
     dynamic: bool,
-    block: Any,
+    block: TransformerBlock,
     video: Tensor,
     text: Tensor,
     temb: Tensor,
@@ -315,7 +318,7 @@ def _selective(
 
 
 def _recomputed(
-    kept_activations: KeptActivations, block: Any, run: Callable[..., Any], video: Tensor, text: Tensor
+    kept_activations: KeptActivations, block: TransformerBlock, run: Callable[..., Any], video: Tensor, text: Tensor
 ) -> Any:
     """Call `run` now, and again in the backward pass. `_forward` has just found the block's layers unedited."""
     repeat = _repeatable(block, layers_checked()(run))
@@ -323,9 +326,13 @@ def _recomputed(
         return checkpoint(repeat, video, text, use_reentrant=False, preserve_rng_state=False)
 
 
-def _rest_of_start(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:
+def _rest_of_start(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
+) -> Any:
     return feed_forward_start(block, *add_attention(block, video, text, out, gates), temb)
 
 
-def _rest_of_block(block: Any, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor) -> Any:
+def _rest_of_block(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
+) -> Any:
     return block_end(block, *_rest_of_start(block, video, text, temb, out, gates))

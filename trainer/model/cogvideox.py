@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
+from ..library_types import Transformer
 from ..toolbox import devices, rope
 
 # The extras behind --controls, --masks and --last_frame. The spaces keep them apart from a script's own names.
@@ -301,7 +302,7 @@ def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
     return ((weights * errors).flatten(1).mean(dim=1) / area).mean()
 
 
-def accept_control(model: Any) -> None:
+def accept_control(model: Transformer) -> None:
     """Give a text-to-video model 16 more input channels, and train its input projection.
 
     The new columns are zero, so it starts as the base model. One that takes a control video already is left as it is.
@@ -320,7 +321,7 @@ def added_modules(model: nn.Module) -> dict[str, nn.Module]:
     return {name: child for name, child in model.named_children() if name not in _STOCK_PARTS}
 
 
-def all_blocks(model: Any) -> list[Any]:
+def all_blocks(model: Transformer) -> list[Any]:
     """The transformer's blocks, then those in added modules: a copied branch's, or a second model's."""
     from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
 
@@ -328,7 +329,7 @@ def all_blocks(model: Any) -> list[Any]:
     return list(dict.fromkeys([*model.transformer_blocks, *(m for m in inside if isinstance(m, CogVideoXBlock))]))
 
 
-def kept_as_they_are(model: Any) -> set[nn.Parameter]:
+def kept_as_they_are(model: Transformer) -> set[nn.Parameter]:
     """Find the frozen parameters that a script has added, such as a VAE's. A second transformer's are left out."""
     blocks = set(all_blocks(model))
     modules = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]

@@ -23,6 +23,7 @@ from ..distributed import rank
 from ..errors import UserError, first_few, user_input
 from ..files.run_files import EXTRA_FILE
 from ..files.weights import read_metadata, read_tensors
+from ..library_types import Transformer
 from ..toolbox import checkpointing
 from .adapter_files import find_adapter, has_lora_file, read_adapter
 from .cogvideox import Base, is_trainable, stock_name
@@ -54,7 +55,7 @@ class ExportLayout:
     config: dict[str, Any] | None  # of a full fine-tune, which is written whole
 
 
-def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
+def describe_model(model: Transformer, base: Base, may_be_whole: bool) -> ExportLayout:
     """Work out how to export a live model. Only the FSDP script's models `may_be_whole`, as a `transformer/`."""
     stock = stock_shapes(base.transformer)
     adapter, is_adapted = {}, False
@@ -74,7 +75,7 @@ def describe_model(model: Any, base: Base, may_be_whole: bool) -> ExportLayout:
     return ExportLayout(adapter, config if is_loadable else None)
 
 
-def export_record(model: Any, base: Base, may_be_whole: bool) -> dict[str, Any]:
+def export_record(model: Transformer, base: Base, may_be_whole: bool) -> dict[str, Any]:
     """Collect what a checkpoint must say for export.py to export it. Every rank calls it."""
     layout, changed = describe_model(model, base, may_be_whole), []
     stored = stored_weights(base) if layout.config else {}

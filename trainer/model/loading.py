@@ -17,6 +17,7 @@ from torch import nn
 from ..console import DISK_FULL
 from ..errors import RunError, UserError, first_few, first_line, user_input
 from ..files.weights import check_weights, mapped_weights
+from ..library_types import VAE, TextEncoder, Tokenizer, Transformer
 from ..toolbox import checkpointing
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 
@@ -186,7 +187,7 @@ def _download_failure(name: str, repo_type: str, error: Exception) -> Exception:
     return RunError(f"the download of {name} broke off ({first_line(error)}): run again. {kept}")
 
 
-def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Any:
+def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Transformer:
     """Load the frozen transformer on the CPU. `folder` gives fine-tuned weights in place of the base's.
 
     Without a `dtype` its weights are as stored, and memory-mapped: they take no RAM until they are placed.
@@ -207,7 +208,7 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
     return model
 
 
-def changed_frozen_weights(model: Any, base: Base) -> list[str]:
+def changed_frozen_weights(model: Transformer, base: Base) -> list[str]:
     """Name the frozen weights that no longer equal the base's. Only those that were written to are compared."""
     stored, changed = stored_weights(base), []
     for name, p in model.named_parameters():
@@ -223,7 +224,7 @@ def stored_weights(base: Base) -> dict[str, torch.Tensor]:
     return mapped_weights(base.folder / "transformer", base.variant)
 
 
-def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
+def empty_transformer(base: Base, real_buffers: bool = False) -> Transformer:
     """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
     from accelerate import init_empty_weights
     from diffusers import CogVideoXTransformer3DModel
@@ -233,7 +234,7 @@ def empty_transformer(base: Base, real_buffers: bool = False) -> Any:
         return CogVideoXTransformer3DModel(**base.transformer)
 
 
-def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> Any:
+def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool) -> VAE:
     """Load the frozen VAE onto the device."""
     from diffusers import AutoencoderKLCogVideoX
 
@@ -246,7 +247,7 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
     return vae.requires_grad_(False).to(device)
 
 
-def empty_vae(base: Base) -> Any:
+def empty_vae(base: Base) -> VAE:
     """Make the VAE with no memory behind its parameters."""
     from diffusers import AutoencoderKLCogVideoX
 
@@ -254,7 +255,7 @@ def empty_vae(base: Base) -> Any:
         return AutoencoderKLCogVideoX(**base.vae)
 
 
-def _stand_in(model: Any, dtype: torch.dtype) -> Any:
+def _stand_in(model: Transformer, dtype: torch.dtype) -> Any:
     """Give a meta model dummy weights, which a script can edit as usual, but which all share one piece of memory."""
     shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
     replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
@@ -262,7 +263,7 @@ def _stand_in(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def load_tokenizer(base: Base) -> Any:
+def load_tokenizer(base: Base) -> Tokenizer:
     from transformers import T5Tokenizer
 
     _check_tokenizer(base)
@@ -274,7 +275,7 @@ def _check_tokenizer(base: Base) -> None:
         raise UserError(f"{base.folder / 'tokenizer'} has neither spiece.model nor tokenizer.json: download it again")
 
 
-def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> Any:
+def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, streamed: bool = False) -> TextEncoder:
     """Load T5 from memory-mapped files, so CPU RAM never holds a copy of all 9 GB.
 
     With `streamed`, each layer is on the device only while it runs.
@@ -298,7 +299,7 @@ def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, stre
     return encoder
 
 
-def empty_text_encoder(base: Base) -> Any:
+def empty_text_encoder(base: Base) -> TextEncoder:
     """Make T5 with no memory behind its parameters."""
     from transformers import T5Config, T5EncoderModel
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import UserError, suggest
 from ..fast_paths import are_layers_checked, find_layer_edit, own_forward, random_tensor, replace_forward, verify
+from ..library_types import Transformer
 from ..toolbox import checkpointing, samplers
 from .cogvideox import added_modules
 
@@ -19,7 +20,7 @@ BLOCK_TARGETS = (*DEFAULT_TARGETS, "ff.net.0.proj", "ff.net.2")
 
 
 def add_lora(
-    model: Any, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS, name: str = "default"
+    model: Transformer, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS, name: str = "default"
 ) -> None:
     """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet.
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..console import warn
 from ..files.video import read_picture, to_pil
+from ..library_types import VAE, Pipeline, Transformer
 from ..toolbox import rope
 from .cogvideox import Base, Shape
 
@@ -15,8 +16,8 @@ SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as 
 
 
 def make_pipeline(
-    base: Base, transformer: Any, vae: Any, device: torch.device, image_latent_scale: float | None = None
-) -> Any:
+    base: Base, transformer: Transformer, vae: VAE, device: torch.device, image_latent_scale: float | None = None
+) -> Pipeline:
     """Make the stock pipeline without T5. It takes prompts that are already encoded."""
     import diffusers
 
@@ -48,7 +49,7 @@ def make_pipeline(
 
 
 def generate_latents(
-    pipeline: Any, shape: Shape, text: Tensor, negative: Tensor, image: Path | None, seed: int, **options: Any
+    pipeline: Pipeline, shape: Shape, text: Tensor, negative: Tensor, image: Path | None, seed: int, **options: Any
 ) -> Tensor:
     """Denoise one video. `text` and `negative` are T5's output on the device. An image is cropped as in training.
 
@@ -70,7 +71,7 @@ def generate_latents(
 
 
 @torch.no_grad()
-def decode_latents(base: Base, vae: Any, latents: Tensor, shape: Shape) -> Tensor:
+def decode_latents(base: Base, vae: VAE, latents: Tensor, shape: Shape) -> Tensor:
     """Decode to uint8 (frames, 3, height, width), without 1.5's padding."""
     latents = latents[:, -shape.latent_frames :].transpose(1, 2) / base.vae["scaling_factor"]
     video = vae.decode(latents.to(vae.dtype)).sample[0].cpu().float()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ..engine.block import PROJECTIONS, verify_block
+from ..library_types import Transformer, TransformerBlock
 from ..model.cogvideox import all_blocks, is_trainable, kept_as_they_are
 
 
@@ -44,7 +45,7 @@ class ModelSize:
     outside_blocks: int  # parameters, without those
 
 
-def size_of(model: Any) -> ModelSize:
+def size_of(model: Transformer) -> ModelSize:
     """Describe a model from `make_model`. It may have dummy weights."""
     config, kept = model.config, kept_as_they_are(model)
     blocks = [_block(block) for block in all_blocks(model)]
@@ -68,7 +69,7 @@ def size_of(model: Any) -> ModelSize:
     )
 
 
-def _block(block: Any) -> Block:
+def _block(block: TransformerBlock) -> Block:
     modules = dict(block.named_modules())
     return Block(
         layers={name: _layer(modules.get(name)) for name in PROJECTIONS},

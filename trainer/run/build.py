@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from ..console import say, warn
 from ..engine.block import find_block_edit, find_projection_edit
@@ -13,6 +14,7 @@ from ..engine.ddp import LossModule, accelerate_model, uses_deepspeed
 from ..engine.fsdp import load_shards, make_mesh, parallelize_context, set_weights_aside, shard_model
 from ..engine.precision import PackedLinear
 from ..errors import UserError, first_few, format_gib, plural, user_input
+from ..library_types import Transformer
 from ..model.cogvideox import all_blocks, count_tokens
 from ..model.exports import describe_model, load_extra_weights
 from ..model.loading import changed_frozen_weights
@@ -26,7 +28,7 @@ from .run import Run
 from .script import FLAG_OF, script_model
 
 
-def build_model(run: Run) -> Any:
+def build_model(run: Run) -> Transformer:
     """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
     model = script_model(run.script.make_model, run.setup)
     left = load_extra_weights(model, run.setup.init_extra)
@@ -53,7 +55,7 @@ def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
         return optimizer_for(run.args, [*params.values(), *groups])
 
 
-def apply_ddp(run: Run, model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
+def apply_ddp(run: Run, model: Transformer, optimizer: Optimizer) -> tuple[Any, Any, Any]:
     """Wrap the script's `step_loss` for one device, DDP or DeepSpeed, whichever the launcher set up.
 
     Returns accelerate's accelerator, a module from a batch to its losses, and the optimizer to step.
@@ -62,7 +64,7 @@ def apply_ddp(run: Run, model: Any, optimizer: Any) -> tuple[Any, Any, Any]:
     return accelerate_model(run.args, losses_of, optimizer, run.device)
 
 
-def apply_fsdp(run: Run, model: Any) -> None:
+def apply_fsdp(run: Run, model: Transformer) -> None:
     """Shard the model as the flags ask. It is sharded without its weights, and then each rank reads its own rows."""
     args = run.args
     weights = set_weights_aside(model)
@@ -71,7 +73,7 @@ def apply_fsdp(run: Run, model: Any) -> None:
     load_shards(model, weights, run.device, args.cpu_offload)
 
 
-def print_summary(run: Run, model: Any) -> None:
+def print_summary(run: Run, model: Transformer) -> None:
     """Print the few lines that say what is about to train."""
     count, shape = devices.count_parameters(model), largest_shape(run.base, run.footage.shapes)
     packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
@@ -114,7 +116,7 @@ def print_summary(run: Run, model: Any) -> None:
         hook = model.register_forward_pre_hook(at_first_call)
 
 
-def _fast_paths(model: Any) -> str:
+def _fast_paths(model: Transformer) -> str:
     """Name the modules that run as written, and why."""
     names = defaultdict(list)
     blocks = set(all_blocks(model))
@@ -127,7 +129,7 @@ def _fast_paths(model: Any) -> str:
     return f"all but these, which run as written: {'; '.join(edited)}" if edited else "all verified"
 
 
-def _recompute(run: Run, model: Any) -> str:
+def _recompute(run: Run, model: Transformer) -> str:
     """Describe what the blocks really do, which is the plan only if the script has followed it."""
     untuned = "full" if model.is_gradient_checkpointing else "none"
     modes = [getattr(block, "recompute_mode", untuned) for block in model.transformer_blocks]

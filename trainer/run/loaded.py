@@ -17,6 +17,7 @@ from ..engine.offload import check_pinning, copies_ahead
 from ..engine.precision import place_model
 from ..engine.recompute import tune_blocks
 from ..errors import UserError, first_few
+from ..library_types import Transformer
 from ..model.cogvideox import Shape, stock_name
 from ..model.exports import export_header
 from ..plan.advice import plan_sampling_only
@@ -94,7 +95,7 @@ def _plan(setup: Setup, script: Script, shape: Shape) -> Plan:
     return replace(plan_step(sampling.job, budget, "none"), job=sampling.job, sampling=sampling)
 
 
-def _load_model(run: Run) -> Any:
+def _load_model(run: Run) -> Transformer:
     args, model = run.args, build_model(run)
     loaded = run.setup.init_extra
     untrained = [

@@ -7,9 +7,10 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from ..console import say, warn, warn_on_error
 from ..data.batches import Feed, sources_at
@@ -17,6 +18,7 @@ from ..distributed import any_rank, rank, read_on_every_rank, world_size
 from ..engine.ddp import uses_deepspeed
 from ..engine.offload import release_pinned_memory
 from ..errors import Diverged, NoRetry, RunError, Stalled, first_few, format_gib
+from ..library_types import Transformer
 from ..model.cogvideox import Base, Batch
 from ..model.exports import export_record
 from ..model.loading import release_memory
@@ -99,7 +101,12 @@ def step_batches(run: Run, step: int) -> list[Batch]:
 
 @contextmanager
 def monitor(
-    run: Run, model: Any, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
+    run: Run,
+    model: Transformer,
+    params: Tensors,
+    optimizer: Optimizer,
+    ema: Tensors | None,
+    scaler: GradScaler | None = None,
 ) -> Iterator[tuple[Callable[..., None], Callable[..., AbstractContextManager[bool]], Callable[[int], bool]]]:
     """Watch over a training loop: if an error ends it, the finished steps are saved first. Yields three functions.
 

@@ -13,6 +13,7 @@ from ..console import say
 from ..distributed import gather
 from ..engine.recompute import call_size, modes_for
 from ..errors import UserError, user_input
+from ..library_types import Transformer
 from ..model.cogvideox import Batch, video_tokens
 from ..plan.advice import check_plan
 from ..plan.arithmetic import count_step
@@ -27,7 +28,7 @@ class _Replanned(BaseException):  # and no Exception, which a script might catch
     """The passes so far have kept more than the new plan allows, so the loss starts again."""
 
 
-def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
+def batch_losses(run: Run, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Call the script's `step_loss`. The result is a dict of single numbers, with the loss under "loss"."""
     if not torch.is_grad_enabled():
         return script_losses(run.script, run.setup, model, batch)
@@ -43,7 +44,7 @@ def batch_losses(run: Run, model: Any, batch: Batch) -> dict[str, Tensor]:
 
 
 @contextmanager
-def _within_the_plan(run: Run, model: Any) -> Iterator[None]:
+def _within_the_plan(run: Run, model: Transformer) -> Iterator[None]:
     """Count each call of the model before it begins. If it would not fit, give the blocks leaner modes, or raise."""
     plan, took_gradients = run.plan, False
     kept: list[tuple[LatentSize, int, int]] = []  # each pass's latents, batch size and tokens
@@ -93,7 +94,7 @@ def _within_the_plan(run: Run, model: Any) -> Iterator[None]:
         yield
 
 
-def _check_what_it_trains(model: Any, loss: Tensor) -> None:
+def _check_what_it_trains(model: Transformer, loss: Tensor) -> None:
     """Raise if the loss depends on a parameter outside the model, which no optimizer would step."""
     own, seen, waiting = set(model.parameters()), set(), [loss.grad_fn]
     while waiting:

@@ -15,6 +15,7 @@ from ..data.footage import Footage
 from ..data.scan import Source, content_of
 from ..errors import UserError, bullets, first_few, user_input
 from ..files.run_files import CONFIG, SCRIPT_COPY
+from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base
 from ..model.exports import export_header
@@ -243,7 +244,7 @@ def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
     )
 
 
-def _is_gone(model: Any) -> bool:
+def _is_gone(model: Transformer) -> bool:
     return not (Path(model).expanduser().is_dir() or is_hub_name(model))
 
 

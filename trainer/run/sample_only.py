@@ -4,7 +4,6 @@ from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -16,6 +15,7 @@ from ..distributed import barrier, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, plural
 from ..files.run_files import SAMPLES, move_aside
 from ..files.video import is_still, write_video
+from ..library_types import Transformer
 from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
 from ..sampling.prompts import VideoJob, prompt_jobs
@@ -61,7 +61,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
             _sample(run, model, jobs, left_out)
 
 
-def _sample(run: Run, model: Any, jobs: Sequence[VideoJob], left_out: Mapping[str, str]) -> None:
+def _sample(run: Run, model: Transformer, jobs: Sequence[VideoJob], left_out: Mapping[str, str]) -> None:
     folder, at_once = run.folder / SAMPLES, world_size() // run.args.context_parallel
     names = tuple(job.video.name + ending for job in jobs for ending in ".-")
     from_rank_zero(lambda: move_aside(run.folder, [p for p in folder.glob("*.mp4") if p.name.startswith(names)]))

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from ..console import say, warn, warn_on_error
 from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
@@ -18,6 +19,7 @@ from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, NoRetry, SharedError, UserError, first_few, user_input
 from ..files.metrics import read_metrics
 from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in, move_aside
+from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
 from ..reports.model_card import write_model_card
@@ -34,7 +36,13 @@ Tensors = Mapping[str, Tensor]
 
 
 def save_checkpoint(
-    run: Run, step: int, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None, alone: bool = False
+    run: Run,
+    step: int,
+    params: Tensors,
+    optimizer: Optimizer,
+    ema: Tensors | None,
+    scaler: GradScaler | None = None,
+    alone: bool = False,
 ) -> None:
     """Write checkpoint-N/ in the output folder, and then remove old ones.
 
@@ -63,7 +71,9 @@ def save_checkpoint(
         barrier()
 
 
-def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None) -> None:
+def resume(
+    run: Run, params: Tensors, optimizer: Optimizer, ema: Tensors | None, scaler: GradScaler | None = None
+) -> None:
     """Load the checkpoint, if there is one. Nothing in the output folder is moved or rewritten until it has loaded."""
     _check_optimizer(optimizer, params)
     if not run.checkpoint:
@@ -77,7 +87,7 @@ def resume(run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scale
     from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint, trains=bool(run.steps)))
 
 
-def _check_optimizer(optimizer: Any, params: Tensors) -> None:
+def _check_optimizer(optimizer: Optimizer, params: Tensors) -> None:
     """Raise unless the optimizer steps exactly the parameters that are saved."""
     if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
         return  # DeepSpeed and the offloaded optimizer step copies
@@ -100,7 +110,7 @@ def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
 
 @contextmanager
 def save_on_error(
-    run: Run, params: Tensors, optimizer: Any, ema: Tensors | None, scaler: Any = None
+    run: Run, params: Tensors, optimizer: Optimizer, ema: Tensors | None, scaler: GradScaler | None = None
 ) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
     """Save the finished steps if an error ends the block. Yields `updating(step, sound)`.
 
@@ -144,7 +154,7 @@ def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) 
             say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")
 
 
-def finish(run: Run, model: Any, params: Tensors, ema: Tensors | None) -> None:
+def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -> None:
     """Write the exports and the model card, and upload them if the schedule has run to its end.
 
     A run that took no step writes only what is missing, and describes it as the run that trained it would have.
@@ -197,7 +207,12 @@ def _is_exported(run: Run) -> bool:
 
 
 def export(
-    run: Run, folder: Path, model: Any, params: Tensors, ema: Tensors | None, origin: dict[str, str] | None = None
+    run: Run,
+    folder: Path,
+    model: Transformer,
+    params: Tensors,
+    ema: Tensors | None,
+    origin: dict[str, str] | None = None,
 ) -> None:
     """Write loadable weights into `folder`, and their average into its `ema/`. Every rank calls it.
 

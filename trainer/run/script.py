@@ -15,6 +15,7 @@ from torch import Tensor
 from ..console import say_once
 from ..data.extras import Extra, paired_mask, paired_video
 from ..errors import UserError
+from ..library_types import Transformer
 from ..model.cogvideox import (
     CONTROL,
     KEPT_FRAMES,
@@ -94,7 +95,7 @@ def _is_taken_over(args: Namespace, flag: str, own: Mapping[str, Extra]) -> bool
     return flag in args.flag_origins.own and any(extra.source == getattr(args, flag) for extra in own.values())
 
 
-def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
+def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transformer:
     """Call `make_model`, check its result, and put it in training mode. New layers start alike on every rank."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(setup.args.seed)
@@ -117,7 +118,7 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Any:
     return model
 
 
-def script_losses(script: Script, setup: Setup, model: Any, batch: Batch) -> dict[str, Tensor]:
+def script_losses(script: Script, setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)

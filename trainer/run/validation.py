@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from ..data.batches import fixed_batch
 from ..distributed import barrier, even_share, gather, read_on_every_rank
 from ..errors import UserError
 from ..files.run_files import SAMPLES
+from ..library_types import Transformer
 from ..model.loading import release_memory
 from ..settings.derived import best_by
 from ..toolbox import devices, ema_tools
@@ -40,7 +40,7 @@ def mean_losses(found: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
 def evaluate(
     run: Run,
     step: int,
-    model: Any,
+    model: Transformer,
     params: Mapping[str, Tensor],
     ema: Mapping[str, Tensor] | None,
     must_stop: Callable[[], bool],
@@ -68,7 +68,7 @@ def samples_due(run: Run, step: int) -> bool:
 
 
 def write_samples(
-    run: Run, step: int, model: Any, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
+    run: Run, step: int, model: Transformer, params: Mapping[str, Tensor], ema: Mapping[str, Tensor] | None
 ) -> dict[str, Path]:
     """Write each prompt's videos, with the average if there is one. Returns their paths."""
     prefix = f"step-{step:06}-"
@@ -83,7 +83,7 @@ def write_samples(
     return {f"samples/{job.video.name}": run.folder / SAMPLES / f"{prefix}{job.video.name}.mp4" for job in run.samples}
 
 
-def _eval_losses(run: Run, model: Any, must_stop: Callable[[], bool]) -> dict[str, float]:
+def _eval_losses(run: Run, model: Transformer, must_stop: Callable[[], bool]) -> dict[str, float]:
     jobs, found = [(source, quantile) for source in run.footage.eval for quantile in QUANTILES], []
     mine = even_share(jobs, run.args.context_parallel)
     with devices.evaluating(model):

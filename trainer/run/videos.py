@@ -14,6 +14,7 @@ from ..distributed import even_share
 from ..errors import UserError
 from ..files.run_files import SAMPLES
 from ..files.video import read_picture
+from ..library_types import Transformer
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Batch, join_batches, latent_shape
 from ..model.loading import load_vae
 from ..sampling.prompts import VideoJob
@@ -23,7 +24,7 @@ from .run import Run
 from .script import seed_torch
 
 
-def write_videos(run: Run, step: int, model: Any, jobs: Sequence[VideoJob], prefix: str = "") -> None:
+def write_videos(run: Run, step: int, model: Transformer, jobs: Sequence[VideoJob], prefix: str = "") -> None:
     """Make this rank's share of the jobs, and write them to samples/ in the output folder."""
     assert run.plan.sampling
     args, vae = run.args, load_vae(run.base, torch.device("cpu"), run.dtype, run.args.enable_tiling)
@@ -42,7 +43,7 @@ def _row_batch(run: Run, step: int, job: VideoJob, source: Source) -> Batch:
     return batch if job.has_clip else batch.replace(latents=torch.zeros_like(batch.latents))
 
 
-def _by_the_pipeline(run: Run, step: int, model: Any, sampler: Sampler, job: VideoJob) -> dict[str, Tensor]:
+def _by_the_pipeline(run: Run, step: int, model: Transformer, sampler: Sampler, job: VideoJob) -> dict[str, Tensor]:
     row = _row_batch(run, step, job, job.source) if job.source else None
 
     def predict(inputs: dict[str, Any]) -> Tensor:
@@ -55,7 +56,7 @@ def _by_the_pipeline(run: Run, step: int, model: Any, sampler: Sampler, job: Vid
     return {"": denoise(sampler, model, job.video, texts, predict, row.extras if row and job.is_row else None)}
 
 
-def _by_the_script(run: Run, step: int, model: Any, sampler: Sampler, job: VideoJob) -> dict[str, Tensor]:
+def _by_the_script(run: Run, step: int, model: Transformer, sampler: Sampler, job: VideoJob) -> dict[str, Tensor]:
     """Call the script's `sample`, and return its videos by what each adds to the file's name."""
     assert run.script.sample and job.source
     video = job.video

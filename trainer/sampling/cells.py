@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from ..console import warn
 from ..data.cache import make_key
 from ..errors import UserError, first_few, user_input, without_keys
 from ..files.run_files import EXTRA_FILE
+from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
 from ..model.exports import (
@@ -106,7 +107,7 @@ def stack_digest(base: Base, stack: AdapterStack) -> str:
 
 
 @contextmanager
-def cell_applied(base: Base, model: Any, cell: Cell, swaps_extras: bool) -> Iterator[None]:
+def cell_applied(base: Base, model: Transformer, cell: Cell, swaps_extras: bool) -> Iterator[None]:
     """Give the model a cell's weights inside the block. Layers that its adapter does not cover get zeros."""
     adapter = joint_adapter(base, cell.stack, cell.strength)
     model.load_state_dict(initial_lora(checkpointing.named_trainable(model), seed=0, start=adapter), strict=False)

@@ -30,6 +30,7 @@ from ..files.video import (
     scan_video,
     write_video,
 )
+from ..library_types import VAE, Transformer
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, check_shape, clean_latents, sample_shape
 from ..model.loading import release_memory
 from ..model.sampling import SMALLER_TILES, decode_latents, generate_latents, make_pipeline
@@ -63,7 +64,7 @@ class Sampler:
 
     base: Base
     device: torch.device
-    vae: Any  # it waits in CPU RAM
+    vae: VAE  # it waits in CPU RAM
     plan: SamplePlan
     options: dict[str, Any]  # by SAMPLER_FLAGS
     image_scale: float | None
@@ -162,7 +163,7 @@ def encode_inputs(sampler: Sampler, pixels: Mapping[str, Tensor | None]) -> dict
 @torch.no_grad()
 def denoise(
     sampler: Sampler,
-    model: Any,
+    model: Transformer,
     video: VideoRequest,
     texts: tuple[Tensor, Tensor],
     predict: Predict | None = None,
@@ -199,7 +200,7 @@ def denoise(
 class _Transformer(nn.Module):
     """Takes the transformer's place in a pipeline, and passes each call to a function. It shows the base's config."""
 
-    def __init__(self, call: Predict, model: Any, base: Base, splits_guidance: bool) -> None:
+    def __init__(self, call: Predict, model: Transformer, base: Base, splits_guidance: bool) -> None:
         super().__init__()
         self.call, self.splits_guidance = call, splits_guidance
         self.cache_context, self.config = model.cache_context, SimpleNamespace(**base.transformer)
