@@ -1,4 +1,4 @@
-"""Train a LoRA for any of the five CogVideoX checkpoints: on one device, with DDP, or with DeepSpeed.
+"""Train a LoRA for any of the five CogVideoX models: on one device, with DDP, or with DeepSpeed.
 
     python train_cogvideox_lora.py --pretrained_model_name_or_path zai-org/CogVideoX-5b --data_root clips
     accelerate launch --multi_gpu train_cogvideox_lora.py ...
@@ -24,38 +24,26 @@ from common.device import to_device
 from common.ema import ema_decay, init_ema, update_ema
 from common.optimizers import effective_lr, set_lr, stepped_parameters
 from common.rope import rotary_tables
-from trainer import (
-    Batch,
-    Run,
-    Script,
-    Setup,
-    Transformer,
-    accept_control,
-    add_lora,
-    initial_lora,
-    load_transformer,
-    masked_mean,
-)
+from trainer import Batch, Run, Script, Setup, Transformer, accept_control, add_lora, load_transformer, masked_mean
 
 
 def make_model(setup: Setup) -> Transformer:
-    """Whatever requires a gradient is optimised, averaged, saved and exported."""
+    """Return the model to train. Whatever requires a gradient is optimised, averaged, saved and exported."""
     args = setup.args
     model = load_transformer(setup.base)
     if setup.has_controls:
         accept_control(model)
-    add_lora(model, args.rank, args.lora_alpha, args.target_modules)
-    values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
-    model.load_state_dict(values, strict=False)
+    add_lora(model, args.rank, args.lora_alpha, args.target_modules, seed=args.seed, start=setup.init_lora)
     return model
 
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, torch.Tensor]:
-    """The loss of one micro-batch. Any other number in the result is logged."""
+    """Return the loss of one micro-batch. Any other number in the result is logged."""
     base, device, dtype = setup.base, setup.device, setup.dtype
     # The VAE has already turned each clip into latents, and T5 each caption into embeddings. Both come from the cache.
     clean = trainer.clean_latents(base, batch.latents, device)  # scaled: (batch, frames, 16, height / 8, width / 8)
-    noise, timesteps = to_device(batch.noise, device), batch.timesteps  # drawn as --timestep_sampler says
+    noise = to_device(batch.noise, device)
+    timesteps = batch.timesteps  # drawn as --timestep_sampler says
 
     # The noise schedule: alpha_bar, the signal's share, falls from almost 1 at timestep 0 to exactly 0 at 999.
     # It stays in float64 until after the roots. In bf16, the first timesteps would get no noise at all.
@@ -83,14 +71,8 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, torch
     return {"loss": masked_mean(errors, batch.mask)}  # without --masks, the plain mean
 
 
-def main(argv: list[str] | None = None, script: Script | None = None) -> None:
-    script = script or Script(make_model, step_loss)
-    args, base = trainer.read_settings(argv, sharded=False, add_flags=script.add_flags)
-    if not trainer.stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
-        trainer.run_training(train, args, base, script)  # checks the data, plans the memory, encodes, and calls train
-
-
 def train(run: Run) -> None:
+    """Build the model and its optimizer, take the run's steps, and export the result."""
     args, device = run.args, run.device
 
     # Frozen weights go to the GPU in the compute type (or quantised), and trainable ones in fp32.
@@ -111,7 +93,8 @@ def train(run: Run) -> None:
     lr_at = trainer.schedule_for(args, run.total_steps)
     with trainer.monitor(run, model, params, optimizer, ema, scaler) as (log, guard_update, after_step):
         for step in run.steps:
-            started, losses = time.perf_counter(), []
+            started = time.perf_counter()
+            losses = []
             for batch in trainer.step_batches(run, step):
                 with accelerator.accumulate(losses_of):  # averages over micro-batches; ranks meet after the last
                     losses.append(losses_of(batch))
@@ -138,6 +121,14 @@ def train(run: Run) -> None:
                 return
 
     trainer.finish(run, model, params, ema)  # the exports and the model card
+
+
+def main(argv: list[str] | None = None, script: Script | None = None) -> None:
+    """Read the flags and run the job. A recipe passes a `script` with its own functions."""
+    script = script or Script(make_model, step_loss)
+    args, base = trainer.read_settings(argv, sharded=False, add_flags=script.add_flags)
+    if not trainer.stops_early(args, base, script):  # --dry_run, --check_data, --cache_only
+        trainer.run_training(train, args, base, script)  # checks the data, plans the memory, encodes, and calls train
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 import train_cogvideox_lora
 import train_full_fsdp
-from common.checkpointing import named_trainable
 from trainer import (
     Batch,
     Extra,
@@ -27,7 +26,6 @@ from trainer import (
     Transformer,
     add_lora,
     clean_latents,
-    initial_lora,
     keep_frames,
     load_transformer,
     make_inputs,
@@ -80,9 +78,7 @@ def make_model(setup: Setup) -> Transformer:
     model = load_transformer(setup.base)
     model.controlnet = ControlNet(model, args.control_blocks)
     if args.rank:
-        add_lora(model, args.rank, args.lora_alpha, args.target_modules)
-        values = initial_lora(named_trainable(model), args.seed, args.lora_alpha / args.rank, setup.init_lora)
-        model.load_state_dict(values, strict=False)
+        add_lora(model, args.rank, args.lora_alpha, args.target_modules, seed=args.seed, start=setup.init_lora)
     return model
 
 

@@ -22,7 +22,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import train_cogvideox_lora
-from common.checkpointing import named_trainable
 from trainer import (
     Batch,
     Extra,
@@ -33,7 +32,6 @@ from trainer import (
     adapter_off,
     add_conditions,
     add_lora,
-    initial_lora,
     make_inputs,
     number,
     rewritten_caption,
@@ -61,9 +59,7 @@ def make_model(setup: Setup) -> Transformer:
     if "DDIM" not in scheduler.get("_class_name", "DDIM") or scheduler.get("timestep_spacing") != "trailing":
         raise UserError("the student learns CogVideoXDDIMScheduler's trailing steps, and this base has others")
     model = train_cogvideox_lora.make_model(setup)
-    add_lora(model, args.rank, args.lora_alpha, args.target_modules, name="critic")
-    critic = {name: p for name, p in named_trainable(model).items() if ".critic." in name}
-    model.load_state_dict(initial_lora(critic, args.seed), strict=False)
+    add_lora(model, args.rank, args.lora_alpha, args.target_modules, name="critic", seed=args.seed)
     return model
 
 

@@ -33,7 +33,9 @@ from trainer.model.lora import adapter_off
 from trainer.settings.flags import make_parser
 
 LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"
-ADD_LORA = "    add_lora(model, args.rank, args.lora_alpha, args.target_modules)\n"
+ADD_LORA = (
+    "    add_lora(model, args.rank, args.lora_alpha, args.target_modules, seed=args.seed, start=setup.init_lora)\n"
+)
 UNFREEZE = "    model.patch_embed.proj.requires_grad_(True)\n"
 
 

@@ -69,7 +69,7 @@ def test_every_usual_column_and_any_named_one(dataset):
     for header in zip(VIDEO_COLUMNS, CAPTION_COLUMNS * 2):
         assert pairs(dataset({"metadata.csv": table(header)})) == PAIRS
     root = dataset({"mine.tsv": table(("Clip", "Long Text"), "\t")})
-    assert pairs(root, root / "mine.tsv", "clip", "long_text") == PAIRS
+    assert pairs(root, dataset_file=root / "mine.tsv", video_column="clip", caption_column="long_text") == PAIRS
 
 
 def test_any_script_and_either_form_of_an_accent(dataset):

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
-from helpers import weights
+from helpers import gradients, weights
 from safetensors.torch import save_file
 
+from benchmark import random_batch
+from tools.tiny import TINY_SHAPE
+from trainer import add_lora
 from trainer.errors import UserError
 from trainer.model.adapter_files import read_adapter
 from trainer.model.loading import load_transformer, open_base
@@ -84,3 +87,11 @@ def test_what_cannot_be_read_is_named(key, reason, tmp_path):
     save_file(pair(f"transformer.{MODULE}") | {key: torch.ones(2)}, tmp_path / "a.safetensors")
     with pytest.raises(UserError, match=reason):
         effect(tmp_path / "a.safetensors")
+
+
+def test_one_call_adds_an_adapter_that_learns(model):
+    base = open_base(str(model()))
+    transformer = load_transformer(base)
+    add_lora(transformer, 4, 4)
+    found = gradients(base, transformer, random_batch(base, TINY_SHAPE))
+    assert all(gradient.any() for name, gradient in found.items() if "lora_B" in name)

@@ -76,6 +76,7 @@ class Clip:
 
 def find_clips(
     root: Path,
+    *,
     dataset_file: Path | None = None,
     video_column: str | None = None,
     caption_column: str | None = None,

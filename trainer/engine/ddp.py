@@ -3,7 +3,6 @@
 import importlib.util
 import math
 import os
-from argparse import Namespace
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -30,13 +29,15 @@ class LossModule(nn.Module):
         return self.losses(self.model, batch)
 
 
-def accelerate_model(args: Namespace, model: LossModule, optimizer: Any, device: torch.device) -> tuple[Any, Any, Any]:
+def accelerate_model(
+    model: LossModule, optimizer: Any, device: torch.device, *, batch_size: int, accumulation: int, max_grad_norm: float
+) -> tuple[Any, Any, Any]:
     """Hand the model to accelerate or DeepSpeed.
 
     Returns the accelerator, the model to call and the optimizer to step.
     """
     if uses_deepspeed():
-        zero = ZeroEngine(model, optimizer, args.train_batch_size, args.gradient_accumulation_steps, args.max_grad_norm)
+        zero = ZeroEngine(model, optimizer, batch_size, accumulation, max_grad_norm)
         return zero, zero.engine, zero
 
     from accelerate import Accelerator, DistributedDataParallelKwargs
@@ -49,7 +50,7 @@ def accelerate_model(args: Namespace, model: LossModule, optimizer: Any, device:
         # A script may leave a branch out of some steps.
         kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=True)],
     )
-    accelerator.gradient_accumulation_steps = args.gradient_accumulation_steps  # set here, it overrules the launcher's
+    accelerator.gradient_accumulation_steps = accumulation  # set here, it overrules the launcher's
     wrapped = accelerator.prepare(model)
     if wrapped is not model:
         wrapped.device_ids = None  # or DDP would move the batch to the GPU, and lose what is not a tensor

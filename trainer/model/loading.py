@@ -260,6 +260,7 @@ def _stand_in(model: Transformer, dtype: torch.dtype) -> Any:
     shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
     replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
     replace_buffers(model, lambda buffer: shared[: buffer.numel()].view(buffer.shape))
+    model.has_dummy_weights = True
     return model
 
 

@@ -20,9 +20,16 @@ BLOCK_TARGETS = (*DEFAULT_TARGETS, "ff.net.0.proj", "ff.net.2")
 
 
 def add_lora(
-    model: Transformer, rank: int, alpha: float, targets: Sequence[str] = DEFAULT_TARGETS, name: str = "default"
+    model: Transformer,
+    rank: int,
+    alpha: float,
+    targets: Sequence[str] = DEFAULT_TARGETS,
+    name: str = "default",
+    *,
+    seed: int = 0,
+    start: checkpointing.Adapter | None = None,
 ) -> None:
-    """Freeze the model and add an adapter. Its values come from `initial_lora`, since the model may have none yet.
+    """Freeze the model and add an adapter that is ready to train: a new one from `seed`, or one that acts as `start`.
 
     What the script has already added or unfrozen stays trainable. An adapter of another `name` is active only inside
     `use_adapter`, and is exported among the extra weights.
@@ -47,6 +54,10 @@ def add_lora(
         layer.find_edit = verify(layer, _fast_forward, _examples, {"base_layer": layer.out_features})
     for p in chosen:
         p.requires_grad_(True)
+    if not getattr(model, "has_dummy_weights", False):  # the plan needs only the sizes, and drawing takes a while
+        names = [f"{path}.lora_{side}.{name}.weight" for path in paths for side in "AB"]
+        added = {matrix: model.get_parameter(matrix) for matrix in names}
+        model.load_state_dict(initial_lora(added, seed, alpha / rank, start), strict=False)
 
 
 def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Linear]:

@@ -61,7 +61,14 @@ def apply_ddp(run: Run, model: Transformer, optimizer: Optimizer) -> tuple[Any, 
     Returns accelerate's accelerator, a module from a batch to its losses, and the optimizer to step.
     """
     losses_of = LossModule(model, partial(batch_losses, run))
-    return accelerate_model(run.args, losses_of, optimizer, run.device)
+    return accelerate_model(
+        losses_of,
+        optimizer,
+        run.device,
+        batch_size=run.args.train_batch_size,
+        accumulation=run.args.gradient_accumulation_steps,
+        max_grad_norm=run.args.max_grad_norm,
+    )
 
 
 def apply_fsdp(run: Run, model: Transformer) -> None:
