@@ -46,7 +46,7 @@ def plant_code(checkpoint, ending, mark):
     (shards / ".metadata").write_bytes(pickle.dumps(index))
     info = json.loads((checkpoint / "checkpoint.json").read_text())
     info["files"]["shards/.metadata"] = checkpointing._file_checksum(shards / ".metadata")
-    (checkpoint / "checkpoint.json").write_text(json.dumps(info | {"checksum": checkpointing._info_checksum(info)}))
+    (checkpoint / "checkpoint.json").write_text(json.dumps(info | {"checksum": checkpointing._record_checksum(info)}))
 
 
 @pytest.mark.parametrize("key", [r"weights\..*", r"optimizer\..*\.step"])
