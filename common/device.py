@@ -17,22 +17,28 @@ GIB = 2**30
 class ParameterCount(NamedTuple):
     trainable: int
     total: int
-    share: float
-    dtypes: tuple[str, ...]  # of the trainable ones
+    share: float  # trainable / total
+    dtypes: tuple[str, ...]  # of the trainable parameters
 
 
 def best_device() -> torch.device:
     """Choose CUDA (this rank's GPU under a launcher), then Apple's MPS, then the CPU."""
     if torch.cuda.is_available():
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+        local_rank = int(os.environ.get("LOCAL_RANK", 0))
+        return torch.device("cuda", local_rank)
+    if torch.backends.mps.is_available():
+        return torch.device("mps")
+    return torch.device("cpu")
 
 
 def describe_device(device: torch.device) -> str:
+    """Name a device for a message, with a GPU's model and memory or the CPU's number of threads."""
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         return f"{device} ({gpu.name}, {gpu.total_memory / GIB:.1f} GiB)"
-    return f"cpu ({torch.get_num_threads()} threads)" if device.type == "cpu" else str(device)
+    if device.type == "cpu":
+        return f"cpu ({torch.get_num_threads()} threads)"
+    return str(device)
 
 
 @torch.enable_grad()
@@ -42,26 +48,27 @@ def check_device(device: torch.device, dtype: torch.dtype = torch.float32) -> No
         x = torch.ones(8, 8, device=device, dtype=dtype, requires_grad=True)
         total = (nn.functional.layer_norm(x, [8]) + x @ x).float().sum()
         total.backward()
-        total.item()
+        total.item()  # a GPU reports its errors only once the result is asked for
     except (RuntimeError, AssertionError, TypeError) as error:
+        reason = str(error).splitlines()[0]
         raise ValueError(
-            f"{device} cannot compute in {dtype}: {str(error).splitlines()[0]}. Check that this build of torch "
+            f"{device} cannot compute in {dtype}: {reason}. Check that this build of torch "
             "suits the GPU and its driver and that there is a GPU for each process, or choose another precision"
         ) from error
 
 
 def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager[Any]:
-    """Like `torch.autocast`, but it does nothing for fp32."""
+    """Return `torch.autocast` for this type, or for fp32 a context that does nothing."""
     return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
 
 
 def is_cudnn_attention_faulty(tokens: int) -> bool:
-    """Whether cuDNN's attention may give NaN gradients for this many tokens, as it does on an H100 before 9.26."""
+    """Return whether cuDNN's attention may give NaN gradients for this many tokens, as on an H100 before 9.26."""
     return tokens % 128 == 64 and (torch.backends.cudnn.version() or 0) < 92600
 
 
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Like `tensor.to(device)`, but through pinned memory, so that the CPU does not wait for the GPU."""
+    """Do `tensor.to(device)` through pinned memory, so that the CPU does not wait for the GPU."""
     if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -71,70 +78,84 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 def tf32(enabled: bool) -> Iterator[None]:
     """Allow or forbid TF32 matmuls inside the block."""
     backends: tuple[Any, ...] = (torch.backends.cuda.matmul, torch.backends.cudnn)
-    before = [backend.allow_tf32 for backend in backends]
+    was_allowed = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
             backend.allow_tf32 = enabled
         yield
     finally:
-        for backend, value in zip(backends, before):
-            backend.allow_tf32 = value
+        for backend, allowed in zip(backends, was_allowed):
+            backend.allow_tf32 = allowed
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode without gradients inside the block. Each module's mode is restored afterwards."""
-    before = {module: module.training for module in model.modules()}
+    was_training = {module: module.training for module in model.modules()}
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             model.eval()
             yield
     finally:
-        for module, training in before.items():
+        for module, training in was_training.items():
             module.training = training
 
 
 def free_memory_gib(device: torch.device) -> float:
     """Return a GPU's free memory, or for any other device the free CPU RAM."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] / GIB
+        free, _total = torch.cuda.mem_get_info(device)
+        return free / GIB
     return min(psutil.virtual_memory().available, _left_in_container()) / GIB
 
 
-def _left_in_container(group: Path = Path("/sys/fs/cgroup")) -> float:
+def _left_in_container(root: Path = Path("/sys/fs/cgroup")) -> float:
     """Return the bytes left under the cgroup's limit. Under Docker or Slurm, psutil reports the whole machine's."""
-    left, own = math.inf, Path()
-    with suppress(OSError):  # Slurm's limit is on a group further down, and Docker's on the root
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-    for folder in (group / part for part in (own, *own.parents)):
+    cgroup = Path()
+    with suppress(OSError):
+        membership = Path("/proc/self/cgroup").read_text()  # such as "0::/slurm/job_1"
+        cgroup = Path(membership.rpartition("::/")[2].strip())
+
+    # Slurm's limit is on a group further down, and Docker's on the root. The tightest limit counts.
+    bytes_left = math.inf
+    for group in (cgroup, *cgroup.parents):
+        folder = root / group
         with suppress(OSError, ValueError, KeyError):  # no container, or no limit
-            use = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            left = min(left, int((folder / "memory.max").read_text()) - int(use["anon"]) - int(use["shmem"]))
-    return left
+            lines = (folder / "memory.stat").read_text().splitlines()
+            stats = dict(line.split() for line in lines)
+            limit = int((folder / "memory.max").read_text())
+            used = int(stats["anon"]) + int(stats["shmem"])  # not cached files, which the kernel can drop
+            bytes_left = min(bytes_left, limit - used)
+    return bytes_left
 
 
 def peak_memory_gib(device: torch.device) -> float:
-    """Return the most memory in use since `reset_peak_memory`. On MPS, and on a CPU off Linux, it is the use now."""
+    """Return the most memory in use since `reset_peak_memory`. On MPS, and on a CPU off Linux, return the use now."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / GIB
     if device.type == "mps":
         return torch.mps.driver_allocated_memory() / GIB
-    try:
-        with open("/proc/self/status") as status:
-            return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 / GIB
-    except (OSError, StopIteration):
-        return psutil.Process().memory_info().rss / GIB
+    with suppress(OSError), open("/proc/self/status") as status:
+        for line in status:
+            if line.startswith("VmHWM"):  # the high-water mark of resident memory
+                kibibytes = int(line.split()[1])
+                return kibibytes * 1024 / GIB
+    return psutil.Process().memory_info().rss / GIB
 
 
 def describe_memory(device: torch.device) -> str:
-    """Give a line of allocated, peak and reserved memory. Off CUDA, the first and last are the process's own."""
-    allocated = reserved = psutil.Process().memory_info().rss / GIB
+    """Return a line of allocated, peak and reserved memory. Off CUDA, allocated and reserved are the process's RAM."""
     if device.type == "cuda":
-        allocated, reserved = torch.cuda.memory_allocated(device) / GIB, torch.cuda.memory_reserved(device) / GIB
-    return f"{allocated:.2f} GiB allocated, {peak_memory_gib(device):.2f} at the peak, {reserved:.2f} reserved"
+        allocated = torch.cuda.memory_allocated(device) / GIB
+        reserved = torch.cuda.memory_reserved(device) / GIB
+    else:
+        allocated = reserved = psutil.Process().memory_info().rss / GIB
+    peak = peak_memory_gib(device)
+    return f"{allocated:.2f} GiB allocated, {peak:.2f} at the peak, {reserved:.2f} reserved"
 
 
 def reset_peak_memory(device: torch.device) -> None:
+    """Start the measurement of `peak_memory_gib` again."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     elif os.access("/proc/self/clear_refs", os.W_OK):
@@ -142,27 +163,35 @@ def reset_peak_memory(device: torch.device) -> None:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished the work that is queued on it."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def count_parameters(model: nn.Module) -> ParameterCount:
-    trainable = [p for p in model.parameters() if p.requires_grad]
-    count, total = sum(p.numel() for p in trainable), sum(p.numel() for p in model.parameters())
-    dtypes = tuple(sorted({str(p.dtype).removeprefix("torch.") for p in trainable}))
-    return ParameterCount(count, total, count / max(total, 1), dtypes)
+    """Count a model's trainable parameters, and all of its parameters."""
+    trainable_params = [p for p in model.parameters() if p.requires_grad]
+    trainable = sum(p.numel() for p in trainable_params)
+    total = sum(p.numel() for p in model.parameters())
+    dtypes = {str(p.dtype).removeprefix("torch.") for p in trainable_params}
+    share = trainable / max(total, 1)
+    return ParameterCount(trainable=trainable, total=total, share=share, dtypes=tuple(sorted(dtypes)))
 
 
 def gradient_norm(params: Iterable[Tensor] | Mapping[str, Tensor]) -> Tensor:
-    """The norm of all gradients together. Under FSDP2 it covers every shard, so every rank must call it."""
-    params = params.values() if isinstance(params, Mapping) else params
-    norm = nn.utils.get_total_norm([p.grad for p in params if p.grad is not None])
+    """Return the norm of all gradients together. Under FSDP2 it covers every shard, so every rank must call this."""
+    if isinstance(params, Mapping):
+        params = params.values()
+    grads = [p.grad for p in params if p.grad is not None]
+    norm = nn.utils.get_total_norm(grads)
     return norm.full_tensor() if hasattr(norm, "full_tensor") else norm
 
 
 def clip_gradients(params: Iterable[Tensor] | Mapping[str, Tensor], max_norm: float) -> Tensor:
-    """Scale the gradients down to `max_norm` (0 is off), and return their norm before that."""
-    params = list(params.values() if isinstance(params, Mapping) else params)
+    """Scale the gradients down to `max_norm` (0 is off), and return their norm before the scaling."""
+    if isinstance(params, Mapping):
+        params = params.values()
+    params = list(params)  # they are gone through twice
     norm = gradient_norm(params)
     if max_norm > 0:
         nn.utils.clip_grads_with_norm_(params, max_norm, norm)

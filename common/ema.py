@@ -23,39 +23,49 @@ def ema_decay(
     min_value: float = 0.0,
     start_at: int = 0,
 ) -> float:
-    """The decay at `step` (from 0): it warms up towards `max_value`, or without a `power` is constant."""
+    """Return the decay at `step` (from 0): the share of the average that an update keeps.
+
+    With a `power`, the decay warms up from 0 towards `max_value`, so that the average soon forgets the first weights.
+    Without a `power`, the decay is `max_value` throughout.
+    """
     if not power:
         return max_value
-    value = 1 - (1 + max(0, step - start_at) / inv_gamma) ** -power
-    return min(max_value, max(min_value, value))
+    steps_taken = max(0, step - start_at)
+    decay = 1 - (1 + steps_taken / inv_gamma) ** -power
+    return min(max_value, max(min_value, decay))
 
 
 @torch.no_grad()
 def update_ema(ema: Mapping[str, Tensor], params: Mapping[str, Tensor], decay: float) -> None:
     """Move the average towards the parameters, in place."""
     for name, average in ema.items():
-        _local(average).lerp_(_local(params[name]).float(), 1 - decay)
+        weight = _local(params[name]).float()
+        _local(average).lerp_(weight, 1 - decay)  # decay * average + (1 - decay) * weight
 
 
 def smooth(average: float | None, value: float, step: int) -> float:
-    """Update the same kind of average for one number, such as the loss on a progress bar."""
-    return value if average is None else average + (value - average) * (1 - ema_decay(step, 0.98, power=1.0))
+    """Return the updated moving average of one number, such as the loss on a progress bar."""
+    if average is None:
+        return value
+    decay = ema_decay(step, max_value=0.98, power=1.0)
+    return average + (value - average) * (1 - decay)
 
 
 @contextmanager
 def ema_weights(ema: Mapping[str, Tensor] | None, params: Mapping[str, Tensor]) -> Iterator[None]:
     """Put the average in the model for the length of the block. Does nothing when `ema` is None."""
     averages = ema or {}
-    # The live weights wait in CPU RAM, so that sampling needs no more device memory than training.
-    live = {name: _local(params[name].detach()).to("cpu", copy=True) for name in averages}
+    # The training weights wait in CPU RAM, so that sampling needs no more device memory than training.
+    backups = {name: _local(params[name].detach()).to("cpu", copy=True) for name in averages}
     try:
         for name, average in averages.items():
             _local(params[name].detach()).copy_(_local(average))
         yield
     finally:
-        for name, value in live.items():
-            _local(params[name].detach()).copy_(value)
+        for name, backup in backups.items():
+            _local(params[name].detach()).copy_(backup)
 
 
 def _local(tensor: Tensor) -> Tensor:
+    """Return this rank's shard of a sharded tensor, or a plain tensor as it is."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor

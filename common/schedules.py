@@ -22,9 +22,12 @@ SCHEDULES = {
 }
 WARM_UP_BY_DEFAULT = ("constant_with_warmup", "linear", "cosine", "cosine_with_restarts", "polynomial")
 
+_MULTIPLIER = r"\s*\d*\.?\d+(e-?\d+)?\s*"
+_STEP_RULES = rf"({_MULTIPLIER}:\d+,)+{_MULTIPLIER}"  # such as 1:10,0.1:20,0.01
+
 
 def default_warmup(total_steps: int) -> int:
-    """The usual length of a warm-up: a tenth of the run, and at most 500 steps."""
+    """Return the default length of a warm-up: a tenth of the run, and at most 500 steps."""
     return min(total_steps // 10, 500)
 
 
@@ -37,42 +40,66 @@ def make_schedule(
     power: float | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[[int], float]:
-    """Return a function from the step to its learning rate. It has no state, so a resume has nothing to restore.
+    """Return a function from the step to the learning rate. It has no state, so a resume has nothing to restore.
 
     Every schedule rises from zero over `warmup_steps`. An option that the schedule does not take is refused.
     """
-    named = {"num_cycles": num_cycles, "power": power}
-    given: dict[str, Any] = {key: value for key, value in named.items() if value is not None} | dict(options or {})
-    _check(name, given)
+    settings: dict[str, Any] = {}
+    if num_cycles is not None:
+        settings["num_cycles"] = num_cycles
+    if power is not None:
+        settings["power"] = power
+    settings.update(options or {})
+    _check_options(name, settings)
+
+    # diffusers' curves of these names have the warm-up built in.
+    if name == "constant_with_warmup":
+        return _from_diffusers(name, lr, num_warmup_steps=warmup_steps)
     if name in WARM_UP_BY_DEFAULT:
-        span = {} if name == "constant_with_warmup" else {"num_training_steps": total_steps}
-        return _from_diffusers(name, lr, num_warmup_steps=warmup_steps, **span, **given)
+        return _from_diffusers(name, lr, num_warmup_steps=warmup_steps, num_training_steps=total_steps, **settings)
 
     if name == "piecewise_constant":
-        rate = _from_diffusers(name, lr, **given)
+        curve = _from_diffusers(name, lr, **settings)
     else:
-        rate = partial(_decayed, name, lr, {"num_steps": total_steps} | given)
-    return lambda step: rate(step) * (step / warmup_steps if step < warmup_steps else 1)
+        curve = partial(_decayed_lr, name, lr, {"num_steps": total_steps} | settings)
+
+    def with_warmup(step: int) -> float:
+        if step < warmup_steps:
+            return curve(step) * (step / warmup_steps)
+        return curve(step)
+
+    return with_warmup
 
 
-def _decayed(name: str, lr: float, options: Mapping[str, float], step: int) -> float:
+def _decayed_lr(name: str, lr: float, options: Mapping[str, float], step: int) -> float:
+    """Return the rate of the constant, inverse or exponential schedule at a step."""
     if name == "inverse":
-        lr *= (1 + step / options.get("inv_gamma", 1)) ** -options.get("power", 1)
-    if name == "exponential":
-        lr *= options.get("decay", 0.5) ** (step / options["num_steps"])
-    return (1 - options.get("warmup", 0) ** (step + 1)) * max(options.get("min_lr", 0), lr)
+        inv_gamma = options.get("inv_gamma", 1)
+        power = options.get("power", 1)
+        lr *= (1 + step / inv_gamma) ** -power
+    elif name == "exponential":
+        decay = options.get("decay", 0.5)  # the factor by which the rate falls over `num_steps`
+        lr *= decay ** (step / options["num_steps"])
+    lr = max(options.get("min_lr", 0), lr)
+
+    # The option `warmup` is an exponential warm-up: the gap to the full rate shrinks by that factor in each step.
+    gap = options.get("warmup", 0) ** (step + 1)
+    return (1 - gap) * lr
 
 
 def _from_diffusers(name: str, lr: float, **options: Any) -> Callable[[int], float]:
+    """Return one of diffusers' schedules as a function of the step."""
     from diffusers.optimization import TYPE_TO_SCHEDULER_FUNCTION, SchedulerType
 
     # diffusers builds its curves around an optimizer; only the curve is kept.
     stand_in = torch.optim.SGD([torch.zeros(1)], lr=lr)
-    scheduler = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(name)](stand_in, **options)
-    return lambda step: lr * scheduler.lr_lambdas[0](step)
+    make_scheduler = TYPE_TO_SCHEDULER_FUNCTION[SchedulerType(name)]
+    multiplier = make_scheduler(stand_in, **options).lr_lambdas[0]
+    return lambda step: lr * multiplier(step)
 
 
-def _check(name: str, options: Mapping[str, Any]) -> None:
+def _check_options(name: str, options: Mapping[str, Any]) -> None:
+    """Raise ValueError for an unknown schedule, an option that the schedule does not take, or a bad value."""
     if name not in SCHEDULES:
         raise ValueError(f"unknown schedule {name!r}: choose from {', '.join(SCHEDULES)}")
     for key, value in options.items():
@@ -86,6 +113,5 @@ def _check(name: str, options: Mapping[str, Any]) -> None:
             raise ValueError(f"the schedule's {key} must be above 0")
     if options.get("warmup", 0) >= 1:
         raise ValueError("the schedule's warmup must be below 1: the rate is scaled by 1 - warmup^(step + 1)")
-    rules, number = options.get("step_rules"), r"\s*\d*\.?\d+(e-?\d+)?\s*"
-    if name == "piecewise_constant" and not re.fullmatch(rf"({number}:\d+,)+{number}", str(rules)):
+    if name == "piecewise_constant" and not re.fullmatch(_STEP_RULES, str(options.get("step_rules"))):
         raise ValueError("piecewise_constant needs step_rules such as 1:10,0.1:20,0.01 (multiplier:end step, ...)")
