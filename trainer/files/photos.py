@@ -3,7 +3,7 @@
 import io
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -15,7 +15,9 @@ from ..errors import UserError
 from .decoding import PQ, check_size, colour_filters, over_black, run_filters
 
 _ROUNDING = 2  # of 255: what converting from one sRGB profile to another changes
-_CODE_POINTS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}  # which Pillow does not report
+_HEIF_BRANDS = (b"hei", b"hev", b"mif", b"msf")
+# Where a file states its primaries and its transfer, which Pillow does not report for these formats.
+_CODE_POINT_PATTERNS = {"PNG": rb"\0\0\0\x04cICP(.)(.)", "AVIF": rb"colrnclx\0(.)\0(.)"}
 
 
 class Photo(NamedTuple):
@@ -23,74 +25,97 @@ class Photo(NamedTuple):
     corrections: list[str]  # as for a video's frame
 
 
-def open_photo(path: Path) -> Any:
-    """Open a picture with Pillow, whatever its name."""
-    with open(path, "rb") as file:
-        head = file.read(12)
-    if head[4:8] == b"ftyp" and head[8:].startswith((b"hei", b"hev", b"mif", b"msf")):
-        from pillow_heif import register_heif_opener
-
-        register_heif_opener()
-    Image.init()
-    return Image.open(path, formats=[name for name in Image.ID if name != "EPS"])  # that one would run Ghostscript
-
-
 def read_photo(path: Path) -> Photo:
     """Read a picture, or raise UserError with the reason why it cannot be used."""
     try:
         with open_photo(path) as file:
-            check_size(file.height, file.width)
-            if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
-                raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
-            image = ImageOps.exif_transpose(file)
-            if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-                values = np.asarray(image)  # what is not 0 stays so, since it may be a mask's label
-                image = Image.fromarray(np.maximum(values >> 8, values > 0).astype(np.uint8))
-            pixels = np.array(image.convert("RGBA"))
+            image = _upright_image(file)
+            rgba = np.array(image.convert("RGBA"))
             primaries, transfer = _code_points(path, file)
-            colours = _by_code_points(pixels, primaries, transfer)
-            colours = _by_profile(image, file.info.get("icc_profile")) if colours is None else colours
+            srgb = _srgb_by_code_points(rgba, primaries, transfer)
+            if srgb is None:
+                srgb = _srgb_by_profile(image, file.info.get("icc_profile"))
     except (PermissionError, UserError):
         raise
     except (OSError, SyntaxError, ValueError, EOFError, RuntimeError, Image.DecompressionBombError) as error:
         raise UserError(f"is cut off, damaged or not an image ({error})") from error
-    is_converted = colours is not None and np.abs(colours.astype(np.int16) - pixels[..., :3]).max() > _ROUNDING
-    if is_converted:
-        pixels[..., :3] = colours
-    corrections = (["colours", "peak"] if transfer == PQ else ["colours"]) if is_converted else []
-    return Photo(over_black(torch.from_numpy(pixels).permute(2, 0, 1)), corrections)
+
+    corrections = []
+    if srgb is not None:
+        largest_change = np.abs(srgb.astype(np.int16) - rgba[..., :3]).max()
+        if largest_change > _ROUNDING:
+            rgba[..., :3] = srgb
+            corrections = ["colours", "peak"] if transfer == PQ else ["colours"]
+    pixels = over_black(torch.from_numpy(rgba).permute(2, 0, 1))
+    return Photo(pixels, corrections)
 
 
-def _by_profile(image: Any, profile: bytes | None) -> np.ndarray | None:
-    """Convert to sRGB by an ICC profile. Viewers ignore a profile that is damaged or does not fit, and so does this."""
-    if not profile:
-        return None
-    mode = {b"GRAY": "L", b"CMYK": "CMYK"}.get(profile[16:20], "RGB")  # the header names its colour space
-    if (mode == "CMYK") != (image.mode == "CMYK") or (mode == "L" and Image.getmodebase(image.mode) != "L"):
-        return None
-    try:
-        srgb = ImageCms.createProfile("sRGB")
-        return np.asarray(ImageCms.profileToProfile(image.convert(mode), io.BytesIO(profile), srgb, outputMode="RGB"))  # type: ignore[arg-type]
-    except ImageCms.PyCMSError:
-        return None
+def open_photo(path: Path) -> Image.Image:
+    """Open a picture with Pillow, whatever the file's name."""
+    with open(path, "rb") as file:
+        head = file.read(12)
+    if head[4:8] == b"ftyp" and head[8:].startswith(_HEIF_BRANDS):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    Image.init()
+    formats = [name for name in Image.ID if name != "EPS"]  # opening EPS would run Ghostscript
+    return Image.open(path, formats=formats)
 
 
-def _code_points(path: Path, file: Any) -> tuple[int, int]:
-    """Return the primaries and the transfer that a picture states as a video does, or zeros."""
-    if stated := file.info.get("nclx_profile"):
-        return stated["color_primaries"], stated["transfer_characteristics"]
-    if file.format not in _CODE_POINTS:
+def _upright_image(file: Image.Image) -> Image.Image:
+    """Decode an open picture, upright and with 8-bit values. Refuse a picture that is animated or too large."""
+    check_size(file.height, file.width)
+    if getattr(file, "is_animated", False) and file.format in ("WEBP", "PNG", "AVIF", "GIF"):
+        raise UserError(f"is an animated {file.format}: convert it to mp4, or name it .gif if it is one")
+    image = ImageOps.exif_transpose(file)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        values = np.asarray(image)
+        high_bytes = np.maximum(values >> 8, values > 0)  # a value above 0 stays so, since it may be a mask's label
+        image = Image.fromarray(high_bytes.astype(np.uint8))
+    return image
+
+
+def _code_points(path: Path, file: Image.Image) -> tuple[int, int]:
+    """Return the codes of the primaries and the transfer, if a picture states them as a video does, or else zeros."""
+    profile = file.info.get("nclx_profile")
+    if profile:
+        return profile["color_primaries"], profile["transfer_characteristics"]
+    if file.format not in _CODE_POINT_PATTERNS:
         return 0, 0
     with open(path, "rb") as raw:
-        found = re.search(_CODE_POINTS[file.format], raw.read(2**14), re.S)
-    return (found[1][0], found[2][0]) if found else (0, 0)
+        head = raw.read(2**14)
+    match = re.search(_CODE_POINT_PATTERNS[file.format], head, re.S)
+    if not match:
+        return 0, 0
+    return ord(match[1]), ord(match[2])
 
 
-def _by_code_points(pixels: np.ndarray, primaries: int, transfer: int) -> np.ndarray | None:
-    """Map an HDR or wide-gamut picture as a video's frame is mapped."""
+def _srgb_by_code_points(rgba: np.ndarray, primaries: int, transfer: int) -> np.ndarray | None:
+    """Map an HDR or wide-gamut picture as a video's frame is mapped. Return None for any other picture."""
     if not primaries:
         return None
-    frame: Any = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels[..., :3]), "rgb24")
-    frame.color_primaries, frame.color_trc = primaries, transfer
+    frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgba[..., :3]), "rgb24")
+    frame.color_primaries = primaries
+    frame.color_trc = transfer
     filters = colour_filters(frame)
     return run_filters([frame], filters).to_ndarray() if filters else None
+
+
+def _srgb_by_profile(image: Image.Image, profile: bytes | None) -> np.ndarray | None:
+    """Convert to sRGB by an ICC profile. Return None if the profile is damaged or does not fit: viewers ignore it."""
+    if not profile:
+        return None
+    colour_space = profile[16:20]  # in the profile's header
+    mode = {b"GRAY": "L", b"CMYK": "CMYK"}.get(colour_space, "RGB")
+    if (mode == "CMYK") != (image.mode == "CMYK"):
+        return None
+    if mode == "L" and Image.getmodebase(image.mode) != "L":
+        return None
+    try:
+        source = io.BytesIO(profile)
+        srgb = ImageCms.createProfile("sRGB")
+        converted = ImageCms.profileToProfile(image.convert(mode), source, srgb, outputMode="RGB")  # type: ignore[arg-type]
+        return np.asarray(converted)
+    except ImageCms.PyCMSError:
+        return None
