@@ -1,12 +1,13 @@
 """Check and read tensor files that may come from anywhere, and map a model's weights without loading them."""
 
+import codecs
 import json
 import mmap
 import re
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
@@ -18,13 +19,14 @@ from ..console import warn
 from ..errors import UserError, first_few
 from ..toolbox import checkpointing
 
-_MAPPED_BYTES = 2**27
+_MAPPED_BYTES = 2**27  # the size of one mapping, unless a tensor is larger
+_ZIP_MAGIC = b"PK\x03\x04"  # torch.save writes a zip archive
 _WEB_PAGE = "is a web page that was saved in place of the weights: use the download button on that page"
 TENSOR_SUFFIXES = (".safetensors", ".pt", ".pth", ".npy", ".npz")
 
 
 def check_weights(files: Iterable[Path]) -> None:
-    """Find a missing shard, a cut-off download or a Git LFS pointer, from the headers alone."""
+    """Raise ValueError for a missing shard, a cut-off download or a Git LFS pointer. Only the headers are read."""
     for path in files:
         if not path.is_file():
             raise ValueError(f"{path} is missing: download the model again")
@@ -33,7 +35,7 @@ def check_weights(files: Iterable[Path]) -> None:
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    """Read a safetensors file's header notes. Raises ValueError if the file is incomplete, or cannot be read."""
+    """Read the metadata in a safetensors file's header. Raises ValueError if the file is incomplete or unreadable."""
     try:
         path.open("rb").close()  # safetensors calls any file that it cannot open missing
     except OSError as error:
@@ -46,66 +48,87 @@ def read_metadata(path: Path) -> dict[str, str]:
             raise ValueError(f"{path} {_WEB_PAGE}") from error
         raise ValueError(f"{path} is not a whole safetensors file ({error}): download it again") from error
     except OSError as error:
-        if "1455" in str(error):  # Windows' number
+        if "1455" in str(error):  # Windows' ERROR_COMMITMENT_LIMIT
             raise ValueError(f"{path} cannot be mapped, as Windows' page file is too small: enlarge it") from error
         raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def is_web_page(path: Path) -> bool:
-    """Whether a download holds the page about a file, or a login page, in place of the file."""
+    """Return whether a download holds the page about a file, or a login page, in place of the file."""
     with open(path, "rb") as file:
-        return bool(re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html|head)", file.read(256), re.I))
+        head = file.read(256).removeprefix(codecs.BOM_UTF8)
+    return bool(re.match(rb"\s*<(!doctype html|html|head)", head, re.I))
 
 
 def mapped_weights(folder: Path, variant: str | None = None) -> dict[str, Tensor]:
-    """Memory-map a folder's tensors. One takes RAM only once it is changed, and the files never change."""
+    """Memory-map a folder's tensors. A tensor takes RAM only once it is changed, and the files never change."""
     tensors: dict[str, Tensor] = {}
     for path in checkpointing.weight_files(folder, variant):
-        tensors |= _mapped_file(path) if path.suffix == ".safetensors" else checkpointing.read_weight_file(path)
+        if path.suffix == ".safetensors":
+            tensors |= _mapped_file(path)
+        else:
+            tensors |= checkpointing.read_weight_file(path)
     return tensors
 
 
 def _mapped_file(path: Path) -> dict[str, Tensor]:
     """Map a safetensors file in pieces, since pages stay resident while any tensor of their mapping lives."""
     with safe_open(path, "pt") as file:
-        layout = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}
-    size = path.stat().st_size
-    place = size - sum(tensor.nbytes for tensor in layout.values())  # the format allows no gaps
-    tensors, start, end = {}, 0, 0
+        layout = {name: file.get_tensor(name).to("meta") for name in file.offset_keys()}  # shapes and types, in order
+    file_size = path.stat().st_size
+    # The tensors follow the header and each other without gaps, up to the file's end.
+    offset = file_size - sum(meta.nbytes for meta in layout.values())
+
+    tensors = {}
+    piece_start = piece_end = 0
     with open(path, "rb") as raw:
-        for name, tensor in layout.items():
-            if place + tensor.nbytes > end:
-                start = place - place % mmap.ALLOCATIONGRANULARITY
-                end = min(size, place + max(tensor.nbytes, _MAPPED_BYTES))
-                piece = mmap.mmap(raw.fileno(), end - start, access=mmap.ACCESS_COPY, offset=start)
-            if tensor.numel():
-                flat = torch.frombuffer(piece, dtype=tensor.dtype, count=tensor.numel(), offset=place - start)
-            tensors[name] = flat.view(tensor.shape) if tensor.numel() else torch.empty_like(tensor, device="cpu")
-            place += tensor.nbytes
+        for name, meta in layout.items():
+            if offset + meta.nbytes > piece_end:
+                piece_start = offset - offset % mmap.ALLOCATIONGRANULARITY
+                piece_end = min(file_size, offset + max(meta.nbytes, _MAPPED_BYTES))
+                piece = mmap.mmap(raw.fileno(), piece_end - piece_start, access=mmap.ACCESS_COPY, offset=piece_start)
+            if meta.numel():
+                flat = torch.frombuffer(piece, dtype=meta.dtype, count=meta.numel(), offset=offset - piece_start)
+                tensors[name] = flat.view(meta.shape)
+            else:  # `frombuffer` refuses an empty tensor
+                tensors[name] = torch.empty_like(meta, device="cpu")
+            offset += meta.nbytes
     return tensors
 
 
 def read_tensors(path: Path) -> dict[str, Tensor]:
-    """All the tensors of a small file: safetensors, or torch's format read with `weights_only`. All must be finite."""
+    """Read all the tensors of a small file: safetensors, or torch's format with `weights_only`. All must be finite."""
     if is_web_page(path):
         raise UserError(f"{path} {_WEB_PAGE}")
     with open(path, "rb") as file:
-        is_torch = file.read(4) == b"PK\x03\x04" or path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
+        is_torch = file.read(4) == _ZIP_MAGIC or path.suffix.lower() in (".bin", ".pt", ".pth", ".ckpt")
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True) if is_torch else load_file(path)
     except Exception as error:  # a damaged archive raises almost any type
         kind = "a file of plain tensors from torch.save" if is_torch else f"a whole safetensors file ({error})"
         raise UserError(f"{path} is not {kind}") from error
-    if not isinstance(tensors, dict) or not all(type(k) is str and torch.is_tensor(v) for k, v in tensors.items()):
+
+    if not _is_state_dict(tensors):
         raise UserError(f"{path} holds something other than tensors by name, such as a whole training state")
-    if broken := [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]:
-        raise UserError(f"{path} holds values that are not finite, in {first_few(broken)}: its training had diverged")
-    recorded = None if is_torch else read_metadata(path).get(checkpointing.CHECKSUM_NOTE)
-    if recorded and recorded != checkpointing.tensors_checksum(
-        tensors
-    ):  # a tool may have edited it, so it is still used
-        warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
+    diverged = [name for name, tensor in tensors.items() if not tensor.float().isfinite().all()]
+    if diverged:
+        raise UserError(f"{path} holds values that are not finite, in {first_few(diverged)}: its training had diverged")
+    if not is_torch:
+        _warn_if_changed(path, tensors)
     return {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _is_state_dict(contents: object) -> bool:
+    if not isinstance(contents, dict):
+        return False
+    return all(type(name) is str and torch.is_tensor(value) for name, value in contents.items())
+
+
+def _warn_if_changed(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Warn if an export does not match its checksum. A tool may have edited it on purpose, so it is still used."""
+    checksum = read_metadata(path).get(checkpointing.CHECKSUM_NOTE)
+    if checksum and checksum != checkpointing.tensors_checksum(tensors):
+        warn(f"{path} is damaged, or was changed after it was exported: its tensors do not match their checksum")
 
 
 def read_tensor(path: Path) -> Tensor:
@@ -113,8 +136,8 @@ def read_tensor(path: Path) -> Tensor:
     if path.suffix.lower() not in TENSOR_SUFFIXES:
         raise UserError(f"is not a tensor file ({', '.join(TENSOR_SUFFIXES)})")
     try:
-        found = _load(path)
-        values = list(found.values()) if isinstance(found, Mapping) else [found]
+        contents = _load_by_suffix(path)
+        values = list(contents.values()) if isinstance(contents, Mapping) else [contents]
         tensors = [torch.as_tensor(value) for value in values]
     except (PermissionError, MemoryError):
         raise
@@ -127,7 +150,7 @@ def read_tensor(path: Path) -> Tensor:
     return tensors[0].detach()
 
 
-def _load(path: Path) -> Any:
+def _load_by_suffix(path: Path) -> object:
     suffix = path.suffix.lower()
     if suffix == ".safetensors":
         return load_file(path)
@@ -139,25 +162,41 @@ def _load(path: Path) -> Any:
 def join_shards(folder: Path, path: Path, rename: Callable[[str], str] = str) -> None:
     """Turn a folder of safetensors shards into one file, which safetensors could write only from memory.
 
-    The bytes are copied shard by shard, and each is then removed, so it needs little memory or room on the disk.
+    A safetensors file is the length of its header in 8 bytes, the header as JSON, and the tensors' bytes. Those are
+    copied shard by shard, and each shard is then removed, so this needs little memory or room on the disk.
     """
-    shards, header, end = checkpointing.weight_files(folder), {}, 0
-    for shard in shards:
-        with open(shard, "rb") as file:
-            entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-            size = shard.stat().st_size - file.tell()
-        header["__metadata__"] = entries.pop("__metadata__")
-        del header["__metadata__"][checkpointing.CHECKSUM_NOTE]  # which is of one shard
-        for name, entry in entries.items():
-            header[rename(name)] = entry | {"data_offsets": [end + offset for offset in entry["data_offsets"]]}
-        end += size
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    shards = checkpointing.weight_files(folder)
+    header = json.dumps(_joined_header(shards, rename)).encode()
+    header += b" " * (-len(header) % 8)  # so that the tensors start at a multiple of 8 bytes
     with checkpointing.atomic_file(path) as partial, open(partial, "wb") as joined:
-        joined.write(len(text).to_bytes(8, "little") + text)
+        joined.write(len(header).to_bytes(8, "little") + header)
         for shard in shards:
             with open(shard, "rb") as file:
-                file.seek(8 + int.from_bytes(file.read(8), "little"))
+                _read_header(file)
                 shutil.copyfileobj(file, joined)
             shard.unlink()
     shutil.rmtree(folder)
+
+
+def _joined_header(shards: list[Path], rename: Callable[[str], str]) -> dict[str, Any]:
+    """Return the header for one file that holds all of these shards' bytes, one shard after another."""
+    header = {}
+    shard_start = 0
+    for shard in shards:
+        with open(shard, "rb") as file:
+            entries = json.loads(_read_header(file))
+            data_size = shard.stat().st_size - file.tell()
+        metadata = entries.pop("__metadata__")
+        del metadata[checkpointing.CHECKSUM_NOTE]  # which covers only this shard
+        header["__metadata__"] = metadata
+        for name, entry in entries.items():
+            offsets = [shard_start + offset for offset in entry["data_offsets"]]
+            header[rename(name)] = entry | {"data_offsets": offsets}
+        shard_start += data_size
+    return header
+
+
+def _read_header(file: BinaryIO) -> bytes:
+    """Read a safetensors file's header, which leaves the file at its first tensor."""
+    length = int.from_bytes(file.read(8), "little")
+    return file.read(length)
