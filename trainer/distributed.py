@@ -1,5 +1,6 @@
 """The process group of a run and its few collectives. Everything here also works in a single process."""
 
+import math
 import os
 import tempfile
 import uuid
@@ -27,6 +28,7 @@ def world_size() -> int:
 
 
 def local_world_size() -> int:
+    """Return the number of ranks on this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -35,30 +37,45 @@ def process_group(device: torch.device, timeout: int, even_alone: bool = False) 
     """Connect the processes that a launcher started. `even_alone` makes a group of one, which FSDP needs."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if dist.is_initialized() or not (even_alone or world_size() > 1):
+    is_alone = world_size() <= 1
+    if dist.is_initialized() or (is_alone and not even_alone):
         yield
         return
-    alone: dict[str, Any] = {} if world_size() > 1 else {"store": _local_store(), "rank": 0, "world_size": 1}
+
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
-    dist.init_process_group(backend, timeout=timedelta(seconds=timeout), **alone)
+    time_limit = timedelta(seconds=timeout)
+    if is_alone:
+        dist.init_process_group(backend, timeout=time_limit, store=_local_store(), rank=0, world_size=1)
+    else:
+        dist.init_process_group(backend, timeout=time_limit)
     try:
         if device.type == "cuda":  # NCCL takes its buffers now, before the memory plan asks what is free
             dist.all_reduce(torch.zeros(1, device=device))
         yield
     except BaseException:
-        if alone:  # with others it could wait for ranks that are stuck; the launcher ends those when this one exits
+        # With other ranks, this could wait for one that is stuck. The launcher ends the others when this rank exits.
+        if is_alone:
             dist.destroy_process_group()
         raise
     barrier()
     dist.destroy_process_group()
 
 
+def _local_store() -> "dist.Store":
+    """Make the store for a group of one, which needs no address or port."""
+    if hasattr(dist, "HashStore"):
+        return dist.HashStore()
+    path = os.path.join(tempfile.gettempdir(), f"cogtune-{uuid.uuid4().hex}")  # Windows has no HashStore
+    return dist.FileStore(path, 1)
+
+
 def barrier() -> None:
+    """Wait until every rank has come here."""
     sum_over_ranks(0)
 
 
 def sum_over_ranks(*values: float) -> list[float]:
-    """Each value summed over all ranks."""
+    """Return each value summed over all ranks."""
     summed = torch.tensor(values, dtype=torch.float64)
     if dist.is_initialized():
         dist.all_reduce(summed)
@@ -66,12 +83,12 @@ def sum_over_ranks(*values: float) -> list[float]:
 
 
 def any_rank(condition: bool) -> bool:
-    """Whether the condition holds on at least one rank."""
+    """Return whether the condition holds on at least one rank."""
     return sum_over_ranks(condition)[0] > 0
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order."""
+    """Return every rank's value, in rank order."""
     values: list[Any] = [value] * world_size()
     if dist.is_initialized():
         dist.all_gather_object(values, value)
@@ -82,16 +99,18 @@ def from_rank_zero(work: Callable[[], T]) -> T:
     """Run `work` on rank 0, and give every rank its result or its error."""
     if not dist.is_initialized():
         return work()
-    box: list[Any] = [None]
+    outcome: Any = None
     if rank() == 0:
         try:
-            box = [work()]
+            outcome = work()
         except (UserError, OSError) as error:
-            box = [error]
-    dist.broadcast_object_list(box, device=torch.device("cpu"))
-    if isinstance(box[0], UserError | OSError):
-        raise box[0]
-    return box[0]
+            outcome = error
+    message = [outcome]  # a broadcast fills the other ranks' lists in place
+    dist.broadcast_object_list(message, device=torch.device("cpu"))
+    outcome = message[0]
+    if isinstance(outcome, UserError | OSError):
+        raise outcome
+    return outcome
 
 
 def read_on_every_rank(read: Callable[[], T]) -> T:
@@ -106,20 +125,24 @@ def read_on_every_rank(read: Callable[[], T]) -> T:
     except (RunError, UserError, OSError) as error:
         failure = SharedError(str(error))
     if any_rank(failure is not None):
-        raise next(filter(None, gather(failure)))
+        failures = [other for other in gather(failure) if other is not None]
+        raise failures[0]
     return result
 
 
 def wait_for_rank_zero(work: Callable[[], None]) -> None:
     """Run long `work` on rank 0. The ranks exchange a message every second, so the group never times out."""
     if world_size() == 1:
-        return work()
+        work()
+        return
     with ThreadPoolExecutor(1) as pool:
         jobs = [pool.submit(work)] if rank() == 0 else []
-        while any_rank(bool(wait(jobs, timeout=1).not_done)):
-            pass
+        while True:
+            unfinished = wait(jobs, timeout=1).not_done
+            if not any_rank(bool(unfinished)):
+                break
     for job in jobs:
-        job.result()
+        job.result()  # raises the work's error, if it had one
 
 
 def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
@@ -128,21 +151,21 @@ def even_share(jobs: Sequence[T], group_size: int = 1) -> list[tuple[T, bool]]:
     Every rank gets equally many, since each forward pass of a sharded model is a collective: a rank that has run out
     repeats a job. Neighbouring ranks in groups of `group_size` (context parallel) get the same jobs.
     """
-    groups, (group, place) = world_size() // group_size, divmod(rank(), group_size)
-    indices = range(group, -(-len(jobs) // groups) * groups, groups)
-    return [(jobs[i % len(jobs)], i < len(jobs) and place == 0) for i in indices]
-
-
-def _local_store() -> Any:
-    if hasattr(dist, "HashStore"):
-        return dist.HashStore()
-    return dist.FileStore(os.path.join(tempfile.gettempdir(), f"cogtune-{uuid.uuid4().hex}"), 1)  # Windows
+    group_count = world_size() // group_size
+    group, rank_in_group = divmod(rank(), group_size)
+    jobs_per_group = math.ceil(len(jobs) / group_count)
+    share = []
+    for index in range(group, jobs_per_group * group_count, group_count):
+        is_repeat = index >= len(jobs)
+        is_counted = not is_repeat and rank_in_group == 0
+        share.append((jobs[index % len(jobs)], is_counted))
+    return share
 
 
 def map_in_threads(work: Callable[[Any], T], items: Iterable[Any], workers: int) -> Iterator[T]:
-    """Like `map`, with up to `workers` results being made in threads while the caller uses the last one.
+    """Yield `work(item)` for each item in order, while threads make up to `workers` of the next results.
 
-    Unlike an executor's own `map`, it queues no more than that, so memory stays flat and Ctrl-C need not wait.
+    Unlike an executor's own `map`, this queues no more than that, so memory stays flat and Ctrl-C need not wait.
     """
     pending: deque[Future[T]] = deque()
     with ThreadPoolExecutor(max(workers, 1)) as pool:

@@ -8,9 +8,12 @@ from contextlib import contextmanager
 import torch
 
 HARMLESS_QUERIES = ("download", "dl", "raw", "type", "format")
-# A path that was made of a URL has one slash after the scheme.
 _URL = re.compile(
-    r"(?P<scheme>\bhttps?:/{1,2})(?:[^\s/]*@)?(?P<place>[^\s?#]*)(?:\?(?P<query>[^\s#]*[^\s#:,'\")]))?", re.I
+    r"(?P<scheme>\bhttps?:/{1,2})"  # a path that was made of a URL has only one slash here
+    r"(?:[^\s/]*@)?"  # a user and a password
+    r"(?P<address>[^\s?#]*)"
+    r"(?:\?(?P<query>[^\s#]*[^\s#:,'\")]))?",  # punctuation at its end belongs to the sentence
+    re.I,
 )
 
 
@@ -48,27 +51,36 @@ def user_input(prefix: str = "") -> Iterator[None]:
 
 
 def without_keys(text: str) -> str:
-    """Return a text whose URLs have no password, and no query but for HARMLESS_QUERIES. Any other may be a key."""
+    """Remove the passwords from a text's URLs, and every query but HARMLESS_QUERIES, since any other may be a key."""
 
     def cleaned(url: re.Match[str]) -> str:
+        address = url["scheme"] + url["address"]
         pairs = (url["query"] or "").split("&")
-        query = "&".join(pair for pair in pairs if pair.partition("=")[0] in HARMLESS_QUERIES)
-        return url["scheme"] + url["place"] + (f"?{query}" if query else "")
+        harmless_pairs = [pair for pair in pairs if pair.partition("=")[0] in HARMLESS_QUERIES]
+        if not harmless_pairs:
+            return address
+        return address + "?" + "&".join(harmless_pairs)
 
     return _URL.sub(cleaned, text)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """Return " (did you mean X?)" if a known word is within a typo of this one."""
-    spelled = {name.strip("-").lower().replace("-", "_"): name for name in known}
-    close = difflib.get_close_matches(word.strip("-").lower().replace("-", "_"), spelled, n=1, cutoff=0.8)
-    return f" (did you mean {spelled[close[0]]}?)" if close else ""
+    """Return " (did you mean X?)" if a known word is within a typo of this word, or else an empty string."""
+
+    def normalised(name: str) -> str:
+        return name.strip("-").lower().replace("-", "_")
+
+    spellings = {normalised(name): name for name in known}
+    matches = difflib.get_close_matches(normalised(word), spellings, n=1, cutoff=0.8)
+    return f" (did you mean {spellings[matches[0]]}?)" if matches else ""
 
 
 def bullets(lines: Sequence[str], count: int = 20) -> str:
     """Format the first `count` lines as an indented list, and count the rest."""
-    rest = [f"... and {len(lines) - count:,} more"] if len(lines) > count else []
-    return "".join(f"\n  {line}" for line in [*lines[:count], *rest])
+    shown = list(lines[:count])
+    if len(lines) > count:
+        shown.append(f"... and {len(lines) - count:,} more")
+    return "".join(f"\n  {line}" for line in shown)
 
 
 def first_few(names: Sequence[object], count: int = 3) -> str:
@@ -78,7 +90,7 @@ def first_few(names: Sequence[object], count: int = 3) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """The first line of an error's message, or its type if it has none."""
+    """Return the first line of an error's message, or its type if it has none."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
@@ -88,4 +100,5 @@ def format_gib(size: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 clip" or "1,200 clips"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
