@@ -29,9 +29,9 @@ def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
 
 
 def test_a_failed_check_is_recorded_and_the_rest_go_on(model, tmp_path, monkeypatch):
-    real = recompute._lean_forward
+    real = recompute._unedited_forward
     # As a kernel that is wrong only on the device would be: the check at the start runs on the CPU, and cannot see it.
-    monkeypatch.setattr(recompute, "_lean_forward", lambda *args: tuple(x.flip(-1) for x in real(*args)))
+    monkeypatch.setattr(recompute, "_unedited_forward", lambda *args: tuple(x.flip(-1) for x in real(*args)))
     for name in ("resume", "make_sample", "speed_and_memory"):
         monkeypatch.setattr(gpu_check, name, lambda *args: "went on")
     with pytest.raises(RunError, match="what failed: Parity"):

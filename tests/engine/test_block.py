@@ -108,8 +108,8 @@ def test_the_fastest_kernel_is_chosen_and_the_quadratic_one_is_announced(monkeyp
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "flash"
     times = {SDPBackend.FLASH_ATTENTION: 2.0, SDPBackend.EFFICIENT_ATTENTION: 1.0}
-    monkeypatch.setattr(attention, "_error", lambda *args: 0)
-    monkeypatch.setattr(attention, "_seconds", lambda kernel, *rest: times.get(kernel))
+    monkeypatch.setattr(attention, "_relative_error", lambda *args: 0)
+    monkeypatch.setattr(attention, "_time_kernel", lambda kernel, *rest: times.get(kernel))
     with attention.fastest_attention(CPU, torch.float32, 32, 256) as name:
         assert name == "efficient" and not torch.backends.cuda.cudnn_sdp_enabled()
     times.clear()
@@ -119,8 +119,8 @@ def test_the_fastest_kernel_is_chosen_and_the_quadratic_one_is_announced(monkeyp
 
 def test_cudnn_races_only_if_it_is_on_and_right_for_every_size(monkeypatch):
     times = {SDPBackend.CUDNN_ATTENTION: 1.0, SDPBackend.FLASH_ATTENTION: 2.0}
-    monkeypatch.setattr(attention, "_error", lambda *args: 0)
-    monkeypatch.setattr(attention, "_seconds", lambda kernel, *rest: times.get(kernel))
+    monkeypatch.setattr(attention, "_relative_error", lambda *args: 0)
+    monkeypatch.setattr(attention, "_time_kernel", lambda kernel, *rest: times.get(kernel))
 
     def may_use_cudnn(version, *tokens):
         monkeypatch.setattr(torch.backends.cudnn, "version", lambda: version)

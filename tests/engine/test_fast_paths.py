@@ -205,7 +205,7 @@ def test_a_patch_that_only_records_still_runs(gradient):
 def fast_calls():
     with (
         mock.patch.object(lora, "_fast_forward", wraps=lora._fast_forward) as adapter,
-        mock.patch.object(recompute, "_lean_forward", wraps=recompute._lean_forward) as block,
+        mock.patch.object(recompute, "_unedited_forward", wraps=recompute._unedited_forward) as block,
     ):
         yield adapter, block
 
@@ -275,4 +275,4 @@ def test_a_profiler_stays_on_and_costs_no_fast_path(train, capsys):
     with cProfile.Profile() as profile:
         train()
     assert "fast paths all verified" in capsys.readouterr().out
-    assert {"_lean_forward", "finish"} <= {name for _, _, name in pstats.Stats(profile).stats}
+    assert {"_unedited_forward", "finish"} <= {name for _, _, name in pstats.Stats(profile).stats}

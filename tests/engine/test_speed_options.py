@@ -202,5 +202,5 @@ def test_a_flash_version_wins_only_if_it_is_faster_and_right(monkeypatch, capsys
         assert name == "fast" and active == ["fast"]
     assert not active and "kernel wrong is" in capsys.readouterr().err
     for dtype in (torch.bfloat16, torch.float16):  # rounding alone stays well within the limits
-        found = attention._error(flash.SDPBackend.FLASH_ATTENTION, CPU, dtype, 64)
-        assert found < attention._MOST_ERROR[dtype] / 3
+        found = attention._relative_error(flash.SDPBackend.FLASH_ATTENTION, CPU, dtype, 64)
+        assert found < attention._MAX_ERROR[dtype] / 3

@@ -1,8 +1,27 @@
-"""Activation checkpointing: run each block in the recompute mode that the plan chose for it, compiled or not."""
+"""Activation checkpointing: run each block in the recompute mode that the plan chose for it, compiled or not.
+
+The backward pass needs tensors that the forward pass made. Call the size of a block's input, (batch, tokens, width),
+one unit: in 5b at 49x480x720, that is 17,776 x 3072 x 2 bytes, or 104 MiB. A block with an adapter on its attention
+saves about 13 units, and there are 42 blocks. So a block may drop those tensors, keep only what it needs to make them
+again, and run a second time when the backward pass reaches the block:
+
+    mode                keeps                           units on the GPU    runs again
+    none                everything                      about 13            nothing
+    selective           its input, attention's output   2                   all but attention
+    full                its input                       1                   all
+    selective_offload   as selective, in CPU RAM        0                   all but attention
+    offload             as full, in CPU RAM             0                   all
+
+Attention's work grows with the square of the tokens, while its output is only one unit. That is why `selective` keeps
+that one tensor. plan/search.py chooses a mode for each block, and offload.py makes the copies to CPU RAM.
+
+A block takes one of two routes. An unedited block runs the pieces in block.py, which are known to give the same result
+twice. A block that a script has edited runs as written, and its second result is checked against its first.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -25,6 +44,7 @@ from ..library_types import Transformer, TransformerBlock
 from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
     ARGUMENTS,
+    CosSin,
     add_attention,
     attend,
     attention_inputs,
@@ -41,14 +61,18 @@ from .block import (
 )
 from .offload import KeptActivations, is_attention
 
-# What a block keeps for its backward pass:
-MODES = (
-    "none",  # everything
-    "selective",  # its input and its attention's output
-    "full",  # its input
-    "offload",  # its input, in CPU RAM
-    "selective_offload",  # its input and its attention's output, in CPU RAM
-)
+MODES = ("none", "selective", "full", "offload", "selective_offload")
+
+BlockFunction = Callable[..., tuple[Tensor, ...]]  # a block's forward pass, or a piece of that pass
+
+
+class _Tuning(NamedTuple):
+    """What all the blocks of a model share."""
+
+    in_mode: Callable[[BlockFunction, str], BlockFunction]  # `_in_mode`, with each result cached
+    is_compiled: bool
+    is_dynamic: bool  # one compiled graph serves every token count
+    reported_edits: set[str | None]  # the user has been told of these
 
 
 def tune_blocks(
@@ -61,278 +85,389 @@ def tune_blocks(
     """Give each block the fast forward pass and its entry of `modes`. Parameter names stay as they are.
 
     Blocks in added modules take the first mode. With `many_shapes`, one compiled graph serves every token count.
-    Latents whose frames, height and width are in `by_size` get the modes there.
-    A block for which the fast pass would give anything else, now or later, runs as written, in the same mode.
+    `by_size` gives other modes for latents of some (frames, height, width).
+    A block for which the fast pass would give another result, now or later, runs as written, in the same mode.
     """
-    if unknown := set(modes) - set(MODES):
+    unknown = set(modes) - set(MODES)
+    if unknown:
         raise ValueError(f"unknown recompute mode {unknown.pop()!r}: choose from {', '.join(MODES)}")
     if len(modes) != len(model.transformer_blocks):
         raise ValueError(f"{len(modes)} recompute modes for {len(model.transformer_blocks)} blocks")
-    if compile:  # all blocks share graphs: one per mode, times two because the first block's input has no gradient
+    if compile:
+        # All blocks share graphs: one per mode, times two because the first block's input has no gradient.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-    blocks, dynamic = all_blocks(model), compile and many_shapes
-    lean = cache(partial(_lean, compile=compile, dynamic=dynamic))
-    tuning = _Tuning(lean, compile, dynamic, reported=set())
-    for block in blocks:
+
+    is_dynamic = compile and many_shapes
+    tuning = _Tuning(
+        in_mode=cache(partial(_in_mode, compile=compile, is_dynamic=is_dynamic)),
+        is_compiled=compile,
+        is_dynamic=is_dynamic,
+        reported_edits=set(),
+    )
+    for block in all_blocks(model):
         replace_forward(block, partial(_forward, tuning))
         block.find_edit = verify_block(block)
-        tuning.reported.add(block.find_edit(block) or find_projection_edit(block))  # the summary names these
+        edit = block.find_edit(block) or find_projection_edit(block)
+        tuning.reported_edits.add(edit)  # the run's summary names the edits that are there from the start
+
+    def set_modes_for_call(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        size = call_size(args, kwargs)
+        _set_modes(model, modes_for(model, size))
 
     _set_modes(model, modes)
-    if not hasattr(model, "modes_by_size"):
-        model.register_forward_pre_hook(
-            lambda _, args, kwargs: _set_modes(model, modes_for(model, call_size(args, kwargs))), with_kwargs=True
-        )
-    model.modes_by_size = {None: modes, **(by_size or {})}
+    if not hasattr(model, "modes_by_size"):  # a model that is tuned again has the hook already
+        model.register_forward_pre_hook(set_modes_for_call, with_kwargs=True)
+    model.modes_by_size = {None: modes, **(by_size or {})}  # None stands for any other size
 
 
-def call_size(args: Any, kwargs: Mapping[str, Any]) -> tuple[int, int, int]:
-    """The frames, height and width of the latents in a call of the transformer."""
-    _, frames, _, height, width = (args[0] if args else kwargs["hidden_states"]).shape
+def call_size(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[int, int, int]:
+    """Return the frames, height and width of the latents in a call of the transformer."""
+    latents = args[0] if args else kwargs["hidden_states"]
+    _, frames, _, height, width = latents.shape
     return frames, height, width
 
 
 def modes_for(model: Transformer, size: tuple[int, int, int]) -> Sequence[str]:
-    """The modes that a tuned model takes for latents of this size."""
+    """Return the modes that a tuned model takes for latents of this size."""
     return model.modes_by_size.get(size, model.modes_by_size[None])
 
 
 def _set_modes(model: Transformer, modes: Sequence[str]) -> None:
+    """Set each block's mode. Blocks in added modules come last, and take the first mode."""
     for index, block in enumerate(all_blocks(model)):
         block.recompute_mode = modes[index] if index < len(modes) else modes[0]
 
 
-class _Tuning(NamedTuple):
-    lean: Callable[..., Any]  # from one of the two bodies and a mode, to that body as the mode runs it
-    compiled: bool
-    dynamic: bool
-    reported: set[str | None]  # the edits that the user has been told of
-
-
-def _lean(body: Callable[..., Any], mode: str, compile: bool, dynamic: bool) -> Callable[..., Any]:
-    """Wrap a block's body for one recompute mode."""
-    prepare: Callable[..., Any] = partial(torch.compile, fullgraph=True) if compile else lambda function: function
-    if mode == "none":
-        return prepare(body)
-    if mode == "selective" and compile:  # in one graph, so that the compiler leaves out what is not needed again
-        return partial(prepare(_selective_graph), body)
-    if "selective" in mode:
-        rest = _rest_of_block if body is block_forward else _rest_of_start
-        return partial(_selective, prepare(attention_inputs), prepare(rest), dynamic)
-    return partial(_full, prepare(body))
-
-
 def _forward(tuning: _Tuning, block: TransformerBlock, *args: Any, **kwargs: Any) -> Any:
-    """Run a block by the fast path if that gives its own result, and otherwise as written."""
-    named = dict(zip(ARGUMENTS, args)) | kwargs
-    if edit := block.find_edit(block) or find_argument_edit(named):
-        if hasattr(getattr(block, "attn1", None), "token_split"):
+    """Run a block by the fast path if that gives the block's own result, and otherwise as written."""
+    arguments = dict(zip(ARGUMENTS, args)) | kwargs
+    edit = block.find_edit(block) or find_argument_edit(arguments)
+    if edit:
+        attn = getattr(block, "attn1", None)
+        if hasattr(attn, "token_split"):
             raise UserError(f"a block would see only one rank's tokens ({edit}): drop --context_parallel")
-        check_processor(block, named)
-        return _checked_forward(tuning, block, edit, own_forward, args, kwargs)
-    video, text, temb, tables = (named.get(name) for name in ARGUMENTS[:4])
-    if torch.is_grad_enabled() and (edit := find_projection_edit(block)):
-        return _checked_forward(tuning, block, edit, fast_forward, (video, text, temb, tables), {})
-    return _lean_forward(tuning, block, video, text, temb, tables)
+        check_processor(block, arguments)
+        return _edited_forward(tuning, block, edit, own_forward, args, kwargs)
+
+    video = arguments["hidden_states"]
+    text = arguments["encoder_hidden_states"]
+    temb = arguments["temb"]
+    cos_sin = arguments.get("image_rotary_emb")
+    if torch.is_grad_enabled():
+        # The fast pass calls an edited projection as the stock pass would, but a recompute must then be checked.
+        edit = find_projection_edit(block)
+        if edit:
+            return _edited_forward(tuning, block, edit, fast_forward, (video, text, temb, cos_sin), {})
+    return _unedited_forward(tuning, block, video, text, temb, cos_sin)
 
 
-def _lean_forward(tuning: _Tuning, block: TransformerBlock, video: Any, text: Any, temb: Any, tables: Any) -> Any:
+# ---- An unedited block ----
+
+
+def _unedited_forward(
+    tuning: _Tuning, block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, cos_sin: CosSin | None
+) -> tuple[Tensor, ...]:
+    """Run the fast pass in the block's recompute mode."""
     # The first block's inputs are slices of one tensor, whose strides would cost a compilation per shape.
     if video.stride(0) != video.shape[1:].numel():
-        video, text = (x.clone(memory_format=torch.contiguous_format) for x in (video, text))
-    turns = joint_rotary_table(*tables, text.shape[1]) if tables else None
-    if not torch.is_grad_enabled():
-        is_compiled = tuning.compiled and not block.training and not find_projection_edit(block)
-        return (tuning.lean(_for_samples, "none") if is_compiled else block_forward)(block, video, text, temb, turns)
-    if tuning.dynamic:
+        video = video.clone(memory_format=torch.contiguous_format)
+        text = text.clone(memory_format=torch.contiguous_format)
+    rotary = joint_rotary_table(*cos_sin, text.shape[1]) if cos_sin else None
+
+    if not torch.is_grad_enabled():  # nothing is saved, so the mode does not matter
+        if tuning.is_compiled and not block.training and not find_projection_edit(block):
+            compiled_forward = tuning.in_mode(_sampling_forward, "none")
+            return compiled_forward(block, video, text, temb, rotary)
+        return block_forward(block, video, text, temb, rotary)
+
+    if tuning.is_dynamic:  # in the dimension of the tokens
         torch._dynamo.maybe_mark_dynamic(video, 1)
-        if turns is not None:
-            torch._dynamo.maybe_mark_dynamic(turns, 0)
-    # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
+        if rotary is not None:
+            torch._dynamo.maybe_mark_dynamic(rotary, 0)
+
+    mode = block.recompute_mode
     end_learns = temb.requires_grad or is_trainable(block.ff.net[2]) or is_trainable(block.norm2.linear)
-    if block.recompute_mode == "none" or end_learns:
-        return tuning.lean(block_forward, block.recompute_mode)(block, video, text, temb, turns)
-    return block_end(block, *tuning.lean(block_start, block.recompute_mode)(block, video, text, temb, turns))
+    if mode == "none" or end_learns:
+        forward = tuning.in_mode(block_forward, mode)
+        return forward(block, video, text, temb, rotary)
+
+    # A frozen last projection stays outside the recomputed part, which saves a sixth of the recomputed matmuls.
+    start = tuning.in_mode(block_start, mode)
+    return block_end(block, *start(block, video, text, temb, rotary))
 
 
-def _for_samples(*args: Any) -> Any:
-    """The compiler keeps graphs and sizes by function, so those of samples cannot disturb training's."""
+def _sampling_forward(*args: Any) -> tuple[Tensor, ...]:
+    """Run `block_forward` under another name.
+
+    The compiler keeps graphs and sizes by function, so sampling's graphs then cannot disturb training's.
+    """
     return block_forward(*args)
 
 
-def _checked_forward(
-    tuning: _Tuning, block: TransformerBlock, edit: str, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]
-) -> Any:
-    """Run an edited block uncompiled. If it is recomputed, raise unless that gives what the first pass gave."""
-    _report(tuning, edit)
-    if block.recompute_mode == "none" or not torch.is_grad_enabled():
-        return forward(block, *args, **kwargs)
-    count, names = len(args), list(kwargs)
-    passes: list[Tensor] = []
+def _in_mode(body: BlockFunction, mode: str, compile: bool, is_dynamic: bool) -> BlockFunction:
+    """Return a function that takes the arguments of `body`, and runs `body` in one recompute mode.
 
-    def run(*values: Any) -> Any:  # a tensor that it held in any other way would not be offloaded
-        # The selective modes replay attention's output, so a change to its inputs would not show in the block's.
-        with _AttentionInputs() as attention:
-            out = forward(block, *values[:count], **dict(zip(names, values[count:])))
-        passes.append(torch.cat([*attention.checksums, *map(_checksum, tree_leaves(out))]))
-        if not _are_close(passes[0], passes[-1]):
-            raise UserError(
-                f"an edited block ({edit}) gave another result when it was recomputed, so its gradient would be wrong. "
-                "Keep what changes between passes in an attribute of a module or processor, or pass --recompute none"
-            )
-        return out
+    `body` is `block_forward` or `block_start`, or in the mode "none" any function.
+    """
 
-    kept_activations = KeptActivations("offload" in block.recompute_mode)
-    options: dict[str, Any] = (
-        {"context_fn": kept_activations.attention_modes} if "selective" in block.recompute_mode else {}
-    )
-    with kept_activations.saved_tensors(), set_checkpoint_early_stop(False):
-        return checkpoint(_repeatable(block, run), *args, *kwargs.values(), use_reentrant=False, **options)
+    def maybe_compiled(function: BlockFunction) -> BlockFunction:
+        return torch.compile(function, fullgraph=True) if compile else function
+
+    if mode == "none":
+        return maybe_compiled(body)
+    if mode == "selective" and compile:
+        return partial(maybe_compiled(_selective_in_one_graph), body)
+    if "selective" in mode:
+        after_attention = _rest_of_block if body is block_forward else _rest_of_start
+        return partial(_selective, maybe_compiled(attention_inputs), maybe_compiled(after_attention), is_dynamic)
+    return partial(_full, maybe_compiled(body))
 
 
-def _report(tuning: _Tuning, edit: str) -> None:
-    if edit not in tuning.reported:
-        tuning.reported.add(edit)
-        say(f"{'fast paths':11}a block runs as written: {edit}")
-    if tuning.compiled:
-        warn_once(f"--compile leaves out a block that runs as written ({edit}), as it would not notice later changes")
+def _full(
+    body: BlockFunction, block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, rotary: Tensor | None
+) -> tuple[Tensor, ...]:
+    """Run `body`, and keep only its input. The backward pass runs all of `body` again."""
+    kept = KeptActivations(offloads="offload" in block.recompute_mode)
+
+    def run(video: Tensor, text: Tensor) -> tuple[Tensor, ...]:
+        return body(block, video, text, temb, rotary)
+
+    return _checkpoint_unedited(kept, block, run, video, text)
 
 
-class _AttentionInputs(TorchFunctionMode):
-    """Collects a checksum of each argument that attention is given."""
+def _selective(
+    before_attention: BlockFunction,
+    after_attention: BlockFunction,
+    is_dynamic: bool,
+    block: TransformerBlock,
+    video: Tensor,
+    text: Tensor,
+    temb: Tensor,
+    rotary: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """Run attention once, between two parts that are recomputed.
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.checksums: list[Tensor] = []
+    torch's selective checkpoint would look at every operator in Python, which doubles a step's time on the host.
+    Here Python looks only at the operators inside `attend`.
+    """
+    kept = KeptActivations(offloads="offload" in block.recompute_mode)
+    keeping, replaying = kept.attention_contexts()
+    contexts = itertools.chain([keeping], itertools.repeat(replaying))  # the first run keeps, and later runs replay
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
-            for value in tree_leaves([args, kwargs]):
-                if isinstance(value, Tensor | float):
-                    self.checksums.append(_checksum(torch.as_tensor(value, device=args[0].device if args else None)))
-        return function(*args, **(kwargs or {}))
+    def run(video: Tensor, text: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, gates = before_attention(block, video, text, temb, rotary)
+        with next(contexts):
+            out = attend(q, k, v)
+        del q, k, v  # or they would still take memory at the block's peak
+        if is_dynamic:
+            torch._dynamo.maybe_mark_dynamic(out, 1)
+        return after_attention(block, video, text, temb, out, gates)
 
-
-@torch.no_grad()
-def _checksum(x: Any) -> Tensor:
-    """A weighted mean over the tokens, so that it changes if any of them changes or moves."""
-    x = torch.atleast_2d(x if x.is_floating_point() else x.sum(dim=-1).float())
-    weights = torch.arange(x.shape[-2], device=x.device).cos() * x.shape[-2] ** -0.5
-    return (weights.to(x.dtype) @ x).flatten().float().nan_to_num(0, 0, 0)
-
-
-def _are_close(first: Tensor, again: Tensor) -> bool:
-    if first is again:
-        return True
-    with _disable_current_modes():  # a selective recompute allows only the operations of the first pass
-        return first.shape == again.shape and bool(torch.isclose(first, again, 1e-3, 1e-5).all())
-
-
-def _repeatable(block: TransformerBlock, run: Callable[..., Any]) -> Callable[..., Any]:
-    """Wrap `run` so that a recompute finds the block as its first pass did, whatever the script has set since."""
-    restored, calls = snapshot_block(block), itertools.count()
-
-    def repeat(*args: Any) -> Any:
-        with restored() if next(calls) else nullcontext():
-            return run(*args)
-
-    return repeat
+    return _checkpoint_unedited(kept, block, run, video, text)
 
 
-def snapshot_block(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
-    """Return a context in which the attributes, hooks and processors of a block's modules are as they are now."""
-    states: list[Any] = [vars(module) for module in block.modules()]
-    states += [vars(state[name]) for state in states for name in ("processor", "token_split") if name in state]
-    states += [value for state in states for value in state.values() if isinstance(value, (dict, list))]
-    saved = [state.copy() if state else () for state in states]  # nearly all are empty dicts of hooks
-
-    @contextmanager
-    def restored() -> Iterator[None]:
-        changed = [(now, then) for now, then in zip(states, saved) if (now or then) and _entries(now) != _entries(then)]
-        later = [(now, now.copy()) for now, _ in changed]
-        _put(changed)
-        try:
-            yield
-        finally:
-            _put(later)
-
-    return restored
+def _rest_of_start(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
+) -> tuple[Tensor, ...]:
+    """Run what `block_start` runs after attention."""
+    video, text = add_attention(block, video, text, out, gates)
+    return feed_forward_start(block, video, text, temb)
 
 
-def _put(contents: list[tuple[Any, Any]]) -> None:
-    for state, content in contents:
-        state.clear()
-        (state.update if isinstance(state, dict) else state.extend)(content)
+def _rest_of_block(
+    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
+) -> tuple[Tensor, ...]:
+    """Run what `block_forward` runs after attention."""
+    video, text, hidden, gates = _rest_of_start(block, video, text, temb, out, gates)
+    return block_end(block, video, text, hidden, gates)
 
 
-def _entries(state: Any) -> list[int]:
-    return list(map(id, state.values() if isinstance(state, dict) else state))
+def _checkpoint_unedited(
+    kept: KeptActivations, block: TransformerBlock, run: BlockFunction, video: Tensor, text: Tensor
+) -> tuple[Tensor, ...]:
+    """Call `run` now, and again in the backward pass."""
+    run = layers_checked()(run)  # `_forward` has just found the block's layers unedited
+    with kept.saved_tensors():
+        # An unedited block draws no random numbers.
+        return checkpoint(make_repeatable(block, run), video, text, use_reentrant=False, preserve_rng_state=False)
 
 
-def _keep_attention(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _keep_attention(context: object, op: object, *args: Any, **kwargs: Any) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if is_attention(op) else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 _KEEP_ATTENTION = partial(create_selective_checkpoint_contexts, _keep_attention)
 
 
-def _selective_graph(body: Callable[..., Any], *args: Any) -> Any:
+def _selective_in_one_graph(body: BlockFunction, *args: Any) -> tuple[Tensor, ...]:
+    """Run `body` in torch's selective checkpoint. In one graph, the compiler leaves out what is not needed again."""
     return checkpoint(body, *args, use_reentrant=False, preserve_rng_state=False, context_fn=_KEEP_ATTENTION)
 
 
-def _full(
-    body: Callable[..., Any], block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, turns: Any
-) -> Any:
-    kept_activations = KeptActivations("offload" in block.recompute_mode)
-    return _recomputed(kept_activations, block, lambda video, text: body(block, video, text, temb, turns), video, text)
+# ---- An edited block ----
 
 
-def _selective(
-    before: Callable[..., Any],
-    after: Callable[..., Any],
-    dynamic: bool,
+def _edited_forward(
+    tuning: _Tuning,
     block: TransformerBlock,
-    video: Tensor,
-    text: Tensor,
-    temb: Tensor,
-    turns: Any,
+    edit: str,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Any:
-    """Run attention once, between two parts that are recomputed.
+    """Run an edited block uncompiled, in its mode. Raise if a recompute does not give what the first pass gave."""
+    _report_edit(tuning, edit)
+    mode = block.recompute_mode
+    if mode == "none" or not torch.is_grad_enabled():
+        return forward(block, *args, **kwargs)
 
-    torch's selective checkpoint would look at every operator in Python, which doubles a step's time on the host.
-    """
-    kept_activations = KeptActivations("offload" in block.recompute_mode)
-    keeping, replaying = kept_activations.attention_modes()
-    modes = itertools.chain([keeping], itertools.repeat(replaying))
+    # `run` gets every argument by position, since a tensor that it held in any other way would not be offloaded.
+    positional_count = len(args)
+    keyword_names = list(kwargs)
+    checksums_by_pass: list[Tensor] = []
 
-    def run(video: Tensor, text: Tensor) -> Any:
-        inputs = before(block, video, text, temb, turns)
-        with next(modes):
-            out, gates = attend(*inputs)
-        del inputs
-        if dynamic:
-            torch._dynamo.maybe_mark_dynamic(out, 1)
-        return after(block, video, text, temb, out, gates)
+    def run(*values: Any) -> Any:
+        keywords = dict(zip(keyword_names, values[positional_count:]))
+        # The selective modes replay attention's output, so a change to attention's inputs would not show in `out`.
+        with AttentionChecksums() as attention:
+            out = forward(block, *values[:positional_count], **keywords)
+        output_checksums = map(checksum, tree_leaves(out))
+        checksums_by_pass.append(torch.cat([*attention.checksums, *output_checksums]))
+        if not checksums_match(checksums_by_pass[0], checksums_by_pass[-1]):
+            raise UserError(
+                f"an edited block ({edit}) gave another result when it was recomputed, so its gradient would be wrong. "
+                "Keep what changes between passes in an attribute of a module or processor, or pass --recompute none"
+            )
+        return out
 
-    return _recomputed(kept_activations, block, run, video, text)
-
-
-def _recomputed(
-    kept_activations: KeptActivations, block: TransformerBlock, run: Callable[..., Any], video: Tensor, text: Tensor
-) -> Any:
-    """Call `run` now, and again in the backward pass. `_forward` has just found the block's layers unedited."""
-    repeat = _repeatable(block, layers_checked()(run))
-    with kept_activations.saved_tensors():
-        return checkpoint(repeat, video, text, use_reentrant=False, preserve_rng_state=False)
-
-
-def _rest_of_start(
-    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
-) -> Any:
-    return feed_forward_start(block, *add_attention(block, video, text, out, gates), temb)
+    kept = KeptActivations(offloads="offload" in mode)
+    options: dict[str, Any] = {}
+    if "selective" in mode:
+        options["context_fn"] = kept.attention_contexts
+    with kept.saved_tensors(), set_checkpoint_early_stop(False):  # a recompute must go on as far as the check
+        return checkpoint(make_repeatable(block, run), *args, *kwargs.values(), use_reentrant=False, **options)
 
 
-def _rest_of_block(
-    block: TransformerBlock, video: Tensor, text: Tensor, temb: Tensor, out: Tensor, gates: Tensor
-) -> Any:
-    return block_end(block, *_rest_of_start(block, video, text, temb, out, gates))
+def _report_edit(tuning: _Tuning, edit: str) -> None:
+    """Tell the user, once, that a block runs as written."""
+    if edit not in tuning.reported_edits:
+        tuning.reported_edits.add(edit)
+        say(f"{'fast paths':11}a block runs as written: {edit}")
+    if tuning.is_compiled:
+        warn_once(f"--compile leaves out a block that runs as written ({edit}), as it would not notice later changes")
+
+
+# ---- Restoring a block's state ----
+
+State = Any  # a dict or a list, which is changed in place
+
+
+def make_repeatable(block: TransformerBlock, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `run` so that a recompute finds the block as the first pass did, whatever the script has set since."""
+    restored = snapshot_block(block)
+    calls = itertools.count()
+
+    def repeatable(*args: Any) -> Any:
+        if next(calls) == 0:
+            return run(*args)
+        with restored():
+            return run(*args)
+
+    return repeatable
+
+
+def snapshot_block(block: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Return a context in which the attributes, hooks and processors of a block's modules are as they are now."""
+    states = _mutable_states(block)
+    snapshots = [state.copy() if state else () for state in states]  # nearly all are empty dicts of hooks
+
+    @contextmanager
+    def restored() -> Iterator[None]:
+        earlier = []
+        current = []
+        for state, snapshot in zip(states, snapshots):
+            if (state or snapshot) and _identities(state) != _identities(snapshot):
+                earlier.append((state, snapshot))
+                current.append((state, state.copy()))
+        _refill(earlier)
+        try:
+            yield
+        finally:
+            _refill(current)
+
+    return restored
+
+
+def _mutable_states(block: nn.Module) -> list[State]:
+    """List the attribute dicts of a block's modules and their helpers, and the dicts and lists among the attributes."""
+    of_modules = [vars(module) for module in block.modules()]
+    of_helpers = []
+    for attributes in of_modules:
+        if "processor" in attributes:
+            of_helpers.append(vars(attributes["processor"]))
+        if "token_split" in attributes:
+            of_helpers.append(vars(attributes["token_split"]))
+
+    containers = []  # such as the dicts of hooks, of parameters and of submodules
+    for attributes in of_modules + of_helpers:
+        for value in attributes.values():
+            if isinstance(value, (dict, list)):
+                containers.append(value)
+    return [*of_modules, *of_helpers, *containers]
+
+
+def _refill(states_and_contents: list[tuple[State, State]]) -> None:
+    """Replace the contents of each dict or list in place."""
+    for state, contents in states_and_contents:
+        state.clear()
+        if isinstance(state, dict):
+            state.update(contents)
+        else:
+            state.extend(contents)
+
+
+def _identities(state: State) -> list[int]:
+    """List the ids of the values in a dict or a list. Tensors cannot be compared with `==`."""
+    values = state.values() if isinstance(state, dict) else state
+    return list(map(id, values))
+
+
+# ---- Comparing two passes ----
+
+
+class AttentionChecksums(TorchFunctionMode):
+    """A context that collects a checksum of each argument that attention is given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.checksums: list[Tensor] = []
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "scaled_dot_product_attention":
+            device = args[0].device if args else None
+            for value in tree_leaves([args, kwargs]):
+                if isinstance(value, Tensor | float):
+                    self.checksums.append(checksum(torch.as_tensor(value, device=device)))
+        return function(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def checksum(x: Tensor) -> Tensor:
+    """Return a weighted mean over the tokens, which changes if any token changes or moves."""
+    if not x.is_floating_point():  # such as a mask
+        x = x.sum(dim=-1).float()
+    x = torch.atleast_2d(x)
+    tokens = x.shape[-2]
+    weights = torch.arange(tokens, device=x.device).cos() * tokens**-0.5
+    means = (weights.to(x.dtype) @ x).flatten().float()
+    return means.nan_to_num(nan=0, posinf=0, neginf=0)
+
+
+def checksums_match(first: Tensor, again: Tensor) -> bool:
+    """Return whether two passes' checksums are equal but for rounding."""
+    if first is again:
+        return True
+    if first.shape != again.shape:
+        return False
+    with _disable_current_modes():  # a selective recompute allows only the operations of the first pass
+        return bool(torch.isclose(first, again, rtol=1e-3, atol=1e-5).all())
