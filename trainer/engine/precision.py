@@ -20,11 +20,12 @@ from ..library_types import Transformer
 from ..model.cogvideox import is_trainable, kept_as_they_are, replace_buffers
 from .offload import PinnedSlabs, fetch_weights_ahead
 
-MATMULS = ("native", "int8", "fp8")
-PRECISIONS = ("native", "fp8", "int8", "nf4")
-_NF4_BLOCK = 64
-BYTE_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
-_ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memory than the whole layer otherwise does
+PRECISIONS = ("native", "fp8", "int8", "nf4")  # in which frozen weights are stored
+MATMULS = ("native", "int8", "fp8")  # in which frozen weights are multiplied
+_NF4_BLOCK = 64  # values that share a scale
+
+
+# ---- Placing the model ----
 
 
 def place_model(
@@ -37,23 +38,34 @@ def place_model(
 ) -> None:
     """Move the model to the device: trainable weights in fp32, and frozen ones in `dtype`.
 
-    A frozen module or a buffer that the script has added keeps its type. It goes tensor by tensor, so
-    CPU RAM never holds a second copy. `pack_blocks` explains the last three arguments.
+    A frozen module or a buffer that the script has added keeps its type. The model moves tensor by tensor, so CPU RAM
+    never holds a second copy. `pack_blocks` explains the last three arguments.
     """
     pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, matmul=matmul)
-    kept = kept_as_they_are(model)
+
+    keep_their_type = kept_as_they_are(model)
     for p in model.parameters():
-        p.data = p.data.to(device, None if p in kept else parameter_dtype(p, dtype), copy=p.requires_grad)
-    tables = {getattr(module, "pos_embedding", None) for module in model.modules()}  # the stock model's only buffer
-    replace_buffers(model, lambda buffer: buffer.to(device, dtype if buffer in tables else None))
+        new_dtype = None if p in keep_their_type else parameter_dtype(p, dtype)
+        p.data = p.data.to(device, new_dtype, copy=p.requires_grad)
+
+    # The stock model has no other buffer.
+    position_tables = {getattr(module, "pos_embedding", None) for module in model.modules()}
+
+    def place_buffer(buffer: Tensor) -> Tensor:
+        return buffer.to(device, dtype if buffer in position_tables else None)
+
+    replace_buffers(model, place_buffer)
     compute_in(model, dtype)
     check_finite(dict(model.named_parameters()))
 
 
 def check_finite(weights: Mapping[str, Tensor]) -> None:
-    """Raise if a weight is not finite, or every step would be skipped with a warning that blames the clips."""
+    """Raise if a weight is not finite. Otherwise every step would be skipped, with a warning that blames the clips."""
     for name, weight in weights.items():
-        if weight.numel() and not torch.stack(weight.detach().aminmax()).isfinite().all():
+        if not weight.numel():
+            continue
+        extremes = torch.stack(weight.detach().aminmax())  # a NaN shows here too, and no mask of the weight is made
+        if not extremes.isfinite().all():
             raise UserError(
                 f"the model's {name} is not finite in {weight.dtype}: its file is damaged or comes from a run that "
                 "diverged, or it is too large for that type"
@@ -68,35 +80,57 @@ def parameter_dtype(p: Tensor, dtype: torch.dtype) -> torch.dtype:
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """Let each layer with fp32 weights of its own take and give `dtype`. LoRA layers do that by themselves.
+    """Let each layer with trainable fp32 weights take and return `dtype`. LoRA layers do so by themselves.
 
-    Autocast around the whole model would do it too, but would run every norm in fp32 and keep its copies.
+    Autocast around the whole model would work too, but would run every norm in fp32 and keep its copies.
     """
     if dtype == torch.float32:
         return
     for name, module in model.named_modules():
-        own = [p for p in module.parameters(recurse=False) if p.requires_grad]
-        if isinstance(processor := getattr(module, "processor", None), nn.Module):  # called past its own forward
-            own += [p for p in processor.parameters(recurse=False) if p.requires_grad]
-        if own and name and ".lora_" not in name and "our_forward" not in vars(module):
-            for p in own:
-                p.data = p.data.float()
-            vars(module)["compute_dtype"] = dtype
-            replace_forward(module, _half_forward)
+        if module is model or ".lora_" in name or "our_forward" in vars(module):
+            continue
+        trainable = _direct_trainable_parameters(module)
+        if not trainable:
+            continue
+        for p in trainable:
+            p.data = p.data.float()
+        vars(module)["compute_dtype"] = dtype
+        replace_forward(module, _half_forward)
+
+
+def _direct_trainable_parameters(module: nn.Module) -> list[nn.Parameter]:
+    """List the trainable parameters of a module itself and of its attention processor, without their submodules'."""
+    parameters = list(module.parameters(recurse=False))
+    processor = getattr(module, "processor", None)
+    if isinstance(processor, nn.Module):  # a call of a processor bypasses its forward method
+        parameters += processor.parameters(recurse=False)
+    return [p for p in parameters if p.requires_grad]
 
 
 def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run a module with fp32 weights in its `compute_dtype`."""
     dtype = module.compute_dtype
-    # These two are all that a block has, in a form that compiles.
-    if type(module) in (nn.Linear, nn.LayerNorm) and (are_layers_checked() or not find_layer_edit(module)):
-        x, weight = args[0].to(dtype), module.weight.to(dtype)
+
+    # A block has only these two kinds of layer. They are cast by hand, in a form that compiles.
+    is_plain_layer = type(module) in (nn.Linear, nn.LayerNorm)
+    if is_plain_layer and (are_layers_checked() or not find_layer_edit(module)):
+        x = args[0].to(dtype)
+        weight = module.weight.to(dtype)
         bias = None if module.bias is None else module.bias.to(dtype)
         if type(module) is nn.Linear:
             return F.linear(x, weight, bias)
         return F.layer_norm(x, module.normalized_shape, weight, bias, module.eps)
-    with torch.autocast(next(module.parameters()).device.type, dtype, cache_enabled=False):
+
+    def cast(tensor: Tensor) -> Tensor:
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    device = next(module.parameters()).device
+    with torch.autocast(device.type, dtype, cache_enabled=False):
         out = own_forward(module, *args, **kwargs)
-    return tree_map_only(Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, out)
+    return tree_map_only(Tensor, cast, out)
+
+
+# ---- Packed layers ----
 
 
 def pack_blocks(
@@ -107,23 +141,28 @@ def pack_blocks(
     dtype: torch.dtype | None = None,
     matmul: str = "native",
 ) -> None:
-    """Pack the frozen linear layers of every block, one at a time. Call it after adding the adapter.
+    """Replace the frozen linear layers of every block with packed ones, one at a time. Add the adapter first.
 
-    The first `blocks_to_swap` blocks keep them in CPU RAM. With a `dtype`, each is cast to that first.
-    `matmul` is the precision in which they then multiply.
+    The weights are cast to `dtype` if there is one, stored in `precision`, and multiplied in `matmul`.
+    The first `blocks_to_swap` blocks keep their packed weights in CPU RAM.
     """
     slabs = PinnedSlabs()
     for index, block in enumerate(model.transformer_blocks):
-        swapped = index < blocks_to_swap
-        if precision == matmul == "native" and not swapped:
+        is_swapped = index < blocks_to_swap
+        if precision == "native" and matmul == "native" and not is_swapped:
             continue
-        for name in [name for name, module in block.named_modules() if type(module) is nn.Linear]:
+        # Names and not layers, so that each layer's memory is freed as soon as the layer is replaced.
+        names = [name for name, module in block.named_modules() if type(module) is nn.Linear]
+        for name in names:
             linear = block.get_submodule(name)
             if is_trainable(linear) or has_hooks(linear) or has_other_forward(linear):  # packing would lose those
                 continue
-            weight = linear.weight.data = linear.weight.data.to(device, dtype if linear.weight.itemsize == 1 else None)
-            check_finite({f"transformer_blocks.{index}.{name}.weight": weight})
-            packed = PackedLinear(linear, precision, device, swapped, slabs, dtype, matmul)
+            is_one_byte = linear.weight.itemsize == 1  # as from a file in fp8
+            linear.weight.data = linear.weight.data.to(device, dtype if is_one_byte else None)
+            check_finite({f"transformer_blocks.{index}.{name}.weight": linear.weight.data})
+            packed = PackedLinear(
+                linear, precision, device, is_swapped=is_swapped, slabs=slabs, dtype=dtype, matmul=matmul
+            )
             block.set_submodule(name, packed)
 
 
@@ -141,73 +180,105 @@ class PackedLinear(nn.Module):
         matmul: str = "native",
     ) -> None:
         super().__init__()
-        self.precision, self.shape, self.bias = precision, tuple(linear.weight.shape), linear.bias
+        self.precision = precision
+        self.matmul = matmul
+        self.is_swapped = is_swapped
+        self.shape = tuple(linear.weight.shape)
+        self.bias = linear.bias
+
         packed = _pack(linear.weight.detach().to(device), precision, dtype or linear.weight.dtype)
         if is_swapped and device.type == "cuda":
             packed = [(slabs or PinnedSlabs()).pin(tensor) for tensor in packed]
         elif is_swapped:
             packed = [tensor.cpu() for tensor in packed]
-        self.is_swapped, self.matmul = is_swapped, matmul
         self.packed = packed  # not buffers, which `model.to` would move and cast
 
     def forward(self, x: Tensor) -> Tensor:
+        values = self.packed[0]
         scale = self.packed[1] if len(self.packed) > 1 else None
-        is_low = self.matmul != "native" and suits_low_matmul(x.numel() // x.shape[-1], self.shape)
-        if torch.compiler.is_compiling() and not is_low:  # unless told to recompute it, it keeps the unpacked weight
+        is_compiling = torch.compiler.is_compiling()
+        matmul = self.matmul
+        if matmul != "native" and not suits_low_matmul(x.numel() // x.shape[-1], self.shape):
+            matmul = "native"
+
+        if is_compiling and matmul == "native":
+            # The compiler would keep the unpacked weight for the backward pass, unless told to recompute the weight.
             unpack = partial(_unpack, precision=self.precision, shape=self.shape, device=x.device, dtype=x.dtype)
-            return F.linear(x, checkpoint(unpack, self.packed[0], scale, use_reentrant=False), self.bias)
-        runs_ahead = self.is_swapped and not torch.compiler.is_compiling()
-        how = _MatmulOptions(self.precision, self.shape, self.matmul if is_low else "native", runs_ahead)
-        out = _PackedMatmul.apply(x.flatten(0, -2), self.bias, self.packed[0], scale, how)
+            weight = checkpoint(unpack, values, scale, use_reentrant=False)
+            return F.linear(x, weight, self.bias)
+
+        prefetches = self.is_swapped and not is_compiling
+        options = _MatmulOptions(self.precision, self.shape, matmul, prefetches)
+        out = _PackedMatmul.apply(x.flatten(0, -2), self.bias, values, scale, options)
         return out if x.ndim == 2 else out.unflatten(0, x.shape[:-1])
 
 
 class _MatmulOptions(NamedTuple):
-    precision: str
-    shape: tuple[int, ...]
-    matmul: str
-    runs_ahead: bool
+    precision: str  # one of PRECISIONS
+    shape: tuple[int, ...]  # of the unpacked weight
+    matmul: str  # one of MATMULS
+    prefetches: bool  # the weight comes from CPU RAM, on the second stream
 
 
 class _PackedMatmul(torch.autograd.Function):
-    """Unpacks the weight in both passes, so that autograd saves only its packed form."""
+    """A linear layer that unpacks its weight in both passes, so that autograd saves only the packed form."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, bias: Any, values: Tensor, scale: Any, how: _MatmulOptions) -> Tensor:
-        ctx.how = how
+    def forward(
+        ctx: Any, x: Tensor, bias: Tensor | None, values: Tensor, scale: Tensor | None, options: _MatmulOptions
+    ) -> Tensor:
+        ctx.options = options
         ctx.save_for_backward(values, scale)
-        weight, row_scale = _operand(values, scale, how, x)
-        return F.linear(x, weight, bias) if row_scale is None else low_linear(x, weight, row_scale, bias, how.matmul)
+        weight, row_scale = _weight_for_matmul(values, scale, options, x)
+        if row_scale is None:
+            return F.linear(x, weight, bias)
+        return low_linear(x, weight, row_scale, bias, options.matmul)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         values, scale = ctx.saved_tensors
-        weight, row_scale = _operand(values, scale, ctx.how, grad)
-        found = grad @ weight if row_scale is None else low_linear_gradient(grad, weight, row_scale, ctx.how.matmul)
-        return found, None, None, None, None
+        weight, row_scale = _weight_for_matmul(values, scale, ctx.options, grad)
+        if row_scale is None:
+            x_grad = grad @ weight
+        else:
+            x_grad = low_linear_gradient(grad, weight, row_scale, ctx.options.matmul)
+        return x_grad, None, None, None, None  # all but the input is frozen
 
 
-def _operand(values: Tensor, scale: Any, how: _MatmulOptions, x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The weight on the device: in the type of `x`, or for a low-precision matmul in one byte with its rows' scales."""
-    if how.runs_ahead:
-        values, *scales = fetch_weights_ahead([values] if scale is None else [values, scale], x.device)
-        scale = scales[0] if scales else None
-    if how.matmul == how.precision != "native":
+def _weight_for_matmul(
+    values: Tensor, scale: Tensor | None, options: _MatmulOptions, x: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    """Return a packed weight on the device of `x`, and the scales of the weight's rows.
+
+    For a native matmul, the weight is in the type of `x` and has no scales. Otherwise the weight is in int8 or fp8.
+    """
+    if options.prefetches:
+        if scale is None:
+            (values,) = fetch_weights_ahead([values], x.device)
+        else:
+            values, scale = fetch_weights_ahead([values, scale], x.device)
+
+    if scale is not None and options.matmul == options.precision:  # stored just as the kernel takes it
         return values.to(x.device, non_blocking=True), scale.to(x.device, non_blocking=True)
-    weight = _unpack(values, scale, how.precision, how.shape, x.device, x.dtype)
-    return (weight, None) if how.matmul == "native" else quantise_rows(weight, how.matmul)
+    weight = _unpack(values, scale, options.precision, options.shape, x.device, x.dtype)
+    if options.matmul == "native":
+        return weight, None
+    return quantise_rows(weight, options.matmul)
 
 
 def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
-    """Quantise a weight. On the CPU it goes a few rows at a time, since quantising takes several copies in fp32."""
+    """Return a weight as it is stored: [values] in the native precision, and otherwise [values, scale]."""
     if precision == "native":
         return [weight.to(dtype)]
-    rows = _NF4_BLOCK if weight.is_cpu else len(weight)
-    parts = [_quantise(part.to(dtype), precision) for part in weight.split(rows)]
-    return [torch.cat(pieces) for pieces in zip(*parts)]
+    # On the CPU, a few rows at a time, since quantising takes several copies in fp32.
+    rows_at_once = _NF4_BLOCK if weight.is_cpu else len(weight)
+    parts = [_quantise(rows.to(dtype), precision) for rows in weight.split(rows_at_once)]
+    values, scales = zip(*parts)
+    return [torch.cat(values), torch.cat(scales)]
 
 
 def _quantise(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+    """Return a weight's quantised values and their scales."""
     if precision == "nf4":
         import bitsandbytes  # noqa: F401  (registers its operators)
 
@@ -215,9 +286,17 @@ def _quantise(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
     return quantise_rows(weight, precision)
 
 
-def _unpack(values: Tensor, scale: Any, precision: str, shape: Any, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _unpack(
+    values: Tensor,
+    scale: Tensor | None,
+    precision: str,
+    shape: tuple[int, ...],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> Tensor:
+    """Undo `_pack`, on the device."""
     values = values.to(device, non_blocking=True)
-    if precision == "native":
+    if scale is None:  # the native precision
         return values
     scale = scale.to(device, non_blocking=True)
     if precision == "nf4":
@@ -225,37 +304,55 @@ def _unpack(values: Tensor, scale: Any, precision: str, shape: Any, device: torc
     return values.to(dtype).mul_(scale)
 
 
+# ---- Matmuls in one byte ----
+
+_ROWS_AT_ONCE = 4096  # the product comes in 32 bits, which would take more memory than the whole layer otherwise does
+_FP8_MAX = 448
+_INT8_MAX = 127
+
+
 def quantise_rows(matrix: Tensor, precision: str) -> tuple[Tensor, Tensor]:
-    """Quantise to int8 or fp8, with an fp32 scale for each row. Unscaled, most weights would be fp8 subnormals."""
-    scale = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30) / (448 if precision == "fp8" else 127)
-    scaled = matrix / scale
-    return (scaled if precision == "fp8" else scaled.round_()).to(BYTE_TYPES[precision]), scale
+    """Return a matrix in int8 or fp8, and an fp32 scale for each row.
+
+    Unscaled, most weights would be fp8 subnormals.
+    """
+    row_max = matrix.abs().amax(dim=1, keepdim=True).float().clamp(min=1e-30)
+    if precision == "fp8":
+        scale = row_max / _FP8_MAX
+        return (matrix / scale).to(torch.float8_e4m3fn), scale
+    scale = row_max / _INT8_MAX
+    return (matrix / scale).round_().to(torch.int8), scale
 
 
 def suits_low_matmul(rows: int, weight_shape: tuple[int, ...]) -> bool:
-    """Whether CUDA's int8 and fp8 kernels take this size. Smaller ones would gain nothing anyway."""
+    """Return whether CUDA's int8 and fp8 kernels take this size. Smaller matmuls would gain nothing anyway."""
     return rows > 16 and all(side % 16 == 0 for side in weight_shape)
 
 
 def low_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, precision: str) -> Tensor:
-    """`F.linear` of a matrix, with the weight `values * scale`."""
+    """Compute `F.linear(x, values * scale, bias)` for a matrix `x`, with the matmul in int8 or fp8."""
 
-    def of_rows(rows: Tensor) -> Tensor:
-        product = _product(rows, values.T, precision)
+    def linear(rows: Tensor) -> Tensor:
+        product = _low_product(rows, values.T, precision)
         out = product * scale.T if bias is None else torch.addcmul(bias, product, scale.T)
         # Compiled, torch 2.11 loses the gradient of a result that an operator has passed through as it is.
         return out if out.dtype == x.dtype else out.to(x.dtype)
 
-    return _joined([of_rows(rows) for rows in _parts(x)])
+    return _join_rows([linear(rows) for rows in _split_rows(x)])
 
 
 def low_linear_gradient(grad: Tensor, values: Tensor, scale: Tensor, precision: str) -> Tensor:
-    """`grad @ (values * scale)`. The weight's scales move to the gradient, so the same values serve both ways."""
-    by_columns = values.T.contiguous().T  # as the kernels want their second matrix
-    return _joined([_product(rows * scale.T, by_columns, precision).to(grad.dtype) for rows in _parts(grad)])
+    """Compute `grad @ (values * scale)`, with the matmul in int8 or fp8.
+
+    The weight's scales move to the gradient, so the same values serve both passes.
+    """
+    column_major = values.T.contiguous().T  # as the kernels want their second matrix
+    parts = [_low_product(rows * scale.T, column_major, precision).to(grad.dtype) for rows in _split_rows(grad)]
+    return _join_rows(parts)
 
 
-def _product(rows: Tensor, right: Tensor, precision: str) -> Tensor:
+def _low_product(rows: Tensor, right: Tensor, precision: str) -> Tensor:
+    """Quantise `rows`, and multiply them by `right`, which is in int8 or fp8 already."""
     left, scale = quantise_rows(rows, precision)
     if precision == "int8":
         return torch._int_mm(left, right) * scale
@@ -263,11 +360,13 @@ def _product(rows: Tensor, right: Tensor, precision: str) -> Tensor:
     return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16) * scale
 
 
-def _parts(matrix: Tensor) -> tuple[Tensor, ...]:
-    if torch.compiler.is_compiling():  # it fuses the steps around the product, and a count would fix the shape
-        return (matrix,)
-    return matrix.tensor_split(-(-len(matrix) // _ROWS_AT_ONCE))
+def _split_rows(matrix: Tensor) -> tuple[Tensor, ...]:
+    """Cut a matrix into nearly equal parts of at most `_ROWS_AT_ONCE` rows."""
+    if torch.compiler.is_compiling():
+        return (matrix,)  # the compiler fuses the steps around the product, and a count would fix the shape
+    count = (len(matrix) + _ROWS_AT_ONCE - 1) // _ROWS_AT_ONCE
+    return matrix.tensor_split(count)
 
 
-def _joined(parts: list[Tensor]) -> Tensor:
+def _join_rows(parts: list[Tensor]) -> Tensor:
     return torch.cat(parts) if len(parts) > 1 else parts[0]
