@@ -1,8 +1,19 @@
 """The memory and the work of a training step, by arithmetic.
 
-Activations are counted in one unit: u = batch x tokens x width x bytes, which is the size of a block's input. A step's
-memory peaks in the backward pass of some block. The blocks before it still hold what they kept, that block holds all of
-its own tensors and a few gradients, and the blocks after it have left the gradients of their weights.
+Activations are counted in one unit, `Job.hidden_bytes`: the size of a block's input, (batch, tokens, width). For one
+49x480x720 clip in 5b, a unit is 17,776 x 3072 x 2 bytes, or 104 MiB. Nearly every tensor in a block is one unit, or
+four in the feed-forward layers, so a block's memory is a small sum (see engine/block.py for the tensors).
+
+Memory grows through the forward pass, as each block keeps what its recompute mode says, and shrinks through the
+backward pass. The peak comes in the backward pass of some block, when the device holds:
+
+    weights, optimizer state, EMA, buffers      `_between_steps`
+    what the blocks before it have kept         `kept_bytes`: about 13 units each without recompute, or else 2, 1 or 0
+    all of that block's own tensors             `saved_bytes`: about 13 units, kept or just recomputed
+    the gradients that flow through it          `backward_bytes`: about 6 units
+    the weights' gradients so far               4 bytes for each trainable parameter in this block and after it
+
+`count_step` adds these up for each block, and takes the largest sum. Nothing runs, so search.py can try many plans.
 """
 
 from collections.abc import Sequence
@@ -19,8 +30,11 @@ from ..model.loading import empty_text_encoder, empty_vae
 from .sizes import Block, Layer, ModelSize
 
 FP32 = 4  # bytes
-# An optimizer's bytes for each parameter, by the end of its name. Any other is taken for Adam, with 8.
+# An optimizer's bytes for each parameter, by the end of its name. Any other optimizer is taken for Adam.
 _STATE_BYTES = {"8bit": 2 + 8 / 256, "4bit": 1 + 8 / 128, "prodigy": 16, "came": 4, "muon": 4, "none": 0}
+_ADAM_STATE_BYTES = 2 * FP32
+
+Tile = tuple[int, int] | None  # the height and width that the VAE takes at a time, or None for whole frames
 
 
 @dataclass(frozen=True)
@@ -32,7 +46,7 @@ class Job:
     dtype: torch.dtype
     batch_size: int = 1
     passes: int = 1  # the forward passes that a step keeps for its backward pass
-    runs_again: bool = False  # it makes a further pass, without gradients, while those are kept
+    runs_again: bool = False  # the step makes a further pass, without gradients, while those are kept
     optimizer: str = "adamw"
     ema: bool = False
     accumulation: int = 1  # micro-batches in a step
@@ -44,16 +58,17 @@ class Job:
     shards_on_host: bool = False
     context_parallel: int = 1
     matmul: str = "native"
-    copies_ahead: bool = False  # which takes room for what is on its way
+    copies_ahead: bool = False  # prefetching takes room for what is on its way
 
     @property
-    def rows(self) -> int:
+    def local_tokens(self) -> int:
         """The tokens of a micro-batch that this rank holds."""
         return self.batch_size * self.tokens // self.context_parallel
 
     @property
-    def u(self) -> int:
-        return self.rows * self.model.width * self.dtype.itemsize
+    def hidden_bytes(self) -> int:
+        """The size of a block's input, which is the unit for activations."""
+        return self.local_tokens * self.model.width * self.dtype.itemsize
 
 
 class Cost(NamedTuple):
@@ -78,212 +93,357 @@ class Cost(NamedTuple):
 
 def count_step(job: Job, modes: Sequence[str]) -> Cost:
     """Count one micro-batch, forward and backward, with a recompute mode for each block."""
-    model, first = job.model, job.model.first_with_gradient
-    blocks = [(block, modes[0]) for block in model.added_blocks] + list(zip(model.blocks, modes))[first:]
-    kept = [kept_bytes(job, block, mode) for block, mode in blocks]
-    gradient_bytes = 0 if job.shards_on_host else FP32 / (job.shards or 1)
+    model = job.model
+    first = model.first_with_gradient
+    # The blocks that have a backward pass, each with its mode. Added blocks run first, and take the first mode.
+    blocks = [(block, modes[0]) for block in model.added_blocks]
+    blocks += zip(model.blocks[first:], modes[first:])
 
-    peak, held = 0.0, (job.passes - 1) * sum(kept)  # the other passes wait for their turn
-    without_gradient = 0  # parameters in the blocks that the backward pass has yet to reach
-    for (block, _), own in zip(blocks, kept):
-        gradients = gradient_bytes * (model.trainable - without_gradient)
-        peak = max(peak, held + saved_bytes(job, block) + backward_bytes(job, block) + gradients)
-        held += own
-        if job.accumulation == job.passes == 1:
-            without_gradient += block.trainable
-    if job.runs_again:
-        earlier_gradients = gradient_bytes * model.trainable * (job.accumulation > 1)
-        peak = max(peak, held + _forward_bytes(job) + earlier_gradients)
-    # Each pass also has its latents, noise, target, prediction and so on. An added block hands on its output.
-    peak += job.passes * (_latent_bytes(job) + len(model.added_blocks) * job.u)
-
-    still = _between_steps(job, modes)
-    host = still.host + job.passes * sum(host_bytes(job, mode) for _, mode in blocks)
+    offloaded = sum(host_bytes(job, mode) for _, mode in blocks)
     flop = sum(block_flop(job, block, mode) for block, mode in blocks)
     flop += sum(forward_flop(job, block) for block in model.blocks[:first])
-    return still._replace(activations=int(peak), host=host, flop=job.passes * flop)
+
+    resident = _between_steps(job, modes)
+    return resident._replace(
+        activations=_peak_activations(job, blocks),
+        host=resident.host + job.passes * offloaded,
+        flop=job.passes * flop,
+    )
+
+
+def _peak_activations(job: Job, blocks: list[tuple[Block, str]]) -> int:
+    """Count the most bytes that activations and gradients take at once, given each block with its mode."""
+    model = job.model
+    kept_by_block = [kept_bytes(job, block, mode) for block, mode in blocks]
+    bytes_per_gradient = 0 if job.shards_on_host else FP32 / (job.shards or 1)
+    # After an earlier micro-batch or pass, all the weights' gradients are there already.
+    starts_without_gradients = job.accumulation == 1 and job.passes == 1
+
+    peak = 0.0
+    held = (job.passes - 1) * sum(kept_by_block)  # the other passes wait for their turn
+    without_gradient = 0  # parameters in the blocks that the backward pass has yet to reach
+    for (block, _), kept in zip(blocks, kept_by_block):
+        gradients = bytes_per_gradient * (model.trainable - without_gradient)
+        peak = max(peak, held + saved_bytes(job, block) + backward_bytes(job, block) + gradients)
+        held += kept
+        if starts_without_gradients:
+            without_gradient += block.trainable
+
+    if job.runs_again:
+        earlier_gradients = bytes_per_gradient * model.trainable if job.accumulation > 1 else 0
+        peak = max(peak, held + _forward_bytes(job) + earlier_gradients)
+
+    added_outputs = len(model.added_blocks) * job.hidden_bytes  # each added block hands on its output
+    peak += job.passes * (_latent_bytes(job) + added_outputs)
+    return int(peak)
 
 
 def count_denoising(job: Job) -> Cost:
-    """Count one step of a sample."""
-    flop = sum(forward_flop(job, block) for block in job.model.blocks + job.model.added_blocks)
-    return _between_steps(job, ["none"])._replace(activations=_forward_bytes(job) + _latent_bytes(job), flop=flop)
-
-
-# ---- One block ----
-
-
-def saved_bytes(job: Job, block: Block) -> float:
-    """What a block saves for its backward pass, if nothing is recomputed."""
-    learns = {name for name, layer in block.layers.items() if layer.learns}
-    # As written, peft keeps a copy of an adapter's input in fp32, and not the input.
-    copies = {name for name, layer in block.layers.items() if layer.rank and block.runs_as_written}
-    copies = copies if job.dtype != torch.float32 else set()
-    learns -= copies
-    units = 2.0  # the inputs of its two norms
-    units += 2  # the queries and keys, before their norms
-    units += 4  # attention's queries, keys, values and output
-    units += 4  # GELU's input, which is four times as wide
-    # A layer that learns needs its input too. That of to_out is attention's output, which is there already.
-    units += bool(learns & {"attn1.to_q", "attn1.to_k", "attn1.to_v"}) + ("ff.net.0.proj" in learns)
-    units += 4 * ("ff.net.2" in learns)
-    # A modulation that learns needs what its gate multiplies. With one sample, its scale folds into the norm.
-    units += len(learns & {"norm1.linear", "norm2.linear"}) * (1 if job.batch_size == 1 else 2)
-    units += job.context_parallel > 1  # attention's output again, after the exchange
-
-    # For each token and head: the mean and deviation in the two norms, and attention's log-sum.
-    size = units * job.u + job.rows * job.model.heads * (4 * job.dtype.itemsize + FP32)
-    for name, layer in block.layers.items():
-        # An adapter saves its thin product, and both matrices in the compute type.
-        size += layer.rank * (job.rows + layer.inputs + layer.outputs) * job.dtype.itemsize
-        size += job.rows * layer.inputs * FP32 * (name in copies)
-    return size + 3 * job.u * (block.runs_as_written and bool(learns & {"norm1.linear"}))
-
-
-def backward_bytes(job: Job, block: Block) -> float:
-    """The gradients that a block has in flight, as its backward pass goes through the feed-forward layers."""
-    units = 1 + 1 + 4  # those of its output, of the last layer's output, and of that layer's input
-    units += 3 * (block.layers["ff.net.2"].rank > 0)  # its adapter makes a second of the last, as the second goes
-    units += 3 * block.runs_as_written + 4 * (job.matmul != "native")
-    return units * job.u + _unpacked_bytes(job)
-
-
-def _forward_bytes(job: Job) -> int:
-    """What a pass without gradients takes. It keeps nothing, so it peaks in the feed-forward layers."""
-    # The embeddings, the block's input, the stream after attention, and its norm; then 4 u before GELU and 4 u after.
-    units = 4 + 8 + any(block.runs_as_written for block in job.model.blocks)
-    return units * job.u + _unpacked_bytes(job)
-
-
-def kept_bytes(job: Job, block: Block, mode: str) -> float:
-    """What stays on the device from a block's forward pass until its backward pass."""
-    if mode == "none":
-        return saved_bytes(job, block)
-    log_sum = job.rows * job.model.heads * FP32
-    return {"selective": 2 * job.u + log_sum, "full": job.u}.get(mode, 0)
-
-
-def host_bytes(job: Job, mode: str) -> int:
-    """What waits in pinned CPU RAM instead."""
-    text = job.u * job.model.text_tokens // job.tokens
-    sizes = {"offload": [job.u - text, text]}
-    sizes["selective_offload"] = [*sizes["offload"], job.u, job.rows * job.model.heads * FP32]
-    return sum(map(pinned_bytes, sizes.get(mode, ())))
+    """Count one denoising step of a sample."""
+    resident = _between_steps(job, modes=["none"])
+    return resident._replace(
+        activations=_forward_bytes(job) + _latent_bytes(job),
+        flop=sum(forward_flop(job, block) for block in job.model.blocks + job.model.added_blocks),
+    )
 
 
 def pinned_for_step(job: Job, modes: Sequence[str]) -> int:
-    """The bytes of CPU RAM that a step pins for swapped weights and offloaded activations."""
-    _, swapped = _packed_weights(job.model, job.dtype, job.base_precision, job.blocks_to_swap)
-    return swapped + job.passes * sum(host_bytes(job, mode) for mode in modes)
+    """Count the bytes of CPU RAM that a step pins for swapped weights and offloaded activations."""
+    packed = _packed_weights(job.model, job.dtype, job.base_precision, job.blocks_to_swap)
+    offloaded = sum(host_bytes(job, mode) for mode in modes)
+    return packed.host + job.passes * offloaded
+
+
+# ---- One block's memory ----
+
+
+def saved_bytes(job: Job, block: Block) -> int:
+    """Count what a block saves for its backward pass, if nothing is recomputed."""
+    # As written, peft keeps a copy of an adapter's input in fp32, and not the input.
+    copies_input = set()
+    if block.runs_as_written and job.dtype != torch.float32:
+        copies_input = {name for name, layer in block.layers.items() if layer.rank}
+    learns = {name for name, layer in block.layers.items() if layer.learns} - copies_input
+
+    units = 2  # the inputs of its two norms
+    units += 2  # the queries and keys, before their norms
+    units += 4  # attention's queries, keys, values and output
+    units += 4  # GELU's input, which is four times as wide
+    if job.context_parallel > 1:
+        units += 1  # attention's output again, after the exchange
+
+    # A layer that learns needs its input too. The input of to_out is attention's output, which is there already.
+    if learns & {"attn1.to_q", "attn1.to_k", "attn1.to_v"}:
+        units += 1
+    if "ff.net.0.proj" in learns:
+        units += 1
+    if "ff.net.2" in learns:
+        units += 4
+
+    # A modulation that learns needs what its gate multiplies, and what its scale multiplies.
+    # With one sample, the scale folds into the norm.
+    learning_modulations = len(learns & {"norm1.linear", "norm2.linear"})
+    units += learning_modulations * (1 if job.batch_size == 1 else 2)
+    if block.runs_as_written and "norm1.linear" in learns:
+        units += 3
+
+    # For each token and head: the mean and the deviation in the norms of the queries and of the keys.
+    norm_statistics = job.local_tokens * job.model.heads * 4 * job.dtype.itemsize
+    size = units * job.hidden_bytes + norm_statistics + _log_sum_bytes(job)
+    for name, layer in block.layers.items():
+        # An adapter saves its thin product, and both matrices in the compute type.
+        size += (job.local_tokens * layer.rank + layer.adapter_size) * job.dtype.itemsize
+        if name in copies_input:
+            size += job.local_tokens * layer.inputs * FP32
+    return size
+
+
+def backward_bytes(job: Job, block: Block) -> int:
+    """Count the gradients that a block has in flight, as its backward pass goes through the feed-forward layers."""
+    units = 1 + 1 + 4  # the gradients of the block's output, of the last layer's output, and of that layer's input
+    if block.layers["ff.net.2"].rank > 0:
+        units += 4 - 1  # the adapter makes a second gradient of the layer's input, as that of the layer's output goes
+    if block.runs_as_written:
+        units += 3
+    if job.matmul != "native":
+        units += 4
+    return units * job.hidden_bytes + _unpacked_bytes(job)
+
+
+def _forward_bytes(job: Job) -> int:
+    """Count what a pass without gradients takes. Such a pass keeps nothing, so it peaks in the feed-forward layers."""
+    units = 4  # the embeddings, the block's input, the stream after attention, and that stream's norm
+    units += 4 + 4  # GELU's input and output
+    if any(block.runs_as_written for block in job.model.blocks):
+        units += 1
+    return units * job.hidden_bytes + _unpacked_bytes(job)
+
+
+def kept_bytes(job: Job, block: Block, mode: str) -> int:
+    """Count what stays on the device from a block's forward pass until its backward pass."""
+    if mode == "none":
+        return saved_bytes(job, block)
+    if mode == "selective":
+        return 2 * job.hidden_bytes + _log_sum_bytes(job)  # the block's input, and attention's results
+    if mode == "full":
+        return job.hidden_bytes
+    return 0  # it is offloaded
+
+
+def host_bytes(job: Job, mode: str) -> int:
+    """Count what waits in pinned CPU RAM from a block's forward pass until its backward pass."""
+    if mode not in ("offload", "selective_offload"):
+        return 0
+    text = job.hidden_bytes * job.model.text_tokens // job.tokens
+    video = job.hidden_bytes - text
+    tensors = [video, text]
+    if mode == "selective_offload":
+        tensors += [job.hidden_bytes, _log_sum_bytes(job)]  # attention's results
+    return sum(pinned_bytes(size) for size in tensors)
+
+
+def _log_sum_bytes(job: Job) -> int:
+    """Count the log-sum-exp that a fused attention kernel saves for each token and head."""
+    return job.local_tokens * job.model.heads * FP32
+
+
+def _unpacked_bytes(job: Job) -> int:
+    """Count the largest weight, a feed-forward layer's, while it is fetched or dequantised for its matmul."""
+    is_packed = job.base_precision != "native" or job.matmul != "native" or job.blocks_to_swap > 0
+    if not is_packed:
+        return 0
+    return 4 * job.model.width**2 * job.dtype.itemsize
+
+
+def _latent_bytes(job: Job) -> int:
+    """Count a pass's latents, noise, target, prediction and so on: eight tensors in fp32."""
+    return 8 * job.batch_size * job.tokens * job.model.patch_values * FP32
+
+
+# ---- One block's work ----
 
 
 def forward_flop(job: Job, block: Block) -> int:
+    """Count the work of a block's forward pass."""
     return _attention_flop(job) + sum(_layer_flop(job, layer) for layer in _token_layers(block))
 
 
 def block_flop(job: Job, block: Block, mode: str) -> int:
-    """The work of both passes. A matmul takes as much again for each of its two factors that needs a gradient."""
-    forward, attention = forward_flop(job, block), _attention_flop(job)
-    backward = forward + 3 * attention // 2  # attention's backward pass is 2.5 times its forward pass
+    """Count the work of a block's forward pass, its backward pass, and its recompute if it has one."""
+    forward = forward_flop(job, block)
+    attention = _attention_flop(job)
+
+    # A matmul takes its forward work again for each of its two factors that needs a gradient: always the input, and
+    # the weight if that is trained. Attention's backward pass is 2.5 times its forward pass.
+    backward = forward + 3 * attention // 2
     for layer in _token_layers(block):
-        trained = layer.inputs * layer.outputs * layer.is_trained + layer.rank * (layer.inputs + layer.outputs)
-        backward += 2 * job.rows * trained
+        trained = layer.adapter_size
+        if layer.is_trained:
+            trained += layer.weight_size
+        backward += 2 * job.local_tokens * trained
     if mode == "none":
         return forward + backward
 
-    again = forward - attention if "selective" in mode else forward
-    last = block.layers["ff.net.2"]
-    if not (block.layers["norm2.linear"].learns or last.rank or block.runs_as_written):
-        again -= _layer_flop(job, last)  # nothing after it is saved
-    return forward + backward + again
+    recomputed = forward
+    if "selective" in mode:
+        recomputed -= attention
+    last_layer = block.layers["ff.net.2"]
+    saves_after_last_layer = block.layers["norm2.linear"].learns or last_layer.rank or block.runs_as_written
+    if not saves_after_last_layer:
+        recomputed -= _layer_flop(job, last_layer)  # a recompute stops at the last saved tensor
+    return forward + backward + recomputed
 
 
 def _attention_flop(job: Job) -> int:
-    return 4 * job.rows * job.tokens * job.model.width
+    """Count attention's two matmuls, with a multiplication and an addition for each pair of tokens and channel."""
+    return 4 * job.local_tokens * job.tokens * job.model.width
 
 
 def _layer_flop(job: Job, layer: Layer) -> int:
-    return 2 * job.rows * (layer.inputs * layer.outputs + layer.rank * (layer.inputs + layer.outputs))
+    """Count a linear layer's forward pass, with a multiplication and an addition for each token and parameter."""
+    return 2 * job.local_tokens * (layer.weight_size + layer.adapter_size)
 
 
 def _token_layers(block: Block) -> list[Layer]:
-    """The layers that run on every token. The modulations run once for each sample."""
+    """List the layers that run on every token. The modulations run only once for each sample."""
     return [layer for name, layer in block.layers.items() if not name.startswith("norm")]
-
-
-def _unpacked_bytes(job: Job) -> int:
-    """The largest weight, while it is fetched or dequantised for its matmul."""
-    is_packed = job.base_precision != "native" or job.matmul != "native" or job.blocks_to_swap > 0
-    return is_packed * 4 * job.model.width**2 * job.dtype.itemsize
-
-
-def _latent_bytes(job: Job) -> int:
-    return 8 * job.batch_size * job.tokens * job.model.patch_values * FP32
 
 
 # ---- What stays between steps ----
 
 
 def _between_steps(job: Job, modes: Sequence[str]) -> Cost:
-    """The weights, the optimizer's state, the EMA and the buffers for communication."""
-    model, shards = job.model, job.shards or 1
+    """Count the weights, the optimizer's state, the EMA and the buffers for communication."""
+    model = job.model
+    shards = job.shards or 1
     trainable = model.trainable // shards
-    packed, swapped = _packed_weights(model, job.dtype, job.base_precision, job.blocks_to_swap)
-    weights = FP32 * trainable + model.frozen * job.dtype.itemsize // shards + packed
-    optimizer = int(trainable * next((size for end, size in _STATE_BYTES.items() if job.optimizer.endswith(end)), 8))
-    ema, host = FP32 * trainable * job.ema, swapped
-    if job.shards_on_host or job.optimizer_on_host:
-        # So are the weights and gradients that it steps. Pinning rounds each of those up, by a half on average.
-        host, optimizer = host + optimizer + 3 * FP32 * trainable, 0
-    if job.shards_on_host:
-        host, weights, ema = host + ema + 3 * (weights - FP32 * trainable) // 2, 0, 0
+    packed = _packed_weights(model, job.dtype, job.base_precision, job.blocks_to_swap)
 
-    buffers = FP32 * trainable * job.ddp  # DDP's buckets
-    if job.shards:  # the gathered root, a gathered block, the next with its copy, and a block's whole gradients twice
-        buffers = (model.outside_blocks + 3 * model.blocks[0].parameters) * job.dtype.itemsize
-        buffers += max(block.trainable for block in model.blocks + model.added_blocks) * (job.dtype.itemsize + FP32)
-    if job.copies_ahead:  # one more block's activations, and one more swapped layer
-        buffers += job.u * max({"offload": 1, "selective_offload": 2}.get(mode, 0) for mode in modes)
-        buffers += _layer_bytes(4 * model.width, model.width, job.dtype, job.base_precision) * (job.blocks_to_swap > 0)
-    return Cost(weights + model.kept_bytes, optimizer, ema, buffers, activations=0, host=host, flop=0)
+    trainable_weights = FP32 * trainable
+    frozen_weights = model.frozen * job.dtype.itemsize // shards + packed.device_change
+    weights = trainable_weights + frozen_weights
+    optimizer = int(trainable * _state_bytes_per_parameter(job.optimizer))
+    ema = trainable_weights if job.ema else 0
+    host = packed.host
+
+    if job.shards_on_host or job.optimizer_on_host:
+        # The optimizer's state moves to CPU RAM, with the weights and the gradients that the optimizer steps.
+        # Pinning rounds each of those two up, by a half on average.
+        host += optimizer + 3 * trainable_weights
+        optimizer = 0
+    if job.shards_on_host:
+        host += ema + 3 * frozen_weights // 2
+        weights = 0
+        ema = 0
+
+    return Cost(
+        weights=weights + model.kept_bytes,
+        optimizer=optimizer,
+        ema=ema,
+        buffers=_communication_bytes(job) + _prefetch_bytes(job, modes),
+        activations=0,
+        host=host,
+        flop=0,
+    )
+
+
+def _state_bytes_per_parameter(optimizer: str) -> float:
+    for ending, size in _STATE_BYTES.items():
+        if optimizer.endswith(ending):
+            return size
+    return _ADAM_STATE_BYTES
+
+
+def _communication_bytes(job: Job) -> int:
+    """Count the buffers of FSDP or DDP."""
+    model = job.model
+    if job.shards:
+        # The gathered root, a gathered block, and the next block with its copy.
+        gathered = (model.outside_blocks + 3 * model.blocks[0].parameters) * job.dtype.itemsize
+        # One block's whole gradients, in the compute type and again in fp32.
+        most_trainable = max(block.trainable for block in model.blocks + model.added_blocks)
+        return gathered + most_trainable * (job.dtype.itemsize + FP32)
+    if job.ddp:
+        return FP32 * model.trainable  # the gradients' buckets
+    return 0
+
+
+def _prefetch_bytes(job: Job, modes: Sequence[str]) -> int:
+    """Count what is on its way from CPU RAM: one more block's activations, and one more swapped layer."""
+    if not job.copies_ahead:
+        return 0
+    size = 0
+    if "selective_offload" in modes:
+        size += 2 * job.hidden_bytes
+    elif "offload" in modes:
+        size += job.hidden_bytes
+    if job.blocks_to_swap > 0:
+        width = job.model.width
+        size += _layer_bytes(inputs=4 * width, outputs=width, dtype=job.dtype, precision=job.base_precision)
+    return size
+
+
+class _PackedWeights(NamedTuple):
+    device_change: int  # in bytes, against frozen weights that are all on the device in the compute type
+    host: int
 
 
 @lru_cache
-def _packed_weights(model: ModelSize, dtype: torch.dtype, precision: str, blocks_to_swap: int) -> tuple[int, int]:
-    """How quantising and swapping change the frozen weights' bytes on the device, and what they take in CPU RAM."""
-    change, slabs = 0, PinnedSlabs()
+def _packed_weights(model: ModelSize, dtype: torch.dtype, precision: str, blocks_to_swap: int) -> _PackedWeights:
+    """Count how quantising and swapping change the frozen weights on the device, and what they take in CPU RAM."""
+    device_change = 0
+    slabs = PinnedSlabs()
     for index, block in enumerate(model.blocks):
-        for layer in (layer for layer in block.layers.values() if not layer.is_trained):
-            size = _layer_bytes(layer.inputs, layer.outputs, dtype, precision)
-            change -= layer.inputs * layer.outputs * dtype.itemsize
+        for layer in block.layers.values():
+            if layer.is_trained:
+                continue
+            device_change -= layer.weight_size * dtype.itemsize
+            packed_bytes = _layer_bytes(layer.inputs, layer.outputs, dtype, precision)
             if index < blocks_to_swap:
-                slabs.reserve(size)
+                slabs.reserve(packed_bytes)
             else:
-                change += size
-    return change, slabs.size
+                device_change += packed_bytes
+    return _PackedWeights(device_change, host=slabs.size)
 
 
 def _layer_bytes(inputs: int, outputs: int, dtype: torch.dtype, precision: str) -> int:
+    """Count a frozen weight as it is stored."""
+    values = inputs * outputs
     if precision == "native":
-        return inputs * outputs * dtype.itemsize
-    if precision == "nf4":  # half a byte, and a scale for every 64
-        return inputs * outputs // 2 + inputs * outputs // 64 * FP32
-    return inputs * outputs + outputs * FP32  # a byte, and a scale for each row
+        return values * dtype.itemsize
+    if precision == "nf4":
+        return values // 2 + values // 64 * FP32  # half a byte each, and a scale for every 64
+    return values + outputs * FP32  # a byte each, and a scale for each row
 
 
 # ---- The VAE and T5 ----
 
+_VAE_FRAMES_AT_ONCE = 9
 
-def count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: tuple[int, int] | None, decodes: bool) -> int:
-    """Count the VAE's peak, with its weights. It takes one tile and 9 frames at a time, and peaks at full size."""
-    height, width = map(min, shape[1:], tile or shape[1:])
-    channels = base.vae["block_out_channels"][1 if decodes else 0]  # the decoder upsamples before it narrows
-    # It holds about six tensors of those frames. Each layer carries four or five frames' worth over to the next nine,
-    # and while those are made, both sets are there. The two numbers are fitted to the published VAE.
-    carried = 4.5 * (base.vae["layers_per_block"] + decodes) * (2 if shape.frames > 9 else 1)
-    frames = int(6 * min(shape.frames, 9) + carried)
-    video = 3 * shape.frames * shape.height * shape.width * (4 if decodes else 1)  # tiles, rows, the whole and a copy
-    return (vae_parameters(base) + frames * channels * height * width + video) * dtype.itemsize
+
+def count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: Tile, decodes: bool) -> int:
+    """Count the VAE's peak, with its weights. The VAE takes one tile and 9 frames at a time, and peaks at full size."""
+    tile_height, tile_width = tile or (shape.height, shape.width)
+    pixels = min(shape.height, tile_height) * min(shape.width, tile_width)
+    if decodes:
+        channels = base.vae["block_out_channels"][1]  # the decoder upsamples before it narrows
+        layers = base.vae["layers_per_block"] + 1
+        video_copies = 4  # the tiles, their rows, the whole and a copy
+    else:
+        channels = base.vae["block_out_channels"][0]
+        layers = base.vae["layers_per_block"]
+        video_copies = 1
+
+    # The VAE holds about six tensors of its frames, and each layer carries four or five frames' worth over to the next
+    # nine frames. The two numbers are fitted to the published VAE.
+    working_frames = 6 * min(shape.frames, _VAE_FRAMES_AT_ONCE)
+    carried_frames = 4.5 * layers
+    if shape.frames > _VAE_FRAMES_AT_ONCE:
+        carried_frames *= 2  # while the new set is made, the old set is still there
+    activations = int(working_frames + carried_frames) * channels * pixels
+
+    video = 3 * shape.frames * shape.height * shape.width
+    return (vae_parameters(base) + activations + video_copies * video) * dtype.itemsize
 
 
 @lru_cache(maxsize=1)
@@ -292,20 +452,30 @@ def vae_parameters(base: Base) -> int:
 
 
 def vae_flop(base: Base, shape: Shape, tiling: bool, decodes: bool) -> float:
-    """Count the work of encoding or decoding one video, as torch does from the sizes alone."""
+    """Count the work of encoding or decoding one video. torch counts it from the sizes alone."""
     vae = empty_vae(base)
-    latents = (base.vae["latent_channels"], shape.latent_frames, shape.height // 8, shape.width // 8)
-    coder, size = (vae.decoder, latents) if decodes else (vae.encoder, (3, *shape))
+    if decodes:
+        network = vae.decoder
+        input_shape = (base.vae["latent_channels"], shape.latent_frames, shape.height // 8, shape.width // 8)
+    else:
+        network = vae.encoder
+        input_shape = (3, shape.frames, shape.height, shape.width)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        coder(torch.empty(1, *size, device="meta"))
+        network(torch.empty(1, *input_shape, device="meta"))
     flop = float(counter.get_total_flops())
-    tiles = vae.tile_sample_min_height, vae.tile_sample_min_width
-    if tiling and (shape.height > tiles[0] or shape.width > tiles[1]):  # what tiles share is worked out twice
-        for side, tile, overlap in zip(
-            shape[1:], tiles, (vae.tile_overlap_factor_height, vae.tile_overlap_factor_width)
-        ):
-            flop *= sum(min(tile, side - start) for start in range(0, side, int(tile * (1 - overlap)))) / side
+
+    tile_height = vae.tile_sample_min_height
+    tile_width = vae.tile_sample_min_width
+    if tiling and (shape.height > tile_height or shape.width > tile_width):
+        flop *= _overlap_factor(shape.height, tile_height, vae.tile_overlap_factor_height)
+        flop *= _overlap_factor(shape.width, tile_width, vae.tile_overlap_factor_width)
     return flop
+
+
+def _overlap_factor(side: int, tile: int, overlap: float) -> float:
+    """Return the length of all tiles along one side, over that side's length. What tiles share is worked out twice."""
+    stride = int(tile * (1 - overlap))
+    return sum(min(tile, side - start) for start in range(0, side, stride)) / side
 
 
 def text_flop(base: Base) -> int:

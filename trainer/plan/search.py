@@ -1,6 +1,22 @@
-"""Choose the least recomputation and offloading that fit a GPU, for training and for sampling."""
+"""Choose the least recomputation and offloading that fit a GPU, for training and for sampling.
 
-import itertools
+The search walks down a ladder of plans, each a list of one recompute mode for each block. The top rung recomputes
+nothing, and is the fastest. Each rung below moves a block or two to a mode that keeps less on the GPU. arithmetic.py
+counts each rung's peak, and the first rung that fits is the plan. For four blocks, with spare CPU RAM for one block:
+
+    none                none        none        none
+    selective           none        none        none
+    selective           selective   none        none
+    selective           selective   selective   none
+    selective_offload   selective   selective   none
+    selective_offload   full        selective   none
+    selective_offload   full        full        none
+    offload             offload     full        none
+    offload             offload     offload     none
+
+The last block never recomputes here, because its backward pass comes right after its forward pass.
+"""
+
 import math
 import os
 import platform
@@ -17,13 +33,13 @@ from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.sampling import SMALLER_TILES
 from ..toolbox import devices
-from .arithmetic import Cost, Job, count_denoising, count_step, count_vae, host_bytes, vae_parameters
+from .arithmetic import Cost, Job, Tile, count_denoising, count_step, count_vae, host_bytes, vae_parameters
 
 USABLE = 0.94  # of the budget; the rest is for fragmentation and the kernels' workspaces
 CUDA_MARGIN = 0.8  # GiB, at least: without expandable segments, fragmentation takes about as much on any GPU
 DRY_RUN_BUDGET = 22.5  # GiB: a 24 GB GPU, when there is neither a budget nor a GPU to ask
 _HOST_RESERVE = 2.0  # GiB for the batches, the libraries and the rest of the system
-Tile = tuple[int, int] | None  # None decodes whole frames
+
 LatentSize = tuple[int, int, int]  # frames, height and width
 
 
@@ -32,11 +48,11 @@ class Budget:
     """The memory that one rank may take."""
 
     gib: float
-    on_cuda: bool = False  # which takes a wider margin
+    on_cuda: bool = False  # CUDA takes a wider margin
     host_gib: float = math.inf
-    spare_host: float = 0  # bytes of that which may be filled just to save work
-    is_given: bool = False  # by a flag, and not by what happens to be free
-    is_host_given: bool = False
+    spare_host: float = 0  # the bytes of CPU RAM that may be filled just to save work
+    is_from_flag: bool = False  # and not from what happens to be free
+    is_host_from_flag: bool = False
 
     @property
     def room(self) -> float:
@@ -45,6 +61,7 @@ class Budget:
         return min(USABLE * self.gib, self.gib - margin) * devices.GIB
 
     def holds(self, peak: int, host: int = 0) -> bool:
+        """Return whether `peak` bytes fit on the device, and `host` bytes in CPU RAM."""
         return peak <= self.room and host <= self.host_gib * devices.GIB
 
 
@@ -53,7 +70,7 @@ class SamplePlan:
     """How samples fit the budget."""
 
     job: Job
-    split_guidance: bool  # its two halves run one after the other
+    split_guidance: bool  # the two halves of guidance run one after the other, and not as one batch
     decode_tile: Tile
     peak: int
     host: int
@@ -61,152 +78,255 @@ class SamplePlan:
 
 @dataclass(frozen=True)
 class Plan:
-    """Each block's recompute mode, and the memory that they take."""
+    """Each block's recompute mode, and the memory that a step then takes."""
 
     job: Job  # for the largest shape
     budget: Budget
     asked: str | None  # the one mode that flags ask for, if they do
     modes: list[str]
     cost: Cost
-    by_size: Mapping[LatentSize, list[str]] = field(default_factory=dict)  # those of smaller shapes, if they differ
+    by_size: Mapping[LatentSize, list[str]] = field(default_factory=dict)  # smaller shapes' modes, where they differ
     sampling: SamplePlan | None = None
 
     @property
     def peak(self) -> int:
-        return max(self.cost.peak, self.sampling.peak if self.sampling else 0)
+        if self.sampling:
+            return max(self.cost.peak, self.sampling.peak)
+        return self.cost.peak
 
     @property
     def fits(self) -> bool:
         return self.budget.holds(self.peak, self.cost.host)
 
 
+# ---- The budget ----
+
+
 def find_budget(device: torch.device, gib: float | None, host_gib: float | None, is_dry_run: bool = False) -> Budget:
     """Fill in the budgets that flags leave open. All ranks take the smallest, so that they make the same plan."""
-    given, is_gpu = {"is_given": bool(gib), "is_host_given": bool(host_gib)}, device.type == "cuda"
-    free = min(gather(devices.free_memory_gib(device) / (local_world_size() if device.type == "cpu" else 1)))
-    if is_dry_run:
-        gib = gib or (free if is_gpu else DRY_RUN_BUDGET)
-    elif gib and is_gpu and gib > free:
-        warn_once(f"--memory_budget {gib:g} is more than the GPU has free: planning for what it has")
-        gib = free
+    device_gib = _device_budget(device, gib, is_dry_run)
+    total_host_gib, spare_host_gib = _host_budget(device, host_gib, is_dry_run)
+    return Budget(
+        gib=device_gib,
+        on_cuda=device.type == "cuda" or is_dry_run,
+        host_gib=total_host_gib,
+        spare_host=spare_host_gib * devices.GIB,
+        is_from_flag=bool(gib),
+        is_host_from_flag=bool(host_gib),
+    )
 
-    if host_gib:
-        spare = host_gib
-    elif is_gpu:
-        host_gib = max(
-            0, min(gather((devices.free_memory_gib(torch.device("cpu")) - _HOST_RESERVE) / local_world_size()))
-        )
-        # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
-        is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
-        spare = host_gib * (0.45 if is_windows else 0.75)
-    else:  # on a CPU, the device's own budget covers it, and offloading would save nothing
-        host_gib, spare = math.inf, math.inf if is_dry_run else 0
-    return Budget(gib or free, is_gpu or is_dry_run, host_gib, spare * devices.GIB, **given)
+
+def _device_budget(device: torch.device, flag_gib: float | None, is_dry_run: bool) -> float:
+    """Return the GiB that a rank may take on its device."""
+    is_gpu = device.type == "cuda"
+    free_gib = devices.free_memory_gib(device)
+    if device.type == "cpu":
+        free_gib /= local_world_size()  # the ranks on one machine share its RAM
+    free_gib = min(gather(free_gib))
+
+    if not flag_gib:
+        return DRY_RUN_BUDGET if is_dry_run and not is_gpu else free_gib
+    if is_gpu and not is_dry_run and flag_gib > free_gib:
+        warn_once(f"--memory_budget {flag_gib:g} is more than the GPU has free: planning for what it has")
+        return free_gib
+    return flag_gib
+
+
+def _host_budget(device: torch.device, flag_gib: float | None, is_dry_run: bool) -> tuple[float, float]:
+    """Return the GiB of CPU RAM that a rank may take if it must, and the GiB that it may fill just to save work."""
+    if flag_gib:
+        return flag_gib, flag_gib
+    if device.type != "cuda":
+        # On a CPU, the device's own budget covers the RAM, and offloading would save nothing. A dry run assumes a GPU.
+        spare_gib = math.inf if is_dry_run else 0
+        return math.inf, spare_gib
+
+    free_gib = devices.free_memory_gib(torch.device("cpu")) - _HOST_RESERVE
+    host_gib = max(0, min(gather(free_gib / local_world_size())))
+    # Decoding samples takes a few GiB too. Windows, also under WSL, pins only about half of its memory.
+    is_windows = os.name == "nt" or "microsoft" in platform.release().lower()
+    spare_share = 0.45 if is_windows else 0.75
+    return host_gib, host_gib * spare_share
+
+
+def _prefetch_choices(budget: Budget) -> tuple[bool, ...]:
+    """Return the values of `Job.copies_ahead` to try. Prefetching is faster, but takes a little room of its own."""
+    return (True, False) if budget.on_cuda else (False,)
+
+
+# ---- Training ----
 
 
 def plan_step(
     job: Job, budget: Budget, asked: str | None = None, smaller: Mapping[LatentSize, int] | None = None
 ) -> Plan:
-    """Plan a step, with modes of their own for the `smaller` sizes, given with their tokens. It may not fit."""
-    for prefetch in (True, False) if budget.on_cuda else (False,):  # it takes a little room of its own
-        job = replace(job, copies_ahead=prefetch)
+    """Plan a training step. The plan may not fit.
+
+    Every block takes the `asked` mode, if there is one. `smaller` gives the tokens of each smaller size of latents,
+    which may get modes that recompute less.
+    """
+    for copies_ahead in _prefetch_choices(budget):
+        job = replace(job, copies_ahead=copies_ahead)
         modes = [asked] * len(job.model.blocks) if asked else choose_modes(job, budget)
         cost = count_step(job, modes)
         if budget.holds(cost.peak, cost.host):
             break
-    sizes = (smaller or {}).items() if not asked and set(modes) != {"none"} else ()
-    by_size = {size: choose_modes(replace(job, tokens=tokens), budget) for size, tokens in sizes}
-    return Plan(job, budget, asked, modes, cost, {size: own for size, own in by_size.items() if own != modes})
+
+    by_size = {}
+    recomputes = set(modes) != {"none"}
+    if smaller and recomputes and not asked:
+        for size, tokens in smaller.items():
+            modes_for_size = choose_modes(replace(job, tokens=tokens), budget)
+            if modes_for_size != modes:
+                by_size[size] = modes_for_size
+    return Plan(job=job, budget=budget, asked=asked, modes=modes, cost=cost, by_size=by_size)
 
 
 def latent_size(base: Base, shape: Shape) -> LatentSize:
+    """Return the frames, height and width of a shape's latents."""
     frames, _, height, width = latent_shape(base, shape)
     return frames, height, width
 
 
 def choose_modes(job: Job, budget: Budget) -> list[str]:
-    """Choose the recompute modes with the least work that fit, or else those with the least memory.
+    """Choose the recompute modes with the least work that fit, or else the modes with the least memory.
 
     Attention's output is offloaded for as many blocks as the spare CPU RAM holds, and inputs only if they must be.
     """
-    # After a lone pass, the last block's activations are needed at once, so it keeps them.
-    span = len(job.model.blocks) - (job.passes == 1 and not job.runs_again)
-    spare = budget.spare_host - count_step(job, ["none"] * len(job.model.blocks)).host
-    on_host = int(min(span, max(0, spare) / (job.passes * host_bytes(job, "selective_offload"))))
-    for count in (on_host, 0):
-        for modes in _ladder(span, count):
-            modes = [*modes, "none"][: len(job.model.blocks)]
-            if (cost := count_step(job, modes)).peak <= budget.room:
-                break
-        if cost.host <= budget.spare_host:
-            break
+    block_count = len(job.model.blocks)
+    recomputable = block_count
+    if job.passes == 1 and not job.runs_again:
+        recomputable -= 1  # after a lone pass, the last block's activations are needed at once
+
+    taken_anyway = count_step(job, ["none"] * block_count).host
+    spare = max(0, budget.spare_host - taken_anyway)
+    host_per_block = job.passes * host_bytes(job, "selective_offload")
+    on_host = int(min(recomputable, spare / host_per_block))
+
+    modes, cost = _first_rung_that_fits(job, budget, recomputable, on_host)
+    if cost.host > budget.spare_host:  # inputs have to be offloaded too, so spend no CPU RAM on saving work
+        modes, _ = _first_rung_that_fits(job, budget, recomputable, on_host=0)
     return modes
 
 
-def _ladder(span: int, on_host: int) -> Iterator[list[str]]:
-    """Yield modes for `span` blocks that each take less GPU memory than the one before.
+def _first_rung_that_fits(job: Job, budget: Budget, recomputable: int, on_host: int) -> tuple[list[str], Cost]:
+    """Return the ladder's first modes that fit the device, or else its last modes, with their cost."""
+    never_recomputed = ["none"] * (len(job.model.blocks) - recomputable)
+    for rung in _ladder(recomputable, on_host):
+        modes = rung + never_recomputed
+        cost = count_step(job, modes)
+        if cost.peak <= budget.room:
+            break
+    return modes, cost
 
-    Selective recompute frees a dozen tensors for about the work that full recompute then spends on one, so every block
-    takes that step first. Offloading costs no work, so it comes next.
+
+def _ladder(block_count: int, on_host: int) -> Iterator[list[str]]:
+    """Yield lists of modes, each of which takes less GPU memory than the list before.
+
+    The spare CPU RAM holds the input and attention's output of `on_host` blocks.
     """
-    traded = min(on_host, span - on_host)
-    moves = [{block: "selective"} for block in range(span)]
-    moves += [{block: "selective_offload"} for block in range(on_host)]
-    moves += [{block: "full"} for block in range(on_host, span)]
-    # With CPU RAM full, one block gives up its attention's output there to make room for another's input.
-    moves += [{block: "offload", on_host + block: "offload"} for block in range(traded)]
-    moves += [{block: "offload"} for block in [*range(traded, on_host), *range(on_host + traded, span)]]
-    modes = ["none"] * span
-    for move in [{}, *moves]:
-        modes = [move.get(block, mode) for block, mode in enumerate(modes)]
-        yield modes
+    modes = ["none"] * block_count
+    yield modes.copy()
+
+    # Selective recompute frees a dozen tensors for about the work that full recompute then spends on one.
+    for block in range(block_count):
+        modes[block] = "selective"
+        yield modes.copy()
+
+    # Offloading costs no work, so it comes next.
+    for block in range(on_host):
+        modes[block] = "selective_offload"
+        yield modes.copy()
+
+    for block in range(on_host, block_count):
+        modes[block] = "full"
+        yield modes.copy()
+
+    # With CPU RAM full, one block gives up its attention's output there to make room for another block's input.
+    for block in range(min(on_host, block_count - on_host)):
+        modes[block] = "offload"
+        modes[on_host + block] = "offload"
+        yield modes.copy()
+
+    for block in range(block_count):
+        if modes[block] != "offload":
+            modes[block] = "offload"
+            yield modes.copy()
 
 
 def describe_modes(plan: Plan) -> str:
+    """Say how many blocks take each mode, as in "41 selective, 1 none"."""
     text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
     if plan.by_size:
         text += f", and less for {len(plan.by_size)} smaller shapes"
-    return text + (f"; needs {format_gib(plan.cost.host)} of CPU RAM" if plan.cost.host else "")
+    if plan.cost.host:
+        text += f"; needs {format_gib(plan.cost.host)} of CPU RAM"
+    return text
+
+
+# ---- Sampling and encoding ----
 
 
 def plan_samples(
     base: Base, job: Job, shape: Shape, budget: Budget, is_guided: bool, tiling: bool = True, frees_model: bool = False
 ) -> SamplePlan:
     """Plan how to make samples of this shape. The model stays on the device for decoding, unless `frees_model`."""
-    vae = vae_parameters(base) * job.dtype.itemsize if base.takes_image else 0  # otherwise it waits in CPU RAM
-    for halves in (2, 1) if is_guided else (1,):
-        cost = count_denoising(replace(job, tokens=count_tokens(base, shape), batch_size=halves))
-        if cost.peak + vae <= budget.room:
+    vae_weights = 0  # during denoising, the VAE waits in CPU RAM unless it has images to encode
+    if base.takes_image:
+        vae_weights = vae_parameters(base) * job.dtype.itemsize
+
+    # Guidance makes two predictions. One batch of two is faster, and two batches of one take less memory.
+    tokens = count_tokens(base, shape)
+    cost = count_denoising(replace(job, tokens=tokens, batch_size=2 if is_guided else 1))
+    split_guidance = is_guided and cost.peak + vae_weights > budget.room
+    if split_guidance:
+        cost = count_denoising(replace(job, tokens=tokens, batch_size=1))
+    denoising_peak = cost.peak + vae_weights
+
+    model_while_decoding = 0 if frees_model else cost.resident
+    for tile in (default_tile(base, tiling), *SMALLER_TILES):
+        decoding_peak = count_vae(base, shape, job.dtype, tile, decodes=True) + model_while_decoding
+        if decoding_peak <= budget.room:
             break
-    for tile in (usual_tile(base, tiling), *SMALLER_TILES):
-        decoding = count_vae(base, shape, job.dtype, tile, decodes=True) + (0 if frees_model else cost.resident)
-        if decoding <= budget.room:
-            break
-    return SamplePlan(job, is_guided and halves == 1, tile, max(cost.peak + vae, decoding), cost.host)
+
+    return SamplePlan(
+        job=job,
+        split_guidance=split_guidance,
+        decode_tile=tile,
+        peak=max(denoising_peak, decoding_peak),
+        host=cost.host,
+    )
 
 
-def with_fewest_swaps(plan_for: Callable[[Job], SamplePlan], job: Job, budget: Budget, asked: int | None) -> SamplePlan:
-    """Plan for a model that only samples. Unless a count is `asked`, as few blocks stay in CPU RAM as must."""
-    counts = range(len(job.model.blocks) + 1) if asked is None else [asked]
-    for prefetch, count in itertools.product((True, False) if budget.on_cuda else (False,), counts):
-        plan = plan_for(replace(job, blocks_to_swap=count, copies_ahead=prefetch))
-        if plan.peak <= budget.room:
-            break
-    return plan
+def with_fewest_swaps(plan_for: Callable[[Job], SamplePlan], job: Job, budget: Budget, swaps: int | None) -> SamplePlan:
+    """Plan for a model that only samples, with `swaps` blocks in CPU RAM, or with as few as fit if that is None."""
+    counts = range(len(job.model.blocks) + 1) if swaps is None else [swaps]
+    for copies_ahead in _prefetch_choices(budget):
+        for count in counts:
+            plan = plan_for(replace(job, blocks_to_swap=count, copies_ahead=copies_ahead))
+            if plan.peak <= budget.room:
+                return plan
+    return plan  # the smallest, which does not fit either
 
 
-def usual_tile(base: Base, tiling: bool) -> Tile:
-    return (base.vae["sample_height"] // 2, base.vae["sample_width"] // 2) if tiling else None
+def default_tile(base: Base, tiling: bool) -> Tile:
+    """Return the tile that diffusers' VAE takes by itself: half of each native side."""
+    if not tiling:
+        return None
+    return base.vae["sample_height"] // 2, base.vae["sample_width"] // 2
 
 
 def text_encoder_fits(base: Base, dtype: torch.dtype, budget: Budget) -> bool:
+    """Return whether all of T5's weights fit on the device at once."""
     weights = empty_text_encoder(base).named_parameters()
-    return budget.holds(sum(p.numel() * text_weight_dtype(name, dtype).itemsize for name, p in weights))
+    size = sum(p.numel() * text_weight_dtype(name, dtype).itemsize for name, p in weights)
+    return budget.holds(size)
 
 
 def check_vae_fits(base: Base, shapes: Collection[Shape], dtype: torch.dtype, tiling: bool, budget: Budget) -> None:
     """Raise if encoding the largest clip would exceed the budget."""
-    peak = max(count_vae(base, shape, dtype, usual_tile(base, tiling), decodes=False) for shape in shapes)
+    tile = default_tile(base, tiling)
+    peak = max(count_vae(base, shape, dtype, tile, decodes=False) for shape in shapes)
     if not budget.holds(peak):
         advice = "run --cache_only with a larger budget" if tiling else "pass --enable_tiling"
         raise UserError(f"encoding needs {format_gib(peak)}, over the budget of {budget.gib:.3g} GiB: {advice}")
