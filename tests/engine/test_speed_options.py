@@ -14,7 +14,8 @@ import train_cogvideox_lora
 from benchmark import random_batch
 from tools.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
 from trainer.engine import attention
-from trainer.engine.precision import low_linear_gradient, pack_blocks, quantise_rows
+from trainer.engine.low_matmul import low_linear_gradient, quantise_rows
+from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import UserError
 from trainer.files.video import write_video
@@ -138,7 +139,7 @@ def test_low_precision_matmuls_run_both_ways_within_their_error(
 ):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda f, **options: real(f, backend="aot_eager", **options))
-    monkeypatch.setattr("trainer.engine.precision._ROWS_AT_ONCE", 40)
+    monkeypatch.setattr("trainer.engine.low_matmul._ROWS_AT_ONCE", 40)
     base = base_of_few_tokens
     batch, ours = random_batch(base, TINY_SHAPE, 2), adapted(base)
     pack_blocks(ours, stored, 1, CPU, matmul=matmul)
