@@ -70,12 +70,10 @@ def _mutable_states(block: nn.Module) -> list[State]:
         if "token_split" in attributes:
             of_helpers.append(vars(attributes["token_split"]))
 
-    containers = []  # such as the dicts of hooks, of parameters and of submodules
-    for attributes in of_modules + of_helpers:
-        for value in attributes.values():
-            if isinstance(value, (dict, list)):
-                containers.append(value)
-    return [*of_modules, *of_helpers, *containers]
+    attribute_dicts = of_modules + of_helpers
+    values = itertools.chain.from_iterable(map(dict.values, attribute_dicts))
+    containers = [value for value in values if isinstance(value, (dict, list))]  # hooks, parameters and submodules
+    return attribute_dicts + containers
 
 
 def _refill(states_and_contents: list[tuple[State, State]]) -> None:
