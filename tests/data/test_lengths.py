@@ -3,7 +3,8 @@
 import pytest
 from reels import shown_times, time_coded
 
-from trainer.data.encoding import read_paired_file, source_frames
+from trainer.data.encoding import source_frames
+from trainer.data.extra_encoding import read_paired_file
 from trainer.data.extras import paired_video
 from trainer.errors import UserError
 

@@ -20,7 +20,8 @@ from ..model.subsets import draw_frames
 from ..signals import ReaderThread, result_unless_stopped
 from ..toolbox import samplers
 from .cache import read_entry
-from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_extras, read_mask, read_text_embedding
+from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read_text_embedding
+from .extra_encoding import read_extras, read_mask
 from .frames import bucket_numbers, clips_at, steps_per_epoch
 from .rows import Row, Rows
 from .scan import Source

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ..console import INSTALL_PREPARE, each, say, warn_once
-from ..data.encoding import is_too_long, paired_file, read_paired_file, source_frames
+from ..data.encoding import is_too_long, source_frames
+from ..data.extra_encoding import paired_file, read_paired_file
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.scan import Source

@@ -15,14 +15,11 @@ from ..data.encoding import (
     augmentations,
     caption_encoder,
     encode_clips,
-    encode_extras,
     encoder_digests,
-    entry_keys,
-    find_version,
     missing_augmentations,
-    read_mask,
     text_key,
 )
+from ..data.extra_encoding import encode_extras, entry_keys, find_version, read_mask
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.scan import Source
