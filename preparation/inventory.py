@@ -8,8 +8,9 @@ from pathlib import Path
 
 from trainer.console import each, say, warn
 from trainer.data.checks import NOT_UNICODE, encoding_warnings, is_in_paired_folder, unused_files
-from trainer.data.clips import MAX_CAPTION_CHARACTERS, NO_CAPTION, Clip, find_clips, is_mask_label
+from trainer.data.clips import Clip, is_mask_label
 from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
+from trainer.data.layouts import MAX_CAPTION_CHARACTERS, NO_CAPTION, find_clips
 from trainer.data.pairing import LAST_IMAGE_LIST
 from trainer.data.prepared import Entry, Record, caption_of, copied_captions, own_captions
 from trainer.errors import UserError, bullets, first_few, plural

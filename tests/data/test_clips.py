@@ -8,8 +8,8 @@ import unicodedata
 import pytest
 
 from trainer.data.checks import encoding_warnings
-from trainer.data.clips import find_clips
 from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
+from trainer.data.layouts import find_clips
 from trainer.errors import UserError
 
 PAIRS = [("cats/001.mp4", 'a café; "quiet", warm'), ("dogs/001.MP4", "a dog’s day"), ("né e.png", "a still")]

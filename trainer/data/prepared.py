@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import UserError
-from .clips import Clip, find_clips
+from .clips import Clip
+from .layouts import find_clips
 
 RECORD = ".prepared.jsonl"
 Entry = dict[str, Any]

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from ..console import say, warn
 from ..data.checks import is_ignored_file
-from ..data.clips import Clip, find_clips, is_mask_label
+from ..data.clips import Clip, is_mask_label
 from ..data.columns import split_of, training_indices
 from ..data.extras import Extra
+from ..data.layouts import find_clips
 from ..data.pairing import LAST_IMAGE_LIST, pair_clips, source_kind
 from ..data.prepared import as_prepared, prepared_encoding
 from ..errors import UserError, first_few, plural

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ..data.clips import LAYOUTS
+from ..data.layouts import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS
 from ..toolbox import checkpointing, optimizers, samplers, schedules
