@@ -12,7 +12,7 @@ from reels import shot, shown_times, time_coded, write
 from test_video import encode, first_frame, flat
 
 from trainer.data.cache import file_digest
-from trainer.data.scan import scan_start
+from trainer.data.probes import scan_start
 from trainer.errors import UserError
 from trainer.files.decoding import glance
 from trainer.files.video import read_frames, read_timeline, scan_video, timed_frames

@@ -24,7 +24,7 @@ from .encoding import NOISED_IMAGES, Augmentation, Encoding, augmentations, read
 from .extra_encoding import read_extras, read_mask
 from .frames import bucket_numbers, clips_at, steps_per_epoch
 from .rows import Row, Rows
-from .scan import Source
+from .sources import Source
 
 
 @dataclass(frozen=True)

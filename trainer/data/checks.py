@@ -15,7 +15,7 @@ from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES
 from ..model.cogvideox import Base
 from ..model.loading import load_tokenizer
 from .clips import Clip, is_mask_label, is_system_file
-from .scan import Source
+from .sources import Source
 
 CAPTION_LIKE = "seem to hold captions"
 NOT_UNICODE = (

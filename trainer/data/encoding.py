@@ -19,7 +19,7 @@ from ..model.loading import load_text_encoder, load_tokenizer, load_vae
 from ..toolbox import checkpointing, samplers
 from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
 from .extras import Extra
-from .scan import Source
+from .sources import Source
 
 RANDOM_CROPS = 4  # cached per clip
 NOISED_IMAGES = 4  # cached per I2V image

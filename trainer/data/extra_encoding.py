@@ -22,7 +22,7 @@ from .encoding import Augmentation, Encoding, augmentations, image_posteriors, p
 from .extras import Extra
 from .fingerprints import fingerprint
 from .masks import latent_mask, mask_whiteness
-from .scan import PairedFile, Source
+from .sources import PairedFile, Source
 
 _THROUGH_THE_VAE = ("video", "edited", "image", "last frame")
 _Encoder = Callable[..., dict[str, Tensor]]

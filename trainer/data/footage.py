@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from ..model.cogvideox import Shape
 from .checks import DataWarning
 from .rows import Rows
-from .scan import BadClip, Source, content_of
+from .scan import BadClip
+from .sources import Source, content_of
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from .columns import (
     training_indices,
     with_trigger_word,
 )
-from .scan import Source
+from .sources import Source
 
 Row = dict[str, Any]
 _AXES = {

@@ -21,7 +21,7 @@ from ..data.encoding import is_too_long, source_frames
 from ..data.extra_encoding import paired_file, read_paired_file
 from ..data.extras import Extra
 from ..data.footage import Footage
-from ..data.scan import Source
+from ..data.sources import Source
 from ..distributed import map_in_threads
 from ..files.run_files import DATA_PICTURES, DATA_REPORT
 from ..files.video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil

@@ -18,7 +18,8 @@ from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.prepared import prepared_encoding, read_entries
 from ..data.rows import Rows, open_dataset, probe_rows, row_checker
-from ..data.scan import BadClip, FrameRules, Source, content_of, scan_clips
+from ..data.scan import BadClip, FrameRules, scan_clips
+from ..data.sources import Source, content_of
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, bullets, first_few, plural
 from ..files.text import normalize_accents

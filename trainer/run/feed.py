@@ -22,7 +22,7 @@ from ..data.encoding import (
 from ..data.extra_encoding import encode_extras, entry_keys, find_version, read_mask
 from ..data.extras import Extra
 from ..data.footage import Footage
-from ..data.scan import Source
+from ..data.sources import Source
 from ..distributed import barrier, from_rank_zero, local_world_size, rank, world_size
 from ..errors import UserError
 from ..model.cogvideox import MASK, Base

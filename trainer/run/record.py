@@ -12,7 +12,7 @@ from typing import Any
 from ..console import command_line, say, warn
 from ..data.cache import files_digest, make_key
 from ..data.footage import Footage
-from ..data.scan import Source, content_of
+from ..data.sources import Source, content_of
 from ..errors import UserError, bullets, first_few, user_input
 from ..files.run_files import CONFIG, SCRIPT_COPY
 from ..library_types import Transformer

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..data.batches import fixed_batch
 from ..data.encoding import read_text_embedding
-from ..data.scan import Source
+from ..data.sources import Source
 from ..distributed import even_share
 from ..errors import UserError
 from ..files.run_files import SAMPLES

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..data.scan import Source
+from ..data.sources import Source
 from ..model.cogvideox import Base, Shape
 from ..settings.derived import per_prompt, validation_prompts
 from .sampler import VideoRequest, video_shape, with_inputs

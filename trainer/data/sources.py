@@ -1,0 +1,62 @@
+"""A clip that has been checked, with the frames that training takes of it and of its paired files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..files.video import Region
+from ..model.cogvideox import Shape
+from .clips import Clip
+
+
+class PairedFile(NamedTuple):
+    """A usable file that is paired with a clip, such as its mask."""
+
+    path: Path
+    digest: str
+    size: tuple[int, ...]  # height and width as displayed, or a tensor's shape
+    frames: tuple[int, ...]  # its frames at the moments of the clip's
+    is_black: bool = False  # a mask in which nothing counts
+    stamps: tuple[float, ...] | None = None  # timestamps to seek to
+    region: Region | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """A usable clip, or one window of it, with its shape and frames chosen."""
+
+    clip: Clip
+    digest: str
+    image_digest: str | None
+    size: tuple[int, int]  # height and width as displayed, after its row's crop
+    shape: Shape
+    frames: tuple[int, ...] = ()
+    frames_seen: int = 0  # all that it has, unless it is longer than any shape needs
+    slowdown: float = 1.0
+    hdr: bool = False
+    paired_files: tuple[tuple[str, PairedFile], ...] = ()
+    blank: bool = False  # of one flat colour throughout
+    is_window: bool = False  # its frames were chosen from the timeline of the whole file
+    stamps: tuple[float, ...] | None = None  # their timestamps, if they are reached by seeking
+    region: Region | None = None  # its row's crop
+    span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
+    file_seconds: float = 0.0  # 0 for a still
+    is_precut: bool = False  # it is a whole file, with just as many frames as one of the shapes
+    read_row: Callable[[], dict[str, Any]] | None = None  # of a script's dataset, which has no file
+
+    @property
+    def full_size(self) -> tuple[int, int]:
+        """Before its row's crop."""
+        if not self.region:
+            return self.size
+        return round(self.size[0] / self.region.height), round(self.size[1] / self.region.width)
+
+    @property
+    def label(self) -> str:
+        """Its name, with its seconds if it is a window."""
+        return f"{self.clip.name} ({self.span[0]:.1f} to {self.span[1]:.1f} s)" if self.is_window else self.clip.name
+
+
+def content_of(source: Source) -> str:
+    return source.digest.partition("+")[0]
