@@ -1,4 +1,4 @@
-"""Encode clips, captions and extras into the cache. A model is loaded only if something is missing there."""
+"""Encode clips and captions into the cache. A model is loaded only if something is missing there."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from ..console import each
 from ..distributed import map_in_threads
 from ..errors import UserError, user_input
 from ..files.video import cover_size, crop, read_frames, read_picture
-from ..library_types import VAE, Tokenizer
+from ..library_types import VAE, TextEncoder, Tokenizer
 from ..model.cogvideox import Base
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae
 from ..toolbox import checkpointing, samplers
@@ -49,12 +49,21 @@ class Augmentation(NamedTuple):
     image_key: str | None
 
 
+Job = tuple[Source, list[Augmentation]]  # a clip, and those of its crops and flips that are to be encoded
+
+
 def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
-    """Hash the VAE's and T5's files, for the cache keys."""
-    vae, text = (checkpointing.weight_files(base.folder / part, base.variant) for part in ("vae", "text_encoder"))
-    text += [base.folder / "text_encoder/config.json", *sorted((base.folder / "tokenizer").glob("[!.]*.*"))]
-    vae += [base.folder / "vae/config.json"]
-    return files_digest(cache, vae), make_key(files_digest(cache, text), base.text_tokens)
+    """Return the digests of the VAE's files and of T5's files, for the cache keys."""
+    vae_files = checkpointing.weight_files(base.folder / "vae", base.variant)
+    vae_files.append(base.folder / "vae/config.json")
+
+    text_files = checkpointing.weight_files(base.folder / "text_encoder", base.variant)
+    text_files.append(base.folder / "text_encoder/config.json")
+    text_files += sorted((base.folder / "tokenizer").glob("[!.]*.*"))
+
+    vae_digest = files_digest(cache, vae_files)
+    text_digest = make_key(files_digest(cache, text_files), base.text_tokens)
+    return vae_digest, text_digest
 
 
 def text_key(encoding: Encoding, caption: str) -> str:
@@ -66,53 +75,69 @@ def augmentations(encoding: Encoding, source: Source) -> list[Augmentation]:
     _, height, width = source.shape
     positions = [0.5]
     if encoding.random_crop and cover_size(source.size, height, width) != (height, width):
-        offset = int(source.digest[:8], 16) / 16**8  # from the content, so that runs with other seeds share them
+        # The offset comes from the content, so that runs with other seeds share the crops.
+        offset = int(source.digest[:8], 16) / 16**8
         positions = [(i + offset) / RANDOM_CROPS for i in range(RANDOM_CROPS)]
     flips = [bool(encoding.flip)] if encoding.flip in (0, 1) else [False, True]
-    found = []
+
+    vae = (encoding.vae, encoding.dtype, encoding.tiling)
+    picture = source.image_digest or (source.digest, source.frames[0])
+    views = []
     for position in positions:
         for flip in flips:
-            how: tuple[object, ...] = (encoding.vae, encoding.dtype, encoding.tiling, height, width, position, flip)
+            settings: tuple[object, ...] = (*vae, height, width, position, flip)
             if source.region or source.stamps:
-                how += (source.region, bool(source.stamps))
-            picture = source.image_digest or (source.digest, source.frames[0])
-            image_key = make_key("image", picture, how) if encoding.takes_image else None
-            found.append(Augmentation(position, flip, make_key("video", source.digest, source.frames, how), image_key))
-    return found
+                settings += (source.region, bool(source.stamps))
+            video_key = make_key("video", source.digest, source.frames, settings)
+            image_key = make_key("image", picture, settings) if encoding.takes_image else None
+            views.append(Augmentation(position, flip, video_key, image_key))
+    return views
 
 
 def missing_augmentations(encoding: Encoding, source: Source) -> list[Augmentation]:
-    """List those that the cache lacks."""
+    """List the crops and flips of a clip that the cache lacks."""
 
     def is_cached(view: Augmentation) -> bool:
-        return all(has_entry(encoding.cache, key) for key in (view.video_key, view.image_key) if key)
+        if not has_entry(encoding.cache, view.video_key):
+            return False
+        return not view.image_key or has_entry(encoding.cache, view.image_key)
 
     return [view for view in augmentations(encoding, source) if not is_cached(view)]
 
 
 def caption_encoder(base: Base, encoding: Encoding, device: torch.device, streamed: bool) -> Callable[[str], Tensor]:
-    """Make a function that gives T5's output for a caption, through the cache. T5 loads when it is first needed."""
-    load = cache(lambda: (load_tokenizer(base), load_text_encoder(base, device, encoding.dtype, streamed)))
+    """Make a function that gives T5's output for a caption, through the cache.
+
+    T5 loads when it is first needed. It gets one caption at a time, so that no numbers depend on other captions.
+    """
+
+    @cache
+    def load_t5() -> tuple[Tokenizer, TextEncoder]:
+        return load_tokenizer(base), load_text_encoder(base, device, encoding.dtype, streamed)
 
     @torch.no_grad()
-    def embed(caption: str) -> Tensor:  # one at a time, so that the numbers do not depend on the neighbours
-        if not has_entry(encoding.cache, text_key(encoding, caption)):
-            tokenizer, encoder = load()
-            text = encoder(tokenize(tokenizer, base, caption).to(device))[0][0]  # no mask, as in the pipeline
-            store_finite(encoding, text_key(encoding, caption), {"text": text}, f"the caption {caption[:60]!r}")
+    def embed(caption: str) -> Tensor:
+        key = text_key(encoding, caption)
+        if not has_entry(encoding.cache, key):
+            tokenizer, encoder = load_t5()
+            token_ids = tokenize(tokenizer, base, caption).to(device)
+            hidden_states = encoder(token_ids)[0]  # no attention mask, as in the pipeline
+            store_finite(encoding, key, {"text": hidden_states[0]}, f"the caption {caption[:60]!r}")
         return read_text_embedding(encoding, caption)
 
     return embed
 
 
 def read_text_embedding(encoding: Encoding, caption: str) -> Tensor:
-    return read_entry(encoding.cache, text_key(encoding, caption))["text"][None].float()
+    """Read a caption's cached T5 output, in fp32 and with a batch axis."""
+    entry = read_entry(encoding.cache, text_key(encoding, caption))
+    return entry["text"][None].float()
 
 
 def tokenize(tokenizer: Tokenizer, base: Base, caption: str) -> Tensor:
     """Turn a caption into token ids, padded and cut as the pipeline does it."""
-    options = {"padding": "max_length", "max_length": base.text_tokens, "truncation": True}
-    return tokenizer(caption, return_tensors="pt", **options).input_ids
+    tokens = tokenizer(caption, return_tensors="pt", padding="max_length", max_length=base.text_tokens, truncation=True)
+    return tokens.input_ids
 
 
 def is_too_long(tokenizer: Tokenizer, base: Base, caption: str) -> bool:
@@ -120,30 +145,37 @@ def is_too_long(tokenizer: Tokenizer, base: Base, caption: str) -> bool:
 
 
 @torch.no_grad()
-def encode_clips(
-    base: Base,
-    encoding: Encoding,
-    jobs: Sequence[tuple[Source, list[Augmentation]]],
-    device: torch.device,
-    workers: int,
-) -> None:
-    """Encode clips with the VAE. It stores the posterior, not a sample of it, so every step can draw a fresh latent."""
+def encode_clips(base: Base, encoding: Encoding, jobs: Sequence[Job], device: torch.device, workers: int) -> None:
+    """Encode clips with the VAE.
+
+    The cache gets the posterior's mean and deviation, and not a sample, so that every step can draw a fresh latent.
+    """
     vae = load_vae(base, device, encoding.dtype, encoding.tiling)
-    read = map_in_threads(source_frames, (job[0] for job in jobs), workers)
-    for (source, wanted), frames in zip(each("encoding clips", jobs), read):
+    decoded = map_in_threads(source_frames, (source for source, _ in jobs), workers)
+    for (source, views), frames in zip(each("encoding clips", jobs), decoded):
         check_unchanged(encoding.cache, source.clip.path, source.digest)
         frames = frames.to(device)  # where cropping and converting them takes no time
-        for view in wanted:
-            window = (*source.shape[1:], view.position, view.flip)
-            pixels = crop(frames, *window)
+        _, height, width = source.shape
+        for view in views:
+            pixels = crop(frames, height, width, view.position, view.flip)
             if not has_entry(encoding.cache, view.video_key):
                 store_finite(encoding, view.video_key, posterior(vae, pixels), source.clip.name)
             if view.image_key and not has_entry(encoding.cache, view.image_key):
                 # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
-                image = read_picture(source.clip.image, *window) if source.clip.image else pixels[:1].cpu()
-                if source.clip.image and source.image_digest:
-                    check_unchanged(encoding.cache, source.clip.image, source.image_digest)
-                store_finite(encoding, view.image_key, image_posteriors(vae, image, view.image_key), source.clip.name)
+                image = _input_image(encoding, source, view, pixels)
+                posteriors = image_posteriors(vae, image, view.image_key)
+                store_finite(encoding, view.image_key, posteriors, source.clip.name)
+
+
+def _input_image(encoding: Encoding, source: Source, view: Augmentation, pixels: Tensor) -> Tensor:
+    """Return an I2V model's input: the picture that is listed with the clip, or else the first frame."""
+    if not source.clip.image:
+        return pixels[:1].cpu()
+    _, height, width = source.shape
+    image = read_picture(source.clip.image, height, width, view.position, view.flip)
+    if source.image_digest:
+        check_unchanged(encoding.cache, source.clip.image, source.image_digest)
+    return image
 
 
 def source_frames(source: Source) -> Tensor:
@@ -156,19 +188,25 @@ def source_frames(source: Source) -> Tensor:
 def posterior(vae: VAE, pixels: Tensor) -> dict[str, Tensor]:
     """Encode (frames, 3, height, width), in uint8 or from -1 to 1, to the mean and deviation of their latents."""
     pixels = pixels.to(vae.device)
-    pixels = (pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels).to(vae.dtype)
-    found = vae.encode(pixels.transpose(0, 1)[None]).latent_dist
-    return {"mean": found.mean[0].transpose(0, 1), "std": found.std[0].transpose(0, 1)}
+    if pixels.dtype == torch.uint8:
+        pixels = pixels / 127.5 - 1
+    pixels = pixels.to(vae.dtype)
+    video = pixels.transpose(0, 1)[None]  # the VAE has channels before frames
+    distribution = vae.encode(video).latent_dist
+    return {"mean": distribution.mean[0].transpose(0, 1), "std": distribution.std[0].transpose(0, 1)}
 
 
 def image_posteriors(vae: VAE, image: Tensor, key: str) -> dict[str, Tensor]:
     """Encode an I2V model's uint8 input picture and its noised copies, stacked."""
-    found = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
-    return {name: torch.stack([one[name] for one in found]) for name in found[0]}
+    posteriors = [posterior(vae, copy) for copy in _noised_copies(image / 127.5 - 1, key)]
+    return {
+        "mean": torch.stack([copy["mean"] for copy in posteriors]),
+        "std": torch.stack([copy["std"] for copy in posteriors]),
+    }
 
 
 def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
-    """The image itself, then copies with the pixel noise that CogVideoX's I2V models were trained with."""
+    """Yield the image itself, then copies with the pixel noise that CogVideoX's I2V models were trained with."""
     yield image
     generator = samplers.keyed_generator(key)
     for sigma in torch.empty(NOISED_IMAGES).log_normal_(-3.0, 0.5, generator=generator):
@@ -176,12 +214,11 @@ def _noised_copies(image: Tensor, key: str) -> Iterator[Tensor]:
 
 
 def store_finite(encoding: Encoding, key: str, tensors: dict[str, Tensor], what: str) -> None:
-    """Write a cache entry, or raise if it holds a NaN or an infinity."""
+    """Write a cache entry, or raise if it holds a NaN or an infinity. `what` names it in the error."""
     if not all(tensor.isfinite().all() for tensor in tensors.values()):
-        advice = (
-            "try --mixed_precision bf16 or no"
-            if encoding.dtype == torch.float16
-            else "the encoder's weights may be damaged"
-        )
+        if encoding.dtype == torch.float16:
+            advice = "try --mixed_precision bf16 or no"
+        else:
+            advice = "the encoder's weights may be damaged"
         raise UserError(f"encoding {what} in {encoding.dtype} gave non-finite values: {advice}")
     write_entry(encoding.cache, key, tensors)

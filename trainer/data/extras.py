@@ -36,28 +36,32 @@ class Extra:
     @property
     def key(self) -> str:
         """A hash of all that decides its values, beside the file, the crop and the flip."""
-        kind = "unblended mask" if self.kind == "mask" else self.kind  # older caches may hold blended ones
-        plain = [argument for argument in self.arguments if isinstance(argument, str | int | float | Path)]
-        return make_key(kind, self.follows, self.version, plain)
+        # Older caches may hold blended masks, under the kind "mask".
+        kind = "unblended mask" if self.kind == "mask" else self.kind
+        plain_arguments = [value for value in self.arguments if isinstance(value, str | int | float | Path)]
+        return make_key(kind, self.follows, self.version, plain_arguments)
 
 
 def paired_video(source: str, sample: bool = False) -> Extra:
-    """Latents like `batch.latents`, of the clip's own moments, crop and flip: the posterior's mode, or a `sample`."""
+    """Load a paired video as latents like `batch.latents`, at the clip's own moments, crop and flip.
+
+    The latents are the posterior's mode, or with `sample` a fresh draw from the posterior.
+    """
     return Extra("video", _required(source), sample=sample)
 
 
 def paired_image(source: str) -> Extra:
-    """One latent frame of a picture of any proportions, cropped and flipped like the clip."""
+    """Load a picture of any proportions as one latent frame, cropped and flipped like the clip."""
     return Extra("image", _required(source))
 
 
 def paired_mask(source: str) -> Extra:
-    """A still or moving mask's whiteness from 0 to 1, shaped like a step's target but with one channel."""
+    """Load a still or moving mask's whiteness from 0 to 1, shaped like a step's target but with one channel."""
     return Extra("mask", _required(source))
 
 
 def tensor_file(source: str, follows: str | None = None) -> Extra:
-    """The one tensor of a .safetensors, .pt, .npy or .npz file.
+    """Load the one tensor of a .safetensors, .pt, .npy or .npz file.
 
     With `follows="frames"`, its first axis has an entry for each frame of the clip's file, and the chosen ones are
     taken. With `"pixels"` it is (frames, channels, height, width), and is also scaled, cropped and flipped.
@@ -68,16 +72,17 @@ def tensor_file(source: str, follows: str | None = None) -> Extra:
 
 
 def encoded(load: Callable[..., Callable[[Tensor], Tensor]], *arguments: Any, source: str | None = None) -> Extra:
-    """What the script's own encoder makes of the clip, or of the paired video in `source`.
+    """Load what the script's own encoder makes of the clip, or of the paired video in `source`.
 
     `load(device, *arguments)` returns a function of uint8 frames (frames, 3, height, width), already cropped and
-    flipped. All clips are encoded again if its source changes, or if it gives something else for two of them.
+    flipped. All clips are encoded again if the encoder's code changes, or if it now gives something else for the first
+    or the last cached clip.
     """
     return Extra("encoded", source, load=load, arguments=arguments)
 
 
 def edited_video(edit: Callable[..., Tensor], *arguments: Any, source: str | None = None) -> Extra:
-    """Latents like `batch.latents`, of what the script makes of the clip: blurred or partly hidden, for example.
+    """Load the script's edit of the clip, such as a blurred or partly hidden one, as latents like `batch.latents`.
 
     `edit(frames, *arguments)` takes uint8 frames (frames, 3, height, width), and returns frames from -1 to 1. With a
     `source`, that paired video's or picture's frames come second. The posterior's mode is cached, as for `encoded`.
@@ -86,7 +91,7 @@ def edited_video(edit: Callable[..., Tensor], *arguments: Any, source: str | Non
 
 
 def rewritten_caption(rewrite: Callable[[str], str]) -> Extra:
-    """Like `batch.text`, for what `rewrite` makes of the sample's caption."""
+    """Load T5's output, like `batch.text`, for what `rewrite` makes of the sample's caption."""
     return Extra("caption", None, rewrite=rewrite)
 
 
