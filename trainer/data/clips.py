@@ -24,10 +24,10 @@ class Clip:
     listed_in: tuple[Path, ...] = ()  # the text files that name it or hold its caption
     start: float | None = None  # its row's range, in seconds from the file's first frame
     end: float | None = None
-    crop: tuple[int, ...] | None = None  # its row's: width, height, left and top
+    crop: tuple[int, ...] | None = None  # its row's crop: width, height, left and top
     repeats: int = 1  # how often it comes up in an epoch
-    keep_whole: bool = False  # its row's, as --keep_whole is for all rows
-    windows: int | None = None  # its row's, likewise
+    keep_whole: bool = False  # --keep_whole for this row alone
+    windows: int | None = None  # the most windows, for this row alone
     variants: tuple[str, ...] = ()  # its captions, where it has several; `caption` is the first
     line: int | None = field(default=None, compare=False)  # of its row, in the first file that it is listed in
 
@@ -43,12 +43,12 @@ def locate(root: Path, listed: str) -> Path:
         return root / listed
     plain = unquote(listed).replace("\\", "/")
     stem, suffix = os.path.splitext(plain)
-    spellings = (
-        root / unicodedata.normalize(form, stem + ending)
-        for form in ("NFC", "NFD")
-        for ending in (suffix, suffix.lower(), suffix.upper())
-    )
-    return next((path for path in spellings if os.path.exists(path)), root / plain)
+    for form in ("NFC", "NFD"):
+        for ending in (suffix, suffix.lower(), suffix.upper()):
+            path = root / unicodedata.normalize(form, stem + ending)
+            if os.path.exists(path):
+                return path
+    return root / plain
 
 
 def is_mask_label(name: str) -> bool:
@@ -57,10 +57,12 @@ def is_mask_label(name: str) -> bool:
 
 
 def is_system_file(path: str) -> bool:
-    """Whether it is a hidden file, or one that an operating system leaves in folders."""
+    """Whether a file is hidden, or is one that an operating system leaves in folders."""
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.startswith(".") or name.lower() in ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
 def unquote(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == '"' else text
+    """Remove a pair of double quotes around a text."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] == '"'
+    return text[1:-1] if is_quoted else text

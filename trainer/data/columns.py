@@ -23,38 +23,57 @@ _RANGE_COLUMN = re.compile(
     r"(?:(?:clip|time|frame|t)_?)?(?:(?P<start>start|begin|from|in)|end|stop|to|out)"
     r"(?:_?\(?(?:time|timestamp|timecode|s|secs?|seconds?|ms|frames?|idx|index|point)\)?)*"
 )
-_DECIMALS = r"(?:[.,][0-9]+)?"
+_NONZERO_TIME = re.compile(r"[0-9:.,\s]*[1-9][0-9:.,\s]*s?")
+_CLOCK_TIME = re.compile(r"[0-9]{1,3}(?::[0-5][0-9]){1,2}(?:[.,][0-9]+)?")  # 1:05 or 0:01:05.5
+_SECONDS = re.compile(r"((?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(?:s|sec)?")  # 12.5, 12,5 s or 1e-3
+_CROP = re.compile(r"(?:crop=)?([0-9]{1,6})\s*:\s*([0-9]{1,6})\s*:\s*([0-9]{1,6})\s*:\s*([0-9]{1,6})")
+
+
+def column_names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """List the names of the columns that any of the rows has, in the order of their first use."""
+    names: dict[str, None] = {}
+    for row in rows:
+        names |= dict.fromkeys(row)
+    return [name for name in names if name]
 
 
 def find_columns(
     rows: Sequence[Mapping[str, Any]],
-    given: str | None,
-    usual: Sequence[str],
+    chosen: str | None,
+    default_names: Sequence[str],
     flag: str,
     is_needed: bool,
 ) -> list[str]:
-    """Return the columns that hold one thing, such as the caption: the `given` one, or those with a `usual` name.
+    """Return the columns that hold one thing, such as the caption: the `chosen` one, or those with a default name.
 
-    `flag` is for messages. Finding none is an error if a column was given, or if one `is_needed`.
+    `flag` is for messages. Finding none is an error if a column was chosen, or if one `is_needed`.
     """
-    columns = list(dict.fromkeys(name for row in rows for name in row if name))
-    wanted = [column_name(given)] if given else usual
-    matches = [name for name in wanted if name in columns]
+    columns = column_names(rows)
+    candidates = [column_name(chosen)] if chosen else default_names
+    matches = [name for name in candidates if name in columns]
+
     # Columns that are never filled in the same row, such as one for stills and one for clips, do not compete.
     for row in rows:
-        if len({str(row[name]) for name in matches if row.get(name)}) > 1:
+        values = {str(row[name]) for name in matches if row.get(name)}
+        if len(values) > 1:
             raise UserError(f"has the columns {' and '.join(matches)}, which both fit: choose with {flag}")
-    if rows and not matches and (given or is_needed):
+
+    if rows and not matches and (chosen or is_needed):
         advice = f"name one with {flag}"
         if columns and os.path.splitext(columns[0])[1] in VIDEO_SUFFIXES | STILL_SUFFIXES:
             advice = 'write one record for each clip, as in [{"file_name": "a.mp4", "text": "a cat"}]'
-        raise UserError(f"has no column {given or ' or '.join(usual)}, only {first_few(columns, 20)}: {advice}")
+        missing = chosen or " or ".join(default_names)
+        raise UserError(f"has no column {missing}, only {first_few(columns, 20)}: {advice}")
     return matches
 
 
 def cell_text(row: Mapping[str, Any], columns: Sequence[str], joins_lists: bool = False) -> str:
     """Return the text in the first of these columns that is filled. `joins_lists` makes lines of a list of texts."""
-    value = next((row[name] for name in columns if row.get(name) not in (None, "")), "")
+    value: Any = ""
+    for name in columns:
+        if row.get(name) not in (None, ""):
+            value = row[name]
+            break
     if isinstance(value, list) and len(value) == 1:
         value = value[0]
     if joins_lists and isinstance(value, list) and all(isinstance(line, str) for line in value):
@@ -68,7 +87,8 @@ def tidy_caption(caption: str) -> str:
     """Return a caption without blank lines, runs of spaces or a terminal's codes."""
     caption = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]|\0", "", caption)  # a captioner's terminal output, sent to a file
     lines = [" ".join(line.split()) for line in caption.split("\n") if line.strip()]
-    return normalize_accents("\n".join(lines)).encode("utf-8", "replace").decode()  # JSON can hold half a character
+    caption = normalize_accents("\n".join(lines))
+    return caption.encode("utf-8", "replace").decode()  # JSON can hold half a character
 
 
 def with_trigger_word(caption: str, word: str | None) -> str:
@@ -94,29 +114,34 @@ def training_indices(splits: Sequence[str | None]) -> list[int]:
 
     Test rows are left out only where there is a training split too. Otherwise they are what was asked for.
     """
-    has_training_split = "train" in splits
-    return [index for index, split in enumerate(splits) if split != "test" or not has_training_split]
+    if "train" not in splits:
+        return list(range(len(splits)))
+    return [index for index, split in enumerate(splits) if split != "test"]
 
 
 def check_range_columns(rows: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a time range under other names than ours. It may count frames, or lie in a video that was cut since."""
-    columns = dict.fromkeys(name for row in rows for name in row)
+    columns = column_names(rows)
     for name in columns:
         match = _RANGE_COLUMN.fullmatch(name)
         if not match:
             continue
-        ours = "start_seconds" if match["start"] else "end_seconds"
-        holds_times = any(re.fullmatch(r"[0-9:.,\s]*[1-9][0-9:.,\s]*s?", str(row.get(name))) for row in rows)
-        if holds_times and ours not in columns:
+        our_name = "start_seconds" if match["start"] else "end_seconds"
+        holds_times = any(_NONZERO_TIME.fullmatch(str(row.get(name))) for row in rows)
+        if holds_times and our_name not in columns:
             raise UserError(
                 f"has a column {name}, which looks like one end of a time range. If it counts seconds of the "
-                f"row's file, rename it to {ours}. If it means anything else, rename it to source_{name}"
+                f"row's file, rename it to {our_name}. If it means anything else, rename it to source_{name}"
             )
 
 
 def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
     """Read a row's OPTION_COLUMNS, as fields for its `Clip`. An empty cell sets nothing."""
-    cells = {name: "" if row.get(name) is None else str(row[name]).strip() for name in OPTION_COLUMNS}
+    cells = {}
+    for name in OPTION_COLUMNS:
+        value = row.get(name)
+        cells[name] = "" if value is None else str(value).strip()
+
     start = read_seconds("start_seconds", cells["start_seconds"])
     end = read_seconds("end_seconds", cells["end_seconds"])
     if end is not None and end <= (start or 0):
@@ -135,29 +160,33 @@ def read_seconds(name: str, text: str) -> float | None:
     """Parse a time as people write it: 12.5, 12,5 s, 0:12.5 or 0:00:12.5. An empty text gives None."""
     if not text:
         return None
-    plain = re.sub(r"^12(:..:.+) ?AM$", r"0\1", text, flags=re.I).strip()  # Excel's clock starts at 12:00:00 AM
-    if re.fullmatch(rf"[0-9]{{1,3}}(?::[0-5][0-9]){{1,2}}{_DECIMALS}", plain):
+    # Excel's clock starts at 12:00:00 AM.
+    plain = re.sub(r"^12(:..:.+) ?AM$", r"0\1", text, flags=re.I).strip()
+    if _CLOCK_TIME.fullmatch(plain):
         seconds = 0.0
         for part in plain.replace(",", ".").split(":"):
             seconds = 60 * seconds + float(part)
         return seconds
-    number = re.fullmatch(r"((?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(?:s|sec)?", plain)
-    if number and math.isfinite(seconds := float(number[1].replace(",", "."))):
-        return seconds
+    if number := _SECONDS.fullmatch(plain):
+        seconds = float(number[1].replace(",", "."))
+        if math.isfinite(seconds):
+            return seconds
     raise UserError(f"its {name} is {text[:40]!r}, which is not a number of seconds such as 12.5, or a time as in 1:05")
 
 
 def _read_crop(text: str) -> tuple[int, ...] | None:
+    """Parse a crop as FFmpeg writes it, into its width, height, left and top."""
     if not text:
         return None
-    numbers = re.fullmatch(r"(?:crop=)?" + r"\s*:\s*".join([r"([0-9]{1,6})"] * 4), text)
-    if not numbers or min(int(numbers[1]), int(numbers[2])) == 0:
-        raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
-    return tuple(map(int, numbers.groups()))
+    if match := _CROP.fullmatch(text):
+        width, height, left, top = map(int, match.groups())
+        if width and height:
+            return width, height, left, top
+    raise UserError(f"its crop is {text[:40]!r}, which is not WIDTH:HEIGHT:LEFT:TOP such as 1280:536:0:92")
 
 
 def _read_count(name: str, text: str) -> int:
-    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)
+    whole = re.fullmatch(r"([0-9]{1,9})([.,]0{1,2})?", text)  # a spreadsheet may write 3 as 3.00
     if not whole or int(whole[1]) > MAX_COUNT:
         raise UserError(f"its {name} is {text[:40]!r}, which is not a whole number from 0 to {MAX_COUNT:,}")
     return int(whole[1])
