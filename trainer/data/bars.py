@@ -21,48 +21,68 @@ class Edges(NamedTuple):
 def find_edges(brightness: np.ndarray) -> Edges:
     """Measure how far a grey picture is black from each side."""
     corner = brightness[:4, :4]
-    black = 16 if corner.min() >= 15 and corner.max() <= 17 else 0  # bars that were stored with the wrong range
-    rows, columns = (np.abs(part.astype(np.int16) - black) > 4 for part in (brightness[:, ::4], brightness[::4]))
-    across, down = rows.mean(axis=1), columns.mean(axis=0)
-    sides = [_edge(lit) for lit in (across, across[::-1], down, down[::-1])]
-    return Edges(tuple(dark for dark, _ in sides), tuple(is_sharp for _, is_sharp in sides), brightness.shape)
+    has_wrong_range = corner.min() >= 15 and corner.max() <= 17  # then the bars' black is stored as 16
+    black = 16 if has_wrong_range else 0
+
+    def is_lit(pixels: np.ndarray) -> np.ndarray:
+        return np.abs(pixels.astype(np.int16) - black) > 4
+
+    # The share of each row and of each column that is lit, by every fourth pixel.
+    rows = is_lit(brightness[:, ::4]).mean(axis=1)
+    columns = is_lit(brightness[::4]).mean(axis=0)
+    sides = [_edge(lit) for lit in (rows, rows[::-1], columns, columns[::-1])]
+    dark, is_sharp = zip(*sides)
+    return Edges(dark, is_sharp, brightness.shape)
 
 
-def shot_bars(edges: Sequence[Edges], usual: Bars = NO_BARS) -> Bars:
+def shot_bars(edges: Sequence[Edges], video_bars: Bars = NO_BARS) -> Bars:
     """Find a shot's bars, which are black in every frame and sharp-edged in most.
 
-    A dark shot takes the `usual` ones.
+    `video_bars` are the commonest bars in the whole video. A shot that is too dark to show its bars takes those.
     """
-    bars, is_framed = [], _is_framed(edges)
-    for side in range(4):
-        dark = min((found.dark[side] for found in edges), default=usual[side])
-        sharp = sum(found.is_sharp[side] and found.dark[side] <= dark + _SLACK for found in edges)
-        if is_framed and dark > 2 and sharp >= max(1, len(edges) / 2):
-            bars.append(usual[side] if abs(dark - usual[side]) <= _SLACK and usual[side] else dark + dark % 2)
+    is_framed = any(map(_is_framed, edges))
+    bars = []
+    for side, video_bar in enumerate(video_bars):
+        dark = min((frame.dark[side] for frame in edges), default=video_bar)
+        sharp_frames = sum(frame.is_sharp[side] and frame.dark[side] <= dark + _SLACK for frame in edges)
+        shows_bar = is_framed and dark > 2 and sharp_frames >= max(1, len(edges) / 2)
+        if not shows_bar:
+            bars.append(video_bar if dark >= video_bar - _SLACK else 0)
+        elif video_bar and abs(dark - video_bar) <= _SLACK:
+            bars.append(video_bar)  # so that the shots of one video share a crop
         else:
-            bars.append(usual[side] if dark >= usual[side] - _SLACK else 0)
+            bars.append(dark + dark % 2)  # rounded up to an even number
     return tuple(bars)
 
 
 def crop_text(bars: Bars, size: tuple[int, int]) -> str:
     """Format bars as the table's crop. It is empty for no bars, and for bars that would leave hardly any picture."""
+    if not any(bars):
+        return ""
     top, bottom, left, right = bars
-    height, width = size[0] - top - bottom, size[1] - left - right
-    return f"{width}:{height}:{left}:{top}" if any(bars) and min(height / size[0], width / size[1]) > 0.2 else ""
+    height = size[0] - top - bottom
+    width = size[1] - left - right
+    share_left = min(height / size[0], width / size[1])
+    return f"{width}:{height}:{left}:{top}" if share_left > 0.2 else ""
 
 
-def _is_framed(edges: Sequence[Edges]) -> bool:
+def _is_framed(frame: Edges) -> bool:
     """Whether the picture spans most of the height or the width, as between bars. An object on black does not."""
-    return any(max(1 - sum(e.dark[:2]) / e.size[0], 1 - sum(e.dark[2:]) / e.size[1]) > 0.58 for e in edges)
+    top, bottom, left, right = frame.dark
+    height, width = frame.size
+    return max(1 - (top + bottom) / height, 1 - (left + right) / width) > 0.58
 
 
 def _edge(lit: np.ndarray) -> tuple[int, bool]:
-    """Find where a bar ends, from the share of each line that is lit.
+    """Return how many lines a bar covers and whether its edge is sharp, from the share of each line that is lit.
 
     A logo or subtitles in a bar light only a little.
     """
+    # Find the first line that is clearly picture, and go back over dimmer lines before it.
     dark = int(np.argmax(lit >= 0.6 * lit.max()))
     while dark and lit[dark - 1] >= 0.35 * lit.max():
         dark -= 1
     is_clean = dark <= _SLACK or lit[:dark].min() < 0.02
-    return dark, bool(is_clean and lit[min(dark + _SLACK, len(lit) - 1)] >= 0.7 * lit.max())
+    just_inside = min(dark + _SLACK, len(lit) - 1)
+    is_sharp = is_clean and lit[just_inside] >= 0.7 * lit.max()
+    return dark, bool(is_sharp)

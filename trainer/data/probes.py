@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import UserError
 from ..files.video import (
@@ -18,6 +19,21 @@ from ..files.video import (
 from .cache import file_digest, marked_digest, remember
 
 
+class ScannedStart(NamedTuple):
+    """What the start of a file shows."""
+
+    scan: VideoScan
+    digest: str  # of the whole file
+    blank: bool  # every frame that was scanned is of one flat colour
+
+
+class ScannedFrames(NamedTuple):
+    """What some chosen frames of a file show."""
+
+    digest: str  # of the whole file
+    blank: bool
+
+
 def check_readable(path: Path) -> None:
     """Raise unless the path is a regular file that can be read."""
     if not os.path.isfile(path):
@@ -28,33 +44,34 @@ def check_readable(path: Path) -> None:
 
 def scan_start(
     path: Path, cache: Path, seconds: float = 0, frames: int = 0, skip_start: int = 0, skip_end: int = 0
-) -> tuple[VideoScan, str, bool]:
-    """Scan the start of a file.
-
-    Returns the scan, the file's digest and whether it is blank, all from one cached note.
-    """
+) -> ScannedStart:
+    """Scan a file until both `seconds` and `frames` are covered, beside the skipped frames. The result is cached."""
 
     def compute() -> tuple[VideoScan, str, bool]:
         digest = file_digest(cache, path)
         scan, corrections = scan_with_corrections(path, seconds, frames, skip_start, skip_end)
         scanned = range(skip_start, skip_start + len(scan.times))
-        blank = inspect_frames(path, scanned[:1])[0] and inspect_frames(path, scanned)[0]
+        blank, _ = inspect_frames(path, scanned[:1])
+        if blank:  # only then are the other frames worth decoding
+            blank, _ = inspect_frames(path, scanned)
         return scan, marked_digest(digest, corrections), blank
 
     check_readable(path)
-    scan, digest, blank = remember(cache, path, ("start as displayed", seconds, frames, skip_start, skip_end), compute)
-    return VideoScan(*scan), digest, blank
+    topic = ("start as displayed", seconds, frames, skip_start, skip_end)
+    scan, digest, blank = remember(cache, path, topic, compute)
+    return ScannedStart(VideoScan(*scan), digest, blank)
 
 
-def scan_frames(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> tuple[str, bool]:
-    """Decode a window, and raise if it is damaged. Returns its file's digest and whether it is blank, cached."""
+def scan_frames(path: Path, cache: Path, frames: Sequence[int], stamps: Sequence[float] | None) -> ScannedFrames:
+    """Decode these frames of a file, and raise if they are damaged. The result is cached."""
 
     def compute() -> tuple[str, bool]:
-        digest, (blank, corrections) = file_digest(cache, path), inspect_frames(path, frames, stamps)
+        digest = file_digest(cache, path)
+        blank, corrections = inspect_frames(path, frames, stamps)
         return marked_digest(digest, corrections), blank
 
     digest, blank = remember(cache, path, ("frames as displayed", frames, stamps), compute)
-    return digest, blank
+    return ScannedFrames(digest, blank)
 
 
 def timeline_of(path: Path, cache: Path) -> Timeline:
@@ -71,4 +88,6 @@ def stated_seconds(path: Path, cache: Path) -> float:
 
 @lru_cache(maxsize=16)  # all the windows of a file share it
 def _timeline(path: Path, cache: Path, digest: str) -> Timeline:
-    return Timeline(*remember(cache, path, "timeline as played", lambda: read_timeline(path)))
+    """Read a file's timeline from its memo. `digest` is there so that `lru_cache` notices a changed file."""
+    times, origin = remember(cache, path, "timeline as played", lambda: read_timeline(path))
+    return Timeline(times, origin)

@@ -13,17 +13,18 @@ from ..model.cogvideox import Shape
 from .clips import Clip
 from .extras import Extra
 from .frames import (
+    Picked,
     choose_bucket,
     frames_at_true_speed,
     frames_available,
     frames_in_range,
     longest_shape,
+    median_gap,
     natural_shape,
     pick_at_true_speed,
     pick_frames,
     spread_frames,
     spread_windows,
-    usual_gap,
 )
 from .paired_scan import with_paired_files
 from .probes import check_readable, scan_frames, scan_start, stated_seconds, timeline_of
@@ -52,19 +53,21 @@ def scan_clips(
     clips: Sequence[Clip], framing: FrameRules, cache: Path, workers: int = 1, extras: Mapping[str, Extra] | None = None
 ) -> tuple[list[Source], list[BadClip]]:
     """Scan the clips in threads. Returns the usable ones, and the others with the reason for each."""
-    sources: list[Source] = []
-    faults = []
 
     def examine(clip: Clip) -> list[Source] | BadClip:
         try:
-            return [with_paired_files(source, extras or {}, cache) for source in _examine(clip, framing, cache)]
+            windows = _scan_clip(clip, framing, cache)
+            return [with_paired_files(source, extras or {}, cache) for source in windows]
         except UserError as error:
             return clip.label, str(error)
         except (OSError, MemoryError) as error:
-            return clip.label, f"could not be read this time ({getattr(error, 'strerror', None) or 'out of memory'})"
+            reason = getattr(error, "strerror", None) or "out of memory"
+            return clip.label, f"could not be read this time ({reason})"
 
-    found = map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips)
-    for result in each("checking", found, len(clips), is_quick=True):
+    results = map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips)
+    sources: list[Source] = []
+    faults = []
+    for result in each("checking", results, len(clips), is_quick=True):
         if isinstance(result, list):
             sources += result
         else:
@@ -72,118 +75,166 @@ def scan_clips(
     return sources, faults
 
 
-def _examine(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
-    """Choose a clip's shape and frames. A clip with a time range or several windows goes to `_windows`."""
+def _scan_clip(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
+    """Choose a clip's shape and frames. Returns a source for each of its windows."""
     if clip.fault:
         raise UserError(clip.fault)
     check_readable(clip.path)
+
+    # A row's own options come before the flags.
     if clip.keep_whole:
         framing = replace(framing, keep_whole=True, windows=1)
     elif clip.windows is not None and not framing.keep_whole:
         framing = replace(framing, windows=clip.windows)
+
     has_range = bool(clip.start) or clip.end is not None
-    if (has_range or framing.windows != 1 or framing.keep_whole) and not is_still(clip.path):
-        return _windows(clip, framing, cache)
+    needs_timeline = has_range or framing.windows != 1 or framing.keep_whole
+    if needs_timeline and not is_still(clip.path):
+        return _from_timeline(clip, framing, cache)
     if clip.start:
         raise UserError("is a still, which has no start_seconds")
-    skips = (framing.skip_start, framing.skip_end)
-    if any(skips) and is_still(clip.path):
-        skips = (0, 0)
-    longest = max(shape.frames for shape in framing.shapes)
-    scan, digest, blank = scan_start(clip.path, cache, longest / framing.fps, longest, *skips)
-    source = _framed(clip, framing, scan, digest, cache, is_whole_file=True)
+    return [_from_start(clip, framing, cache)]
+
+
+def _from_start(clip: Clip, framing: FrameRules, cache: Path) -> Source:
+    """Take frames from the start of a file. No more is decoded than the longest shape needs."""
+    skip_start = framing.skip_start
+    skip_end = framing.skip_end
+    if (skip_start or skip_end) and is_still(clip.path):
+        skip_start = skip_end = 0
+    most_frames = max(shape.frames for shape in framing.shapes)
+    most_seconds = most_frames / framing.fps
+    scan, digest, blank = scan_start(clip.path, cache, most_seconds, most_frames, skip_start, skip_end)
+    source = _with_shape(clip, framing, scan, digest, cache, is_whole_file=True)
     indices, slowdown = _pick(scan.times, source, framing)
-    seconds = scan.times[-1] + usual_gap(scan.times)
-    if scan.times[-1] > longest / framing.fps:  # the scan may have stopped before the end
-        seconds = max(seconds, stated_seconds(clip.path, cache))
-    span = (0.0, min(seconds, scan.times[indices[-1]] + max(1 / framing.fps, usual_gap(scan.times))))
-    frames = tuple(index + skips[0] for index in indices)
-    return [replace(source, frames=frames, slowdown=slowdown, blank=blank, span=span, file_seconds=seconds)]
+
+    gap = median_gap(scan.times)
+    file_seconds = scan.times[-1] + gap
+    if scan.times[-1] > most_seconds:  # the scan may have stopped before the end
+        file_seconds = max(file_seconds, stated_seconds(clip.path, cache))
+    last_frame_ends = scan.times[indices[-1]] + max(1 / framing.fps, gap)
+    return replace(
+        source,
+        frames=tuple(index + skip_start for index in indices),
+        slowdown=slowdown,
+        blank=blank,
+        span=(0.0, min(file_seconds, last_frame_ends)),
+        file_seconds=file_seconds,
+    )
 
 
-def _windows(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
+def _from_timeline(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]:
     """Choose the windows within a row's time range. Only their frames are decoded."""
     scan, digest, _ = scan_start(clip.path, cache)
     timeline = timeline_of(clip.path, cache)
-    inside = frames_in_range(timeline.times, clip.start, clip.end)
-    kept = inside[framing.skip_start : max(0, len(inside) - framing.skip_end)]
+    file_seconds = timeline.times[-1] + median_gap(timeline.times[-20:])
+    in_range = frames_in_range(timeline.times, clip.start, clip.end)
+    kept = in_range[framing.skip_start : max(0, len(in_range) - framing.skip_end)]
     if not kept:
-        raise UserError(f"has {len(inside)} frames, and --skip_frames_start and --skip_frames_end leave none")
-    start = max(timeline.times[kept[0]], clip.start or 0)  # its first frame may have been on screen for a while
+        raise UserError(f"has {len(in_range)} frames, and --skip_frames_start and --skip_frames_end leave none")
+
+    # From here on, `times` count from the range's start. Its first frame may have been on screen for a while by then.
+    start = max(timeline.times[kept[0]], clip.start or 0)
     times = [max(0, time - start) for time in timeline.times[kept.start : kept.stop]]
-    is_whole_file = len(inside) == len(timeline.times)
-    whole = _framed(clip, framing, scan._replace(times=times), digest, cache, is_whole_file)
-    seconds = timeline.times[-1] + usual_gap(timeline.times[-20:])
-    is_too_short = whole.shape.frames == 1 < framing.shapes[0].frames  # and so one still, not many
-    windows = spread_windows(times, whole.shape.frames, framing.fps, 1 if is_too_short else framing.windows)
+    is_whole_file = len(in_range) == len(timeline.times)
+    whole = _with_shape(clip, framing, scan._replace(times=times), digest, cache, is_whole_file)
+
+    # A range that is too short for a video gives one still, and not many.
+    is_too_short = whole.shape.frames == 1 and framing.shapes[0].frames > 1
+    most_windows = 1 if is_too_short else framing.windows
+    windows = spread_windows(times, whole.shape.frames, framing.fps, most_windows)
     if len(windows) == 1:
         windows = [_pick(times, whole, framing)]
+
     sources = []
     for indices, slowdown in windows:
         frames = tuple(kept[index] for index in indices)
         stamps = timeline.stamps(frames)
-        end = min(start + times[indices[-1]] + 1 / framing.fps, clip.end or seconds, seconds)
-        source = replace(whole, frames=frames, slowdown=slowdown, is_window=True, stamps=stamps, file_seconds=seconds)
-        digest, blank = scan_frames(clip.path, cache, frames, stamps)
-        sources.append(replace(source, digest=digest, blank=blank, span=(start + times[indices[0]], end)))
+        scanned = scan_frames(clip.path, cache, frames, stamps)
+        last_frame_ends = start + times[indices[-1]] + 1 / framing.fps
+        end = min(last_frame_ends, clip.end or file_seconds, file_seconds)
+        source = replace(
+            whole,
+            digest=scanned.digest,
+            frames=frames,
+            slowdown=slowdown,
+            blank=scanned.blank,
+            is_window=True,
+            stamps=stamps,
+            span=(start + times[indices[0]], end),
+            file_seconds=file_seconds,
+        )
+        sources.append(source)
     return sources
 
 
-def _pick(times: Sequence[float], source: Source, framing: FrameRules) -> tuple[list[int], float]:
-    """Pick a clip's frames. Returns their indices, and how many times slower than life they will play."""
+def _pick(times: Sequence[float], source: Source, framing: FrameRules) -> Picked:
+    """Pick as many of a clip's frames as its shape has."""
     count = source.shape.frames
     keeps_every_frame = framing.is_precut and source.is_precut and count == len(times)
     if not (framing.keep_whole or framing.auto_buckets or keeps_every_frame):
         return pick_at_true_speed(times, count, framing.fps)
-    indices, slowdown = pick_frames(times, count, framing.fps)
-    dropped = (times[-1] - times[indices[-1]]) * framing.fps  # in frames
-    is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and dropped > 0.999
-    keeps_ending = is_rounded_down or (framing.keep_whole and dropped > 0)
-    return spread_frames(times, count, framing.fps) if keeps_ending and count > 1 else (indices, slowdown)
+
+    picked = pick_frames(times, count, framing.fps)
+    frames_dropped = (times[-1] - times[picked.indices[-1]]) * framing.fps  # at the end
+    is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and frames_dropped > 0.999
+    must_reach_end = is_rounded_down or (framing.keep_whole and frames_dropped > 0)
+    if must_reach_end and count > 1:
+        return spread_frames(times, count, framing.fps)
+    return picked
 
 
-def _framed(clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, is_whole_file: bool) -> Source:
-    """The clip with its size and shape, before its frames are chosen."""
-    size, region = (scan.height, scan.width), None
-    if clip.crop:
-        width, height, left, top = clip.crop
-        if left + width > scan.width or top + height > scan.height:
-            raise UserError(
-                f"is {scan.width}x{scan.height}, and its crop {width}:{height}:{left}:{top} reaches outside"
-            )
-        check_size(height, width)
-        region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
-        size = (height, width)
-    is_precut = is_whole_file and any(1 < shape.frames == len(scan.times) for shape in framing.shapes)
+def _with_shape(
+    clip: Clip, framing: FrameRules, scan: VideoScan, digest: str, cache: Path, is_whole_file: bool
+) -> Source:
+    """Return the clip with its size and shape, before its frames are chosen."""
+    size, region = _apply_row_crop(clip, scan)
+    frame_count = len(scan.times)
+    has_count_of_a_shape = any(shape.frames == frame_count for shape in framing.shapes)
+    is_precut = is_whole_file and frame_count > 1 and has_count_of_a_shape
     shape = _choose_shape(scan.times, size, framing, is_precut and framing.is_precut)
     with user_input(f"its image {clip.image} "):
-        image_digest = scan_start(clip.image, cache)[1] if clip.image else None
+        image_digest = scan_start(clip.image, cache).digest if clip.image else None
     return Source(
-        clip,
-        digest,
-        image_digest,
-        size,
-        shape,
-        frames_seen=len(scan.times),
+        clip=clip,
+        digest=digest,
+        image_digest=image_digest,
+        size=size,
+        shape=shape,
+        frames_seen=frame_count,
         hdr=scan.hdr,
         region=region,
         is_precut=is_precut,
     )
 
 
+def _apply_row_crop(clip: Clip, scan: VideoScan) -> tuple[tuple[int, int], Region | None]:
+    """Return a clip's height and width after its row's crop, and the region that the crop keeps."""
+    if not clip.crop:
+        return (scan.height, scan.width), None
+    width, height, left, top = clip.crop
+    if left + width > scan.width or top + height > scan.height:
+        raise UserError(f"is {scan.width}x{scan.height}, and its crop {width}:{height}:{left}:{top} reaches outside")
+    check_size(height, width)
+    region = Region(top / scan.height, left / scan.width, height / scan.height, width / scan.width)
+    return (height, width), region
+
+
 def _choose_shape(times: Sequence[float], size: tuple[int, int], framing: FrameRules, is_precut: bool) -> Shape:
-    """Choose a clip's shape. One that is too short for its bucket gets fewer frames."""
+    """Choose a clip's shape. A clip that is too short for its bucket gets fewer frames."""
     limit = framing.shapes[0]
     if framing.auto_buckets:
         return natural_shape(times, size, limit, framing.fps)
     if framing.bucketed and not framing.only_shape:
         limit = choose_bucket(times, size, framing.shapes, framing.fps)
-    if framing.keep_whole or (is_precut and len(times) == limit.frames):
+
+    if framing.keep_whole or (is_precut and len(times) == limit.frames):  # then its speed may change
         available = frames_available(times, framing.fps)
     else:
         available = frames_at_true_speed(times, framing.fps)
     if not framing.only_shape:
         return longest_shape(available, limit)
+
     needs = f"needs at least {limit.frames} frames: this model takes no other length"
     if len(times) == 1:
         raise UserError(f"is a still, and {needs}")

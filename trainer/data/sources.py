@@ -31,9 +31,9 @@ class Source:
     image_digest: str | None
     size: tuple[int, int]  # height and width as displayed, after its row's crop
     shape: Shape
-    frames: tuple[int, ...] = ()
+    frames: tuple[int, ...] = ()  # the indices in its file of the frames that are taken
     frames_seen: int = 0  # all that it has, unless it is longer than any shape needs
-    slowdown: float = 1.0
+    slowdown: float = 1.0  # how many times slower than life its frames play
     hdr: bool = False
     paired_files: tuple[tuple[str, PairedFile], ...] = ()
     blank: bool = False  # of one flat colour throughout
@@ -47,16 +47,21 @@ class Source:
 
     @property
     def full_size(self) -> tuple[int, int]:
-        """Before its row's crop."""
+        """Its height and width before its row's crop."""
         if not self.region:
             return self.size
-        return round(self.size[0] / self.region.height), round(self.size[1] / self.region.width)
+        height, width = self.size
+        return round(height / self.region.height), round(width / self.region.width)
 
     @property
     def label(self) -> str:
         """Its name, with its seconds if it is a window."""
-        return f"{self.clip.name} ({self.span[0]:.1f} to {self.span[1]:.1f} s)" if self.is_window else self.clip.name
+        if not self.is_window:
+            return self.clip.name
+        start, end = self.span
+        return f"{self.clip.name} ({start:.1f} to {end:.1f} s)"
 
 
 def content_of(source: Source) -> str:
+    """Return the digest of a clip's file, without what `marked_digest` has added."""
     return source.digest.partition("+")[0]
