@@ -1,4 +1,4 @@
-"""The cache on disk: encodings under a hash of all that made them, and facts about files that have not changed.
+"""The cache on disk: encodings under a hash of all that made them, and memos about files that have not changed.
 
 Every write ends in a rename, and two runs write the same bytes under a key, so runs can share it without a lock.
 """
@@ -25,39 +25,54 @@ from ..errors import RunError, UserError
 from ..toolbox import checkpointing
 
 _VERSION = "v1"  # a new value, whenever the same key would come to mean other numbers
-_INTACT = "sound"  # the topic of a note that an entry was found intact; stored caches have this word
+_INTACT = "sound"  # the topic of a memo that an entry was found intact; stored caches have this word
 
 
 def make_key(*parts: object) -> str:
     """Hash anything that JSON can hold."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:40]
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:40]
 
 
 def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[], Any]) -> Any:
     """Return `compute()`, or its earlier JSON result while the file's path, size and times are the same.
 
     An error is never remembered, since its cause may pass.
-    Notes outlive releases: when a result's layout or meaning changes, give it a new `topic`.
+    Memos outlive releases: when a result's layout or meaning changes, give it a new `topic`.
     """
     stamp = _stamp(path)
-    note = _place(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
-    try:
-        with open(note, "rb") as file:
-            known = json.load(file)
-        is_current = known["stamp"] == stamp[:2] and known.get("changed", stamp[2]) == stamp[2]
-        if is_current and known.get("checksum") in (None, make_key(known["value"])):  # older notes lack both
-            return known["value"]
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
+    memo_path = _path_of(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a missing or damaged memo is made again
+        with open(memo_path, "rb") as file:
+            memo = json.load(file)
+        if _is_valid(memo, stamp):
+            return memo["value"]
+
     value = compute()
-    if _stamp(path) == stamp:  # or it was being written as it was read
-        with (
-            suppress(OSError),
-            checkpointing.atomic_file(Path(note), sync=False) as partial,
-        ):  # a full cache may be read-only
-            known = {"stamp": stamp[:2], "changed": stamp[2], "value": value, "checksum": make_key(value)}
-            partial.write_text(json.dumps(known))
+    if _stamp(path) == stamp:  # or the file was being written as it was read
+        with suppress(OSError):  # a full cache may be read-only
+            _write_memo(memo_path, stamp, value)
     return value
+
+
+def _stamp(path: Path | str) -> tuple[int, int, int]:
+    """Return a file's size, modification time and change time. A copy can keep the first two, but not the last."""
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_valid(memo: dict[str, Any], stamp: tuple[int, int, int]) -> bool:
+    """Whether a memo is intact, and is about the file as it is now. Older memos lack `changed` and `checksum`."""
+    size, modified, changed = stamp
+    is_current = memo["stamp"] == [size, modified] and memo.get("changed", changed) == changed
+    return is_current and memo.get("checksum") in (None, make_key(memo["value"]))
+
+
+def _write_memo(memo_path: str, stamp: tuple[int, int, int], value: object) -> None:
+    size, modified, changed = stamp
+    memo = {"stamp": [size, modified], "changed": changed, "value": value, "checksum": make_key(value)}
+    with checkpointing.atomic_file(Path(memo_path), sync=False) as partial:
+        partial.write_text(json.dumps(memo))
 
 
 def file_digest(cache: Path, path: Path) -> str:
@@ -73,14 +88,15 @@ def file_digest(cache: Path, path: Path) -> str:
 def marked_digest(digest: str, corrections: Iterable[str]) -> str:
     """Add to a file's digest the corrections that earlier releases did not make, such as deinterlacing.
 
-    So a file that they read wrongly gets new keys, and every other file keeps its entries.
+    So a file that those releases read wrongly gets new keys, and every other file keeps its entries.
     """
     return "+".join([digest, *corrections])
 
 
 def check_unchanged(cache: Path, path: Path, digest: str) -> None:
     """Raise if a file has changed since it was scanned. Call it after reading, or the cache could get a wrong entry."""
-    if not os.path.isfile(path) or file_digest(cache, path) != digest.partition("+")[0]:
+    unmarked_digest = digest.partition("+")[0]
+    if not os.path.isfile(path) or file_digest(cache, path) != unmarked_digest:
         raise UserError(f"{path} was changed or removed after it was checked: run again")
 
 
@@ -90,19 +106,20 @@ def files_digest(cache: Path, paths: Iterable[Path]) -> str:
 
 def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:
     """Store tensors under a key, with a checksum."""
+    path = _entry_path(cache, key)
     content = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with checkpointing.atomic_file(Path(_entry(cache, key))) as partial:
+    with checkpointing.atomic_file(Path(path)) as partial:
         partial.write_bytes(save(content | {"checksum": _checksum(content)}))
-    remember(cache, _entry(cache, key), _INTACT, lambda: True)  # or the next start would read the whole cache
+    remember(cache, path, _INTACT, lambda: True)  # or the next start would read the whole cache
 
 
 def has_entry(cache: Path, key: str) -> bool:
     """Whether the entry is there and intact. It is read only if it has changed since the last check."""
-    path = _entry(cache, key)
+    path = _entry_path(cache, key)
 
     def confirm() -> bool:
         if _read(path) is None:
-            raise FileNotFoundError(path)
+            raise FileNotFoundError(path)  # an error, unlike False, is not remembered
         return True
 
     try:
@@ -113,8 +130,9 @@ def has_entry(cache: Path, key: str) -> bool:
 
 def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
     """Read the tensors under a key. A damaged entry is removed, so that the next start encodes it again."""
-    path = _entry(cache, key)
-    if (content := _read(path)) is None:
+    path = _entry_path(cache, key)
+    content = _read(path)
+    if content is None:
         with suppress(OSError):
             os.unlink(path)
         raise RunError(f"{path} was lost or damaged. Run again with --resume_from_checkpoint latest to rebuild it")
@@ -123,49 +141,57 @@ def read_entry(cache: Path, key: str) -> dict[str, Tensor]:
 
 def known_versions(cache: Path, key: str) -> list[str]:
     """List the versions that have been stored of a script's extra."""
-    return sorted(path.name for path in Path(_place(cache, "versions", key, "")).glob("[!.]*"))
+    folder = Path(_path_of(cache, "versions", key, suffix=""))
+    return sorted(path.name for path in folder.glob("[!.]*"))
 
 
 def new_version(cache: Path, key: str) -> str:
-    path = Path(_place(cache, "versions", key, ""), uuid.uuid4().hex)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
-    return path.name
+    """Start a new version of a script's extra, and return its random name."""
+    folder = Path(_path_of(cache, "versions", key, suffix=""))
+    version = uuid.uuid4().hex
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / version).touch()
+    return version
 
 
 def exchange_entries(cache: Path, keys: Iterable[str]) -> None:
-    """Give each node's cache the entries that it lacks. Every rank calls this with the keys that it answers for."""
-    owners = {key: owner for owner, own in enumerate(gather(list(keys))) for key in own}
-    writes_for_node = os.environ.get("LOCAL_RANK", "0") == "0"
-    lacking = {key for key in owners if writes_for_node and not has_entry(cache, key)}
-    wanted = sorted(set().union(*gather(lacking)))
-    for key in each("exchanging encodings", wanted, is_quick=True):
-        box = [read_entry(cache, key) if rank() == owners[key] else {}]
-        dist.broadcast_object_list(box, owners[key], device=torch.device("cpu"))
-        if key in lacking:
-            write_entry(cache, key, box[0])
+    """Give each node's cache the entries that it lacks. Every rank calls this with the keys that it can supply."""
+    owners = {}
+    for owner, owned_keys in enumerate(gather(list(keys))):
+        owners.update(dict.fromkeys(owned_keys, owner))
 
+    missing_here = set()
+    if os.environ.get("LOCAL_RANK", "0") == "0":  # one rank writes for each node
+        missing_here = {key for key in owners if not has_entry(cache, key)}
+    missing_anywhere = set().union(*gather(missing_here))
 
-def _stamp(path: Path | str) -> list[int]:
-    status = os.stat(path)
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # a copy can keep the first two, but not the last
+    for key in each("exchanging encodings", sorted(missing_anywhere), is_quick=True):
+        message = [read_entry(cache, key) if rank() == owners[key] else {}]
+        dist.broadcast_object_list(message, owners[key], device=torch.device("cpu"))
+        if key in missing_here:
+            write_entry(cache, key, message[0])
 
 
 def _read(path: str) -> dict[str, Tensor] | None:
+    """Read an entry's tensors, or return None if the entry is missing or damaged."""
     try:
         content = load(Path(path).read_bytes())
-        return content if torch.equal(content.pop("checksum"), _checksum(content)) else None
+        checksum = content.pop("checksum")
+        return content if torch.equal(checksum, _checksum(content)) else None
     except (FileNotFoundError, SafetensorError, KeyError):
         return None
 
 
 def _checksum(content: Mapping[str, Tensor]) -> Tensor:
-    return torch.tensor([zlib.crc32(content[name].view(torch.uint8).numpy().data) for name in sorted(content)])
+    """Return the CRC-32 of each tensor's bytes, in the order of their names."""
+    buffers = [content[name].view(torch.uint8).numpy().data for name in sorted(content)]
+    return torch.tensor([zlib.crc32(buffer) for buffer in buffers])
 
 
-def _entry(cache: Path, key: str) -> str:
-    return _place(cache, "encodings", key, ".safetensors")
+def _entry_path(cache: Path, key: str) -> str:
+    return _path_of(cache, "encodings", key, ".safetensors")
 
 
-def _place(cache: Path, kind: str, key: str, suffix: str) -> str:
-    return os.path.join(cache, _VERSION, kind, key[:2], key + suffix)  # pathlib is slow at 100,000 look-ups
+def _path_of(cache: Path, kind: str, key: str, suffix: str) -> str:
+    """Return where a key is stored. It is a string, because pathlib is slow at 100,000 look-ups."""
+    return os.path.join(cache, _VERSION, kind, key[:2], key + suffix)

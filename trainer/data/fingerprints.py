@@ -17,8 +17,8 @@ from torch import Tensor
 
 from .cache import make_key
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_OURS = str(Path(__file__).resolve().parents[1])
+_LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+_OUR_FOLDER = str(Path(__file__).resolve().parents[1])
 
 
 def fingerprint(function: Any, arguments: tuple[Any, ...]) -> str:
@@ -26,12 +26,14 @@ def fingerprint(function: Any, arguments: tuple[Any, ...]) -> str:
 
     Comments and the rest of the script do not count, so editing the loss encodes nothing again.
     """
-    seen: set[int] = set()
-    return make_key(list(_describe((function, *arguments), seen)))
+    return make_key(list(_describe((function, *arguments), seen=set())))
 
 
 def _describe(value: Any, seen: set[int]) -> Iterator[str]:
-    """Yield texts that change whenever the value does, as far as that can be told without running anything."""
+    """Yield texts that change whenever the value does, as far as that can be told without running anything.
+
+    `seen` holds the ids of the objects that have been described, since objects may refer to each other.
+    """
     if isinstance(value, str | bytes | int | float | Path | range | None):
         yield repr(value)
     elif isinstance(value, Tensor | np.ndarray):
@@ -47,6 +49,7 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
 
 
 def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
+    """Describe the user's own code by its source and by all that it refers to, and a library's by its name."""
     if isinstance(value, dict):
         yield from _describe(list(value.items()), seen)
     elif isinstance(value, partial):
@@ -71,34 +74,49 @@ def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
 
 def _named_by(function: Any) -> Iterator[Any]:
     """Yield the values that a function takes from outside: from its closure, its file, and what it imports."""
-    names = _names_in(function.__code__)
-    outside = [cell.cell_contents for cell in function.__closure__ or ()]
-    for name in sorted(names):
+    names = sorted(_names_in(function.__code__))
+    values = [cell.cell_contents for cell in function.__closure__ or ()]
+    for name in names:
         if name in function.__globals__:
-            outside.append(function.__globals__[name])
-        elif "." not in name and (file := Path(function.__code__.co_filename).with_name(f"{name}.py")).is_file():
-            outside.append(file.read_bytes())  # a file beside it, which it imports only when it runs
-    for value in outside:
+            values.append(function.__globals__[name])
+        elif "." not in name:  # it may be a file beside the function's, which is imported only when the function runs
+            file = Path(function.__code__.co_filename).with_name(f"{name}.py")
+            if file.is_file():
+                values.append(file.read_bytes())
+    for value in values:
         if isinstance(value, Namespace):  # only the flags that it reads, or every resume would encode again
-            yield [getattr(value, name) for name in sorted(names) if name in vars(value)]
+            yield [getattr(value, name) for name in names if name in vars(value)]
         else:
             yield value
 
 
 def _names_in(code: CodeType) -> set[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-    return set(code.co_names).union(*map(_names_in, inner))
+    """Return the global names and the attributes that some code uses, with those of the functions inside it."""
+    names = set(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _names_in(constant)
+    return names
 
 
 def _is_the_users(value: Any) -> bool:
     """Whether a function, class, object or module comes from the user's own files, and not from a library."""
+    file = _file_of(value)
+    if not file:
+        return False
+    if Path(file).parent.name == "recipes":  # ours lie among the libraries when cogtune is installed
+        return True
+    return not file.startswith((*_LIBRARY_FOLDERS, _OUR_FOLDER, "<frozen"))
+
+
+def _file_of(value: Any) -> str | None:
+    """Return the file that defines a function, class, object or module."""
     if inspect.isfunction(value):
-        file = value.__code__.co_filename
-    else:
-        module = value if isinstance(value, ModuleType) else sys.modules.get(getattr(value, "__module__", None) or "")
-        file = getattr(module, "__file__", None) or ""
-    is_recipe = Path(file).parent.name == "recipes"  # ours lie among the libraries when cogtune is installed
-    return bool(file) and (is_recipe or not file.startswith((*_LIBRARIES, _OURS, "<frozen")))
+        return value.__code__.co_filename
+    if isinstance(value, ModuleType):
+        return getattr(value, "__file__", None)
+    module_name = getattr(value, "__module__", None) or ""
+    return getattr(sys.modules.get(module_name), "__file__", None)
 
 
 def _source(value: Any) -> str:
@@ -115,5 +133,6 @@ def _source(value: Any) -> str:
 
 
 def _compiled(code: CodeType) -> str:
+    """Describe code whose source cannot be found, by its bytecode."""
     constants = [_compiled(item) if isinstance(item, CodeType) else repr(item) for item in code.co_consts]
     return repr((code.co_code, code.co_names, constants))

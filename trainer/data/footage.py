@@ -21,7 +21,7 @@ class Footage:
     warnings: list[DataWarning] = field(default_factory=list)
     regularisation: list[Source] = field(default_factory=list)  # of --class_data_dir
     is_held_out: bool = False  # none of the eval clips is trained on
-    held_files: Collection[str] = ()  # the contents of those that --eval_share has chosen
+    held_files: Collection[str] = ()  # the digests of the files that --eval_share has chosen
     rows: Rows | None = None  # of a script's dataset, in place of `train`
     row_digests: Collection[str] = ()  # of a few of those rows
 
@@ -32,4 +32,7 @@ class Footage:
 
     @property
     def shapes(self) -> set[Shape]:
-        return {self.rows.shape} if self.rows else {source.shape for source in [*self.train, *self.regularisation]}
+        """The shapes that are trained on."""
+        if self.rows:
+            return {self.rows.shape}
+        return {source.shape for source in [*self.train, *self.regularisation]}

@@ -49,9 +49,16 @@ class Rows(Sequence[Source]):
         return len(self.numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        name = f"row {self.numbers[index]}"
-        read = partial(self.read, self.numbers[index])
-        return Source(Clip(name, Path(), ""), name, None, self.shape[1:], self.shape, read_row=read)
+        number = self.numbers[index]
+        name = f"row {number}"
+        return Source(
+            clip=Clip(name, Path(), caption=""),
+            digest=name,
+            image_digest=None,
+            size=self.shape[1:],
+            shape=self.shape,
+            read_row=partial(self.read, number),
+        )
 
 
 def open_dataset(make: Callable[[], Any]) -> tuple[Callable[[int], Any], Sequence[int]]:
@@ -73,15 +80,22 @@ def open_dataset(make: Callable[[], Any]) -> tuple[Callable[[int], Any], Sequenc
             error.add_note(f"while reading row {number} of the dataset")
             raise
 
-    first = read(0)
-    split_columns = [name for name in first if column_name(name) == "split"] if isinstance(first, Mapping) else []
-    if not split_columns:
+    column = _split_column(read(0))
+    if column is None:
         return read, range(count)
     if hasattr(dataset, "column_names"):  # as in Hugging Face's, which give a column without the rest of the rows
-        splits = thread.run(lambda: list(dataset[split_columns[0]]))
+        splits = thread.run(lambda: list(dataset[column]))
     else:
-        splits = [read(number).get(split_columns[0]) for number in each("finding splits", range(count), is_quick=True)]
+        splits = [read(number).get(column) for number in each("finding splits", range(count), is_quick=True)]
     return read, training_indices([split_of(split) for split in splits])
+
+
+def _split_column(row: object) -> str | None:
+    """Return the key under which a row names its split, if it has one."""
+    if not isinstance(row, Mapping):
+        return None
+    names = [name for name in row if column_name(name) == "split"]
+    return names[0] if names else None
 
 
 def probe_rows(read: Callable[[int], Any], numbers: Sequence[int]) -> set[str]:
@@ -89,35 +103,42 @@ def probe_rows(read: Callable[[int], Any], numbers: Sequence[int]) -> set[str]:
 
     Rows are read ahead and in another thread, so no seed could make such a read repeat at a resume.
     """
+    last_place = len(numbers) - 1
+    powers_of_two = [2**power for power in range(last_place.bit_length())]
     digests = set()
-    for place in {0, *(2**power for power in range((len(numbers) - 1).bit_length()))}:
+    for place in {0, *powers_of_two}:
         number = numbers[place]
-        generators = _generator_states()
-        first, second = _digest(read(number)), _digest(read(number))
-        if first != second or generators != _generator_states():
+        states_before = _generator_states()
+        digest = _digest(read(number))
+        digest_again = _digest(read(number))
+        if digest != digest_again or _generator_states() != states_before:
             raise UserError(
                 f"reading row {number} of the dataset draws random numbers, so a resume could not repeat the run. "
                 "Give each window a row of its own, or draw in step_loss from the sample's `generator`"
             )
-        digests.add(first)
+        digests.add(digest)
     return digests
 
 
 def _generator_states() -> tuple[object, ...]:
+    """Return the states of Python's, NumPy's and torch's global generators, in a form that `==` can compare."""
     _, numpy_key, numpy_place, *_ = np.random.get_state()
-    return random.getstate(), np.asarray(numpy_key).tobytes(), numpy_place, torch.get_rng_state().numpy().tobytes()
+    numpy_state = (np.asarray(numpy_key).tobytes(), numpy_place)
+    torch_state = torch.get_rng_state().numpy().tobytes()
+    return random.getstate(), numpy_state, torch_state
 
 
-def _digest(row: Any) -> str:
+def _digest(row: object) -> str:
     """Hash a row's arrays, numbers and texts."""
     digest = hashlib.sha256()
-    for value in row.values() if isinstance(row, Mapping) else ():
-        if isinstance(value, Tensor):
-            value = value.detach().cpu().double().numpy()
-        if isinstance(value, np.ndarray) and value.dtype != object:
-            digest.update(value.tobytes())
-        elif isinstance(value, str | int | float | list):
-            digest.update(ascii(value).encode())
+    if isinstance(row, Mapping):  # any other row is refused when it is checked
+        for value in row.values():
+            if isinstance(value, Tensor):
+                value = value.detach().cpu().double().numpy()
+            if isinstance(value, np.ndarray) and value.dtype != object:
+                digest.update(value.tobytes())
+            elif isinstance(value, str | int | float | list):
+                digest.update(ascii(value).encode())
     return digest.hexdigest()[:16]
 
 
@@ -144,29 +165,33 @@ def row_checker(
         sizes["image"] = (1, *frame)
 
     def read_checked(number: int) -> Row:
-        given = read(number)
+        raw_row = read(number)
         with user_input(f"row {number} of the dataset "):
-            row = _with_caption(_with_tensors(given, sizes), id_token, caption_column)
-            if number != first_number and (odd := (_tensors(row) ^ _tensors(first)) - {"text"}):
-                raise UserError(f"and row {first_number} differ in having {min(odd)}")
+            row = _with_tensors(raw_row, sizes)
+            row = _with_caption(row, id_token, caption_column)
+            if number != first_number:
+                in_one_only = _tensor_names(row) ^ _tensor_names(first_row)
+                in_one_only.discard("text")  # T5 can supply that
+                if in_one_only:
+                    raise UserError(f"and row {first_number} differ in having {min(in_one_only)}")
         return row
 
-    first = read_checked(first_number)
+    first_row = read_checked(first_number)
     if is_batched:
-        sizes |= {name: first[name].shape for name in _tensors(first)}
+        sizes |= {name: first_row[name].shape for name in _tensor_names(first_row)}
     return read_checked
 
 
-def _tensors(row: Row) -> set[str]:
+def _tensor_names(row: Row) -> set[str]:
     return {name for name, value in row.items() if isinstance(value, Tensor)}
 
 
-def _with_tensors(given: Any, sizes: Mapping[str, tuple[int, ...]]) -> Row:
+def _with_tensors(raw_row: Any, sizes: Mapping[str, tuple[int, ...]]) -> Row:
     """Copy a row, with its arrays as tensors. Those in `sizes` must have that size."""
-    if not isinstance(given, Mapping):
-        raise UserError(f"is a {type(given).__name__}, and not a dict")
+    if not isinstance(raw_row, Mapping):
+        raise UserError(f"is a {type(raw_row).__name__}, and not a dict")
     row = {}
-    for name, value in given.items():
+    for name, value in raw_row.items():
         if column_name(name) in _AXES:
             name = column_name(name)
         if value is None and name != "latents":
@@ -183,12 +208,14 @@ def _with_tensors(given: Any, sizes: Mapping[str, tuple[int, ...]]) -> Row:
 
 
 def _as_tensor(name: str, value: Any, size: tuple[int, ...] | None) -> Tensor:
+    """Turn a row's array into a tensor on the CPU, with floats in fp32, or raise if it cannot be trained on."""
     try:
         tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(value)
     except (TypeError, ValueError, RuntimeError):
         raise UserError(f"has no array of numbers as its {name}") from None
     if size and tensor.shape != size:
-        raise UserError(f"has {name} of the shape {list(tensor.shape)}, and needs {_wanted(name, tensor.shape, size)}")
+        advice = _size_advice(name, tensor.shape, size)
+        raise UserError(f"has {name} of the shape {list(tensor.shape)}, and needs {advice}")
     if not tensor.is_floating_point():
         if size and name in _AXES:
             raise UserError(
@@ -201,16 +228,16 @@ def _as_tensor(name: str, value: Any, size: tuple[int, ...] | None) -> Tensor:
     return tensor.float()
 
 
-def _wanted(name: str, shape: Sequence[int], size: Sequence[int]) -> str:
+def _size_advice(name: str, shape: Sequence[int], size: Sequence[int]) -> str:
     """Say which size a tensor needs, and how to get there."""
     if name not in _AXES:
         return f"{list(size)}, as in the first row"
-    wanted = f"{list(size)}, with the axes ({_AXES[name]})"
+    needed = f"{list(size)}, with the axes ({_AXES[name]})"
     if sorted(shape) == sorted(size):
-        return f"{wanted}: put its axes in that order"
+        return f"{needed}: put its axes in that order"
     if name != "text" and len(shape) == len(size) and shape[1] == size[1]:
-        return f"{wanted}, by --max_num_frames, --height and --width"
-    return wanted
+        return f"{needed}, by --max_num_frames, --height and --width"
+    return needed
 
 
 def _with_caption(row: Row, id_token: str | None, caption_column: str | None) -> Row:
@@ -220,12 +247,14 @@ def _with_caption(row: Row, id_token: str | None, caption_column: str | None) ->
     has_words = any(isinstance(value, str) for name, value in cells.items() if name != "split")
     is_needed = has_words and not has_embedding  # then one of those must be the caption
     columns = find_columns([cells], caption_column, CAPTION_COLUMNS, "--caption_column", is_needed)
-    own = tidy_caption(cell_text(cells, columns)).replace("\n", " ")
-    caption = with_trigger_word(own, id_token)
+
+    row_caption = tidy_caption(cell_text(cells, columns)).replace("\n", " ")
+    caption = with_trigger_word(row_caption, id_token)
     if not (caption or has_embedding):
         raise UserError("has neither a text, which is T5's output, nor a caption")
-    if has_embedding and caption and not own:
+    if has_embedding and caption and not row_caption:
         raise UserError('has no caption to put --id_token before: give it one, or pass --id_token ""')
-    if not has_embedding or caption != own:
+    keeps_embedding = has_embedding and caption == row_caption
+    if not keeps_embedding:
         row = {name: value for name, value in row.items() if name != "text"}
     return row | {"caption": caption}
