@@ -12,7 +12,7 @@ from trainer.data.clips import Clip, is_mask_label
 from trainer.data.columns import CAPTION_COLUMNS, VIDEO_COLUMNS
 from trainer.data.layouts import MAX_CAPTION_CHARACTERS, NO_CAPTION, find_clips
 from trainer.data.pairing import LAST_IMAGE_LIST
-from trainer.data.prepared import Entry, Record, caption_of, copied_captions, own_captions
+from trainer.data.prepared import Entry, Record, caption_of, copied_captions, user_captions
 from trainer.errors import UserError, bullets, first_few, plural
 
 from .record import COPY_OF, TABLE, add_to_record, identify, read_captions
@@ -147,7 +147,7 @@ def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
 
 def _follow_own_captions(root: Path, encoding: str | None) -> None:
     """Copy the person's own captions into the cells that are empty, or are still as prepare.py wrote them."""
-    current, copied = own_captions(root, encoding), copied_captions(root)
+    current, copied = user_captions(root, encoding), copied_captions(root)
     by_the_model = {caption["text"] for caption in read_captions(root).values()}
     followed: dict[str, str] = {}
 

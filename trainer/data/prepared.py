@@ -13,9 +13,9 @@ from .clips import Clip
 from .layouts import find_clips
 
 RECORD = ".prepared.jsonl"
-Entry = dict[str, Any]
-Record = dict[str, Entry]
-_FIELDS = {"bytes", "seconds", "signatures", "left_out"}  # which every entry has
+Entry = dict[str, Any]  # what is known of one file
+Record = dict[str, Entry]  # by the file's name
+_ENTRY_FIELDS = {"bytes", "seconds", "signatures", "left_out"}  # which every entry has
 
 
 def read_entries(root: Path) -> Record:
@@ -25,21 +25,21 @@ def read_entries(root: Path) -> Record:
         name = line.pop("name", None)
         if line.get("forgotten"):
             entries.pop(name, None)
-        elif line.keys() >= _FIELDS:
+        elif line.keys() >= _ENTRY_FIELDS:  # a whole entry
             entries[name] = line
-        elif name in entries:
+        elif name in entries:  # some new fields
             entries[name] |= line
     return entries
 
 
 def prepared_encoding(root: Path) -> str | None:
     """Return the --caption_encoding that prepare.py was last given for this folder."""
-    named = [line["encoding"] for line in record_lines(root) if "encoding" in line]
-    return named[-1] if named else None
+    encodings = [line["encoding"] for line in record_lines(root) if "encoding" in line]
+    return encodings[-1] if encodings else None
 
 
 def copied_captions(root: Path) -> dict[str, str]:
-    """Return, by file name, the caption that prepare.py last copied into the table from the person's own files."""
+    """Return, by file name, the caption that prepare.py last copied into the table from the user's own files."""
     copied = {}
     for line in record_lines(root):
         if "source_of" in line:
@@ -50,8 +50,8 @@ def copied_captions(root: Path) -> dict[str, str]:
     return copied
 
 
-def own_captions(root: Path, encoding: str | None) -> dict[str, str]:
-    """Read, by file name, the captions that the person keeps outside the table: beside the files, or in lists."""
+def user_captions(root: Path, encoding: str | None) -> dict[str, str]:
+    """Read, by file name, the captions that the user keeps outside the table: beside the files, or in lists."""
     read = partial(find_clips, root, encoding=encoding, variants=True)
     readers = [partial(read, layout="beside", tries_all=True), partial(read, layout="lists")]
     readers += [partial(read, dataset_file=path) for path in sorted(root.glob("metadata.[jt]s*"))]
@@ -73,8 +73,8 @@ def as_prepared(root: Path, encoding: str | None) -> Callable[[Clip], Clip]:
     A caption that is still as prepare.py copied it follows its source. A table of an earlier release gets `keep_whole`.
     """
     copied = copied_captions(root)
-    current = own_captions(root, encoding) if copied else {}
-    kept_whole = {name for name, entry in read_entries(root).items() if (entry.get("rules") or [False])[0]}
+    current = user_captions(root, encoding) if copied else {}
+    kept_whole = {name for name, entry in read_entries(root).items() if _was_kept_whole(entry)}
 
     def update(clip: Clip) -> Clip:
         if clip.name in kept_whole and "keep_whole" not in clip.columns:
@@ -86,7 +86,13 @@ def as_prepared(root: Path, encoding: str | None) -> Callable[[Clip], Clip]:
     return update
 
 
+def _was_kept_whole(entry: Entry) -> bool:
+    rules = entry.get("rules")  # the fields of preparation.record.Rules, or None for its defaults
+    return bool(rules and rules[0])
+
+
 def record_lines(root: Path) -> Iterator[dict[str, Any]]:
+    """Yield the record's lines in order, and nothing if the folder has no record."""
     with suppress(FileNotFoundError, NotADirectoryError), open(root / RECORD, "rb") as file:
         for text in file:
             try:
