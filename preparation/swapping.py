@@ -5,23 +5,22 @@ what we have displaced, and trade back if it is not what we had read.
 """
 
 import ctypes
-import itertools
 import os
 import shutil
 import zlib
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from trainer.console import warn
 
-_CURRENT_FOLDER, _EXCHANGE = -100, 2  # Linux's AT_FDCWD, and its RENAME_EXCHANGE or macOS's RENAME_SWAP
+_CURRENT_FOLDER = -100  # Linux's AT_FDCWD
+_EXCHANGE = 2  # Linux's RENAME_EXCHANGE, and macOS's RENAME_SWAP
 
 
 def replace_if_unchanged(path: Path, before: bytes | None, after: bytes) -> bool:
-    """Store `after` in a file that holds `before`, or is missing if that is None. Returns whether it did."""
+    """Store `after` in a file if it still holds `before`, where None means no file. Returns whether it was stored."""
     if before is not None and (not os.access(path, os.W_OK) or _is_open_for_writing(path)):
         return False
     partial = path.with_name(f".{path.name}.partial")
@@ -47,19 +46,28 @@ def replace_if_unchanged(path: Path, before: bytes | None, after: bytes) -> bool
 def finish_swaps(path: Path) -> None:
     """Remove what swaps have left beside a file. A displaced save goes back, or is kept if there is a later one."""
     for spare in path.parent.glob(f".{path.name}.*-*.swap"):
-        before, after = spare.suffixes[-2][1:].split("-")
+        # The name holds the checksums of what we read and of what we wrote. Any other content is a person's save.
+        before, after = spare.suffixes[-2].removeprefix(".").split("-")
         holds_a_save = _checksum(spare.read_bytes()) not in (before, after)
         if holds_a_save and path.exists() and _checksum(path.read_bytes()) == after:
             _exchange(spare, path)
         if _checksum(spare.read_bytes()) in (before, after):
             spare.unlink()
-            continue
-        names = (path.with_stem(f"{path.stem}-saved-{number}") for number in itertools.count(1))
-        kept = spare.rename(next(name for name in names if not name.exists()))
-        warn(f"{path} was saved twice while it was being changed. Look in {kept} for edits that it lacks")
+        else:
+            kept = spare.rename(_free_name_beside(path))
+            warn(f"{path} was saved twice while it was being changed. Look in {kept} for edits that it lacks")
+
+
+def _free_name_beside(path: Path) -> Path:
+    """Return the first of NAME-saved-1, NAME-saved-2 and so on that no file has."""
+    number = 1
+    while (free := path.with_stem(f"{path.stem}-saved-{number}")).exists():
+        number += 1
+    return free
 
 
 def _swap_in(spare: Path, path: Path, before: bytes, after: bytes) -> bool:
+    """Swap in the spare file, which holds `after`, and keep any hard links to `path`. Returns whether it went in."""
     if not _swap_if_it_holds(before, spare, path):
         return False
     if spare.stat().st_nlink > 1:  # the old file has other names, and must not be parted from them
@@ -82,14 +90,7 @@ def _swap_if_it_holds(expected: bytes, spare: Path, path: Path) -> bool:
 
 def _exchange(spare: Path, path: Path) -> None:
     """Give two files each other's names. `path` exists throughout."""
-    system: Any = ctypes.CDLL(None) if os.name == "posix" else None
-    if hasattr(system, "renameat2"):
-        failed = system.renameat2(_CURRENT_FOLDER, bytes(spare), _CURRENT_FOLDER, bytes(path), _EXCHANGE)
-    elif hasattr(system, "renamex_np"):
-        failed = system.renamex_np(bytes(spare), bytes(path), _EXCHANGE)
-    else:
-        failed = True
-    if not failed:
+    if _exchange_atomically(spare, path):
         return
     # Windows and network file systems cannot do it in one step. A second name still shows a save that is made in place.
     second_name = path.with_name(f".{path.name}.held")
@@ -102,7 +103,20 @@ def _exchange(spare: Path, path: Path) -> None:
     os.replace(second_name, spare)
 
 
+def _exchange_atomically(spare: Path, path: Path) -> bool:
+    """Ask the system to exchange two names in one step. Returns whether it did."""
+    if os.name != "posix":
+        return False
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "renameat2"):  # Linux
+        return libc.renameat2(_CURRENT_FOLDER, bytes(spare), _CURRENT_FOLDER, bytes(path), _EXCHANGE) == 0
+    if hasattr(libc, "renamex_np"):  # macOS
+        return libc.renamex_np(bytes(spare), bytes(path), _EXCHANGE) == 0
+    return False
+
+
 def _create(partial: Path, path: Path) -> bool:
+    """Give the partial file its final name, unless a file has that name by now. Returns whether it did."""
     try:
         os.link(partial, path)  # which, unlike a rename, never replaces a file
     except OSError:
@@ -124,7 +138,11 @@ def _checksum(content: bytes) -> str:
 
 
 def _is_open_for_writing(path: Path) -> bool:
-    """Whether a program has it open. What that wrote after a swap would go to a file that we then delete."""
-    processes = psutil.process_iter(["open_files"]) if os.name != "nt" else ()
-    files = (file for process in processes for file in process.info["open_files"] or ())
-    return any(file.path == str(path) and getattr(file, "mode", "w") != "r" for file in files)
+    """Whether a program has the file open. What the program wrote after a swap would go to a file that we delete."""
+    if os.name == "nt":  # Windows itself refuses to replace an open file
+        return False
+    for process in psutil.process_iter(["open_files"]):
+        for file in process.info["open_files"] or ():
+            if file.path == str(path) and getattr(file, "mode", "w") != "r":
+                return True
+    return False
