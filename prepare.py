@@ -41,31 +41,37 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 def main(argv: list[str] | None = None) -> None:
     args = parse_args(argv)
-    root, captions = args.data_root, args.caption_model.lower() != "none"
+    root = args.data_root
+    caption_model = None if args.caption_model.lower() == "none" else args.caption_model
     if not importlib.util.find_spec("scenedetect"):
         raise UserError(f"prepare.py needs more packages than training does: {INSTALL_PREPARE}")
-    if args.caption_instruction and not captions:
+    if args.caption_instruction and caption_model is None:
         warn("--caption_instruction: no effect with --caption_model none")
     if args.seconds and args.keep_whole:
         raise UserError("--keep_whole cuts nothing, so it has no use for --seconds: drop one of them")
-    from preparation.cutting import cut_new_files
+    from preparation.cutting import cut_new_files  # only now, since it imports scenedetect
 
+    # The model and the code page are as in the last run, unless the flags name others.
     model = args.pretrained_model_name_or_path
-    if not model and root.is_dir() and (model := prepared_model(root)):
-        say(f"preparing for {model}, as before. --pretrained_model_name_or_path names another")
+    if not model and root.is_dir():
+        model = prepared_model(root)
+        if model:
+            say(f"preparing for {model}, as before. --pretrained_model_name_or_path names another")
     encoding = args.caption_encoding or prepared_encoding(root)
+
     base = open_base(model) if model else None
     target = target_for(base)._replace(is_cropped=not args.uncropped)
     rules = rules_for(base, args.keep_whole)
+    seconds = args.seconds or target.seconds
     with claim_folder(root):
         try:
-            faults = cut_new_files(root, args.seconds or target.seconds, encoding, rules, args.cut_again, target)
+            faults = cut_new_files(root, seconds, encoding, rules, args.cut_again, target)
         finally:  # and not before, since a folder without a table starts a new record
             if model:
                 remember_model(root, model)
             if encoding != prepared_encoding(root):
                 add_to_record(root, [{"encoding": encoding}])
-        faults += caption_rows(root, args.caption_model if captions else None, args.caption_instruction, encoding)
+        faults += caption_rows(root, caption_model, args.caption_instruction, encoding)
         rows = read_rows(root, encoding)
     if not rows:
         raise UserError(f"nothing in {root} can be trained on: {TABLE} has no rows{bullets(faults)}")
@@ -73,9 +79,11 @@ def main(argv: list[str] | None = None) -> None:
         warn(f"these were passed over, and will be tried again the next time:{bullets(faults, len(faults))}")
 
     say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to fix captions and delete rows.")
-    if missing := sum(not row["caption"] for row in rows):
-        say(f"Rows without a caption ({missing}) would train on --id_token alone.")
-    say(f"To train, with your own trigger word in place of zxq:\n\n{training_command(root, rows, model, base)}")
+    uncaptioned = [row for row in rows if not row["caption"]]
+    if uncaptioned:
+        say(f"Rows without a caption ({len(uncaptioned)}) would train on --id_token alone.")
+    command = training_command(root, rows, model, base)
+    say(f"To train, with your own trigger word in place of zxq:\n\n{command}")
 
 
 if __name__ == "__main__":

@@ -38,27 +38,32 @@ def cut_new_files(
     target = target or Target()
     faults = []
     with claim_folder(root):
-        record, new = take_inventory(root, seconds, encoding, rules.stored, cut_again, _looks_like)
-        known = _Signatures(record)
-        waiting = {name: entry["rows"] for name, entry in record.items() if entry.get("rows")}  # for the table
-        sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new]
+        record, new_clips = take_inventory(root, seconds, encoding, rules.stored, cut_again, _looks_like)
+        signatures = _Signatures(record)
+        # By file name, the rows that are in the record but not yet in the table.
+        waiting = {name: entry["rows"] for name, entry in record.items() if entry.get("rows")}
+        sizes = [os.path.getsize(clip.path) if os.path.isfile(clip.path) else 0 for clip in new_clips]
+        delay = 0 if new_clips else 1
         with (
             saving_now_and_then(partial(_add_rows, root, encoding, waiting)) as save_if_due,
-            progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False, delay=0 if new else 1) as bar,
+            progress("finding shots", sum(sizes), unit="B", unit_scale=True, leave=False, delay=delay) as bar,
         ):
-            for clip, size in zip(new, sizes):
-                done = bar.n
+            for clip, size in zip(new_clips, sizes):
+                show_progress = partial(_show_progress, bar, bar.n, size)
                 try:
-                    stretches, seen = _stretches(clip, seconds, rules, partial(_advance, bar, done, size))
+                    stretches, seen = _watch_file(clip, seconds, rules, show_progress)
                 except (UserError, OSError) as error:
-                    faults.append(f"{clip.name} {getattr(error, 'strerror', None) or error}")
+                    reason = getattr(error, "strerror", None) or error
+                    faults.append(f"{clip.name} {reason}")
                     continue
                 finally:
-                    _advance(bar, done, size, 1)
+                    show_progress(1)
+
                 if not rules.keep_whole:
-                    stretches = [known.checked(clip.name, stretch) for stretch in stretches]
-                windows = [fit_window(s, seen, target, rules.keep_whole) for s in stretches if not s.problem]
-                entry = _entry(clip, seconds, rules, stretches, windows)
+                    stretches = [signatures.mark_if_copy(clip.name, stretch) for stretch in stretches]
+                usable = [stretch for stretch in stretches if not stretch.problem]
+                windows = [fit_window(stretch, seen, target, rules.keep_whole) for stretch in usable]
+                entry = _record_entry(clip, seconds, rules, stretches, windows)
                 add_to_record(root, [entry])
                 waiting[clip.name] = entry["rows"]
                 say(_describe(clip, stretches, windows))
@@ -66,60 +71,86 @@ def cut_new_files(
     return faults + [f"the name or the caption of {name} {CANNOT_HOLD}" for name in waiting]
 
 
-def _advance(bar: tqdm, done: int, size: int, share: float) -> None:
-    bar.update(done + int(size * share) - bar.n)
+def _show_progress(bar: tqdm, bytes_before: int, file_size: int, share_done: float) -> None:
+    bytes_done = bytes_before + int(file_size * share_done)
+    bar.update(bytes_done - bar.n)
 
 
 class _Signatures:
-    """The windows that have been kept, by their brightness, so that a new one is compared with only some."""
+    """The windows that have been kept, grouped by their brightness, so that a new one is compared with only some."""
 
     def __init__(self, record: Record) -> None:
-        self.places: dict[tuple[int, int], list[str]] = defaultdict(list)
-        self.pictures: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
+        # Both are by `_group`. A group's signatures lie end to end, in the order of its labels.
+        self.labels: dict[tuple[int, int], list[str]] = defaultdict(list)
+        self.signatures: dict[tuple[int, int], bytearray] = defaultdict(bytearray)
         for name, entry in record.items():
-            for start, text in entry["signatures"]:
-                self._keep(name, start, base64.b64decode(text))
+            for start, encoded in entry["signatures"]:
+                self._keep(name, start, base64.b64decode(encoded))
 
-    def checked(self, name: str, stretch: Stretch) -> Stretch:
-        """Mark a window as a copy, or else keep it."""
+    def mark_if_copy(self, name: str, stretch: Stretch) -> Stretch:
+        """Give a window a problem if it is a copy of a window that was kept. Otherwise keep it."""
         if stretch.problem:
             return stretch
-        ours, (length, level) = np.frombuffer(stretch.signature, np.uint8)[None], self._key(stretch.signature)
-        most = repeat_tolerance(stretch.signature) * length
-        for key in [(length, near) for near in range(level - 2, level + 3) if (length, near) in self.places]:
-            earlier = np.frombuffer(self.pictures[key], np.uint8).reshape(-1, length)
-            distances, nearest = cv2.batchDistance(ours, earlier, cv2.CV_32S, normType=cv2.NORM_L1, K=1)
-            del earlier  # a bytearray cannot grow while it is viewed
-            if distances.item() <= most:
-                return stretch._replace(problem=f"{COPY_OF}{self.places[key][nearest.item()]}")
+        original = self._find_original(stretch.signature)
+        if original:
+            return stretch._replace(problem=f"{COPY_OF}{original}")
         self._keep(name, stretch.start, stretch.signature)
         return stretch
 
+    def _find_original(self, signature: bytes) -> str | None:
+        """Return the label of a kept window that has nearly this signature."""
+        pixels = np.frombuffer(signature, np.uint8)[None]
+        length, brightness = self._group(signature)
+        tolerance = repeat_tolerance(signature) * length
+        for near_brightness in range(brightness - 2, brightness + 3):
+            group = (length, near_brightness)
+            if group not in self.labels:
+                continue
+            kept = np.frombuffer(self.signatures[group], np.uint8).reshape(-1, length)
+            distance, nearest = cv2.batchDistance(pixels, kept, cv2.CV_32S, normType=cv2.NORM_L1, K=1)
+            del kept  # a bytearray cannot grow while it is viewed
+            if distance.item() <= tolerance:
+                return self.labels[group][nearest.item()]
+        return None
+
     def _keep(self, name: str, start: float, signature: bytes) -> None:
-        self.places[self._key(signature)].append(f"{name} at {start:.1f} s" if start else name)
-        self.pictures[self._key(signature)] += signature
+        group = self._group(signature)
+        self.labels[group].append(f"{name} at {start:.1f} s" if start else name)
+        self.signatures[group] += signature
 
     @staticmethod
-    def _key(signature: bytes) -> tuple[int, int]:
+    def _group(signature: bytes) -> tuple[int, int]:
+        """Return a signature's length, which tells stills from videos, and its mean brightness."""
         return len(signature), sum(signature) // len(signature)
 
 
-def _stretches(
+def _watch_file(
     clip: Clip, seconds: float, rules: Rules, on_progress: Callable[[float], object]
 ) -> tuple[list[Stretch], Seen]:
-    """Watch a file. Returns its windows and what is left out between them, and all that was seen."""
+    """Return a file's windows with what is left out between them, and all that was seen.
+
+    `on_progress` gets the share of the file that is done.
+    """
     scan = scan_video(clip.path, seconds=0)
-    size = (scan.height, scan.width)
-    if len(scan.times) > 1:
-        length = header_seconds(clip.path) or float("inf")
-        seen = watch(timed_frames(clip.path), None, lambda time: on_progress(min(1, time / length)))
-        return [whole_stretch(seen)] if rules.keep_whole else find_stretches(seen, seconds, rules.shortest), seen
+    if len(scan.times) <= 1:
+        return _look_at_still(clip, (scan.height, scan.width), rules)
+    duration = header_seconds(clip.path) or float("inf")
+    seen = watch(timed_frames(clip.path), None, lambda time: on_progress(min(1, time / duration)))
+    if rules.keep_whole:
+        return [whole_stretch(seen)], seen
+    return find_stretches(seen, seconds, rules.shortest), seen
+
+
+def _look_at_still(clip: Clip, size: tuple[int, int], rules: Rules) -> tuple[list[Stretch], Seen]:
     if not rules.takes_stills:
-        return [Stretch(0, 0, "a still, from which an image-to-video model learns nothing")], Seen(size)
+        problem = "a still, from which an image-to-video model learns nothing"
+        return [Stretch(0, 0, problem)], Seen(size)
     pixels = read_frames(clip.path, [0], size)[0]
-    photo = photo_stretch(pixels)
-    seen = Seen(size, times=[0], frames=[0], activity={0: measure_activity(pixels.permute(1, 2, 0).numpy())})
-    return [photo._replace(problem="") if rules.keep_whole else photo], seen
+    stretch = photo_stretch(pixels)
+    if rules.keep_whole:
+        stretch = stretch._replace(problem="")
+    activity = measure_activity(pixels.permute(1, 2, 0).numpy())
+    return [stretch], Seen(size, times=[0], frames=[0], activity={0: activity})
 
 
 def _looks_like(clip: Clip, entry: Entry) -> bool:
@@ -127,63 +158,93 @@ def _looks_like(clip: Clip, entry: Entry) -> bool:
     if not entry["signatures"]:
         return False
     try:
-        stretches, _ = _stretches(clip, entry["seconds"], Rules(*entry.get("rules") or ()), float)
+        stretches, _ = _watch_file(clip, entry["seconds"], Rules.of_entry(entry), on_progress=lambda share: None)
     except (UserError, OSError):
         return False
-    now = {round(stretch.start, 2): stretch.signature for stretch in stretches}
-    found = [is_repeat(base64.b64decode(text), now.get(round(start, 2), b"")) for start, text in entry["signatures"]]
-    return all(found) if "digest" in entry else any(found)  # an entry without one was made by other detectors
+    current = {round(stretch.start, 2): stretch.signature for stretch in stretches}
+    matches = []
+    for start, encoded in entry["signatures"]:
+        matches.append(is_repeat(base64.b64decode(encoded), current.get(round(start, 2), b"")))
+    # An entry without a digest was made by other detectors, so not all of its windows will come out the same.
+    return all(matches) if "digest" in entry else any(matches)
 
 
 def _add_rows(root: Path, encoding: str | None, waiting: dict[str, list[Row]], attempts: int) -> None:
-    """Add the waiting files' rows to the table, and take those files out of `waiting`.
-
-    A person's row for a whole file becomes its first window, and passes its other cells to the rest.
-    """
+    """Add the waiting files' rows to the table, and take those files out of `waiting`."""
+    if not waiting:
+        return
 
     def add(table: Table) -> None:
-        own: dict[str, list[int]] = defaultdict(list)
+        row_indices: dict[str, list[int]] = defaultdict(list)
         for index, row in enumerate(table.rows):
-            own[name_of(root, row)].append(index)
+            row_indices[name_of(root, row)].append(index)
         for name, windows in waiting.items():
             if not all(map(table.can_hold, windows)):
                 continue
-            if not own[name]:
+            indices = row_indices[name]
+            if not indices:
                 table.new_rows += windows
             elif not windows:
                 warn(f"{name} has nothing usable, but keeps the row that you gave it")
-            elif len(own[name]) == 1 and not has_range(table.rows[own[name][0]]):
-                given = {column: cell for column, cell in table.rows[own[name][0]].items() if column and cell.strip()}
-                if cells := {column: cell for column, cell in windows[0].items() if cell and column not in given}:
-                    table.new_cells[own[name][0]] = cells
-                table.new_rows += [window | given for window in windows[1:]]
+            elif len(indices) == 1 and not has_range(table.rows[indices[0]]):
+                _split_user_row(table, indices[0], windows)
 
-    if waiting:
-        table = change_table(root, encoding, add, attempts)
-        added = [name for name, windows in waiting.items() if all(map(table.can_hold, windows))]
-        add_to_record(root, [{"name": name, "rows": []} for name in added if waiting.pop(name)])
+    table = change_table(root, encoding, add, attempts)
+    updates = []
+    for name, windows in list(waiting.items()):
+        if all(map(table.can_hold, windows)):
+            del waiting[name]
+            if windows:
+                updates.append({"name": name, "rows": []})
+    add_to_record(root, updates)
 
 
-def _entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch], windows: list[Window]) -> Entry:
-    kept = [stretch for stretch in stretches if not stretch.problem]
+def _split_user_row(table: Table, index: int, windows: list[Row]) -> None:
+    """Turn the user's row for a whole file into the first window, and copy its filled cells to the other windows."""
+    user_cells = {column: cell for column, cell in table.rows[index].items() if column and cell.strip()}
+    first, *others = windows
+    new_cells = {column: cell for column, cell in first.items() if cell and column not in user_cells}
+    if new_cells:
+        table.new_cells[index] = new_cells
+    table.new_rows += [window | user_cells for window in others]
+
+
+def _record_entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stretch], windows: list[Window]) -> Entry:
+    """Make the record's entry for a file that has been cut."""
+    signatures = []
+    left_out = []
+    for stretch in stretches:
+        if stretch.problem:
+            left_out.append((round(stretch.start, 2), round(stretch.end, 2), stretch.problem))
+        else:
+            signatures.append((stretch.start, base64.b64encode(stretch.signature).decode()))
     return {
         "name": clip.name,
         "seconds": seconds,
         "rules": rules.stored,
-        "signatures": [(s.start, base64.b64encode(s.signature).decode()) for s in kept],
-        "left_out": [(round(s.start, 2), round(s.end, 2), s.problem) for s in stretches if s.problem],
+        "signatures": signatures,
+        "left_out": left_out,
         "rows": [window.row(clip.name) | {"caption": caption_of(clip)} for window in windows],
     }
 
 
 def _describe(clip: Clip, stretches: list[Stretch], windows: list[Window]) -> str:
     """Say what training will get of a file, and what is left out."""
-    crops = "".join(f", cropped to {crop}" for crop in dict.fromkeys(window.crop for window in windows) if crop)
-    if lost := max((window.lost_share for window in windows), default=0):
-        crops += f", which loses {lost:.0%} of the picture"
-    if not stretches[-1].end:
-        return f"{clip.name}: a still{crops}" if windows else f"{clip.name}: left out, as it is {stretches[0].problem}"
-    used = sum(window.trained_seconds for window in windows)
-    lines = [f"left out {s.start:.1f} to {s.end:.1f} s: {s.problem}" for s in stretches if s.problem]
-    summary = f"{clip.name}: {plural(len(windows), 'window')}, {used:.1f} of {stretches[-1].end:.1f} s{crops}"
+    crops = dict.fromkeys(window.crop for window in windows if window.crop)
+    cropping = "".join(f", cropped to {crop}" for crop in crops)
+    lost_share = max((window.lost_share for window in windows), default=0)
+    if lost_share:
+        cropping += f", which loses {lost_share:.0%} of the picture"
+
+    duration = stretches[-1].end
+    is_still = not duration
+    if is_still and windows:
+        return f"{clip.name}: a still{cropping}"
+    if is_still:
+        return f"{clip.name}: left out, as it is {stretches[0].problem}"
+
+    trained = sum(window.trained_seconds for window in windows)
+    summary = f"{clip.name}: {plural(len(windows), 'window')}, {trained:.1f} of {duration:.1f} s{cropping}"
+    left_out = [stretch for stretch in stretches if stretch.problem]
+    lines = [f"left out {stretch.start:.1f} to {stretch.end:.1f} s: {stretch.problem}" for stretch in left_out]
     return summary + bullets(lines, len(lines))

@@ -13,9 +13,17 @@ from trainer.files.video import MUCH_CROPPED, cropped_share
 from .record import Target
 from .table import Row, new_row
 
-Crop = tuple[int, ...]  # width, height, left and top, in pixels
-_MOST = 0.85  # of a subject, for it to count as inside a crop
+_ENOUGH_OF_SUBJECT = 0.85  # with this share inside a crop, the subject counts as kept
 _HEADROOM = 0.08  # of the crop's height, above a subject that is too tall for it
+
+
+class Crop(NamedTuple):
+    """A part of a frame, in pixels, in the order in which the table writes it."""
+
+    width: int
+    height: int
+    left: int
+    top: int
 
 
 class Window(NamedTuple):
@@ -35,13 +43,16 @@ class Window(NamedTuple):
 def fit_window(stretch: Stretch, seen: Seen, target: Target, keep_whole: bool) -> Window:
     """Give a stretch of a file its crop, and the options with which training reads it as it was meant."""
     height, width = seen.size
-    picture = tuple(map(int, stretch.crop.split(":"))) if stretch.crop else (width, height, 0, 0)
+    picture = Crop(width, height, left=0, top=0)
+    if stretch.crop:  # it has black bars
+        picture = Crop(*map(int, stretch.crop.split(":")))
     crop = picture
     if target.is_cropped and seen.activity:
         crop = crop_to_subject(picture, seen.size, _activity_in(stretch, seen), target.shape[1:])
-    lost_share = 1 - crop[0] * crop[1] / (picture[0] * picture[1])
+    lost_share = 1 - crop.width * crop.height / (picture.width * picture.height)
+    crop_text = ":".join(map(str, crop)) if lost_share else stretch.crop
 
-    seconds = stretch.end - stretch.start
+    seconds = stretch.end - stretch.start  # 0 for a still
     options = {}
     if seconds and keep_whole:
         options["keep_whole"] = "yes"
@@ -49,8 +60,7 @@ def fit_window(stretch: Stretch, seen: Seen, target: Target, keep_whole: bool) -
         count, seconds = _trained_windows(stretch, seen, target)
         if count > 1:
             options["windows"] = "0"  # as many as fit
-    crop_text = ":".join(map(str, crop)) if lost_share else stretch.crop
-    return Window(stretch.start, stretch.end, crop_text, options, seconds, lost_share)
+    return Window(stretch.start, stretch.end, crop_text, options, trained_seconds=seconds, lost_share=lost_share)
 
 
 def _trained_windows(stretch: Stretch, seen: Seen, target: Target) -> tuple[int, float]:
@@ -58,17 +68,24 @@ def _trained_windows(stretch: Stretch, seen: Seen, target: Target) -> tuple[int,
     inside = frames_in_range(seen.times, stretch.start, stretch.end)
     times = [max(0, time - stretch.start) for time in seen.times[inside.start : inside.stop]]
     frames = longest_shape(frames_at_true_speed(times, target.fps), target.shape).frames
-    count = len(spread_windows(times, frames, target.fps, most=0)) if frames == target.shape.frames else 1
+    count = 1
+    if frames == target.shape.frames:
+        count = len(spread_windows(times, frames, target.fps, most=0))
     return count, min(stretch.end - stretch.start, count * frames / target.fps)
 
 
 def _activity_in(stretch: Stretch, seen: Seen) -> Activity:
     """Average the activity that was measured during a stretch, or else over the whole file."""
+
+    def look_at(time: float) -> int:
+        return bisect_left(seen.frames, bisect_left(seen.times, time))
+
     # Not its first look, whose motion would be that of the cut before it.
-    first = bisect_left(seen.frames, bisect_left(seen.times, stretch.start)) + 1
-    stop = bisect_left(seen.frames, bisect_left(seen.times, stretch.end))
-    measured = [seen.activity[look] for look in range(first, stop) if look in seen.activity]
-    by_row, by_column = zip(*(measured or seen.activity.values()))
+    looks = range(look_at(stretch.start) + 1, look_at(stretch.end))
+    measured = [seen.activity[look] for look in looks if look in seen.activity]
+    if not measured:
+        measured = list(seen.activity.values())
+    by_row, by_column = zip(*measured)
     return np.mean(by_row, axis=0), np.mean(by_column, axis=0)
 
 
@@ -79,21 +96,27 @@ def crop_to_subject(picture: Crop, size: tuple[int, int], activity: Activity, ta
     lose little comes back as it is, and training takes its centre.
     """
     width, height, left, top = picture
-    if cropped_share((height, width), *target) <= MUCH_CROPPED:
-        return picture
+    frame_height, frame_width = size
+    target_height, target_width = target
     by_row, by_column = activity
-    if height / width > target[0] / target[1]:
-        kept = round(width * target[0] / target[1])
-        start = _start_from_top(_subject(_by_pixel(by_row, size[0], top, height)), kept)
-        return width, kept, left, top + start
+    if cropped_share((height, width), target_height, target_width) <= MUCH_CROPPED:
+        return picture
+
+    is_too_tall = height / width > target_height / target_width
+    if is_too_tall:
+        kept_height = round(width * target_height / target_width)
+        subject = _subject(_by_pixel(by_row, frame_height, top, height))
+        return picture._replace(height=kept_height, top=top + _start_from_top(subject, kept_height))
 
     # A wide picture is composed around its centre, so it is cropped here only if that would miss its subject.
-    kept = round(height * target[1] / target[0])
-    subject = _subject(_by_pixel(by_column, size[1], left, width))
-    shares = _shares_in_window(subject, kept)
-    if shares.max() < _MOST or shares[len(shares) // 2] >= _MOST:
+    kept_width = round(height * target_width / target_height)
+    subject = _subject(_by_pixel(by_column, frame_width, left, width))
+    shares = _shares_in_window(subject, kept_width)
+    centre_keeps_subject = shares[len(shares) // 2] >= _ENOUGH_OF_SUBJECT
+    no_crop_keeps_subject = shares.max() < _ENOUGH_OF_SUBJECT
+    if centre_keeps_subject or no_crop_keeps_subject:
         return picture
-    return kept, height, left + _centred_start(shares), top
+    return picture._replace(width=kept_width, left=left + _centred_start(shares))
 
 
 def _by_pixel(profile: np.ndarray, side: int, first: int, count: int) -> np.ndarray:
@@ -107,8 +130,10 @@ def _by_pixel(profile: np.ndarray, side: int, first: int, count: int) -> np.ndar
 
 def _subject(activity: np.ndarray) -> np.ndarray:
     """Return what stands out from a profile's background, in shares that sum to 1. An even profile gives zeros."""
-    excess = (activity - np.quantile(activity, 0.1)).clip(min=0)
-    return excess / excess.sum() if excess.sum() > 0.1 * activity.sum() else np.zeros_like(excess)
+    background = np.quantile(activity, 0.1)
+    excess = (activity - background).clip(min=0)
+    stands_out = excess.sum() > 0.1 * activity.sum()
+    return excess / excess.sum() if stands_out else np.zeros_like(excess)
 
 
 def _shares_in_window(subject: np.ndarray, length: int) -> np.ndarray:
@@ -119,13 +144,14 @@ def _shares_in_window(subject: np.ndarray, length: int) -> np.ndarray:
 
 def _centred_start(shares: np.ndarray) -> int:
     """Of the starts that keep about the most, return the middle one."""
-    return int(np.median(np.flatnonzero(shares >= shares.max() - 0.01)))
+    best_starts = np.flatnonzero(shares >= shares.max() - 0.01)
+    return int(np.median(best_starts))
 
 
 def _start_from_top(subject: np.ndarray, length: int) -> int:
     """Choose a crop's first row. A subject that is too tall is kept from its top, which for a figure is the head."""
     shares = _shares_in_window(subject, length)
-    if shares.max() >= _MOST or not subject.any():
+    if shares.max() >= _ENOUGH_OF_SUBJECT or not subject.any():
         return _centred_start(shares)
     top = np.argmax(subject > 0.15 * subject.max())
     return int(np.clip(top - _HEADROOM * length, 0, len(shares) - 1))

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
 from trainer.console import each, say, warn
@@ -16,7 +16,7 @@ from trainer.data.prepared import Entry, Record, caption_of, copied_captions, us
 from trainer.errors import UserError, bullets, first_few, plural
 
 from .record import COPY_OF, TABLE, add_to_record, identify, read_captions
-from .renaming import LooksLike, follow_renamed, is_same
+from .renaming import LooksLike, follow_renamed, has_same_content
 from .table import (
     CANNOT_HOLD,
     COLUMNS,
@@ -41,52 +41,63 @@ def take_inventory(
     cut_again: Collection[str] | None = None,
     looks_like: LooksLike = lambda clip, entry: False,
 ) -> tuple[Record, list[Clip]]:
-    """Update the table for renamed files and new captions. Returns the record of the files, and those to cut.
+    """Update the table for renamed files and new captions. Returns the record of the files, and the files to cut.
 
     `rules` stands for whatever decides the windows, beside `seconds`. An empty `cut_again` stands for every file whose
     rows are gone.
     """
-    files, record = _footage(root, encoding), read_record(root)
+    files = _find_footage(root, encoding)
+    record = read_record(root)
     if not (root / TABLE).exists():
-        earlier = _rows_of_other_layouts(root, encoding)
-        change_table(root, encoding, lambda table: table.new_rows.extend(earlier))
-    content = _identify_all(files, record)
-    record = follow_renamed(root, encoding, record, files, content, looks_like)
-    _follow_own_captions(root, encoding)
-
+        earlier_rows = _rows_of_other_layouts(root, encoding)
+        change_table(root, encoding, lambda table: table.new_rows.extend(earlier_rows))
+    contents = _identify_all(files, record)
+    record = follow_renamed(root, encoding, record, files, contents, looks_like)
+    _follow_user_captions(root, encoding)
     rows = rows_by_name(root, read_rows(root, encoding))
-    again = {name_of(root, {"file_name": _inside(root, name)}) for name in cut_again or ()}
-    if cut_again is not None and not cut_again:
-        again = {name for name in _without_rows(record, rows) if name in files}
-    _check_cut_again(again, files, rows)
+    to_cut_again = _names_to_cut_again(root, cut_again, record, files, rows)
+
     updates: Record = {}
-    changed = []
-    for name, now in content.items():
+    changed = []  # files whose rows were cut from other content
+    for name, content in contents.items():
         entry = record.get(name)
-        is_other = entry and not is_same(entry, now) and not looks_like(files[name], entry)
-        if is_other and name in rows and entry and entry["seconds"] is not None:
+        if not entry:
+            updates[name] = _NOT_CUT | content
+            continue
+        has_changed = not has_same_content(entry, content) and not looks_like(files[name], entry)
+        if has_changed and name in rows and _is_cut(entry):
             changed.append(name)
-        elif not entry or is_other or name in again or _may_give_rows_now(entry, seconds, rules, files):
-            updates[name] = _NOT_CUT | now
-        elif entry.get("stamp") != now["stamp"]:
-            updates[name] = entry | now
+        elif has_changed or name in to_cut_again or _may_give_rows_now(entry, seconds, rules, files):
+            updates[name] = _NOT_CUT | content
+        elif entry.get("stamp") != content["stamp"]:
+            updates[name] = entry | content
     add_to_record(root, [{"name": name} | entry for name, entry in updates.items()])
     record |= updates
     record = {name: entry for name, entry in record.items() if name in files}
-    _tell(root, files, record, rows, changed, seconds, rules)
+    _report_disagreements(root, files, record, rows, changed, seconds, rules)
 
-    settled = {name for name, entry in record.items() if entry["seconds"] is not None}
-    settled |= {name for name, own in rows.items() if any(map(has_range, own))}
-    if several := [name for name, own in rows.items() if len(own) > 1 and name in files and name not in settled]:
-        warn(f"these have several rows but no start_seconds, and are left as they are: {first_few(several, 10)}")
-    settled |= {*several, *changed, *_paired_files(rows, files)}
-    for name in _without_rows(record, rows) if again else ():  # or their copies could not be brought in
-        del record[name]
-    return record, [clip for name, clip in files.items() if name not in settled]
+    to_cut = _files_to_cut(files, record, rows, changed)
+    if to_cut_again:
+        for name in _without_rows(record, rows):  # or their copies could not be brought in
+            del record[name]
+    return record, to_cut
 
 
-def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
-    """Every video and still by its name, with the caption that lies beside it."""
+def _files_to_cut(files: dict[str, Clip], record: Record, rows: dict[str, list[Row]], changed: list[str]) -> list[Clip]:
+    """List the clips that neither prepare.py nor the user has cut."""
+    already_cut = {name for name, entry in record.items() if _is_cut(entry)}
+    already_cut |= {name for name in rows if _has_ranges(rows, name)}
+    uncut = files.keys() - already_cut
+    with_several_rows = [name for name in rows if name in uncut and len(rows[name]) > 1]
+    if with_several_rows:
+        names = first_few(with_several_rows, 10)
+        warn(f"these have several rows but no start_seconds, and are left as they are: {names}")
+    uncut -= {*with_several_rows, *changed, *_paired_files(rows, files)}
+    return [clip for name, clip in files.items() if name in uncut]
+
+
+def _find_footage(root: Path, encoding: str | None) -> dict[str, Clip]:
+    """Return every video and still by its name, with the caption that lies beside it."""
     clips = find_clips(root, layout="beside", encoding=encoding, variants=True, tries_all=True)
     unread = [f"{clip.name}: {clip.fault}" for clip in clips if clip.fault and clip.fault != NO_CAPTION]
     too_long = [clip for clip in clips if not clip.fault and len(caption_of(clip)) > MAX_CAPTION_CHARACTERS]
@@ -94,72 +105,88 @@ def _footage(root: Path, encoding: str | None) -> dict[str, Clip]:
     if unread:
         raise UserError(f"these captions cannot be read:{bullets(unread)}")
     _warn_of_code_pages(clips, encoding)
-    if unused := [name for name, _ in unused_files(root, clips, [root / TABLE])]:
+
+    unused = [name for name, _ in unused_files(root, clips, not_data=[root / TABLE])]
+    if unused:
         warn(f"these files are not footage, and get no rows: {first_few(unused, 5)}")
-    if misnamed := {clip.name for clip in clips if not _can_be_listed(clip.name)}:
+    misnamed = {clip.name for clip in clips if not _can_be_listed(clip.name)}
+    if misnamed:
         names = first_few([ascii(name) for name in sorted(misnamed)], 10)
         warn(f"rename these, as a table cannot hold a name that is not UTF-8 or has a space at one end: {names}")
     return {clip.name: clip for clip in clips if clip.name not in misnamed}
 
 
 def _warn_of_code_pages(clips: list[Clip], encoding: str | None) -> None:
-    """The table is UTF-8, so training could no longer tell that a caption's code page was guessed."""
-    if files := [] if encoding else [file for file, _ in encoding_warnings(clips)]:
+    """Warn of captions whose code page was guessed. Once they are in the UTF-8 table, training cannot tell."""
+    if encoding:
+        return
+    files = [file for file, _ in encoding_warnings(clips)]
+    if files:
         warn(f"{first_few(files)} {NOT_UNICODE}")
 
 
 def _can_be_listed(name: str) -> bool:
-    return name == name.encode(errors="ignore").decode().strip() and "\r" not in name
+    """Whether a file's name would be read back the same from a table."""
+    read_back = name.encode(errors="ignore").decode().strip()
+    return read_back == name and "\r" not in name
 
 
 def _rows_of_other_layouts(root: Path, encoding: str | None) -> list[Row]:
-    """What lists or a JSON table say, with all of its columns, since the new table will take their place."""
-    found = find_clips(root, encoding=encoding, variants=True, tries_all=True)
-    clips = [clip for clip in found if clip.columns or len(clip.listed_in) > 1]
+    """Make rows of what lists or a JSON table say, with all their columns. The new table will take their place."""
+    clips = find_clips(root, encoding=encoding, variants=True, tries_all=True)
+    clips = [clip for clip in clips if clip.columns or len(clip.listed_in) > 1]  # from a table, or from lists
     _warn_of_code_pages(clips, encoding)
-    if any(clip.image for clip in clips) or (clips and (root / LAST_IMAGE_LIST).exists()):
+    if not clips:
+        return []
+    if any(clip.image for clip in clips) or (root / LAST_IMAGE_LIST).exists():
         raise UserError(f"{root} pairs pictures with its clips by line, which a table cannot: train from it as it is")
-    if ranged := next((clip for clip in clips if "start_seconds" in clip.columns), None):
-        raise UserError(f"{ranged.listed_in[0]} names its own ranges already: train from it as it is")
-    rows = []
     for clip in clips:
-        cells = {name: cell for name, cell in clip.columns.items() if name not in (*VIDEO_COLUMNS, *CAPTION_COLUMNS)}
-        texts = {
-            name: cell if isinstance(cell, str) else json.dumps(cell)
-            for name, cell in cells.items()
-            if cell is not None
-        }
-        row = dict.fromkeys(COLUMNS, "") | texts | {"file_name": clip.name, "caption": caption_of(clip)}
-        if max(map(len, row.values())) > 5 * MAX_CAPTION_CHARACTERS:
-            raise UserError(f"{clip.listed_in[0]} has a value for {clip.name} that is too long for a cell: shorten it")
-        rows.append(row)
-    return rows
+        if "start_seconds" in clip.columns:
+            raise UserError(f"{clip.listed_in[0]} names its own ranges already: train from it as it is")
+    return [_row_of(clip) for clip in clips]
+
+
+def _row_of(clip: Clip) -> Row:
+    """Make a row of the table from a clip of another layout."""
+    row = dict.fromkeys(COLUMNS, "")
+    for column, cell in clip.columns.items():
+        if cell is not None and column not in (*VIDEO_COLUMNS, *CAPTION_COLUMNS):
+            row[column] = cell if isinstance(cell, str) else json.dumps(cell)
+    row["file_name"] = clip.name
+    row["caption"] = caption_of(clip)
+    if max(map(len, row.values())) > 5 * MAX_CAPTION_CHARACTERS:
+        raise UserError(f"{clip.listed_in[0]} has a value for {clip.name} that is too long for a cell: shorten it")
+    return row
 
 
 def _identify_all(files: dict[str, Clip], record: Record) -> dict[str, Entry]:
-    """Tell each file's content. One that cannot be read is left out here, and is named when it is to be cut."""
-    content = {}
+    """Identify each file's content. A file that cannot be read is left out here, and is named when it is to be cut."""
+    contents = {}
     for name, clip in each("reading files", files.items(), is_quick=True):
         if clip.path.is_file() and os.access(clip.path, os.R_OK):
-            content[name] = identify(clip.path, record.get(name, {}))
-    return content
+            contents[name] = identify(clip.path, record.get(name, {}))
+    return contents
 
 
-def _follow_own_captions(root: Path, encoding: str | None) -> None:
-    """Copy the person's own captions into the cells that are empty, or are still as prepare.py wrote them."""
-    current, copied = user_captions(root, encoding), copied_captions(root)
-    by_the_model = {caption["text"] for caption in read_captions(root).values()}
+def _follow_user_captions(root: Path, encoding: str | None) -> None:
+    """Copy the user's own captions into the cells that are empty, or are still as prepare.py wrote them."""
+    current = user_captions(root, encoding)
+    copied = copied_captions(root)
+    model_captions = {caption["text"] for caption in read_captions(root).values()}
     followed: dict[str, str] = {}
 
     def follow(table: Table) -> None:
-        followed.clear()
+        followed.clear()  # this runs again if the user saves the table meanwhile
         for index, row in enumerate(table.rows):
             name = name_of(root, row)
-            is_ours = row["caption"] in ("", copied.get(name), current.get(name)) or row["caption"] in by_the_model
-            if name not in current or not is_ours:
+            if name not in current:
+                continue
+            cell = row["caption"]
+            is_unedited = cell in ("", copied.get(name), current[name]) or cell in model_captions
+            if not is_unedited:
                 continue
             followed[name] = current[name]
-            if row["caption"] != current[name]:
+            if cell != current[name]:
                 table.new_cells[index] = {"caption": current[name]}
                 if not table.can_hold(table.new_cells[index]):
                     raise UserError(f"the caption of {name} {CANNOT_HOLD}")
@@ -169,51 +196,92 @@ def _follow_own_captions(root: Path, encoding: str | None) -> None:
     add_to_record(root, lines)
 
 
-def _inside(root: Path, name: str) -> str:
-    """Take a name as the table has it, or as a shell completes it."""
-    return name if (root / name).exists() or not os.path.exists(name) else os.path.relpath(name, root)
+def _names_to_cut_again(
+    root: Path, cut_again: Collection[str] | None, record: Record, files: dict[str, Clip], rows: dict[str, list[Row]]
+) -> set[str]:
+    """Return the names of the files that --cut_again stands for, or raise if one of them cannot be cut again."""
+    if cut_again is None:
+        return set()
+    if not cut_again:
+        return {name for name in _without_rows(record, rows) if name in files}
+
+    names = {name_of(root, {"file_name": _relative_to_root(root, name)}) for name in cut_again}
+    unknown = sorted(names - files.keys())
+    if unknown:
+        raise UserError(f"--cut_again: the folder has no footage named {first_few(unknown, 10)}")
+    kept = sorted(name for name in names if _has_ranges(rows, name))
+    if kept:
+        raise UserError(f"--cut_again: first delete the rows of {first_few(kept, 10)}, as prepare.py never deletes any")
+    return names
+
+
+def _relative_to_root(root: Path, name: str) -> str:
+    """Return a file's path from `root`. It may be given so already, or from here, as a shell completes it."""
+    if not (root / name).exists() and os.path.exists(name):
+        return os.path.relpath(name, root)
+    return name
 
 
 def _without_rows(record: Record, rows: dict[str, list[Row]]) -> list[str]:
-    """The files whose rows were added once, and are gone."""
-    added = (name for name, entry in record.items() if entry["signatures"] and not entry.get("rows"))
-    return [name for name in added if name not in rows]
+    """List the files whose rows were added to the table once, and are gone."""
+    names = []
+    for name, entry in record.items():
+        rows_were_added = entry["signatures"] and not entry.get("rows")  # an entry holds rows only while they wait
+        if rows_were_added and name not in rows:
+            names.append(name)
+    return names
 
 
-def _check_cut_again(names: set[str], files: dict[str, Clip], rows: dict[str, list[Row]]) -> None:
-    if unknown := sorted(names - files.keys()):
-        raise UserError(f"--cut_again: the folder has no footage named {first_few(unknown, 10)}")
-    if kept := sorted(name for name in names if any(map(has_range, rows.get(name, ())))):
-        raise UserError(f"--cut_again: first delete the rows of {first_few(kept, 10)}, as prepare.py never deletes any")
+def _has_ranges(rows: dict[str, list[Row]], name: str) -> bool:
+    """Whether any of a file's rows has a time range."""
+    return any(has_range(row) for row in rows.get(name, ()))
+
+
+def _is_cut(entry: Entry) -> bool:
+    return entry["seconds"] is not None
 
 
 def _is_cut_otherwise(entry: Entry, seconds: float, rules: object) -> bool:
-    return entry["seconds"] is not None and (entry["seconds"], entry.get("rules")) != (seconds, rules)
+    return _is_cut(entry) and (entry["seconds"] != seconds or entry.get("rules") != rules)
 
 
 def _may_give_rows_now(entry: Entry, seconds: float, rules: object, files: dict[str, Clip]) -> bool:
     """Whether a file that gave no rows was cut by other rules, or was a copy of a file that has gone since."""
-    originals = [why.removeprefix(COPY_OF) for *_, why in entry["left_out"] if why.startswith(COPY_OF)]
-    has_no_original = any(text not in files and text.rpartition(" at ")[0] not in files for text in originals)
-    return not entry["signatures"] and (has_no_original or _is_cut_otherwise(entry, seconds, rules))
+    if entry["signatures"]:  # it gave rows
+        return False
+    for *_, problem in entry["left_out"]:
+        if problem.startswith(COPY_OF):
+            original = problem.removeprefix(COPY_OF)  # "a.mp4", or "a.mp4 at 6.1 s"
+            if original not in files and original.rpartition(" at ")[0] not in files:
+                return True
+    return _is_cut_otherwise(entry, seconds, rules)
 
 
 def _paired_files(rows: dict[str, list[Row]], files: dict[str, Clip]) -> set[str]:
-    """Those that a column names, and those in a folder such as masks/ that have the name of another file."""
+    """Find the files that have no row and seem to belong to another clip, and say so.
+
+    They are in a folder such as masks/ under the name of another file, or are named as masks, or a column names them.
+    """
     stems = Counter(Path(name).stem for name in files)
-    found = {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
-    found |= set(filter(is_mask_label, files))
-    found = (found | (files.keys() & _other_cells(rows))) - rows.keys()
-    if found:
-        say(f"these look like other clips' masks or control videos, and get no rows: {first_few(sorted(found), 5)}")
-    return found
+    paired = {name for name in files if is_in_paired_folder(name) and stems[Path(name).stem] > 1}
+    paired |= {name for name in files if is_mask_label(name)}
+    paired |= files.keys() & _cells_of_other_columns(rows)
+    paired -= rows.keys()
+    if paired:
+        say(f"these look like other clips' masks or control videos, and get no rows: {first_few(sorted(paired), 5)}")
+    return paired
 
 
-def _other_cells(rows: dict[str, list[Row]]) -> Iterator[str]:
-    return (cell for own in rows.values() for row in own for column, cell in row.items() if column not in COLUMNS)
+def _cells_of_other_columns(rows: dict[str, list[Row]]) -> set[str]:
+    """Return what the table holds in the columns that are not prepare.py's own."""
+    cells: set[str] = set()
+    for file_rows in rows.values():
+        for row in file_rows:
+            cells.update(cell for column, cell in row.items() if column not in COLUMNS)
+    return cells
 
 
-def _tell(
+def _report_disagreements(
     root: Path,
     files: dict[str, Clip],
     record: Record,
@@ -223,17 +291,20 @@ def _tell(
     rules: object,
 ) -> None:
     """Say where the table and the folder disagree."""
-    if gone := [name for name in rows if name not in files and not os.path.isfile(root / name)]:
+    gone = [name for name in rows if name not in files and not os.path.isfile(root / name)]
+    if gone:
         warn(f"these files are gone, so delete their rows: {first_few(gone, 10)}")
     if changed:
         warn(f"these have changed since they were cut, so delete their rows to cut them anew: {first_few(changed, 10)}")
-    videos = [name for name in record if any(map(has_range, rows.get(name, ())))]
-    if other := [name for name in videos if _is_cut_otherwise(record[name], seconds, rules)]:
+    videos = [name for name in record if _has_ranges(rows, name)]
+    cut_otherwise = [name for name in videos if _is_cut_otherwise(record[name], seconds, rules)]
+    if cut_otherwise:
         say(
-            f"these were cut with other flags, and keep their rows: {first_few(other)}. "
+            f"these were cut with other flags, and keep their rows: {first_few(cut_otherwise)}. "
             "To change that, delete a file's rows and pass --cut_again FILE"
         )
-    if lost := _without_rows(record, rows):
+    lost = _without_rows(record, rows)
+    if lost:
         say(
             f"the rows of {plural(len(lost), 'file')} are no longer in the table: {first_few(lost, 10)}. "
             "If you did not mean to delete them, --cut_again FILE brings them back, and --cut_again alone all of them"

@@ -1,9 +1,13 @@
 """prepare.py's own record of a folder: each file's content and windows, and every caption that it has written.
 
-It is a log of JSON lines that only grows. A line with a `name` sets those fields of that file's entry, or the whole
-entry if it has `bytes`. A line with `caption_of` holds a caption, one with `written` names captions that have
-reached the table. One with `source_of` holds the `text` that a file's rows took from the person's own captions. One
-with `model` names the model that the folder is prepared for, and one with `encoding` the code page of its text files.
+It is a log of JSON lines that only grows. A line's kind is told by one of its keys:
+
+    name        sets fields of that file's entry, or the whole entry if it has `bytes`. `forgotten` drops the entry
+    caption_of  holds a caption
+    written     names captions that have reached the table
+    source_of   holds the `text` that a file's rows took from the user's own captions
+    model       names the model that the folder is prepared for
+    encoding    names the code page of the folder's text files
 """
 
 import hashlib
@@ -32,7 +36,14 @@ class Rules(NamedTuple):
 
     @property
     def stored(self) -> list[object] | None:
+        """The rules as an entry holds them: None for the defaults."""
         return None if self == Rules() else list(self)
+
+    @classmethod
+    def of_entry(cls, entry: Entry) -> "Rules":
+        """Return the rules by which an entry's file was cut."""
+        stored = entry.get("rules") or ()
+        return cls(*stored)
 
 
 class Target(NamedTuple):
@@ -58,17 +69,22 @@ def claim_folder(root: Path) -> AbstractContextManager[None]:
 def prepared_model(root: Path) -> str | None:
     """Name the model that the folder was last prepared for, if one was named."""
     models = [line["model"] for line in record_lines(root) if isinstance(line.get("model"), str)]
-    if not models and any(not Rules(*entry.get("rules") or ()).takes_stills for entry in read_entries(root).values()):
+    if models:
+        return models[-1]
+    if any(not Rules.of_entry(entry).takes_stills for entry in read_entries(root).values()):
         raise UserError(
             f"{root} was prepared for an image-to-video model: name it with --pretrained_model_name_or_path"
         )
-    return models[-1] if models else None
+    return None
 
 
 def remember_model(root: Path, model: str) -> None:
-    name = os.path.abspath(os.path.expanduser(model)) if Path(model).expanduser().is_dir() else model
-    if [line["model"] for line in record_lines(root) if "model" in line][-1:] != [name]:
-        add_to_record(root, [{"model": name}])
+    """Record the model that the folder is prepared for. A local model is recorded by its absolute path."""
+    if Path(model).expanduser().is_dir():
+        model = os.path.abspath(os.path.expanduser(model))
+    recorded = [line["model"] for line in record_lines(root) if "model" in line]
+    if not recorded or recorded[-1] != model:
+        add_to_record(root, [{"model": model}])
 
 
 def read_captions(root: Path) -> dict[str, Entry]:
@@ -78,21 +94,25 @@ def read_captions(root: Path) -> dict[str, Entry]:
         if "caption_of" in line:
             captions[line["caption_of"]] = line | {"is_written": False}
         for key in line.get("written", ()):
-            captions.get(key, {})["is_written"] = True
+            if key in captions:
+                captions[key]["is_written"] = True
     return captions
 
 
-def add_to_record(root: Path, entries: list[dict[str, Any]]) -> None:
-    if entries:
+def add_to_record(root: Path, lines: list[dict[str, Any]]) -> None:
+    """Append lines to the record. Each begins with its newline, in case a kill has cut off the line before it."""
+    if lines:
         with open(root / RECORD, "a", encoding="utf-8") as file:
-            file.writelines(f"\n{json.dumps(entry)}" for entry in entries)
+            file.writelines(f"\n{json.dumps(line)}" for line in lines)
 
 
 def identify(path: Path, known: Entry) -> Entry:
-    """Return the fields that tell a file's content. It is hashed only if it has been touched since `known`."""
+    """Return the fields that tell a file's content. The file is hashed only if it has been touched since `known`."""
     status = path.stat()
     stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
     if known.get("stamp") == stamp:
-        return {"digest": known["digest"], "stamp": stamp, "bytes": status.st_size}
-    with open(path, "rb") as file:
-        return {"digest": hashlib.file_digest(file, "sha256").hexdigest(), "stamp": stamp, "bytes": status.st_size}
+        digest = known["digest"]
+    else:
+        with open(path, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"digest": digest, "stamp": stamp, "bytes": status.st_size}
