@@ -3,5 +3,7 @@
 import sys
 from pathlib import Path
 
-if __name__ != "recipes":  # installed, as cogtune.recipes: they import `trainer` and the scripts as a copy of one would
+# When installed, this package is cogtune.recipes. A recipe still imports `trainer` and the training
+# scripts by their plain names, so that a copy of the recipe works too.
+if __name__ != "recipes":
     sys.path.append(str(Path(__file__).resolve().parent.parent))

@@ -50,6 +50,8 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 
 class ControlNet(nn.Module):
+    """Trainable copies of the model's first `count` blocks, which also see the control video."""
+
     def __init__(self, model: Transformer, count: int) -> None:
         super().__init__()
         config = model.config
@@ -62,13 +64,19 @@ class ControlNet(nn.Module):
             nn.init.zeros_(p)  # so that training starts from the base model
 
     def forward(
-        self, control: Tensor, hidden_states: Tensor, encoder_hidden_states: Tensor, **rest: Any
+        self, control: Tensor, hidden_states: Tensor, encoder_hidden_states: Tensor, **kwargs: Any
     ) -> list[Tensor]:
-        """What to add after each of the model's first blocks. Takes the control, and the first block's arguments."""
-        tokens = self.embed(control.transpose(1, 2)).flatten(2).transpose(1, 2)
-        video, text, residuals = hidden_states + tokens, encoder_hidden_states, []
+        """Return the residual to add after each of the model's first blocks.
+
+        The arguments after `control` are the ones that the model's first block gets.
+        """
+        patches = self.embed(control.transpose(1, 2))  # (batch, width, frames, rows, columns)
+        control_tokens = patches.flatten(2).transpose(1, 2)  # (batch, tokens, width)
+        video = hidden_states + control_tokens
+        text = encoder_hidden_states
+        residuals = []
         for block, output in zip(self.blocks, self.outputs):
-            video, text = block(hidden_states=video, encoder_hidden_states=text, **rest)
+            video, text = block(hidden_states=video, encoder_hidden_states=text, **kwargs)
             residuals.append(output(video))
         return residuals
 
@@ -83,34 +91,38 @@ def make_model(setup: Setup) -> Transformer:
 
 
 def predict(setup: Setup, model: Transformer, inputs: dict[str, Any], batch: Batch) -> Tensor:
-    """The model's output with the branch hooked in. The loss and the samples both call it."""
+    """Run the model with the branch hooked in. Both the loss and the samples call this function."""
     control = clean_latents(setup.base, batch.extras["control"], setup.device).to(setup.dtype)
     residuals: list[Tensor] = []
 
-    def run_branch(block: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+    def run_branch(block: nn.Module, args: tuple, kwargs: dict[str, Any]) -> None:
         residuals.extend(model.controlnet(control, **kwargs))
 
-    def add_residual(block: nn.Module, args: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    def add_residual(block: nn.Module, args: tuple, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         video, text = output
         return video + residuals.pop(0), text
 
-    with ExitStack() as hooks:
-        hooks.enter_context(model.transformer_blocks[0].register_forward_pre_hook(run_branch, with_kwargs=True))
-        for block in model.transformer_blocks[: setup.args.control_blocks]:
+    # The branch runs just before the first block. Each steered block then takes the next residual.
+    steered = model.transformer_blocks[: setup.args.control_blocks]
+    with ExitStack() as hooks:  # which removes the hooks on the way out
+        hooks.enter_context(steered[0].register_forward_pre_hook(run_branch, with_kwargs=True))
+        for block in steered:
             hooks.enter_context(block.register_forward_hook(add_residual))
         return model(**inputs).sample
 
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
-    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
-    errors = F.mse_loss(predict(setup, model, inputs, batch).float(), target, reduction="none")
+    prediction = predict(setup, model, inputs, batch).float()
+    errors = F.mse_loss(prediction, target, reduction="none")
     return {"loss": masked_mean(errors, batch.mask)}
 
 
 def main(argv: list[str] | None = None) -> None:
     script = Script(make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, predict=predict)
-    if parse_flags(argv, sharded=False, add_flags=add_flags).fsdp:
+    args = parse_flags(argv, sharded=False, add_flags=add_flags)
+    if args.fsdp:
         train_full_fsdp.main(argv, script)
     else:
         train_cogvideox_lora.main(argv, script)

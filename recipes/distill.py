@@ -55,97 +55,149 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 
 def make_model(setup: Setup) -> Transformer:
-    args, scheduler = setup.args, setup.base.scheduler
-    if "DDIM" not in scheduler.get("_class_name", "DDIM") or scheduler.get("timestep_spacing") != "trailing":
+    args = setup.args
+    scheduler = setup.base.scheduler
+    is_ddim = "DDIM" in scheduler.get("_class_name", "DDIM")
+    if not is_ddim or scheduler.get("timestep_spacing") != "trailing":
         raise UserError("the student learns CogVideoXDDIMScheduler's trailing steps, and this base has others")
-    model = train_cogvideox_lora.make_model(setup)
+    model = train_cogvideox_lora.make_model(setup)  # its adapter is the student
     add_lora(model, args.rank, args.lora_alpha, args.target_modules, name="critic", seed=args.seed)
     return model
 
 
-def levels(setup: Setup, timesteps: Tensor) -> tuple[Tensor, Tensor]:
-    """How much of the clean video, and how much noise, a noisy one holds. Timestep -1 is the clean video."""
-    alpha_bar = F.pad(setup.base.alphas_cumprod, (0, 1), value=1)[timesteps].view(-1, 1, 1, 1, 1)
-    return alpha_bar.sqrt().float().to(setup.device), (1 - alpha_bar).sqrt().float().to(setup.device)
+def signal_and_sigma(setup: Setup, timesteps: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the two factors in `noisy = signal * clean + sigma * noise`. Timestep -1 is the clean video."""
+    alpha_bars = F.pad(setup.base.alphas_cumprod, (0, 1), value=1)  # index -1 finds the appended 1
+    alpha_bar = alpha_bars[timesteps].view(-1, 1, 1, 1, 1)
+    signal = alpha_bar.sqrt().float().to(setup.device)
+    sigma = (1 - alpha_bar).sqrt().float().to(setup.device)
+    return signal, sigma
 
 
 def denoise(setup: Setup, noisy: Tensor, v: Tensor, timesteps: Tensor, until: Tensor | None = None) -> Tensor:
-    """One DDIM step, from `timesteps` to `until`, or else to the clean video."""
-    signal, sigma = levels(setup, timesteps)
-    clean, noise = signal * noisy - sigma * v, sigma * noisy + signal * v
+    """Take one DDIM step from `timesteps` to `until`. Without `until`, return the predicted clean video."""
+    signal, sigma = signal_and_sigma(setup, timesteps)
+    clean = signal * noisy - sigma * v
     if until is None:
         return clean
-    signal, sigma = levels(setup, until)
-    return signal * clean + sigma * noise
+    noise = sigma * noisy + signal * v
+    end_signal, end_sigma = signal_and_sigma(setup, until)
+    return end_signal * clean + end_sigma * noise
 
 
 def predict_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
-    scale = setup.args.image_latent_scale
-    inputs, _ = make_inputs(setup.base, batch.replace(timesteps=timesteps), setup.device, setup.dtype, scale)
-    inputs["hidden_states"] = add_conditions(setup.base, batch, noisy, scale).to(setup.dtype)
+    """Run the model, with whichever adapter is active, on `noisy` in place of the batch's own clips."""
+    inputs, _ = make_inputs(setup.base, batch.replace(timesteps=timesteps), setup.device, setup.dtype)
+    inputs["hidden_states"] = add_conditions(setup.base, batch, noisy).to(setup.dtype)
     return model(**inputs).sample.float()
 
 
 @torch.no_grad()
 def teachers_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
+    """Return the base model's prediction with classifier-free guidance."""
+    uncaptioned = batch.replace(text=batch.extras["no_text"])
     with adapter_off(model):
-        guided = predict_v(setup, model, batch, noisy, timesteps)
-        unguided = predict_v(setup, model, batch.replace(text=batch.extras["no_text"]), noisy, timesteps)
-    return torch.lerp(unguided, guided, setup.args.teacher_guidance)
+        conditional = predict_v(setup, model, batch, noisy, timesteps)
+        unconditional = predict_v(setup, model, uncaptioned, noisy, timesteps)
+    return torch.lerp(unconditional, conditional, setup.args.teacher_guidance)
 
 
 @torch.no_grad()
 def students_input(setup: Setup, model: Transformer, batch: Batch, steps: int) -> tuple[Tensor, Tensor]:
-    """The noisy video and its timesteps, after the student has taken so many of the stock sampler's steps."""
-    total, count = len(setup.base.alphas_cumprod), setup.args.num_inference_steps
-    schedule = [torch.full_like(batch.timesteps, round(total - step * total / count) - 1) for step in range(count)]
+    """Let the student take `steps` of the stock sampler's steps. Return the noisy video and its timesteps."""
+    total = len(setup.base.alphas_cumprod)
+    count = setup.args.num_inference_steps
+    stride = total // count
+    trailing = [round(total - step * total / count) - 1 for step in range(count)]  # 999, 749, 499, 249
+    schedule = [torch.full_like(batch.timesteps, timestep) for timestep in trailing]
+
     noisy = batch.noise.to(setup.device)
-    for now in schedule[:steps]:
-        noisy = denoise(setup, noisy, predict_v(setup, model, batch, noisy, now), now, now - total // count)
+    for timesteps in schedule[:steps]:
+        v = predict_v(setup, model, batch, noisy, timesteps)
+        noisy = denoise(setup, noisy, v, timesteps, until=timesteps - stride)
     return noisy, schedule[steps]
 
 
 def regression_target(setup: Setup, model: Transformer, batch: Batch, start: Tensor, timesteps: Tensor) -> Tensor:
-    """The clean video with which the student's one step would end where the teacher's several do."""
-    stride, noisy = len(setup.base.alphas_cumprod) // setup.args.num_inference_steps, start
+    """Return the clean video that the student must predict for its one step to end where the teacher's steps do."""
+    stride = len(setup.base.alphas_cumprod) // setup.args.num_inference_steps
     schedule = [timesteps - stride * step // TEACHER_STEPS for step in range(TEACHER_STEPS + 1)]
+    noisy = start
     for now, until in itertools.pairwise(schedule):
-        noisy = denoise(setup, noisy, teachers_v(setup, model, batch, noisy, now), now, until)
-    (signal, sigma), (end_signal, end_sigma) = levels(setup, timesteps), levels(setup, schedule[-1])
+        v = teachers_v(setup, model, batch, noisy, now)
+        noisy = denoise(setup, noisy, v, now, until)
+
+    # One DDIM step keeps `clean` and `noise` fixed, so solve these two for `clean`:
+    #   start = signal * clean + sigma * noise
+    #   noisy = end_signal * clean + end_sigma * noise
+    signal, sigma = signal_and_sigma(setup, timesteps)
+    end_signal, end_sigma = signal_and_sigma(setup, schedule[-1])
     return (sigma * noisy - end_sigma * start) / (sigma * end_signal - end_sigma * signal)
+
+
+def add_noise(setup: Setup, batch: Batch, video: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Noise the student's video afresh. Return the noisy video, its timesteps, and the v that denoises it."""
+    timesteps = batch.timesteps.clamp(20, 980)  # at the two ends, neither teacher nor critic has much to say
+    signal, sigma = signal_and_sigma(setup, timesteps)
+    noises = [torch.randn(video.shape[1:], generator=sample.generator) for sample in batch.samples]
+    noise = torch.stack(noises).to(setup.device)
+    noisy = signal * video + sigma * noise
+    v = signal * noise - sigma * video
+    return noisy, timesteps, v
+
+
+def critic_loss(setup: Setup, model: Transformer, batch: Batch, video: Tensor) -> Tensor:
+    """Return the critic's plain diffusion loss on the student's video."""
+    noisy, timesteps, target = add_noise(setup, batch, video)
+    with use_adapter(model, "critic"):
+        prediction = predict_v(setup, model, batch, noisy, timesteps)
+    return F.mse_loss(prediction, target)
+
+
+@torch.no_grad()
+def matching_target(setup: Setup, model: Transformer, batch: Batch, video: Tensor) -> Tensor:
+    """Return the student's video, moved away from the critic's denoising and towards the teacher's."""
+    noisy, timesteps, _ = add_noise(setup, batch, video)
+    with use_adapter(model, "critic"):
+        critic_v = predict_v(setup, model, batch, noisy, timesteps)
+    critic_video = denoise(setup, noisy, critic_v, timesteps)
+    teacher_v = teachers_v(setup, model, batch, noisy, timesteps)
+    teacher_video = denoise(setup, noisy, teacher_v, timesteps)
+
+    # Dividing by the teacher's own correction gives every noise level about the same say.
+    correction = (teacher_video - video).abs().mean(dim=(1, 2, 3, 4), keepdim=True)
+    direction = (teacher_video - critic_video) / correction.clamp(min=1e-4)
+    return video + direction
 
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     args = setup.args
+    # A round is one step of the student's, and then --critic_steps of the critic's.
     # An eval batch is always that of step 0, so the eval loss is the student's.
-    rounds, place = batch.step // (args.critic_steps + 1), batch.step % (args.critic_steps + 1)
+    rounds, place = divmod(batch.step, args.critic_steps + 1)
     is_students_turn = place == 0
-    # The student and the critic each take the sampler's steps in turn, beginning with the whole way.
-    turn = rounds if is_students_turn else batch.step - rounds
-    start, at = students_input(setup, model, batch, args.num_inference_steps - 1 - turn % args.num_inference_steps)
-    with torch.set_grad_enabled(torch.is_grad_enabled() and is_students_turn):
-        video = denoise(setup, start, predict_v(setup, model, batch, start, at), at)
 
-    timesteps = batch.timesteps.clamp(20, 980)  # at the two ends, neither teacher nor critic has much to say
-    signal, sigma = levels(setup, timesteps)
-    noise = torch.stack([torch.randn(video.shape[1:], generator=s.generator) for s in batch.samples]).to(setup.device)
-    noisy = signal * video.detach() + sigma * noise
+    # The student and the critic each cycle through the sampler's steps, from the last to the first.
+    turn = rounds if is_students_turn else batch.step - rounds
+    steps_taken = args.num_inference_steps - 1 - turn % args.num_inference_steps
+    start, timesteps = students_input(setup, model, batch, steps_taken)
+    with torch.set_grad_enabled(torch.is_grad_enabled() and is_students_turn):
+        v = predict_v(setup, model, batch, start, timesteps)
+        video = denoise(setup, start, v, timesteps)
+
     if not is_students_turn:
-        with use_adapter(model, "critic"):
-            loss = F.mse_loss(predict_v(setup, model, batch, noisy, timesteps), signal * noise - sigma * video)
+        loss = critic_loss(setup, model, batch, video)
         return {"loss": loss, "critic_loss": loss}
 
-    with torch.no_grad():
-        with use_adapter(model, "critic"):
-            critics = denoise(setup, noisy, predict_v(setup, model, batch, noisy, timesteps), timesteps)
-        teachers = denoise(setup, noisy, teachers_v(setup, model, batch, noisy, timesteps), timesteps)
-        # Dividing by the teacher's own correction gives every noise level about the same say.
-        direction = (teachers - critics) / (teachers - video).abs().mean(dim=(1, 2, 3, 4), keepdim=True).clamp(min=1e-4)
-    loss = F.mse_loss(video, (video + direction).detach()) / 2
+    matching = F.mse_loss(video, matching_target(setup, model, batch, video)) / 2
     if not args.regression_weight:
-        return {"loss": loss, "student_loss": loss}
-    regression = F.mse_loss(video, regression_target(setup, model, batch, start, at))
-    return {"loss": loss + args.regression_weight * regression, "student_loss": loss, "regression_loss": regression}
+        return {"loss": matching, "student_loss": matching}
+    regression = F.mse_loss(video, regression_target(setup, model, batch, start, timesteps))
+    return {
+        "loss": matching + args.regression_weight * regression,
+        "student_loss": matching,
+        "regression_loss": regression,
+    }
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -39,8 +39,8 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 
 def denoising_errors(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
-    """The usual loss, for each sample by itself."""
-    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    """Return the plain diffusion loss of each sample by itself."""
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
     errors = (model(**inputs).sample.float() - target).square()
     return errors.flatten(1).mean(dim=1)
@@ -48,8 +48,10 @@ def denoising_errors(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     # Both clips of a pair get the same caption, noise and timestep, so that only the clips differ.
-    preferred, rejected = batch, batch.replace(latents=batch.extras["rejected"])
+    preferred = batch
+    rejected = batch.replace(latents=batch.extras["rejected"])
 
+    # A gap is how much better a model denoises the preferred clip than the rejected one.
     with torch.no_grad(), adapter_off(model):
         reference_gap = denoising_errors(setup, model, rejected) - denoising_errors(setup, model, preferred)
     preferred_errors = denoising_errors(setup, model, preferred)

@@ -45,12 +45,15 @@ def add_flags(flag: Callable[..., None]) -> None:
     flag("paint", str, None, "each clip's mask, white where to paint: a column, a list file or a folder")
 
 
+# The source of the next four functions is part of the cache's keys: edit one, and the clips are encoded again.
 def random_box(frames: Tensor, number: int) -> Tensor:
     """A mask of a box that moves in a straight line, and may start late or end early. It follows from the pixels."""
     generator = torch.Generator().manual_seed(BOXES * int(frames.sum()) + number)
+    # Places, sizes and times are all shares, from 0 to 1. `span` decides when the box appears and vanishes.
     size, start, end, span = torch.rand(4, 2, generator=generator)
     time, down, across = (torch.linspace(0, 1, frames.shape[axis]) for axis in (0, 2, 3))
     centres, radii = torch.lerp(start, end, time[:, None]), 0.1 + 0.7 * size
+    # A pixel is white if the box covers its row and its column, in a frame where the box is on.
     rows, columns = (down - centres[:, :1]).abs() < radii[0], (across - centres[:, 1:]).abs() < radii[1]
     is_on = (time > 1.2 * span[0] - 0.5) & (time < 0.7 + span[1])
     return 255 * (is_on[:, None, None, None] & rows[:, None, :, None] & columns[:, None, None, :])
@@ -64,11 +67,13 @@ def hide(frames: Tensor, mask: Tensor, noise: float) -> Tensor:
     """The video from -1 to 1, with -1 where it is to be painted."""
     hidden = (frames / 127.5 - 1).masked_fill(is_painted(mask), -1)
     generator = torch.Generator().manual_seed(int(frames.sum()))
+    # Only the kept pixels get noise.
     return hidden + noise * torch.randn(hidden.shape, generator=generator) * (hidden != -1)
 
 
 def shrink(mask: Tensor) -> Tensor:
     """What is kept, at the latents' size. The first latent frame covers one frame, and each later one four."""
+    # F.interpolate takes (1, channels, frames, height, width).
     kept, size = (~is_painted(mask)).float().transpose(0, 1)[None], (mask.shape[2] // 8, mask.shape[3] // 8)
     parts = [F.interpolate(kept[:, :, :1], (1, *size), mode="trilinear")]
     if len(mask) > 1:
@@ -79,14 +84,23 @@ def shrink(mask: Tensor) -> Tensor:
 def clip_extras(args: Namespace) -> dict[str, Extra]:
     from diffusers import CogVideoXTransformer3DModel  # here, after run_script has silenced its import notices
 
-    hub = {"revision": args.revision, "cache_dir": args.cache_dir, "token": args.hub_token}
-    config = CogVideoXTransformer3DModel.load_config(args.pretrained_model_name_or_path, subfolder="transformer", **hub)
+    config = CogVideoXTransformer3DModel.load_config(
+        args.pretrained_model_name_or_path,
+        subfolder="transformer",
+        revision=args.revision,
+        cache_dir=args.cache_dir,
+        token=args.hub_token,
+    )
     noise = PIXEL_NOISE if config.get("add_noise_in_inpaint_model") else 0.0
+
+    # Each mask gives two extras: the latents of the hidden video, and the mask at the latents' size.
+    # `encoded` takes a loader, which gets the device and returns the function to run on each clip.
     extras = {"no_text": rewritten_caption(lambda text: "")}
     if args.paint:
         extras["hidden0"] = edited_video(hide, noise, source=args.paint)
         extras["kept0"] = encoded(lambda device: shrink, source=args.paint)
-    for box in range(0 if args.paint else BOXES):
+        return extras
+    for box in range(BOXES):
         extras[f"hidden{box}"] = edited_video(lambda x, box: hide(x, random_box(x, box), noise), box)
         extras[f"kept{box}"] = encoded(lambda device, box: lambda x: shrink(random_box(x, box)), box)
     return extras
@@ -94,50 +108,63 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 def make_model(setup: Setup) -> Transformer:
     model = train_cogvideox_lora.make_model(setup)
-    if model.config.in_channels == 16:  # the new columns are zero, so it starts as the base model
-        layer = model.patch_embed.proj  # a convolution, or in 1.5 a linear layer; in both the channels vary slowest
-        more = layer.weight.new_zeros(len(layer.weight), layer.weight.shape[1] // 16 * 17, *layer.weight.shape[2:])
-        layer.weight = nn.Parameter(torch.cat([layer.weight, more], dim=1))
-        model.register_to_config(in_channels=33)
+    if model.config.in_channels == 16:
+        widen_input(model)
     if model.config.in_channels != 33:
         raise UserError("inpainting needs a text-to-video base or one of CogVideoX-Fun's InP models, and no --controls")
     return model
 
 
+def widen_input(model: Transformer) -> None:
+    """Give the model 17 more input channels. Their weights are zero, so training starts from the base model."""
+    layer = model.patch_embed.proj  # a convolution, or in 1.5 a linear layer; in both the channels vary slowest
+    width, columns, *kernel = layer.weight.shape
+    columns_per_channel = columns // 16
+    new_columns = layer.weight.new_zeros(width, 17 * columns_per_channel, *kernel)
+    layer.weight = nn.Parameter(torch.cat([layer.weight, new_columns], dim=1))
+    model.register_to_config(in_channels=33)
+
+
 def condition(setup: Setup, batch: Batch) -> Tensor:
-    """The 17 channels that follow the noisy video's."""
+    """Return the 17 channels that follow the noisy video's: the mask, and the hidden video."""
     rows = []
     for index, row in enumerate(batch.samples):
         box = 0 if setup.args.paint else int(torch.randint(BOXES, (), generator=row.generator))
-        hidden, kept = batch.extras[f"hidden{box}"][index], batch.extras[f"kept{box}"][index]
-        rows.append(torch.cat([kept, hidden], dim=1) * kept.any())  # all zero when nothing is kept
-    return clean_latents(setup.base, torch.stack(rows), setup.device).to(setup.dtype)  # the mask is scaled too
+        kept = batch.extras[f"kept{box}"][index]
+        hidden = batch.extras[f"hidden{box}"][index]
+        channels = torch.cat([kept, hidden], dim=1)
+        rows.append(channels * kept.any())  # all zero when nothing is kept
+    scaled = clean_latents(setup.base, torch.stack(rows), setup.device)  # the mask is scaled too
+    return scaled.to(setup.dtype)
 
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     inputs["hidden_states"] = torch.cat([inputs["hidden_states"], condition(setup, batch)], dim=2)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
-    errors = F.mse_loss(model(**inputs).sample.float(), target, reduction="none")
+    prediction = model(**inputs).sample.float()
+    errors = F.mse_loss(prediction, target, reduction="none")
     return {"loss": masked_mean(errors, batch.mask)}
 
 
 def sample(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
-    """The stock text-to-video pipeline, with the condition appended to each of its calls."""
-    args, channels = setup.args, condition(setup, batch)
+    """Sample with the stock text-to-video pipeline, and append the condition to each of the model's inputs."""
+    args = setup.args
+    channels = condition(setup, batch)
     _, frames, _, height, width = batch.latents.shape
     if args.sample_only and not args.paint:
         logging.warning("painting a random box: name the masks with --paint")
     if args.paint and batch.extras["kept0"].min() == 1:
         logging.warning("this clip's mask has nothing to paint: --paint takes white where to paint")
 
-    def append(module: nn.Module, arguments: Any, inputs: dict[str, Any]) -> None:
-        noisy = inputs["hidden_states"]  # with both halves of guidance
-        inputs["hidden_states"] = torch.cat([noisy, channels.expand(len(noisy), -1, -1, -1, -1)], dim=2)
+    def append_condition(module: nn.Module, positional: tuple, inputs: dict[str, Any]) -> None:
+        noisy = inputs["hidden_states"]  # with guidance, the batch holds the video twice
+        repeated = channels.expand(len(noisy), -1, -1, -1, -1)
+        inputs["hidden_states"] = torch.cat([noisy, repeated], dim=2)
 
-    pipeline = make_pipeline(setup.base, model, None, setup.device)
+    pipeline = make_pipeline(setup.base, model, vae=None, device=setup.device)
     pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2)
-    with model.register_forward_pre_hook(append, with_kwargs=True):
+    with model.register_forward_pre_hook(append_condition, with_kwargs=True):
         return pipeline(
             prompt_embeds=batch.text.to(setup.device, setup.dtype),
             negative_prompt_embeds=batch.extras["no_text"].to(setup.device, setup.dtype),

@@ -42,19 +42,31 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
         raise UserError("this recipe needs the trigger word, as --id_token")
     if args.class_data_dir:
         raise UserError("this recipe takes the place of regularisation clips: drop --class_data_dir")
-    trigger = re.compile(rf"(?<!\w){re.escape(args.id_token)}(?!\w)")  # also where a caption has it again
-    return {"plain_text": rewritten_caption(lambda caption: " ".join(trigger.sub("", caption).split()))}
+    trigger = re.compile(rf"(?<!\w){re.escape(args.id_token)}(?!\w)")  # as a whole word
+
+    def without_trigger(caption: str) -> str:
+        words = trigger.sub("", caption).split()  # wherever it stands, not only at the start
+        return " ".join(words)
+
+    return {"plain_text": rewritten_caption(without_trigger)}
 
 
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
-    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype, setup.args.image_latent_scale)
+    inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
     batch, inputs, target = keep_frames(setup.base, batch, inputs, target)
-    plain_inputs = inputs | {"encoder_hidden_states": batch.extras["plain_text"].to(setup.device, setup.dtype)}
+    plain_text = batch.extras["plain_text"].to(setup.device, setup.dtype)
+    plain_inputs = inputs | {"encoder_hidden_states": plain_text}
     with torch.no_grad(), adapter_off(model):
-        original = model(**plain_inputs).sample.float()
-    learning = masked_mean(F.mse_loss(model(**inputs).sample.float(), target, reduction="none"), batch.mask)
-    drift = F.mse_loss(model(**plain_inputs).sample.float(), original)
-    return {"loss": learning + setup.args.preserve_weight * drift, "learning": learning, "drift": drift}
+        base_prediction = model(**plain_inputs).sample.float()
+
+    # With the trigger word, the adapter learns the clip.
+    errors = F.mse_loss(model(**inputs).sample.float(), target, reduction="none")
+    learning = masked_mean(errors, batch.mask)
+    # Without the trigger word, the adapter should change nothing.
+    drift = F.mse_loss(model(**plain_inputs).sample.float(), base_prediction)
+
+    loss = learning + setup.args.preserve_weight * drift
+    return {"loss": loss, "learning": learning, "drift": drift}
 
 
 def main(argv: list[str] | None = None) -> None:

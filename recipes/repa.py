@@ -34,8 +34,10 @@ from trainer import (
     run_script,
 )
 
-IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
-MOST_CELLS = 16  # on each side of a frame. Tokens are pooled to that, since their pairs grow with the square
+IMAGENET_MEAN = [0.485, 0.456, 0.406]
+IMAGENET_STD = [0.229, 0.224, 0.225]
+# The number of pairs grows with the square of the tokens, so each frame's tokens are pooled into a grid of cells.
+MAX_CELLS_PER_SIDE = 16
 
 
 def add_flags(flag: Callable[..., None]) -> None:
@@ -45,6 +47,7 @@ def add_flags(flag: Callable[..., None]) -> None:
     flag("align_margin", number(float, 0), 0.1, "by how much two similarities may differ at no cost")
 
 
+# This function's source is part of the cache's keys: edit it, and the clips are encoded again.
 def load_encoder(device: torch.device, name: str) -> Callable[[Tensor], Tensor]:
     from torchvision.transforms.functional import normalize
     from transformers import AutoModel
@@ -67,6 +70,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 
 
 def aligned_block(args: Namespace, model: Transformer) -> nn.Module:
+    """Return the block whose output is aligned with the encoder's features."""
     blocks = model.transformer_blocks
     index = len(blocks) // 3 if args.align_block is None else args.align_block
     if index >= len(blocks):
@@ -80,31 +84,37 @@ def make_model(setup: Setup) -> Transformer:
     model = train_cogvideox_lora.make_model(setup)
     aligned_block(setup.args, model)  # so that a wrong number is refused before the clips are encoded
     width = model.config.num_attention_heads * model.config.attention_head_dim
-    features = AutoConfig.from_pretrained(setup.args.encoder).hidden_size
-    model.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, features))
+    encoder_width = AutoConfig.from_pretrained(setup.args.encoder).hidden_size
+    model.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, encoder_width))
     return model
 
 
 def unit_cells(tokens: Tensor, rows: int, columns: int) -> Tensor:
     """Pool tokens (batch, frames * rows * columns, features) into unit vectors (batch, frames, features, cells)."""
-    grids = tokens.float().reshape(-1, rows, columns, tokens.shape[-1]).permute(0, 3, 1, 2)
-    pooled = F.adaptive_avg_pool2d(grids, (min(rows, MOST_CELLS), min(columns, MOST_CELLS)))
-    return F.normalize(pooled.flatten(2), dim=1).unflatten(0, (len(tokens), -1))
+    batch_size, _, features = tokens.shape
+    grids = tokens.float().reshape(-1, rows, columns, features)
+    grids = grids.permute(0, 3, 1, 2)  # (batch * frames, features, rows, columns)
+    pooled_size = (min(rows, MAX_CELLS_PER_SIDE), min(columns, MAX_CELLS_PER_SIDE))
+    cells = F.adaptive_avg_pool2d(grids, pooled_size).flatten(2)
+    return F.normalize(cells, dim=1).unflatten(0, (batch_size, -1))
 
 
-def relation_loss(ours: Tensor, theirs: Tensor, margin: float) -> Tensor:
-    """Return how far the cosines between our cells are from those between theirs: within frames, plus between them."""
+def relation_loss(model_cells: Tensor, encoder_cells: Tensor, margin: float) -> Tensor:
+    """Return how far the cosines between the model's cells are from the cosines between the encoder's.
+
+    The result is the mean over pairs within a frame, plus the mean over pairs from two frames.
+    """
 
     def gaps_from(frame: int) -> Tensor:
-        """The mean gap beyond the margin, between this frame's cells and each frame's."""
-        our_cosines = ours[:, frame, None].mT @ ours  # (batch, frames, cells, cells)
-        their_cosines = theirs[:, frame, None].mT @ theirs
-        return F.relu((our_cosines - their_cosines).abs() - margin).mean(dim=(0, 2, 3))
+        """Return the mean gap beyond the margin between this frame's cells and each frame's."""
+        model_cosines = model_cells[:, frame, None].mT @ model_cells  # (batch, frames, cells, cells)
+        encoder_cosines = encoder_cells[:, frame, None].mT @ encoder_cells
+        return F.relu((model_cosines - encoder_cosines).abs() - margin).mean(dim=(0, 2, 3))
 
     # Each frame is recomputed in the backward pass, so only one frame's pairs are in memory at a time.
-    frames = ours.shape[1]
+    frames = model_cells.shape[1]
     gaps = torch.stack([checkpoint(gaps_from, frame, use_reentrant=False) for frame in range(frames)])
-    within = gaps.trace() / frames
+    within = gaps.trace() / frames  # `gaps` is (frames, frames)
     between = (gaps.sum() - gaps.trace()) / max(1, frames * (frames - 1))
     return within + between
 
@@ -112,19 +122,28 @@ def relation_loss(ours: Tensor, theirs: Tensor, margin: float) -> Tensor:
 def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     args = setup.args
     inputs, target = make_inputs(setup.base, batch, setup.device, setup.dtype)
-    seen: list[Tensor] = []
-    with aligned_block(args, model).register_forward_hook(lambda block, inputs, output: seen.append(output[0])):
+    video_tokens: list[Tensor] = []
+
+    def keep_video_tokens(block: nn.Module, positional: tuple, output: tuple[Tensor, Tensor]) -> None:
+        video, _text = output
+        video_tokens.append(video)
+
+    with aligned_block(args, model).register_forward_hook(keep_video_tokens):
         prediction = model(**inputs).sample.float()
     diffusion = masked_mean(F.mse_loss(prediction, target, reduction="none"), batch.mask)
 
     features = pad_frames(setup.base, batch.extras["features"].to(setup.device))
-    if frames_per_token := model.config.patch_size_t:  # a token of 1.5 covers two latent frames
+    frames_per_token = model.config.patch_size_t
+    if frames_per_token:  # a token of 1.5 covers two latent frames
         features = features.unflatten(1, (-1, frames_per_token)).mean(dim=2)
-    rows, columns = target.shape[3] // 2, target.shape[4] // 2
-    ours = unit_cells(model.head(seen[0]), rows, columns)
-    theirs = unit_cells(features.flatten(1, 2), rows, columns)
-    relation = relation_loss(ours, theirs, args.align_margin)
-    return {"loss": diffusion + args.align_weight * relation, "diffusion": diffusion, "relation": relation}
+    rows = target.shape[3] // 2  # a token covers 2 x 2 latents
+    columns = target.shape[4] // 2
+    model_cells = unit_cells(model.head(video_tokens[0]), rows, columns)
+    encoder_cells = unit_cells(features.flatten(1, 2), rows, columns)
+    relation = relation_loss(model_cells, encoder_cells, args.align_margin)
+
+    loss = diffusion + args.align_weight * relation
+    return {"loss": loss, "diffusion": diffusion, "relation": relation}
 
 
 def main(argv: list[str] | None = None) -> None:
