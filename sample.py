@@ -37,7 +37,7 @@ from trainer.files.text import read_lines
 from trainer.files.video import read_tags
 from trainer.library_types import Transformer
 from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
-from trainer.model.exports import joint_extras, load_extra_weights
+from trainer.model.exports import load_extra_weights
 from trainer.model.loading import (
     check_task,
     fetch_weights,
@@ -49,6 +49,7 @@ from trainer.model.loading import (
     release_memory,
 )
 from trainer.model.lora import add_lora
+from trainer.model.stacking import joint_extras
 from trainer.plan.advice import plan_sampling_only
 from trainer.plan.arithmetic import Job, count_denoising, pinned_for_step
 from trainer.plan.search import Budget, SamplePlan, find_budget, plan_samples, text_encoder_fits

@@ -16,7 +16,7 @@ from trainer.settings.read import read_settings
 
 
 def test_one_file_holds_what_the_shards_would(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("trainer.model.exports._SHARD_SIZE", "1MB")
+    monkeypatch.setattr("trainer.model.stacking._SHARD_SIZE", "1MB")
     adapter, full = train("--id_token zxq"), train(fsdp=True)
     export.main(["--lora", adapter, "--merge", "--output_dir", tmp_path / "shards"])
     assert len(list(tmp_path.glob("shards/transformer/*.safetensors"))) > 2

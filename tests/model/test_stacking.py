@@ -70,7 +70,7 @@ def test_baking_holds_one_shard_at_a_time(two, model, tmp_path, monkeypatch):
     from common import checkpointing as files
 
     held, real = [], files.save_tensors
-    monkeypatch.setattr("trainer.model.exports._SHARD_SIZE", "1MB")
+    monkeypatch.setattr("trainer.model.stacking._SHARD_SIZE", "1MB")
     monkeypatch.setattr(
         files, "save_tensors", lambda t, *a: held.append(sum(x.nbytes for x in t.values())) or real(t, *a)
     )

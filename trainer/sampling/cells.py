@@ -18,17 +18,9 @@ from ..files.run_files import EXTRA_FILE
 from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
-from ..model.exports import (
-    AdapterStack,
-    find_extra_weights,
-    find_stack,
-    joint_adapter,
-    joint_extras,
-    joint_notes,
-    sort_extra_weights,
-    warn_if_outdated,
-)
+from ..model.exports import find_extra_weights, sort_extra_weights, warn_if_outdated
 from ..model.lora import initial_lora
+from ..model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, joint_notes
 from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
 from ..settings.hardware import lacks_bf16
 from ..toolbox import checkpointing, devices
