@@ -1,10 +1,8 @@
 """Find a base checkpoint, in a folder or on the Hub, and load its transformer, VAE and T5 one at a time."""
 
-import errno
 import gc
 import inspect
 import json
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -14,12 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..console import DISK_FULL
-from ..errors import RunError, UserError, first_few, first_line, user_input
+from ..errors import UserError, first_few, user_input
 from ..files.weights import check_weights, mapped_weights
 from ..library_types import VAE, TextEncoder, Tokenizer, Transformer
 from ..toolbox import checkpointing
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
+from .downloads import download
 
 _BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
 _PARTS = ("transformer", "vae", "text_encoder")
@@ -142,49 +140,6 @@ def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: A
     for part in parts:
         make = {"transformer": empty_transformer, "vae": empty_vae, "text_encoder": empty_text_encoder}[part]
         _check_tensors(base.folder / part, base.variant, make(base), _BESIDE_T5 if part == "text_encoder" else ())
-
-
-def is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
-
-
-def download(name: str, repo_type: str, **options: Any) -> Path:
-    """Download a Hub repository, or part of it, and return its folder. Failures become plain messages."""
-    if not is_hub_name(name) or Path(name).exists():
-        raise UserError(f"there is no folder {name}, and it is not a Hub {repo_type} name such as owner/name")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, repo_type=repo_type, **options))
-    except Exception as error:  # the client has a class for each HTTP and network failure
-        raise _download_failure(name, repo_type, error) from error
-
-
-def _download_failure(name: str, repo_type: str, error: Exception) -> Exception:
-    """Return the error to show for a failed download. The client may wrap its cause in one about its cache."""
-    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
-
-    kept = "The files that have arrived whole are kept"
-    if isinstance(error, OSError) and error.errno in (*DISK_FULL, errno.EROFS, errno.EACCES):
-        return UserError(
-            f"{name} cannot be downloaded to this disk ({error.strerror}): free some space, or choose another "
-            f"place with --cache_dir. {kept}"
-        )
-    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", 0)
-    if status == 429 or status >= 500:
-        return RunError(f"the Hub answered with status {status} for {name}, so it is busy: run again later. {kept}")
-    if isinstance(cause, HfHubHTTPError | ValueError):
-        return UserError(
-            f"there is no folder {name}, and the Hub gave no {repo_type} of that name ({first_line(cause)}). "
-            "Check the spelling, and log in if it is private"
-        )
-    if isinstance(error, LocalEntryNotFoundError | OfflineModeIsEnabled):
-        return UserError(
-            f"there is no folder {name}, the cache lacks all or part of it, and the Hub gave no {repo_type}, as it "
-            f"cannot be reached ({first_line(cause)}). Check the connection, and that HF_HUB_OFFLINE is not set"
-        )
-    return RunError(f"the download of {name} broke off ({first_line(error)}): run again. {kept}")
 
 
 def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Transformer:

@@ -18,7 +18,7 @@ from ..data.prepared import as_prepared, prepared_encoding
 from ..errors import UserError, first_few, plural
 from ..files.text import normalize_accents
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
-from ..model.loading import download
+from ..model.downloads import download
 from ..settings.derived import with_changes
 
 

@@ -18,8 +18,8 @@ from ..files.run_files import CONFIG, SCRIPT_COPY
 from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base
+from ..model.downloads import is_hub_name
 from ..model.exports import export_header
-from ..model.loading import is_hub_name
 from ..settings.config_file import entry_tokens, read_config
 from ..settings.derived import (
     base_in_header,

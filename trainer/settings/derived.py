@@ -13,7 +13,7 @@ import torch
 from ..distributed import world_size
 from ..errors import without_keys
 from ..model.cogvideox import Base, Shape
-from ..model.loading import is_hub_name
+from ..model.downloads import is_hub_name
 from ..model.subsets import subset_shape
 from ..toolbox import checkpointing, optimizers, schedules
 from .config_file import DERIVED_KEYS
