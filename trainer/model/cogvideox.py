@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,17 +10,28 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError
-from ..library_types import Transformer
+from ..library_types import Transformer, TransformerBlock
 from ..toolbox import devices, rope
 
-# The extras behind --controls, --masks and --last_frame. The spaces keep them apart from a script's own names.
-CONTROL, MASK, LAST_IMAGE = "control video", "loss mask", "last frame"
-KEPT_FRAMES = "kept frames"  # and the one behind --frame_schedule
+# The names of the built-in extras. The spaces keep them apart from a script's own names.
+CONTROL = "control video"  # --controls
+MASK = "loss mask"  # --masks
+LAST_IMAGE = "last frame"  # --last_frame
+KEPT_FRAMES = "kept frames"  # --frame_schedule
+
 MAX_TOKENS = 1_000_000  # per sample; 1.5 at its native size has 45,106
 MAX_SIDE = 8192
 _STOCK_PARTS = (
-    *("patch_embed", "embedding_dropout", "time_proj", "time_embedding", "ofs_proj", "ofs_embedding"),
-    *("transformer_blocks", "norm_final", "norm_out", "proj_out"),
+    "patch_embed",
+    "embedding_dropout",
+    "time_proj",
+    "time_embedding",
+    "ofs_proj",
+    "ofs_embedding",
+    "transformer_blocks",
+    "norm_final",
+    "norm_out",
+    "proj_out",
 )
 _watchers: list[set[str]] = []  # see `extras_in_use`
 
@@ -34,7 +44,7 @@ class Shape(NamedTuple):
     width: int
 
     def __str__(self) -> str:
-        return "x".join(map(str, self))
+        return f"{self.frames}x{self.height}x{self.width}"
 
     @property
     def latent_frames(self) -> int:
@@ -48,7 +58,7 @@ class Base:
 
     folder: Path
     variant: str | None
-    transformer: dict[str, Any]
+    transformer: dict[str, Any]  # this and the next two are the parts' configs
     vae: dict[str, Any]
     scheduler: dict[str, Any]
     alphas_cumprod: Tensor  # float64; the last entry is 0, so never divide by it
@@ -59,7 +69,8 @@ class Base:
 
     @property
     def takes_image(self) -> bool:
-        return self.transformer["in_channels"] == 2 * self.vae["latent_channels"] and not self.takes_control
+        has_double_input = self.transformer["in_channels"] == 2 * self.vae["latent_channels"]
+        return has_double_input and not self.takes_control
 
     @property
     def has_one_shape(self) -> bool:
@@ -78,10 +89,12 @@ class Base:
     @property
     def kind(self) -> str:
         """A name such as CogVideoX-5b-I2V, worked out from the configs."""
-        rotary, is_15 = self.transformer["use_rotary_positional_embeddings"], self.transformer["patch_size_t"]
-        name = "CogVideoX-5b" if rotary else "CogVideoX-2b"
-        if is_15:
+        if self.transformer["patch_size_t"]:
             name = "CogVideoX1.5-5B"
+        elif self.transformer["use_rotary_positional_embeddings"]:
+            name = "CogVideoX-5b"
+        else:
+            name = "CogVideoX-2b"
         if self.takes_control:
             return f"{name}-Control"
         return f"{name}-I2V" if self.takes_image else name
@@ -114,7 +127,7 @@ class Base:
 
 
 def latent_shape(base: Base, shape: Shape) -> tuple[int, int, int, int]:
-    """(frames, channels, height, width) as the transformer sees them, with 1.5's padding to an even frame count."""
+    """Return the latents' (frames, channels, height, width), with 1.5's padding to an even frame count."""
     padding = -shape.latent_frames % base.frames_per_token
     frames = shape.latent_frames + padding
     return frames, base.vae["latent_channels"], shape.height // 8, shape.width // 8
@@ -128,32 +141,49 @@ def count_tokens(base: Base, shape: Shape) -> int:
 
 def video_tokens(base: Base, frames: int, height: int, width: int) -> int:
     """Count the tokens of latents of this size."""
-    return frames * height * width // (base.transformer["patch_size"] ** 2 * base.frames_per_token)
+    latents_per_token = base.transformer["patch_size"] ** 2 * base.frames_per_token
+    return frames * height * width // latents_per_token
 
 
 def check_shape(base: Base, shape: Shape) -> None:
-    """Raise if the model cannot take this shape, and name the nearest that it can."""
+    """Raise if the model cannot take this shape, and name the nearest shape that it can."""
     if base.has_one_shape and shape != base.native_shape:
         raise UserError(f"{base.kind} takes only {base.native_shape} (frames x height x width), not {shape}")
+
     faults = []
-    for name, value, step, offset in zip(Shape._fields, shape, (8, 16, 16), (1, 0, 0)):
-        below = value - (value - offset) % step
-        if below != value or value < 1:
-            nearest = " or ".join(str(v) for v in (below, max(below + step, offset or step)) if v > 0)
-            rule = "8k+1" if offset else "a multiple of 16"
-            faults.append(f"{name} must be {rule}, not {value} (nearest: {nearest})")
+    for name, value in shape._asdict().items():
+        if name == "frames":
+            rule = "8k+1"
+            nearest = _nearest_valid(value, smallest=1, step=8)
+        else:
+            rule = "a multiple of 16"
+            nearest = _nearest_valid(value, smallest=16, step=16)
+        if value not in nearest:
+            faults.append(f"{name} must be {rule}, not {value} (nearest: {' or '.join(map(str, nearest))})")
     if faults:
         raise UserError(f"{base.kind} cannot take {shape}: " + "; ".join(faults))
-    if max(shape) > MAX_SIDE or count_tokens(base, shape) > MAX_TOKENS:
+
+    tokens = count_tokens(base, shape)
+    if max(shape) > MAX_SIDE or tokens > MAX_TOKENS:
         raise UserError(
-            f"{shape} is {count_tokens(base, shape):,} tokens per sample; the limits are {MAX_TOKENS:,} tokens and "
+            f"{shape} is {tokens:,} tokens per sample; the limits are {MAX_TOKENS:,} tokens and "
             f"{MAX_SIDE} frames or pixels a side. The native shape is {base.native_shape}"
         )
 
 
+def _nearest_valid(value: int, smallest: int, step: int) -> list[int]:
+    """Return the sizes on either side of `value` among smallest, smallest + step, ... A valid `value` is the first."""
+    if value < smallest:
+        return [smallest]
+    below = value - (value - smallest) % step
+    return [below, below + step]
+
+
 def sample_shape(base: Base, trained: Shape) -> Shape:
-    """Choose the shape of samples. What was learned from photos is for videos too."""
-    return trained if trained.frames > 1 else trained._replace(frames=base.native_shape.frames)
+    """Choose the shape of samples: the trained shape, but a run on photos samples videos of the native length."""
+    if trained.frames > 1:
+        return trained
+    return trained._replace(frames=base.native_shape.frames)
 
 
 @dataclass(frozen=True)
@@ -204,18 +234,19 @@ class Batch:
         return self._use(KEPT_FRAMES)
 
     def _use(self, name: str) -> Tensor | None:
+        """Return a built-in extra, and tell `extras_in_use` that it was asked for."""
         for used in _watchers:
             used.add(name)
         return self.extras.get(name)
 
     def replace(self, **changes: Any) -> "Batch":
-        """A copy with these fields changed."""
+        """Return a copy with these fields changed."""
         return replace(self, **changes)
 
 
 @contextmanager
 def extras_in_use() -> Iterator[set[str]]:
-    """Yield a set that gains the name of each built-in extra that is asked for, of any batch, inside the block."""
+    """Yield a set that collects the names of the built-in extras that are read, from any batch, inside the block."""
     _watchers.append(set())
     try:
         yield _watchers[-1]
@@ -252,6 +283,7 @@ def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
 def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: float | None = None) -> Tensor:
     """Append the batch's first and last frame, or its control video, as 16 more channels. Text-to-video has neither."""
     if batch.image is not None:
+        # A video of zeros, but for the frames that are given.
         condition = torch.zeros_like(noisy)
         image_scale = image_latent_scale or base.image_latent_scale
         if batch.last_image is not None:
@@ -266,32 +298,34 @@ def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: 
 def make_inputs(
     base: Base, batch: Batch, device: torch.device, dtype: torch.dtype, image_latent_scale: float | None = None
 ) -> tuple[dict[str, Any], Tensor]:
-    """Return the transformer's keyword arguments and the fp32 v target, with the stock noising.
+    """Noise the batch as the two scripts do. Return the transformer's keyword arguments and the fp32 v target.
 
-    An edit to a script's `step_loss` does not change this copy of it.
-    Plain MSE on v equals the usual x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
+    This is a copy of the scripts' noising, so an edit to a script's `step_loss` does not change it.
+    Plain MSE on v equals the x0 loss weighted by 1 / (1 - alpha_bar). The scheduler's own `add_noise` is not
     used: it rounds alpha_bar to the sample's type, which in bf16 leaves the first timesteps without any noise.
     """
-    send = partial(devices.to_device, device=device)
-    clean, noise = clean_latents(base, batch.latents, device), send(batch.noise)
-    frames, _, height, width = noise.shape[1:]
+    clean = clean_latents(base, batch.latents, device)
+    noise = devices.to_device(batch.noise, device)
     alpha_bar = base.alphas_cumprod[batch.timesteps].view(-1, 1, 1, 1, 1)
-    signal, sigma = send(alpha_bar.sqrt().to(noise.dtype)), send((1 - alpha_bar).sqrt().to(noise.dtype))
-    noisy, target = signal * clean + sigma * noise, signal * noise - sigma * clean
+    signal = devices.to_device(alpha_bar.sqrt().to(noise.dtype), device)
+    sigma = devices.to_device((1 - alpha_bar).sqrt().to(noise.dtype), device)
+    noisy = signal * clean + sigma * noise
+    target = signal * noise - sigma * clean
 
+    _, frames, _, height, width = noise.shape
     inputs = {
         "hidden_states": add_conditions(base, batch, noisy, image_latent_scale).to(dtype),
-        "encoder_hidden_states": send(batch.text).to(dtype),
-        "timestep": send(batch.timesteps),
+        "encoder_hidden_states": devices.to_device(batch.text, device).to(dtype),
+        "timestep": devices.to_device(batch.timesteps, device),
         "image_rotary_emb": rope.rotary_tables(base.transformer, frames, height, width, device),
     }
-    if base.transformer["ofs_embed_dim"]:
+    if base.transformer["ofs_embed_dim"]:  # a constant that only 1.5-5B-I2V reads
         inputs["ofs"] = torch.full((1,), 2.0, device=device, dtype=dtype)
     return inputs, target
 
 
 def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
-    """The mean of each sample's errors where its mask is white. No mask, or a full one, gives the plain mean.
+    """Average each sample's errors where its mask is white. No mask, or a full one, gives the plain mean.
 
     Each sample is normalised by itself, so the result does not depend on how a batch is split over ranks.
     """
@@ -299,42 +333,52 @@ def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:
         return errors.mean()
     weights = mask.to(errors.device)
     area = weights.flatten(1).mean(dim=1).clamp(min=1e-12)  # an all-black mask gives 0, not NaN
-    return ((weights * errors).flatten(1).mean(dim=1) / area).mean()
+    per_sample = (weights * errors).flatten(1).mean(dim=1) / area
+    return per_sample.mean()
 
 
 def accept_control(model: Transformer) -> None:
     """Give a text-to-video model 16 more input channels, and train its input projection.
 
-    The new columns are zero, so it starts as the base model. One that takes a control video already is left as it is.
+    The new columns are zero, so training starts from the base model.
+    A model that already takes a control video is left as it is.
     """
     if model.config.in_channels != model.config.out_channels:
         return
     layer = model.patch_embed.proj  # a convolution, or in 1.5 a linear layer; in both the channels vary slowest
     layer.weight = nn.Parameter(torch.cat([layer.weight, torch.zeros_like(layer.weight)], dim=1))
-    setattr(layer, "in_features" if isinstance(layer, nn.Linear) else "in_channels", layer.weight.shape[1])
+    if isinstance(layer, nn.Linear):
+        layer.in_features = layer.weight.shape[1]
+    else:
+        layer.in_channels = layer.weight.shape[1]
     layer.requires_grad_(True)
     model.register_to_config(in_channels=2 * model.config.in_channels)
 
 
 def added_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that a script has set on the transformer, such as `model.head`."""
+    """Return the modules that a script has set on the transformer, such as `model.head`."""
     return {name: child for name, child in model.named_children() if name not in _STOCK_PARTS}
 
 
-def all_blocks(model: Transformer) -> list[Any]:
-    """The transformer's blocks, then those in added modules: a copied branch's, or a second model's."""
+def all_blocks(model: Transformer) -> list[TransformerBlock]:
+    """List the transformer's blocks, then the blocks in added modules: a copied branch's, or a second model's."""
     from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock
 
-    inside = [module for added in added_modules(model).values() for module in added.modules()]
-    return list(dict.fromkeys([*model.transformer_blocks, *(m for m in inside if isinstance(m, CogVideoXBlock))]))
+    blocks = list(model.transformer_blocks)
+    for added in added_modules(model).values():
+        blocks += [module for module in added.modules() if isinstance(module, CogVideoXBlock)]
+    return list(dict.fromkeys(blocks))  # a shared block is listed once
 
 
 def kept_as_they_are(model: Transformer) -> set[nn.Parameter]:
     """Find the frozen parameters that a script has added, such as a VAE's. A second transformer's are left out."""
     blocks = set(all_blocks(model))
-    modules = [m for m in added_modules(model).values() if not is_trainable(m) and blocks.isdisjoint(m.modules())]
-    loose = [p for p in model.parameters(recurse=False) if not p.requires_grad]
-    return {*loose, *(p for module in modules for p in module.parameters())}
+    kept = {p for p in model.parameters(recurse=False) if not p.requires_grad}
+    for module in added_modules(model).values():
+        has_blocks = not blocks.isdisjoint(module.modules())
+        if not is_trainable(module) and not has_blocks:
+            kept.update(module.parameters())
+    return kept
 
 
 def is_trainable(module: nn.Module) -> bool:
@@ -349,13 +393,15 @@ def stock_name(name: str) -> str:
 
 def replace_parameters(model: nn.Module, make: Callable[[nn.Parameter], Tensor]) -> None:
     """Put `make(p)` in the place of each parameter. Tied parameters stay tied."""
-    made: dict[Tensor, nn.Parameter] = {}
+    replacements: dict[Tensor, nn.Parameter] = {}
     for module in model.modules():
         for name, p in list(module.named_parameters(recurse=False)):
-            if p not in made:
+            if p not in replacements:
                 new = make(p)
-                made[p] = new if isinstance(new, nn.Parameter) else nn.Parameter(new, p.requires_grad)
-            module._parameters[name] = made[p]
+                if not isinstance(new, nn.Parameter):
+                    new = nn.Parameter(new, p.requires_grad)
+                replacements[p] = new
+            module._parameters[name] = replacements[p]
 
 
 def replace_buffers(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
