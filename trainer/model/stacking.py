@@ -27,11 +27,21 @@ from .exports import (
 from .loading import empty_transformer, stored_weights
 from .lora import check_adapter, is_of_another_adapter
 
-_CARRIED_NOTES = (
-    *("shape", "fps", "image_latent_scale", "needs", "last_frame", "padding_slot", "trigger", "trained_on"),
-    *("needs_script", "num_inference_steps", "guidance_scale"),
+# The keys that a stack takes over from its files' headers.
+_CARRIED_KEYS = (
+    "shape",
+    "fps",
+    "image_latent_scale",
+    "needs",
+    "last_frame",
+    "padding_slot",
+    "trigger",
+    "trained_on",
+    "needs_script",
+    "num_inference_steps",
+    "guidance_scale",
 )
-_SHARD_SIZE = "2GB"  # one is in memory at a time, and writing it may take as much again
+_SHARD_SIZE = "2GB"  # one shard is in memory at a time, and writing it may take as much again
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,54 +55,69 @@ class AdapterStack:
 
 def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> AdapterStack:
     """Find the files for `sources`, which are files, runs' folders or URLs. A single strength applies to all."""
-    if len(scales) not in (1, len(sources)):
+    if len(scales) == 1:
+        scales = [scales[0]] * len(sources)
+    if len(scales) != len(sources):
         raise UserError(f"--lora_scale has {len(scales)} strengths for {len(sources)} adapters: give one for each")
-    adapters, extras = [], []
-    for source, scale in zip(sources, list(scales) * len(sources)):
-        warn_if_outdated(Path(source))
-        if extra := find_extra_weights(Path(source)):
+
+    adapters = []
+    extras = []
+    for source, scale in zip(sources, scales):
+        path = Path(source)
+        warn_if_outdated(path)
+        extra = find_extra_weights(path)
+        if extra and extra not in extras:
             extras.append(extra)
-        if not Path(source, EXTRA_FILE).is_file() or has_lora_file(Path(source)):
+        has_only_extras = (path / EXTRA_FILE).is_file() and not has_lora_file(path)
+        if not has_only_extras:
             adapters.append((find_adapter(source, downloads), scale))
-    extras = list(dict.fromkeys(extras))
-    return AdapterStack(tuple(adapters), tuple(extras), joint_notes([*(path for path, _ in adapters), *extras]))
+    files = [file for file, _ in adapters] + extras
+    return AdapterStack(tuple(adapters), tuple(extras), joint_notes(files))
 
 
 def joint_notes(files: Sequence[Path]) -> dict[str, str]:
-    """Merge the files' header notes. The first file's value wins, but every trigger word is kept."""
+    """Merge the files' headers. The first file's value wins, but every trigger word is kept."""
     with user_input():
         headers = [read_metadata(path) for path in files if path.suffix == ".safetensors"]
-    notes = {}
-    for name in _CARRIED_NOTES:
-        values = list(dict.fromkeys(header[name] for header in headers if name in header))
+    joint = {}
+    for key in _CARRIED_KEYS:
+        values = [header[key] for header in headers if key in header]
+        values = list(dict.fromkeys(values))  # each once, in order
         if values:
-            notes[name] = " ".join(values) if name == "trigger" else values[0]
-        if name == "image_latent_scale" and len(values) > 1:
+            joint[key] = " ".join(values) if key == "trigger" else values[0]
+        if key == "image_latent_scale" and len(values) > 1:
             warn(f"these were trained with different image scales ({first_few(values)}): the first is used")
-    return notes
+    return joint
 
 
 def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> checkpointing.Adapter:
-    """Sum the adapters exactly, into one whose rank is the sum of theirs. It is empty if there are none."""
-    layers = {name: m for name, m in empty_transformer(base).named_modules() if isinstance(m, torch.nn.Linear)}
+    """Sum the adapters exactly, into one whose rank is the sum of theirs. The result is empty if there are none."""
+    model = empty_transformer(base)
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
     joint: checkpointing.Adapter = {}
     for path, scale in stack.adapters:
         adapter = read_adapter(path, layers)
         check_adapter(adapter, layers)
-        if (kind := joint_notes([path]).get("trained_on", base.kind)) != base.kind:
-            warn_once(f"{path} was trained on {kind}, and is applied to {base.kind}")
+        trained_on = joint_notes([path]).get("trained_on", base.kind)
+        if trained_on != base.kind:
+            warn_once(f"{path} was trained on {trained_on}, and is applied to {base.kind}")
+        # Joining the matrices along the rank sums their products: up1 @ down1 + up2 @ down2.
         for module, (down, up) in adapter.items():
-            earlier_down, earlier_up = joint.get(module, (down[:0], up[:, :0]))
-            joint[module] = torch.cat([earlier_down, down]), torch.cat([earlier_up, up * scale * strength], dim=1)
+            rank_zero = (down[:0], up[:, :0])
+            earlier_down, earlier_up = joint.get(module, rank_zero)
+            joint_down = torch.cat([earlier_down, down])
+            joint_up = torch.cat([earlier_up, up * scale * strength], dim=1)
+            joint[module] = (joint_down, joint_up)
     return joint
 
 
 def joint_extras(stack: AdapterStack) -> dict[str, Tensor]:
-    """Merge the adapters' extra weights. Two that replace the same tensor are refused."""
+    """Merge the adapters' extra weights. Refuse two files that give one tensor different values."""
     joint: dict[str, Tensor] = {}
     for path in stack.extras:
         tensors = {name: tensor for name, tensor in read_tensors(path).items() if not is_of_another_adapter(name)}
-        if both := [name for name in tensors if name in joint and not torch.equal(joint[name], tensors[name])]:
+        both = [name for name in tensors if name in joint and not torch.equal(joint[name], tensors[name])]
+        if both:
             raise UserError(f"{path} and an earlier adapter both replace {first_few(both)}, so they cannot be stacked")
         joint |= tensors
     return joint
@@ -106,28 +131,36 @@ def write_merged(
     dtype: torch.dtype | None,
     notes: Mapping[str, str],
 ) -> None:
-    """Write the base's transformer with these weights merged in. It sums in fp32, one tensor at a time."""
-    config = fitted_config(base.transformer, {name: tensor.shape for name, tensor in extras.items()})
+    """Write the base's transformer with the adapter and the extra weights merged in, one tensor at a time in fp32."""
+    extra_shapes = {name: tensor.shape for name, tensor in extras.items()}
+    config = fitted_config(base.transformer, extra_shapes)
     shapes = stock_shapes(config)
-    if foreign := [name for name, tensor in extras.items() if shapes.get(name) != tensor.shape]:
+    foreign = [name for name, shape in extra_shapes.items() if shapes.get(name) != shape]
+    if foreign:
         raise UserError(f"a stock transformer has no place for {first_few(foreign)}: only the training script has")
     stored = {name: tensor for name, tensor in stored_weights(base).items() if name not in extras}
 
-    def fetch(name: str) -> Tensor:
+    def merge(name: str) -> Tensor:
         weight = extras[name] if name in extras else stored.pop(name)  # popped, so that its pages are let go
-        if name.removesuffix(".weight") not in adapter:
+        module = name.removesuffix(".weight")
+        if module not in adapter:
             return weight
-        down, up = adapter[name.removesuffix(".weight")]
+        down, up = adapter[module]
         if weight.shape != (len(up), down.shape[1]):
             raise UserError(f"one adapter widens {name} and another adapts it, so they cannot be merged")
         return torch.addmm(weight.float(), up, down)
 
+    dtype = export_dtype(base, dtype, _merged_rows(stored, adapter))
+    weights = {name: LazyTensor(shape, partial(merge, name)) for name, shape in shapes.items()}
+    checkpointing.write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)
+
+
+def _merged_rows(stored: Mapping[str, Tensor], adapter: checkpointing.Adapter) -> list[tuple[Tensor, Tensor]]:
+    """Return the first rows of each adapted matrix, before and after the merge."""
     rows = []
     for module, (down, up) in adapter.items():
         if f"{module}.weight" in stored:
             before = stored[f"{module}.weight"][:PROBED_ROWS].float()
-            rows.append((before, torch.addmm(before, up[:PROBED_ROWS], down)))
-    dtype = export_dtype(base, dtype, rows)
-    del rows
-    weights = {name: LazyTensor(shape, partial(fetch, name)) for name, shape in shapes.items()}
-    checkpointing.write_weights(folder, weights, config, dtype, notes, _SHARD_SIZE)
+            after = torch.addmm(before, up[:PROBED_ROWS], down)
+            rows.append((before, after))
+    return rows
