@@ -10,6 +10,7 @@ from ..errors import RunError, UserError, first_line
 
 
 def is_hub_name(name: str) -> bool:
+    """Whether a name has the form owner/name."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
@@ -26,7 +27,7 @@ def download(name: str, repo_type: str, **options: Any) -> Path:
 
 
 def _download_failure(name: str, repo_type: str, error: Exception) -> Exception:
-    """Return the error to show for a failed download. The client may wrap its cause in one about its cache."""
+    """Return the error to show for a failed download."""
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError, OfflineModeIsEnabled
 
     kept = "The files that have arrived whole are kept"
@@ -35,8 +36,13 @@ def _download_failure(name: str, repo_type: str, error: Exception) -> Exception:
             f"{name} cannot be downloaded to this disk ({error.strerror}): free some space, or choose another "
             f"place with --cache_dir. {kept}"
         )
-    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) and error.__cause__ else error
-    status = getattr(getattr(cause, "response", None), "status_code", 0)
+
+    # When the Hub fails, the client looks in its cache, and may wrap the real cause in an error about that.
+    cause: BaseException = error
+    if isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+        cause = error.__cause__
+    response = getattr(cause, "response", None)
+    status = getattr(response, "status_code", 0)
     if status == 429 or status >= 500:
         return RunError(f"the Hub answered with status {status} for {name}, so it is busy: run again later. {kept}")
     if isinstance(cause, HfHubHTTPError | ValueError):

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import itertools
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +20,8 @@ from ..toolbox import checkpointing
 from .cogvideox import Base, replace_buffers, replace_parameters, stock_name
 from .downloads import download
 
-_BESIDE_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")  # either of the last two is its embedding
+# Tensors that T5's files may or may not hold. The encoder's embedding is under either of the last two names.
+_OPTIONAL_IN_T5 = ("decoder.", "lm_head.", "shared.", "encoder.embed_tokens.")
 _PARTS = ("transformer", "vae", "text_encoder")
 # Only files that diffusers fetches too, so that a model which it has cached loads offline.
 _SMALL_FILES = ["model_index.json", *(f"{part}/config.json" for part in _PARTS), "scheduler/*.json", "tokenizer/*"]
@@ -31,8 +33,10 @@ def open_base(name: str, revision: str | None = None, variant: str | None = None
     if not folder.is_dir():
         folder = download(name, "model", revision=revision, allow_patterns=_SMALL_FILES, **hub)
     if not (folder / "transformer/config.json").is_file():
-        inside = (folder.absolute().parent / "transformer/config.json").is_file()
-        advice = "give the folder above it" if inside else "it should hold transformer/, vae/, text_encoder/ and so on"
+        if (folder.absolute().parent / "transformer/config.json").is_file():
+            advice = "give the folder above it"
+        else:
+            advice = "it should hold transformer/, vae/, text_encoder/ and so on"
         raise UserError(f"{name} is not a CogVideoX model in diffusers' layout (no transformer/config.json): {advice}")
     if not (folder / "vae").exists() and not (folder / "scheduler").exists():
         raise UserError(
@@ -56,28 +60,37 @@ def base_from_configs(
     """Make a `Base` from the three configs, with diffusers' defaults for any key that they lack."""
     from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
 
-    def complete(cls: Any, config: Mapping[str, Any]) -> dict[str, Any]:  # older configs lack the newer keys
-        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
-        return {p.name: config.get(p.name, p.default) for p in parameters}
+    ddim = CogVideoXDDIMScheduler.from_config(dict(scheduler))
+    if ddim.config.prediction_type != "v_prediction":
+        raise UserError(f"the scheduler in {folder} predicts {ddim.config.prediction_type}; CogVideoX predicts v")
+    return Base(
+        folder=folder,
+        variant=variant,
+        transformer=_with_defaults(transformer, CogVideoXTransformer3DModel),
+        vae=_with_defaults(vae, AutoencoderKLCogVideoX),
+        scheduler=dict(scheduler),
+        alphas_cumprod=ddim.alphas_cumprod.double(),
+    )
 
-    noise = CogVideoXDDIMScheduler.from_config(dict(scheduler))
-    if noise.config.prediction_type != "v_prediction":
-        raise UserError(f"the scheduler in {folder} predicts {noise.config.prediction_type}; CogVideoX predicts v")
-    configs = complete(CogVideoXTransformer3DModel, transformer), complete(AutoencoderKLCogVideoX, vae)
-    return Base(folder, variant, *configs, dict(scheduler), noise.alphas_cumprod.double())
+
+def _with_defaults(config: Mapping[str, Any], model_class: type[nn.Module]) -> dict[str, Any]:
+    """Return every argument of the class: the config's value, or the default. Older configs lack the newer keys."""
+    _self, *parameters = inspect.signature(model_class.__init__).parameters.values()
+    return {parameter.name: config.get(parameter.name, parameter.default) for parameter in parameters}
 
 
 def _read_config(path: Path, expected_class: str) -> dict[str, Any]:
+    """Read a part's config. Refuse a quantised part, and one whose class does not begin with `expected_class`."""
     try:
         config = json.loads(path.read_text(encoding="utf-8"))
-        found = str(config.get("_class_name", expected_class))
+        class_name = str(config.get("_class_name", expected_class))
     except (FileNotFoundError, NotADirectoryError, ValueError, AttributeError) as error:
         raise UserError(f"{path} is missing or is not a config: download the model again") from error
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     _refuse_quantised(path.parent, config)
-    if not found.startswith(expected_class):
-        raise UserError(f"{path} describes a {found}, not a {expected_class}: this is not a CogVideoX model")
+    if not class_name.startswith(expected_class):
+        raise UserError(f"{path} describes a {class_name}, not a {expected_class}: this is not a CogVideoX model")
     return config
 
 
@@ -86,41 +99,52 @@ def _refuse_quantised(folder: Path, config: Mapping[str, Any]) -> None:
         raise UserError(f"{folder} is quantised. Give the plain model: --base_precision quantises it here")
 
 
-def _check_tensors(folder: Path, variant: str | None, model: nn.Module, spare: tuple[str, ...] = ()) -> None:
-    """Refuse weights unless they are just those of the model. Names that begin with one of `spare` are passed over."""
+def _check_tensors(folder: Path, variant: str | None, model: nn.Module, optional: tuple[str, ...] = ()) -> None:
+    """Refuse a folder's weights unless they are exactly the model's.
+
+    A tensor whose name begins with one of `optional` may be missing, or may have no place in the model.
+    """
     with user_input():
         check_weights(checkpointing.weight_files(folder, variant))
-    stored, expected = mapped_weights(folder, variant), model.state_dict()
-    places = {*expected, *dict(model.named_buffers())}
-    if foreign := [name for name in stored if name not in places and not name.startswith(spare)]:
+    stored = mapped_weights(folder, variant)
+    expected = model.state_dict()
+    places = set(expected) | {name for name, _ in model.named_buffers()}
+    foreign = [name for name in stored if name not in places and not name.startswith(optional)]
+    if foreign:
         raise UserError(
             f"{folder} holds {first_few(foreign)}, for which the model has no place. If these are the scales of "
             "quantised weights, give the plain model: --base_precision quantises it here"
         )
     for name, tensor in expected.items():
-        if not name.startswith(spare) and (name not in stored or stored[name].shape != tensor.shape):
+        fits = name in stored and stored[name].shape == tensor.shape
+        if not fits and not name.startswith(optional):
             raise UserError(f"{folder} has no {name} of the right shape: it does not match its config.json")
         if name in stored and not stored[name].is_floating_point():
             raise UserError(f"{folder} is quantised ({name}). Give the plain model: --base_precision quantises it here")
 
 
 def _takes_control(base: Base) -> bool:
-    """Whether it is a control model. Only the pipeline named in model_index.json tells one from an I2V model."""
+    """Whether the base is a control model. Only the pipeline named in model_index.json tells one from an I2V model."""
     pipeline = ""
     with suppress(OSError, ValueError, LookupError, TypeError):
-        pipeline = str(json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))["_class_name"])
+        index = json.loads((base.folder / "model_index.json").read_text(encoding="utf-8"))
+        pipeline = str(index["_class_name"])
     has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
-    names_no_image = pipeline == "CogVideoXPipeline" and not has_i2v_parts
-    return base.takes_image and ("control" in pipeline.lower() or names_no_image)
+    names_control = "control" in pipeline.lower()
+    names_text_to_video = pipeline == "CogVideoXPipeline" and not has_i2v_parts
+    return base.takes_image and (names_control or names_text_to_video)
 
 
 def check_task(base: Base) -> None:
     """Refuse a base whose input is not a video, alone or with its first frame or a control video."""
-    channels, latent = base.transformer["in_channels"], base.vae["latent_channels"]
-    if channels == 2 * latent + 1:
-        kind, advice = "an inpainting model, such as CogVideoX-Fun's InP", "train and sample it with recipes/inpaint.py"
-    elif channels not in (latent, 2 * latent) or base.transformer["out_channels"] != latent:
-        kind, advice = "a model with widened layers", "docs/hacking.md shows how a script can feed them"
+    channels = base.transformer["in_channels"]
+    latent_channels = base.vae["latent_channels"]
+    if channels == 2 * latent_channels + 1:
+        kind = "an inpainting model, such as CogVideoX-Fun's InP"
+        advice = "train and sample it with recipes/inpaint.py"
+    elif channels not in (latent_channels, 2 * latent_channels) or base.transformer["out_channels"] != latent_channels:
+        kind = "a model with widened layers"
+        advice = "docs/hacking.md shows how a script can feed them"
     else:
         return
     raise UserError(f"{base.folder} is {kind}, with {channels} input channels: {advice}")
@@ -129,17 +153,34 @@ def check_task(base: Base) -> None:
 def fetch_weights(base: Base, name: str, parts: Sequence[str] = _PARTS, **hub: Any) -> None:
     """Download the weights of a Hub model. For any model, check that they fit its configs, without loading them."""
     if not Path(name).expanduser().is_dir():
-        others = [] if base.variant else ["*.fp16*", "*.bf16*"]
-        index = f"*.safetensors.index.{base.variant}.json" if base.variant else "*.safetensors.index.json"
-        wanted = [f"{part}/{files}" for part in parts for files in (f"*{base.variant or ''}*.safetensors", index)]
-        # The snapshot's folder is named after its commit, so the weights are those of the configs already read.
-        # A file that is cut off starts again, so with one at a time a cut costs one shard at most.
-        which = {"revision": base.folder.name, "allow_patterns": wanted, "ignore_patterns": others}
-        download(name, "model", max_workers=1, **which, **hub)
+        _download_weights(base, name, parts, **hub)
     _check_tokenizer(base)
+    make_empty = {"transformer": empty_transformer, "vae": empty_vae, "text_encoder": empty_text_encoder}
     for part in parts:
-        make = {"transformer": empty_transformer, "vae": empty_vae, "text_encoder": empty_text_encoder}[part]
-        _check_tensors(base.folder / part, base.variant, make(base), _BESIDE_T5 if part == "text_encoder" else ())
+        model = make_empty[part](base)
+        optional = _OPTIONAL_IN_T5 if part == "text_encoder" else ()
+        _check_tensors(base.folder / part, base.variant, model, optional)
+
+
+def _download_weights(base: Base, name: str, parts: Sequence[str], **hub: Any) -> None:
+    """Download the weights of these parts, in the base's variant only."""
+    if base.variant:
+        files = [f"*{base.variant}*.safetensors", f"*.safetensors.index.{base.variant}.json"]
+        other_variants = []
+    else:
+        files = ["*.safetensors", "*.safetensors.index.json"]
+        other_variants = ["*.fp16*", "*.bf16*"]
+    download(
+        name,
+        "model",
+        # The snapshot's folder is named after its commit, so the weights belong to the configs already read.
+        revision=base.folder.name,
+        allow_patterns=[f"{part}/{file}" for part, file in itertools.product(parts, files)],
+        ignore_patterns=other_variants,
+        # A file that is cut off starts again, so with one at a time a cut costs one shard at most.
+        max_workers=1,
+        **hub,
+    )
 
 
 def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path | None = None) -> Transformer:
@@ -147,13 +188,18 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
 
     Without a `dtype` its weights are as stored, and memory-mapped: they take no RAM until they are placed.
     """
-    source, variant = (Path(folder), None) if folder else (base.folder / "transformer", base.variant)
     if folder:
-        config = _read_config(source / "config.json", "CogVideoXTransformer3DModel")
-        base = replace(base, transformer={key: config.get(key, value) for key, value in base.transformer.items()})
+        source = Path(folder)
+        variant = None
+        tuned_config = _read_config(source / "config.json", "CogVideoXTransformer3DModel")
+        config = {key: tuned_config.get(key, value) for key, value in base.transformer.items()}
+        base = replace(base, transformer=config)
+    else:
+        source = base.folder / "transformer"
+        variant = base.variant
     model = empty_transformer(base, real_buffers=not base.weightless).requires_grad_(False).eval()
     if base.weightless:
-        return _stand_in(model, dtype or base.native_dtype)
+        return _with_dummy_weights(model, dtype or base.native_dtype)
     _check_tensors(source, variant, model)
     model.load_state_dict(mapped_weights(source, variant), strict=False, assign=True)
     # 2b's position table is computed in float64, and would be cast in every forward pass.
@@ -164,28 +210,36 @@ def load_transformer(base: Base, dtype: torch.dtype | None = None, folder: Path 
 
 
 def changed_frozen_weights(model: Transformer, base: Base) -> list[str]:
-    """Name the frozen weights that no longer equal the base's. Only those that were written to are compared."""
-    stored, changed = stored_weights(base), []
-    for name, p in model.named_parameters():
-        is_untouched = p._version == 0 and not p.untyped_storage().resizable()  # as only a mapped file's tensors are
-        if p.requires_grad or is_untouched or p.is_meta or stock_name(name) not in stored:
+    """Name the frozen weights that no longer equal the base's. Only weights that were written to are compared."""
+    stored = stored_weights(base)
+    changed = []
+    for live_name, p in model.named_parameters():
+        name = stock_name(live_name)
+        is_mapped = not p.untyped_storage().resizable()  # only a mapped file's tensors cannot be resized
+        is_untouched = is_mapped and p._version == 0
+        if p.requires_grad or is_untouched or p.is_meta or name not in stored:
             continue
-        if not torch.equal(stored.pop(stock_name(name)).to(p.device, p.dtype), p):
-            changed.append(stock_name(name))
+        if not torch.equal(stored.pop(name).to(p.device, p.dtype), p):
+            changed.append(name)
     return changed
 
 
 def stored_weights(base: Base) -> dict[str, torch.Tensor]:
+    """Return the base transformer's tensors, memory-mapped."""
     return mapped_weights(base.folder / "transformer", base.variant)
 
 
 def empty_transformer(base: Base, real_buffers: bool = False) -> Transformer:
-    """The transformer with no memory behind its parameters. Ask for real buffers to use it: 2b's is in no file."""
+    """Make the transformer with no memory behind its parameters.
+
+    A model that is to run needs `real_buffers`, since 2b's position table is in no file.
+    """
     from accelerate import init_empty_weights
     from diffusers import CogVideoXTransformer3DModel
     from diffusers.models.modeling_utils import no_init_weights
 
-    with init_empty_weights() if real_buffers else torch.device("meta"), no_init_weights():
+    without_memory = init_empty_weights() if real_buffers else torch.device("meta")
+    with without_memory, no_init_weights():
         return CogVideoXTransformer3DModel(**base.transformer)
 
 
@@ -194,7 +248,7 @@ def load_vae(base: Base, device: torch.device, dtype: torch.dtype, tiling: bool)
     from diffusers import AutoencoderKLCogVideoX
 
     if base.weightless:
-        vae = _stand_in(empty_vae(base), dtype)
+        vae = _with_dummy_weights(empty_vae(base), dtype)
     else:
         vae = AutoencoderKLCogVideoX.from_pretrained(base.folder / "vae", variant=base.variant, dtype=dtype)
     if tiling:
@@ -210,9 +264,10 @@ def empty_vae(base: Base) -> VAE:
         return AutoencoderKLCogVideoX(**base.vae)
 
 
-def _stand_in(model: Transformer, dtype: torch.dtype) -> Any:
+def _with_dummy_weights(model: Transformer | VAE, dtype: torch.dtype) -> Transformer | VAE:
     """Give a meta model dummy weights, which a script can edit as usual, but which all share one piece of memory."""
-    shared = torch.zeros(max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()]), dtype=dtype)
+    largest = max(tensor.numel() for tensor in [*model.parameters(), *model.buffers()])
+    shared = torch.zeros(largest, dtype=dtype)
     replace_parameters(model, lambda p: shared[: p.numel()].view(p.shape))
     replace_buffers(model, lambda buffer: shared[: buffer.numel()].view(buffer.shape))
     model.has_dummy_weights = True
@@ -236,7 +291,8 @@ def load_text_encoder(base: Base, device: torch.device, dtype: torch.dtype, stre
 
     With `streamed`, each layer is on the device only while it runs.
     """
-    folder, encoder = base.folder / "text_encoder", empty_text_encoder(base).requires_grad_(False).eval()
+    folder = base.folder / "text_encoder"
+    encoder = empty_text_encoder(base).requires_grad_(False).eval()
     weights = mapped_weights(folder, base.variant)
     del encoder.shared  # a second name for the embedding, which the forward pass does not use
     if "shared.weight" in weights:
@@ -276,6 +332,7 @@ def _send(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
 
 
 def _send_while_it_runs(layer: nn.Module, device: torch.device, dtype: torch.dtype) -> None:
+    """Copy a layer's weights to the device before each forward pass, and go back to the mapped ones after it."""
     stored = [(p, p.data) for p in layer.parameters()]
 
     def take_back(*_: object) -> None:
