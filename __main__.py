@@ -17,18 +17,30 @@ SCRIPTS = {
 
 def main() -> None:
     root = Path(__file__).resolve().parent
-    recipes = {f"recipe {path.stem}": f"recipes/{path.name}" for path in sorted(root.glob("recipes/[!_]*.py"))}
-    words = sys.argv[1:3] if sys.argv[1:2] == ["recipe"] else sys.argv[1:2]
-    script = (SCRIPTS | recipes).get(" ".join(words))
+    commands = dict(SCRIPTS)
+    for path in sorted(root.glob("recipes/[!_]*.py")):
+        commands[f"recipe {path.stem}"] = f"recipes/{path.name}"
+
+    arguments = sys.argv[1:]
+    length = 2 if arguments[:1] == ["recipe"] else 1  # a recipe's command has two words
+    words = arguments[:length]
+    script = commands.get(" ".join(words))
     if not script:
-        asked = words[-1:] in (["-h"], ["--help"])
-        usage = "usage: cogtune COMMAND [--help] [flags]\ncommands, each with the file that the manual calls it by:"
-        usage += "".join(f"\n  {command:20}{file}" for command, file in (SCRIPTS | recipes).items())
-        print(usage, file=sys.stdout if asked else sys.stderr)
-        sys.exit(0 if asked else 2)
-    sys.path.insert(0, str(root))  # for its imports of `common` and `trainer`
-    del sys.argv[1 : 1 + len(words)]
+        if words and words[-1] in ("-h", "--help"):
+            print(usage(commands))
+            sys.exit(0)
+        print(usage(commands), file=sys.stderr)
+        sys.exit(2)
+
+    sys.path.insert(0, str(root))  # for the script's imports of `common` and `trainer`
+    sys.argv[1:] = arguments[length:]
     runpy.run_path(str(root / script), run_name="__main__")
+
+
+def usage(commands: dict[str, str]) -> str:
+    lines = ["usage: cogtune COMMAND [--help] [flags]", "commands, each with the file that the manual calls it by:"]
+    lines += [f"  {command:20}{file}" for command, file in commands.items()]
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from trainer.model.loading import base_from_configs, release_memory
 
 
 def write_full_size_model(folder: Path, kind: str) -> None:
+    """Write `model/`, with random weights of the published size but a T5 of two layers, and two clips in `clips/`."""
     configs = published_configs(kind)
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"])
     text_encoder = configs["text_encoder"] | {"d_kv": 64, "num_layers": 2}
@@ -30,7 +31,7 @@ def write_full_size_model(folder: Path, kind: str) -> None:
         make_tiny_model(folder / "model", kind, transformer=base.transformer, vae=base.vae, text_encoder=text_encoder)
     torch.set_default_dtype(torch.float32)
     release_memory()
-    make_clips(folder / "clips", 2, base.native_shape, base.native_fps)
+    make_clips(folder / "clips", count=2, shape=base.native_shape, fps=base.native_fps)
 
 
 def main() -> None:
@@ -39,23 +40,29 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--memory_budget", type=float, help="without it, only write the model")
     parser.add_argument("--sample", action="store_true", help="run sample.py instead")
-    args, more = parser.parse_known_args()
+    args, script_flags = parser.parse_known_args()
     folder = args.folder / args.kind
     if not (folder / "clips").exists():
         write_full_size_model(folder, args.kind)
     if not args.memory_budget:
         return
-    device, out = best_device(), Path(tempfile.mkdtemp(dir=folder))
+
+    device = best_device()
+    out = Path(tempfile.mkdtemp(dir=folder))
     if device.type == "cuda":
-        torch.cuda.set_per_process_memory_fraction(args.memory_budget * GIB / torch.cuda.mem_get_info()[1])
+        _, total_bytes = torch.cuda.mem_get_info()
+        torch.cuda.set_per_process_memory_fraction(args.memory_budget * GIB / total_bytes)
     flags = f"--pretrained_model_name_or_path {folder / 'model'} --memory_budget {args.memory_budget}"
     flags += " --num_inference_steps 1"
     if args.sample:
-        sample.main([*f"{flags} --prompt cat --output {out / 'sample.mp4'}".split(), *more])
-        return print(f"measured {peak_memory_gib(device):.2f} GiB")
+        flags += f" --prompt cat --output {out / 'sample.mp4'}"
+        sample.main(flags.split() + script_flags)
+        print(f"measured {peak_memory_gib(device):.2f} GiB")
+        return
 
     flags += f" --data_root {folder / 'clips'} --output_dir {out} --latent_cache_dir {folder / 'cache'}"
-    train_cogvideox_lora.main([*f"{flags} --rank 64 --max_train_steps 2".split(), *more])
+    flags += " --rank 64 --max_train_steps 2"
+    train_cogvideox_lora.main(flags.split() + script_flags)
     last = read_metrics(out / "metrics.csv")[-1]
     print(f"measured {float(last['peak_memory_gib']):.2f} GiB and {float(last['step_time']):.2f} s in the last step")
 

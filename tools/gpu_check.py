@@ -16,7 +16,6 @@ from collections.abc import Callable
 from contextlib import nullcontext, redirect_stdout, suppress
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -66,83 +65,103 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
 
 
 def find_model(args: argparse.Namespace, device: torch.device) -> tuple[str, str]:
-    """The model's name or folder, and what to say of its weights."""
+    """Get a model onto the disk. Return its name or folder, and what the page should say of its weights."""
     if args.model:
         fetch_weights(open_base(args.model), args.model)
         return args.model, "as given"
-    kind, why = "5b" if free_memory_gib(device) >= 22 and not lacks_bf16() else "2b", "as asked"
-    if not args.random_weights:
+
+    can_run_5b = free_memory_gib(device) >= 22 and not lacks_bf16()
+    kind = "5b" if can_run_5b else "2b"
+    if args.random_weights:
+        reason = "as asked"
+    else:
+        name = f"zai-org/CogVideoX-{kind}"
         try:
-            fetch_weights(open_base(name := f"zai-org/CogVideoX-{kind}"), name)
+            fetch_weights(open_base(name), name)
             return name, "the published weights"
         except UserError:
-            why = "the published ones could not be downloaded"
-    if not (args.folder / kind / "clips").exists():
-        write_full_size_model(args.folder / kind, kind)
-    return str(args.folder / kind / "model"), f"random weights at full size ({why})"
+            reason = "the published ones could not be downloaded"
+
+    folder = args.folder / kind
+    if not (folder / "clips").exists():  # the clips are written last
+        write_full_size_model(folder, kind)
+    return str(folder / "model"), f"random weights at full size ({reason})"
 
 
 def versions(device: torch.device) -> str:
-    found = [f"Python {platform.python_version()} on {platform.platform()}"]
+    """Describe the hardware, and list the installed packages' versions."""
+    software = [f"Python {platform.python_version()} on {platform.platform()}"]
     for name in _PACKAGES:
         with suppress(ImportError):
-            found.append(f"{name} {version(name)}")
+            software.append(f"{name} {version(name)}")
     ram = psutil.virtual_memory().total / GIB
-    return f"{describe_device(device)}, CUDA {torch.version.cuda}, {ram:.0f} GiB of RAM\n\n{', '.join(found)}"
+    return f"{describe_device(device)}, CUDA {torch.version.cuda}, {ram:.0f} GiB of RAM\n\n{', '.join(software)}"
 
 
 def parity(base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -> str:
-    """The adapter's gradient from diffusers' step with peft, and from ours, on the same batch and weights."""
-    source, batch = load_transformer(base), random_batch(base, shape)
+    """Compare the adapter's gradient from our step with that from diffusers and peft, on the same batch and weights."""
+    source = load_transformer(base)
+    batch = random_batch(base, shape)
     place_model(source, device, dtype)
+    rank = 8
+    blocks = base.transformer["num_layers"]
 
     def gradient(model: Transformer, stock: bool) -> torch.Tensor:
-        params, generator = list(named_trainable(model).values()), keyed_generator("parity")
+        params = list(named_trainable(model).values())
+        generator = keyed_generator("parity")
         for p in params:
             p.data = 0.01 * torch.randn(p.shape, generator=generator).to(device)
         inputs, target = make_inputs(base, batch, device, dtype)
         with autocast(device, dtype) if stock else nullcontext():
             loss = F.mse_loss(model(**inputs).sample.float(), target)
         scale = 1024 if dtype == torch.float16 else 1  # as the scaler would, or small gradients vanish
-        return torch.cat([part.flatten() for part in torch.autograd.grad(scale * loss, params)])
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(scale * loss, params)])
 
-    theirs = gradient(benchmark.stock_model(source, 8, checkpointing=True, compiled=False)[0], stock=True)
+    expected = gradient(benchmark.stock_model(source, rank, checkpointing=True, compiled=False)[0], stock=True)
+
+    def error_of(model: Transformer) -> float:
+        difference = gradient(model, stock=False) - expected
+        return (difference.norm() / expected.norm()).item()
+
     errors = {}
     for mode in MODES:
-        model = benchmark.our_model(source, 8, [mode] * base.transformer["num_layers"], False, blocks_to_swap=2)[0]
+        model = benchmark.our_model(source, rank, [mode] * blocks, compiled=False, blocks_to_swap=2)[0]
         with copies_ahead(device.type == "cuda"):
-            gradient(model, stock=False)  # from which it learns the order of the swapped weights
-            ours = gradient(model, stock=False)
-        errors[mode] = ((ours - theirs).norm() / theirs.norm()).item()
+            gradient(model, stock=False)  # the first pass only learns the order of the swapped weights
+            errors[mode] = error_of(model)
     text = f"At {shape} in {dtype}, our gradient differs from the stock step's by: "
     text += ", ".join(f"{error:.2%} ({mode})" for mode, error in errors.items())
-    if not all(error < (1e-4 if dtype == torch.float32 else 0.1) for error in errors.values()):
+    tolerance = 1e-4 if dtype == torch.float32 else 0.1
+    if not all(error < tolerance for error in errors.values()):
         raise RunError(f"{text}, which is more than rounding")
-    for matmul in MATMULS[1:]:
-        model = benchmark.our_model(source, 8, ["full"] * base.transformer["num_layers"], False, matmul=matmul)[0]
+
+    for matmul in MATMULS[1:]:  # the lossy ones, whose error is only reported
+        model = benchmark.our_model(source, rank, ["full"] * blocks, compiled=False, matmul=matmul)[0]
         try:
-            text += f". With {matmul} matmuls: {(gradient(model, stock=False) - theirs).norm() / theirs.norm():.2%}"
+            text += f". With {matmul} matmuls: {error_of(model):.2%}"
         except RuntimeError:
             text += f". There are no {matmul} matmuls here"
     return text
 
 
 def attention_race(base: Base, device: torch.device, dtype: torch.dtype) -> str:
+    """Time each attention kernel at the model's native size."""
     tokens = count_tokens(base, base.native_shape)
     times = race_kernels(device, dtype, base.transformer["attention_head_dim"], tokens, times_a_lone_one=True)
-    lines = [
-        f"- {version or kernel.name.lower()}: {1000 * seconds:.2f} ms" for (kernel, version), seconds in times.items()
-    ]
-    return f"Those that run and agree with the reference, both ways for 8 heads of {tokens:,} tokens:\n\n" + "\n".join(
-        lines
-    )
+    heading = f"Those that run and agree with the reference, both ways for 8 heads of {tokens:,} tokens:\n\n"
+    lines = []
+    for (kernel, kernel_version), seconds in times.items():
+        lines.append(f"- {kernel_version or kernel.name.lower()}: {1000 * seconds:.2f} ms")
+    return heading + "\n".join(lines)
 
 
 def speed_and_memory(base: Base, device: torch.device, compiled: bool) -> str:
-    """The benchmark, on the model's architecture. Its weights are random, which changes neither."""
+    """Run benchmark.py on the model's architecture. Its weights are random, which changes neither speed nor memory."""
     flags = ["--rounds", "2", "--one_at_a_time", "--offload", "--compile" if compiled else "--no-compile"]
-    flags += ["--matmuls", "int8", "fp8"] if device.type == "cuda" else []
-    if base.transformer["num_layers"] < 30:
+    if device.type == "cuda":
+        flags += ["--matmuls", "int8", "fp8"]
+    is_tiny = base.transformer["num_layers"] < 30
+    if is_tiny:
         flags += ["--shape", str(base.native_shape)]
     else:
         flags += ["--model", "5b" if base.transformer["use_rotary_positional_embeddings"] else "2b"]
@@ -153,76 +172,87 @@ def speed_and_memory(base: Base, device: torch.device, compiled: bool) -> str:
 
 
 def resume(model: str, shape: Shape, folder: Path) -> str:
-    clips = make_clips(folder / "clips", 2, shape)
-    flags: list[Any] = [
-        "--pretrained_model_name_or_path",
-        model,
-        "--data_root",
-        clips,
-        "--latent_cache_dir",
-        folder / "cache",
-    ]
+    """Train for three steps, resume after the first, and compare where the two runs end."""
+    clips = make_clips(folder / "clips", count=2, shape=shape)
+    flags = ["--pretrained_model_name_or_path", model, "--data_root", str(clips)]
+    flags += ["--latent_cache_dir", str(folder / "cache")]
     flags += f"--rank 8 --max_train_steps 3 --checkpointing_steps 1 --video_resolution_buckets {shape}".split()
     train_cogvideox_lora.main([*flags, "--output_dir", str(folder / "straight")])
     release_memory()
-    flags += ["--resume_from_checkpoint", folder / "straight/checkpoint-1"]
+    flags += ["--resume_from_checkpoint", str(folder / "straight/checkpoint-1")]
     train_cogvideox_lora.main([*flags, "--output_dir", str(folder / "resumed")])
 
-    def weights(checkpoint: str) -> torch.Tensor:
-        return torch.cat([weight.flatten() for weight in read_plain_state(folder / checkpoint)["weights"].values()])
+    def flat_weights(checkpoint: str) -> torch.Tensor:
+        weights = read_plain_state(folder / checkpoint)["weights"]
+        return torch.cat([weight.flatten() for weight in weights.values()])
 
-    start, straight, resumed = map(weights, ("straight/checkpoint-1", "straight/checkpoint-3", "resumed/checkpoint-3"))
+    start = flat_weights("straight/checkpoint-1")
+    straight = flat_weights("straight/checkpoint-3")
+    resumed = flat_weights("resumed/checkpoint-3")
     apart = ((resumed - straight).norm() / (straight - start).norm()).item()
     text = f"Resumed after step 1 of 3, the weights end {apart:.2%} of their way from the straight run's."
-    if not apart < 0.25:  # Adam's first steps make much of the rounding in small gradients
+    if not apart < 0.25:  # so wide, since Adam's first steps magnify the rounding in small gradients
         raise RunError(text)
     return text
 
 
 def make_sample(model: str, shape: Shape, folder: Path) -> str:
+    """Run sample.py, with the adapter from `resume` if that check left one."""
     path = folder / "sample.mp4"
-    flags = (
-        f"--num_frames {shape.frames} --height {shape.height} --width {shape.width} --num_inference_steps 20".split()
-    )
-    flags += ["--lora", str(folder / "straight")] if has_lora_file(folder / "straight") else []
-    sample.main(
-        [*flags, "--pretrained_model_name_or_path", model, "--prompt", "a cat on a wall", "--output", str(path)]
-    )
+    flags = f"--num_frames {shape.frames} --height {shape.height} --width {shape.width}".split()
+    flags += ["--num_inference_steps", "20"]
+    if has_lora_file(folder / "straight"):
+        flags += ["--lora", str(folder / "straight")]
+    flags += ["--pretrained_model_name_or_path", model, "--prompt", "a cat on a wall", "--output", str(path)]
+    sample.main(flags)
     frames = read_frames(path, range(shape.frames), (shape.height, shape.width)).float()
     return f"`sample.py` wrote {path.name}: {shape}, with pixels of {frames.mean():.0f} ± {frames.std():.0f}."
 
 
+def run_checks(checks: dict[str, Callable[[], str]], page: Path, heading: str, minutes: float) -> list[str]:
+    """Run each check into a section of the page, and return the titles of the checks that failed."""
+    started = time.monotonic()
+    text = heading
+    failed = []
+    for title, check in checks.items():
+        has_time = time.monotonic() - started < 60 * minutes
+        try:
+            result = check() if has_time else "Skipped: the time was up."
+        except Exception:  # the page is there to show any failure
+            result = f"**Failed.**\n\n```\n{traceback.format_exc(limit=-6)}```"
+            failed.append(title)
+        release_memory()
+        text += f"\n## {title}\n\n{result}\n"
+        with atomic_file(page) as partial:  # after each check, in case the next takes the process down
+            partial.write_text(f"{text}\nThe checks took {time.monotonic() - started:.0f} s.\n", encoding="utf-8")
+    return failed
+
+
 def main(argv: list[str] | None = None) -> None:
-    problem, args, device = find_gpu_problem(), parse_args(argv), best_device()
+    problem = find_gpu_problem()
+    args = parse_args(argv)
+    device = best_device()
     if device.type != "cuda" and not args.model:
         raise UserError(problem or "there is no CUDA device. To try the checks on the CPU, name a tiny --model")
-    model, about = find_model(args, device)
-    base, work = open_base(model), args.folder / "work"
+    model, about_weights = find_model(args, device)
+    base = open_base(model)
+    work = args.folder / "work"
     shutil.rmtree(work, ignore_errors=True)
-    shape = Shape(*map(min, _SMALL, base.native_shape))
+
+    shape = Shape(*(min(small, native) for small, native in zip(_SMALL, base.native_shape)))
     dtype = torch.float16 if lacks_bf16() else base.native_dtype
+    parity_dtype = dtype if device.type == "cuda" else torch.float32
     checks: dict[str, Callable[[], str]] = {
         "Versions": lambda: versions(device),
-        "Parity with the stock step": lambda: parity(
-            base, shape, device, dtype if device.type == "cuda" else torch.float32
-        ),
+        "Parity with the stock step": lambda: parity(base, shape, device, parity_dtype),
         "A resume": lambda: resume(model, shape, work),
         "A sample": lambda: make_sample(model, shape, work),
         "Attention kernels": lambda: attention_race(base, device, dtype),
         "Speed, and predicted beside measured memory": lambda: speed_and_memory(base, device, args.compile),
     }
-    page, started, failed = args.folder / "gpu-check.md", time.monotonic(), []
-    text = f"# cogtune on this machine\n\n{base.kind}, with {about}.\n"
-    for title, check in checks.items():
-        try:
-            result = check() if time.monotonic() - started < 60 * args.minutes else "Skipped: the time was up."
-        except Exception:  # whatever it is, it is what the page is for
-            result = f"**Failed.**\n\n```\n{traceback.format_exc(limit=-6)}```"
-            failed.append(title)
-        release_memory()
-        text += f"\n## {title}\n\n{result}\n"
-        with atomic_file(page) as partial:  # after each, in case the next takes the process down
-            partial.write_text(f"{text}\nThe checks took {time.monotonic() - started:.0f} s.\n", encoding="utf-8")
+    page = args.folder / "gpu-check.md"
+    heading = f"# cogtune on this machine\n\n{base.kind}, with {about_weights}.\n"
+    failed = run_checks(checks, page, heading, args.minutes)
     if failed:
         raise RunError(f"{page} shows what failed: {', '.join(failed)}")
     print(f"wrote {page}")

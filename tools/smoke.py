@@ -21,44 +21,70 @@ from tools.tiny import make_clips, make_tiny_model
 from trainer.console import run_script
 from trainer.errors import RunError
 from trainer.files.video import write_video
+from trainer.library_types import Pipeline
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fsdp", action="store_true")
-    fsdp = parser.parse_args().fsdp
-    from diffusers import CogVideoXPipeline, CogVideoXTransformer3DModel
+    args = parser.parse_args()
 
-    folder = Path("runs/smoke-fsdp" if fsdp else "runs/smoke")
+    folder = Path("runs/smoke-fsdp" if args.fsdp else "runs/smoke")
     shutil.rmtree(folder, ignore_errors=True)
-    model, clips, out = make_tiny_model(folder / "model", "5b"), make_clips(folder / "clips"), folder / "out"
-    captioned = shutil.copytree(clips / "videos", folder / "captioned")  # as train_minimal.py takes them
-    for path, caption in zip(sorted(captioned.iterdir()), (clips / "prompts.txt").read_text().splitlines()):
-        path.with_suffix(".txt").write_text(caption)
+    model = make_tiny_model(folder / "model", "5b")
+    clips = make_clips(folder / "clips")
+    copy_with_captions(clips, folder / "captioned")
+
+    out = folder / "out"
     flags = f"--pretrained_model_name_or_path {model} --data_root {clips} --output_dir {out} --eval_steps 20"
     flags += f" --latent_cache_dir {folder / 'cache'} --max_train_steps 60"
-    if fsdp:
-        launch = "-m torch.distributed.run --standalone --local_addr 127.0.0.1 --nproc_per_node 2 train_full_fsdp.py"
-        on_cpu = {"CUDA_VISIBLE_DEVICES": ""} if torch.cuda.device_count() < 2 else {}
-        command = [sys.executable, *f"{launch} {flags} --learning_rate 1e-3".split()]
-        subprocess.run(command, check=True, timeout=600, env=os.environ | on_cpu | {"OMP_NUM_THREADS": "1"})
-        transformer = CogVideoXTransformer3DModel.from_pretrained(out, subfolder="transformer")
-        pipeline = CogVideoXPipeline.from_pretrained(model, transformer=transformer)
-    else:
-        train_cogvideox_lora.main(f"{flags} --rank 16 --learning_rate 3e-3".split())
-        pipeline = CogVideoXPipeline.from_pretrained(model)
-        pipeline.load_lora_weights(out)
+    train = train_all_weights if args.fsdp else train_adapter
+    pipeline = train(flags, model, out)
 
     first = json.loads((out / "baseline.json").read_text())["eval_loss"]
     with open(out / "metrics.csv") as file:
-        last = float(list(csv.DictReader(file))[-1]["eval_loss"])
-    if not last < first:
+        rows = list(csv.DictReader(file))
+    last = float(rows[-1]["eval_loss"])
+    if not last < first:  # which a NaN fails too
         raise RunError(f"the loss at fixed noise did not fall: {first:.4f} to {last:.4f}")
-    video = pipeline.to(best_device())("a red square moving left", num_inference_steps=10, output_type="pt").frames[0]
-    write_video(folder / "sample.mp4", (video * 255).round().byte().cpu(), fps=8)
-    print(
-        f"OK: the loss at fixed noise fell from {first:.4f} to {last:.4f}; the stock pipeline wrote {folder}/sample.mp4"
-    )
+
+    pipeline.to(best_device())
+    video = pipeline("a red square moving left", num_inference_steps=10, output_type="pt").frames[0]
+    path = folder / "sample.mp4"
+    write_video(path, (video * 255).round().byte().cpu(), fps=8)
+    print(f"OK: the loss at fixed noise fell from {first:.4f} to {last:.4f}; the stock pipeline wrote {path}")
+
+
+def copy_with_captions(clips: Path, folder: Path) -> None:
+    """Copy the clips with a caption file beside each, as train_minimal.py takes them."""
+    shutil.copytree(clips / "videos", folder)
+    captions = (clips / "prompts.txt").read_text().splitlines()
+    for path, caption in zip(sorted(folder.iterdir()), captions):
+        path.with_suffix(".txt").write_text(caption)
+
+
+def train_adapter(flags: str, model: Path, out: Path) -> Pipeline:
+    """Train a LoRA, and return the stock pipeline with the export loaded."""
+    from diffusers import CogVideoXPipeline
+
+    train_cogvideox_lora.main(f"{flags} --rank 16 --learning_rate 3e-3".split())
+    pipeline = CogVideoXPipeline.from_pretrained(model)
+    pipeline.load_lora_weights(out)
+    return pipeline
+
+
+def train_all_weights(flags: str, model: Path, out: Path) -> Pipeline:
+    """Train on two ranks with FSDP, and return the stock pipeline with the export loaded."""
+    from diffusers import CogVideoXPipeline, CogVideoXTransformer3DModel
+
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    if torch.cuda.device_count() < 2:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # both ranks run on the CPU
+    launch = "-m torch.distributed.run --standalone --local_addr 127.0.0.1 --nproc_per_node 2"
+    arguments = f"{launch} train_full_fsdp.py {flags} --learning_rate 1e-3".split()
+    subprocess.run([sys.executable, *arguments], check=True, timeout=600, env=env)
+    transformer = CogVideoXTransformer3DModel.from_pretrained(out, subfolder="transformer")
+    return CogVideoXPipeline.from_pretrained(model, transformer=transformer)
 
 
 if __name__ == "__main__":
