@@ -110,7 +110,7 @@ def failing(schedule):
 
 @pytest.mark.slow
 def test_the_whole_race_writes_its_results(course, tmp_path, monkeypatch):
-    monkeypatch.setattr(quality, "ProcessPoolExecutor", lambda *args: ThreadPoolExecutor(1))
+    monkeypatch.setattr(quality, "ProcessPoolExecutor", lambda **options: ThreadPoolExecutor(1))
     monkeypatch.setattr(quality, "Course", lambda folder, footage: course._replace(folder=folder, steps=12))
     monkeypatch.setattr(runs, "sampled_motion", lambda *args: 0.0)
     small = {"PRETRAINING_CLIPS": 5, "PRETRAINING_STEPS": 2, "SEEDS": (1,)}

@@ -4,7 +4,6 @@ import inspect
 import json
 import math
 from argparse import Namespace
-from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from statistics import fmean
@@ -36,8 +35,18 @@ from trainer.settings.flags import make_parser
 
 # The flags that the loop below uses, by their beginnings. An entry with any other is refused.
 _HEEDED = (
-    *("lora_alpha", "target_modules", "seed", "optimizer", "learning_rate", "lr_", "adam_", "max_grad_norm"),
-    *("use_ema", "ema_", "timestep_sampler", "frame_schedule"),
+    "lora_alpha",
+    "target_modules",
+    "seed",
+    "optimizer",
+    "learning_rate",
+    "lr_",
+    "adam_",
+    "max_grad_norm",
+    "use_ema",
+    "ema_",
+    "timestep_sampler",
+    "frame_schedule",
 )
 TUNING_SEED = 0  # its runs are measured on the clips for tuning, and no other seed's are
 
@@ -54,19 +63,27 @@ class Course(NamedTuple):
 
 
 def parse(course: Course, flags: str) -> Namespace:
-    args = make_parser(False).parse_args([*flags.split(), "--rank", str(course.rank)])
-    if unused := [word for word in flags.split() if word.startswith("--") and not word[2:].startswith(_HEEDED)]:
-        raise UserError(f"the race's loop does not use {unused[0]}: add that to tools/race/runs.py")
+    """Parse an entry's flags as the LoRA script would, and refuse any flag that the race would ignore."""
+    words = flags.split()
+    args = make_parser(sharded=False).parse_args([*words, "--rank", str(course.rank)])
+    for word in words:
+        if word.startswith("--") and not word.removeprefix("--").startswith(_HEEDED):
+            raise UserError(f"the race's loop does not use {word}: add that to tools/race/runs.py")
     args.lora_alpha = args.lora_alpha or args.rank
     return args
 
 
-def _stage_at(stages: Sequence[tuple[float, float]], share: float, last: float) -> float:
-    return next((value for value, end in stages if share < end), last)
+def _frames_at(args: Namespace, share: float) -> int:
+    """Return how many latent frames a step trains on, once this share of the run is done."""
+    for frames, end in frame_stages(args):
+        if share < end:
+            return int(frames)
+    return SHAPE.latent_frames
 
 
 @cache
 def _flop(folder: Path, targets: tuple[str, ...], frames: int) -> int:
+    """Count the operations of one step of the published 5b, at rank 64, on so many latent frames."""
     configs = published_configs("5b")
     base = base_from_configs(configs["transformer"], configs["vae"], configs["scheduler"], folder)
     shape = subset_shape(base, base.native_shape, frames)
@@ -75,10 +92,10 @@ def _flop(folder: Path, targets: tuple[str, ...], frames: int) -> int:
 
 
 def price_at(course: Course, args: Namespace, share: float) -> float:
-    """The counted work of the step that comes when this share of a run is done, in the strongest peer's steps on 5b."""
-    frames = int(_stage_at(frame_stages(args), share, 13))
-    flop = _flop(course.folder, tuple(args.target_modules), frames)
-    return flop / _flop(course.folder, BLOCK_TARGETS, 13)
+    """Return the work of the step that comes once this share of a run is done. A step of the strongest peer is 1."""
+    flop = _flop(course.folder, tuple(args.target_modules), _frames_at(args, share))
+    peers_flop = _flop(course.folder, BLOCK_TARGETS, SHAPE.latent_frames)
+    return flop / peers_flop
 
 
 @cache
@@ -88,62 +105,99 @@ def load_footage(folder: Path | None) -> list[Tensor]:
 
 @cache
 def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
-    """Encode the clips for "training", for "tuning" or for the "final" figure."""
-    encoder, count = torch.load(course.folder / "encoder.pt"), course.held_out
-    indices = {"training": range(course.clips), "tuning": range(count), "final": range(count, 2 * count)}[part]
-    clips = (make_clip(load_footage(course.footage), concept, index, part != "training") for index in indices)
-    return [(encode(video, encoder), caption) for video, caption in clips]
+    """Return the latents and the caption of each clip for "training", for "tuning" or for the "final" figure."""
+    encoder = torch.load(course.folder / "encoder.pt")
+    footage = load_footage(course.footage)
+    indices = {
+        "training": range(course.clips),
+        "tuning": range(course.held_out),
+        "final": range(course.held_out, 2 * course.held_out),
+    }
+    clips = []
+    for index in indices[part]:
+        video, caption = make_clip(footage, concept, index, is_held_out=part != "training")
+        clips.append((encode(video, encoder), caption))
+    return clips
 
 
 @torch.no_grad()
 def held_out_loss(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
-    """The loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
-    latents, captions = zip(*_clips(course, concept, "tuning" if setup.args.seed == TUNING_SEED else "final"))
-    generator, losses = keyed_generator("held out"), []
-    for u in draw_uniforms(4 * len(latents), generator).view(4, -1):
-        losses.append(step_loss(setup, model, make_batch(torch.stack(latents), captions, u, generator))["loss"].item())
+    """Measure the loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
+    part = "tuning" if setup.args.seed == TUNING_SEED else "final"
+    latents, captions = zip(*_clips(course, concept, part))
+    generator = keyed_generator("held out")
+    losses = []
+    for uniforms in draw_uniforms(4 * len(latents), generator).view(4, -1):
+        batch = make_batch(torch.stack(latents), captions, uniforms, generator)
+        losses.append(step_loss(setup, model, batch)["loss"].item())
     return fmean(losses)
 
 
 def sampled_motion(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
-    """How much of the caption's motion eight whole samples show. For the look, these are the base's four pans."""
-    moves = ["swing"] * 8 if concept == "motion" else list(PANS)[1:] * 2
-    videos = sample(setup.base, model, moves if concept == "motion" else [f"{move} zxq" for move in moves])
+    """Measure how much of their captions' motion eight whole samples show."""
+    if concept == "motion":
+        motions = ["swing"] * 8
+        captions = motions
+    else:  # a new look should keep the four pans that the base knows
+        motions = [pan for pan in PANS if pan != "still"] * 2
+        captions = [f"{motion} zxq" for motion in motions]
+    samples = sample(setup.base, model, captions)
     encoder = torch.load(course.folder / "encoder.pt")
-    return fmean(motion_shown(decode(latents, encoder), move) for latents, move in zip(videos, moves))
+    return fmean(motion_shown(decode(latents, encoder), motion) for latents, motion in zip(samples, motions))
 
 
 def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: float) -> Batch:
-    args, (epoch, place) = setup.args, divmod(step, course.clips)
-    index = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))[place]
-    latents, caption = _clips(course, concept, "training")[index]
+    """Draw a step's batch of one clip. `share` is how much of the run is done."""
+    args = setup.args
+    epoch, place = divmod(step, course.clips)
+    order = torch.randperm(course.clips, generator=keyed_generator(args.seed, "order", epoch))
+    latents, caption = _clips(course, concept, "training")[order[place]]
+
     generator = keyed_generator(args.seed, step)
-    u = draw_uniforms(1, generator)
-    batch = make_batch(latents[None], [caption], u, generator)
-    sampler = (args.timestep_sampler, args.timestep_sampler_args)
-    batch = batch.replace(timesteps=timesteps_from_uniforms(u, setup.base.alphas_cumprod, *sampler))
-    kept = draw_frames(setup.base, SHAPE, int(_stage_at(frame_stages(args), share, 13)), generator)
-    return batch.replace(extras={KEPT_FRAMES: kept[None]})
+    uniforms = draw_uniforms(1, generator)
+    batch = make_batch(latents[None], [caption], uniforms, generator)
+    timesteps = timesteps_from_uniforms(
+        uniforms, setup.base.alphas_cumprod, args.timestep_sampler, args.timestep_sampler_args
+    )
+    kept = draw_frames(setup.base, SHAPE, _frames_at(args, share), generator)
+    return batch.replace(timesteps=timesteps, extras={KEPT_FRAMES: kept[None]})
 
 
 def fine_tune(course: Course, concept: str, flags: str, work: float) -> dict[str, float]:
-    """Train for `work` times the strongest peer's work, and measure the result. It is kept, and not made twice."""
+    """Train for `work` times the strongest peer's work, and return the measurements.
+
+    The result is kept on disk, and is used again until the settings or the training code change.
+    """
     code = inspect.getsource(make_model), inspect.getsource(step_loss), inspect.getsource(optimizers)
-    key = make_key(code, course[2:], concept, flags, work)
+    sizes = (course.steps, course.clips, course.held_out, course.rank)
+    key = make_key(code, sizes, concept, flags, work)
     path = course.folder / "runs" / f"{key}.json"
     if path.exists():
         return json.loads(path.read_text())
+
     args = parse(course, flags)
-    steps = int(work * course.steps / fmean(price_at(course, args, index / 200) for index in range(200)))
+    mean_price = fmean(price_at(course, args, index / 200) for index in range(200))
+    steps = int(work * course.steps / mean_price)
+    result = _train_and_measure(course, concept, args, steps)
+    path.parent.mkdir(exist_ok=True)
+    with atomic_file(path) as unfinished:
+        unfinished.write_text(json.dumps(result | {"concept": concept, "flags": flags, "work": work}))
+    return result
+
+
+def _train_and_measure(course: Course, concept: str, args: Namespace, steps: int) -> dict[str, float]:
+    """Train an adapter with the LoRA script's model and loss. Return its held-out loss, and its samples' motion."""
     setup = Setup(args, open_base(course.folder), CPU, DTYPE)
     model = make_model(setup)
     place_model(model, CPU, DTYPE)
     tune_blocks(model, ["none"] * BLOCKS)
     params = named_trainable(model)
-    optimizer, lr_at = optimizer_for(args, params.values()), schedule_for(args, max(steps, 1))
+    optimizer = optimizer_for(args, params.values())
+    lr_at = schedule_for(args, max(steps, 1))
     ema = init_ema(params) if args.use_ema else None
+
     for step in range(steps):
-        batch = _batch_at(course, concept, setup, step, step / steps)
+        batch = _batch_at(course, concept, setup, step, share=step / steps)
         step_loss(setup, model, batch)["loss"].backward()
         torch.nn.utils.clip_grad_norm_(params.values(), args.max_grad_norm or math.inf)
         set_lr(optimizer, lr_at(step))
@@ -151,11 +205,9 @@ def fine_tune(course: Course, concept: str, flags: str, work: float) -> dict[str
         optimizer.zero_grad()
         if ema:
             update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma or 1))
+
     with ema_weights(ema, params):
         result = {"steps": steps, "loss": held_out_loss(course, concept, setup, model)}
-        if args.seed != TUNING_SEED:
+        if args.seed != TUNING_SEED:  # tuning goes by the loss alone
             result["motion"] = sampled_motion(course, concept, setup, model)
-    path.parent.mkdir(exist_ok=True)
-    with atomic_file(path) as unfinished:
-        unfinished.write_text(json.dumps(result | {"concept": concept, "flags": flags, "work": work}))
     return result
