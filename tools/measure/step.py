@@ -1,4 +1,4 @@
-"""Measurements of the model: each lossy option's error, and baking."""
+"""Measurements of the model: each lossy option's error, and the memory that merging an adapter takes."""
 
 import resource
 import subprocess
@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,71 +24,101 @@ from trainer.model.loading import load_transformer, open_base
 from trainer.model.lora import DEFAULT_TARGETS, add_lora
 
 CPU = torch.device("cpu")
-# name: (the compute type, --base_precision, --matmul_precision)
-_OPTIONS = {"--mixed_precision bf16": (torch.bfloat16, "native", "native")}
-_OPTIONS |= {f"--base_precision {name}": (torch.float32, name, "native") for name in ("int8", "fp8", "nf4")}
-_OPTIONS |= {f"--matmul_precision {name}": (torch.float32, "native", name) for name in ("int8", "fp8")}
-Gradient = Callable[[torch.dtype, str, str], Tensor]
+
+
+class Precision(NamedTuple):
+    """The options that can lose precision. The defaults lose none."""
+
+    dtype: torch.dtype = torch.float32
+    base: str = "native"
+    matmul: str = "native"
+
+
+_LOSSY_OPTIONS = {
+    "--mixed_precision bf16": Precision(dtype=torch.bfloat16),
+    "--base_precision int8": Precision(base="int8"),
+    "--base_precision fp8": Precision(base="fp8"),
+    "--base_precision nf4": Precision(base="nf4"),
+    "--matmul_precision int8": Precision(matmul="int8"),
+    "--matmul_precision fp8": Precision(matmul="fp8"),
+}
 
 
 def gradients(folder: Path) -> None:
-    for title, gradient in (("random weights", _of_random_weights(folder)), ("facebook/dinov2-small", _of_dinov2)):
-        exact = gradient(torch.float32, "native", "native")
-        for name, option in _OPTIONS.items():
-            print(f"{title}, {name}: {(gradient(*option) - exact).norm() / exact.norm():.1%}")
+    """Print how far each lossy option moves the adapter's gradient from that in fp32, for two models."""
+    models = {"random weights": _random_model_gradient(folder), "facebook/dinov2-small": _dinov2_gradient}
+    for title, gradient in models.items():
+        exact = gradient(Precision())
+        for flag, precision in _LOSSY_OPTIONS.items():
+            error = (gradient(precision) - exact).norm() / exact.norm()
+            print(f"{title}, {flag}: {error:.1%}")
 
 
-def _of_random_weights(folder: Path) -> Gradient:
+def _random_model_gradient(folder: Path) -> Callable[[Precision], Tensor]:
+    """Write a small 5b with random weights, and return a function that computes its adapter's gradient."""
     size = {"num_layers": 8, "num_attention_heads": 8, "attention_head_dim": 64}
     base = open_base(str(make_tiny_model(folder, "5b", transformer=size)))
     torch.manual_seed(0)
     batch = random_batch(base, Shape(9, 96, 128))
 
-    def gradient(dtype: torch.dtype, precision: str, matmul: str) -> Tensor:
-        model = load_transformer(base, dtype)
-        add_lora(model, 16, 16)
-        pack_blocks(model, precision, 0, CPU, matmul=matmul)
-        inputs, target = make_inputs(base, batch, CPU, dtype)
+    def gradient(precision: Precision) -> Tensor:
+        model = load_transformer(base, precision.dtype)
+        add_lora(model, rank=16, alpha=16)
+        pack_blocks(model, precision.base, 0, CPU, matmul=precision.matmul)
+        inputs, target = make_inputs(base, batch, CPU, precision.dtype)
         return _adapter_gradient(model, lambda: F.mse_loss(model(**inputs).sample.float(), target))
 
     return gradient
 
 
-def _of_dinov2(dtype: torch.dtype, precision: str, matmul: str) -> Tensor:
-    """A really trained transformer, whose activations have outliers. It is to restore the tokens of noised pictures."""
+def _dinov2_gradient(precision: Precision) -> Tensor:
+    """Compute the gradient of an adapter on DINOv2, whose task is to restore the tokens of noised pictures.
+
+    DINOv2 stands for a transformer that was really trained: unlike random weights, it has outliers in its activations.
+    """
     from peft import LoraConfig, inject_adapter_in_model
     from transformers import AutoModel
 
     model = AutoModel.from_pretrained("facebook/dinov2-small").requires_grad_(False)
     pictures = [textured_clip(Shape(1, 224, 224), "red", pattern, index) for index, pattern in enumerate(PATTERNS)]
-    pixels = torch.cat(pictures) / 57 - 2
-    noise, target = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0)), model(pixels)[0]
-    names = [name for name, m in model.named_modules() if isinstance(m, torch.nn.Linear) and "attention" in name]
-    inject_adapter_in_model(LoraConfig(r=16, lora_alpha=16, target_modules=names), model.to(dtype))
+    pixels = torch.cat(pictures) / 57 - 2  # about ImageNet's normalisation
+    noise = torch.randn(pixels.shape, generator=torch.Generator().manual_seed(0))
+    noisy = (pixels + noise).to(precision.dtype)
+    target = model(pixels).last_hidden_state
+
+    linears = [name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)]
+    config = LoraConfig(r=16, lora_alpha=16, target_modules=[name for name in linears if "attention" in name])
+    inject_adapter_in_model(config, model.to(precision.dtype))
     blocks = next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
-    pack_blocks(SimpleNamespace(transformer_blocks=blocks), precision, 0, CPU, matmul=matmul)
-    return _adapter_gradient(model, lambda: F.mse_loss(model((pixels + noise).to(dtype))[0].float(), target))
+    pack_blocks(SimpleNamespace(transformer_blocks=blocks), precision.base, 0, CPU, matmul=precision.matmul)
+    return _adapter_gradient(model, lambda: F.mse_loss(model(noisy).last_hidden_state.float(), target))
 
 
 def _adapter_gradient(model: Transformer, loss: Callable[[], Tensor]) -> Tensor:
-    params, generator = list(named_trainable(model).values()), torch.Generator().manual_seed(1)
+    """Give the adapter fixed random values, and return the gradient of `loss()` as one vector."""
+    params = list(named_trainable(model).values())
+    generator = torch.Generator().manual_seed(1)
     for p in params:
         p.data = 0.02 * torch.randn(p.shape, generator=generator)
     return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss(), params)])
 
 
 def baking(folder: Path) -> None:
-    """export.py --merge on a model of 5b's size, in a process of its own. It needs 23 GB of disk."""
-    model = write_published_configs(make_tiny_model(folder / "model", "5b"), "5b")
+    """Measure the peak memory of export.py --merge on a model of 5b's size. This needs 23 GB of disk."""
+    # Start from a tiny model's folder, and put 5b's configs and a transformer of constant weights into it.
+    model = make_tiny_model(folder / "model", "5b")
+    write_published_configs(model, "5b")
     config = open_base(str(model)).transformer
-    shapes, shards = stock_shapes(config), model / "transformer"
-    (shards / "diffusion_pytorch_model.safetensors").unlink()
+    shapes = stock_shapes(config)
+    (model / "transformer/diffusion_pytorch_model.safetensors").unlink()
     weights = {name: torch.tensor(0.01).expand(shape) for name, shape in shapes.items()}
-    write_weights(shards, weights, config, torch.bfloat16, None, "1GB")
-    layers = [
-        name.removesuffix(".weight") for name in shapes if name.endswith(tuple(f"{t}.weight" for t in DEFAULT_TARGETS))
-    ]
+    write_weights(model / "transformer", weights, config, torch.bfloat16, max_shard_size="1GB")
+
+    endings = tuple(f"{target}.weight" for target in DEFAULT_TARGETS)
+    layers = [name.removesuffix(".weight") for name in shapes if name.endswith(endings)]
     write_adapter(folder / "lora", {name: (torch.randn(128, 3072), torch.randn(3072, 128)) for name in layers})
+
     flags = f"--pretrained_model_name_or_path {model} --lora {folder}/lora --merge --output_dir {folder}/baked"
     subprocess.run([sys.executable, "export.py", *flags.split()], check=True)
-    print(f"{resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20:.2f} GiB resident at the peak")
+    peak_kib = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    print(f"{peak_kib / 2**20:.2f} GiB resident at the peak")
