@@ -41,7 +41,8 @@ from trainer.model.cogvideox import (
     latent_shape,
     make_inputs,
 )
-from trainer.model.loading import base_from_configs, load_transformer, release_memory
+from trainer.model.finding import base_from_configs
+from trainer.model.loading import load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
 from trainer.model.subsets import draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
 from trainer.plan.arithmetic import Job, count_step

@@ -30,7 +30,8 @@ from trainer.files.run_files import EXTRA_FILE
 from trainer.files.weights import join_shards
 from trainer.model.cogvideox import Base
 from trainer.model.exports import check_base, checkpoint_weights, recorded_layout, warn_of_formats, write_exports
-from trainer.model.loading import fetch_weights, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import fetch_weights
 from trainer.model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, write_merged
 from trainer.run.folder import verified_info
 from trainer.run.record import export_settings, stored_formats, stored_header, stored_kind, use_model_of_run

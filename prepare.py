@@ -18,7 +18,7 @@ from preparation.table import read_rows
 from trainer.console import INSTALL_PREPARE, run_script, say, warn
 from trainer.data.prepared import prepared_encoding
 from trainer.errors import UserError, bullets, plural
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.settings.parser import Parser, number, text_encoding
 
 

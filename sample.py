@@ -38,14 +38,13 @@ from trainer.files.video import read_tags
 from trainer.library_types import Transformer
 from trainer.model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from trainer.model.exports import load_extra_weights
+from trainer.model.finding import check_task, open_base
 from trainer.model.loading import (
-    check_task,
     fetch_weights,
     load_text_encoder,
     load_tokenizer,
     load_transformer,
     load_vae,
-    open_base,
     release_memory,
 )
 from trainer.model.lora import add_lora

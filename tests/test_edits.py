@@ -28,7 +28,8 @@ from trainer.engine.fsdp import split_tokens
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import UserError
 from trainer.model.cogvideox import make_inputs
-from trainer.model.loading import load_vae, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_vae
 from trainer.model.lora import adapter_off
 from trainer.settings.flags import make_parser
 

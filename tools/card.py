@@ -18,7 +18,8 @@ from common.device import GIB, best_device, peak_memory_gib
 from tools.tiny import KINDS, make_clips, make_tiny_model, published_configs
 from trainer.console import run_script
 from trainer.files.metrics import read_metrics
-from trainer.model.loading import base_from_configs, release_memory
+from trainer.model.finding import base_from_configs
+from trainer.model.loading import release_memory
 
 
 def write_full_size_model(folder: Path, kind: str) -> None:

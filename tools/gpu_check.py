@@ -40,7 +40,8 @@ from trainer.files.video import read_frames
 from trainer.library_types import Transformer
 from trainer.model.adapter_files import has_lora_file
 from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs
-from trainer.model.loading import fetch_weights, load_transformer, open_base, release_memory
+from trainer.model.finding import open_base
+from trainer.model.loading import fetch_weights, load_transformer, release_memory
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16
 from trainer.settings.parser import Parser, number
 

@@ -13,7 +13,8 @@ from trainer.engine import attention
 from trainer.engine.precision import pack_blocks, place_model
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.model.cogvideox import Shape
-from trainer.model.loading import load_transformer, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_transformer
 
 WIDE = ("to_q", "ff.net.0.proj", "ff.net.2", "norm2.linear", "time_embedding.linear_1", "proj_out")
 

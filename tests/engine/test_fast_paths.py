@@ -26,7 +26,7 @@ from trainer.engine.recompute import MODES, tune_blocks
 from trainer.errors import UserError
 from trainer.model import lora
 from trainer.model.cogvideox import make_inputs
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,8 @@ from trainer.engine.offload import PinnedSlabs, PinnedTensor, copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import MODES, tune_blocks
 from trainer.model.cogvideox import make_inputs
-from trainer.model.loading import load_text_encoder, open_base, release_memory
+from trainer.model.finding import open_base
+from trainer.model.loading import load_text_encoder, release_memory
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 CUDA = torch.device("cuda", 0)

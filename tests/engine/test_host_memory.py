@@ -7,7 +7,8 @@ import torch
 from helpers import CPU
 
 from trainer.engine.offload import PinnedSlabs, PinnedTensor, pinned_size
-from trainer.model.loading import load_text_encoder, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_text_encoder
 
 
 def test_a_large_tensor_takes_little_more_than_its_size_and_comes_back_whole():

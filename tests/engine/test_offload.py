@@ -15,7 +15,7 @@ from trainer import UserError
 from trainer.engine.offload import check_pinning, copies_ahead
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 
 
 class LateStreams(TorchDispatchMode):

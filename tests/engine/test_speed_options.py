@@ -20,7 +20,7 @@ from trainer.engine.recompute import tune_blocks
 from trainer.errors import UserError
 from trainer.files.video import write_video
 from trainer.model.cogvideox import Shape
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.plan.arithmetic import count_step
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.run import losses as losses_module

@@ -22,7 +22,8 @@ from trainer.errors import UserError
 from trainer.files.video import read_frames, read_picture, scan_video, to_pil, write_video
 from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import make_inputs
-from trainer.model.loading import load_transformer, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_transformer
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 TARGETS = ("to_q", "to_k", "to_v", "to_out.0", "ff.net.0.proj", "ff.net.2")

@@ -13,7 +13,8 @@ from safetensors.torch import load_file, save_file
 import export
 from trainer.errors import UserError
 from trainer.model.adapter_files import read_adapter
-from trainer.model.loading import empty_transformer, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import empty_transformer
 
 TEXT_LENGTH = 32
 LAYER = "transformer_blocks.0.attn1.to_k"

@@ -10,7 +10,8 @@ from tools.tiny import TINY_SHAPE
 from trainer import add_lora
 from trainer.errors import UserError
 from trainer.model.adapter_files import read_adapter
-from trainer.model.loading import load_transformer, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_transformer
 
 MODULE = "transformer_blocks.0.attn1.to_q"
 FLAT = MODULE.replace(".", "_")

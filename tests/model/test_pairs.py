@@ -22,7 +22,8 @@ from trainer.errors import UserError
 from trainer.files.video import read_frames, to_pil, write_video
 from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import accept_control, make_inputs, masked_mean
-from trainer.model.loading import load_vae, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_vae
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 

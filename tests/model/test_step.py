@@ -15,7 +15,8 @@ from trainer.data.batches import fixed_batch
 from trainer.errors import UserError
 from trainer.files.video import read_picture, to_pil
 from trainer.model.cogvideox import Shape, check_shape, count_tokens, make_inputs
-from trainer.model.loading import base_from_configs, empty_transformer, open_base
+from trainer.model.finding import base_from_configs, open_base
+from trainer.model.loading import empty_transformer
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once
 from trainer.settings.read import read_settings

@@ -24,7 +24,7 @@ from trainer.data.shots import find_stretches
 from trainer.data.watching import watch
 from trainer.errors import UserError
 from trainer.files.video import timed_frames
-from trainer.model.loading import base_from_configs
+from trainer.model.finding import base_from_configs
 
 BLACK = np.zeros((180, 320, 3), np.uint8)
 

@@ -21,7 +21,8 @@ from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.fast_paths import fast_paths
 from trainer.model.cogvideox import Shape, count_tokens, make_inputs
-from trainer.model.loading import base_from_configs, load_transformer
+from trainer.model.finding import base_from_configs
+from trainer.model.loading import load_transformer
 from trainer.model.lora import add_lora
 from trainer.plan.arithmetic import Job, count_denoising, count_step, count_vae
 from trainer.plan.search import USABLE, Budget, choose_modes

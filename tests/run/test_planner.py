@@ -19,7 +19,8 @@ import trainer
 from tools import tiny
 from trainer.errors import RunError, UserError
 from trainer.model.cogvideox import Shape
-from trainer.model.loading import load_text_encoder, load_vae, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_text_encoder, load_vae
 from trainer.model.sampling import decode_latents
 from trainer.plan.search import Budget, SamplePlan, check_vae_fits, text_encoder_fits
 from trainer.sampling.sampler import Sampler, decode

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend
 import sample
 from trainer.errors import UserError
 from trainer.files.video import read_frames
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.model.sampling import make_pipeline
 
 

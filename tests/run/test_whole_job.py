@@ -15,7 +15,7 @@ import sample
 import train_cogvideox_lora
 from benchmark import lora_job
 from tools import tiny
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.run import loop, start
 from trainer.run.whole_job import sample_flop
 

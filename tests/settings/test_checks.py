@@ -20,7 +20,7 @@ from trainer.errors import UserError
 from trainer.files.run_files import exports_in
 from trainer.files.video import scan_video
 from trainer.files.weights import read_metadata
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.settings.read import read_settings
 
 

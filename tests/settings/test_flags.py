@@ -15,7 +15,7 @@ import train_cogvideox_lora
 import trainer
 from common.checkpointing import named_trainable, read_plain_state
 from trainer.errors import UserError
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.model.lora import initial_lora
 from trainer.settings.derived import optimizer_for
 from trainer.settings.flags import make_parser

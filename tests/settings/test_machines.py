@@ -24,7 +24,7 @@ from train_cogvideox_lora import make_model, step_loss
 from trainer.console import command_line, run_script, warn_once
 from trainer.errors import RunError, UserError
 from trainer.model.cogvideox import Shape
-from trainer.model.loading import open_base
+from trainer.model.finding import open_base
 from trainer.plan.advice import check_plan
 from trainer.plan.search import Budget, check_vae_fits, find_budget
 from trainer.run.planning import plan_run

@@ -38,7 +38,8 @@ from trainer.files.video import write_video
 from trainer.files.weights import mapped_weights
 from trainer.library_types import TextEncoder, Transformer
 from trainer.model.cogvideox import Base
-from trainer.model.loading import load_text_encoder, load_transformer, open_base, release_memory
+from trainer.model.finding import open_base
+from trainer.model.loading import load_text_encoder, load_transformer, release_memory
 from trainer.run import loop as training_loop
 from trainer.run.dataset import examine_data
 from trainer.run.feed import encode_once

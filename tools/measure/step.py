@@ -20,7 +20,8 @@ from trainer.engine.precision import pack_blocks
 from trainer.library_types import Transformer
 from trainer.model.cogvideox import Shape, make_inputs
 from trainer.model.exports import stock_shapes
-from trainer.model.loading import load_transformer, open_base
+from trainer.model.finding import open_base
+from trainer.model.loading import load_transformer
 from trainer.model.lora import DEFAULT_TARGETS, add_lora
 
 CPU = torch.device("cpu")

@@ -19,7 +19,7 @@ from trainer.console import progress
 from trainer.engine.recompute import tune_blocks
 from trainer.library_types import Transformer
 from trainer.model.cogvideox import Base, Batch, Shape, latent_shape, make_inputs
-from trainer.model.loading import base_from_configs
+from trainer.model.finding import base_from_configs
 
 SHAPE = Shape(FRAMES, 8 * HEIGHT // CELL, 8 * WIDTH // CELL)
 BLOCKS = 4

@@ -26,7 +26,7 @@ from trainer import Batch, Setup, UserError, place_model, schedule_for, tune_blo
 from trainer.data.cache import make_key
 from trainer.library_types import Transformer
 from trainer.model.cogvideox import KEPT_FRAMES
-from trainer.model.loading import base_from_configs
+from trainer.model.finding import base_from_configs
 from trainer.model.lora import BLOCK_TARGETS
 from trainer.model.subsets import draw_frames, subset_shape
 from trainer.plan.arithmetic import count_step

@@ -25,7 +25,8 @@ from ..files.weights import check_weights, mapped_weights, read_tensors
 from ..model.adapter_files import find_adapter, has_lora_file, read_adapter
 from ..model.cogvideox import CONTROL, Base, Shape, count_tokens
 from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
-from ..model.loading import check_task, empty_transformer, fetch_weights
+from ..model.finding import check_task
+from ..model.loading import empty_transformer, fetch_weights
 from ..model.lora import check_adapter, target_layers
 from ..plan.advice import check_plan
 from ..plan.arithmetic import pinned_for_step

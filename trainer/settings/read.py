@@ -20,7 +20,8 @@ from ..errors import UserError, first_few, user_input
 from ..model.adapter_files import adapter_ranks, find_adapter
 from ..model.cogvideox import Base, check_shape
 from ..model.exports import export_header
-from ..model.loading import empty_transformer, open_base
+from ..model.finding import open_base
+from ..model.loading import empty_transformer
 from ..model.lora import target_layers
 from ..model.subsets import AUTO_SHARE, subset_shape, takes_subsets, usual_count
 from ..toolbox import checkpointing, devices, optimizers, samplers, schedules
