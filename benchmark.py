@@ -48,7 +48,7 @@ from trainer.model.subsets import draw_frames, keep_frames, subset_shape, takes_
 from trainer.plan.arithmetic import Job, count_step
 from trainer.plan.search import Budget, choose_modes
 from trainer.plan.sizes import size_of
-from trainer.settings.parser import number, parse_shape
+from trainer.settings.values import number, parse_shape
 
 # The variants that others are compared with.
 REFERENCE = "stock, checkpointing"

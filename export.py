@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -26,18 +25,30 @@ from common.checkpointing import (
 )
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
+from trainer.files.checkpoints import Checkpoint, verified_checkpoint
+from trainer.files.earlier_releases import adapter_scales_of_first_release
 from trainer.files.run_files import EXTRA_FILE
 from trainer.files.weights import join_shards
 from trainer.model.cogvideox import Base
-from trainer.model.exports import check_base, checkpoint_weights, recorded_layout, warn_of_formats, write_exports
+from trainer.model.exports import (
+    ExportLayout,
+    check_base,
+    checkpoint_weights,
+    fitted_config,
+    warn_of_formats,
+    write_exports,
+)
 from trainer.model.finding import open_base
 from trainer.model.loading import fetch_weights
 from trainer.model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, write_merged
-from trainer.run.folder import verified_info
-from trainer.run.record import export_settings, stored_formats, stored_header, stored_kind, use_model_of_run
-from trainer.settings.checks import comfyui_scale_advice, not_for_comfyui
-from trainer.settings.derived import DTYPES, base_in_header, base_notes
-from trainer.settings.parser import Parser, number
+from trainer.run.record import stored_formats, stored_header
+from trainer.settings.base_model import ModelSource, base_header, base_in_header, find_base_model
+from trainer.settings.checks import not_for_comfyui
+from trainer.settings.derived import DTYPES
+from trainer.settings.parser import Parser
+from trainer.settings.stored import export_settings
+from trainer.settings.values import number
+from trainer.settings.warnings import comfyui_scale_advice
 
 SINGLE_FILE = "transformer.safetensors"
 _DOWNLOADS = Path(".cache/cogtune/downloads")
@@ -46,8 +57,14 @@ _DOWNLOADS = Path(".cache/cogtune/downloads")
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--checkpoint", type=Path, help="a checkpoint-N folder of either full training script")
-    add("--lora", nargs="+", help="or else adapters to convert or combine: files, runs' folders or URLs")
+    add("--checkpoint", single=True, type=Path, help="a checkpoint-N folder of either full training script")
+    add(
+        "--lora",
+        path=True,
+        single=True,
+        nargs="+",
+        help="or else adapters to convert or combine: files, runs' folders or URLs",
+    )
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
     add("--merge", action="store_true", help="bake them into the base, as transformer/")
     add(
@@ -59,12 +76,12 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--pretrained_model_name_or_path", metavar="MODEL", help="the base; a run knows its own")
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
-    add("--cache_dir", help="where Hub downloads go")
+    add("--cache_dir", path=True, help="where Hub downloads go")
     args = parser.parse_args(argv)
     if bool(args.checkpoint) == bool(args.lora):
         parser.error("give either --checkpoint or --lora")
     if args.lora:
-        use_model_of_run(args, args.lora)
+        vars(args).update(find_base_model(ModelSource.from_flags(vars(args)), args.lora)._asdict())
     if args.checkpoint and args.lora_scale != [1]:
         parser.error("--lora_scale goes with --lora, which takes a checkpoint's folder too")
     args.single_format = None
@@ -77,32 +94,42 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     return args
 
 
-def _export(folder: Path, weights: dict[str, Any], info: dict[str, Any], args: argparse.Namespace) -> None:
-    run, base = export_settings(info["settings"], args.checkpoint), None
+def export_checkpoint(folder: Path, checkpoint: Checkpoint, part: str, args: argparse.Namespace) -> None:
+    """Export one `part` of a checkpoint: its "weights" or its "ema"."""
+    weights = checkpoint_weights(checkpoint.path, checkpoint.is_sharded, part)
     shapes = {name: weight.shape for name, weight in weights.items()}
-    is_whole = info["layout"]["config"] if "layout" in info else not run.rank
-    if is_whole:  # what did not train comes from the base
-        base = _open_base(args, with_weights=True)
-    layout = recorded_layout(info | {"settings": vars(run)}, base.transformer if base else None, shapes)
+    settings = export_settings(checkpoint.record.settings, checkpoint.path)
+    is_whole = checkpoint.layout["config"] if checkpoint.layout else not settings.rank
+    base = _open_base(args, with_weights=True) if is_whole else None  # what did not train comes from the base
+
+    if checkpoint.layout:
+        layout = ExportLayout(**checkpoint.layout)
+    elif base:
+        layout = ExportLayout(adapter={}, config=fitted_config(base.transformer, shapes))
+    else:
+        layout = ExportLayout(adapter=adapter_scales_of_first_release(settings.lora_alpha, shapes), config=None)
     if base and layout.config:
-        check_base(base, layout.config, shapes, info.get("changed_frozen", []))
+        check_base(base, layout.config, shapes, checkpoint.changed_frozen)
     if args.lora_formats and not layout.adapter:
-        raise UserError(f"{args.checkpoint} holds no adapter: --lora_formats does not apply")
-    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or stored_formats(info))]))
-    dtype = DTYPES.get(args.save_dtype or run.save_dtype)
-    notes = stored_header(info) | base_notes(args)
-    if is_whole or not args.merge:
-        _check_formats(args.lora_formats, shapes, notes)
-        _check_for_comfyui(args, stored_kind(info), notes)
-        write_exports(folder, weights, layout, base, formats, dtype, notes)
-        return _join_if_asked(folder, args)
-    with tempfile.TemporaryDirectory() as adapter:
-        write_exports(Path(adapter), weights, layout, base, notes=notes)
-        _export_stack(folder, find_stack([adapter], [1.0], _DOWNLOADS), _open_base(args, with_weights=True), args)
+        raise UserError(f"{checkpoint.path} holds no adapter: --lora_formats does not apply")
+
+    header = stored_header(checkpoint, ModelSource.from_flags(vars(args)))
+    if args.merge and not is_whole:
+        with tempfile.TemporaryDirectory() as adapter:
+            write_exports(Path(adapter), weights, layout, base, notes=header)
+            stack = find_stack([adapter], [1.0], _DOWNLOADS)
+            _export_stack(folder, stack, _open_base(args, with_weights=True), args)
+        return
+    _check_formats(args.lora_formats, shapes, header)
+    _check_for_comfyui(args, checkpoint.record.model_kind, header)
+    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or stored_formats(checkpoint))]))
+    dtype = DTYPES.get(args.save_dtype or settings.save_dtype)
+    write_exports(folder, weights, layout, base, formats, dtype, header)
+    _join_if_asked(folder, args)
 
 
 def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
-    stack = replace(stack, notes={**stack.notes, **base_notes(args)})
+    stack = replace(stack, notes={**stack.notes, **base_header(ModelSource.from_flags(vars(args)))})
     adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
     _check_for_comfyui(args, base.kind, stack.notes)
     if args.merge:
@@ -154,13 +181,14 @@ def _open_base(args: argparse.Namespace, with_weights: bool) -> Base:
     return base
 
 
-def _use_model_of_checkpoint(args: argparse.Namespace, info: dict[str, Any]) -> None:
-    """Fill in the flags that name the base. It need not be here, since an adapter is exported without it."""
-    run, folder = export_settings(info["settings"], args.checkpoint), base_in_header(info.get("export_notes", {}))
-    if folder and Path(folder).is_dir():
-        run.pretrained_model_name_or_path = folder
-    for name in ("pretrained_model_name_or_path", "revision", "variant", "cache_dir"):
-        setattr(args, name, getattr(args, name) or getattr(run, name))
+def _base_of(checkpoint: Checkpoint) -> ModelSource:
+    """Return a checkpoint's base model. It need not be here, since an adapter is exported without it."""
+    settings = export_settings(checkpoint.record.settings, checkpoint.path)
+    source = ModelSource.from_flags(vars(settings))
+    folder = base_in_header(checkpoint.record.export_notes).pretrained_model_name_or_path
+    if folder and Path(folder).is_dir():  # the flag may have been relative to another working folder
+        return source._replace(pretrained_model_name_or_path=folder)
+    return source
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -172,12 +200,13 @@ def main(argv: list[str] | None = None) -> None:
         _export_stack(args.output_dir, find_stack(args.lora, args.lora_scale, _DOWNLOADS), base, args)
         return print(f"wrote {first_few(sorted(args.output_dir.iterdir()), 6)}")
     with user_input():
-        info = verified_info(args.checkpoint)
-        _use_model_of_checkpoint(args, info)
-        _export(args.output_dir, checkpoint_weights(args.checkpoint, info["sharded"], "weights"), info, args)
-        if info["ema"]:
-            _export(args.output_dir / "ema", checkpoint_weights(args.checkpoint, info["sharded"], "ema"), info, args)
-    print(f"weights after step {info['step']} are in {args.output_dir}")
+        checkpoint = verified_checkpoint(args.checkpoint)
+        source = ModelSource.from_flags(vars(args)).filled_from(_base_of(checkpoint))
+        vars(args).update(source._asdict())
+        export_checkpoint(args.output_dir, checkpoint, "weights", args)
+        if checkpoint.has_ema:
+            export_checkpoint(args.output_dir / "ema", checkpoint, "ema", args)
+    print(f"weights after step {checkpoint.step} are in {args.output_dir}")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from trainer.console import INSTALL_PREPARE, run_script, say, warn
 from trainer.data.prepared import prepared_encoding
 from trainer.errors import UserError, bullets, plural
 from trainer.model.finding import open_base
-from trainer.settings.parser import Parser, number, text_encoding
+from trainer.settings.parser import Parser
+from trainer.settings.values import number, text_encoding
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:

@@ -53,7 +53,6 @@ from trainer.plan.advice import plan_sampling_only
 from trainer.plan.arithmetic import Job, count_denoising, pinned_for_step
 from trainer.plan.search import Budget, SamplePlan, find_budget, plan_samples, text_encoder_fits
 from trainer.plan.sizes import size_of
-from trainer.run.record import use_model_of_run
 from trainer.sampling.cells import (
     Cell,
     cell_applied,
@@ -87,7 +86,8 @@ from trainer.sampling.sampler import (
     with_inputs,
     write_sample,
 )
-from trainer.settings.checks import raise_conflicts, swap_conflicts, warn_if_file
+from trainer.settings.base_model import ModelSource, find_base_model
+from trainer.settings.checks import raise_conflicts, swap_conflicts
 from trainer.settings.derived import DTYPES, SAMPLER_FLAGS
 from trainer.settings.hardware import (
     announce_device,
@@ -96,7 +96,9 @@ from trainer.settings.hardware import (
     refuse_old_gpu,
     refuse_the_cpu_by_accident,
 )
-from trainer.settings.parser import Parser, number
+from trainer.settings.parser import Parser
+from trainer.settings.values import number
+from trainer.settings.warnings import warn_if_file
 
 _CACHE = Path(".cache/cogtune")
 _SET_BY_EXPORTS = ("num_inference_steps", "guidance_scale")  # a distilled adapter brings its own
@@ -108,17 +110,36 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--pretrained_model_name_or_path", metavar="MODEL", help="the base: a Hub name or a folder (the run's own)")
     add("--revision", help="branch, tag or commit of a Hub model")
     add("--variant", help="variant of the weight files, such as fp16")
-    add("--cache_dir", help="where Hub downloads go")
-    add("--lora", nargs="+", default=[], help="adapters to stack, in any format: files, runs' folders or URLs")
+    add("--cache_dir", path=True, help="where Hub downloads go")
+    add(
+        "--lora",
+        path=True,
+        single=True,
+        nargs="+",
+        default=[],
+        help="adapters to stack, in any format: files, runs' folders or URLs",
+    )
     add("--lora_scale", type=number(float), nargs="+", default=[1.0], help="their strengths (1, as trained)")
-    add("--compare", nargs="*", metavar="LORA", help="a grid of these, or of a run's checkpoints, at each strength")
-    add("--transformer", type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
-    add("--prompt", nargs="+", default=[], help="one text or several, each in quotes")
+    add(
+        "--compare",
+        path=True,
+        single=True,
+        nargs="*",
+        metavar="LORA",
+        help="a grid of these, or of a run's checkpoints, at each strength",
+    )
+    add("--transformer", single=True, type=Path, help="fine-tuned weights: a run's folder, or the transformer/ in it")
+    add("--prompt", single=True, nargs="+", default=[], help="one text or several, each in quotes")
     add("--prompt_file", type=Path, metavar="FILE", help="more prompts, one on each line")
     add("--negative_prompt", default="", help="what guidance steers away from")
-    add("--image", type=Path, nargs="+", default=[None], help="I2V: the first frame, or several")
+    add("--image", single=True, type=Path, nargs="+", default=[None], help="I2V: the first frame, or several")
     add("--last_image", type=Path, help="I2V, for weights trained with --last_frame: the last frame")
-    add("--control", type=Path, help="the video to follow, for weights trained with --controls or a control model")
+    add(
+        "--control",
+        single=True,
+        type=Path,
+        help="the video to follow, for weights trained with --controls or a control model",
+    )
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
     add("--output", type=Path, help="the mp4 to write, or a folder for several (sample.mp4; an earlier one is kept)")
     add("--num_frames", "--max_num_frames", type=count, help="frames to make, 8k+1")
@@ -144,7 +165,8 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     args.prompt += filter(None, read_lines(args.prompt_file) if args.prompt_file else ())
     if not args.prompt:
         parser.error("give a --prompt, or a --prompt_file that has one")
-    use_model_of_run(args, [*args.lora, *(args.compare or ()), *filter(None, [args.transformer])])
+    weights = [*args.lora, *(args.compare or ()), *filter(None, [args.transformer])]
+    vars(args).update(find_base_model(ModelSource.from_flags(vars(args)), weights)._asdict())
     return args
 
 

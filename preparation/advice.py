@@ -11,7 +11,7 @@ from trainer.data.clips import MASK_ENDING, is_mask_label, locate
 from trainer.data.frames import SHORTEST
 from trainer.data.prepared import read_entries
 from trainer.model.cogvideox import Base
-from trainer.settings.checks import COMFYUI_SCALE, comfyui_scale_advice
+from trainer.settings.warnings import COMFYUI_SCALE, comfyui_scale_advice
 
 from .record import Rules, Target
 from .table import Row, name_of

@@ -16,7 +16,8 @@ from trainer.data.columns import row_options
 from trainer.data.encoding import source_frames
 from trainer.errors import UserError
 from trainer.run.dataset import examine_data
-from trainer.settings.read import parse_flags, read_settings
+from trainer.settings.asked import parse_flags
+from trainer.settings.read import read_settings
 
 TEXT_LENGTH = 32
 RECIPE = [

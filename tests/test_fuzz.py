@@ -31,9 +31,10 @@ from trainer.reports.report import write_report
 from trainer.run.dataset import examine_data
 from trainer.run.findings import accept_data
 from trainer.run.folder import find_resume
-from trainer.run.record import run_notes
+from trainer.run.record import describe_run
+from trainer.settings.asked import parse_flags
 from trainer.settings.config_file import is_written_by_a_run
-from trainer.settings.read import parse_flags, read_settings
+from trainer.settings.read import read_settings
 
 ROUNDS = int(os.environ.get("COGTUNE_FUZZ_ROUNDS", 80))
 PIECES = [
@@ -207,7 +208,9 @@ def test_checkpoints(name, tmp_path, monkeypatch):
             return
         shutil.rmtree("exported", ignore_errors=True)
         with suppress(UserError):
-            run_notes(args, base, find_resume(args), Footage([], [], []), {}, "native", {})
+            describe_run(
+                args, base, Footage([], [], []), resumed=find_resume(args), script_texts={}, matmul="native", header={}
+            )
         if "shards" in file and path.read_bytes() == content:
             return  # a sound export of shards takes a second
         export.main(["--checkpoint", f"{run}/checkpoint-2", "--output_dir", "exported"])

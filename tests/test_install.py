@@ -10,7 +10,7 @@ from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weigh
 from reels import shot, write
 
 from trainer import console
-from trainer.settings.read import parse_flags
+from trainer.settings.asked import parse_flags
 
 
 def test_a_wheel_and_a_copied_script_train(flags, tmp_path):

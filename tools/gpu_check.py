@@ -43,7 +43,8 @@ from trainer.model.cogvideox import Base, Shape, count_tokens, make_inputs
 from trainer.model.finding import open_base
 from trainer.model.loading import fetch_weights, load_transformer, release_memory
 from trainer.settings.hardware import find_gpu_problem, lacks_bf16
-from trainer.settings.parser import Parser, number
+from trainer.settings.parser import Parser
+from trainer.settings.values import number
 
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")
 _SMALL = Shape(9, 240, 368)  # for the checks whose answer does not depend on the size

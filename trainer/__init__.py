@@ -42,9 +42,10 @@ from .run.saving import finish, resume
 from .run.script import Script, Setup
 from .run.start import stops_early
 from .run.validation import mean_losses
+from .settings.asked import parse_flags
 from .settings.derived import schedule_for
-from .settings.parser import number
-from .settings.read import parse_flags, read_settings
+from .settings.read import read_settings
+from .settings.values import number
 
 __all__ = [
     # A script's functions, and what they get

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -102,3 +103,12 @@ def format_gib(size: float) -> str:
 def plural(count: int, noun: str) -> str:
     """Format a count with its noun, as in "1 clip" or "1,200 clips"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def without_keys_in_urls(value: Any) -> Any:
+    """Take the keys out of each URL in plain data. A prompt that only mentions one stays as it is."""
+    if isinstance(value, dict):
+        return {name: without_keys_in_urls(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [without_keys_in_urls(inner) for inner in value]
+    return without_keys(value) if isinstance(value, str) and value.lower().startswith("http") else value

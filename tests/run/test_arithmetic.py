@@ -27,7 +27,7 @@ from trainer.model.lora import add_lora
 from trainer.plan.arithmetic import Job, count_denoising, count_step, count_vae
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.plan.sizes import size_of
-from trainer.settings.parser import parse_shape
+from trainer.settings.values import parse_shape
 
 SHAPE = Shape(9, 192, 256)
 ROWS = list(csv.DictReader((Path(__file__).parent / "traced_steps.csv").read_text().splitlines()))

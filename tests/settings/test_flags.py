@@ -17,9 +17,10 @@ from common.checkpointing import named_trainable, read_plain_state
 from trainer.errors import UserError
 from trainer.model.finding import open_base
 from trainer.model.lora import initial_lora
+from trainer.settings.asked import parse_flags
 from trainer.settings.derived import optimizer_for
 from trainer.settings.flags import make_parser
-from trainer.settings.read import parse_flags, read_settings
+from trainer.settings.read import read_settings
 
 REFUSED = {
     "--max_num_frames 48": "41 or 49",
@@ -52,7 +53,7 @@ REFUSED = {
     "--use_cpu_offload_optimizer --offload_gradients --gradient_accumulation_steps 2": "only the last micro-batch",
     "--blocks_to_swap 3": "at most 2",
     "--context_parallel 2": "belong to train_full_fsdp.py",
-    "--plan_ranks 2": "is for --dry_run",
+    "--plan_ranks 2": "needs --dry_run",
     "--validation_prompt a --validation_images a.png": "takes no image",
     "I2V --validation_prompt a": "pass --validation_images",
     "I2V --validation_prompt a --validation_images gone.png": "gone.png is missing",

@@ -93,20 +93,6 @@ def export_record(model: Transformer, base: Base, may_be_whole: bool) -> dict[st
     return {"layout": asdict(layout), "changed_frozen": changed}
 
 
-def recorded_layout(
-    notes: Mapping[str, Any], base_config: Mapping[str, Any] | None, shapes: Mapping[str, torch.Size]
-) -> ExportLayout:
-    """The layout in a checkpoint's notes. One of the first release has none, and is taken at its flags and shapes."""
-    if "layout" in notes:
-        return ExportLayout(**notes["layout"])
-    settings = notes["settings"]
-    if not settings["rank"]:
-        return ExportLayout({}, fitted_config(base_config, shapes) if base_config else None)
-    layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
-    whole = [name for name in layers if name + _UP in shapes]
-    return ExportLayout({name: settings["lora_alpha"] / shapes[name + _DOWN][0] for name in whole}, None)
-
-
 def fitted_config(config: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
     """Update `config` to the input and output channels that these tensors have, since a script may widen them."""
     fitted = dict(config)

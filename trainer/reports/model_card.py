@@ -19,7 +19,7 @@ from ..model.cogvideox import Base, sample_shape
 from ..model.exports import sort_extra_weights
 from ..sampling.sampler import sampling_flags
 from ..settings.derived import SAMPLING_FLAGS, validation_prompts
-from ..settings.parser import parse_shape
+from ..settings.values import parse_shape
 from ..toolbox import checkpointing
 
 SIGNATURE = "Trained with cogtune"
@@ -27,7 +27,9 @@ _LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
 _COMMENT = "<!-- {} -->"
 
 
-def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> None:
+def write_model_card(
+    args: Namespace, base: Base, header: Mapping[str, str], repository: str | None, steps: int
+) -> None:
     """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
     folder = Path(args.output_dir)
     path = folder / CARD
@@ -36,48 +38,48 @@ def write_model_card(args: Namespace, base: Base, notes: Mapping[str, str], repo
         if has_stamp(old) or SIGNATURE not in old:
             return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
         move_aside(folder, [path])  # the first release's, which does not show whether it was edited
-    card = model_card_text(args, base, notes, repository, steps)
+    card = model_card_text(args, base, header, repository, steps)
     with checkpointing.atomic_file(path) as partial:
         partial.write_text(stamped(card, _COMMENT), encoding="utf-8", errors="replace")
 
 
-def model_card_text(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, steps: int) -> str:
+def model_card_text(args: Namespace, base: Base, header: Mapping[str, str], repository: str | None, steps: int) -> str:
     """Write the card's text, which names no local path."""
     folder, source = Path(args.output_dir), args.pretrained_model_name_or_path
-    header = {
+    front_matter = {
         "library_name": "diffusers",
         "pipeline_tag": "image-to-video" if base.takes_image else "text-to-video",
         "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
     }
     is_2b = not base.transformer["use_rotary_positional_embeddings"]
-    header["license"] = "apache-2.0" if is_2b else "other"
+    front_matter["license"] = "apache-2.0" if is_2b else "other"
     if not is_2b:
-        header |= {"license_name": "cogvideox", "license_link": _LICENCE}
+        front_matter |= {"license_name": "cogvideox", "license_link": _LICENCE}
     if not Path(source).expanduser().is_dir():
-        header["base_model"] = source
+        front_matter["base_model"] = source
     title = (repository or folder.resolve().name).rpartition("/")[2]
     parts = [
-        f"---\n{yaml.safe_dump(header)}---",
+        f"---\n{yaml.safe_dump(front_matter)}---",
         f"# {_plain(title)}",
-        _description(args, base, notes, steps),
+        _description(args, base, header, steps),
         "## Usage",
     ]
-    parts += _usage(args, base, notes, repository)
+    parts += _usage(args, base, header, repository)
     terms = "Apache 2.0" if is_2b else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
     parts += ["## License", f"{base.kind} is under {terms}. Its terms apply to weights that are trained from it."]
     return "\n\n".join(parts) + "\n\n"
 
 
-def _description(args: Namespace, base: Base, notes: Mapping[str, str], steps: int) -> str:
+def _description(args: Namespace, base: Base, header: Mapping[str, str], steps: int) -> str:
     folder, what = Path(args.output_dir), "Trained weights for"
     if has_lora_file(folder):
         what = f"A rank-{args.rank} LoRA for" if args.rank else "A LoRA for"
     elif (folder / "transformer").is_dir():
         what = "A full fine-tune of"
-    facts = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {notes['shape']}, {args.fps:g} fps."]
+    facts = [f"{what} {base.kind}. {SIGNATURE} for {steps} steps at {header['shape']}, {args.fps:g} fps."]
     if args.id_token:
         facts.append(f"Begin prompts with {_code(args.id_token)}.")
-    if "needs" in notes:
+    if "needs" in header:
         facts.append("It follows a control video, which `sample.py` takes as `--control`.")
     if args.last_frame:
         facts.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
@@ -90,10 +92,10 @@ def _description(args: Namespace, base: Base, notes: Mapping[str, str], steps: i
     return " ".join(facts)
 
 
-def _usage(args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None) -> list[str]:
+def _usage(args: Namespace, base: Base, header: Mapping[str, str], repository: str | None) -> list[str]:
     """Write the card's usage section: a snippet for stock diffusers, or why that cannot run these weights."""
     folder = Path(args.output_dir)
-    if script := notes.get("needs_script"):
+    if script := header.get("needs_script"):
         return [
             f"The stock diffusers pipeline cannot run these weights. They need their training script, {_code(script)}, "
             f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}, "
@@ -105,7 +107,7 @@ def _usage(args: Namespace, base: Base, notes: Mapping[str, str], repository: st
     if is_whole:
         config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
         resized += [key for key in ("in_channels", "out_channels") if config[key] != base.transformer[key]]
-    if "needs" in notes:
+    if "needs" in header:
         if base.transformer["patch_size_t"]:
             weights = "--transformer" if is_whole else "--lora"
             flags = f"--pretrained_model_name_or_path MODEL {weights} OUTPUT_DIR --control VIDEO --prompt TEXT"
@@ -117,7 +119,7 @@ def _usage(args: Namespace, base: Base, notes: Mapping[str, str], repository: st
             f"builds, because of {_code(first_few(resized or foreign))}. To sample, give that script "
             f"{_code(sampling_flags('OUTPUT_DIR'))}."
         ]
-    lines = [*_loading(args, base, notes, repository, bool(fitting)), *_sampling(args, base, notes)]
+    lines = [*_loading(args, base, header, repository, bool(fitting)), *_sampling(args, base, header)]
     fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
     parts = ["\n".join([f"{fence}python", *lines, fence])]
     if foreign:
@@ -126,13 +128,13 @@ def _usage(args: Namespace, base: Base, notes: Mapping[str, str], repository: st
 
 
 def _loading(
-    args: Namespace, base: Base, notes: Mapping[str, str], repository: str | None, has_extra: bool
+    args: Namespace, base: Base, header: Mapping[str, str], repository: str | None, has_extra: bool
 ) -> list[str]:
     """Write the snippet's lines that load the pipeline and the weights."""
     folder = Path(args.output_dir).resolve()
     location = repr(repository) if repository else "weights"
     pipeline = "CogVideoXImageToVideoPipeline" if base.takes_image else "CogVideoXPipeline"
-    has_control = "needs" in notes
+    has_control = "needs" in header
     if has_control:
         pipeline = "CogVideoXFunControlPipeline"
     base_folder = Path(args.pretrained_model_name_or_path).expanduser()
@@ -193,9 +195,9 @@ def _loading(
     return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
 
 
-def _sampling(args: Namespace, base: Base, notes: Mapping[str, str]) -> list[str]:
+def _sampling(args: Namespace, base: Base, header: Mapping[str, str]) -> list[str]:
     """Write the snippet's lines that make a video."""
-    frames, height, width = sample_shape(base, parse_shape(notes["shape"]))
+    frames, height, width = sample_shape(base, parse_shape(header["shape"]))
     prompt = next(iter(validation_prompts(args)), "your prompt")
     if args.id_token and args.id_token not in prompt:
         prompt = f"{args.id_token} {prompt}"
@@ -222,12 +224,12 @@ def _sampling(args: Namespace, base: Base, notes: Mapping[str, str]) -> list[str
     given = f"num_frames={frames}"
     if base.takes_image:
         given = f"image=load_image('image.png'), {given}"
-    if "needs" in notes:
+    if "needs" in header:
         lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {args.fps:g} fps")
         given = "control_video=control"
     if config["max_text_seq_length"] != 226:  # the pipelines' default, whatever the model's is
         given += f", max_sequence_length={config['max_text_seq_length']}"
-    given += "".join(f", {name}={getattr(args, name)!r}" for name in SAMPLING_FLAGS if name in notes)
+    given += "".join(f", {name}={getattr(args, name)!r}" for name in SAMPLING_FLAGS if name in header)
     lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
     return [*lines, f"export_to_video(video, 'output.mp4', fps={args.fps:g})"]
 

@@ -48,7 +48,7 @@ def build_model(run: Run) -> Transformer:
 def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
     """Make the optimizer that the flags describe, with the script's parameter groups if it has any."""
     groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
-    typed = {"adam_beta1", "adam_beta2", "adam_epsilon"}.intersection(run.args.flag_origins.typed)
+    typed = {"adam_beta1", "adam_beta2", "adam_epsilon"}.intersection(run.args.asked.typed)
     if typed and run.args.optimizer == "muon" and all(p.ndim == 2 for p in params.values()):
         warn(f"--{min(typed)}: no effect on matrices, whose momentum is set by --optimizer_args momentum=X")
     with user_input("parameter_groups: "):

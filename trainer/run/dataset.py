@@ -22,10 +22,12 @@ from ..data.scan import BadClip, FrameRules, scan_clips
 from ..data.sources import Source, content_of
 from ..distributed import gather, rank, world_size
 from ..errors import UserError, bullets, first_few, plural
+from ..files.checkpoints import RunRecord
 from ..files.text import normalize_accents
 from ..model.cogvideox import Base, Shape
-from ..settings.checks import warn_of_idle_stages, warn_of_prompts
+from ..settings.asked import flags_with
 from ..settings.derived import main_shape, split_list, training_shapes, validation_prompts
+from ..settings.warnings import warn_of_idle_stages, warn_of_prompts
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
 
 MAX_EPOCH = 5_000_000
@@ -39,7 +41,7 @@ def examine_data(
     args: Namespace,
     base: Base,
     extras: Mapping[str, Extra] | None = None,
-    resumed: Mapping[str, Any] | None = None,
+    resumed: RunRecord | None = None,
 ) -> Footage:
     """Scan the training, eval and regularisation clips with their paired files.
 
@@ -62,7 +64,7 @@ def examine_data(
         faults += more
     listed = [*clips, *held_out, *for_class]
     warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regularisation)
-    if chosen := _held_out_files(train, args.eval_share, resumed or {}):
+    if chosen := _held_out_files(train, args.eval_share, resumed):
         held = [source for source in train if content_of(source) in chosen]
         count = min(len(held), MOST_HELD_OUT)
         evaluated = [held[index * len(held) // count] for index in range(count)]
@@ -75,7 +77,7 @@ def examine_data(
     return footage
 
 
-def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], resumed: Mapping[str, Any]) -> Footage:
+def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], resumed: RunRecord | None) -> Footage:
     """Take a script's dataset in place of clips. Only a few rows are read. --eval_share holds out the first rows."""
     shape = training_shapes(args)[0]
     read_raw, numbers = open_dataset(partial(make, args))
@@ -91,8 +93,8 @@ def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], res
     )
     if "latents" not in read(numbers[0]):
         say(f"{'rows':11}have no latents, so batch.latents is zero")
-    if resumed.get("held_out") is not None:
-        held = len(resumed["held_out"])
+    if resumed and resumed.held_out is not None:
+        held = len(resumed.held_out)
     else:
         held = min(round((args.eval_share or 0) * len(numbers)), len(numbers) // 2, MOST_HELD_OUT)
     if held:
@@ -135,7 +137,7 @@ def run_shape(args: Namespace, footage: Footage) -> Shape:
     return main_shape(sorted({source.shape for source in footage.train}, key=lambda s: (-sizes[s[1:]], -s.frames, s)))
 
 
-def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Mapping[str, Any]) -> set[str]:
+def _held_out_files(sources: Sequence[Source], share: float | None, resumed: RunRecord | None) -> set[str]:
     """Choose whole files for --eval_share, in an order that their contents give.
 
     In a resumed run, the files that it held out or trained on stay on their side.
@@ -143,8 +145,11 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Map
     if not (share and sources):
         return set()
     rows = Counter(map(content_of, sources))
-    trained = resumed.get("trained_files", rows) if resumed else ()  # earlier releases do not list them
-    chosen = rows.keys() & resumed.get("held_out", ())
+    trained: set[str] = set()
+    chosen: set[str] = set()
+    if resumed:
+        trained.update(rows if resumed.trained_files is None else resumed.trained_files)
+        chosen.update(rows.keys() & set(resumed.held_out or ()))
     held = sum(rows[file] for file in chosen)
     repeated = {content_of(source) for source in sources if source.clip.repeats > 1}  # these are what is to be learned
     candidates = rows.keys() - trained - repeated
@@ -226,11 +231,10 @@ def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) 
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
-    given = [args.latent_cache_dir, args.output_dir, args.config, args.init_lora, args.eval_data_root, base.folder]
-    given.append(args.class_data_dir)
+    given = [base.folder, *(getattr(args, name) for name in flags_with(args, "path"))]
     for files in (args.validation_images, args.validation_last_images, args.validation_controls):
         given += split_list(args, files)
-    not_data = [Path(path).expanduser() for path in given if path]
+    not_data = [Path(path).expanduser() for path in given if isinstance(path, str | Path) and path]
     # prepare.py or the person has left these without rows on purpose, and their captions went into the table.
     seen = {name for name in read_entries(root) if not is_mask_label(name)}
     seen |= {f"{stem}.txt" for name in seen for stem in (name, os.path.splitext(name)[0])}

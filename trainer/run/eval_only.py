@@ -7,7 +7,7 @@ from ..console import say
 from ..data.footage import Footage
 from ..errors import plural
 from ..model.cogvideox import Base
-from ..settings.derived import with_changes
+from ..settings.asked import with_changes
 from .dataset import examine_clips
 from .findings import accept_data
 from .listing import held_out_clips
@@ -28,7 +28,7 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
             sources, faults = examine_clips(args, base, extras, held_out_clips(args, extras))
             footage = accept_data(args, Footage(sources, sources, faults, is_held_out=True), extras)
         else:
-            footage = checked_data(args, base, script, extras, {})
+            footage = checked_data(args, base, script, extras, None)
         which = "that --eval_share holds out" if footage.is_held_out else "of the data; --eval_data_root takes them all"
         which = f"in {args.eval_data_root}" if args.eval_data_root else which
         say(f"evaluating only, on {plural(len(footage.eval), 'clip')} {which}")

@@ -12,19 +12,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..console import command_line, say, warn, warn_on_error
+from ..console import say, warn, warn_on_error
 from ..distributed import any_rank, from_rank_zero, world_size
 from ..errors import UserError, bullets, first_few, user_input
+from ..files.checkpoints import Checkpoint, verified_checkpoint
 from ..files.metrics import read_metrics, write_metrics
 from ..files.run_files import BASELINE_FILE, CONFIG, METRICS, REPORT, SCRIPT_COPY, exclusive, exports_in, move_aside
 from ..model.exports import export_header, exported_step
 from ..settings.config_file import is_written_by_a_run, write_config
-from ..settings.derived import config_entries
+from ..settings.stored import config_entries
 from ..toolbox import checkpointing
 from .record import as_trained
 
 _SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
-_OF_OTHER_TRAINERS = ("*.bin", "random_states*", "trainer_state.json", "optimizer*", "zero_to_fp32.py")
 _RECORDS = (METRICS, BASELINE_FILE, REPORT)
 
 
@@ -61,73 +61,57 @@ def _check_all_ranks_see(folder: Path) -> None:
         raise UserError(f"the nodes do not see the same {folder}: put --output_dir on a file system that they share")
 
 
-def find_resume(args: Namespace) -> Path | None:
+def find_resume(args: Namespace) -> Checkpoint | None:
     """Find and verify the checkpoint to resume from, if any. Refuses to start where another run's output lies."""
-    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    folder = Path(args.output_dir)
+    name = args.resume_from_checkpoint
     checkpointing.recover_checkpoints(folder)
     checkpoint = None
-    if wanted == "latest":
+    if name == "latest":
         checkpoint = _newest_intact(folder, may_start_afresh=args.overwrite_output_dir)
-    elif wanted:
-        checkpoint = next((path for path in (folder / wanted, Path(wanted).expanduser()) if path.is_dir()), None)
-        if checkpoint is None:
-            there = first_few([path.name for path in reversed(checkpointing.list_checkpoints(folder))]) or "none"
-            raise UserError(f"there is no checkpoint {wanted} (in {folder}: {there})")
-        with user_input():
-            verified_info(checkpoint)
-    check_folder_is_free(args, checkpoint)
-    if args.overwrite_output_dir and wanted == "latest" and checkpoint:
+    elif name:
+        checkpoint = _named_checkpoint(folder, name)
+    check_folder_is_free(args, checkpoint.path if checkpoint else None)
+    if args.overwrite_output_dir and name == "latest" and checkpoint:
         warn("--overwrite_output_dir: no effect, since --resume_from_checkpoint latest has found a checkpoint")
-    if wanted and not checkpoint:
+    if name and not checkpoint:
         say(f"no checkpoint in {folder}: starting afresh")
     return checkpoint
 
 
-def _newest_intact(folder: Path, may_start_afresh: bool) -> Path | None:
+def _named_checkpoint(folder: Path, name: str) -> Checkpoint:
+    """Verify the checkpoint that has this name in the output folder, or else this path."""
+    for path in (folder / name, Path(name).expanduser()):
+        if path.is_dir():
+            with user_input():
+                return verified_checkpoint(path)
+    names = [path.name for path in reversed(checkpointing.list_checkpoints(folder))]
+    raise UserError(f"there is no checkpoint {name} (in {folder}: {first_few(names) or 'none'})")
+
+
+def _newest_intact(folder: Path, may_start_afresh: bool) -> Checkpoint | None:
     """Find the newest checkpoint that passes its checksums, and warn of any later one that does not."""
     faults = []
     for path in reversed(checkpointing.checkpoint_folders(folder)):
         try:
-            step = verified_info(path)["step"]
+            checkpoint = verified_checkpoint(path)
         except checkpointing.DamagedCheckpoint as error:
             faults.append(str(error))
             continue
         except ValueError as error:  # a later release's or another script's, which must not be skipped in silence
             raise UserError(str(error)) from error
-        if step != checkpointing.checkpoint_step(path):
-            faults.append(f"{path} holds step {step}, and is someone's copy")
+        if checkpoint.step != checkpointing.checkpoint_step(path):
+            faults.append(f"{path} holds step {checkpoint.step}, and is someone's copy")
             continue
         for fault in faults:
             warn(f"skipping a checkpoint: {fault}")
-        return path
+        return checkpoint
     if faults and not may_start_afresh:
         raise UserError(
             f"no checkpoint in {folder} is intact:{bullets(faults)}\n"
             "Restore one from a copy, or pass --overwrite_output_dir to move them aside and start afresh"
         )
     return None
-
-
-def verified_info(checkpoint: Path) -> dict[str, Any]:
-    """Verify a checkpoint of these scripts, and return its checkpoint.json."""
-    if not (checkpoint / "checkpoint.json").exists() and (inside := checkpointing.list_checkpoints(checkpoint)):
-        raise checkpointing.DamagedCheckpoint(
-            f"{checkpoint} is a run's folder: name one of its checkpoints, such as {inside[-1]}"
-        )
-    if not checkpoint.is_dir():
-        raise checkpointing.DamagedCheckpoint(f"there is no folder {checkpoint}")
-    if not (checkpoint / "checkpoint.json").exists() and any(any(checkpoint.glob(name)) for name in _OF_OTHER_TRAINERS):
-        raise ValueError(
-            f"{checkpoint} is another trainer's, whose optimizer state is not read. To go on from its adapter, start a "
-            f"run in another --output_dir with {command_line('--init_lora', checkpoint)}, and do not resume from it"
-        )
-    info = checkpointing.verify_checkpoint(checkpoint)
-    if "minimal_flags" in info:
-        raise ValueError(f"{checkpoint} is train_minimal.py's: resume it there, or give it as --init_lora or --lora")
-    expected = {"run_id": str, "fixed": dict, "data": str, "settings": dict}
-    if not all(isinstance(info.get(key), kind) for key, kind in expected.items()):
-        raise checkpointing.DamagedCheckpoint(f"{checkpoint} does not describe a run of these scripts")
-    return info
 
 
 def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
@@ -153,11 +137,12 @@ def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
         )
 
 
-def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True) -> None:
+def prepare_folder(args: Namespace, resumed: Checkpoint | None, trains: bool = True) -> None:
     """Move aside what this run would replace, and write its config. Unless it `trains`, that is the checkpoint's."""
     folder = Path(args.output_dir)
+    checkpoint = resumed.path if resumed else None
+    step = resumed.step if resumed else 0
     continues = _continues(folder, checkpoint)
-    step = checkpointing.read_checkpoint_info(checkpoint)["step"] if checkpoint else 0
     rows = read_metrics(folder / METRICS) if continues else []
     # Move later checkpoints aside, so that `latest` and pruning ignore them.
     old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
@@ -171,10 +156,10 @@ def prepare_folder(args: Namespace, checkpoint: Path | None, trains: bool = True
     if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / CONFIG):
         old.append(folder / CONFIG)
     move_aside(folder, old)
-    if trains or checkpoint is None:
-        _write_config(args, folder)
+    if trains or resumed is None:
+        _write_config(folder, config_entries(args))
     elif is_rewound or not continues or not (folder / CONFIG).exists():
-        _write_config(as_trained(args, checkpoint), folder)
+        _write_config(folder, config_entries(as_trained(args, resumed), lists_derived=False))
     if checkpoint:
         with warn_on_error("the earlier rows of metrics.csv could not be restored"):
             _restore_metrics(folder, checkpoint, step, rows)
@@ -208,7 +193,7 @@ def _is_after_checkpoint(path: Path, checkpoint: Path | None, step: int) -> bool
 
 
 def _exported_step(folder: Path) -> int:
-    """Find the step of the folder's export. The first release's do not record it, so their metrics are used."""
+    """Find the step of the folder's export. If its header does not say, that is the last step of the metrics."""
     steps = [exported_step(folder) or 0]
     if exports_in(folder) and not steps[0]:
         steps += [int(row["step"]) for row in read_metrics(folder / METRICS)]
@@ -231,12 +216,12 @@ def _continues(folder: Path, checkpoint: Path | None) -> bool:
     return run_id in run_ids or run_id == export_header(folder).get("run_id")
 
 
-def _write_config(args: Namespace, folder: Path) -> None:
+def _write_config(folder: Path, entries: Mapping[str, Any]) -> None:
     names = (f"config.{n}.yaml" if n > 1 else CONFIG for n in itertools.count(1))
     path = next(path for name in names if not (path := folder / name).exists() or is_written_by_a_run(path))
     if path.name != CONFIG:
         say(f"{folder / CONFIG} was written or edited by hand, and stays; the run's settings go to {path.name}")
-    write_config(path, config_entries(args))
+    write_config(path, entries)
 
 
 def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:

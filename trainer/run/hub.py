@@ -36,7 +36,7 @@ def create_repository(args: Namespace) -> str:
 
 
 def push_results(
-    args: Namespace, base: Base, notes: Mapping[str, str], repository: str, steps: int, samples: Iterable[Path]
+    args: Namespace, base: Base, header: Mapping[str, str], repository: str, steps: int, samples: Iterable[Path]
 ) -> None:
     """Upload a model card, the run's exports and its samples, and nothing else that lies in its folder."""
     from huggingface_hub import CommitOperationAdd, HfApi
@@ -44,7 +44,7 @@ def push_results(
     folder = Path(args.output_dir)
     files = [*_exported_files(folder, args.lora_formats), *samples]
     files += _exported_files(folder / "ema", args.lora_formats) if args.use_ema else []
-    card = model_card_text(args, base, notes, repository, steps).encode(errors="replace")
+    card = model_card_text(args, base, header, repository, steps).encode(errors="replace")
     try:
         additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
         additions.append(CommitOperationAdd(CARD, card))

@@ -19,7 +19,7 @@ from ..errors import UserError, first_few, plural
 from ..files.text import normalize_accents
 from ..model.cogvideox import CONTROL, LAST_IMAGE, MASK
 from ..model.downloads import download
-from ..settings.derived import with_changes
+from ..settings.asked import with_changes
 
 
 def training_clips(args: Namespace, extras: Mapping[str, Extra]) -> tuple[list[Clip], Path]:

@@ -24,7 +24,8 @@ from ..plan.advice import plan_sampling_only
 from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Plan, find_budget, plan_samples, plan_step
 from ..sampling.sampler import trained_shape
-from ..settings.derived import main_shape, training_shapes, was_given, with_changes
+from ..settings.asked import was_given, with_changes
+from ..settings.derived import main_shape, training_shapes
 from ..settings.hardware import choose_matmul
 from ..toolbox import checkpointing
 from .build import build_model
@@ -49,7 +50,7 @@ def as_validation_saw_it(args: Namespace) -> tuple[Namespace, Shape]:
         changes["init_lora"] = _averaged_weights(args.init_lora)
     header = export_header(Path(args.init_lora)) if args.init_lora else {}
     sizes = dict(zip(_SIZE_FLAGS, trained_shape(header, main_shape(training_shapes(args)))))
-    sizes |= {name: getattr(args, name) for name in _SIZE_FLAGS if name in args.flag_origins.typed}
+    sizes |= {name: getattr(args, name) for name in _SIZE_FLAGS if name in args.asked.typed}
 
     trained: dict[str, Any] = dict(sizes)
     for name, kind in {"fps": float, "last_frame": float, "num_inference_steps": int, "guidance_scale": float}.items():
@@ -77,7 +78,7 @@ def loaded_model(
     check_pinning(device, pinned_for_step(plan.job, modes=()))
     fetch_base(args, base)
     feed, folder = encode_once(args, base, footage, device, extras, script), Path(args.output_dir)
-    run = Run(args, base, device, setup.dtype, footage, feed, plan, script, setup, setup.init_lora, folder)
+    run = Run(setup=setup, script=script, footage=footage, feed=feed, plan=plan, folder=folder)
     head_dim = base.transformer["attention_head_dim"]
     with fastest_attention(device, setup.dtype, head_dim, plan.job.tokens), copies_ahead(plan.job.copies_ahead):
         yield run, _load_model(run)

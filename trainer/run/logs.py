@@ -20,7 +20,7 @@ from ..files.metrics import EVAL_CLIPS, MetricsFile
 from ..files.run_files import BASELINE_FILE, METRICS
 from ..files.video import read_frames, scan_video, to_pil
 from ..reports.report import Pace, write_report
-from ..settings.derived import stored_settings
+from ..settings.stored import stored_settings
 from ..toolbox import checkpointing, devices, ema_tools
 from .run import Run
 
@@ -45,7 +45,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
     with warn_on_error(_NO_METRICS):
         table.write()
     with (
-        open_trackers(run.args, run.notes["run_id"], run.steps.start) as track,
+        open_trackers(run.args, run.record.run_id, run.steps.start) as track,
         progress("training", run.total_steps, initial=run.steps.start) as bar,
     ):
 
@@ -102,8 +102,8 @@ def _number(name: str, value: Any) -> float:
 
 
 def _record(run: Run, table: MetricsFile, step: int, numbers: dict[str, float]) -> None:
-    if "eval_loss" in numbers and run.notes.get("eval_clips") is not None:
-        numbers = numbers | {EVAL_CLIPS: run.notes["eval_clips"]}
+    if "eval_loss" in numbers and run.record.eval_clips is not None:
+        numbers = numbers | {EVAL_CLIPS: run.record.eval_clips}
     baseline = {name: value for name, value in numbers.items() if step == 0 and name.startswith("eval_")}
     if baseline:
         with checkpointing.atomic_file(run.folder / BASELINE_FILE, sync=False) as partial:
@@ -184,4 +184,4 @@ def refresh_report(run: Run, pace: Pace, longest_step: float = 0) -> None:
     """Write the run's report as things are now. A failure is only a warning."""
     if rank() == 0:
         with warn_on_error("report.html could not be written"):
-            write_report(run.folder, run.notes["settings"], pace, 2 * longest_step)
+            write_report(run.folder, run.record.settings, pace, 2 * longest_step)

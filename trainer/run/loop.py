@@ -24,7 +24,7 @@ from ..model.exports import export_record
 from ..model.loading import release_memory
 from ..plan.advice import advice_for
 from ..plan.search import Budget, Plan, plan_step
-from ..settings.derived import with_changes
+from ..settings.asked import with_changes
 from ..signals import is_stop_requested, stop_requests
 from ..toolbox import checkpointing, samplers
 from .eval_only import eval_only
@@ -117,7 +117,7 @@ def monitor(
     args = run.args
     check_finite_step = update_guard(run.feed, scaler)
     idle = set(params)  # those that have had no gradient so far
-    run = replace(run, notes={**run.notes, **export_record(model, run.base, may_be_whole=args.sharded)})
+    run.progress.for_export = export_record(model, run.base, may_be_whole=args.sharded)
     state = run.progress.model_state = ModelState(model)
     if run.checkpoint:
         state.load(run.checkpoint, run.device)

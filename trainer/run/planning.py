@@ -18,12 +18,11 @@ from ..plan.advice import check_plan
 from ..plan.arithmetic import Job
 from ..plan.search import Budget, Plan, describe_modes, find_budget, latent_size, plan_samples, plan_step
 from ..plan.sizes import size_of
-from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, was_given, with_fewer_frames
+from ..settings.asked import flags_with, was_given
+from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, with_fewer_frames
 from ..toolbox import checkpointing, devices
 from .script import Script, Setup, script_model
 from .whole_job import job_flop, mean_step_flop
-
-_ADAPTER_FLAGS = ("rank", "lora_alpha", "target_modules", "lora_formats", "init_lora")
 
 
 def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
@@ -33,7 +32,7 @@ def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
         script.make_model, replace(setup, base=replace(setup.base, weightless=True), device=torch.device("cpu"))
     )
     if not adapter_names(model) and (
-        flags := [f"--{name}" for name in _ADAPTER_FLAGS if args.rank and was_given(args, name)]
+        flags := [f"--{name}" for name in flags_with(args, "for_adapter") if args.rank and was_given(args, name)]
     ):
         warn(f"the script's model has no adapter, so it does not use {', '.join(flags)}")
     return Job(

@@ -1,10 +1,8 @@
-"""What a checkpoint records about its run: write it, compare it on a resume, and read it for an export."""
+"""Describe a run for its checkpoints, and compare it with the run that it resumes."""
 
-import re
 import uuid
 from argparse import Namespace
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,265 +11,217 @@ from ..console import command_line, say, warn
 from ..data.cache import files_digest, make_key
 from ..data.footage import Footage
 from ..data.sources import Source, content_of
-from ..errors import UserError, bullets, first_few, user_input
+from ..errors import UserError, bullets, first_few
+from ..files.checkpoints import BASE_MODEL, Checkpoint, RunRecord
+from ..files.earlier_releases import formats_that_still_work
 from ..files.run_files import CONFIG, SCRIPT_COPY
-from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base
-from ..model.downloads import is_hub_name
-from ..model.exports import export_header
-from ..settings.config_file import entry_tokens, read_config
-from ..settings.derived import (
-    base_in_header,
-    export_notes,
-    frame_stages,
-    global_batch,
-    main_shape,
-    stored_settings,
-    training_shapes,
-    was_given,
-    with_changes,
-)
-from ..settings.flags import make_parser
-from ..toolbox import checkpointing
+from ..settings.asked import flags_with, was_given, with_changes
+from ..settings.base_model import ModelSource, base_header
+from ..settings.derived import frame_stages, global_batch, warmup_steps
+from ..settings.stored import export_settings, stored_settings
+from ..toolbox import checkpointing, schedules
 from .findings import finding_keys
 
-_BASE_MODEL = "base model (--pretrained_model_name_or_path)"
-_SUIT_INIT_LORA = ("--lora_alpha", "--id_token", "--image_latent_scale", "--optimizer", "global batch")
-_ABOUT_THE_OUTPUT: tuple[str, ...] = ("output_dir", "resume_from_checkpoint", "save_dtype", "cache_dir")
-_ABOUT_THE_OUTPUT += ("push_to_hub", "hub_model_id", "hub_private")
-_FOR_EXPORTS = (
-    "pretrained_model_name_or_path",
-    "revision",
-    "variant",
-    "cache_dir",
-    "rank",
-    "lora_alpha",
-    "lora_formats",
-    "save_dtype",
-    "video_resolution_buckets",
-    "max_num_frames",
-    "height",
-    "width",
-    "fps",
-    "image_latent_scale",
-    "id_token",
-)
+_GLOBAL_BATCH = "global batch (--train_batch_size x --gradient_accumulation_steps x processes)"
+# With other values for these, a new run can still start from the checkpoint's adapter.
+_SUIT_INIT_LORA = {"--lora_alpha", "--id_token", "--image_latent_scale", "--optimizer", _GLOBAL_BATCH}
 
 
-def run_notes(
+def describe_run(
     args: Namespace,
     base: Base,
-    checkpoint: Path | None,
     footage: Footage,
-    code: Mapping[str, str],
+    *,
+    resumed: Checkpoint | None,
+    script_texts: Mapping[str, str],
     matmul: str,
-    header: Mapping[str, str],
-) -> dict[str, Any]:
-    """Collect what each checkpoint records about its run. On a resume, every change is either refused or announced."""
-    saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {}
-    weights = files_digest(
-        Path(args.latent_cache_dir), checkpointing.weight_files(base.folder / "transformer", base.variant)
+    header: dict[str, str],
+) -> RunRecord:
+    """Return what each checkpoint records about this run. On a resume, every change is either refused or announced."""
+    weight_files = checkpointing.weight_files(base.folder / "transformer", base.variant)
+    weights_digest = files_digest(Path(args.latent_cache_dir), weight_files)
+    clips = [_identity(source) for source in [*footage.train, *footage.regularisation]]
+    eval_digest = make_key([_identity(source) for source in footage.eval])
+    trained_files = set(map(content_of, footage.train))
+    if resumed:
+        trained_files.update(resumed.record.trained_files or ())
+
+    record = RunRecord(
+        run_id=resumed.record.run_id if resumed else uuid.uuid4().hex[:12],
+        settings=stored_settings(args),
+        fixed={
+            "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
+            BASE_MODEL: f"{base.kind} {weights_digest[:12]}",
+            "--controls": "given" if "needs" in header else "not given",
+            _GLOBAL_BATCH: global_batch(args),
+        },
+        export_notes=header,
+        data=make_key(clips or len(footage.rows or ())),
+        code={name: make_key(text) for name, text in script_texts.items()},
+        matmul=matmul,
+        findings=finding_keys(footage),
+        data_files=sorted(footage.contents),
+        trained_files=sorted(trained_files),
+        held_out=sorted(footage.held_files),
+        eval_digest=eval_digest,
+        eval_clips=int(eval_digest[:7], 16),
     )
-    data_digest = make_key(
-        [_identity(source) for source in [*footage.train, *footage.regularisation]] or len(footage.rows or ())
-    )
-    fixed = {
-        "training script": "train_full_fsdp.py" if args.sharded else "train_cogvideox_lora.py",
-        _BASE_MODEL: f"{base.kind} {weights[:12]}",
-        "--rank": args.rank,
-        "--lora_alpha": args.lora_alpha,
-        "--target_modules": sorted(args.target_modules),
-        "--id_token": args.id_token or None,
-        "--image_latent_scale": args.image_latent_scale,
-        "--optimizer": args.optimizer,
-        "--controls": "given" if "needs" in header else "not given",
-        "global batch (--train_batch_size x --gradient_accumulation_steps x processes)": global_batch(args),
-    }
-    notes: dict[str, Any] = {
-        "run_id": saved.get("run_id", uuid.uuid4().hex[:12]),
-        "fixed": fixed,
-        "data": data_digest,
-        "settings": stored_settings(args),
-        "code": {name: make_key(text) for name, text in code.items()},
-        "export_notes": header,
-        "matmul": matmul,
-        "findings": finding_keys(footage),
-        "trained_files": sorted({*saved.get("trained_files", ()), *map(content_of, footage.train)}),
-        "data_files": sorted(footage.contents),
-        "held_out": sorted(footage.held_files),
-    }
-    if checkpoint:
-        _compare_runs(args, checkpoint, saved, notes)
-        _compare_data(args, checkpoint, saved, notes, footage)
-    return notes | _eval_notes(args, saved, data_digest, make_key([_identity(source) for source in footage.eval]))
+    if not resumed:
+        return record
+    _refuse_fixed_changes(args, resumed, record)
+    _announce_changes(args, resumed, record)
+    _compare_data(args, resumed, record, footage)
+    return _with_eval_history(args, resumed, record)
 
 
-def _compare_runs(args: Namespace, checkpoint: Path, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
-    """Refuse the changes that a resumed run cannot take, and announce the others."""
-    # Earlier releases have these two only among their settings.
-    before = {f"--{name}": saved["settings"].get(name) or None for name in ("id_token", "image_latent_scale")}
-    if conflicts := _changes(before | saved["fixed"], notes["fixed"]):
-        advice = f"Restore them ({checkpoint.parent / CONFIG} has them), or start a new run in another --output_dir"
-        if has_lora_file(checkpoint) and all(name.startswith(_SUIT_INIT_LORA) for name in conflicts):
-            no_word = ["--id_token", ""] if "--id_token" in conflicts and not args.id_token else []  # or it stays
-            advice += f". With {command_line('--init_lora', checkpoint, *no_word)}, it starts from these weights"
-        raise UserError(f"{checkpoint} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
-    for name, change in _changes(saved["settings"], stored_settings(args)).items():
-        if name.startswith(("ema_", "lr_warmup")) and (saved["settings"][name] is None or not was_given(args, name)):
-            continue  # the run keeps its own, or has no use for it
-        unused = ", which a resumed run does not read" if name in ("init_lora", "init_lora_scale") else ""
-        say(f"resuming with --{change}{unused}")
-    known = {*vars(args), "data_rules"}  # which was a flag of ours
-    if dropped := [name for name, value in saved["settings"].items() if value and name not in known]:
-        warn(f"{checkpoint} comes from a script with other flags ({first_few(dropped)}): is this the right one?")
-    if isinstance(saved.get("code"), dict) and saved["code"] != notes["code"]:  # earlier releases hashed the bytecode
-        say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
-
-
-def _compare_data(
-    args: Namespace, checkpoint: Path, saved: Mapping[str, Any], notes: Mapping[str, Any], footage: Footage
-) -> None:
-    """Refuse to continue the run in the output folder on another project's data, and announce any smaller change."""
-    is_own_run = checkpoint.resolve().parent == Path(args.output_dir).resolve()
-    if is_own_run and _is_another_project(args, saved, notes):
-        raise UserError(
-            f"{args.output_dir} holds a run on other data: most of what {checkpoint.name} was trained on is not in "
-            "this data. Give this project another --output_dir. To carry that run on with this data, add "
-            f"{command_line('--resume_from_checkpoint', checkpoint)} there"
-        )
-    # Earlier releases gave every bucket a whole step in each epoch, and chose frames without looking at masks.
-    had_old_rules = "data_files" not in saved and saved["settings"].get("data_rules", 1) == 1
-    has_other_steps = len(footage.shapes) > 1 and global_batch(args) > 1
-    has_other_frames = bool(args.masks and frame_stages(args))
-    if saved["data"] != notes["data"] or saved.get("data_files", notes["data_files"]) != notes["data_files"]:
-        say("resuming with other clips, captions or frames than before, so the order of clips changes")
-    elif had_old_rules and (has_other_steps or has_other_frames):
-        say("resuming under today's rules for buckets and masks, so its steps get other clips or frames than before")
-
-
-def _is_another_project(args: Namespace, saved: Mapping[str, Any], notes: Mapping[str, Any]) -> bool:
-    """Whether little of what a checkpoint was trained on is still in the data. Adding or weeding out clips is fine."""
-    if "data_files" not in saved and saved["data"] == notes["data"]:
-        return False
-    before = saved.get("data_files", saved.get("trained_files"))
-    if not before:  # earlier releases may have recorded only where the data lay
-        places = ("instance_data_root", "dataset_name", "dataset_file")
-        return any(Path(saved["settings"].get(name) or "").name != Path(vars(args)[name] or "").name for name in places)
-    still_here = set(before) & {*notes["data_files"], *notes["held_out"]}
-    is_mostly_gone = len(still_here) < len(before) / 4
-    is_mostly_replaced = len(still_here) < min(len(before), len(notes["data_files"])) / 2
-    return is_mostly_gone or is_mostly_replaced
-
-
-def _eval_notes(args: Namespace, saved: Mapping[str, Any], data_digest: str, eval_digest: str) -> dict[str, Any]:
-    """Record which clips the eval loss is on, and say so if a resumed run has others."""
-    notes = {"eval_digest": eval_digest, "eval_clips": int(eval_digest[:7], 16)}
-    if not (saved and saved["settings"].get("eval_steps")):
-        return notes
-    if not args.eval_steps:  # so that a later resume still knows
-        return {name: saved[name] for name in notes if name in saved}
-    # Checkpoints of the first two releases do not say, and their rows have no number.
-    same_data = saved["data"] == data_digest and saved["settings"].get("eval_data_root") == args.eval_data_root
-    if saved.get("eval_digest", eval_digest if same_data else None) == eval_digest:
-        return notes | {"eval_clips": saved.get("eval_clips")}
-    say(f"the eval clips have changed, so the best checkpoint is chosen among those after step {saved['step']}")
-    return notes
+def with_schedule(record: RunRecord, args: Namespace, total_steps: int) -> RunRecord:
+    """Add the schedule's length, and the warm-up that follows from it, which then stays if the run is made longer."""
+    settings = dict(record.settings)
+    if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT:
+        settings["lr_warmup_steps"] = warmup_steps(args, total_steps)
+    return replace(record, settings=settings, total_steps=total_steps)
 
 
 def _identity(source: Source) -> tuple[object, ...]:
     """Describe a clip for the digest by which a resume notices other data."""
     paired_files = [paired.digest for _, paired in source.paired_files]
-    options = [source.region, source.clip.variants, source.clip.repeats > 1 and source.clip.repeats]
-    return source.digest, source.clip.caption, source.shape, source.frames, *paired_files, *filter(None, options)
+    repeats = source.clip.repeats if source.clip.repeats > 1 else None
+    options = filter(None, [source.region, source.clip.variants, repeats])
+    return source.digest, source.clip.caption, source.shape, source.frames, *paired_files, *options
 
 
-def as_trained(args: Namespace, checkpoint: Path) -> Namespace:
-    """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
-    saved = checkpointing.read_checkpoint_info(checkpoint)
-    settings = {name: value for name, value in saved["settings"].items() if name not in _ABOUT_THE_OUTPUT}
-    formats = list(dict.fromkeys([*stored_formats(saved), *args.lora_formats]))
-    trained = with_changes(args, **settings | {"lora_formats": formats})
-    trained.flag_origins = replace(args.flag_origins, derived={})
-    return trained
+# ---- What has changed since the checkpoint ----
 
 
-def stored_header(info: Mapping[str, Any]) -> dict[str, str]:
-    """Read what a checkpoint says for the header of its exports. One of the first release has only its settings.
+def _refuse_fixed_changes(args: Namespace, resumed: Checkpoint, record: RunRecord) -> None:
+    """Raise if the run differs from its checkpoint in something that a resume may not change."""
+    conflicts = _changes(_fixed_values(args, resumed.record), _fixed_values(args, record))
+    if not conflicts:
+        return
+    advice = f"Restore them ({resumed.path.parent / CONFIG} has them), or start a new run in another --output_dir"
+    if has_lora_file(resumed.path) and conflicts.keys() <= _SUIT_INIT_LORA:
+        flags = ["--init_lora", str(resumed.path)]
+        if "--id_token" in conflicts and not args.id_token:
+            flags += ["--id_token", ""]  # or the new run would take the adapter's trigger word
+        advice += f". With {command_line(*flags)}, it starts from these weights"
+    raise UserError(f"{resumed.path} cannot be resumed with these changes:{bullets([*conflicts.values()])}\n{advice}")
 
-    The base model is left out, as earlier releases named a folder by its whole path.
-    """
-    settings = export_settings(info["settings"], Path("checkpoint.json"))
-    header = info.get("export_notes") or export_notes(settings, main_shape(training_shapes(settings)))
-    return {name: value for name, value in header.items() if not name.startswith("base_")}
+
+def _fixed_values(args: Namespace, record: RunRecord) -> dict[str, Any]:
+    """Return all that a resume may not change in a record, with the flags that are declared as `fixed`."""
+    values = dict(record.fixed)
+    for name in flags_with(args, "fixed"):
+        value = record.settings.get(name, args.asked.flags[name].default)
+        if name == "target_modules":
+            value = sorted(value or ())
+        values[f"--{name}"] = None if value == "" else value
+    return values
 
 
-def stored_kind(info: Mapping[str, Any]) -> str:
-    """Name the base model of a checkpoint, as in CogVideoX-5b."""
-    return str(info["fixed"].get(_BASE_MODEL)).partition(" ")[0]
+def _announce_changes(args: Namespace, resumed: Checkpoint, record: RunRecord) -> None:
+    """Say which flags, and whether the script, differ from the checkpoint's."""
+    saved = resumed.record
+    for name, change in _changes(saved.settings, record.settings).items():
+        is_inherited = name.startswith(("ema_", "lr_warmup"))
+        if is_inherited and (saved.settings[name] is None or not was_given(args, name)):
+            continue  # the run keeps its own, or has no use for it
+        if name in ("init_lora", "init_lora_scale"):
+            change += ", which a resumed run does not read"
+        say(f"resuming with --{change}")
 
-
-def stored_formats(info: Mapping[str, Any]) -> list[str]:
-    """List the formats that a checkpoint's run exports. Earlier releases allowed comfyui for any model."""
-    formats = export_settings(info["settings"], Path("checkpoint.json")).lora_formats
-    return [name for name in formats if name != "comfyui" or "1.5" in stored_kind(info)]
+    unknown_flags = [name for name, value in saved.settings.items() if value and name not in vars(args)]
+    if unknown_flags:
+        names = first_few(unknown_flags)
+        warn(f"{resumed.path} comes from a script with other flags ({names}): is this the right one?")
+    if saved.code not in (None, record.code):
+        say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
 
 
 def _changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, str]:
-    return {key: f"{key}: {now} (was {before[key]})" for key, now in after.items() if before.get(key, now) != now}
+    """Describe each value that both mappings have, and that differs."""
+    changed = [key for key in after if key in before and before[key] != after[key]]
+    return {key: f"{key}: {after[key]} (was {before[key]})" for key in changed}
 
 
-def use_model_of_run(args: Namespace, sources: Sequence[str | Path]) -> None:
-    """Unless the flags name a base model, take the one that the first of these exports or runs names."""
-    if args.pretrained_model_name_or_path:
+def _compare_data(args: Namespace, resumed: Checkpoint, record: RunRecord, footage: Footage) -> None:
+    """Refuse to continue the run in the output folder on another project's data, and announce any smaller change."""
+    saved = resumed.record
+    is_same_data = saved.data == record.data and saved.data_files in (None, record.data_files)
+    if is_same_data:
+        buckets_share_steps = len(footage.shapes) > 1 and global_batch(args) > 1
+        masks_choose_frames = args.masks and frame_stages(args)
+        if resumed.had_other_order and (buckets_share_steps or masks_choose_frames):
+            say(
+                "resuming under today's rules for buckets and masks, so its steps get other clips or frames than before"
+            )
         return
-    for path in (Path(source).expanduser() for source in sources):
-        header = export_header(path)
-        in_header = {"pretrained_model_name_or_path": base_in_header(header)}
-        in_header |= {"revision": header.get("base_revision"), "variant": header.get("base_variant")}
-        # An earlier release's header names none, and a run that was copied here may name a folder that is not.
-        of_run = _model_flags(path)
-        named = [flags for flags in (of_run | in_header, of_run) if flags.get("pretrained_model_name_or_path")]
-        if found := next((flags for flags in named if not _is_gone(flags["pretrained_model_name_or_path"])), None):
-            vars(args).update({name: value for name, value in found.items() if not getattr(args, name)})
-            return say(f"{'model':11}{args.pretrained_model_name_or_path}, as in {path}")
-        if named:
-            gone = named[0]["pretrained_model_name_or_path"]
-            raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
-    raise UserError(
-        "these weights do not name their base model, or name a folder on another machine: "
-        "pass --pretrained_model_name_or_path"
-    )
+
+    is_in_output_folder = resumed.path.resolve().parent == Path(args.output_dir).resolve()
+    if is_in_output_folder and _is_another_project(saved, record):
+        raise UserError(
+            f"{args.output_dir} holds a run on other data: most of what {resumed.path.name} was trained on is not in "
+            "this data. Give this project another --output_dir. To carry that run on with this data, add "
+            f"{command_line('--resume_from_checkpoint', resumed.path)} there"
+        )
+    say("resuming with other clips, captions or frames than before, so the order of clips changes")
 
 
-def _is_gone(model: Transformer) -> bool:
-    return not (Path(model).expanduser().is_dir() or is_hub_name(model))
+def _is_another_project(saved: RunRecord, record: RunRecord) -> bool:
+    """Whether little of what a checkpoint was trained on is still in the data. Adding or weeding out clips is fine."""
+    before = saved.data_files or saved.trained_files
+    if not before:  # then all that is known is where the data lay
+        return _data_names(saved) != _data_names(record)
+    now = record.data_files or []
+    still_here = set(before) & {*now, *(record.held_out or ())}
+    is_mostly_gone = len(still_here) < len(before) / 4
+    is_mostly_replaced = len(still_here) < min(len(before), len(now)) / 2
+    return is_mostly_gone or is_mostly_replaced
 
 
-def _model_flags(path: Path) -> dict[str, Any]:
-    """Read the flags that name the base model of the run that a path is or lies in, from a checkpoint or its config."""
-    names = ("pretrained_model_name_or_path", "revision", "variant", "cache_dir")
-    folders = [path.absolute().parent if path.is_file() else path.absolute()]
-    while re.fullmatch(r"ema|peft|transformer|(export|replaced)-\d+", folders[-1].name):
-        folders.append(folders[-1].parent)
-    for folder in folders:
-        for checkpoint in [folder, *reversed(checkpointing.list_checkpoints(folder))]:
-            with suppress(ValueError, KeyError, OSError):
-                info = checkpointing.read_checkpoint_info(checkpoint)
-                return {name: (info.get("minimal_flags") or info["settings"]).get(name) for name in names}
-        if (folder / CONFIG).is_file():
-            entries = read_config(folder / CONFIG)
-            return {name: entries[name] for name in names if isinstance(entries.get(name), str)}
-    return {}
+def _data_names(record: RunRecord) -> list[str]:
+    """Return the names of the data's folder and table, which stay the same when a project is moved."""
+    flags = ("instance_data_root", "dataset_name", "dataset_file")
+    return [Path(record.settings.get(flag) or "").name for flag in flags]
 
 
-def export_settings(settings: Mapping[str, Any], checkpoint: Path) -> Namespace:
-    """Parse the stored settings that an export needs, with the same checks as flags."""
-    parser = make_parser(sharded=True)
-    with user_input(f"the settings in {checkpoint} are damaged: "):
-        tokens = entry_tokens({name: settings.get(name) for name in _FOR_EXPORTS}, parser, "checkpoint.json")
-        args = parser.parse_known_args(tokens)[0]
-        needed = [args.pretrained_model_name_or_path, args.max_num_frames, args.height, args.width]
-        if not all(needed) or (args.rank and not args.lora_alpha):
-            raise ValueError("they lack the base model, the size or the adapter's alpha")
-    return args
+def _with_eval_history(args: Namespace, resumed: Checkpoint, record: RunRecord) -> RunRecord:
+    """Keep the checkpoint's name for its eval clips while they are the same. If they are not, say so."""
+    saved = resumed.record
+    if not saved.settings.get("eval_steps"):
+        return record
+    if not args.eval_steps:  # so that a later resume still knows
+        return replace(record, eval_digest=saved.eval_digest, eval_clips=saved.eval_clips)
+    if saved.eval_digest:
+        has_same_clips = saved.eval_digest == record.eval_digest
+    else:
+        has_same_clips = saved.data == record.data and saved.settings.get("eval_data_root") == args.eval_data_root
+    if has_same_clips:
+        return replace(record, eval_clips=saved.eval_clips)
+    say(f"the eval clips have changed, so the best checkpoint is chosen among those after step {resumed.step}")
+    return record
+
+
+# ---- The run that trained a checkpoint, as its exports describe it ----
+
+
+def as_trained(args: Namespace, checkpoint: Checkpoint) -> Namespace:
+    """Return the settings that a checkpoint was trained with. Only where and how it is exported comes from `args`."""
+    for_output = flags_with(args, "for_output")
+    settings = {name: value for name, value in checkpoint.record.settings.items() if name not in for_output}
+    settings["lora_formats"] = list(dict.fromkeys([*stored_formats(checkpoint), *args.lora_formats]))
+    return with_changes(args, **settings)
+
+
+def stored_header(checkpoint: Checkpoint, source: ModelSource) -> dict[str, str]:
+    """Return the header for a checkpoint's exports, naming the base model as it is found today."""
+    header = checkpoint.record.export_notes
+    without_base = {name: value for name, value in header.items() if not name.startswith("base_")}
+    return without_base | base_header(source)
+
+
+def stored_formats(checkpoint: Checkpoint) -> list[str]:
+    """List the formats that a checkpoint's run exports."""
+    settings = export_settings(checkpoint.record.settings, checkpoint.path)
+    return formats_that_still_work(settings.lora_formats, checkpoint.record.model_kind)

@@ -20,14 +20,8 @@ from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
 from ..sampling.prompts import VideoJob, prompt_jobs
 from ..sampling.sampler import VideoRequest, short_name
-from ..settings.derived import (
-    as_the_run_uses_it,
-    has_data,
-    main_shape,
-    training_shapes,
-    validation_prompts,
-    with_changes,
-)
+from ..settings.asked import with_changes
+from ..settings.derived import as_the_run_uses_it, has_data, main_shape, training_shapes, validation_prompts
 from ..toolbox import devices
 from .dataset import examine_clips, open_rows
 from .feed import sample_sources
@@ -51,7 +45,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
         if needed and not script.has_own_sampling:
             warn(f"{args.init_lora} was trained by {needed}, which has its own way to sample: run that instead")
         if script.dataset and script.has_own_sampling:
-            footage, left_out = open_rows(args, base, script.dataset, {}), dict[str, str]()
+            footage, left_out = open_rows(args, base, script.dataset, None), dict[str, str]()
             jobs = prompt_jobs(args, base, trained, sample_sources(args, footage, script))
         else:
             jobs, left_out = _jobs(args, base, script, extras, trained)

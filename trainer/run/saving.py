@@ -1,6 +1,5 @@
 """Write checkpoints and exports, load them to resume, and remove old ones."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -17,6 +16,8 @@ from ..console import say, warn, warn_on_error
 from ..distributed import any_rank, barrier, from_rank_zero, rank, wait_for_rank_zero, world_size
 from ..engine.ddp import uses_deepspeed
 from ..errors import Diverged, NoRetry, SharedError, UserError, first_few, user_input
+from ..files.checkpoints import read_checkpoint
+from ..files.earlier_releases import header_names_a_path
 from ..files.metrics import read_metrics
 from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in, move_aside
 from ..library_types import Transformer
@@ -50,12 +51,12 @@ def save_checkpoint(
     """
     if not _are_finite(params, alone):
         raise Diverged(f"the weights are not finite after step {step}: resume with a lower --learning_rate")
-    layout = ExportLayout(**run.notes["layout"])
+    layout = ExportLayout(**run.progress.for_export["layout"])
     with checkpointing.atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
         if run.progress.model_state:
             run.progress.model_state.save(folder, alone)
-        notes = {**run.notes, "total_steps": run.total_steps}
-        checkpointing.save_state(folder, step, params, optimizer, ema, scaler, notes, sharded=run.args.sharded)
+        record = run.record.as_dict() | run.progress.for_export
+        checkpointing.save_state(folder, step, params, optimizer, ema, scaler, record, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
         for name in (METRICS, BASELINE_FILE):
@@ -84,7 +85,7 @@ def resume(
         )  # find_resume has done that
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
-    from_rank_zero(lambda: prepare_folder(run.args, run.checkpoint, trains=bool(run.steps)))
+    from_rank_zero(lambda: prepare_folder(run.args, run.resumed, trains=bool(run.steps)))
 
 
 def _check_optimizer(optimizer: Optimizer, params: Tensors) -> None:
@@ -163,26 +164,26 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
     if run.progress.done not in (None, run.steps.stop):  # the loop has ended it early
         run = replace(run, steps=range(run.steps.start, run.progress.done or 0))
         is_complete = True
-    if not run.steps and run.checkpoint:
-        run = replace(run, args=as_trained(run.args, run.checkpoint))
+    if not run.steps and run.resumed:
+        run = replace(run, setup=replace(run.setup, args=as_trained(run.args, run.resumed)))
         ema = ema if run.args.use_ema else None
     is_due = from_rank_zero(lambda: bool(run.steps) or not _is_exported(run))
     if is_due:
         refresh_report(run, Pace(run.total_steps, is_running=True))
         from_rank_zero(lambda: _keep_finished_export(run))
         try:
-            origin = {"step": str(run.steps.stop), "run_id": run.notes["run_id"]}
+            origin = {"step": str(run.steps.stop), "run_id": run.record.run_id}
             export(run, run.folder, model, params, ema, origin if is_complete else origin | {"paused": "true"})
         finally:
             refresh_report(run, Pace(run.total_steps, is_running=False))
     if is_due and rank() == 0:
         with warn_on_error("the model card could not be written"):
-            write_model_card(run.args, run.base, run.notes["export_notes"], run.hub_repository, run.steps.stop)
+            write_model_card(run.args, run.base, run.record.export_notes, run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
-        notes = run.notes["export_notes"]
-        wait_for_rank_zero(lambda: push_results(run.args, run.base, notes, repository, run.steps.stop, samples))
+        header = run.record.export_notes
+        wait_for_rank_zero(lambda: push_results(run.args, run.base, header, repository, run.steps.stop, samples))
     if not run.steps and run.checkpoint:
         say(
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
@@ -201,9 +202,8 @@ def _is_exported(run: Run) -> bool:
     formats = run.args.lora_formats if has_lora_file(run.folder) else []
     wanted = [CARD, *(checkpointing.LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
     is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
-    # Earlier releases wrote the whole path of the base's folder into each header.
-    would_leak = run.args.push_to_hub and os.path.isabs(export_header(run.folder).get("base_model", ""))
-    return is_complete and not would_leak and run.args.save_dtype in (None, run.notes["settings"].get("save_dtype"))
+    would_leak = run.args.push_to_hub and header_names_a_path(export_header(run.folder))
+    return is_complete and not would_leak and run.args.save_dtype in (None, run.record.settings.get("save_dtype"))
 
 
 def export(
@@ -238,8 +238,9 @@ def _write(
     frozen: Tensors | None = None,
     origin: dict[str, str] | None = None,
 ) -> list[Path]:
-    dtype, notes = DTYPES.get(run.args.save_dtype), run.notes["export_notes"] | (origin or {})
-    return write_exports(folder, weights, layout, run.base, formats, dtype, notes, frozen)
+    dtype = DTYPES.get(run.args.save_dtype)
+    header = run.record.export_notes | (origin or {})
+    return write_exports(folder, weights, layout, run.base, formats, dtype, header, frozen)
 
 
 def prune(run: Run, last_finite: int) -> None:
@@ -262,9 +263,11 @@ def prune(run: Run, last_finite: int) -> None:
         checkpointing.prune_checkpoints(run.folder, limit, keep)
 
 
-def _ended_a_schedule(checkpoint: Path) -> bool:
-    info = checkpointing.read_checkpoint_info(checkpoint)
-    return info["step"] == info.get("total_steps", info["settings"].get("max_train_steps"))
+def _ended_a_schedule(path: Path) -> bool:
+    with suppress(ValueError):  # another script's has no schedule of ours
+        checkpoint = read_checkpoint(path)
+        return checkpoint.step == checkpoint.record.total_steps
+    return False
 
 
 def last_finite_step(run: Run, step: int) -> int:

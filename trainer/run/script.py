@@ -27,8 +27,9 @@ from ..model.cogvideox import (
     extras_in_use,
     is_trainable,
 )
+from ..settings.asked import with_changes
 from ..settings.checks import raise_conflicts
-from ..settings.derived import frame_stages, has_auto_frames, with_changes
+from ..settings.derived import frame_stages, has_auto_frames
 from ..toolbox import checkpointing
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
@@ -92,7 +93,7 @@ def extras_of(script: Script, args: Namespace) -> dict[str, Extra]:
 
 def _is_taken_over(args: Namespace, flag: str, own: Mapping[str, Extra]) -> bool:
     """Whether the script declares --controls or --masks and loads those files itself, as a ControlNet does."""
-    return flag in args.flag_origins.own and any(extra.source == getattr(args, flag) for extra in own.values())
+    return args.asked.flags[flag].by_script and any(extra.source == getattr(args, flag) for extra in own.values())
 
 
 def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transformer:

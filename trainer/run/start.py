@@ -5,8 +5,8 @@ import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -21,6 +21,7 @@ from ..engine.attention import fastest_attention
 from ..engine.offload import check_pinning, copies_ahead
 from ..errors import UserError, user_input
 from ..fast_paths import fast_paths
+from ..files.checkpoints import RunRecord
 from ..files.weights import check_weights, mapped_weights, read_tensors
 from ..model.adapter_files import find_adapter, has_lora_file, read_adapter
 from ..model.cogvideox import CONTROL, Base, Shape, count_tokens
@@ -33,25 +34,20 @@ from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..sampling.prompts import prompt_jobs
-from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts, warn_of_long_warmup
-from ..settings.derived import (
-    SAMPLING_FLAGS,
-    base_notes,
-    compute_dtype,
-    export_notes,
-    warmup_steps,
-    with_fewer_frames,
-    without_keys_in_urls,
-)
+from ..settings.base_model import ModelSource, base_header
+from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
+from ..settings.derived import SAMPLING_FLAGS, compute_dtype, with_fewer_frames
 from ..settings.hardware import choose_matmul
-from ..toolbox import checkpointing, devices, schedules
+from ..settings.stored import settings_header
+from ..settings.warnings import warn_of_long_warmup
+from ..toolbox import checkpointing, devices
 from .dataset import examine_data, open_rows, read_all_rows, run_shape
 from .feed import encode_once, run_length, sample_sources
 from .findings import accept_data
 from .folder import claim_folder, find_resume, prepare_folder
 from .hub import create_repository
 from .planning import dry_run, largest_shape, plan_run
-from .record import run_notes, stored_header
+from .record import describe_run, stored_header, with_schedule
 from .run import Run
 from .script import Script, Setup, extras_of, script_name, settings_for
 
@@ -66,7 +62,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     elif args.check_data or args.cache_only:
         with connected(args) as device:
             if script.dataset:
-                footage = open_rows(args, base, script.dataset, {})
+                footage = open_rows(args, base, script.dataset, resumed=None)
             else:
                 footage = examine_data(args, base, extras)
                 if args.check_data:
@@ -95,9 +91,9 @@ def start_run(
     extras, folder = check_script(args, base, script), Path(args.output_dir)
     with ignore_broken_output(), connected(args) as device, claim_folder(folder):
         # 1. Where does it start: at a checkpoint, at --init_lora, or at the base?
-        checkpoint = from_rank_zero(lambda: find_resume(args))
-        saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {}
-        setup = make_setup(args, base, device, extras, reads_init_lora=not checkpoint)
+        resumed = from_rank_zero(lambda: find_resume(args))
+        saved = resumed.record if resumed else None
+        setup = make_setup(args, base, device, extras, reads_init_lora=not resumed)
 
         # 2. Check every clip, the files for samples, and the login to the Hub.
         footage = checked_data(args, base, script, extras, saved)
@@ -108,31 +104,32 @@ def start_run(
         # 3. Plan the memory.
         budget = leaner or find_budget(device, args.memory_budget, args.host_memory_budget)
         sample = largest_shape(base, {job.video.shape for job in samples}) if samples else None
-        matmul = choose_matmul(args, base, device, checkpoint)
+        matmul = choose_matmul(args, base, device, saved)
         plan = plan_run(setup, script, footage.shapes, sample, budget, matmul)
         check_plan(plan)
         check_pinning(device, pinned_for_step(plan.job, plan.modes))
 
         # 4. Download the weights, and compare this run with the one that it resumes.
         fetch_base(args, base)
-        header = _header_notes(setup, script, shape)
-        notes = from_rank_zero(lambda: run_notes(args, base, checkpoint, footage, texts, matmul, header))
+        header = _export_header(setup, script, shape)
+        record = from_rank_zero(
+            lambda: describe_run(args, base, footage, resumed=resumed, script_texts=texts, matmul=matmul, header=header)
+        )
 
         # 5. Encode what the cache lacks.
         feed = encode_once(args, base, footage, device, extras, script)
 
         # 6. Which steps are left?
-        first, total = saved.get("step", 0), run_length(args, feed)
-        steps = range(first, max(first, min(total, args.stop_at_step or total)))
+        total = run_length(args, feed)
+        first = resumed.step if resumed else 0
+        last = min(total, args.stop_at_step or total)
+        steps = range(first, max(first, last))
         warn_of_long_warmup(args, total)
-        if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT:  # so that it stays if the run is made longer
-            notes["settings"]["lr_warmup_steps"] = warmup_steps(args, total)
-        if checkpoint and not steps:  # its exports describe the run that trained the weights
-            notes |= {
-                "settings": without_keys_in_urls(saved["settings"]),
-                "export_notes": stored_header(saved) | base_notes(args),
-            }
-        if not checkpoint:  # otherwise `resume` does it, once the checkpoint has loaded
+        record = with_schedule(record, args, total)
+        if resumed and not steps:  # its exports describe the run that trained the weights
+            header = stored_header(resumed, ModelSource.from_flags(vars(args)))
+            record = replace(record, settings=resumed.record.settings, export_notes=header)
+        if not resumed:  # otherwise `resume` does it, once the checkpoint has loaded
             from_rank_zero(lambda: prepare_folder(args, None))
 
         # 7. Choose the attention kernel, draw batches in a thread, and hand over to the script.
@@ -145,22 +142,17 @@ def start_run(
         ):
             torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
             yield Run(
-                args=args,
-                base=base,
-                device=device,
-                dtype=setup.dtype,
+                setup=setup,
+                script=script,
                 footage=footage,
                 feed=feed,
                 plan=plan,
-                script=script,
-                setup=setup,
-                init_lora=setup.init_lora,
                 folder=folder,
                 draw=draw,
                 samples=samples,
                 attention=attention,
-                checkpoint=checkpoint,
-                notes=notes,
+                resumed=resumed,
+                record=record,
                 script_texts=texts,
                 hub_repository=repository,
                 steps_per_epoch=epoch_length(feed),
@@ -186,12 +178,14 @@ def connected(args: Namespace) -> Iterator[torch.device]:
 
 
 def checked_data(
-    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], resumed: Mapping[str, Any]
+    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], resumed: RunRecord | None
 ) -> Footage:
     """Check the clips, or open the script's dataset. `resumed` is the record of the checkpoint to go on from."""
     if script.dataset:
         return open_rows(args, base, script.dataset, resumed)
-    return accept_data(args, examine_data(args, base, extras, resumed), extras, resumed.get("findings", ()))
+    footage = examine_data(args, base, extras, resumed)
+    known_findings = resumed.findings if resumed else None
+    return accept_data(args, footage, extras, known_findings or ())
 
 
 def fetch_base(args: Namespace, base: Base) -> None:
@@ -269,13 +263,16 @@ def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra
     return extras
 
 
-def _header_notes(setup: Setup, script: Script, shape: Shape) -> dict[str, str]:
+def _export_header(setup: Setup, script: Script, shape: Shape) -> dict[str, str]:
     """Collect what the header of each exported file says about the base model, the settings and the script."""
     args = setup.args
-    notes = export_notes(args, shape) | base_notes(args) | {"trained_on": setup.base.kind}
-    notes |= {name: str(getattr(args, name)) for name in SAMPLING_FLAGS if name in args.flag_origins.own}
+    header = settings_header(args, shape) | base_header(ModelSource.from_flags(vars(args)))
+    header["trained_on"] = setup.base.kind
+    for name in SAMPLING_FLAGS:
+        if args.asked.flags[name].by_script:  # as a script that distils does
+            header[name] = str(getattr(args, name))
     if setup.has_controls:
-        notes["needs"] = "control video"
+        header["needs"] = "control video"
     if script.has_own_sampling:
-        notes["needs_script"] = script_name(script)
-    return notes
+        header["needs_script"] = script_name(script)
+    return header

@@ -21,8 +21,9 @@ from ..model.cogvideox import Base, stock_name
 from ..model.exports import find_extra_weights, sort_extra_weights, warn_if_outdated
 from ..model.lora import initial_lora
 from ..model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, joint_notes
-from ..settings.checks import precision_conflicts, raise_conflicts, warn_of_prompts
+from ..settings.checks import precision_conflicts, raise_conflicts
 from ..settings.hardware import lacks_bf16
+from ..settings.warnings import warn_of_prompts
 from ..toolbox import checkpointing, devices
 from .sampler import sampling_flags
 

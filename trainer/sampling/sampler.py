@@ -35,7 +35,7 @@ from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, check_shape, cle
 from ..model.loading import release_memory
 from ..model.sampling import SMALLER_TILES, decode_latents, generate_latents, make_pipeline
 from ..plan.search import SamplePlan
-from ..settings.parser import parse_shape
+from ..settings.values import parse_shape
 
 Predict = Callable[[dict[str, Any]], Tensor]  # from the transformer's arguments to its output
 

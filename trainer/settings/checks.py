@@ -1,51 +1,23 @@
-"""Refuse combinations of flags that cannot work, and warn of flags that have no effect."""
+"""Refuse combinations of flags that cannot work. Each function yields a message for every conflict that it finds."""
 
 import importlib.util
-import inspect
-import math
 import os
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
-from ..console import say, warn, warn_once
-from ..data.checks import token_warnings
 from ..data.extras import Extra
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import UserError, plural
-from ..model.cogvideox import Base, Shape, count_tokens
+from ..errors import UserError
+from ..model.cogvideox import Base, count_tokens
 from ..model.lora import DEFAULT_TARGETS
-from ..model.subsets import subset_shape, takes_subsets
-from ..toolbox import devices, optimizers, schedules
-from .derived import (
-    frame_stages,
-    has_auto_frames,
-    has_data,
-    rank_count,
-    split_list,
-    training_shapes,
-    was_given,
-    with_fewer_frames,
-)
+from ..model.subsets import takes_subsets
+from ..toolbox import devices
+from .asked import flags_with, was_given
+from .derived import frame_stages, has_data, rank_count, split_list, training_shapes, with_fewer_frames
 from .hardware import lacks_bf16
-
-COMFYUI_SCALE = 0.7
-_FOR_FILES = """controls masks last_frame class_data_dir eval_data_root video_resolution_buckets frame_buckets
-    height_buckets width_buckets auto_buckets keep_whole windows repeats caption_variants random_flip
-    skip_frames_start skip_frames_end skip_bad_clips"""
-_SAMPLE_FLAGS = """validation_steps validation_epochs num_validation_videos num_inference_steps guidance_scale
-    use_dynamic_cfg"""
-_NEEDED_BY = {
-    "use_ema": "ema_decay ema_power ema_inv_gamma",
-    "validation_prompt": "validation_images validation_controls validation_last_images",
-    "masks": "unmasked_weight allow_missing_masks",
-    "class_data_dir": "class_share",
-    "init_lora": "init_lora_scale",
-    "push_to_hub": "hub_model_id hub_private",
-}
 
 
 def raise_conflicts(conflicts: Iterable[str]) -> None:
@@ -63,12 +35,11 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
         yield "--dry_run, --check_data, --cache_only and --sample_only each stop early: pass one"
     if (only_samples or only_evals) and args.resume_from_checkpoint:
         yield "--sample_only and --max_train_steps 0 take their weights from --init_lora: drop --resume_from_checkpoint"
-    if args.plan_ranks and not args.dry_run:
-        yield "--plan_ranks is for --dry_run; a real run has as many ranks as its launcher starts"
-    if args.dataset_config_name and not args.dataset_name:
-        yield "--dataset_config_name needs --dataset_name"
-    if args.class_prompt and not args.class_data_dir:
-        yield "--class_prompt needs --class_data_dir; recipes/preserve.py works without such clips"
+    for name in flags_with(args, "needs"):
+        needed = args.asked.flags[name].needs
+        is_set = was_given(args, name) and getattr(args, name) is not False and getattr(args, name) != ""
+        if is_set and not getattr(args, needed):
+            yield f"--{name} needs --{needed}"
     if not args.validation_prompt_separator:
         yield "--validation_prompt_separator cannot be empty"
     missing = [name for name in ("tensorboard", "wandb") if not importlib.util.find_spec(name)]
@@ -92,8 +63,6 @@ def _optimizer_conflicts(args: Namespace) -> Iterator[str]:
     offload, is_torch_adam = args.use_cpu_offload_optimizer, args.optimizer in ("adam", "adamw")
     if "lr" in args.optimizer_args:
         yield "--optimizer_args cannot set lr, which the schedule drives: use --learning_rate"
-    if args.offload_gradients and not offload:
-        yield "--offload_gradients needs --use_cpu_offload_optimizer"
     if args.offload_gradients and args.gradient_accumulation_steps > 1:
         yield "--offload_gradients would keep only the last micro-batch: drop it or --gradient_accumulation_steps"
     if offload and (args.sharded or rank_count(args) > 1):
@@ -214,9 +183,8 @@ def data_conflicts(args: Namespace) -> Iterator[str]:
 
 def dataset_conflicts(args: Namespace, extras: Mapping[str, Extra]) -> Iterator[str]:
     """What cannot go with a script's own dataset."""
-    if flags := [
-        f"--{name}" for name in _FOR_FILES.split() if was_given(args, name) and getattr(args, name) is not False
-    ]:
+    given = [name for name in flags_with(args, "for_clips") if was_given(args, name)]
+    if flags := [f"--{name}" for name in given if getattr(args, name) is not False]:
         yield f"this script has a dataset of latents, and {', '.join(flags)} can act only on clips' files"
     elif names := [name for name, extra in extras.items() if extra.kind != "caption"]:
         yield f"the extra {names[0]} needs a clip's file: make it a tensor in each row of the dataset"
@@ -241,53 +209,10 @@ def pair_conflicts(args: Namespace, base: Base, controls: bool) -> Iterator[str]
         )
     if controls and prompts and not args.validation_controls:
         yield "with --controls, samples need a control video too: pass --validation_controls"
-    for name, needed in (("validation_controls", "controls"), ("validation_last_images", "last_frame")):
+    for name in ("validation_controls", "validation_last_images"):
         files = split_list(args, getattr(args, name))
-        if files and not getattr(args, needed):
-            yield f"--{name} needs --{needed}"
         if prompts and len(files) not in (0, 1, len(prompts)):
             yield f"--{name} has {len(files)} files for {len(prompts)} prompts: give one, or one per prompt"
-
-
-def warn_of_settings(args: Namespace, base: Base) -> None:
-    """Warn of settings that run, but do not do what they seem to."""
-    info = args.flag_origins
-    for message in info.repeated:
-        say(message)
-    for names, reason in _idle_flags(args, base):
-        if flags := [f"--{name}" for name in names.split() if was_given(args, name)]:
-            warn(f"{', '.join(flags)}: no effect {reason}")
-    for name in ("validation_prompt", "id_token"):
-        warn_if_file(f"--{name}", split_list(args, getattr(args, name)))
-    if advice := comfyui_scale_advice(args.image_latent_scale):
-        is_for_comfyui = {"comfyui", "kohya"} & set(args.lora_formats)
-        (warn if is_for_comfyui else say)(advice)
-    if args.max_train_steps:
-        warn_of_long_warmup(args, args.max_train_steps)
-    if _is_fun_2b(base):
-        warn(
-            "CogVideoX-Fun's own code stretches this model's 480x720 position table, where diffusers and this trainer "
-            "make a new one, and its noise schedule may lack snr_shift_scale. To sample there, train at 480x720 with "
-            "the scheduler config that it uses"
-        )
-    if args.last_frame == 1 and args.validation_prompt and not args.validation_last_images:
-        warn("every training sample gets its last frame, and no validation sample does: pass --validation_last_images")
-    if args.optimizer == "prodigy" and args.learning_rate < 0.1:
-        warn(f"Prodigy finds its own step size, and --learning_rate {args.learning_rate:g} scales it down: try 1.0")
-    if "rank" in info.typed and was_given(args, "lora_alpha") and "lora_alpha" not in info.typed:
-        warn(f"lora_alpha stays {args.lora_alpha:g}, as in {args.config}: the scale is {args.lora_alpha / args.rank:g}")
-    if args.mixed_precision == "no" and "mixed_precision" not in info.typed and devices.best_device().type == "cuda":
-        warn(f"{args.config} sets mixed_precision: no, which is slow on a GPU and takes twice the memory")
-
-
-def comfyui_scale_advice(scale: float | None) -> str | None:
-    """Say what to do if ComfyUI would scale the encoded image otherwise than training does."""
-    if not scale or math.isclose(scale, COMFYUI_SCALE):
-        return None
-    return (
-        f"ComfyUI multiplies the encoded image by {COMFYUI_SCALE}, in kijai's wrapper too, and these weights by "
-        f"{scale:.3g}: to sample there, train with --image_latent_scale {COMFYUI_SCALE}"
-    )
 
 
 def not_for_comfyui(kind: str) -> str:
@@ -295,93 +220,3 @@ def not_for_comfyui(kind: str) -> str:
         f"ComfyUI's own loader gives {kind} wrong positions, and suits only CogVideoX 1.5: "
         "drop comfyui from --lora_formats, and load the diffusers file with kijai's wrapper"
     )
-
-
-def _is_fun_2b(base: Base) -> bool:
-    """Whether it is a 2b model of CogVideoX-Fun. No other 2b is published with more input channels."""
-    config = base.transformer
-    return not config["use_rotary_positional_embeddings"] and config["in_channels"] > base.vae["latent_channels"]
-
-
-def warn_of_long_warmup(args: Namespace, total_steps: int) -> None:
-    """Warn if the run ends while its learning rate is still warming up."""
-    if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT and (args.lr_warmup_steps or 0) >= total_steps:
-        flag, reached = f"--lr_warmup_steps {args.lr_warmup_steps}", (total_steps - 1) / args.lr_warmup_steps
-    elif (base := args.lr_scheduler_args.get("warmup", 0)) ** total_steps > 0.1:
-        flag, reached = f"--lr_scheduler_args warmup={base}", 1 - base**total_steps
-    else:
-        return
-    warn_once(
-        f"{flag} warms up for longer than the run's {plural(total_steps, 'step')}, so the learning rate reaches only "
-        f"{reached:.0%} of --learning_rate: lower it, or leave it out"
-    )
-
-
-def warn_of_idle_stages(args: Namespace, base: Base, shapes: Collection[Shape]) -> None:
-    """Warn where --frame_schedule leaves out no frame of these shapes, or never trains on whole clips."""
-    for count, share in frame_stages(args):
-        is_idle = all(subset_shape(base, shape, count) == shape for shape in shapes)
-        was_typed = "frame_schedule" in args.flag_origins.typed and not has_auto_frames(args)
-        if is_idle and was_typed:  # a config file may serve other clips too
-            warn(f"--frame_schedule: no effect from {count}:{share:g}, which is all of every clip. Pass fewer, or none")
-        elif share == 1:
-            warn("--frame_schedule never reaches whole clips, on which samples are made: end it earlier, as in 5:0.8")
-
-
-def warn_of_prompts(base: Base, flag: str, prompts: Sequence[str]) -> None:
-    """Warn of prompts that T5 will not see whole."""
-    for prompt, warning in token_warnings(base, dict(zip(prompts, prompts)), "is a text"):
-        warn(f"{flag} {prompt[:30]!r} {warning}")
-
-
-def warn_if_file(flag: str, texts: Sequence[str]) -> None:
-    """Warn if a flag that takes text was given a file's name."""
-    for text in texts:
-        if os.path.isfile(os.path.expanduser(text)):
-            warn(f"{flag} takes the words themselves: {text!r} is used as it stands, and that file is not read")
-
-
-def _idle_flags(args: Namespace, base: Base) -> Iterator[tuple[str, str]]:
-    """Flags that have no effect in this run, and why."""
-    schedule = f"with --lr_scheduler {args.lr_scheduler}"
-    if args.lr_scheduler not in schedules.WARM_UP_BY_DEFAULT and args.lr_warmup_steps:
-        yield "lr_warmup_steps", f"{schedule}; constant_with_warmup, linear and cosine warm up"
-    if args.lr_scheduler != "cosine_with_restarts" and args.lr_num_cycles != 1:
-        yield "lr_num_cycles", schedule
-    if args.lr_scheduler not in ("polynomial", "inverse") and args.lr_power != 1:
-        yield "lr_power", schedule
-    for option in args.lr_scheduler_args.keys() & {"power", "num_cycles"}:
-        yield f"lr_{option}", f"beside --lr_scheduler_args {option}"
-    if args.dataset_layout == "beside" and not args.dataset_file:
-        yield "video_column caption_column", "with --dataset_layout beside"
-    if args.max_train_steps:
-        yield "num_train_epochs", "beside --max_train_steps"
-    for needed, names in _NEEDED_BY.items():
-        if not getattr(args, needed):
-            yield names, f"without --{needed}"
-    if not args.eval_steps and args.max_train_steps != 0:
-        yield "best_by", "without --eval_steps"
-    if not (args.validation_prompt or args.sample_only):
-        yield _SAMPLE_FLAGS, "without --validation_prompt"
-    if args.report_to == "none":
-        yield "tracker_name logging_dir", "without --report_to"
-    if not base.takes_image:
-        yield "noised_image_dropout", f"on {base.kind}, which takes no image"
-    if Path(args.pretrained_model_name_or_path).is_dir():
-        yield "revision", "on a model in a folder"
-    for name, sizes in zip(("max_num_frames", "height", "width"), zip(*training_shapes(args))):
-        if name in args.flag_origins.typed and getattr(args, name) not in sizes:
-            yield name, "beside buckets, which set the sizes"
-
-    optimizer = f"with --optimizer {args.optimizer}"
-    accepted = inspect.signature(optimizers.optimizer_class(args.optimizer)).parameters
-    if args.optimizer != "prodigy":
-        yield "prodigy_decouple prodigy_use_bias_correction prodigy_safeguard_warmup", optimizer
-    if "beta3" not in accepted and args.optimizer != "came":
-        yield "prodigy_beta3", optimizer
-    usual = {"betas": "adam_beta1 adam_beta2", "weight_decay": "adam_weight_decay", "eps": "adam_epsilon"}
-    for option, names in usual.items():
-        if option in args.optimizer_args:
-            yield names, f"beside --optimizer_args {option}"
-        elif option not in accepted or (option == "eps" and isinstance(accepted[option].default, tuple)):
-            yield names, optimizer

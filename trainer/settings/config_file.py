@@ -14,8 +14,9 @@ import yaml
 
 from ..console import HOME, warn_once
 from ..errors import UserError, first_few, suggest
+from ..files.earlier_releases import is_stored_config, upgrade_config
 from ..files.text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
-from ..toolbox import checkpointing, schedules
+from ..toolbox import checkpointing
 
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
@@ -30,11 +31,7 @@ def config_layers(name: str, extended_by: Sequence[Path] = ()) -> list[tuple[Pat
     if path.resolve() in [other.resolve() for other in extended_by]:
         circle = ", which extends ".join(map(str, [*extended_by, path]))
         raise UserError(f"a config cannot extend itself, and these go round in a circle: {circle}")
-    entries = _as_asked(read_config(path))
-    if entries.pop("size_schedule", None) not in (None, "none", ["none"]):
-        raise UserError(f"{name}: size_schedule is gone, since it harmed the motion: delete it, or use frame_schedule")
-    for key in entries.pop("set_by_script", None) or ():  # earlier releases also stored what a script had put on `args`
-        entries.pop(str(key), None)
+    entries = _as_asked(upgrade_config(read_config(path), name))
     parent = entries.pop("extends", None)
     if not parent:
         return [(path, entries)]
@@ -54,7 +51,11 @@ def unset_flags(entries: Mapping[str, Any], parser: argparse.ArgumentParser) -> 
     """Return the flags that these entries set to nothing, by their names on `args`."""
     actions = _actions_by_key(parser)
     known = {written: actions[_key(written)] for written in entries if _key(written) in actions}
-    return {action.dest for written, action in known.items() if _is_unset(entries, written, action)}
+    return {
+        action.dest
+        for written, action in known.items()
+        if _is_unset(entries[written], action, is_stored_config(entries))
+    }
 
 
 def _actions_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
@@ -69,14 +70,15 @@ def _key(written: str) -> str:
     return written.strip().lstrip("-").replace("-", "_")
 
 
-def _is_unset(entries: Mapping[str, Any], written: str, action: argparse.Action) -> bool:
+def _is_unset(value: Any, action: argparse.Action, is_stored: bool) -> bool:
     """Whether an entry is null. So is None in a file that a person wrote, unless the flag has such a choice."""
-    value = entries[written]
     has_such_a_choice = "none" in (action.choices or ()) or action.dest == "frame_schedule"
-    return value is None or (str(value).lower() == "none" and not has_such_a_choice and not _is_complete(entries))
+    return value is None or (str(value).lower() == "none" and not has_such_a_choice and not is_stored)
 
 
-def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str) -> list[str]:
+def entry_tokens(
+    entries: Mapping[str, Any], parser: argparse.ArgumentParser, name: str, is_stored: bool = False
+) -> list[str]:
     """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
     actions = _actions_by_key(parser)
     tokens, unknown = [], []
@@ -89,7 +91,7 @@ def entry_tokens(entries: Mapping[str, Any], parser: argparse.ArgumentParser, na
         if action_keys.setdefault(actions[key].dest, written) != written:
             warn_once(f"{name} has both {action_keys[actions[key].dest]} and {written}: the later one is used")
         action, word = actions[key], str(value).lower()
-        if _is_unset(entries, written, action):
+        if _is_unset(value, action, is_stored or is_stored_config(entries)):
             continue
         if action.nargs in ("+", "*"):
             if isinstance(value, dict):
@@ -124,55 +126,23 @@ def is_written_by_a_run(path: Path) -> bool:
     text = path.read_text(encoding="utf-8", errors="replace")
     if has_stamp(text):
         return is_as_stamped(text, "# {}")
-    with suppress(ValueError, yaml.YAMLError):  # the first release's files have no stamp, but hold every flag
-        return _is_complete(read_config(path)) and text == _dump(yaml.safe_load(text))
+    with suppress(ValueError, yaml.YAMLError):  # without a stamp, it must be just as a run would write it
+        return is_stored_config(read_config(path)) and text == _dump(yaml.safe_load(text))
     return False
-
-
-def is_stored_config(name: str) -> bool:
-    """Whether a run wrote the file, even if it has been edited since."""
-    return _is_complete(read_config(Path(name).expanduser()))
 
 
 def _dump(settings: Mapping[str, Any]) -> str:
     return yaml.safe_dump(dict(settings), sort_keys=False, allow_unicode=True)
 
 
-def _is_complete(entries: Mapping[str, Any]) -> bool:
-    """Whether the entries hold every flag, as only a file that a run wrote does."""
-    return {"nccl_timeout", "prodigy_safeguard_warmup", "plan_ranks", "logging_dir"} <= entries.keys()
-
-
 def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
     """Replace each derived value that nobody has edited with what was asked for, so that it is derived again."""
     derived = entries.pop(DERIVED_KEYS, None)
-    if derived is None and _is_complete(entries):
-        derived = _derived_in_first_release(entries)
-    entries.pop("data_rules", None)  # a flag that is gone
-    if _is_complete(entries) and not entries.get("ema_power"):  # written while the next two had other defaults
-        if entries.get("use_ema") == "true":
-            entries["ema_power"] = "0"
-        if entries.get("lr_warmup_steps") == "500" and entries.get("lr_scheduler") not in schedules.WARM_UP_BY_DEFAULT:
-            entries["lr_warmup_steps"] = None
     for name, pair in derived.items() if isinstance(derived, dict) else ():
         if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
             # These two have a default of their own, which --init_lora overruled.
             entries[name] = None if name in ("rank", "target_modules") else pair[0]
     return entries
-
-
-def _derived_in_first_release(entries: Mapping[str, Any]) -> dict[str, list[Any]]:
-    """Work out the derived values of a file from the first release, which does not list them."""
-    optimizer = str(entries.get("optimizer"))
-    derived: dict[str, list[Any]] = {"lora_alpha": [None, f"{entries.get('rank')}.0"]}
-    derived["recompute"] = [None, "full" if entries.get("gradient_checkpointing") == "true" else "auto"]
-    derived["learning_rate"] = [None, "0.0001" if entries.get("rank") else "1.0e-05"]
-    if optimizer == "prodigy":
-        derived["learning_rate"] = [None, "1.0"]
-    is_torchao = "true" in (entries.get("use_torchao"), entries.get("use_4bit"))
-    if is_torchao or (entries.get("use_8bit_adam") == "true" and "-bnb-" in optimizer):
-        derived["optimizer"] = [optimizer.partition("-")[0], optimizer]
-    return derived
 
 
 def _literal(value: Any) -> str:
@@ -203,7 +173,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is nested too deeply: a config is flat") from None
     if not isinstance(entries, dict):
         raise UserError(f"{path} should hold lines such as `learning_rate: 1e-4`, with a space after the colon")
-    if not _is_complete(entries):
+    if not is_stored_config(entries):
         _check_quotes(path, text, entries)
     return entries
 

@@ -1,106 +1,21 @@
 """What follows from the settings: types, counts, shapes, the optimizer and the schedule."""
 
-import copy
-import json
 from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..distributed import world_size
-from ..errors import without_keys
 from ..model.cogvideox import Base, Shape
-from ..model.downloads import is_hub_name
 from ..model.subsets import subset_shape
-from ..toolbox import checkpointing, optimizers, schedules
-from .config_file import DERIVED_KEYS
+from ..toolbox import optimizers, schedules
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")
 SAMPLER_FLAGS = (*SAMPLING_FLAGS, "use_dynamic_cfg")
-_NOT_STORED = ("hub_token", "config", "sharded")
-# These say how one invocation starts and stops, not what the run is.
-_ONE_TIME = {"stop_at_step": None, "resume_from_checkpoint": None, "overwrite_output_dir": False}
-
-
-@dataclass(frozen=True)
-class FlagOrigins:
-    """Where a run's settings came from."""
-
-    declared: Collection[str]  # every flag of the parser
-    own: Collection[str]  # those that the script declared
-    typed: Collection[str]  # those on the command line
-    stated: Collection[str]  # those, and all that a config file sets
-    given: Collection[str]  # the typed ones, and those that a config file changes from their defaults
-    repeated: Collection[str]  # a message for each flag that was typed more than once
-    derived: Mapping[str, list[Any]] = field(default_factory=dict)  # by flag, what was asked for and what it became
-
-
-class Settings(Namespace):
-    """Every flag by its name. Nothing changes it once `read_settings` has returned it."""
-
-    __slots__ = ("flag_origins",)  # which keeps that out of `vars(args)`
-    flag_origins: FlagOrigins
-
-
-def with_changes(args: Namespace, **changes: Any) -> Namespace:
-    """Copy the settings, with some of them changed."""
-    changed = copy.copy(args)
-    vars(changed).update(changes)
-    return changed
-
-
-def stored_settings(args: Namespace) -> dict[str, Any]:
-    """The settings as plain data, without the token and without the keys in URLs."""
-    settings = {key: value for key, value in vars(args).items() if key not in _NOT_STORED and key[0] != "_"}
-    if args.video_resolution_buckets:
-        settings["video_resolution_buckets"] = [str(shape) for shape in args.video_resolution_buckets]
-    return without_keys_in_urls(json.loads(json.dumps(settings | _ONE_TIME, default=str)))
-
-
-def without_keys_in_urls(value: Any) -> Any:
-    """Take the keys out of each URL in plain data. A prompt that only mentions one stays as it is."""
-    if isinstance(value, dict):
-        return {name: without_keys_in_urls(inner) for name, inner in value.items()}
-    if isinstance(value, list):
-        return [without_keys_in_urls(inner) for inner in value]
-    return without_keys(value) if isinstance(value, str) and value.lower().startswith("http") else value
-
-
-def config_entries(args: Namespace) -> dict[str, Any]:
-    """Return what config.yaml holds: the flags, and which of them were derived."""
-    info = args.flag_origins
-    flags = {name: value for name, value in stored_settings(args).items() if name in info.declared}
-    return flags | {DERIVED_KEYS: info.derived}
-
-
-def export_notes(args: Namespace, shape: Shape) -> dict[str, str]:
-    """Collect what sampling needs to know of the settings, for the header of each exported file."""
-    notes = {"shape": shape, "fps": args.fps, "image_latent_scale": args.image_latent_scale}
-    notes["trigger"] = args.id_token
-    if args.last_frame:  # samplers differ in what they put into the slot that 1.5's padding adds
-        notes |= {"last_frame": args.last_frame, "padding_slot": "zeros"}
-    return {key: str(value) for key, value in notes.items() if value}
-
-
-def base_notes(args: Namespace) -> dict[str, str]:
-    """Name the base model for an export's header. A folder gets a key, since its path is nobody else's business."""
-    name = args.pretrained_model_name_or_path
-    folder = Path(name).expanduser()
-    notes = {"base_revision": args.revision, "base_variant": args.variant}
-    if is_hub_name(name) and not folder.is_dir():
-        notes["base_model"] = name
-    else:
-        notes["base_folder"] = checkpointing.remember_folder(folder)
-    return {key: value for key, value in notes.items() if value}
-
-
-def base_in_header(header: Mapping[str, str]) -> str | None:
-    """Return the base model that `base_notes` named, if this machine knows it."""
-    return header.get("base_model") or checkpointing.recall_folder(header.get("base_folder", ""))
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:
@@ -137,8 +52,7 @@ def frame_stages(args: Namespace) -> list[tuple[int, float]]:
 
 def has_auto_frames(args: Namespace) -> bool:
     """Whether the frame schedule was chosen by `--frame_schedule auto`, and so may be dropped."""
-    asked, _ = args.flag_origins.derived.get("frame_schedule", [None, None])
-    return asked == ["auto"]
+    return args.asked.value_of("frame_schedule") == ["auto"]
 
 
 def as_the_run_uses_it(base: Base, args: Namespace) -> Base:
@@ -205,8 +119,3 @@ def _peak_lr(args: Namespace) -> float:
 def split_list(args: Namespace, text: str | None) -> list[str]:
     """Split a flag's text at --validation_prompt_separator."""
     return [part.strip() for part in (text or "").split(args.validation_prompt_separator) if part.strip()]
-
-
-def was_given(args: Namespace, name: str) -> bool:
-    """Whether the command line set this flag, or the config file gave it another value than its default."""
-    return name in args.flag_origins.given

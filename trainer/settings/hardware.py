@@ -6,7 +6,6 @@ import subprocess
 import warnings
 from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +15,10 @@ from ..distributed import gather, world_size
 from ..engine.attention import best_seconds
 from ..engine.precision import PackedLinear
 from ..errors import UserError, first_line
+from ..files.checkpoints import RunRecord
 from ..model.cogvideox import Base, count_tokens
 from ..model.loading import release_memory
-from ..toolbox import checkpointing, devices
+from ..toolbox import devices
 from .derived import compute_dtype, main_shape, training_shapes
 
 _INSTALL = "pip install --force-reinstall torch torchvision --index-url https://download.pytorch.org/whl/{}"
@@ -94,6 +94,14 @@ def refuse_the_cpu_by_accident(problem: str | None, base: Base) -> None:
         )
 
 
+def default_precision(base: Base, is_dry_run: bool, may_be_fp16: bool = True) -> str:
+    """Return the --mixed_precision that suits this model on this device. A dry run plans for a GPU."""
+    if devices.best_device().type == "cpu" and not is_dry_run:
+        return "no"
+    prefers_fp16 = base.native_dtype == torch.float16 or lacks_bf16()
+    return "fp16" if prefers_fp16 and may_be_fp16 else "bf16"
+
+
 def lacks_bf16() -> bool:
     """Whether the GPU has no bf16, like Colab's T4. torch would emulate it, slowly and with no fused attention."""
     return devices.best_device().type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
@@ -111,7 +119,7 @@ def _ask_the_driver() -> tuple[str, int, tuple[int, ...]]:
     return name.strip(), numbers[0][0] if numbers[0] else 0, numbers[1] or _CUDA_13_CAPABILITY
 
 
-def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint: Path | None) -> str:
+def choose_matmul(args: Namespace, base: Base, device: torch.device, resumed: RunRecord | None) -> str:
     """Use --matmul_precision only if it runs here, is accurate, and is faster than the plain matmul.
 
     All ranks choose alike. A resumed run chooses as it did before, so that timing cannot change its result.
@@ -119,8 +127,9 @@ def choose_matmul(args: Namespace, base: Base, device: torch.device, checkpoint:
     asked = args.matmul_precision
     if asked == "native":
         return asked
-    saved = checkpointing.read_checkpoint_info(checkpoint) if checkpoint else {"settings": {}}
-    earlier = saved.get("matmul") if saved["settings"].get("matmul_precision") == asked else None
+    earlier = None
+    if resumed and resumed.settings.get("matmul_precision") == asked:
+        earlier = resumed.matmul
     try:
         error, gain = _compare(args, base, device)
         problem = None if error < _MOST_ERROR else f"is {error:.0%} off the plain matmul"

@@ -27,7 +27,7 @@ def join_factory_buckets(args: Namespace, native: Shape) -> None:
     """Turn cogvideox-factory's three lists into buckets: all their combinations, up to --max_num_frames."""
     if not (args.frame_buckets or args.height_buckets or args.width_buckets):
         return
-    if "video_resolution_buckets" in args.flag_origins.typed:
+    if "video_resolution_buckets" in args.asked.typed:
         raise UserError("pass --video_resolution_buckets, or --frame_buckets, --height_buckets and --width_buckets")
     frames = args.frame_buckets or [args.max_num_frames or native.frames]
     frames = [count for count in frames if count <= (args.max_num_frames or count)]

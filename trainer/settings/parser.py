@@ -1,29 +1,138 @@
-"""The argument parser that all the scripts share, and the types of flags' values."""
+"""The argument parser that all the scripts share. It keeps what each flag's declaration says about that flag."""
 
 import argparse
-import ast
-import math
 import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from ..console import as_installed, say
 from ..errors import UserError, suggest
-from ..model.cogvideox import Shape
+from .values import literal_or_text
 
-# These may be given only once, since a second value would silently replace a whole input.
-_ONCE: tuple[str, ...] = ("config", "instance_data_root", "dataset_file", "dataset_name", "eval_data_root", "init_lora")
-_ONCE += ("class_data_dir", "controls", "masks")
+_METAVARS = {str: "TEXT", int: "N", Path: "PATH"}
+
+
+@dataclass(frozen=True)
+class Flag:
+    """All that is known of a flag beside its type. A declaration gives these as keywords."""
+
+    default: Any = None
+    # On the command line
+    path: bool = False  # it names a file or a folder, so ~ is expanded
+    single: bool = False  # giving it twice is refused, as the second value would replace a whole input
+    short_help: bool = False  # --help shows it, and not only --help_all
+    # Beside other flags
+    needs: str | None = None  # another flag, without which this one is refused
+    idle_without: str | None = None  # another flag, without which this one only has no effect
+    replaces: str | None = None  # another way to say the same thing, which gives way if a config has it
+    for_clips: bool = False  # it acts on clips' files, so a script's own dataset refuses it
+    for_adapter: bool = False  # it has no effect on a model without an adapter
+    # In config.yaml and checkpoints
+    stored: bool = True  # False for a secret
+    one_time: bool = False  # it says how this invocation starts or stops, so its default is stored
+    fixed: bool = False  # a resume may not change it
+    for_output: bool = False  # it says where or how results are written, and not how they were trained
+    for_exports: bool = False  # export.py reads it from a checkpoint
+    by_script: bool = False  # the script has declared it, or changed its default
+
+
+_FACTS = [field.name for field in fields(Flag) if field.name != "default"]  # the keywords that argparse does not know
 
 
 class Parser(argparse.ArgumentParser):
     """An argument parser whose errors are plain messages, and which drops no word in silence."""
 
-    own_flags: tuple[str, ...] = ()  # those that a script has declared
+    def __init__(self, **options: Any) -> None:
+        self.flags: dict[str, Flag] = {}  # by their names on `args`
+        self._group: Any = None
+        super().__init__(**options)
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        """As in argparse, but it also takes the fields of `Flag`, and adds to the group that was begun last."""
+        facts = {name: options.pop(name) for name in _FACTS if name in options}
+        facts.setdefault("path", options.get("type") is Path)
+        add = self._group.add_argument if self._group else super().add_argument
+        action = add(*names, **options)
+        if action.default is not argparse.SUPPRESS:
+            self.flags.setdefault(action.dest, Flag(action.default, **facts))
+        return action
+
+    def begin_group(self, title: str) -> None:
+        self._group = self.add_argument_group(title)
+
+    def declare(self, names: str, kind: Any, default: Any, text: str, shown: bool = True, **options: Any) -> None:
+        """Declare a flag. `names` may hold aliases, between spaces. Unless it is `shown`, --help_all leaves it out.
+
+        `kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch.
+        """
+        spellings = [f"--{name}" for name in names.split()]
+        options["default"] = default
+        options["help"] = text + _in_parentheses(default) if shown else argparse.SUPPRESS
+        if kind is bool:  # every switch has a --no- form too, to overrule a config file
+            options["action"] = argparse.BooleanOptionalAction
+        elif kind is dict:
+            options |= {"action": _KeyValues, "nargs": "*", "metavar": "K=V"}
+        elif isinstance(kind, tuple):
+            by_text = {str(choice).lower(): choice for choice in kind}
+            options["type"] = lambda word: by_text.get(word.lower(), word)
+            options["choices"] = kind
+        else:
+            options["type"] = kind
+            options.setdefault("metavar", getattr(kind, "metavar", _METAVARS.get(kind, "X")))
+        name = self.add_argument(*spellings, **options).dest
+        if options.get("nargs") == "?":  # a switch that may take a value
+            self.add_argument(
+                f"--no-{name}", dest=name, action="store_const", const=default, default=default, help=argparse.SUPPRESS
+            )
+
+    def declare_for_script(self, name: str, kind: Any, default: Any, text: str = "", **options: Any) -> None:
+        """Declare a script's own flag, or give one of ours another default. This is the `flag` of `add_flags`."""
+        name = _flag_name(name)
+        text = text.replace("%", "%%")
+        options |= {"by_script": True, "short_help": True}
+        if f"--{name}" in self._option_string_actions:
+            self._change_default(name, kind, default, text, options)
+        else:
+            self.declare(name, kind, default, text, **options)
+
+    def check_references(self) -> None:
+        """Raise if a declaration names another flag that does not exist. An alias becomes that flag's own name."""
+        for name, flag in self.flags.items():
+            for fact in ("needs", "idle_without", "replaces"):
+                if not (spelling := getattr(flag, fact)):
+                    continue
+                action = self._option_string_actions.get(f"--{_flag_name(spelling)}")
+                if not action:
+                    raise UserError(f"the script's --{name} names no flag as its {fact}{suggest(spelling, self.flags)}")
+                self.flags[name] = replace(self.flags[name], **{fact: action.dest})  # type: ignore[arg-type]
+
+    def _change_default(self, name: str, kind: Any, default: Any, text: str, options: Mapping[str, Any]) -> None:
+        """Give one of our flags another default. It keeps its meaning, and `kind` only adds limits."""
+        action = self._option_string_actions[f"--{name}"]
+        our_type: Any = action.type
+        if our_type and default is not None:
+            try:
+                default = _converted(default, action)
+            except (argparse.ArgumentTypeError, ValueError) as error:
+                raise UserError(f"the script's default for --{name}: {error}. A new flag needs a new name") from None
+
+        def within_both(word: str) -> Any:
+            kind(word)
+            return our_type(word)
+
+        if our_type and callable(kind):
+            action.type = within_both
+        if text:
+            action.help = text + _in_parentheses(default)
+        action.required = options.get("required", False)
+        self.set_defaults(**{action.dest: default})
+        facts = {fact: options[fact] for fact in _FACTS if fact in options}
+        self.flags[action.dest] = replace(self.flags[action.dest], default=default, **facts)
 
     def format_help(self) -> str:
         return as_installed(super().format_help())
@@ -32,109 +141,73 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message} (see --help)")
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        """Parse as argparse does, but refuse unknown and repeated flags, and expand `~` in paths."""
-        words = sys.argv[1:] if args is None else [str(word) for word in args]
+        """Parse as argparse does, but refuse unknown and repeated flags, and expand ~ in paths."""
+        words = command_words(args)
         parsed, unknown = self.parse_known_args(words, namespace)
         self.refuse_unknown(unknown)
-        for message in self.check_repeats(
-            words, once=("lora", "transformer", "prompt", "image", "checkpoint", "control", "compare")
-        ):
+        for message in self.check_repeats(words):
             say(message)
-        for name, value in vars(parsed).items():
-            if isinstance(value, Path) or (isinstance(value, str) and name in ("lora", "cache_dir")):
-                setattr(parsed, name, type(value)(os.path.expanduser(value)))
-            elif isinstance(value, list) and name == "lora":
-                parsed.lora = [os.path.expanduser(source) for source in value]
+        vars(parsed).update(self.with_home_expanded(vars(parsed)))
         return parsed
+
+    def with_home_expanded(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return flags' values with ~ expanded in the paths. A shell leaves it after an = and in a config."""
+        paths = [name for name in values if name in self.flags and self.flags[name].path]
+        return {**values, **{name: _expand_home(values[name]) for name in paths}}
 
     def refuse_unknown(self, words: Sequence[str], reasons: Mapping[str, str] | None = None) -> None:
         """Raise one error for all unknown flags. Their values are never shown, since one could be a token."""
         if not words:
             return
-        flags = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word))
-        if not flags:
+        unknown = dict.fromkeys(word.partition("=")[0] for word in words if re.match(r"--?[A-Za-z]", word))
+        if not unknown:
             self.error(f"{len(words)} words belong to no flag: put quotes around a value that has spaces")
-        named = []
-        for flag in flags:
-            reason = (reasons or {}).get(flag)
-            named.append(f"{flag}: {reason}" if reason else flag + suggest(flag, self._option_string_actions))
-        self.error(("unknown flags " if len(named) > 1 else "unknown flag ") + "; ".join(named))
+        described = []
+        for flag in unknown:
+            if reasons and flag in reasons:
+                described.append(f"{flag}: {reasons[flag]}")
+            else:
+                described.append(flag + suggest(flag, self._option_string_actions))
+        noun = "flags" if len(described) > 1 else "flag"
+        self.error(f"unknown {noun} {'; '.join(described)}")
 
-    def check_repeats(self, words: Sequence[str], once: Collection[str] = _ONCE) -> list[str]:
-        """Refuse a second value for the flags in `once`. For any other, return a message that says which one counts."""
-        given: dict[str, list[list[str]]] = defaultdict(list)
+    def check_repeats(self, words: Sequence[str]) -> list[str]:
+        """Refuse a second value for a `single` flag. For any other flag, return a message that says which counts."""
+        uses: dict[str, list[list[str]]] = defaultdict(list)  # for each flag, its spelling and its values each time
         current: list[str] = []
         for word in words:
             option, equals, value = word.partition("=")
             if option in self._option_string_actions:
                 current = [option, value] if equals else [option]
-                given[self._option_string_actions[option].dest].append(current)
+                uses[self._option_string_actions[option].dest].append(current)
             else:
                 current.append(word)
+
         messages = []
-        for name, uses in given.items():
-            option, *last = uses[-1]
-            if any(values != last for _, *values in uses):
-                if name in once:
-                    self.error(f"{option} is given twice, and takes one: drop one, or put what both hold together")
-                messages.append(f"{option} is given more than once: the last one counts")
+        for name, times in uses.items():
+            option, *last_values = times[-1]
+            if all(values == last_values for _, *values in times):
+                continue
+            if name in self.flags and self.flags[name].single:
+                self.error(f"{option} is given twice, and takes one: drop one, or put what both hold together")
+            messages.append(f"{option} is given more than once: the last one counts")
         return messages
 
 
-def number(kind: type, least: float | None = None, most: float = 2**62, **strict: float) -> Callable[[str], Any]:
-    """Make a flag's type for a finite number from `least` to `most`, or strictly `above` and `below` others."""
-    limits = {"at least": least, "at most": None if most == 2**62 else most} | strict
-    wanted = " and ".join(f"{word} {limit:g}" for word, limit in limits.items() if limit is not None)
+class ShortHelp(argparse.Action):
+    """Print the help of only the flags that have `short_help`."""
 
-    noun = "whole number" if kind is int else "number"
-
-    def parse(text: str) -> Any:
-        try:
-            value = kind(text)
-        except (ValueError, OverflowError):
-            value = math.nan
-        inside = strict.get("above", -math.inf) < value < strict.get("below", math.inf) and value <= most
-        if not inside or (least is not None and value < least):
-            raise argparse.ArgumentTypeError(f"{text!r} is not a {noun} {wanted}".strip())
-        return value
-
-    return parse
+    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
+        for action in parser._actions:
+            is_short = action.dest in parser.flags and parser.flags[action.dest].short_help
+            if not is_short and action.dest != "help_all":
+                action.help = argparse.SUPPRESS
+        parser.print_help()
+        parser.exit()
 
 
-def text_encoding(name: str) -> str:
-    try:
-        b"a".decode(name, errors="ignore")
-    except (LookupError, ValueError):
-        raise argparse.ArgumentTypeError(f"{name!r} is not a text encoding, such as cp1250 or gbk") from None
-    return name
-
-
-def glob_repeats(text: str) -> str:
-    if not re.fullmatch(r".+=[0-9]{1,4}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not GLOB=N with N from 0 to 9999, such as 'close-ups/*=3'")
-    return text
-
-
-def frame_stage(text: str) -> str:
-    count, _, share = text.partition(":")
-    try:
-        if text not in ("auto", "none"):
-            number(int, 1)(count)
-            number(float, above=0, most=1)(share)
-    except argparse.ArgumentTypeError:
-        form = "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8, nor auto or none"
-        raise argparse.ArgumentTypeError(f"{text!r} is not {form}") from None
-    return text
-
-
-def parse_shape(text: str) -> Shape:
-    if not re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text.lower()):
-        raise argparse.ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH, such as 49x480x720")
-    return Shape(*map(int, text.lower().split("x")))
-
-
-class KeyValues(argparse.Action):
-    """Parses K=V words into a dict. A value is a Python literal if it reads as one, and otherwise text."""
+class _KeyValues(argparse.Action):
+    """Parse K=V words into a dict."""
 
     def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
         options = {}
@@ -142,71 +215,42 @@ class KeyValues(argparse.Action):
             key, equals, text = pair.partition("=")
             if not (key and equals):
                 parser.error(f"{option_string} takes KEY=VALUE pairs, not {pair!r}")
-            try:
-                options[key] = ast.literal_eval(text.title() if text.lower() in ("true", "false") else text)
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                options[key] = text
+            options[key] = literal_or_text(text)
         setattr(namespace, self.dest, options)
 
 
-class ShortHelp(argparse.Action):
-    """Print the help of only the flags in `const`, and of those that the script has declared."""
-
-    def __call__(self, parser: Any, namespace: Any, values: Any, option_string: str | None = None) -> None:
-        for action in parser._actions:
-            if action.dest not in (*self.const, *parser.own_flags):
-                action.help = argparse.SUPPRESS
-        parser.print_help()
-        parser.exit()
+def command_words(argv: Sequence[object] | None) -> list[str]:
+    """Return these words as texts, or without any, the process's own command line."""
+    return sys.argv[1:] if argv is None else [str(word) for word in argv]
 
 
-def add_flag(group: Any, names: str, kind: Any, default: Any, text: str | None, **more: Any) -> None:
-    """Declare a flag. `kind` is a type, a tuple of choices, dict for K=V pairs, or bool for a switch.
-
-    Without `text`, the flag is left out of --help.
-    """
-    options = [f"--{name}" for name in names.split()]
-    more |= {"default": default, "help": argparse.SUPPRESS if text is None else text + _shown(default)}
-    if kind is bool:  # every switch has a --no- form too, to overrule a config file
-        group.add_argument(*options, action=argparse.BooleanOptionalAction, **more)
-    elif isinstance(kind, tuple):
-        by_text = {str(choice).lower(): choice for choice in kind}
-        group.add_argument(*options, type=lambda word: by_text.get(word.lower(), word), choices=kind, **more)
-    elif kind is dict:
-        group.add_argument(*options, action=KeyValues, nargs="*", metavar="K=V", **more)
-    else:
-        more.setdefault("metavar", {str: "TEXT", int: "N", Path: "PATH"}.get(kind, "X"))
-        dest = group.add_argument(*options, type=kind, **more).dest
-        if more.get("nargs") == "?":  # a switch that may take a value
-            off_options = {"action": "store_const", "const": default, "default": default, "help": argparse.SUPPRESS}
-            group.add_argument(f"--no-{dest}", dest=dest, **off_options)
+def _flag_name(spelling: str) -> str:
+    return spelling.lstrip("-").replace("-", "_")
 
 
-def change_default(parser: Parser, name: str, kind: Any, default: Any, text: str, required: bool) -> str:
-    """Give a flag another default, and return its name on `args`. It keeps its meaning, and `kind` adds limits."""
-    action = parser._option_string_actions[f"--{name}"]
-    convert: Any = action.type
-    if convert and default is not None:
-        words = default if isinstance(default, list | tuple) else str(default).split() if action.nargs == "+" else None
-        try:
-            default = [convert(str(word)) for word in words] if words is not None else convert(str(default))
-        except (argparse.ArgumentTypeError, ValueError) as error:
-            raise UserError(f"the script's default for --{name}: {error}. A new flag needs a new name") from None
-
-    def within_both(word: str) -> Any:
-        kind(word)
-        return convert(word)
-
-    if convert and callable(kind):
-        action.type = within_both
-    action.required, action.help = required, f"{text}{_shown(default)}" if text else action.help
-    parser.set_defaults(**{action.dest: default})
-    return action.dest
+def _converted(default: Any, action: Any) -> Any:
+    """Pass a default through a flag's type, as if it had been typed."""
+    if isinstance(default, list | tuple):
+        return [action.type(str(word)) for word in default]
+    if action.nargs == "+":
+        return [action.type(word) for word in str(default).split()]
+    return action.type(str(default))
 
 
-def _shown(default: Any) -> str:
+def _expand_home(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_expand_home(item) for item in value]
+    if isinstance(value, str | Path):
+        return type(value)(os.path.expanduser(value))
+    return value
+
+
+def _in_parentheses(default: Any) -> str:
+    """Format a default for the end of a flag's help. One that means "off" is not shown."""
     if default in (None, False, {}):
         return ""
+    if default is True:
+        return " (on)"
     if isinstance(default, list):
         default = " ".join(map(str, default))
-    return " (on)" if default is True else f" ({default})".replace("%", "%%")
+    return f" ({default})".replace("%", "%%")
