@@ -202,7 +202,12 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
 
 def main(argv: list[str] | None = None) -> None:
     script = Script(
-        make_model, step_loss, add_flags=add_flags, clip_extras=clip_extras, refuses=["frame_schedule", "masks"]
+        make_model,
+        step_loss,
+        add_flags=add_flags,
+        clip_extras=clip_extras,
+        passes=2,  # only the student's is kept, but the teacher and the critic need room beside it
+        refuses=["frame_schedule", "masks"],
     )
     train_cogvideox_lora.main(argv, script)
 

@@ -469,6 +469,17 @@ def test_a_step_that_cannot_fit_its_passes_stops_with_the_setting_to_change(edit
         edited(LORA, edit, f"{more} --memory_budget {1.1 * one}")
 
 
+def test_a_step_that_keeps_more_passes_than_fit_names_the_passes_that_work(edited):
+    edit = {"model(**inputs).sample.float()": "(model(**inputs).sample + model(**inputs).sample) / 2"}
+    more = "--height 256 --width 256 --mixed_precision no"
+    one = json.loads((edited(LORA, {}, f"{more} --dry_run --recompute none") / "plan.json").read_text())["peak_gib"]
+    tight = f"{more} --memory_budget {1.08 * one}"
+    with pytest.raises(UserError, match="give its Script passes=2"):
+        edited(LORA, edit, tight)
+    declared = edited(LORA, edit | {"Script(make_model, step_loss)": "Script(make_model, step_loss, passes=2)"}, tight)
+    assert error(weights(declared), weights(edited(LORA, edit, more))) < 1e-3
+
+
 def test_a_step_with_more_tokens_than_planned_goes_on_leaner_with_the_same_result(edited, capsys):
     edit = {"model(**inputs).sample.float()": "model(**twice(inputs)).sample[:1].float()"}
     batched = ("hidden_states", "encoder_hidden_states", "timestep")

@@ -96,8 +96,8 @@ def drawn_in_turn(run):
 
 
 @contextmanager
-def measured_without_passes(recipe, path):
-    """Run a recipe whose Script does not state its passes, and add its measured peak in bytes to a file."""
+def measured(path):
+    """Run a recipe, and add its measured peak in bytes to a file."""
 
     def train(run):
         mapped = sum(file.stat().st_size for file in run.base.folder.glob("transformer/*.safetensors"))
@@ -106,12 +106,8 @@ def measured_without_passes(recipe, path):
         with open(path, "a") as file:
             print(peak, file=file)
 
-    def silent(*args, passes=1, **options):
-        return Script(*args, **options)
-
     real = train_cogvideox_lora.train
     with (
-        mock.patch.object(recipe, "Script", silent),
         mock.patch.object(train_cogvideox_lora, "train", train),
         # DDP's first broadcast is freed on one of gloo's threads, where the profiler would not see it go.
         mock.patch("torch.nn.parallel.distributed._sync_module_states"),
@@ -156,7 +152,7 @@ def inject(script, fault):
         case "two nodes":
             return as_two_nodes()
         case "measured":
-            return measured_without_passes(script, Path(sys.argv[1]).with_name(f"{script.__name__}.txt"))
+            return measured(Path(sys.argv[1]).with_name(f"{script.__name__}.txt"))
         case "apart":
             return refused_as_two_nodes()
         case [target, number]:  # kill -9 after that call

@@ -5,6 +5,7 @@ import json
 import math
 import re
 from statistics import fmean
+from unittest import mock
 
 import diffusers
 import numpy as np
@@ -292,7 +293,7 @@ def tight(line, tmp_path_factory):
     folder, found = tmp_path_factory.mktemp("plans"), {}
     for name in ("dpo", "preserve", "distill", "controlnet"):
         more = "--dataset_file one.csv --height 256 --width 256 --mixed_precision no"
-        with worker.measured_without_passes(RECIPES[name], None):
+        with mock.patch.object(RECIPES[name], "Script", lambda *args, **more: Script(*args, **more | {"passes": 1})):
             RECIPES[name].main(line(name, folder, f"{more} --dry_run --recompute none"))
         gib = json.loads((folder / "plan.json").read_text())["peak_gib"] / 0.93
         found[name] = f"{more} --memory_budget {gib}", gib * 2**30
@@ -310,9 +311,9 @@ def two_ranks(line, flags, tight, tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ["dpo", "preserve", "distill", "controlnet"])
-def test_a_recipe_that_does_not_state_its_passes_keeps_to_a_tight_budget(name, tight, two_ranks, run, tmp_path):
+def test_a_recipe_keeps_to_a_tight_budget(name, tight, two_ranks, run, tmp_path):
     (more, budget), (folder, result) = tight[name], two_ranks
-    with worker.measured_without_passes(RECIPES[name], tmp_path / "peak.txt"):
+    with worker.measured(tmp_path / "peak.txt"):
         out = run(name, more)
     assert int((tmp_path / "peak.txt").read_text()) <= budget
     roomy = run(name, f"{more} --memory_budget 5")
