@@ -83,6 +83,14 @@ def test_a_file_of_just_the_limit_keeps_its_frames_only_in_a_set_of_such_files(o
     assert shown == pytest.approx([index * gap for index in range(frames)], abs=0.03)
 
 
+@pytest.mark.parametrize("training_count, frames", [(25, 25), (60, 9)])
+def test_held_out_files_of_just_the_limit_follow_the_training_set(training_count, frames, footage, data, tmp_path):
+    (tmp_path / "held").mkdir()
+    time_coded(data / "a.mp4", [index / 20 for index in range(training_count)])
+    time_coded(tmp_path / "held/b.mp4", [index / 21 for index in range(25)])
+    assert footage(f"--max_num_frames 25 --eval_data_root {tmp_path}/held").eval[0].shape.frames == frames
+
+
 def test_a_range_of_just_the_limit_keeps_its_speed(examined, data):
     time_coded(data / "b.mp4", [index / 20 for index in range(60)])
     (data / "metadata.csv").write_text("file_name,start_seconds,end_seconds\nb.mp4,0,1.25\n")
@@ -103,6 +111,15 @@ def test_a_row_with_repeats_is_never_held_out(footage, data):
     (usual,) = footage("--eval_share 0.2").eval
     (other,) = footage(f"--eval_share 0.2 --repeats {usual.clip.name}=10").eval
     assert other.clip.name != usual.clip.name
+
+
+def test_a_held_out_row_that_gets_repeats_is_trained_on_after_a_resume(footage, train, data, capsys):
+    photos(data, [f"{index}.png" for index in range(5)])
+    (held,) = footage("--eval_share 0.2").eval
+    flags = f"--data_root {data} --id_token z --eval_share 0.2"
+    out = train(flags)
+    train(f"{flags} --repeats {held.clip.name}=10 --max_train_steps 3 --resume_from_checkpoint latest", out=out)
+    assert "5 clips (14 with repeats)" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,7 @@ NOTHING_COUNTS = "every mask is black in the frames and the crop that are traine
 QUANTILES = (0.125, 0.375, 0.625, 0.875)  # of the timesteps, at which the eval takes each clip
 MOST_HELD_OUT = 16  # clips in an eval
 EVAL_CLIPS = 4  # of the training clips, when none are held out
+TensorSizes = tuple[tuple[int, ...], ...]
 
 
 def examine_data(
@@ -48,33 +49,55 @@ def examine_data(
     `resumed` is the record of the checkpoint that the run goes on from.
     """
     extras = extras or {}
-    examine = partial(examine_clips, args, base, extras)
     clips, root = training_clips(args, extras)
-    held_out = held_out_clips(args, extras) if args.eval_data_root else []
-    train, faults = examine(without_other_splits(args, clips))
-    evaluated = train[:: max(1, len(train) // EVAL_CLIPS)][:EVAL_CLIPS] if args.eval_steps else []
-    if args.eval_data_root:
-        evaluated, more = examine(held_out)
-        faults += [(f"{args.eval_data_root}/{name}", reason) for name, reason in more]
-    for_class = class_clips(args, extras) if args.class_data_dir else []
-    regularisation, more = examine(for_class)
-    faults += [(f"{args.class_data_dir}/{name}", reason) for name, reason in more]
+    eval_clips = held_out_clips(args, extras) if args.eval_data_root else []
+    train, faults = examine_clips(args, base, extras, without_other_splits(args, clips))
+
+    evaluated = _spread_over(train) if args.eval_steps else []
+    if args.eval_data_root:  # its loss is compared with the training loss, so its frames follow the same rule
+        evaluated, eval_faults = examine_clips(args, base, extras, eval_clips, is_precut=_is_precut_set(train))
+        faults += _in_folder(args.eval_data_root, eval_faults)
+
+    regularisation_clips = class_clips(args, extras) if args.class_data_dir else []
+    regularisation, regularisation_faults = examine_clips(args, base, extras, regularisation_clips)
+    faults += _in_folder(args.class_data_dir, regularisation_faults)
+
     if args.train_batch_size > 1:
-        train, more = _with_stackable_tensors(train, extras)
-        faults += more
-    listed = [*clips, *held_out, *for_class]
-    warnings = _data_warnings(args, base, listed, train, evaluated if held_out else [], regularisation)
-    if chosen := _held_out_files(train, args.eval_share, resumed):
-        held = [source for source in train if content_of(source) in chosen]
-        count = min(len(held), MOST_HELD_OUT)
-        evaluated = [held[index * len(held) // count] for index in range(count)]
-        train = [source for source in train if content_of(source) not in chosen]
-    unused = _unused(args, base, root, listed)
+        train, unstackable = _with_stackable_tensors(train, extras)
+        faults += unstackable
+    listed = [*clips, *eval_clips, *regularisation_clips]
+    warnings = _data_warnings(args, base, listed, train, evaluated if eval_clips else [], regularisation)
+
+    held_files = _held_out_files(train, args.eval_share, resumed)
+    if held_files:
+        held_out = [source for source in train if content_of(source) in held_files]
+        count = min(len(held_out), MOST_HELD_OUT)
+        evaluated = [held_out[index * len(held_out) // count] for index in range(count)]
+        train = [source for source in train if content_of(source) not in held_files]
+
     footage = Footage(
-        train, evaluated, faults, unused, warnings, regularisation, bool(held_out or chosen), held_files=chosen
+        train=train,
+        eval=evaluated,
+        faults=faults,
+        unused=_unused(args, base, root, listed),
+        warnings=warnings,
+        regularisation=regularisation,
+        is_held_out=bool(eval_clips or held_files),
+        held_files=held_files,
     )
     warn_of_idle_stages(args, base, footage.shapes)
     return footage
+
+
+def _spread_over(sources: list[Source]) -> list[Source]:
+    """Choose a few training clips for the eval loss, at even steps through the data."""
+    step = max(1, len(sources) // EVAL_CLIPS)
+    return sources[::step][:EVAL_CLIPS]
+
+
+def _in_folder(folder: str, files: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Put a folder before each file's name, in a list of files with reasons."""
+    return [(f"{folder}/{name}", reason) for name, reason in files]
 
 
 def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], resumed: RunRecord | None) -> Footage:
@@ -113,7 +136,8 @@ def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], res
 
 def read_all_rows(footage: Footage) -> list[str]:
     """Read every row of a dataset, and name all the bad ones. Returns the captions of those that have no text."""
-    captions, faults = [], []
+    captions = []
+    faults = []
     held_out = footage.eval if footage.is_held_out else []
     sources = itertools.chain(held_out, footage.rows or ())
     for source in each("reading rows", sources, len(held_out) + len(footage.rows or ()), is_quick=True):
@@ -134,37 +158,44 @@ def run_shape(args: Namespace, footage: Footage) -> Shape:
     if not args.auto_buckets:
         return main_shape(training_shapes(args))
     sizes = Counter(source.shape[1:] for source in footage.train)
-    return main_shape(sorted({source.shape for source in footage.train}, key=lambda s: (-sizes[s[1:]], -s.frames, s)))
+    shapes = {source.shape for source in footage.train}
+    return main_shape(sorted(shapes, key=lambda shape: (-sizes[shape[1:]], -shape.frames, shape)))
 
 
 def _held_out_files(sources: Sequence[Source], share: float | None, resumed: RunRecord | None) -> set[str]:
     """Choose whole files for --eval_share, in an order that their contents give.
 
-    In a resumed run, the files that it held out or trained on stay on their side.
+    In a resumed run, the files that it held out or trained on stay on their side, unless one gets repeats.
     """
     if not (share and sources):
         return set()
-    rows = Counter(map(content_of, sources))
-    trained: set[str] = set()
+    clips_of_file = Counter(map(content_of, sources))
+    repeated = {content_of(source) for source in sources if source.clip.repeats > 1}  # these are what is to be learned
+    untrained = set(clips_of_file)
     chosen: set[str] = set()
     if resumed:
-        trained.update(rows if resumed.trained_files is None else resumed.trained_files)
-        chosen.update(rows.keys() & set(resumed.held_out or ()))
-    held = sum(rows[file] for file in chosen)
-    repeated = {content_of(source) for source in sources if source.clip.repeats > 1}  # these are what is to be learned
-    candidates = rows.keys() - trained - repeated
+        untrained -= set(clips_of_file if resumed.trained_files is None else resumed.trained_files)
+        chosen = (clips_of_file.keys() & set(resumed.held_out or ())) - repeated
+    candidates = untrained - repeated
+
+    target = share * len(sources)
+    most = max(share, 0.5) * len(sources)
+    held = sum(clips_of_file[file] for file in chosen)
     for file in sorted(candidates - chosen):
-        comes_nearer = held + rows[file] / 2 < share * len(sources)  # so it never reaches twice the share
-        if comes_nearer and held < MOST_HELD_OUT and held + rows[file] <= max(share, 0.5) * len(sources):
+        count = clips_of_file[file]
+        comes_nearer = held + count / 2 < target  # so it never reaches twice the share
+        if comes_nearer and held < MOST_HELD_OUT and held + count <= most:
             chosen.add(file)
-            held += rows[file]
+            held += count
 
     if not chosen or held == len(sources):
         if candidates:
-            why = f"every {'new ' if resumed else ''}file is too large a part of the data"
+            reason = f"every {'new file' if resumed else 'file'} is too large a part of the data"
+        elif untrained:
+            reason = "every file has repeats"
         else:
-            why = "every file has repeats" if rows.keys() - trained else "the run has trained on every file"
-        say(f"{'held out':11}nothing, as {why}. The eval loss is on training clips")
+            reason = "the run has trained on every file"
+        say(f"{'held out':11}nothing, as {reason}. The eval loss is on training clips")
         return set()
     names = sorted({source.clip.name for source in sources if content_of(source) in chosen})
     say(f"{'held out':11}{held:,} of {len(sources):,} clips, for the eval loss: {first_few(names)}")
@@ -172,9 +203,12 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Run
 
 
 def examine_clips(
-    args: Namespace, base: Base, extras: Mapping[str, Extra], clips: list[Clip]
+    args: Namespace, base: Base, extras: Mapping[str, Extra], clips: list[Clip], is_precut: bool | None = None
 ) -> tuple[list[Source], list[BadClip]]:
-    """Choose each clip's frames as the flags ask. Returns the usable clips, and the others with the reason for each."""
+    """Choose each clip's frames as the flags ask. Returns the usable clips, and the others with the reason for each.
+
+    `is_precut` says whether the files were cut for training. By default, the clips themselves show that.
+    """
     framing = FrameRules(
         shapes=training_shapes(args),
         bucketed=bool(args.video_resolution_buckets) or base.has_one_shape,
@@ -185,31 +219,39 @@ def examine_clips(
         windows=args.windows,
         auto_buckets=args.auto_buckets,
         keep_whole=args.keep_whole,
+        is_precut=is_precut is not False,
     )
-    if (total := sum(clip.repeats for clip in clips)) > MAX_EPOCH:
+    total = sum(clip.repeats for clip in clips)
+    if total > MAX_EPOCH:
         raise UserError(
             f"with their repeats, the clips make an epoch of {total:,} samples, and the limit is {MAX_EPOCH:,}. "
             "Divide the repeats: only their proportions matter beside --max_train_steps"
         )
     clips = [clip for clip in clips if clip.repeats]
-    clips = clips if base.takes_image else [replace(clip, image=None) for clip in clips]
+    if not base.takes_image:
+        clips = [replace(clip, image=None) for clip in clips]
     sources, faults = _scan_on_all_ranks(args, clips, framing, extras)
-
-    # In a set that was cut for training, most files have just a shape's frames. In any other, that is by chance.
-    videos = {source.clip for source in sources if source.file_seconds and source.frames_seen > 1}
-    precut = {source.clip for source in sources if source.is_precut}
-    if 0 < len(precut) <= len(videos) / 2:
+    is_precut_by_chance = any(source.is_precut for source in sources) and not _is_precut_set(sources)
+    if is_precut is None and is_precut_by_chance:
         sources, faults = _scan_on_all_ranks(args, clips, replace(framing, is_precut=False), extras)
     return sources, faults
+
+
+def _is_precut_set(sources: list[Source]) -> bool:
+    """Whether most videos have just the frames of one of the shapes, as in a set that was cut for training."""
+    videos = {source.clip for source in sources if source.file_seconds and source.frames_seen > 1}
+    precut = {source.clip for source in sources if source.is_precut}
+    return len(precut) > len(videos) / 2
 
 
 def _scan_on_all_ranks(
     args: Namespace, clips: list[Clip], framing: FrameRules, extras: Mapping[str, Extra]
 ) -> tuple[list[Source], list[BadClip]]:
     share = math.ceil(len(clips) / world_size())
-    mine = clips[rank() * share :][:share]
-    scanned = scan_clips(mine, framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
-    sources, faults = [], []
+    rank_clips = clips[rank() * share : (rank() + 1) * share]
+    scanned = scan_clips(rank_clips, framing, Path(args.latent_cache_dir), args.dataloader_num_workers, extras)
+    sources = []
+    faults = []
     for their_sources, their_faults in gather(scanned):
         sources += their_sources
         faults += their_faults
@@ -218,30 +260,50 @@ def _scan_on_all_ranks(
 
 def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) -> tuple[list[Source], list[BadClip]]:
     """Drop the clips whose tensor files have another size than most in their bucket, as they cannot share a batch."""
+    counts = Counter((source.shape, _tensor_sizes(source, extras)) for source in sources)
+    commonest: dict[Shape, TensorSizes] = {}
+    for (shape, sizes), _ in counts.most_common():
+        commonest.setdefault(shape, sizes)
 
-    def sizes(source: Source) -> tuple[tuple[int, ...], ...]:
-        kept = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
-        return tuple(p.size[kept[extras[n].follows]] for n, p in source.paired_files if extras[n].kind == "tensor")
+    stackable = []
+    faults = []
+    for source in sources:
+        sizes = _tensor_sizes(source, extras)
+        if sizes == commonest[source.shape]:
+            stackable.append(source)
+        else:
+            reason = f"its tensors are {sizes}, and cannot share a batch with {commonest[source.shape]}"
+            faults.append((source.clip.name, reason))
+    return stackable, faults
 
-    counts = Counter((source.shape, sizes(source)) for source in sources)
-    usual = dict(reversed([key for key, _ in counts.most_common()]))
-    odd = [source for source in sources if sizes(source) != usual[source.shape]]
-    faults = [(s.clip.name, f"its tensors are {sizes(s)}, and cannot share a batch with {usual[s.shape]}") for s in odd]
-    return [source for source in sources if sizes(source) == usual[source.shape]], faults
+
+def _tensor_sizes(source: Source, extras: Mapping[str, Extra]) -> TensorSizes:
+    """Return the sizes of a clip's tensor files, without the dimensions that follow the clip's frames or pixels."""
+    own_dimensions = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
+    sizes = []
+    for name, paired in source.paired_files:
+        if extras[name].kind == "tensor":
+            sizes.append(paired.size[own_dimensions[extras[name].follows]])
+    return tuple(sizes)
 
 
 def _unused(args: Namespace, base: Base, root: Path, clips: list[Clip]) -> list[tuple[str, str]]:
-    given = [base.folder, *(getattr(args, name) for name in flags_with(args, "path"))]
+    """List the files in the data's folders that nothing uses, each with what it seems to be."""
+    named_by_flags = [base.folder, *(getattr(args, name) for name in flags_with(args, "path"))]
     for files in (args.validation_images, args.validation_last_images, args.validation_controls):
-        given += split_list(args, files)
-    not_data = [Path(path).expanduser() for path in given if isinstance(path, str | Path) and path]
+        named_by_flags += split_list(args, files)
+    not_data = [Path(path).expanduser() for path in named_by_flags if isinstance(path, str | Path) and path]
+
     # prepare.py or the person has left these without rows on purpose, and their captions went into the table.
-    seen = {name for name in read_entries(root) if not is_mask_label(name)}
-    seen |= {f"{stem}.txt" for name in seen for stem in (name, os.path.splitext(name)[0])}
-    unused = [(name, why) for name, why in unused_files(root, clips, not_data) if normalize_accents(name) not in seen]
-    for other in (args.eval_data_root, args.class_data_dir):
-        if other and not root.samefile(other):
-            unused += [(f"{other}/{name}", reason) for name, reason in unused_files(Path(other), clips, not_data)]
+    prepared = set()
+    for name in read_entries(root):
+        if not is_mask_label(name):
+            prepared |= {name, f"{name}.txt", f"{os.path.splitext(name)[0]}.txt"}
+    in_root = unused_files(root, clips, not_data)
+    unused = [(name, reason) for name, reason in in_root if normalize_accents(name) not in prepared]
+    for folder in (args.eval_data_root, args.class_data_dir):
+        if folder and not root.samefile(folder):
+            unused += _in_folder(folder, unused_files(Path(folder), clips, not_data))
     return unused
 
 
@@ -253,8 +315,13 @@ def _data_warnings(
     held_out: list[Source],
     regularisation: list[Source],
 ) -> list[DataWarning]:
+    """Collect what is doubtful about the clips, though they can be used."""
+    slowest = 1.1  # the factor by which a clip may be slowed before that gets a warning
+    if args.auto_buckets:
+        slowest = 1.4
+    if args.keep_whole:
+        slowest = math.inf
     is_listed = any(clip.columns or len(clip.listed_in) > 1 for clip in clips)  # in a table, or in two lists
-    slowest = math.inf if args.keep_whole else 1.4 if args.auto_buckets else 1.1  # as was asked for
     warnings = [
         *clip_warnings(train, args.fps, args.id_token, is_listed, slowest),
         *clip_warnings(held_out, args.fps, args.id_token, True, slowest),
@@ -262,22 +329,30 @@ def _data_warnings(
     ]
     if not (args.caption_encoding or prepared_encoding(Path(args.instance_data_root or "."))):
         warnings += encoding_warnings([clip for clip in clips if not clip.fault])
-    captions = {
-        s.label: max(s.clip.variants or [s.clip.caption], key=len) for s in [*regularisation, *held_out, *train]
-    }
     if args.caption_variants and not any(clip.variants for clip in clips):
         warn("--caption_variants: no effect, since no caption has more than one line")
     warn_of_prompts(base, "--validation_prompt", validation_prompts(args))
-    warnings += token_warnings(base, captions)
 
-    trained = {(source.digest, frame) for source in train for frame in source.frames} if held_out else set()
-    seen = [source for source in held_out if any((source.digest, frame) in trained for frame in source.frames)]
-    warnings += [(source.label, "are held out, but are training clips too") for source in seen]
-    if base.takes_image:
-        stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
-        warnings += [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
-    else:
-        warnings += [
-            (clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image
-        ]
+    longest_captions = {}
+    for source in [*regularisation, *held_out, *train]:
+        longest_captions[source.label] = max(source.clip.variants or [source.clip.caption], key=len)
+    warnings += token_warnings(base, longest_captions)
+    return warnings + _overlap_warnings(train, held_out) + _image_warnings(base, clips, train)
+
+
+def _overlap_warnings(train: list[Source], held_out: list[Source]) -> list[DataWarning]:
+    if not held_out:
+        return []
+    trained_frames = {(source.digest, frame) for source in train for frame in source.frames}
+    warnings = []
+    for source in held_out:
+        if any((source.digest, frame) in trained_frames for frame in source.frames):
+            warnings.append((source.label, "are held out, but are training clips too"))
     return warnings
+
+
+def _image_warnings(base: Base, clips: list[Clip], train: list[Source]) -> list[DataWarning]:
+    if not base.takes_image:
+        return [(clip.name, f"have an image listed, which {base.kind} does not take") for clip in clips if clip.image]
+    stills = [source.clip.name for source in train if source.shape.frames == 1 and not source.clip.image]
+    return [(name, "are stills, from which an I2V model learns only to copy its image") for name in stills]
