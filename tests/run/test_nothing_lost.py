@@ -83,6 +83,17 @@ def test_a_break_ends_the_run_with_a_checkpoint_and_true_exports(before, fsdp, f
     assert identical(weights(out), weights(train("--max_train_steps 3", fsdp=fsdp)))
 
 
+def test_the_checkpoint_at_a_break_outlives_a_run_that_goes_on(flags, train, tmp_path):
+    before = "            if was_stopped:"
+    edit = {before: f"            if done == 3:\n                break\n{before}"}
+    more = "--checkpoints_total_limit 1 --checkpointing_steps 1 --resume_from_checkpoint latest"
+    out = tmp_path / "out"
+    edited_script(ROOT / "train_cogvideox_lora.py", edit).main(flags(out, f"--rank 4 --max_train_steps 6 {more}"))
+    train(f"--max_train_steps 6 {more}", out=out)
+    train(f"--max_train_steps 9 {more}", out=out)
+    assert checkpoints(out) == [3, 6, 8, 9]
+
+
 def stateful(script, fails_at=None):
     """A script that changes a buffer, a counter, a frozen teacher and a stock weight, all of which its loss reads."""
 

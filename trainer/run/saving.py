@@ -59,17 +59,24 @@ def save_checkpoint(
         checkpointing.save_state(folder, step, params, optimizer, ema, scaler, record, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
-        for name in (METRICS, BASELINE_FILE):
-            if rank() == 0 and (run.folder / name).is_file():
-                with (
-                    warn_on_error(f"checkpoint-{step} has no copy of {name}"),
-                    checkpointing.atomic_file(folder / name, sync=False) as copy,
-                ):
-                    shutil.copyfile(run.folder / name, copy)
+        if rank() == 0:
+            _copy_metrics(run.folder, folder, step)
     if rank() == 0:
         prune(run, last_finite_step(run, step))
     if not alone:
         barrier()
+
+
+def _copy_metrics(run_folder: Path, checkpoint: Path, step: int) -> None:
+    """Copy the run's numbers into a checkpoint, so that its curves go on if it is resumed somewhere else."""
+    for name in (METRICS, BASELINE_FILE):
+        if not (run_folder / name).is_file():
+            continue
+        with (
+            warn_on_error(f"checkpoint-{step} has no copy of {name}"),
+            checkpointing.atomic_file(checkpoint / name, sync=False) as copy,
+        ):
+            shutil.copyfile(run_folder / name, copy)
 
 
 def resume(
@@ -79,10 +86,8 @@ def resume(
     _check_optimizer(optimizer, params)
     if not run.checkpoint:
         return
-    with user_input():
-        checkpointing.load_state(
-            run.checkpoint, params, optimizer, ema, scaler, verify=False
-        )  # find_resume has done that
+    with user_input():  # `find_resume` has verified it
+        checkpointing.load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
     from_rank_zero(lambda: prepare_folder(run.args, run.resumed, trains=bool(run.steps)))
@@ -101,7 +106,9 @@ def _check_optimizer(optimizer: Optimizer, params: Tensors) -> None:
 
 def _are_finite(params: Tensors, alone: bool = False) -> bool:
     is_broken = not torch.stack([p.isfinite().all() for p in local_shards(params)]).all().item()
-    return not (is_broken if alone else any_rank(is_broken))
+    if not alone:
+        is_broken = any_rank(is_broken)
+    return not is_broken
 
 
 def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
@@ -113,43 +120,47 @@ def local_shards(params: Mapping[str, Tensor]) -> list[Tensor]:
 def save_on_error(
     run: Run, params: Tensors, optimizer: Optimizer, ema: Tensors | None, scaler: GradScaler | None = None
 ) -> Iterator[Callable[[int, bool], AbstractContextManager[None]]]:
-    """Save the finished steps if an error ends the block. Yields `updating(step, sound)`.
+    """Save the finished steps if an error ends the block. Yields `updating(step, is_finite)`.
 
-    That is a context for the lines that change the weights, where `sound` says whether the step's loss was finite. An
+    That is a context for the lines that change the weights, where `is_finite` says whether the step's loss was. An
     error inside it may leave half an update, so nothing is saved then.
     """
-    done: int | None = run.steps.start
-    current = run.steps.start
+    done = run.steps.start
+    is_in_update = False
 
     @contextmanager
-    def updating(step: int, sound: bool) -> Iterator[None]:
-        nonlocal done, current
-        done, current = None, step
+    def updating(step: int, is_finite: bool) -> Iterator[None]:
+        nonlocal done, is_in_update
+        done = step
+        is_in_update = True
         yield
         done = step + 1
-        if sound and rank() == 0 and (run.folder / f"checkpoint-{step}").is_dir():
+        is_in_update = False
+        if is_finite and rank() == 0 and _has_checkpoint(run, step):
             prune(run, last_finite=step + 1)  # this step has shown that checkpoint to be good
 
     try:
         yield updating
-    except (Exception, SystemExit) as error:  # a second Ctrl-C asks not to wait
-        if done and done > run.steps.start and not isinstance(error, Diverged):
-            _save(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
-        taken = current if done is None else done
-        is_lost = taken > run.steps.start and not (run.folder / f"checkpoint-{taken}").is_dir()
-        if is_lost and isinstance(error, torch.OutOfMemoryError):
+    except (Exception, SystemExit) as error:  # not KeyboardInterrupt: a second Ctrl-C asks not to wait
+        has_new_steps = done > run.steps.start
+        if has_new_steps and not is_in_update and not isinstance(error, Diverged):
+            _save_after_error(run, done, error, partial(save_checkpoint, run, done, params, optimizer, ema, scaler))
+        if isinstance(error, torch.OutOfMemoryError) and has_new_steps and not _has_checkpoint(run, done):
             raise NoRetry from error
         raise
     if rank() == 0 and not run.steps:  # a lower limit applies to a finished run too
         prune(run, last_finite_step(run, run.steps.start))
 
 
-def _save(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
+def _has_checkpoint(run: Run, step: int) -> bool:
+    return (run.folder / f"checkpoint-{step}").is_dir()
+
+
+def _save_after_error(run: Run, step: int, error: BaseException, save: Callable[..., None]) -> None:
     # Other ranks may be waiting inside the step, unless they have the same error. Rank 0 alone has all of DDP's state.
     is_together = world_size() == 1 or isinstance(error, SharedError)
-    if not is_together and (rank() > 0 or run.args.sharded or uses_deepspeed()):
-        return
-    if not (run.folder / f"checkpoint-{step}").is_dir():
+    can_save_alone = rank() == 0 and not (run.args.sharded or uses_deepspeed())
+    if (is_together or can_save_alone) and not _has_checkpoint(run, step):
         with warn_on_error(f"the state after step {step} could not be saved"):
             save(alone=not is_together)
             say(f"saved the state after step {step}: go on with --resume_from_checkpoint latest")
@@ -161,24 +172,18 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
     A run that took no step writes only what is missing, and describes it as the run that trained it would have.
     """
     is_complete = run.steps.stop >= run.total_steps  # or else --stop_at_step has only paused it
-    if run.progress.done not in (None, run.steps.stop):  # the loop has ended it early
-        run = replace(run, steps=range(run.steps.start, run.progress.done or 0))
+    done = run.progress.done
+    if done is not None and done != run.steps.stop:  # the loop has ended it early
+        run = replace(run, steps=range(run.steps.start, done))
         is_complete = True
     if not run.steps and run.resumed:
         run = replace(run, setup=replace(run.setup, args=as_trained(run.args, run.resumed)))
         ema = ema if run.args.use_ema else None
-    is_due = from_rank_zero(lambda: bool(run.steps) or not _is_exported(run))
-    if is_due:
-        refresh_report(run, Pace(run.total_steps, is_running=True))
-        from_rank_zero(lambda: _keep_finished_export(run))
-        try:
-            origin = {"step": str(run.steps.stop), "run_id": run.record.run_id}
-            export(run, run.folder, model, params, ema, origin if is_complete else origin | {"paused": "true"})
-        finally:
-            refresh_report(run, Pace(run.total_steps, is_running=False))
-    if is_due and rank() == 0:
-        with warn_on_error("the model card could not be written"):
-            write_model_card(run.args, run.base, run.record.export_notes, run.hub_repository, run.steps.stop)
+    if from_rank_zero(lambda: bool(run.steps) or not _is_exported(run)):
+        _write_final_export(run, model, params, ema, is_complete)
+        if rank() == 0:
+            with warn_on_error("the model card could not be written"):
+                write_model_card(run.args, run.base, run.record.export_notes, run.hub_repository, run.steps.stop)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
@@ -191,19 +196,36 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
         )
 
 
+def _write_final_export(run: Run, model: Transformer, params: Tensors, ema: Tensors | None, is_complete: bool) -> None:
+    origin = {"step": str(run.steps.stop), "run_id": run.record.run_id}
+    if not is_complete:
+        origin["paused"] = "true"
+    refresh_report(run, Pace(run.total_steps, is_running=True))
+    from_rank_zero(lambda: _keep_finished_export(run))
+    try:
+        export(run, run.folder, model, params, ema, origin)
+    finally:
+        refresh_report(run, Pace(run.total_steps, is_running=False))
+
+
 def _keep_finished_export(run: Run) -> None:
     """Move aside what an earlier, shorter schedule exported. A longer run may well turn out worse."""
-    if exported_step(run.folder) != run.steps.stop and "paused" not in export_header(run.folder) and run.steps:
+    was_finished = "paused" not in export_header(run.folder)
+    if run.steps and was_finished and exported_step(run.folder) != run.steps.stop:
         move_aside(run.folder, exports_in(run.folder))
 
 
 def _is_exported(run: Run) -> bool:
     """Whether the folder has every export of the run's last step, in the type that is asked for."""
-    formats = run.args.lora_formats if has_lora_file(run.folder) else []
-    wanted = [CARD, *(checkpointing.LORA_FILES[name] for name in formats), *(["ema"] if run.args.use_ema else [])]
-    is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in wanted)
+    names = [CARD]
+    if has_lora_file(run.folder):
+        names += [checkpointing.LORA_FILES[lora_format] for lora_format in run.args.lora_formats]
+    if run.args.use_ema:
+        names.append("ema")
+    is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in names)
+    has_the_type = run.args.save_dtype in (None, run.record.settings.get("save_dtype"))
     would_leak = run.args.push_to_hub and header_names_a_path(export_header(run.folder))
-    return is_complete and not would_leak and run.args.save_dtype in (None, run.record.settings.get("save_dtype"))
+    return is_complete and has_the_type and not would_leak
 
 
 def export(
@@ -220,12 +242,17 @@ def export(
     """
     layout = describe_model(model, run.base, may_be_whole=run.args.sharded)
     frozen = model.state_dict()
-    written = [*_write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen), folder / "ema"] if ema else []
+    written = []
+    if ema:
+        written += _write(run, folder / "ema", ema, layout, run.args.lora_formats, frozen)
+        written.append(folder / "ema")
     written += _write(run, folder, params, layout, run.args.lora_formats, frozen, origin)  # last: it names the step
+
     # What an earlier part of the run exported, and this one does not, would pass for current.
-    stale = [
-        path for path in [*exports_in(folder), *(exports_in(folder / "ema") if ema else ())] if path not in written
-    ]
+    present = exports_in(folder)
+    if ema:
+        present += exports_in(folder / "ema")
+    stale = [path for path in present if path not in written]
     from_rank_zero(lambda: move_aside(run.folder, stale))
 
 
@@ -246,7 +273,7 @@ def _write(
 def prune(run: Run, last_finite: int) -> None:
     """Remove checkpoints beyond --checkpoints_total_limit. `last_finite` is the last step with a finite loss.
 
-    The best checkpoint stays, and so does each one that ended a schedule. An update can ruin the weights, and only
+    The best checkpoint stays, and so does each one that ended the run before. An update can ruin the weights, and only
     the next step's loss shows it. So the newest checkpoint from before `last_finite` stays too.
     """
     with warn_on_error("old checkpoints could not be removed"):
@@ -256,17 +283,27 @@ def prune(run: Run, last_finite: int) -> None:
         if limit and len(checkpoints) > limit:
             intact = [path for path in checkpoints if _counts_towards_limit(run, path)]
             known_good = [path for path in intact if checkpointing.checkpoint_step(path) < last_finite]
-            keep = [*intact[-limit:], *known_good[-1:], *filter(_ended_a_schedule, intact)]
+            keep = [*intact[-limit:], *known_good[-1:]]
+            keep += [path for path in intact if _ended_a_run(run, path)]
             keep += [path for path in checkpoints if path not in intact]  # damaged, or someone's copy
             if best := best_checkpoint(run.folder, best_by(vars(run.args))):
                 keep.append(best[0])
         checkpointing.prune_checkpoints(run.folder, limit, keep)
 
 
-def _ended_a_schedule(path: Path) -> bool:
-    with suppress(ValueError):  # another script's has no schedule of ours
+def _ended_a_run(run: Run, path: Path) -> bool:
+    """Whether a checkpoint is the last of its schedule, or is where a script's loop ended the run and exported it."""
+    try:
         checkpoint = read_checkpoint(path)
-        return checkpoint.step == checkpoint.record.total_steps
+    except ValueError:  # another script's
+        return False
+    if checkpoint.step == checkpoint.record.total_steps:
+        return True
+    for folder in [run.folder, *run.folder.glob("replaced-*")]:
+        header = export_header(folder)
+        is_of_checkpoint = (header.get("run_id"), header.get("step")) == (run.record.run_id, str(checkpoint.step))
+        if is_of_checkpoint and "paused" not in header:
+            return True
     return False
 
 
@@ -288,7 +325,8 @@ def _counts_towards_limit(run: Run, checkpoint: Path) -> bool:
 
 
 @cache
-def _is_intact(checkpoint: Path, written: int) -> bool:
+def _is_intact(checkpoint: Path, written_at: int) -> bool:
+    """Verify a checkpoint, once for each time that it was written."""
     try:
         return checkpointing.verify_checkpoint(checkpoint)["step"] == checkpointing.checkpoint_step(checkpoint)
     except ValueError as error:
