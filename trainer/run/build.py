@@ -2,10 +2,12 @@
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..console import say, warn
@@ -31,12 +33,7 @@ from .script import FLAG_OF, script_model
 def build_model(run: Run) -> Transformer:
     """Call the script's `make_model`, and load any extra weights of --init_lora. The model is still on the CPU."""
     model = script_model(run.script.make_model, run.setup)
-    left = load_extra_weights(model, run.setup.init_extra)
-    if others := [name for name in left if is_of_another_adapter(name)]:
-        say(f"--init_lora: this script has no use for the export's other adapters ({first_few(others, 1)})")
-    if left := [name for name in left if name not in others]:
-        hint = ". If it was trained with --controls, pass that again" if "patch_embed.proj.weight" in left else ""
-        raise UserError(f"--init_lora: this script's model has no place for the extra weights {first_few(left)}{hint}")
+    _check_left_over(load_extra_weights(model, run.setup.init_extra))
     if len(adapter_names(model)) > 1 and (uses_deepspeed() or run.args.use_cpu_offload_optimizer):
         raise UserError("DeepSpeed and --use_cpu_offload_optimizer cannot leave one of several adapters out of a step")
     changed = changed_frozen_weights(model, run.base)
@@ -45,12 +42,26 @@ def build_model(run: Run) -> Transformer:
     return model
 
 
-def build_optimizer(run: Run, params: dict[str, Any]) -> torch.optim.Optimizer:
+def _check_left_over(names: list[str]) -> None:
+    """Raise if the model has no place for some weights of --init_lora. It may do without another adapter's."""
+    of_other_adapters = [name for name in names if is_of_another_adapter(name)]
+    if of_other_adapters:
+        say(f"--init_lora: this script has no use for the export's other adapters ({first_few(of_other_adapters, 1)})")
+    unplaced = [name for name in names if name not in of_other_adapters]
+    if not unplaced:
+        return
+    message = f"--init_lora: this script's model has no place for the extra weights {first_few(unplaced)}"
+    if "patch_embed.proj.weight" in unplaced:
+        message += ". If it was trained with --controls, pass that again"
+    raise UserError(message)
+
+
+def build_optimizer(run: Run, params: Mapping[str, Tensor]) -> torch.optim.Optimizer:
     """Make the optimizer that the flags describe, with the script's parameter groups if it has any."""
-    groups = run.script.parameter_groups(run.setup, params) if run.script.parameter_groups else []
-    typed = {"adam_beta1", "adam_beta2", "adam_epsilon"}.intersection(run.args.asked.typed)
-    if typed and run.args.optimizer == "muon" and all(p.ndim == 2 for p in params.values()):
-        warn(f"--{min(typed)}: no effect on matrices, whose momentum is set by --optimizer_args momentum=X")
+    groups = run.script.parameter_groups(run.setup, dict(params)) if run.script.parameter_groups else []
+    adam_flags = {"adam_beta1", "adam_beta2", "adam_epsilon"}.intersection(run.args.asked.typed)
+    if adam_flags and run.args.optimizer == "muon" and all(p.ndim == 2 for p in params.values()):
+        warn(f"--{min(adam_flags)}: no effect on matrices, whose momentum is set by --optimizer_args momentum=X")
     with user_input("parameter_groups: "):
         return optimizer_for(run.args, [*params.values(), *groups])
 
@@ -82,36 +93,22 @@ def apply_fsdp(run: Run, model: Transformer) -> None:
 
 def print_summary(run: Run, model: Transformer) -> None:
     """Print the few lines that say what is about to train."""
-    count, shape = devices.count_parameters(model), largest_shape(run.base, run.footage.shapes)
-    packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
-    if run.plan.job.matmul not in ["native", *(getattr(module, "matmul", None) for module in model.modules())]:
+    matmuls = {getattr(module, "matmul", "native") for module in model.modules()}
+    if run.plan.job.matmul not in {"native", *matmuls}:
         warn("--matmul_precision: no effect, as this script gives place_model no `matmul`, or has no frozen layers")
-    share = count.trainable / (count.total + packed)
-    resumed = f", resuming after {run.steps.start}" if run.checkpoint else ""
     _line("model", f"{run.base.kind} from {run.args.pretrained_model_name_or_path}")
     _line("compute", f"{run.dtype}, {run.attention} attention")
-    count_of_clips = len(run.footage.rows or run.footage.train)
-    clips = plural(count_of_clips, "row" if run.footage.rows else "clip")
-    if len(run.feed.sources) > count_of_clips:
-        clips += f" ({len(run.feed.sources)} with repeats)"
-    if run.footage.regularisation:
-        clips += f" and {len(run.footage.regularisation)} for regularisation"
-    _line("data", f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample")
+    _line("data", _data(run))
     if run.feed.frames:
-        span = run.base.frames_per_token
-        stages = [f"at most {count * span} latent frames until step {end}" for count, end in run.feed.frames]
-        _line("frames", ", ".join([*stages, "then all"] if run.feed.frames[-1][1] < run.total_steps else stages))
+        _line("frames", _frame_stages(run))
     if run.args.auto_buckets:
         counts = Counter(source.shape for source in run.footage.train).most_common()
         _line("buckets", first_few([f"{count} at {bucket}" for bucket, count in counts], 8))
-    if names := ", ".join(name for name, _ in run.feed.encoding.extras):
-        has_own = any(name not in FLAG_OF for name, _ in run.feed.encoding.extras)
-        is_unused = has_own and run.args.validation_prompt and not run.script.has_own_sampling
-        note = "; samples are made without the script's, as it has no `predict` or `sample`"
-        _line("extras", names + note if is_unused else names)
-    _line("trainable", f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}")
+    if run.feed.encoding.extras:
+        _line("extras", _extras(run))
+    _line("trainable", _trainable(model))
     _line("fast paths", _fast_paths(model) if run.args.fast_paths else "off")
-    _line("steps", f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}{resumed}")
+    _line("steps", _steps(run))
 
     def at_first_call(*_: object) -> None:
         hook.remove()
@@ -123,17 +120,67 @@ def print_summary(run: Run, model: Transformer) -> None:
         hook = model.register_forward_pre_hook(at_first_call)
 
 
+def _data(run: Run) -> str:
+    footage = run.footage
+    count = len(footage.rows or footage.train)
+    clips = plural(count, "row" if footage.rows else "clip")
+    if len(run.feed.sources) > count:
+        clips += f" ({len(run.feed.sources)} with repeats)"
+    if footage.regularisation:
+        clips += f" and {len(footage.regularisation)} for regularisation"
+    shape = largest_shape(run.base, footage.shapes)
+    return f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample"
+
+
+def _frame_stages(run: Run) -> str:
+    stages = []
+    for count, end in run.feed.frames:
+        stages.append(f"at most {count * run.base.frames_per_token} latent frames until step {end}")
+    _, last_end = run.feed.frames[-1]
+    if last_end < run.total_steps:
+        stages.append("then all")
+    return ", ".join(stages)
+
+
+def _extras(run: Run) -> str:
+    names = [name for name, _ in run.feed.encoding.extras]
+    text = ", ".join(names)
+    has_scripts_extras = any(name not in FLAG_OF for name in names)
+    if has_scripts_extras and run.args.validation_prompt and not run.script.has_own_sampling:
+        text += "; samples are made without the script's, as it has no `predict` or `sample`"
+    return text
+
+
+def _trainable(model: Transformer) -> str:
+    count = devices.count_parameters(model)
+    packed = sum(math.prod(module.shape) for module in model.modules() if isinstance(module, PackedLinear))
+    share = count.trainable / (count.total + packed)  # quantised weights are not parameters
+    return f"{count.trainable:,} parameters ({share:.2%}) in {', '.join(count.dtypes)}"
+
+
+def _steps(run: Run) -> str:
+    text = f"{run.total_steps} ({run.steps_per_epoch} an epoch), global batch {run.feed.global_batch}"
+    if run.checkpoint:
+        text += f", resuming after {run.steps.start}"
+    return text
+
+
 def _fast_paths(model: Transformer) -> str:
     """Name the modules that run as written, and why."""
-    names = defaultdict(list)
+    names_by_edit = defaultdict(list)
     blocks = set(all_blocks(model))
     for name, module in model.named_modules():
+        edit = None
         if module in blocks:
-            names[find_block_edit(module) or find_projection_edit(module)].append(name)
-        elif "find_edit" in vars(module) and "blocks." not in name:
-            names[find_adapter_edit(module)].append(name)
-    edited = [f"{first_few(found, 2)} ({edit})" for edit, found in names.items() if edit]
-    return f"all but these, which run as written: {'; '.join(edited)}" if edited else "all verified"
+            edit = find_block_edit(module) or find_projection_edit(module)
+        elif "find_edit" in vars(module) and "blocks." not in name:  # an adapted layer outside the blocks
+            edit = find_adapter_edit(module)
+        if edit:
+            names_by_edit[edit].append(name)
+    if not names_by_edit:
+        return "all verified"
+    edited = [f"{first_few(names, 2)} ({edit})" for edit, names in names_by_edit.items()]
+    return f"all but these, which run as written: {'; '.join(edited)}"
 
 
 def _recompute(run: Run, model: Transformer) -> str:

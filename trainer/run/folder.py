@@ -1,12 +1,12 @@
 """The output folder: lock it, find the checkpoint to resume from, and move aside what a run would overwrite."""
 
-import itertools
 import os
 import re
 import shutil
 import time
 import uuid
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -25,7 +25,6 @@ from ..toolbox import checkpointing
 from .record import as_trained
 
 _SHARING_SECONDS = 10  # for which a node waits to see a file that another has written
-_RECORDS = (METRICS, BASELINE_FILE, REPORT)
 
 
 @contextmanager
@@ -116,53 +115,74 @@ def _newest_intact(folder: Path, may_start_afresh: bool) -> Checkpoint | None:
 
 def check_folder_is_free(args: Namespace, checkpoint: Path | None) -> None:
     """Refuse a folder that holds the results of a run which this one does not continue."""
-    folder, wanted = Path(args.output_dir), args.resume_from_checkpoint
+    folder = Path(args.output_dir)
     if folder.resolve() == Path(args.pretrained_model_name_or_path).expanduser().resolve():
         raise UserError(f"{folder} is the base model's folder: pass another --output_dir")
-    is_data = args.instance_data_root and folder.resolve() == Path(args.instance_data_root).resolve()
-    if is_data and not (folder / CONFIG).exists() and (clashes := exports_in(folder)):
-        raise UserError(f"{clashes[0]} is in the data folder, and has an export's name: pass another --output_dir")
+    exports = exports_in(folder)
+    is_data_folder = args.instance_data_root and folder.resolve() == Path(args.instance_data_root).resolve()
+    if is_data_folder and exports and not (folder / CONFIG).exists():
+        raise UserError(f"{exports[0]} is in the data folder, and has an export's name: pass another --output_dir")
     if args.overwrite_output_dir or _continues(folder, checkpoint):
         return
-    other_ways = "another --output_dir, or --overwrite_output_dir to move it aside"
+
+    ways_out = "another --output_dir, or --overwrite_output_dir to move it aside"
     if checkpointing.list_checkpoints(folder):
-        advice = (
-            f"Pass {other_ways}" if wanted else f"Pass --resume_from_checkpoint latest to go on with it, {other_ways}"
-        )
-        raise UserError(f"{folder} holds the output of another run. {advice}")
+        if not args.resume_from_checkpoint:
+            ways_out = f"--resume_from_checkpoint latest to go on with it, {ways_out}"
+        raise UserError(f"{folder} holds the output of another run. Pass {ways_out}")
     # A run that died before its first checkpoint has left no final exports, and `latest` may start it again.
-    if exports_in(folder) or (not wanted and [*folder.glob(METRICS), *folder.glob("export-*")]):
-        raise UserError(
-            f"{folder} holds the output of another run, with no checkpoint to go on from. Pass {other_ways}"
-        )
+    has_begun = (folder / METRICS).exists() or any(folder.glob("export-*"))
+    if exports or (has_begun and not args.resume_from_checkpoint):
+        raise UserError(f"{folder} holds the output of another run, with no checkpoint to go on from. Pass {ways_out}")
 
 
 def prepare_folder(args: Namespace, resumed: Checkpoint | None, trains: bool = True) -> None:
     """Move aside what this run would replace, and write its config. Unless it `trains`, that is the checkpoint's."""
     folder = Path(args.output_dir)
-    checkpoint = resumed.path if resumed else None
-    step = resumed.step if resumed else 0
-    continues = _continues(folder, checkpoint)
-    rows = read_metrics(folder / METRICS) if continues else []
-    # Move later checkpoints aside, so that `latest` and pruning ignore them.
-    old = [path for path in _numbered(folder) if not continues or _is_after_checkpoint(path, checkpoint, step)]
-    old = [path for path in old if not (checkpoint and path.samefile(checkpoint))]
-    is_rewound = any(path.name.startswith("checkpoint") for path in old) or _exported_step(folder) > step
-    if is_rewound or not continues:
-        old += exports_in(folder)
-        old += [
-            folder / name for name in _RECORDS if (folder / name).exists() and (name != BASELINE_FILE or not continues)
-        ]
-    if args.overwrite_output_dir and not continues and is_written_by_a_run(folder / CONFIG):
-        old.append(folder / CONFIG)
-    move_aside(folder, old)
+    rows = []
+    if resumed and _continues(folder, resumed.path):
+        rows = read_metrics(folder / METRICS)
+        replaced = _outputs_after(folder, resumed)  # so that `latest` and pruning do not find later checkpoints
+        is_new_history = _is_rewound(folder, resumed)
+        if is_new_history:
+            replaced += [*exports_in(folder), *_existing(folder, METRICS, REPORT)]
+    else:
+        replaced = _all_outputs(folder, resumed, with_config=args.overwrite_output_dir)
+        is_new_history = True
+    move_aside(folder, replaced)
+
     if trains or resumed is None:
         _write_config(folder, config_entries(args))
-    elif is_rewound or not continues or not (folder / CONFIG).exists():
+    elif is_new_history or not (folder / CONFIG).exists():
         _write_config(folder, config_entries(as_trained(args, resumed), lists_derived=False))
-    if checkpoint:
+    if resumed:
         with warn_on_error("the earlier rows of metrics.csv could not be restored"):
-            _restore_metrics(folder, checkpoint, step, rows)
+            _restore_metrics(folder, resumed, rows)
+
+
+def _all_outputs(folder: Path, resumed: Checkpoint | None, with_config: bool) -> list[Path]:
+    """List what another run has written into the folder, except for the checkpoint that this one starts from."""
+    paths = [path for path in _numbered(folder) if not (resumed and path.samefile(resumed.path))]
+    paths += exports_in(folder)
+    paths += _existing(folder, METRICS, BASELINE_FILE, REPORT)
+    if with_config and is_written_by_a_run(folder / CONFIG):
+        paths.append(folder / CONFIG)
+    return paths
+
+
+def _outputs_after(folder: Path, resumed: Checkpoint) -> list[Path]:
+    """List the checkpoints, interim exports and samples that the run wrote after this checkpoint."""
+    return [path for path in _numbered(folder) if _is_after(path, resumed)]
+
+
+def _is_rewound(folder: Path, resumed: Checkpoint) -> bool:
+    """Whether the run had gone on from this checkpoint to a later one, or to an export."""
+    has_later_checkpoint = any(path.name.startswith("checkpoint") for path in _outputs_after(folder, resumed))
+    return has_later_checkpoint or _exported_step(folder) > resumed.step
+
+
+def _existing(folder: Path, *names: str) -> list[Path]:
+    return [folder / name for name in names if (folder / name).exists()]
 
 
 def keep_script_copy(folder: Path, texts: Mapping[str, str]) -> None:
@@ -176,28 +196,30 @@ def keep_script_copy(folder: Path, texts: Mapping[str, str]) -> None:
 
 def _numbered(folder: Path) -> list[Path]:
     """List the checkpoints, interim exports and samples, latest first, so an interrupted move leaves a valid run."""
-    found = [*folder.glob("checkpoint-*"), *folder.glob("export-*"), *folder.glob("samples/step-*.mp4")]
-    ours = [path for path in found if re.fullmatch(r"(checkpoint|export)-[0-9]+|step-[0-9]+-.*", path.name)]
+    paths = [*folder.glob("checkpoint-*"), *folder.glob("export-*"), *folder.glob("samples/step-*.mp4")]
+    ours = [path for path in paths if re.fullmatch(r"(checkpoint|export)-[0-9]+|step-[0-9]+-.*", path.name)]
     return sorted(ours, key=_number, reverse=True)
 
 
-def _is_after_checkpoint(path: Path, checkpoint: Path | None, step: int) -> bool:
-    if path.name != f"checkpoint-{step}" or checkpoint is None:
-        return _number(path) > step
-    try:  # the same step of another branch of the run
-        return checkpointing.read_checkpoint_info(path).get("files") != checkpointing.read_checkpoint_info(
-            checkpoint
-        ).get("files")
+def _is_after(path: Path, resumed: Checkpoint) -> bool:
+    """Whether an output is of a later step than the checkpoint, or is the same step of another branch of the run."""
+    if path.name != f"checkpoint-{resumed.step}":
+        return _number(path) > resumed.step
+    if path.samefile(resumed.path):
+        return False
+    try:
+        checksums = checkpointing.read_checkpoint_info(path).get("files")
+        return checksums != checkpointing.read_checkpoint_info(resumed.path).get("files")
     except ValueError:
         return True
 
 
 def _exported_step(folder: Path) -> int:
     """Find the step of the folder's export. If its header does not say, that is the last step of the metrics."""
-    steps = [exported_step(folder) or 0]
-    if exports_in(folder) and not steps[0]:
-        steps += [int(row["step"]) for row in read_metrics(folder / METRICS)]
-    return max(steps)
+    step = exported_step(folder)
+    if step or not exports_in(folder):
+        return step or 0
+    return max((int(row["step"]) for row in read_metrics(folder / METRICS)), default=0)
 
 
 def _number(path: Path) -> int:
@@ -217,19 +239,24 @@ def _continues(folder: Path, checkpoint: Path | None) -> bool:
 
 
 def _write_config(folder: Path, entries: Mapping[str, Any]) -> None:
-    names = (f"config.{n}.yaml" if n > 1 else CONFIG for n in itertools.count(1))
-    path = next(path for name in names if not (path := folder / name).exists() or is_written_by_a_run(path))
+    """Write config.yaml, or under the first free name if a person has written or edited that file."""
+    path = folder / CONFIG
+    number = 1
+    while path.exists() and not is_written_by_a_run(path):
+        number += 1
+        path = folder / f"config.{number}.yaml"
     if path.name != CONFIG:
         say(f"{folder / CONFIG} was written or edited by hand, and stays; the run's settings go to {path.name}")
     write_config(path, entries)
 
 
-def _restore_metrics(folder: Path, checkpoint: Path, step: int, own_rows: list[dict[str, str]]) -> None:
-    """Rewrite metrics.csv up to the checkpoint's step, from its copy and the run's own file. Either may be missing."""
-    rows: dict[int, dict[str, str]] = {}
-    for row in [*read_metrics(checkpoint / METRICS), *own_rows]:
-        known = rows.setdefault(int(row["step"]), dict.fromkeys(row, ""))
-        known |= {name: value for name, value in row.items() if not known.get(name)}
-    write_metrics(folder / METRICS, [rows[number] for number in sorted(rows) if number <= step])
-    if (checkpoint / BASELINE_FILE).is_file():
-        shutil.copyfile(checkpoint / BASELINE_FILE, folder / BASELINE_FILE)
+def _restore_metrics(folder: Path, resumed: Checkpoint, folder_rows: list[dict[str, str]]) -> None:
+    """Rewrite metrics.csv up to the checkpoint's step, from its copy and the folder's rows. Either may be missing."""
+    by_step: dict[int, dict[str, str]] = defaultdict(dict)
+    for row in [*read_metrics(resumed.path / METRICS), *folder_rows]:
+        merged = by_step[int(row["step"])]
+        for name, value in row.items():
+            merged[name] = merged.get(name) or value
+    write_metrics(folder / METRICS, [by_step[step] for step in sorted(by_step) if step <= resumed.step])
+    if (resumed.path / BASELINE_FILE).is_file():
+        shutil.copyfile(resumed.path / BASELINE_FILE, folder / BASELINE_FILE)

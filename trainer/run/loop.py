@@ -54,31 +54,40 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
         return sample_only(args, base, script)
     if args.max_train_steps == 0:
         return eval_only(args, base, script)
-    texts, leaner = script_texts(script, train), None
+    texts = script_texts(script, train)
+    leaner = None
     for attempt in range(1, MAX_ATTEMPTS + 1):
         with start_run(args, base, script, texts, leaner) as run:
-            before = _checkpoints_with_times(run.folder)
+            checkpoints_before = _checkpoints_with_times(run.folder)
             try:
                 return train(run)
             except Stalled as error:  # the finished steps are saved by now
                 return say(f"stopped, as {error}")
             except torch.OutOfMemoryError as error:
                 leaner = _leaner_budget(run.plan)
-                is_alone = world_size() == 1 and not uses_deepspeed()  # or other ranks are waiting
-                may_retry = is_alone and attempt < MAX_ATTEMPTS and not (run.plan.asked or isinstance(error, NoRetry))
-                if not (may_retry and plan_step(run.plan.job, leaner).fits):
-                    raise RunError(
-                        f"out of memory, though {format_gib(run.plan.peak)} was planned (is another program using "
-                        f"the GPU?). Aim for --memory_budget {leaner.gib:.3g}. "
-                        f"{advice_for(replace(run.plan, budget=leaner))} "
-                        "Checkpoints are intact: go on with --resume_from_checkpoint latest"
-                    ) from error
+                if attempt == MAX_ATTEMPTS or isinstance(error, NoRetry) or not _can_retry(run.plan, leaner):
+                    raise RunError(_out_of_memory_advice(run.plan, leaner)) from error
         # Out here, since the error's traceback holds the model.
         warn(f"out of memory: going on with a leaner plan, within {leaner.gib:.3g} GiB")
         release_memory()
         release_pinned_memory()  # or the next plan would find it taken
-        if not run.checkpoint or _checkpoints_with_times(run.folder) - before:
+        has_saved = _checkpoints_with_times(run.folder) - checkpoints_before
+        if has_saved or not run.checkpoint:
             args = with_changes(args, resume_from_checkpoint="latest")
+
+
+def _can_retry(plan: Plan, leaner: Budget) -> bool:
+    """Whether the run can start again by itself within this budget. It cannot if --recompute has fixed the modes."""
+    is_alone = world_size() == 1 and not uses_deepspeed()  # or other ranks are waiting
+    return is_alone and not plan.asked and plan_step(plan.job, leaner).fits
+
+
+def _out_of_memory_advice(plan: Plan, leaner: Budget) -> str:
+    return (
+        f"out of memory, though {format_gib(plan.peak)} was planned (is another program using the GPU?). "
+        f"Aim for --memory_budget {leaner.gib:.3g}. {advice_for(replace(plan, budget=leaner))} "
+        "Checkpoints are intact: go on with --resume_from_checkpoint latest"
+    )
 
 
 def _leaner_budget(plan: Plan) -> Budget:
@@ -91,7 +100,7 @@ def _checkpoints_with_times(folder: Path) -> set[tuple[Path, int]]:
 
 
 def step_batches(run: Run, step: int) -> list[Batch]:
-    """This rank's micro-batches for a step, counted from 0. Those of the next step are then drawn in a thread.
+    """Return this rank's micro-batches for a step, counted from 0. Those of the next step are then drawn in a thread.
 
     The ranks of a context-parallel group get the same ones.
     """
@@ -117,17 +126,20 @@ def monitor(
     args = run.args
     check_finite_step = update_guard(run.feed, scaler)
     idle = set(params)  # those that have had no gradient so far
+    last_idle_step = min(run.steps.start + _IDLE_STEPS, run.steps.stop)
     run.progress.for_export = export_record(model, run.base, may_be_whole=args.sharded)
-    state = run.progress.model_state = ModelState(model)
+    state = ModelState(model)
     if run.checkpoint:
         state.load(run.checkpoint, run.device)
-    run.progress.done = last_saved = run.steps.start
+    run.progress.model_state = state
+    run.progress.done = run.steps.start
+    last_saved = run.steps.start
 
     @contextmanager
     def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
         is_finite = check_finite_step(step, loss, norm)
         idle.difference_update([name for name in idle if params[name].grad is not None])
-        if step + 1 == min(run.steps.start + _IDLE_STEPS, run.steps.stop) and 0 < len(idle) < len(params):
+        if step + 1 == last_idle_step and 0 < len(idle) < len(params):
             warn(f"these require a gradient, but so far the loss does not depend on them: {first_few(sorted(idle))}")
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
@@ -207,7 +219,8 @@ def update_guard(feed: Feed, scaler: torch.amp.GradScaler | None = None) -> Call
         if math.isfinite(loss) and scaler and scaler.get_scale() > 1:
             return False  # fp16's loss scale was too high, which is how the scaler finds its level
         in_a_row += 1
-        clips = first_few(list(dict.fromkeys(source.clip.name for source in sources_at(feed, step))), 16)
+        names = dict.fromkeys(source.clip.name for source in sources_at(feed, step))
+        clips = first_few(list(names), 16)
         warn(f"step {step + 1} is skipped: loss {loss:.4g}, gradient norm {norm:.4g}. Its clips: {clips}")
         if in_a_row == MAX_BAD_STEPS:
             raise Diverged(

@@ -33,6 +33,7 @@ from ..settings.derived import frame_stages, has_auto_frames
 from ..toolbox import checkpointing
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
+# The flag that puts each of our own extras into a batch.
 FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame", KEPT_FRAMES: "frame_schedule"}
 
 
@@ -80,20 +81,21 @@ def settings_for(script: Script, args: Namespace) -> Namespace:
 
 def extras_of(script: Script, args: Namespace) -> dict[str, Extra]:
     """Collect what the flags and the script load with each clip."""
-    own = dict(script.clip_extras(args)) if script.clip_extras else {}
+    scripts_extras = dict(script.clip_extras(args)) if script.clip_extras else {}
     extras = {}
-    if args.controls and not _is_taken_over(args, "controls", own):
+    if args.controls and not _is_taken_over(args, "controls", scripts_extras):
         extras[CONTROL] = paired_video(args.controls)
-    if args.masks and not _is_taken_over(args, "masks", own):
+    if args.masks and not _is_taken_over(args, "masks", scripts_extras):
         extras[MASK] = replace(paired_mask(args.masks), optional=args.allow_missing_masks)
     if args.last_frame:
         extras[LAST_IMAGE] = Extra("last frame", None, sample=True)
-    return extras | own
+    return extras | scripts_extras
 
 
-def _is_taken_over(args: Namespace, flag: str, own: Mapping[str, Extra]) -> bool:
+def _is_taken_over(args: Namespace, flag: str, scripts_extras: Mapping[str, Extra]) -> bool:
     """Whether the script declares --controls or --masks and loads those files itself, as a ControlNet does."""
-    return args.asked.flags[flag].by_script and any(extra.source == getattr(args, flag) for extra in own.values())
+    sources = [extra.source for extra in scripts_extras.values()]
+    return args.asked.flags[flag].by_script and getattr(args, flag) in sources
 
 
 def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transformer:
@@ -122,29 +124,43 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transforme
 def script_losses(script: Script, setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
-        seed_torch(batch.samples[0].generator.initial_seed() ^ 1, setup.device)
+        sample_seed = batch.samples[0].generator.initial_seed()
+        seed_torch(sample_seed ^ 1, setup.device)  # with the same seed, they would repeat the sample's own draws
     with extras_in_use() as used:
-        found = script.step_loss(setup, model, batch)
+        result = script.step_loss(setup, model, batch)
+    _check_extras_are_used(setup.args, batch, used)
+    return _as_numbers(result)
+
+
+def _check_extras_are_used(args: Namespace, batch: Batch, used: Collection[str]) -> None:
+    """Raise if a flag has put something into the batch that `step_loss` has ignored."""
     for name, flag in FLAG_OF.items():
         if name not in batch.extras or name in used:
             continue
-        if name == KEPT_FRAMES and has_auto_frames(setup.args):
+        if name == KEPT_FRAMES and has_auto_frames(args):
             say_once(f"{'frames':11}all, as this script's step_loss does not call keep_frames")
             continue
         raise UserError(
             f"--{flag} would have no effect: this script's step_loss does not use the batch's {name}. "
             "Turn the flag off, or follow the step_loss of train_cogvideox_lora.py"
         )
-    numbers = dict(found) if isinstance(found, Mapping) else {"loss": found}
-    if not isinstance(numbers.get("loss"), Tensor):
+
+
+def _as_numbers(result: Tensor | Mapping[str, Any]) -> dict[str, Tensor]:
+    """Return what `step_loss` has returned as single numbers by their names. Only the loss keeps its gradient."""
+    if not isinstance(result, Mapping):
+        result = {"loss": result}
+    if not isinstance(result.get("loss"), Tensor):
         raise UserError('step_loss must return the loss, or a dict of numbers with the loss under "loss"')
-    for name, value in numbers.items():
-        numbers[name] = value = torch.as_tensor(value)
-        if value.numel() != 1:
-            raise UserError(f"step_loss returns {name} with the shape {list(value.shape)}: take its mean")
+    numbers = {}
+    for name, value in result.items():
+        number = torch.as_tensor(value)
+        if number.numel() != 1:
+            raise UserError(f"step_loss returns {name} with the shape {list(number.shape)}: take its mean")
         if name in _LOGGED_BY_THE_LOOP or name.startswith("eval_"):
             raise UserError(f"step_loss returns a number named {name}, which the loop logs itself: rename it")
-    return {name: value if name == "loss" else value.detach() for name, value in numbers.items()}
+        numbers[name] = number if name == "loss" else number.detach()
+    return numbers
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
@@ -155,16 +171,27 @@ def seed_torch(seed: int, device: torch.device) -> None:
 
 def script_name(script: Script) -> str:
     """Name the file that has a script's own way to sample, or the command that runs it if it lies in a package."""
-    function: Any = script.sample or script.predict
-    names = getattr(getattr(function, "func", function), "__globals__", {})
-    if names.get("__package__") and (spec := names.get("__spec__")):
-        return f"python -m {spec.name}"
-    return Path(names.get("__file__", sys.argv[0])).name
+    function = _without_partial(script.sample or script.predict)
+    module_globals = getattr(function, "__globals__", {})
+    if module_globals.get("__package__") and module_globals.get("__spec__"):
+        return f"python -m {module_globals['__spec__'].name}"
+    return Path(module_globals.get("__file__", sys.argv[0])).name
 
 
 def script_texts(script: Script, train: Callable[..., None]) -> dict[str, str]:
-    """Read the files that define the script's functions and its loop, by their names."""
-    functions = [getattr(function, "func", function) for function in [*vars(script).values(), train]]
-    files = [inspect.getfile(function) for function in functions if inspect.isfunction(function)]
+    """Read the files that define the script's functions and its loop. Returns each text by its file's name."""
     linecache.checkcache()
-    return {Path(file).name: "".join(linecache.getlines(file)) for file in files if linecache.getlines(file)}
+    texts = {}
+    for value in [*vars(script).values(), train]:
+        function = _without_partial(value)
+        if not inspect.isfunction(function):
+            continue
+        file = inspect.getfile(function)
+        if lines := linecache.getlines(file):
+            texts[Path(file).name] = "".join(lines)
+    return texts
+
+
+def _without_partial(function: object) -> object:
+    """Return the function inside a `functools.partial`, and anything else as it is."""
+    return getattr(function, "func", function)

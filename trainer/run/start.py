@@ -61,23 +61,30 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
             dry_run(make_setup(args, base, devices.best_device(), extras, reads_init_lora=False), script)
     elif args.check_data or args.cache_only:
         with connected(args) as device:
-            if script.dataset:
-                footage = open_rows(args, base, script.dataset, resumed=None)
-            else:
-                footage = examine_data(args, base, extras)
-                if args.check_data:
-                    from_rank_zero(lambda: write_data_report(args, base, footage, extras))
-                accept_data(args, footage, extras)
-            if args.cache_only:
-                fetch_base(args, base)
-                encode_once(args, base, footage, device, extras, script)
-                what = "the captions" if footage.rows else f"{len(footage.train)} clips"
-                precision = f"--mixed_precision {args.mixed_precision}"
-                say(f"{what} are encoded in {args.latent_cache_dir}, for runs with {precision}")
-            elif footage.rows:
-                read_all_rows(footage)
-                say(f"all {len(footage.rows) + len(footage.held_files):,} rows can be used")
+            _check_or_cache(args, base, script, extras, device)
     return args.dry_run or args.check_data or args.cache_only
+
+
+def _check_or_cache(
+    args: Namespace, base: Base, script: Script, extras: Mapping[str, Extra], device: torch.device
+) -> None:
+    """Check all the data, and with --cache_only encode it too."""
+    if script.dataset:
+        footage = open_rows(args, base, script.dataset, resumed=None)
+    else:
+        footage = examine_data(args, base, extras)
+        if args.check_data:
+            from_rank_zero(lambda: write_data_report(args, base, footage, extras))
+        accept_data(args, footage, extras)
+
+    if args.cache_only:
+        fetch_base(args, base)
+        encode_once(args, base, footage, device, extras, script)
+        encoded = "the captions" if footage.rows else f"{len(footage.train)} clips"
+        say(f"{encoded} are encoded in {args.latent_cache_dir}, for runs with --mixed_precision {args.mixed_precision}")
+    elif footage.rows:
+        read_all_rows(footage)
+        say(f"all {len(footage.rows) + len(footage.held_files):,} rows can be used")
 
 
 @contextmanager
@@ -88,7 +95,8 @@ def start_run(
 
     `texts` are the script's files. After running out of memory, a run plans for a `leaner` budget.
     """
-    extras, folder = check_script(args, base, script), Path(args.output_dir)
+    extras = check_script(args, base, script)
+    folder = Path(args.output_dir)
     with ignore_broken_output(), connected(args) as device, claim_folder(folder):
         # 1. Where does it start: at a checkpoint, at --init_lora, or at the base?
         resumed = from_rank_zero(lambda: find_resume(args))
@@ -103,9 +111,9 @@ def start_run(
 
         # 3. Plan the memory.
         budget = leaner or find_budget(device, args.memory_budget, args.host_memory_budget)
-        sample = largest_shape(base, {job.video.shape for job in samples}) if samples else None
+        sample_shape = largest_shape(base, {job.video.shape for job in samples}) if samples else None
         matmul = choose_matmul(args, base, device, saved)
-        plan = plan_run(setup, script, footage.shapes, sample, budget, matmul)
+        plan = plan_run(setup, script, footage.shapes, sample_shape, budget, matmul)
         check_plan(plan)
         check_pinning(device, pinned_for_step(plan.job, plan.modes))
 
@@ -133,12 +141,14 @@ def start_run(
             from_rank_zero(lambda: prepare_folder(args, None))
 
         # 7. Choose the attention kernel, draw batches in a thread, and hand over to the script.
-        head_dim, group = base.transformer["attention_head_dim"], args.context_parallel
+        head_dim = base.transformer["attention_head_dim"]
+        data_rank = rank() // args.context_parallel  # the ranks of a context-parallel group share their batches
+        data_ranks = world_size() // args.context_parallel
         token_counts = {count_tokens(base, shape) for shape in with_fewer_frames(args, base, footage.shapes)}
         with (
             fastest_attention(device, setup.dtype, head_dim, plan.job.tokens, token_counts) as attention,
             copies_ahead(plan.job.copies_ahead),
-            drawing_ahead(steps.stop, rank() // group, world_size() // group) as draw,
+            drawing_ahead(steps.stop, data_rank, data_ranks) as draw,
         ):
             torch.manual_seed(args.seed)  # layers that a script makes by itself start alike on every rank
             yield Run(
@@ -202,7 +212,8 @@ def _check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> Non
     with user_input():
         for name, lora_format in itertools.product(layers, args.lora_formats):
             checkpointing.adapter_keys(name, lora_format)
-    size = 4 * args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
+    parameters = args.rank * sum(layer.in_features + layer.out_features for layer in layers.values())
+    size = parameters * torch.float32.itemsize
     if size > psutil.virtual_memory().total / 3:
         raise UserError(
             f"an adapter of --rank {args.rank} takes {size / devices.GIB:,.0f} GiB by itself: 16 to 256 is usual"
@@ -213,25 +224,37 @@ def make_setup(
     args: Namespace, base: Base, device: torch.device, extras: Mapping[str, Extra], reads_init_lora: bool = True
 ) -> Setup:
     """Collect what the script's functions get."""
-    adapter, others = _starting_weights(args, base) if args.init_lora and reads_init_lora else (None, {})
-    return Setup(args, base, device, compute_dtype(args), adapter, CONTROL in extras, others)
+    setup = Setup(args, base, device, compute_dtype(args), has_controls=CONTROL in extras)
+    if not (args.init_lora and reads_init_lora):
+        return setup
+    adapter, extra_weights = _starting_weights(args, base)
+    return replace(setup, init_lora=adapter, init_extra=extra_weights)
 
 
 def _starting_weights(args: Namespace, base: Base) -> tuple[checkpointing.Adapter | None, dict[str, Tensor]]:
     """Read the adapter that --init_lora names, and any other weights that were exported with it."""
-    warn_if_outdated(Path(args.init_lora))
-    extra = find_extra_weights(Path(args.init_lora))
-    whole, others = Path(args.init_lora) / "transformer", read_tensors(extra) if extra else {}
-    if whole.is_dir() and (args.rank or not args.sharded):
+    export = Path(args.init_lora)
+    warn_if_outdated(export)
+    extra_file = find_extra_weights(export)
+    extra_weights = read_tensors(extra_file) if extra_file else {}
+    if (export / "transformer").is_dir():
+        return None, _fine_tuned_weights(args, export / "transformer") | extra_weights
+    if extra_file and not has_lora_file(extra_file.parent):
+        return None, extra_weights
+    return _starting_adapter(args, base), extra_weights
+
+
+def _fine_tuned_weights(args: Namespace, folder: Path) -> dict[str, Tensor]:
+    if args.rank or not args.sharded:
         raise UserError(
             f"--init_lora: {args.init_lora} is a full fine-tune, which needs train_full_fsdp.py and no --rank"
         )
-    if whole.is_dir():
-        with user_input("--init_lora: "):
-            check_weights(checkpointing.weight_files(whole))
-        return None, mapped_weights(whole) | others
-    if extra and not has_lora_file(extra.parent):
-        return None, others
+    with user_input("--init_lora: "):
+        check_weights(checkpointing.weight_files(folder))
+    return mapped_weights(folder)
+
+
+def _starting_adapter(args: Namespace, base: Base) -> checkpointing.Adapter:
     if not args.rank:
         raise UserError(
             "--init_lora takes an adapter, with --rank; or the folder that holds a full fine-tune's transformer/, "
@@ -242,10 +265,10 @@ def _starting_weights(args: Namespace, base: Base) -> tuple[checkpointing.Adapte
         path = find_adapter(args.init_lora, Path(args.latent_cache_dir) / "downloads")
         adapter = read_adapter(path, (name for name, _ in model.named_modules()))
         check_adapter(adapter, target_layers(model, args.target_modules), args.rank)
-    if (kind := export_header(path).get("trained_on", base.kind)) != base.kind:
-        warn(f"{path} was trained on {kind}, and is applied to {base.kind}")
-    adapter = {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
-    return adapter, others
+    trained_on = export_header(path).get("trained_on", base.kind)
+    if trained_on != base.kind:
+        warn(f"{path} was trained on {trained_on}, and is applied to {base.kind}")
+    return {name: (down, up * args.init_lora_scale) for name, (down, up) in adapter.items()}
 
 
 def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra]:
