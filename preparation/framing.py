@@ -15,6 +15,9 @@ from .table import Row, new_row
 
 _ENOUGH_OF_SUBJECT = 0.85  # with this share inside a crop, the subject counts as kept
 _HEADROOM = 0.08  # of the crop's height, above a subject that is too tall for it
+_FIGURE_WIDTH = 0.375  # of an upright picture's width
+_SHARE_IN_FIGURE = 0.7  # with this share inside that width, the subject is a figure and not a close-up
+_LOWEST_FACE = 0.4  # of a close-up's height, from its top. The middle of its crop lies no lower
 
 
 class Crop(NamedTuple):
@@ -106,7 +109,8 @@ def crop_to_subject(picture: Crop, size: tuple[int, int], activity: Activity, ta
     if is_too_tall:
         kept_height = round(width * target_height / target_width)
         subject = _subject(_by_pixel(by_row, frame_height, top, height))
-        return picture._replace(height=kept_height, top=top + _start_from_top(subject, kept_height))
+        is_narrow = _is_narrow(_subject(_by_pixel(by_column, frame_width, left, width)))
+        return picture._replace(height=kept_height, top=top + _first_row(subject, kept_height, is_narrow))
 
     # A wide picture is composed around its centre, so it is cropped here only if that would miss its subject.
     kept_width = round(height * target_width / target_height)
@@ -148,10 +152,20 @@ def _centred_start(shares: np.ndarray) -> int:
     return int(np.median(best_starts))
 
 
-def _start_from_top(subject: np.ndarray, length: int) -> int:
-    """Choose a crop's first row. A subject that is too tall is kept from its top, which for a figure is the head."""
+def _is_narrow(subject: np.ndarray) -> bool:
+    """Whether most of a subject lies in as few columns as a standing figure takes."""
+    shares = _shares_in_window(subject, round(_FIGURE_WIDTH * len(subject)))
+    return bool(shares.max() >= _SHARE_IN_FIGURE)
+
+
+def _first_row(subject: np.ndarray, length: int, is_narrow: bool) -> int:
+    """Choose a crop's first row, so that a figure keeps its head and a close-up keeps its face."""
     shares = _shares_in_window(subject, length)
     if shares.max() >= _ENOUGH_OF_SUBJECT or not subject.any():
         return _centred_start(shares)
-    top = np.argmax(subject > 0.15 * subject.max())
-    return int(np.clip(top - _HEADROOM * length, 0, len(shares) - 1))
+    if is_narrow:  # a figure, whose top is its head
+        top = np.argmax(subject > 0.15 * subject.max())
+        return int(np.clip(top - _HEADROOM * length, 0, len(shares) - 1))
+    # The top of a close-up is only hair or forehead. Its face is the busiest part, down to the upper middle.
+    last_start = max(0, round(_LOWEST_FACE * len(subject) - length / 2))
+    return _centred_start(shares[: last_start + 1])

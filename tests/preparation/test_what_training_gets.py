@@ -52,6 +52,31 @@ def test_upright_footage_keeps_its_subjects_head(top, bottom, is_photo, prepared
     assert "loses 62% of the picture" in capsys.readouterr().out
 
 
+def texture(contrast, size=(320, 180)):
+    """A grey picture of random blocks, with the same amount of detail everywhere."""
+    height, width = size
+    blocks = np.random.default_rng(0).choice([-contrast, contrast], (height // 10, width // 10))
+    grey = 120 + np.kron(blocks, np.ones((10, 10), int))
+    return np.dstack([grey] * 3).astype(np.uint8)
+
+
+def test_a_close_up_keeps_its_face_rather_than_the_top_of_its_head(prepared, data):
+    picture = texture(20)
+    picture[:40] = texture(50)[:40]  # hair
+    picture[100:180] = texture(70)[100:180]  # from the eyes to the mouth
+    Image.fromarray(picture).save(data / "a.png")
+    _, height, _, first = map(int, prepared()[0]["crop"].split(":"))
+    assert first <= 100 and first + height >= 180
+
+
+@pytest.mark.parametrize("top", [25, 40, 90])
+def test_a_figure_before_a_busy_wall_keeps_its_head(top, prepared, data):
+    frames = [np.where(frame == 120, texture(25), frame) for frame in figure(top, 315)]
+    write(data / "a.mp4", frames)
+    _, height, _, first = map(int, prepared()[0]["crop"].split(":"))
+    assert first <= top + 2 and top + 30 <= first + height
+
+
 def test_wide_footage_is_cropped_to_its_subject_and_usual_footage_is_not(prepared, data):
     write(data / "a.mp4", figure(10, 110, (120, 480)))
     write(data / "b.mp4", shot(0, 2))
