@@ -30,7 +30,7 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     add("--pretrained_model_name_or_path", metavar="MODEL", help="the model that will be trained (as before, or 5b)")
     add("--seconds", type=number(float, 0.2), help="the longest window (the model's length)")
     add("--keep_whole", action="store_true", help="one row for each file, for clips that are cut already")
-    add("--uncropped", action="store_true", help="keep all of an upright picture, for training with --auto_buckets")
+    add("--uncropped", action="store_true", help="keep whole pictures, in earlier rows too, to train upright")
     add("--cut_again", nargs="*", metavar="FILE", help="bring back the rows of these files, or of all that lost theirs")
     add(
         "--caption_model", default=DEFAULT_MODEL, metavar="NAME", help=f"a Hub name, a folder or none ({DEFAULT_MODEL})"
@@ -50,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
         warn("--caption_instruction: no effect with --caption_model none")
     if args.seconds and args.keep_whole:
         raise UserError("--keep_whole cuts nothing, so it has no use for --seconds: drop one of them")
-    from preparation.cutting import cut_new_files  # only now, since it imports scenedetect
+    from preparation.cutting import cut_new_files, undo_subject_crops  # only now, since it imports scenedetect
 
     # The model and the code page are as in the last run, unless the flags name others.
     model = args.pretrained_model_name_or_path
@@ -72,6 +72,8 @@ def main(argv: list[str] | None = None) -> None:
                 remember_model(root, model)
             if encoding != prepared_encoding(root):
                 add_to_record(root, [{"encoding": encoding}])
+        if args.uncropped:
+            undo_subject_crops(root, encoding)
         faults += caption_rows(root, caption_model, args.caption_instruction, encoding)
         rows = read_rows(root, encoding)
     if not rows:

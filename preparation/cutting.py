@@ -13,16 +13,16 @@ from tqdm import tqdm
 
 from trainer.console import progress, say, warn
 from trainer.data.clips import Clip
-from trainer.data.prepared import Entry, Record, caption_of
+from trainer.data.prepared import Entry, Record, caption_of, read_entries
 from trainer.data.shots import Stretch, find_stretches, is_repeat, photo_stretch, repeat_tolerance, whole_stretch
 from trainer.data.watching import Seen, measure_activity, watch
-from trainer.errors import UserError, bullets, plural
+from trainer.errors import UserError, bullets, first_few, plural
 from trainer.files.video import header_seconds, read_frames, scan_video, timed_frames
 
 from .framing import Window, fit_window
 from .inventory import take_inventory
 from .record import COPY_OF, Rules, Target, add_to_record, claim_folder
-from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, saving_now_and_then
+from .table import CANNOT_HOLD, Row, Table, change_table, has_range, name_of, read_rows, saving_now_and_then
 
 
 def cut_new_files(
@@ -69,6 +69,28 @@ def cut_new_files(
                 say(_describe(clip, stretches, windows))
                 save_if_due()
     return faults + [f"the name or the caption of {name} {CANNOT_HOLD}" for name in waiting]
+
+
+def undo_subject_crops(root: Path, encoding: str | None) -> None:
+    """Take prepare.py's unedited crops around a subject out of the table. Black bars stay cropped."""
+    record = read_entries(root)
+
+    def undo(table: Table) -> None:
+        for index, row in enumerate(table.rows):
+            subject_crops = record.get(name_of(root, row), {}).get("subject_crops", {})
+            crop = row["crop"].strip()
+            if crop in subject_crops:
+                table.new_cells[index] = {"crop": subject_crops[crop]}
+
+    table = change_table(root, encoding, undo)
+    if table.new_cells:
+        say(f"--uncropped undid the crops of {plural(len(table.new_cells), 'row')}")
+    still_cropped = {name_of(root, row) for row in read_rows(root, encoding) if row["crop"].strip()}
+    if still_cropped:
+        say(
+            f"these keep a crop: {first_few(sorted(still_cropped), 10)}. It removes black bars, or is not recorded as "
+            "prepare.py's own. To drop it, empty its cell"
+        )
 
 
 def _show_progress(bar: tqdm, bytes_before: int, file_size: int, share_done: float) -> None:
@@ -224,6 +246,7 @@ def _record_entry(clip: Clip, seconds: float, rules: Rules, stretches: list[Stre
         "rules": rules.stored,
         "signatures": signatures,
         "left_out": left_out,
+        "subject_crops": {window.crop: window.bars_crop for window in windows if window.lost_share},
         "rows": [window.row(clip.name) | {"caption": caption_of(clip)} for window in windows],
     }
 

@@ -35,6 +35,7 @@ class Window(NamedTuple):
     start: float
     end: float  # 0 for a still
     crop: str
+    bars_crop: str  # the crop that would remove only its black bars, if it has any
     options: Row  # the cells that tell training how to pick its frames
     trained_seconds: float
     lost_share: float  # of the picture, to a crop that follows the subject
@@ -63,7 +64,15 @@ def fit_window(stretch: Stretch, seen: Seen, target: Target, keep_whole: bool) -
         count, seconds = _trained_windows(stretch, seen, target)
         if count > 1:
             options["windows"] = "0"  # as many as fit
-    return Window(stretch.start, stretch.end, crop_text, options, trained_seconds=seconds, lost_share=lost_share)
+    return Window(
+        start=stretch.start,
+        end=stretch.end,
+        crop=crop_text,
+        bars_crop=stretch.crop,
+        options=options,
+        trained_seconds=seconds,
+        lost_share=lost_share,
+    )
 
 
 def _trained_windows(stretch: Stretch, seen: Seen, target: Target) -> tuple[int, float]:

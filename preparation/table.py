@@ -223,7 +223,7 @@ def _changed_text(table: Table) -> str:
         row_titles = titles | {"file_name": table.file_columns[index]}
         texts = {}  # by the place of their column
         for name, cell in cells.items():
-            if cell:
+            if cell or table.rows[index].get(name):  # an empty value clears a filled cell
                 texts[header.index(row_titles.get(name, name))] = write_cell(name, cell)
         spans = _cell_spans(text, line_starts[table.lines[index] - 1], table.delimiter)
         edits += _set_cells(spans, texts, table.delimiter)

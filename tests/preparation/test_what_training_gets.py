@@ -10,7 +10,7 @@ from reels import shot, write
 
 import prepare
 from preparation.table import read_rows
-from trainer.data.checks import footage_seconds
+from trainer.data.checks import clip_warnings, footage_seconds
 from trainer.files.text import read_text
 
 GBK = "a rabbit’s den — “cozy”"
@@ -88,6 +88,36 @@ def test_wide_footage_is_cropped_to_its_subject_and_usual_footage_is_not(prepare
 def test_uncropped_keeps_the_whole_picture(prepared, data):
     write(data / "a.mp4", figure(25, 300))
     assert not prepared("--uncropped")[0]["crop"]
+
+
+def test_uncropped_undoes_its_own_crops_but_not_black_bars_or_an_edit(prepared, data, capsys):
+    write(data / "a.mp4", figure(25, 300))
+    write(data / "bars.mp4", [np.pad(frame, ((0, 0), (70, 70), (0, 0))) for frame in figure(90, 315)])
+    write(data / "edited.mp4", figure(215, 305))
+    crop_to_edit = prepared()[2]["crop"]
+    table = data / "metadata.csv"
+    table.write_bytes(table.read_bytes().replace(crop_to_edit.encode(), b"180:120:0:7"))
+    (data / "a.mp4").rename(data / "renamed.mp4")
+
+    renamed, bars, edited = prepared("--uncropped")
+    assert not renamed["crop"] and edited["crop"] == "180:120:0:7"
+    width, height, _, _ = map(int, bars["crop"].split(":"))
+    assert height == 320 and 170 <= width <= 180
+    said = capsys.readouterr().out
+    assert "undid the crops of 2 rows" in said and "keep a crop: bars.mp4, edited.mp4" in said
+    assert prepared() == [renamed, bars, edited]
+
+
+def test_upright_training_names_a_landscape_crop_and_its_remedy(prepared, examined, data):
+    def is_warned(flags):
+        warnings = clip_warnings(examined(flags), fps=8, id_token="zxq", is_listed=True)
+        return any("landscape crop" in text and "--uncropped" in text for _, text in warnings)
+
+    write(data / "a.mp4", figure(25, 300))
+    prepared()
+    assert is_warned("--height 48 --width 32") and not is_warned("--height 32 --width 48")
+    prepared("--uncropped")
+    assert not is_warned("--height 48 --width 32")
 
 
 @pytest.mark.parametrize("more", ["", "--keep_whole", "--seconds 20"])

@@ -202,6 +202,19 @@ def _frame_warnings(source: Source, fps: float, slowest: float) -> Iterator[str]
         yield "have an end_seconds beyond the end of their file"
     if source.blank:
         yield "are all black or of one flat colour (transparency is laid over black)"
+    if _is_cropped_both_ways(source):
+        yield (
+            "have a landscape crop in the table but an upright training size, so little of the picture is left: "
+            "run prepare.py again with --uncropped, or empty their crop cells"
+        )
+
+
+def _is_cropped_both_ways(source: Source) -> bool:
+    """Whether a clip's row crops an upright or square picture to landscape, and training crops that to upright."""
+    full_height, full_width = source.full_size
+    height, width = source.size
+    is_made_landscape = full_width <= full_height and width > height
+    return is_made_landscape and source.shape.height > source.shape.width
 
 
 def _caption_warnings(caption: str) -> Iterator[str]:
