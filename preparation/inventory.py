@@ -182,8 +182,9 @@ def _follow_user_captions(root: Path, encoding: str | None) -> None:
             if name not in current:
                 continue
             cell = row["caption"]
-            is_unedited = cell in ("", copied.get(name), current[name]) or cell in model_captions
-            if not is_unedited:
+            is_unedited = cell in ("", copied.get(name), current[name])
+            replaces_model_caption = cell in model_captions and current[name] != ""
+            if not (is_unedited or replaces_model_caption):
                 continue
             followed[name] = current[name]
             if cell != current[name]:

@@ -1,5 +1,6 @@
 """Training gets from the table what prepare.py was told and what it said, with no flag repeated."""
 
+import codecs
 import re
 import shlex
 
@@ -150,6 +151,34 @@ def test_a_cell_that_is_as_it_was_written_follows_its_source(source, prepared, e
         (data / source).write_text(corrected)
         assert [source.clip.caption for source in examined()] == [f"zxq {corrected}", "zxq mine"]
         assert [row["caption"] for row in prepared()] == ["mine", corrected]
+
+
+@pytest.mark.parametrize("emptied", [b"", b"\n", codecs.BOM_UTF8, codecs.BOM_UTF16_LE])
+def test_emptying_a_caption_file_empties_its_unedited_cells(emptied, prepared, examined, data, caplog):
+    write(data / "a.mp4", shot(0, 7.5, (32, 48)))
+    (data / "a.txt").write_text("a dog")
+    prepared()
+    table = data / "metadata.csv"
+    table.write_bytes(table.read_bytes().replace(b"a dog", b"mine", 1))
+    (data / "a.txt").write_bytes(emptied)
+    assert [source.clip.caption for source in examined()] == ["zxq", "zxq mine"]
+    assert [row["caption"] for row in prepared()] == ["mine", ""]
+    assert "could not be decoded" not in caplog.text
+
+    (data / "a.txt").write_text("a cat")
+    assert [row["caption"] for row in prepared()] == ["mine", "a cat"]
+    (data / "a.txt").unlink()  # as after moving all captions into the table
+    assert [row["caption"] for row in prepared()] == ["mine", "a cat"]
+
+
+def test_an_empty_caption_file_leaves_a_models_caption_alone(prepared, data, monkeypatch):
+    monkeypatch.setattr("preparation.captioning.load_captioner", lambda name: lambda *args: "A dog.")
+    monkeypatch.setattr("preparation.captioning._token_counter", lambda: len)
+    write(data / "a.mp4", shot(0, 2, (32, 48)))
+    (data / "a.txt").write_text("a cat")
+    prepared()
+    (data / "a.txt").write_text("")
+    assert [prepared(more)[0]["caption"] for more in ("--caption_model any", "")] == ["A dog.", "A dog."]
 
 
 def test_the_advised_code_page_mends_the_table_and_is_remembered(prepared, examined, data, capsys):

@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import UserError
 from .clips import Clip
-from .layouts import find_clips
+from .layouts import NO_CAPTION, find_clips
 
 RECORD = ".prepared.jsonl"
 Entry = dict[str, Any]  # what is known of one file
@@ -51,14 +51,21 @@ def copied_captions(root: Path) -> dict[str, str]:
 
 
 def user_captions(root: Path, encoding: str | None) -> dict[str, str]:
-    """Read, by file name, the captions that the user keeps outside the table: beside the files, or in lists."""
+    """Read, by file name, the captions that the user keeps outside the table: beside the files, or in lists.
+
+    A clip whose text file is empty has the caption "". A clip without a text file is left out.
+    """
     read = partial(find_clips, root, encoding=encoding, variants=True)
     readers = [partial(read, layout="beside", tries_all=True), partial(read, layout="lists")]
     readers += [partial(read, dataset_file=path) for path in sorted(root.glob("metadata.[jt]s*"))]
     captions: dict[str, str] = {}
     for reader in readers:
         with suppress(UserError):  # there is no such layout, or the table has taken its place
-            captions |= {clip.name: caption_of(clip) for clip in reader() if clip.caption}
+            for clip in reader():
+                if clip.caption:
+                    captions[clip.name] = caption_of(clip)
+                elif clip.listed_in and clip.fault == NO_CAPTION:  # the text file beside the clip is empty
+                    captions.setdefault(clip.name, "")
     return captions
 
 

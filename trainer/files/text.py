@@ -21,6 +21,7 @@ MAX_TEXT_BYTES = 2**30
 LINE_END = r"\r*\n|\r"
 Row = tuple[int, dict[str, Any]]  # its line (in a .json file, its place), and its cells by `column_name`
 _DELIMITERS = ",;\t|"
+_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _HEADER_SEARCH_LINES = 20
 _STAMP = "cogtune replaces this file unless you edit it"
 
@@ -49,6 +50,8 @@ def read_text(path: Path, max_bytes: int = MAX_TEXT_BYTES, encoding: str | None 
 
 def decode_text(raw: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
     """Return the text of a file's bytes, as `read_text` does, and the name of the encoding that they are in."""
+    if raw in _EMPTY_FILES:  # UnicodeDammit would log that it could not decode them
+        return "", "utf-8"
     code_page = codecs.lookup(encoding or "cp1252").name  # one name for each, whatever the user calls it
     # Bytes with zeros may be UTF-16, which would pass for UTF-8. So for those, the user's encoding is tried first.
     candidates = [code_page, "utf-8"] if b"\0" in raw else ["utf-8", code_page]
