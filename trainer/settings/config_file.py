@@ -22,7 +22,16 @@ MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
 _MAX_DEPTH = 3  # the file, a flag's options, and an option's list
 _BACKSLASH = "a backslash inside double quotes begins an escape such as \\n: use single quotes, or forward slashes"
-_TRUE, _FALSE, _NULL = ("true", "yes", "on"), ("false", "no", "off"), ("", "~", "null")
+_TRUE = ("true", "yes", "on")
+_FALSE = ("false", "no", "off")
+_NULL = ("", "~", "null")
+_CUT_OFF_BY_HASH = re.compile(r"""^(\w+): [^"'#\n]*(?<= )#[^\s#]""", re.MULTILINE)  # as in `id_token: a #tag`
+_SPACE = r"[^\S\n]"  # of any kind, within a line
+_AROUND_VALUES = re.compile(
+    rf"^{_SPACE}*(?:-|[\w-]+{_SPACE}*[:=])?{_SPACE}*"  # before a value, with its key or its dash
+    rf"|{_SPACE}+(?=#|$)",  # and after it
+    re.MULTILINE,
+)
 
 
 def config_layers(name: str, extended_by: Sequence[Path] = ()) -> list[tuple[Path, dict[str, Any]]]:
@@ -50,12 +59,12 @@ def find_config(path: Path) -> Path:
 def unset_flags(entries: Mapping[str, Any], parser: argparse.ArgumentParser) -> set[str]:
     """Return the flags that these entries set to nothing, by their names on `args`."""
     actions = _actions_by_key(parser)
-    known = {written: actions[_key(written)] for written in entries if _key(written) in actions}
-    return {
-        action.dest
-        for written, action in known.items()
-        if _is_unset(entries[written], action, is_stored_config(entries))
-    }
+    unset = set()
+    for written, value in entries.items():
+        action = actions.get(_key(written))
+        if action and _is_unset(value, action, is_stored_config(entries)):
+            unset.add(action.dest)
+    return unset
 
 
 def _actions_by_key(parser: argparse.ArgumentParser) -> dict[str, argparse.Action]:
@@ -81,36 +90,55 @@ def entry_tokens(
 ) -> list[str]:
     """Turn config entries into the command-line words that set them. `name` is their file, for messages."""
     actions = _actions_by_key(parser)
-    tokens, unknown = [], []
-    action_keys: dict[str, str] = {}
+    is_stored = is_stored or is_stored_config(entries)
+    tokens = []
+    unknown = []
+    spelling_of: dict[str, str] = {}  # how the file first names each flag, which may have aliases
     for written, value in entries.items():
         key = _key(written)
         if key not in actions:
             unknown.append(f"{written}{suggest(key, actions)}")
             continue
-        if action_keys.setdefault(actions[key].dest, written) != written:
-            warn_once(f"{name} has both {action_keys[actions[key].dest]} and {written}: the later one is used")
-        action, word = actions[key], str(value).lower()
-        if _is_unset(value, action, is_stored or is_stored_config(entries)):
-            continue
-        if action.nargs in ("+", "*"):
-            if isinstance(value, dict):
-                value = [f"{k}={_literal(v)}" for k, v in value.items()]
-            tokens += [f"--{key}", *map(str, value if isinstance(value, list) else str(value).split())]
-        elif isinstance(value, list | dict):
-            hint = "; join several with :::" if key.startswith("validation") else ""
-            raise UserError(f"{name}: {key} takes one value{hint}")
-        elif action.nargs == 0:
-            if word not in _TRUE + _FALSE:
-                raise UserError(f"{name}: {key} is a switch: write true or false, not {value!r}")
-            tokens.append(f"--{key}" if word in _TRUE else f"--no-{key}")
-        elif action.nargs == "?" and word in _TRUE + _FALSE:
-            tokens.append(f"--{key}={action.const}" if word in _TRUE else f"--no-{key}")
-        else:
-            tokens.append(f"--{key}={value}")
+        action = actions[key]
+        first_spelling = spelling_of.setdefault(action.dest, written)
+        if first_spelling != written:
+            warn_once(f"{name} has both {first_spelling} and {written}: the later one is used")
+        if not _is_unset(value, action, is_stored):
+            tokens += _flag_tokens(key, value, action, name)
     if unknown:
         raise UserError(f"{name}: unknown key {first_few(unknown, 20)}")
     return tokens
+
+
+def _flag_tokens(key: str, value: Any, action: argparse.Action, file_name: str) -> list[str]:
+    """Return the command-line words that give one flag this value."""
+    if action.nargs in ("+", "*"):
+        return [f"--{key}", *_words(value)]
+    if isinstance(value, list | dict):
+        hint = "; join several with :::" if key.startswith("validation") else ""
+        raise UserError(f"{file_name}: {key} takes one value{hint}")
+
+    word = str(value).lower()
+    is_switch = action.nargs == 0
+    may_be_switch = action.nargs == "?"
+    if word in _FALSE and (is_switch or may_be_switch):
+        return [f"--no-{key}"]
+    if word in _TRUE and is_switch:
+        return [f"--{key}"]
+    if word in _TRUE and may_be_switch:
+        return [f"--{key}={action.const}"]
+    if is_switch:
+        raise UserError(f"{file_name}: {key} is a switch: write true or false, not {value!r}")
+    return [f"--{key}={value}"]
+
+
+def _words(value: Any) -> list[str]:
+    """Return the value of a flag that takes several words. A mapping becomes K=V pairs."""
+    if isinstance(value, dict):
+        return [f"{key}={_literal(inner)}" for key, inner in value.items()]
+    if isinstance(value, list):
+        return [str(item) for item in value]
+    return str(value).split()
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
@@ -138,7 +166,9 @@ def _dump(settings: Mapping[str, Any]) -> str:
 def _as_asked(entries: dict[str, Any]) -> dict[str, Any]:
     """Replace each derived value that nobody has edited with what was asked for, so that it is derived again."""
     derived = entries.pop(DERIVED_KEYS, None)
-    for name, pair in derived.items() if isinstance(derived, dict) else ():
+    if not isinstance(derived, dict):
+        return entries
+    for name, pair in derived.items():
         if isinstance(pair, list) and len(pair) == 2 and entries.get(name) == pair[1]:
             # These two have a default of their own, which --init_lora overruled.
             entries[name] = None if name in ("rank", "target_modules") else pair[0]
@@ -154,18 +184,15 @@ def read_config(path: Path) -> dict[str, Any]:
     path = find_config(path)
     is_toml = path.suffix.lower() == ".toml"
     text = _with_plain_spaces(read_text(path, MAX_CONFIG_BYTES))
-    if not is_toml and (cut_off := re.search(r"^(\w+): [^\"'#\n]*(?<= )#[^\s#]", text, re.M)):
+    cut_off = _CUT_OFF_BY_HASH.search(text)
+    if cut_off and not is_toml:
         warn_once(f"in {path}, the value of {cut_off[1]} ends at its #, which begins a comment: put quotes around it")
     if is_encoding_guessed(path):
         warn_once(f"{path} is not UTF-8, and was read as Windows-1252: save it as UTF-8 if that is wrong")
     try:
         entries = tomllib.loads(text) if is_toml else _read_yaml(text)
     except yaml.MarkedYAMLError as error:  # its own message quotes the line, which could hold a token
-        marks = [mark.line for mark in (error.problem_mark, error.context_mark) if mark]
-        for line in marks:
-            if mistake := _mistake_in(text.split("\n")[line]):
-                raise UserError(f"{path}, line {line + 1}: not YAML ({mistake})") from None
-        raise UserError(f"{path}, line {marks[0] + 1 if marks else '?'}: not YAML ({error.problem})") from None
+        raise UserError(f"{path}, {_describe_yaml_error(error, text)}") from None
     except (ValueError, yaml.YAMLError) as error:
         hint = f". Perhaps {_BACKSLASH}" if is_toml and "\\" in text else ""
         raise UserError(f"{path}: {error}{hint}") from None
@@ -178,13 +205,21 @@ def read_config(path: Path) -> dict[str, Any]:
     return entries
 
 
+def _describe_yaml_error(error: yaml.MarkedYAMLError, text: str) -> str:
+    line_numbers = [mark.line + 1 for mark in (error.problem_mark, error.context_mark) if mark]
+    for number in line_numbers:
+        if mistake := _mistake_in(text.split("\n")[number - 1]):
+            return f"line {number}: not YAML ({mistake})"
+    return f"line {line_numbers[0] if line_numbers else '?'}: not YAML ({error.problem})"
+
+
 def _with_plain_spaces(text: str) -> str:
-    """Replace the no-break spaces that a web page puts before and after a key, where YAML takes them for letters."""
+    """Replace the no-break spaces that a web page puts around keys and values, where YAML takes them for letters."""
 
     def plain(match: re.Match[str]) -> str:
         return re.sub(r"[^\S\t ]", " ", match[0])
 
-    return re.sub(r"^[^\S\n]*(?:-|[\w-]+[^\S\n]*[:=])?[^\S\n]*|[^\S\n]+(?=#|$)", plain, text, flags=re.M)
+    return _AROUND_VALUES.sub(plain, text)
 
 
 def _mistake_in(line: str) -> str | None:
