@@ -39,6 +39,8 @@ def test_nothing_unsets_an_inherited_value(nothing, parse):
 
 def test_none_stays_a_value_where_it_is_a_choice(parse):
     assert parse("recompute: None").recompute == "none"
+    assert parse("frame_schedule: none").frame_schedule == ["none"]
+    assert parse("extends: examples/lora-fast.yaml\nframe_schedule: None").frame_schedule is None
 
 
 def test_the_later_of_two_ways_to_say_one_thing_wins(parse):
@@ -63,6 +65,7 @@ def test_a_config_that_states_the_default_rank_overrules_init_lora(train, flags,
     [
         (r'data_root: "C:\Users\me\clips"', "run.yaml", "line 1.*backslash"),
         (r'output_dir: "D:\new\train"', "run.yaml", "backslash"),
+        (r'  output_dir: "D:\new\train"', "run.yaml", "backslash"),
         (r'output_dir = "D:\new\train"', "run.toml", "backslash"),
         (r'output_dir = "C:\Users"', "run.toml", "backslash"),
         ("seed: 1\nvalidation_prompt: zxq a sign reads: open", "run.yaml", "line 2.*quotes"),
@@ -82,3 +85,7 @@ def test_a_mistake_is_named(text, name, cause, parse):
 def test_a_no_break_space_around_a_key_is_a_space(line, parse):
     args = parse(f"seed: 1\n{line}\ndata_root: D:\\new\\train\n")
     assert (args.seed, args.rank, args.instance_data_root) == (1, 64, "D:\\new\\train")
+
+
+def test_a_no_break_space_in_a_list_is_a_space(parse):
+    assert parse("target_modules: [to_q,\xa0to_k]").target_modules == ["to_q", "to_k"]

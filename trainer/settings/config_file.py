@@ -81,7 +81,7 @@ def _key(written: str) -> str:
 
 def _is_unset(value: Any, action: argparse.Action, is_stored: bool) -> bool:
     """Whether an entry is null. So is None in a file that a person wrote, unless the flag has such a choice."""
-    has_such_a_choice = "none" in (action.choices or ()) or action.dest == "frame_schedule"
+    has_such_a_choice = "none" in (action.choices or ()) or (action.dest, value) == ("frame_schedule", "none")
     return value is None or (str(value).lower() == "none" and not has_such_a_choice and not is_stored)
 
 
@@ -137,7 +137,7 @@ def _words(value: Any) -> list[str]:
     if isinstance(value, dict):
         return [f"{key}={_literal(inner)}" for key, inner in value.items()]
     if isinstance(value, list):
-        return [str(item) for item in value]
+        return [str(item).strip() for item in value]  # a no-break space after a comma would be part of the word
     return str(value).split()
 
 
@@ -240,10 +240,10 @@ def _check_quotes(path: Path, text: str, entries: Mapping[str, Any]) -> None:
     for key, value in entries.items():
         if not isinstance(value, str):
             continue
-        has_escape = re.search(rf'^{re.escape(key)}\s*[:=]\s*"[^"]*\\', text, re.M)
+        has_escape = re.search(rf'^\s*{re.escape(key)}\s*[:=]\s*"[^"]*\\', text, re.M)
         if has_escape and not value.isprintable() and "prompt" not in key:
             raise UserError(f"{path}: {key} comes out as {value!r}, as {_BACKSLASH}")
-        if re.search(rf"^{re.escape(key)}:\s*[“„‘].*[”“’]\s*(#.*)?$", text, re.M):
+        if re.search(rf"^\s*{re.escape(key)}:\s*[“„‘].*[”“’]\s*(#.*)?$", text, re.M):
             raise UserError(f"{path}: {key} stands in curly quotes, which would be part of it: use straight ones")
 
 
