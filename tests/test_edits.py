@@ -303,6 +303,26 @@ def test_a_flag_of_ones_own_round_trips(edited, tmp_path, flags):
     assert "100% mine (5.0)" in make_parser(False, script.add_flags).format_help()
 
 
+def test_one_declaration_says_all_about_a_flag(edited, tmp_path, monkeypatch, capsys):
+    def add_flags(flag):
+        flag("teacher", str, None, path=True, needs="use_ema", fixed=True)
+        flag("key", str, None, stored=False, idle_without="teacher")
+
+    def run(more, out=None):
+        return edited(LORA, {"step_loss)\n": "step_loss, add_flags)\n"}, more, out, add_flags=add_flags)
+
+    monkeypatch.setenv("HOME", str(tmp_path))
+    with pytest.raises(UserError, match="--teacher needs --use_ema"):
+        run("--teacher a")
+    run("--key hush --dry_run")
+    assert re.search("--key.*--teacher", capsys.readouterr().err)
+    out = run("--teacher=~/a --use_ema --key hush")
+    assert read_checkpoint_info(out / "checkpoint-2")["settings"]["teacher"] == str(tmp_path / "a")
+    assert not any(b"hush" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+    with pytest.raises(UserError, match="cannot be resumed(?s:.*)--teacher: b"):
+        run("--teacher b --use_ema --resume_from_checkpoint latest", out)
+
+
 @pytest.mark.parametrize(
     "name, kind, default, typed",
     [
