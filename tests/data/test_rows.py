@@ -21,6 +21,8 @@ import train_cogvideox_lora
 from recipes import distill, latents
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Script, UserError, paired_mask
+from trainer.data.rows import probe_rows
+from trainer.run.record import _is_another_project
 
 
 @pytest.fixture
@@ -61,7 +63,7 @@ def test_of_many_rows_only_those_that_are_drawn_are_read_and_a_resume_is_exact(o
     rows = Latents(100_000)
     straight, seen = on_rows(rows, more, out="straight")
     drawn = {int(sample.clip.split()[1]) for batch in seen for sample in batch.samples}
-    probed = {2**power for power in range(17)}
+    probed = {2**power for power in range(17)} | {*range(64), *range(100_000 - 64, 100_000)}
     assert set(rows.asked) == drawn | probed and len(drawn) == 8 + 2
     assert all(batch.samples[0].clip in ("row 0", "row 1") for batch in seen if len(batch.samples) == 1)
 
@@ -269,3 +271,26 @@ def test_other_rows_do_not_continue_a_run_and_more_rows_do(on_rows):
         on_rows(rows[5:], f"{more} 2")
     on_rows(rows, f"{more} 2")
     assert column(out, "step") == [1, 2]
+
+
+@pytest.mark.parametrize("count", [3, 100, 128, 150, 5000])
+def test_edited_rows_are_the_same_project_and_other_rows_are_not(count):
+    def record(values, caption="a"):
+        rows = [{"latents": np.full(4, value), "caption": f"{caption} {value}"} for value in values]
+        return {"data_files": probe_rows(rows.__getitem__, range(len(rows))), "held_out": []}
+
+    values = list(range(count))
+    new = list(range(count, 2 * count + 1000))
+    without_one = [0, *values[2:]]
+    edits = [
+        record(without_one),
+        record(values, caption="b"),
+        record(new[:1] + values),
+        record(new[:10] + without_one + new[10:20]),
+        record(new + without_one),
+        record(without_one + new),
+        record(values[::-1]),
+    ]
+    saved = record(values)
+    assert not any(_is_another_project(None, saved, edited) for edited in edits)
+    assert all(_is_another_project(None, saved, record(other)) for other in (new[:3], new[:count], new))

@@ -30,6 +30,8 @@ from .columns import (
 from .sources import Source
 
 Row = dict[str, Any]
+_ROWS_AT_EACH_END = 64
+_VALUES_HASHED = 1000  # of a row's latents
 _AXES = {
     "latents": "frames, channels, height / 8, width / 8",
     "image": "1, channels, height / 8, width / 8",
@@ -99,13 +101,41 @@ def _split_column(row: object) -> str | None:
 
 
 def probe_rows(read: Callable[[int], Any], numbers: Sequence[int]) -> set[str]:
-    """Return digests of a few rows, from all over the dataset. Raises if reading them is random.
+    """Return the digests by which a resume knows that a dataset is still the same project. Raises if reads are random.
+
+    A small dataset is read whole. Of a large one, a run of rows at each end is read: most of a run stays when a few
+    rows come or go, and one of the two runs stays when many are added before or after the others.
+    """
+    _refuse_random_reads(read, numbers)
+    at_the_ends = {*numbers[:_ROWS_AT_EACH_END], *numbers[-_ROWS_AT_EACH_END:]}
+    digests = {_identity(read(number)) for number in sorted(at_the_ends)}
+
+    # A resume needs half of the digests to match. The rows beyond one run might be anywhere in the edited dataset, so
+    # placeholders count them as matches. Those stay just under half, so at least one real row must match too.
+    placeholders = min(len(numbers) - _ROWS_AT_EACH_END, len(digests) - 1)
+    return digests | {f"unseen {index}" for index in range(placeholders)}
+
+
+def _identity(row: object) -> str:
+    """Hash a row's latents, so that its caption and its extras may be edited. A row without any is hashed whole."""
+    if not isinstance(row, Mapping):
+        return _digest(row)
+    latents = {column_name(name): value for name, value in row.items()}.get("latents")
+    if latents is None:
+        return _digest(row)
+    if isinstance(latents, Tensor | np.ndarray):  # hashing megabytes of each row would slow the start
+        flat = latents.reshape(-1)
+        latents = flat[:: len(flat) // _VALUES_HASHED + 1].tolist()
+    return _digest({"latents": latents})
+
+
+def _refuse_random_reads(read: Callable[[int], Any], numbers: Sequence[int]) -> None:
+    """Read a few rows from all over the dataset twice, and raise if that draws random numbers.
 
     Rows are read ahead and in another thread, so no seed could make such a read repeat at a resume.
     """
     last_place = len(numbers) - 1
     powers_of_two = [2**power for power in range(last_place.bit_length())]
-    digests = set()
     for place in {0, *powers_of_two}:
         number = numbers[place]
         states_before = _generator_states()
@@ -116,8 +146,6 @@ def probe_rows(read: Callable[[int], Any], numbers: Sequence[int]) -> set[str]:
                 f"reading row {number} of the dataset draws random numbers, so a resume could not repeat the run. "
                 "Give each window a row of its own, or draw in step_loss from the sample's `generator`"
             )
-        digests.add(digest)
-    return digests
 
 
 def _generator_states() -> tuple[object, ...]:
