@@ -1,14 +1,18 @@
 """No run continues another project, loses a finished result or forgets a script's state, and no key or path leaks."""
 
+import collections
 import errno
 import fcntl
 import http.server
 import os
+import random
 import shutil
 import threading
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, column, edited_script, identical, weights
@@ -138,9 +142,77 @@ def test_whatever_of_the_model_has_changed_comes_back_at_a_resume(fsdp, flags, t
     assert "model_state.pt" in read_checkpoint_info(tmp_path / "resumed/checkpoint-4")["files"]
 
 
+class Tally:
+    seen = 0
+
+
+# Each is a way to count steps: what make_model runs, what step_loss runs, and the count.
+COUNTERS = [
+    ("m._seen = 0", "m._seen += 1", "m._seen"),
+    ("m.scalar = np.float32(0)", "m.scalar += 1", "m.scalar.item()"),
+    ("m.array = alias = np.zeros(2)", "alias += 1", "alias[0]"),
+    ("m.queue = deque(maxlen=3)", "m.queue.append(np.float64(step))", "sum(m.queue)"),
+    ("m.steps = set()", "m.steps.add((step, 'a'))", "len(m.steps)"),
+    ("m.ordered = OrderedDict()", "m.ordered[step] = 1; m.ordered.move_to_end(0)", "list(m.ordered).index(0)"),
+    ("m.counts = {'a': Counter()}", "m.counts['a']['b'] += 1", "m.counts['a'].total()"),
+    ("m.lists = defaultdict(lambda: deque([0]))", "m.lists[step // 3].append(1)", "len(m.lists[0])"),
+    ("m.nested = defaultdict(lambda: defaultdict(int))", "m.nested[0][step] += 1", "len(m.nested[0])"),
+    ("block.seen = 0.0", "block.seen += 1", "block.seen"),
+    ("", "block.ff.late = getattr(block.ff, 'late', 0) + 1", "block.ff.late"),
+    ("block.attn1.processor.seen = 0", "block.attn1.processor.seen += 1", "block.attn1.processor.seen"),
+    ("m.space = SimpleNamespace(seen=0)", "m.space.seen += 1", "m.space.seen"),
+    ("m.tally = Tally()", "m.tally.seen += 1", "m.tally.seen"),
+]
+
+
+def counting(script, counters, counts):
+    """A script that keeps these counters, and adds their values at each training step to `counts`."""
+    names = {"np": np, "SimpleNamespace": SimpleNamespace, "Tally": Tally, "random": random, **vars(collections)}
+
+    def make_model(setup):
+        model = script.make_model(setup)
+        names.update(m=model, block=model.transformer_blocks[0])
+        for start, _, _ in counters:
+            exec(start, names)
+        return model
+
+    def step_loss(setup, model, batch):
+        names["step"] = batch.step
+        for _, update, _ in counters:
+            exec(update, names)
+        if model.training:
+            counts.append({count: eval(count, names) for _, _, count in counters})
+        return script.step_loss(setup, model, batch)
+
+    return Script(make_model, step_loss)
+
+
+@both
+def test_state_of_any_usual_kind_on_any_layer_comes_back_at_a_resume(fsdp, flags, tmp_path):
+    script = train_full_fsdp if fsdp else train_cogvideox_lora
+    more = f"--rank 4 --max_train_steps 4 {LATEST}"
+    straight, resumed = [], []
+    script.main(flags(tmp_path / "straight", more), counting(script, COUNTERS, straight))
+    for last_step in (2, 4):
+        script.main(flags(tmp_path / "out", f"{more} --stop_at_step {last_step}"), counting(script, COUNTERS, resumed))
+    assert resumed == straight and len(straight) == 4
+
+
+@pytest.mark.parametrize(
+    "counter", [("m.kept = random.Random(0)", "m.kept.random()", "0"), ("m.kept = []", "m.kept.append(Tally())", "0")]
+)
+def test_state_that_no_checkpoint_can_hold_is_named(counter, flags, tmp_path, capsys):
+    train_cogvideox_lora.main(flags(tmp_path, "--rank 4"), counting(train_cogvideox_lora, [counter], []))
+    assert "cannot hold model.kept" in "".join(capsys.readouterr())
+
+
 @pytest.mark.parametrize("more", ["", "--mixed_precision bf16 --base_precision int8 --validation_prompt a"])
-def test_a_stock_run_has_no_such_state(more, train):
-    assert not list(train(f"--num_inference_steps 1 {more}").glob("*/model_state.pt"))
+@both
+def test_a_stock_run_has_no_such_state(fsdp, more, train, capsys):
+    if fsdp:
+        more = more.replace("--base_precision int8", "")
+    assert not list(train(f"--num_inference_steps 1 {more}", fsdp=fsdp).glob("*/model_state.pt"))
+    assert "cannot hold" not in "".join(capsys.readouterr())
 
 
 @pytest.fixture

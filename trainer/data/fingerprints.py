@@ -58,7 +58,7 @@ def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
         yield from _describe((value.__func__, value.__self__), seen)
     elif not isinstance(value, ModuleType) and hasattr(value, "__wrapped__"):
         yield from _describe(value.__wrapped__, seen)
-    elif not _is_the_users(value):
+    elif not is_the_users(value):
         yield getattr(value, "__name__", type(value).__name__)
     elif inspect.isfunction(value):
         yield _source(value)
@@ -99,7 +99,7 @@ def _names_in(code: CodeType) -> set[str]:
     return names
 
 
-def _is_the_users(value: Any) -> bool:
+def is_the_users(value: Any) -> bool:
     """Whether a function, class, object or module comes from the user's own files, and not from a library."""
     file = _file_of(value)
     if not file:

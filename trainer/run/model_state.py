@@ -3,28 +3,51 @@
 Checkpoints hold whatever of this differs from the model as it was built, so a resume is exact.
 """
 
+import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map_only
 
+from ..console import warn_once
+from ..data.fingerprints import is_the_users
 from ..distributed import gather, rank
 from ..errors import UserError
 from ..model.cogvideox import added_modules
 from ..toolbox import checkpointing
+from .packing import assign, is_alike, is_whole, pack
 
 MODEL_STATE_FILE = "model_state.pt"
-Values = dict[str, Any]  # by path in the model
+Values = dict[str, Any]  # packed, by path in the model
 _LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", __name__.rpartition("run.")[0])
-_NOT_STATE = ("training", "modes_by_size", "gradient_checkpointing", "pos_embedding")
+# What torch, diffusers and our engine keep on modules.
+_NOT_STATE = frozenset(
+    {
+        *vars(nn.Module()),
+        "gradient_checkpointing",
+        "pos_embedding",
+        "_diffusers_hook",
+        "modes_by_size",
+        "recompute_mode",
+        "compute_dtype",
+        "find_edit",
+        "forward",
+        "our_forward",
+        "instance_forward",
+        "token_split",
+    }
+)
 
 
 class ModelState:
-    """Follows a model's buffers, the plain attributes that a script gives it, and its frozen parameters.
+    """Follows a model's buffers, the attributes that a script gives any of its modules, and its frozen parameters.
 
     The first two are small, so they are copied after each step. An error in mid-step then still saves a whole step's
     state. Frozen parameters are only compared, by checksums, when a checkpoint is written.
@@ -32,7 +55,14 @@ class ModelState:
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.owners = _state_owners(model)
+        self.modules = dict(model.named_modules())
+        # The script may use any attribute of the model and of the modules that it has added. Deeper down, comparing
+        # the settings of thousands of layers would slow each step.
+        outermost = {"", *added_modules(model)}
+        self.ignored_names = {
+            path: _NOT_STATE if path in outermost else _library_names(module.__class__)
+            for path, module in self.modules.items()
+        }
         self.as_built = self.settled = self._copy_values()
         self.checksums = _frozen_checksums(model)
 
@@ -46,7 +76,8 @@ class ModelState:
         try:
             yield
         finally:
-            self._set_values(_changed(self.settled, self._copy_values()))
+            changed = _changed(self.settled, self._copy_values())
+            self._set_values({path: value for path, value in changed.items() if is_whole(value)})
 
     def save(self, folder: Path, alone: bool) -> None:
         """Write what has changed into a checkpoint's folder, if anything has. Every rank calls it, unless `alone`."""
@@ -56,10 +87,10 @@ class ModelState:
             changed = sorted(set().union(*gather(changed)))  # a sharded one may have changed on other ranks only
         parameters = dict(self.model.named_parameters()) if changed else {}
         frozen = {name: checkpointing.whole_tensor(parameters[name]) for name in changed}
-        own = _changed(self.settled, self.as_built)
-        on_device = [path for path, value in own.items() if any(_is_on_device(leaf) for leaf in tree_flatten(value)[0])]
-        mine = {"values": tree_map_only(Tensor, Tensor.cpu, own), "on_device": on_device}
-        by_rank = [mine] if alone else gather(mine)  # each rank has seen other clips
+        values = self._values_to_save()
+        on_device = [path for path, value in values.items() if any(map(_is_on_device, tree_flatten(value)[0]))]
+        rank_state = {"values": tree_map_only(Tensor, Tensor.cpu, values), "on_device": on_device}
+        by_rank = [rank_state] if alone else gather(rank_state)  # each rank has seen other clips
         if rank() == 0 and (frozen or any(state["values"] for state in by_rank)):
             torch.save({"frozen": frozen, "by_rank": by_rank}, folder / MODEL_STATE_FILE)
 
@@ -74,61 +105,93 @@ class ModelState:
             if name not in parameters or parameters[name].shape != value.shape:
                 raise UserError(f"{folder} holds a changed {name}, for which this script's model has no place")
             _copy_into(parameters[name], value)
-        mine = saved["by_rank"][rank() % len(saved["by_rank"])]
-        values = mine["values"]
-        for path in mine["on_device"]:
+        rank_state = saved["by_rank"][rank() % len(saved["by_rank"])]
+        values = rank_state["values"]
+        for path in rank_state["on_device"]:
             values[path] = tree_map_only(Tensor, lambda tensor: tensor.to(device), values[path])
-        self._set_values({path: value for path, value in values.items() if path.rpartition(".")[0] in self.owners})
+        self._set_values(values)
         self.settle()
+
+    def _values_to_save(self) -> Values:
+        """Return the values that have changed since the model was built, and warn of those that cannot be saved.
+
+        An error here would cost the checkpoint, and the value may be only a cache.
+        """
+        values = {}
+        for path, value in _changed(self.settled, self.as_built).items():
+            if is_whole(value):
+                values[path] = value
+            else:
+                warn_once(
+                    f"a checkpoint cannot hold {_spelled(path)}, which has changed, so a resume starts it afresh. "
+                    "Keep state in tensors, arrays, numbers and texts, or in lists, dicts, sets and deques of them"
+                )
+        return values
 
     def _copy_values(self) -> Values:
         values = {}
-        for prefix, module in self.owners.items():
-            has_own_attributes = "." not in prefix or _is_scripts_class(module)
-            attributes = vars(module) if has_own_attributes else {}
-            for name, value in (attributes | module._buffers).items():
-                is_public = name in module._buffers or not name.startswith("_")
-                if is_public and name not in _NOT_STATE and _is_plain(value):
-                    values[f"{prefix}.{name}"] = _copied(value)
+        for prefix, module in self.modules.items():
+            attributes = vars(module)
+            ignored_names = self.ignored_names[prefix]
+            if ignored_names.issuperset(attributes) and not module._buffers:  # as for nearly all
+                continue
+            for name in set(attributes) - ignored_names:
+                value = attributes[name]
+                if name == "processor" or _is_scripts_object(value.__class__):
+                    for field, item in getattr(value, "__dict__", {}).items():
+                        values[f"{prefix}.{name}.{field}"] = pack(item)
+                else:
+                    values[f"{prefix}.{name}"] = pack(value)
+            for name, buffer in module._buffers.items():
+                if name not in _NOT_STATE:
+                    values[f"{prefix}.{name}"] = pack(buffer)
         return values
 
     @torch.no_grad()
     def _set_values(self, values: Values) -> None:
         for path, value in values.items():
-            prefix, _, name = path.rpartition(".")
-            current = getattr(self.owners[prefix], name, None)
-            if isinstance(current, Tensor) and isinstance(value, Tensor) and _is_alike(current, value):
-                current.copy_(value)  # in place, as the script may hold it under another name too
+            owner_path, _, name = path.rpartition(".")
+            module_path, _, object_name = owner_path.rpartition(".")
+            if owner_path in self.modules:
+                owner = self.modules[owner_path]
             else:
-                setattr(self.owners[prefix], name, _copied(value))
+                owner = getattr(self.modules.get(module_path), object_name, None)
+            if owner is None:
+                warn_once(f"the model has no {_spelled(owner_path)}, so its saved {name} is not restored")
+                continue
+            try:
+                assign(owner, name, value)
+            except KeyError:
+                raise UserError(f"{_spelled(path)} cannot be restored: make its defaultdict in make_model") from None
 
 
-def _state_owners(model: nn.Module) -> dict[str, nn.Module]:
-    """Return, by path, the modules in which a script may keep state. Looking at all would slow each step."""
-    added = tuple(added_modules(model))
-    owners = {}
-    for path, module in model.named_modules():
-        is_added = path.partition(".")[0] in added
-        if not path or module._buffers or path in added or (is_added and _is_scripts_class(module)):
-            owners[path] = module
-    return owners
+def _spelled(path: str) -> str:
+    """Write a path as a script would."""
+    return f"model.{path.removeprefix('.')}"
 
 
-def _is_scripts_class(module: nn.Module) -> bool:
-    """Whether a module's attributes are the script's. Those of a library's layers are its settings."""
-    classes = [cls for cls in type(module).__mro__ if issubclass(cls, nn.Module)]
-    return any(not cls.__module__.startswith(_LIBRARIES) for cls in classes)
+@cache
+def _library_names(cls: type) -> frozenset[str]:
+    """Return the names of a layer's attributes that are not a script's: those that a library's class defines or sets.
+
+    If a script has subclassed the layer, any of its attributes may be the script's.
+    """
+    if any(issubclass(base, nn.Module) and not base.__module__.startswith(_LIBRARIES) for base in cls.__mro__):
+        return _NOT_STATE
+    names = {*_NOT_STATE, *dir(cls)}
+    for base in cls.__mro__:
+        constructor = inspect.unwrap(vars(base).get("__init__", object))
+        if inspect.isfunction(constructor):
+            names.update(constructor.__code__.co_names)
+    return frozenset(names - {"processor"})
 
 
-def _is_plain(value: Any) -> bool:
-    """Whether a value is tensors, numbers and texts, perhaps in lists and dicts. Those load without running code."""
-    if type(value) in (list, tuple, dict):
-        return all(map(_is_plain, [*value, *value.values()] if isinstance(value, dict) else value))
-    return type(value) in (Tensor, bool, int, float, str, type(None))
-
-
-def _copied(value: Any) -> Any:
-    return tree_map_only(Tensor, lambda tensor: tensor.detach().clone(), value)
+@cache
+def _is_scripts_object(cls: type) -> bool:
+    """Whether objects of a class are followed attribute by attribute, as modules are."""
+    if issubclass(cls, tuple | list | dict | set | Enum):
+        return False
+    return cls is SimpleNamespace or is_the_users(cls)
 
 
 def _changed(values: Values, other: Mapping[str, Any]) -> Values:
@@ -144,14 +207,10 @@ def _is_equal(first: Any, second: Any) -> bool:
     for one, other in zip(first_leaves, second_leaves):
         if type(one) is not type(other):
             return False
-        is_same = _is_alike(one, other) and torch.equal(one, other) if isinstance(one, Tensor) else one == other
+        is_same = is_alike(one, other) and torch.equal(one, other) if isinstance(one, Tensor) else one == other
         if not is_same:
             return False
     return True
-
-
-def _is_alike(first: Tensor, second: Tensor) -> bool:
-    return (first.shape, first.dtype, first.device) == (second.shape, second.dtype, second.device)
 
 
 def _is_on_device(value: Any) -> bool:
