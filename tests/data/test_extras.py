@@ -2,6 +2,9 @@
 
 import linecache
 import sys
+from collections import deque
+from fractions import Fraction
+from functools import cached_property
 from types import SimpleNamespace
 from unittest import mock
 
@@ -15,6 +18,7 @@ from PIL import Image
 from tools.tiny import make_clips
 from trainer.data.batches import batches_at
 from trainer.data.extras import edited_video, encoded, paired_image, paired_mask, paired_video, tensor_file
+from trainer.data.fingerprints import fingerprint
 from trainer.errors import UserError
 from trainer.files.video import write_video
 from trainer.run.dataset import examine_data
@@ -175,6 +179,38 @@ def test_an_edit_that_shows_only_on_a_middle_clip_encodes_again_and_one_elsewher
         return max(batch.extras["x"].item() for batch in drawn), len(names["calls"])
 
     assert [run(1), run(2), run(2, "def step_loss(): pass")] == [(1, 4), (2, 4), (2, 2)]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "class A:\n def k(s): return {n}\nclass C(A): pass\nc = C()",
+        "class C:\n @property\n def k(s): return {n}\nc = C()",
+        "class C:\n @cached_property\n def k(s): return {n}\nc = C()",
+        "class c:\n _K = {n}",
+        "class c:\n @classmethod\n def _k(s): return {n}",
+        "class C:\n __slots__ = ['k']\nc = C()\nc.k = {n}",
+        "c = SimpleNamespace(k={n})",
+        "c = np.float32({n})",
+        "c = deque([{n}])",
+        "c = Fraction(1, {n})",
+        "c = slice({n})",
+        "c = torch.nn.AvgPool2d({n})",
+        "c = [torch.float16, torch.float32][{n} - 1]",
+    ],
+)
+def test_a_fingerprint_follows_a_value_wherever_it_lives(code, tmp_path):
+    def key(number):
+        path = tmp_path / "mine.py"
+        path.write_text(f"{code.format(n=number)}\ndef load(device): return c\n")
+        linecache.clearcache()
+        names = {value.__name__: value for value in (cached_property, SimpleNamespace, deque, Fraction, torch)}
+        names |= {"__name__": "mine", "np": np}
+        with mock.patch.dict(sys.modules, mine=SimpleNamespace(__file__=str(path))):
+            exec(compile(path.read_text(), str(path), "exec"), names)
+            return fingerprint(names["load"], ())
+
+    assert key(1) == key(1) != key(2)
 
 
 def test_two_encoders_that_agree_on_the_checked_clips_keep_their_own_values(batches, tmp_path):

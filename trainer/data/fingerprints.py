@@ -2,23 +2,30 @@
 
 import ast
 import inspect
+import re
 import sys
 import sysconfig
 import textwrap
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterator
-from functools import partial
+from enum import Enum
+from functools import cached_property, partial
+from numbers import Number
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, MappingProxyType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .cache import make_key
 
 _LIBRARY_FOLDERS = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _OUR_FOLDER = str(Path(__file__).resolve().parents[1])
+# Libraries' objects whose repr gives their settings, and is the same in every run.
+_TOLD_BY_REPR = (Number, np.generic, slice, Enum, re.Pattern, np.dtype, torch.dtype, nn.Module)
 
 
 def fingerprint(function: Any, arguments: tuple[Any, ...]) -> str:
@@ -38,7 +45,7 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
         yield repr(value)
     elif isinstance(value, Tensor | np.ndarray):
         yield repr(value.reshape(-1)[:10_000].tolist())
-    elif isinstance(value, tuple | list):
+    elif isinstance(value, tuple | list | deque):
         for item in value:
             yield from _describe(item, seen)
     elif isinstance(value, set | frozenset):
@@ -50,8 +57,14 @@ def _describe(value: Any, seen: set[int]) -> Iterator[str]:
 
 def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
     """Describe the user's own code by its source and by all that it refers to, and a library's by its name."""
-    if isinstance(value, dict):
+    if isinstance(value, dict | MappingProxyType):
         yield from _describe(list(value.items()), seen)
+    elif isinstance(value, SimpleNamespace):
+        yield from _describe(vars(value), seen)
+    elif isinstance(value, property):
+        yield from _describe((value.fget, value.fset), seen)
+    elif isinstance(value, cached_property):
+        yield from _describe(value.func, seen)
     elif isinstance(value, partial):
         yield from _describe((value.func, value.args, value.keywords), seen)
     elif inspect.ismethod(value):
@@ -59,17 +72,40 @@ def _describe_object(value: Any, seen: set[int]) -> Iterator[str]:
     elif not isinstance(value, ModuleType) and hasattr(value, "__wrapped__"):
         yield from _describe(value.__wrapped__, seen)
     elif not is_the_users(value):
-        yield getattr(value, "__name__", type(value).__name__)
+        yield _library_label(value)
     elif inspect.isfunction(value):
         yield _source(value)
         yield from _describe((value.__defaults__, value.__kwdefaults__, *_named_by(value)), seen)
     elif isinstance(value, ModuleType):
         yield _source(value)
     elif inspect.isclass(value):
-        members = [member for name, member in vars(value).items() if callable(member) or not name.startswith("_")]
-        yield from _describe(members, seen)
+        yield from _describe(_members(value), seen)
     else:
-        yield from _describe((type(value), getattr(value, "__dict__", None)), seen)
+        yield from _describe((type(value), getattr(value, "__dict__", None), *_slot_values(value)), seen)
+
+
+def _library_label(value: Any) -> str:
+    """Describe a library's object by its value where that is known to be stable, and otherwise by its name."""
+    if isinstance(value, _TOLD_BY_REPR):
+        return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))  # a layer may show a function's address
+    return getattr(value, "__name__", type(value).__name__)
+
+
+def _members(cls: type) -> list[Any]:
+    """List a class's methods and constants, and the user's own classes that it inherits from.
+
+    Python's own entries are left out, since one of them is the class's line number.
+    """
+    members = [member for name, member in vars(cls).items() if callable(member) or not name.startswith("__")]
+    return members + [base for base in cls.__bases__ if is_the_users(base)]
+
+
+def _slot_values(value: Any) -> Iterator[Any]:
+    """Yield the attributes that an object keeps in `__slots__`."""
+    for cls in filter(is_the_users, type(value).__mro__):
+        for name, member in vars(cls).items():
+            if isinstance(member, MemberDescriptorType):
+                yield getattr(value, name, None)
 
 
 def _named_by(function: Any) -> Iterator[Any]:
