@@ -12,9 +12,10 @@ from reels import shot, shown_times, time_coded, write
 import prepare
 from trainer import tensor_file
 from trainer.data.batches import sources_at
-from trainer.data.columns import row_options
+from trainer.data.columns import check_range_columns, row_options
 from trainer.data.encoding import source_frames
 from trainer.errors import UserError
+from trainer.files.text import column_name
 from trainer.run.dataset import examine_data
 from trainer.settings.asked import parse_flags
 from trainer.settings.read import read_settings
@@ -149,6 +150,43 @@ def test_a_range_under_other_names_is_refused_by_training_and_by_prepare(header,
         footage()
     with pytest.raises(UserError, match="rename it to (start|end)_seconds"):
         prepare.main(["--data_root", str(data), "--caption_model", "none"])
+
+
+def table_row(header, cells):
+    return dict(zip(map(column_name, header.split(",")), cells.split(",")))
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        *[(name, "8") for name in ("start [s]", "end [s]", "trim_start", "trim_end", "start_ts", "segmentStart")],
+        *[("start", time) for time in ("8 sec", "1m05s", "12:00:08 AM", "1e1", "00:00:08;12", "0 days 00:00:08")],
+        ("start (mm:ss)", "0:08"),
+        ("offset,duration", "8,2"),
+        ("start_seconds,duration", "8,2"),
+        ("time_range", "0:08-0:10"),
+        ("timestamps", "[0 10.5]"),
+    ],
+)
+def test_a_range_is_noticed_however_it_is_spelled(header, cells):
+    with pytest.raises(UserError, match="time range.*(start|end)_seconds"):
+        check_range_columns([table_row(header, cells)])
+
+
+@pytest.mark.parametrize(
+    ("header", "cells"),
+    [
+        ("duration", "8"),
+        ("start_date,end", "20240102,2024-01-02"),
+        ("source_start,fade_in,offset", "8,1,2"),
+        ("start,from,to", "12:00:00 AM,camera 2,"),
+        ("start_seconds,duration", "0,8"),
+        ("start_seconds,end_seconds,duration,time_range", "8,10,2,8-10"),
+        ("segment,timestamp", "3,2024-01-02"),
+    ],
+)
+def test_other_columns_are_not_taken_for_a_range(header, cells):
+    check_range_columns([table_row(header, cells)])
 
 
 @pytest.mark.parametrize("rows", [8, 10, 27])

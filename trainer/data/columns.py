@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import UserError, first_few
@@ -18,12 +18,19 @@ MAX_COUNT = 10_000  # of repeats or windows
 # The Hub's names for splits.
 _TRAINING_SPLITS = ("train", "training")
 _OTHER_SPLITS = ("test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev")
-# Other names that people give to the two ends of a range, such as start, end_time or "in (s)".
-_RANGE_COLUMN = re.compile(
-    r"(?:(?:clip|time|frame|t)_?)?(?:(?P<start>start|begin|from|in)|end|stop|to|out)"
-    r"(?:_?\(?(?:time|timestamp|timecode|s|secs?|seconds?|ms|frames?|idx|index|point)\)?)*"
+# Other names that people give to a time range and its parts, such as trim_start, "in (s)" or time_range.
+# They are matched against a name's letters and digits alone.
+_SUBJECT = r"(?:clip|video|segment|seg|scene|shot|trim|cut|chunk|window|range|event|action|timestamp|time|frame|ts|t)*"
+_UNIT = (
+    r"(?:timestamp|timecode|time|ts|tc|pts|frame|idx|index|point|pos|in"
+    r"|(?:milli)?sec(?:ond)?|min(?:ute)?|[hms])*"  # single letters also make plurals, and hh:mm:ss
 )
-_NONZERO_TIME = re.compile(r"[0-9:.,\s]*[1-9][0-9:.,\s]*s?")
+_START_COLUMN = re.compile(rf"{_SUBJECT}(?:start|begin|from|in|onset){_UNIT}")
+_END_COLUMN = re.compile(rf"{_SUBJECT}(?:end|stop|finish|until|to|out){_UNIT}")
+_OFFSET_COLUMN = re.compile(rf"{_SUBJECT}(?:offset|seek){_UNIT}")
+_LENGTH_COLUMN = re.compile(rf"{_SUBJECT}(?:duration|dur|length|len){_UNIT}")
+_SPAN_COLUMN = re.compile(rf"{_SUBJECT}(?:range|span|interval|segment|trim|time|timestamp|timecode|startend){_UNIT}")
+_TIME_WORD = re.compile(r"^pt|(?:milli)?sec(?:ond)?s?|min(?:ute)?s?|hours?|hrs?|days?|frames?|[ap]m|[hmsf]")
 _CLOCK_TIME = re.compile(r"[0-9]{1,3}(?::[0-5][0-9]){1,2}(?:[.,][0-9]+)?")  # 1:05 or 0:01:05.5
 _SECONDS = re.compile(r"((?:[0-9]+[.,]?[0-9]*|[.,][0-9]+)(?:[eE][-+]?[0-9]+)?)\s*(?:s|sec)?")  # 12.5, 12,5 s or 1e-3
 _CROP = re.compile(r"(?:crop=)?([0-9]{1,6})\s*:\s*([0-9]{1,6})\s*:\s*([0-9]{1,6})\s*:\s*([0-9]{1,6})")
@@ -122,17 +129,53 @@ def training_indices(splits: Sequence[str | None]) -> list[int]:
 def check_range_columns(rows: Sequence[Mapping[str, Any]]) -> None:
     """Refuse a time range under other names than ours. It may count frames, or lie in a video that was cut since."""
     columns = column_names(rows)
-    for name in columns:
-        match = _RANGE_COLUMN.fullmatch(name)
-        if not match:
-            continue
-        our_name = "start_seconds" if match["start"] else "end_seconds"
-        holds_times = any(_NONZERO_TIME.fullmatch(str(row.get(name))) for row in rows)
-        if holds_times and our_name not in columns:
-            raise UserError(
-                f"has a column {name}, which looks like one end of a time range. If it counts seconds of the "
-                f"row's file, rename it to {our_name}. If it means anything else, rename it to source_{name}"
-            )
+    starts = _columns_like(_START_COLUMN, rows, _is_nonzero_time)
+    ends = _columns_like(_END_COLUMN, rows, _is_nonzero_time)
+    lengths = _columns_like(_LENGTH_COLUMN, rows, _is_nonzero_time)
+    spans = _columns_like(_SPAN_COLUMN, rows, _is_two_times)
+    if lengths or ends:  # alone, an offset could be of anything
+        starts += _columns_like(_OFFSET_COLUMN, rows, _is_nonzero_time)
+
+    for names, our_name in ((starts, "start_seconds"), (ends, "end_seconds")):
+        if names and our_name not in columns:
+            raise _range_error(names[0], "one end of a time range", f"rename it to {our_name}")
+    if "end_seconds" in columns:
+        return
+    if spans:
+        raise _range_error(spans[0], "a time range", "split it into start_seconds and end_seconds")
+    if starts and lengths:  # alone, a duration is the file's
+        raise _range_error(lengths[0], "the length of a time range", "give the range's end as end_seconds")
+
+
+def _range_error(name: str, looks_like: str, advice: str) -> UserError:
+    return UserError(
+        f"has a column {name}, which looks like {looks_like}. If it counts seconds of the "
+        f"row's file, {advice}. If it means anything else, rename it to source_{name}"
+    )
+
+
+def _columns_like(
+    pattern: re.Pattern[str], rows: Sequence[Mapping[str, Any]], fits: Callable[[str], bool]
+) -> list[str]:
+    """List the columns whose name matches a pattern, and in which any cell `fits`."""
+    names = [name for name in column_names(rows) if pattern.fullmatch(re.sub(r"[\W_]", "", name))]
+    return [name for name in names if any(fits(str(row.get(name)).strip()) for row in rows)]
+
+
+def _is_nonzero_time(text: str) -> bool:
+    """Whether a text is a time after zero, in a form that we read or in another, such as 1m05s."""
+    try:
+        return bool(read_seconds("time", text))
+    except UserError:
+        digits = _TIME_WORD.sub("", text.lower())
+        return bool(re.fullmatch(r"[0-9:;.,\s]+", digits) and re.search(r"[1-9]", digits))
+
+
+def _is_two_times(text: str) -> bool:
+    """Whether a text is a range, such as 8-10, "0:08 to 0:10" or [8, 10]."""
+    without_units = _TIME_WORD.sub("", text.lower())
+    time = r"['\"]?[0-9][0-9:.]*['\"]?"
+    return bool(re.fullmatch(rf"[\[(\s]*{time}(?:[-–—>~,;\s]|to)+{time}[\])\s]*", without_units))
 
 
 def row_options(row: Mapping[str, Any]) -> dict[str, Any]:
