@@ -47,16 +47,25 @@ def add_flags(flag: Callable[..., None]) -> None:
 
 # The source of the next four functions is part of the cache's keys: edit one, and the clips are encoded again.
 def random_box(frames: Tensor, number: int) -> Tensor:
-    """A mask of a box that moves in a straight line, and may start late or end early. It follows from the pixels."""
+    """Draw the mask of a box that moves in a straight line, and may appear late or vanish early.
+
+    The seed comes from the clip's pixels and `number`, so a clip always gets the same boxes.
+    """
     generator = torch.Generator().manual_seed(BOXES * int(frames.sum()) + number)
-    # Places, sizes and times are all shares, from 0 to 1. `span` decides when the box appears and vanishes.
-    size, start, end, span = torch.rand(4, 2, generator=generator)
-    time, down, across = (torch.linspace(0, 1, frames.shape[axis]) for axis in (0, 2, 3))
-    centres, radii = torch.lerp(start, end, time[:, None]), 0.1 + 0.7 * size
-    # A pixel is white if the box covers its row and its column, in a frame where the box is on.
-    rows, columns = (down - centres[:, :1]).abs() < radii[0], (across - centres[:, 1:]).abs() < radii[1]
-    is_on = (time > 1.2 * span[0] - 0.5) & (time < 0.7 + span[1])
-    return 255 * (is_on[:, None, None, None] & rows[:, None, :, None] & columns[:, None, None, :])
+    # Places, sizes and times are all shares, from 0 to 1. The first three are (y, x) pairs.
+    size, start, end, timing = torch.rand(4, 2, generator=generator)
+    length, _, height, width = frames.shape
+    time = torch.linspace(0, 1, length)
+    centres = torch.lerp(start, end, time[:, None])  # (frames, 2)
+    radius_y, radius_x = 0.1 + 0.7 * size
+    appears = 1.2 * timing[0] - 0.5
+    vanishes = 0.7 + timing[1]
+
+    is_on = (time > appears) & (time < vanishes)
+    in_rows = (torch.linspace(0, 1, height) - centres[:, :1]).abs() < radius_y  # (frames, height)
+    in_columns = (torch.linspace(0, 1, width) - centres[:, 1:]).abs() < radius_x  # (frames, width)
+    in_box = is_on[:, None, None, None] & in_rows[:, None, :, None] & in_columns[:, None, None, :]
+    return 255 * in_box
 
 
 def is_painted(mask: Tensor) -> Tensor:
@@ -64,20 +73,22 @@ def is_painted(mask: Tensor) -> Tensor:
 
 
 def hide(frames: Tensor, mask: Tensor, noise: float) -> Tensor:
-    """The video from -1 to 1, with -1 where it is to be painted."""
+    """Return the video from -1 to 1, with -1 where it is to be painted, and some noise on the rest."""
     hidden = (frames / 127.5 - 1).masked_fill(is_painted(mask), -1)
+    is_visible = hidden != -1
     generator = torch.Generator().manual_seed(int(frames.sum()))
-    # Only the kept pixels get noise.
-    return hidden + noise * torch.randn(hidden.shape, generator=generator) * (hidden != -1)
+    return hidden + noise * torch.randn(hidden.shape, generator=generator) * is_visible
 
 
 def shrink(mask: Tensor) -> Tensor:
-    """What is kept, at the latents' size. The first latent frame covers one frame, and each later one four."""
-    # F.interpolate takes (1, channels, frames, height, width).
-    kept, size = (~is_painted(mask)).float().transpose(0, 1)[None], (mask.shape[2] // 8, mask.shape[3] // 8)
+    """Return what is kept, at the latents' size. The first latent frame covers one frame, and each later one four."""
+    frames, _, height, width = mask.shape
+    size = (height // 8, width // 8)
+    kept = (~is_painted(mask)).float()
+    kept = kept.transpose(0, 1)[None]  # F.interpolate takes (1, channels, frames, height, width)
     parts = [F.interpolate(kept[:, :, :1], (1, *size), mode="trilinear")]
-    if len(mask) > 1:
-        parts.append(F.interpolate(kept[:, :, 1:], (len(mask) // 4, *size), mode="trilinear"))
+    if frames > 1:
+        parts.append(F.interpolate(kept[:, :, 1:], (frames // 4, *size), mode="trilinear"))
     return torch.cat(parts, dim=2)[0].transpose(0, 1)
 
 

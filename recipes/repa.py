@@ -55,8 +55,10 @@ def load_encoder(device: torch.device, name: str) -> Callable[[Tensor], Tensor]:
     encoder = AutoModel.from_pretrained(name).to(device).eval()
 
     def encode(frames: Tensor) -> Tensor:
-        """(latent frames, tokens of a frame, features), from the last frame of each latent frame."""
-        rows, columns = frames.shape[2] // 16, frames.shape[3] // 16  # one of the encoder's patches for each token
+        """Encode the last frame of each latent frame. Return (latent frames, tokens of a frame, features)."""
+        # One of the model's tokens covers 16 x 16 pixels. Resizing gives the encoder one patch for each token.
+        rows = frames.shape[2] // 16
+        columns = frames.shape[3] // 16
         size = (rows * encoder.config.patch_size, columns * encoder.config.patch_size)
         pixels = F.interpolate(frames[::4].to(device) / 255, size, mode="bicubic", antialias=True)
         tokens = encoder(normalize(pixels, IMAGENET_MEAN, IMAGENET_STD)).last_hidden_state
