@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import shutil
+import uuid
 from functools import partial
 
 import diffusers
@@ -314,11 +315,12 @@ def test_one_declaration_says_all_about_a_flag(edited, tmp_path, monkeypatch, ca
     monkeypatch.setenv("HOME", str(tmp_path))
     with pytest.raises(UserError, match="--teacher needs --use_ema"):
         run("--teacher a")
-    run("--key hush --dry_run")
+    secret = uuid.uuid4().hex
+    run(f"--key {secret} --dry_run")
     assert re.search("--key.*--teacher", capsys.readouterr().err)
-    out = run("--teacher=~/a --use_ema --key hush")
+    out = run(f"--teacher=~/a --use_ema --key {secret}")
     assert read_checkpoint_info(out / "checkpoint-2")["settings"]["teacher"] == str(tmp_path / "a")
-    assert not any(b"hush" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+    assert not any(secret.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
     with pytest.raises(UserError, match="cannot be resumed(?s:.*)--teacher: b"):
         run("--teacher b --use_ema --resume_from_checkpoint latest", out)
 
