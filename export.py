@@ -129,26 +129,26 @@ def export_checkpoint(folder: Path, checkpoint: Checkpoint, part: str, args: arg
 
 
 def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
-    stack = replace(stack, notes={**stack.notes, **base_header(ModelSource.from_flags(vars(args)))})
+    stack = replace(stack, header={**stack.header, **base_header(ModelSource.from_flags(vars(args)))})
     adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
-    _check_for_comfyui(args, base.kind, stack.notes)
+    _check_for_comfyui(args, base.kind, stack.header)
     if args.merge:
-        if stack.notes.get("needs") == "control video" and not (base.takes_control or extras):
+        if stack.header.get("needs") == "control video" and not (base.takes_control or extras):
             raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
         with user_input():
             check_output_folder(folder)
         with atomic_folder(folder / "transformer") as partial:
-            write_merged(partial, base, adapter, extras, dtype, stack.notes)
+            write_merged(partial, base, adapter, extras, dtype, stack.header)
         return _join_if_asked(folder, args)
-    _check_formats(args.lora_formats, extras, stack.notes)
+    _check_formats(args.lora_formats, extras, stack.header)
     formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or ())]))
     with user_input():
         for module, lora_format in itertools.product(adapter, formats):
             adapter_keys(module, lora_format)  # so that nothing is written if one format has no name for a layer
     if adapter:
-        write_adapter(folder, adapter, formats, dtype or torch.float32, stack.notes)
+        write_adapter(folder, adapter, formats, dtype or torch.float32, stack.header)
     if extras:
-        save_tensors({name: t.to(dtype or t.dtype) for name, t in extras.items()}, folder / EXTRA_FILE, stack.notes)
+        save_tensors({name: t.to(dtype or t.dtype) for name, t in extras.items()}, folder / EXTRA_FILE, stack.header)
 
 
 def _check_for_comfyui(args: argparse.Namespace, kind: str, notes: Mapping[str, str]) -> None:

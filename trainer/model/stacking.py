@@ -50,7 +50,7 @@ class AdapterStack:
 
     adapters: tuple[tuple[Path, float], ...]  # each with its strength
     extras: tuple[Path, ...]  # the weights that were trained beside them, which no strength changes
-    notes: Mapping[str, str]  # what their headers say about sampling
+    header: Mapping[str, str]  # what their headers say about sampling
 
 
 def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path) -> AdapterStack:
@@ -72,10 +72,10 @@ def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path)
         if not has_only_extras:
             adapters.append((find_adapter(source, downloads), scale))
     files = [file for file, _ in adapters] + extras
-    return AdapterStack(tuple(adapters), tuple(extras), joint_notes(files))
+    return AdapterStack(tuple(adapters), tuple(extras), joint_header(files))
 
 
-def joint_notes(files: Sequence[Path]) -> dict[str, str]:
+def joint_header(files: Sequence[Path]) -> dict[str, str]:
     """Merge the files' headers. The first file's value wins, but every trigger word is kept."""
     with user_input():
         headers = [read_metadata(path) for path in files if path.suffix == ".safetensors"]
@@ -98,7 +98,7 @@ def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> che
     for path, scale in stack.adapters:
         adapter = read_adapter(path, layers)
         check_adapter(adapter, layers)
-        trained_on = joint_notes([path]).get("trained_on", base.kind)
+        trained_on = joint_header([path]).get("trained_on", base.kind)
         if trained_on != base.kind:
             warn_once(f"{path} was trained on {trained_on}, and is applied to {base.kind}")
         # Joining the matrices along the rank sums their products: up1 @ down1 + up2 @ down2.

@@ -20,7 +20,7 @@ from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
 from ..model.exports import find_extra_weights, sort_extra_weights, warn_if_outdated
 from ..model.lora import initial_lora
-from ..model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, joint_notes
+from ..model.stacking import AdapterStack, find_stack, joint_adapter, joint_extras, joint_header
 from ..settings.checks import precision_conflicts, raise_conflicts
 from ..settings.hardware import lacks_bf16
 from ..settings.warnings import warn_of_prompts
@@ -121,7 +121,7 @@ def check_sampled_weights(args: Namespace, base: Base, tuned: Path | None, cells
     extras = list(dict.fromkeys([*extras_beside(tuned), *(path for cell in cells for path in cell.stack.extras)]))
     adapters = dict.fromkeys(path for cell in cells for path, _ in cell.stack.adapters)
     with user_input():
-        trained = joint_notes([*adapters, *(checkpointing.weight_files(tuned)[:1] if tuned else []), *extras])
+        trained = joint_header([*adapters, *(checkpointing.weight_files(tuned)[:1] if tuned else []), *extras])
     if args.transformer:
         warn_if_outdated(args.transformer)
     if script := trained.get("needs_script"):
