@@ -32,6 +32,7 @@ from trainer.model.cogvideox import make_inputs
 from trainer.model.finding import open_base
 from trainer.model.loading import load_vae
 from trainer.model.lora import adapter_off
+from trainer.sampling import driver
 from trainer.settings.flags import make_parser
 
 LORA, FULL = "train_cogvideox_lora", "train_full_fsdp"
@@ -67,7 +68,7 @@ def extra(out):
 
 def sampled_latents(monkeypatch, model, *flags):
     found = []
-    monkeypatch.setattr(sample, "decode", lambda sampler, latents, shape: found.append(latents) or 1 / 0)
+    monkeypatch.setattr(driver, "decode", lambda sampler, latents, shape: found.append(latents) or 1 / 0)
     with pytest.raises(ZeroDivisionError):
         sample.main(
             [*map(str, flags), *f"--pretrained_model_name_or_path {model} --prompt a --num_inference_steps 2".split()]

@@ -24,6 +24,7 @@ from trainer.files.weights import read_metadata
 from trainer.model.cogvideox import accept_control, make_inputs, masked_mean
 from trainer.model.finding import open_base
 from trainer.model.loading import load_vae
+from trainer.sampling import driver
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 
@@ -74,9 +75,9 @@ def control_pipeline(folder, transformer=None):
 
 
 def latents_of(monkeypatch, flags):
-    found, real = [], sample.decode
+    found, real = [], driver.decode
     with monkeypatch.context() as patch:
-        patch.setattr(sample, "decode", lambda *args: found.append(args[1]) or real(*args))
+        patch.setattr(driver, "decode", lambda *args: found.append(args[1]) or real(*args))
         sample.main(f"{flags} --prompt a --num_inference_steps 2".split())
     return found[0]
 
@@ -86,8 +87,8 @@ def record_calls(monkeypatch, calls):
         with model.register_forward_pre_hook(lambda _, args, inputs: calls.append(inputs), with_kwargs=True):
             return real(sampler, model, *args, **kwargs)
 
-    real = sample.denoise
-    monkeypatch.setattr(sample, "denoise", denoise)
+    real = driver.denoise
+    monkeypatch.setattr(driver, "denoise", denoise)
 
 
 @pytest.mark.parametrize("kind", ["2b", "5b"])

@@ -15,6 +15,7 @@ from trainer.errors import UserError
 from trainer.files.run_files import EXTRA_FILE
 from trainer.files.video import read_frames, scan_video
 from trainer.files.weights import read_metadata
+from trainer.sampling import driver
 
 TEXT_LENGTH = 226  # the stock pipelines' default
 SCALES = [0.8, -0.5]
@@ -43,8 +44,8 @@ def stock(model, adapters=(), scales=(), prompt="a b", **parts):
 
 
 def sampled(monkeypatch, model, out, *flags):
-    found, real = [], sample.decode
-    monkeypatch.setattr(sample, "decode", lambda *args: found.append(args[1]) or real(*args))
+    found, real = [], driver.decode
+    monkeypatch.setattr(driver, "decode", lambda *args: found.append(args[1]) or real(*args))
     sample.main([*f"--pretrained_model_name_or_path {model} --num_inference_steps 2 --output {out}".split(), *flags])
     return found
 
@@ -81,9 +82,9 @@ def test_baking_holds_one_shard_at_a_time(two, model, tmp_path, monkeypatch):
 
 def test_a_comparison_loads_the_model_once_and_each_cell_is_its_own_sample(two, model, tmp_path, monkeypatch):
     save_tensors({"norm_final.bias": torch.ones(192)}, two[0] / EXTRA_FILE)
-    loads, real = [], sample.load_transformer
+    loads, real = [], driver.load_transformer
     monkeypatch.setattr(
-        sample, "load_transformer", lambda *args, **more: loads.append(args[0].weightless) or real(*args, **more)
+        driver, "load_transformer", lambda *args, **more: loads.append(args[0].weightless) or real(*args, **more)
     )
     given = ["--compare", *two, "--lora_scale", 1, 0.5, "--prompt", "a b", "b a"]
     found = sampled(monkeypatch, model(), tmp_path / "grid.mp4", *given)
@@ -137,8 +138,8 @@ def test_a_grid_that_is_too_large_is_refused_before_anything_loads(two, model, t
 
 
 def test_a_checkpoint_that_is_pruned_during_a_comparison_leaves_a_black_cell(two, model, tmp_path, monkeypatch):
-    real, gone = sample.denoise, shutil.copytree(two[1], tmp_path / "gone")
-    monkeypatch.setattr(sample, "denoise", lambda *a, **k: shutil.rmtree(gone, True) or real(*a, **k))
+    real, gone = driver.denoise, shutil.copytree(two[1], tmp_path / "gone")
+    monkeypatch.setattr(driver, "denoise", lambda *a, **k: shutil.rmtree(gone, True) or real(*a, **k))
     sampled(monkeypatch, model(), tmp_path / "grid.mp4", "--compare", gone, two[1], "--prompt", "a")
     cells = read_frames(tmp_path / "grid.mp4", [0], (174, 3 * 212))[0, :, 40:].chunk(3, dim=-1)
     assert [cell[..., 8:-8].max() > 20 for cell in cells] == [True, False, True]

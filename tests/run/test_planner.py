@@ -23,6 +23,7 @@ from trainer.model.finding import open_base
 from trainer.model.loading import load_text_encoder, load_vae
 from trainer.model.sampling import decode_latents
 from trainer.plan.search import Budget, SamplePlan, check_vae_fits, text_encoder_fits
+from trainer.sampling import driver
 from trainer.sampling.sampler import Sampler, decode
 
 TEXT_LENGTH = 226
@@ -134,9 +135,9 @@ def test_after_running_out_of_memory_auto_goes_on_with_a_leaner_plan(step, train
 def test_samples_are_the_same_when_they_are_made_in_less_memory(model, train, tmp_path, monkeypatch, capsys):
     import sample
 
-    out, seen, real = train("--learning_rate 5e-2"), [], sample.decode
+    out, seen, real = train("--learning_rate 5e-2"), [], driver.decode
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sample, "decode", lambda *args: seen.append(args[1]) or real(*args))
+    monkeypatch.setattr(driver, "decode", lambda *args: seen.append(args[1]) or real(*args))
     line = f"--pretrained_model_name_or_path {model()} --lora {out} --prompt a --num_inference_steps 2".split()
     sample.main(line)
     monkeypatch.setattr("trainer.plan.search.count_vae", lambda *args, **kwargs: 0)  # the tiny VAE is the larger

@@ -16,6 +16,7 @@ from trainer.errors import UserError
 from trainer.files.video import read_frames
 from trainer.model.finding import open_base
 from trainer.model.sampling import make_pipeline
+from trainer.sampling import driver
 
 
 def tags(path):
@@ -25,8 +26,8 @@ def tags(path):
 
 @pytest.mark.parametrize("budget", [[], ["--memory_budget", 0.03]])  # with the second, decoding waits for the end
 def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp_path, monkeypatch, capsys):
-    run, loads, real = train("--max_train_steps 1", "5b-I2V"), [], sample.load_transformer
-    monkeypatch.setattr(sample, "load_transformer", lambda *a, **k: loads.append(a) or real(*a, **k))
+    run, loads, real = train("--max_train_steps 1", "5b-I2V"), [], driver.load_transformer
+    monkeypatch.setattr(driver, "load_transformer", lambda *a, **k: loads.append(a) or real(*a, **k))
     images = [tmp_path / f"{name}.png" for name in "xy"]
     for path in images:
         Image.effect_noise((48, 32), 90).save(path)
@@ -48,7 +49,7 @@ def test_each_combination_is_the_video_that_it_would_be_alone(budget, train, tmp
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_finished_videos_are_kept_when_a_later_one_fails(fits, model, tmp_path, monkeypatch):
-    real, on_disk = sample.denoise, []
+    real, on_disk = driver.denoise, []
 
     def generate(*arguments, **options):
         if arguments[2].seed == 3:
@@ -56,8 +57,8 @@ def test_finished_videos_are_kept_when_a_later_one_fails(fits, model, tmp_path, 
             raise KeyboardInterrupt
         return real(*arguments, **options)
 
-    monkeypatch.setattr(sample, "denoise", generate)
-    monkeypatch.setattr(sample, "count_denoising", lambda job: SimpleNamespace(resident=0 if fits else 2**50))
+    monkeypatch.setattr(driver, "denoise", generate)
+    monkeypatch.setattr(driver, "count_denoising", lambda job: SimpleNamespace(resident=0 if fits else 2**50))
     flags = ["--prompt", "a", "--seed", 1, 2, 3, 4, "--num_inference_steps", 1, "--output", tmp_path]
     with pytest.raises(KeyboardInterrupt):
         sample.main(["--pretrained_model_name_or_path", model(), *flags])
@@ -93,8 +94,8 @@ def test_a_prompt_without_quotes_is_warned_of(model, tmp_path, capsys):
 
 
 def test_ranks_share_the_videos_and_a_second_start_makes_only_the_missing_ones(train, tmp_path, monkeypatch):
-    run, made, real = train("--max_train_steps 1"), [], sample.denoise
-    monkeypatch.setattr(sample, "denoise", lambda *a, **k: made.append(a[2].seed) or real(*a, **k))
+    run, made, real = train("--max_train_steps 1"), [], driver.denoise
+    monkeypatch.setattr(driver, "denoise", lambda *a, **k: made.append(a[2].seed) or real(*a, **k))
 
     def start(folder, *more):
         made.clear()
@@ -121,12 +122,12 @@ def test_ranks_share_the_videos_and_a_second_start_makes_only_the_missing_ones(t
 
 
 def test_compiled_sampling_gives_the_same_video_with_the_fastest_attention(train, tmp_path, monkeypatch):
-    run, graphs, kernels, real = train("--max_train_steps 1"), [], [], sample.denoise
+    run, graphs, kernels, real = train("--max_train_steps 1"), [], [], driver.denoise
     compile_without_code = partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or graph)
     monkeypatch.setattr(torch, "compile", compile_without_code)
     monkeypatch.setattr("trainer.engine.attention.race_kernels", lambda *args: {(SDPBackend.MATH, None): 1.0})
     monkeypatch.setattr(
-        sample, "denoise", lambda *a, **k: kernels.append(torch.backends.cuda.flash_sdp_enabled()) or real(*a, **k)
+        driver, "denoise", lambda *a, **k: kernels.append(torch.backends.cuda.flash_sdp_enabled()) or real(*a, **k)
     )
     for name, more in (("eager", []), ("compiled", ["--compile"])):
         sample.main(["--lora", run, "--prompt", "a", "--num_inference_steps", 2, "--output", tmp_path / name, *more])

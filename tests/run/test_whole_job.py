@@ -18,6 +18,7 @@ from tools import tiny
 from trainer.model.finding import open_base
 from trainer.run import loop, start
 from trainer.run.whole_job import sample_flop
+from trainer.sampling.request import DEFAULT_STEPS
 
 
 def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch):
@@ -68,5 +69,6 @@ def test_at_most_a_quarter_of_the_guides_job_is_not_training(tmp_path, monkeypat
     base = open_base(str(model))
     job = lora_job(base, base.native_shape, base.native_dtype, 64)
     cells = len(comparing.compare) * len(comparing.lora_scale) + 1
-    parts["comparison"] = cells * sample_flop(base, job, base.native_shape, comparing.num_inference_steps, 6) / 1e12
+    steps = comparing.num_inference_steps or DEFAULT_STEPS
+    parts["comparison"] = cells * sample_flop(base, job, base.native_shape, steps, 6) / 1e12
     assert len(parts) == 5 and parts["steps"] >= 0.75 * sum(parts.values())

@@ -1,1 +1,1 @@
-"""The one sampler, and the grids and files of sample.py."""
+"""The one sampler, and all that sample.py does with it. Start at driver.py."""

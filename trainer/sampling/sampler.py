@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -56,6 +57,13 @@ class VideoRequest(NamedTuple):
     def name(self) -> str:
         label = self.label or f"{short_name(self.prompt)}-{make_key(self.prompt, self.image and self.image.name)[:6]}"
         return f"{self.number}-{label}-seed{self.seed}"
+
+
+class InputFile(NamedTuple):
+    """A picture or a video that sampling reads, with the flag that names it in messages."""
+
+    flag: str
+    path: Path | None
 
 
 @dataclass(frozen=True)
@@ -119,21 +127,35 @@ def _following_the_image(base: Base, usual: Shape, path: Path | None) -> Shape:
     return shape
 
 
-def with_inputs(video: VideoRequest, files: Mapping[str, Path | None], fps: float) -> VideoRequest:
-    """Give a video its image, control video and last image, cropped as in training. `files` has them by flag."""
-    found: list[Tensor | None] = []
+def with_inputs(
+    video: VideoRequest, fps: float, *, image: InputFile, control: InputFile, last_image: InputFile
+) -> VideoRequest:
+    """Give a video its image, control video and last image, cropped as in training."""
     shape = video.shape
-    for place, (flag, path) in enumerate(files.items()):
-        if not path:
-            found.append(None)
-            continue
-        with user_input(f"{flag}: {path} "):
-            size = scan_video(path, seconds=0)[1:3]
-            found.append(_read_control(path, shape, fps) if place == 1 else read_picture(path, *shape[1:]))
-        if (share := cropped_share(size, *shape[1:])) > MUCH_CROPPED:
-            sides = f"{shape.width}x{shape.height}"
-            say_once(f"{flag} {path} is {size[1]}x{size[0]}, so {share:.0%} of it is cropped away to make {sides}")
-    return video._replace(image=next(iter(files.values())), control=found[1], last_image=found[2])
+    read_still = partial(read_picture, height=shape.height, width=shape.width)
+    _read_input(image, shape, read_still)  # only to check the file: the pipeline reads it again
+    return video._replace(
+        image=image.path,
+        control=_read_input(control, shape, partial(_read_control, shape=shape, fps=fps)),
+        last_image=_read_input(last_image, shape, read_still),
+    )
+
+
+def _read_input(file: InputFile, shape: Shape, read: Callable[[Path], Tensor]) -> Tensor | None:
+    """Read a flag's file, if the flag names one, and say so if much of the picture is cropped away."""
+    flag, path = file
+    if not path:
+        return None
+    with user_input(f"{flag}: {path} "):
+        scan = scan_video(path, seconds=0)
+        frames = read(path)
+    share = cropped_share((scan.height, scan.width), shape.height, shape.width)
+    if share > MUCH_CROPPED:
+        say_once(
+            f"{flag} {path} is {scan.width}x{scan.height}, "
+            f"so {share:.0%} of it is cropped away to make {shape.width}x{shape.height}"
+        )
+    return frames
 
 
 def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
@@ -167,22 +189,23 @@ def denoise(
     video: VideoRequest,
     texts: tuple[Tensor, Tensor],
     predict: Predict | None = None,
-    given: Mapping[str, Tensor] | None = None,
+    conditions: Mapping[str, Tensor] | None = None,
     **options: Any,
 ) -> Tensor:
     """Make a video's latents with the stock pipeline. `texts` are T5's outputs for the prompt and the negative one.
 
-    `given` holds the latents of a control video and a last frame, where they do not come with the `video`.
+    `conditions` holds the latents of a control video and a last frame, where they do not come with the `video`.
     """
-    base, given = sampler.base, given or encode_inputs(sampler, {CONTROL: video.control, LAST_IMAGE: video.last_image})
+    base = sampler.base
+    conditions = conditions or encode_inputs(sampler, {CONTROL: video.control, LAST_IMAGE: video.last_image})
 
     def call(inputs: dict[str, Any]) -> Tensor:  # the stock pipelines cannot pass these two to every model
         hidden = inputs["hidden_states"].clone()
-        if LAST_IMAGE in given:
+        if LAST_IMAGE in conditions:
             scale = sampler.image_scale or base.image_latent_scale
-            hidden[:, -1:, -given[LAST_IMAGE].shape[2] :] = (given[LAST_IMAGE] * scale).to(hidden)
-        if CONTROL in given:
-            control = clean_latents(base, given[CONTROL], sampler.device).to(hidden)
+            hidden[:, -1:, -conditions[LAST_IMAGE].shape[2] :] = (conditions[LAST_IMAGE] * scale).to(hidden)
+        if CONTROL in conditions:
+            control = clean_latents(base, conditions[CONTROL], sampler.device).to(hidden)
             hidden = torch.cat([hidden, control.expand_as(hidden)], dim=2)
         inputs = inputs | {"hidden_states": hidden}
         return predict(inputs) if predict else model(**inputs).sample
