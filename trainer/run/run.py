@@ -13,7 +13,7 @@ from ..data.footage import Footage
 from ..files.checkpoints import Checkpoint, RunRecord
 from ..model.cogvideox import Base, Batch
 from ..plan.search import Plan
-from ..sampling.prompts import VideoJob
+from ..sampling.sampler import VideoJob
 from ..toolbox import checkpointing
 from .model_state import ModelState
 from .script import Script, Setup

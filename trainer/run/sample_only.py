@@ -18,8 +18,7 @@ from ..files.video import is_still, write_video
 from ..library_types import Transformer
 from ..model.cogvideox import CONTROL, Base, Shape, sample_shape
 from ..model.exports import export_header
-from ..sampling.prompts import VideoJob, prompt_jobs
-from ..sampling.sampler import VideoRequest, short_name
+from ..sampling.sampler import VideoJob, VideoRequest, short_name
 from ..settings.asked import with_changes
 from ..settings.derived import as_the_run_uses_it, has_data, main_shape, training_shapes, validation_prompts
 from ..toolbox import devices
@@ -30,7 +29,7 @@ from .loaded import as_validation_saw_it, loaded_model
 from .run import Run
 from .script import Script
 from .start import check_script, connected, make_setup
-from .videos import write_videos
+from .videos import prompt_jobs, write_videos
 
 
 def sample_only(args: Namespace, base: Base, script: Script) -> None:

@@ -33,7 +33,6 @@ from ..plan.advice import check_plan
 from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
-from ..sampling.prompts import prompt_jobs
 from ..settings.base_model import ModelSource, base_header
 from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
 from ..settings.derived import SAMPLING_FLAGS, compute_dtype, with_fewer_frames
@@ -50,6 +49,7 @@ from .planning import dry_run, largest_shape, plan_run
 from .record import describe_run, stored_header, with_schedule
 from .run import Run
 from .script import Script, Setup, extras_of, script_name, settings_for
+from .videos import prompt_jobs
 
 
 def stops_early(args: Namespace, base: Base, script: Script) -> bool:

@@ -1,5 +1,6 @@
 """Sample videos from the live model: with the stock pipeline, through a script's `predict`, or by its own `sample`."""
 
+from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,13 +16,47 @@ from ..errors import UserError
 from ..files.run_files import SAMPLES
 from ..files.video import read_picture
 from ..library_types import Transformer
-from ..model.cogvideox import CONTROL, LAST_IMAGE, Batch, join_batches, latent_shape
+from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Batch, Shape, join_batches, latent_shape
 from ..model.loading import load_vae
-from ..sampling.prompts import VideoJob
-from ..sampling.sampler import Sampler, decode, denoise, encode_inputs, short_name, write_sample
-from ..settings.derived import SAMPLER_FLAGS
+from ..sampling.sampler import (
+    InputFile,
+    Sampler,
+    VideoJob,
+    VideoRequest,
+    decode,
+    denoise,
+    encode_inputs,
+    short_name,
+    video_shape,
+    with_inputs,
+    write_sample,
+)
+from ..settings.derived import SAMPLER_FLAGS, per_prompt, validation_prompts
 from .run import Run
 from .script import seed_torch
+
+
+def prompt_jobs(args: Namespace, base: Base, trained: Shape, sources: Sequence[Source] = ()) -> list[VideoJob]:
+    """List the videos that --validation_prompt asks for, with their input files read.
+
+    If the script has its own way to sample, `sources` holds a row of the data for each prompt.
+    """
+    jobs = []
+    for index, prompt in enumerate(validation_prompts(args)):
+        image = _file_for_prompt(args, "validation_images", index)
+        control = _file_for_prompt(args, "validation_controls", index)
+        last_image = _file_for_prompt(args, "validation_last_images", index)
+        source = sources[index] if sources else None
+        shape = source.shape if source else video_shape(base, trained, image.path)
+        video = VideoRequest(number=index, prompt=prompt, seed=args.seed, shape=shape)
+        video = with_inputs(video, args.fps, image=image, control=control, last_image=last_image)
+        for seed in range(args.seed, args.seed + args.num_validation_videos):
+            jobs.append(VideoJob(video._replace(seed=seed), source))
+    return jobs
+
+
+def _file_for_prompt(args: Namespace, flag: str, index: int) -> InputFile:
+    return InputFile(f"--{flag}", per_prompt(args, getattr(args, flag), index))
 
 
 def write_videos(run: Run, step: int, model: Transformer, jobs: Sequence[VideoJob], prefix: str = "") -> None:

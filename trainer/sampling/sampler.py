@@ -19,6 +19,7 @@ from ..console import say_once, warn, warn_once
 from ..data.cache import make_key
 from ..data.encoding import posterior
 from ..data.frames import frames_at, pick_frames
+from ..data.sources import Source
 from ..distributed import rank
 from ..errors import user_input
 from ..files.video import (
@@ -57,6 +58,15 @@ class VideoRequest(NamedTuple):
     def name(self) -> str:
         label = self.label or f"{short_name(self.prompt)}-{make_key(self.prompt, self.image and self.image.name)[:6]}"
         return f"{self.number}-{label}-seed{self.seed}"
+
+
+class VideoJob(NamedTuple):
+    """A video for a training script to make."""
+
+    video: VideoRequest
+    source: Source | None = None  # the row of the data that lends its extras
+    is_row: bool = False  # all the video's inputs are that row's, and none comes from a flag
+    has_clip: bool = True  # if not, the row's file is a stand-in
 
 
 class InputFile(NamedTuple):
