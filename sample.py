@@ -89,7 +89,7 @@ def make_parser() -> Parser:
     add("--image_latent_scale", type=number(float, above=0), help="I2V: factor on the encoded image")
 
     # The videos
-    add("--output", type=Path, help="the mp4 to write, or a folder for several (sample.mp4; an earlier one is kept)")
+    add("--output", type=Path, help="the mp4 to write, or a folder (sample.mp4; an earlier one is kept)")
     add("--num_frames", "--max_num_frames", type=count, help="frames to make, 8k+1")
     add("--height", type=count, help="a multiple of 16")
     add("--width", type=count, help="a multiple of 16")

@@ -93,6 +93,18 @@ def test_a_prompt_without_quotes_is_warned_of(model, tmp_path, capsys):
     assert "put quotes around it" in capsys.readouterr().err and len(list(tmp_path.glob("out/*.mp4"))) == 3
 
 
+def test_an_output_without_a_videos_extension_is_a_folder_for_one_video_too(train, tmp_path, capsys):
+    run = train("--max_train_steps 1")
+    flags = ["--compare", run, "--prompt", "a", "--num_inference_steps", 1, "--output", tmp_path / "grids"]
+    sample.main(flags)
+    (video,) = (tmp_path / "grids").iterdir()
+    assert video.suffix == ".mp4" and tags(video)["prompt"] == "a"
+
+    sample.main(flags)
+    assert "1 of 1 videos are already in" in capsys.readouterr().out
+    assert list((tmp_path / "grids").iterdir()) == [video]
+
+
 def test_ranks_share_the_videos_and_a_second_start_makes_only_the_missing_ones(train, tmp_path, monkeypatch):
     run, made, real = train("--max_train_steps 1"), [], driver.denoise
     monkeypatch.setattr(driver, "denoise", lambda *a, **k: made.append(a[2].seed) or real(*a, **k))
@@ -129,8 +141,10 @@ def test_compiled_sampling_gives_the_same_video_with_the_fastest_attention(train
     monkeypatch.setattr(
         driver, "denoise", lambda *a, **k: kernels.append(torch.backends.cuda.flash_sdp_enabled()) or real(*a, **k)
     )
-    for name, more in (("eager", []), ("compiled", ["--compile"])):
+    for name, more in (("eager.mp4", []), ("compiled.mp4", ["--compile"])):
         sample.main(["--lora", run, "--prompt", "a", "--num_inference_steps", 2, "--output", tmp_path / name, *more])
-    eager, compiled = (read_frames(tmp_path / name, range(9), (32, 48)).float() for name in ("eager", "compiled"))
+    eager, compiled = (
+        read_frames(tmp_path / name, range(9), (32, 48)).float() for name in ("eager.mp4", "compiled.mp4")
+    )
     assert (eager - compiled).abs().mean() < 2
     assert len(graphs) == 1 and kernels == [False, False]

@@ -184,10 +184,16 @@ def check_inputs(
     if request.lora_scales != (1,) and not (request.lora or request.compare):
         warn("--lora_scale: no effect without --lora")
 
-    if request.is_several:
-        _make_writable_folder(request.output_folder)
+    if request.writes_to_folder:
+        _check_output_folder(request.output_folder)
     else:
         _check_output_file(request.output_path, inputs=[*request.images, request.last_image, request.control])
+
+
+def _check_output_folder(folder: Path) -> None:
+    if folder.is_file():
+        raise UserError(f"--output would replace {folder}, which cannot be an earlier sample")
+    _make_writable_folder(folder)
 
 
 def _check_output_file(output: Path, inputs: Sequence[Path | None]) -> None:

@@ -219,7 +219,7 @@ def _outputs_to_make(setup: _Setup) -> list[Output]:
 
     outputs = [_with_tags(setup, output) for output in list_outputs(request, setup.grids, inputs)]
     outputs = share_of_rank(outputs)  # before looking at the folder, since another rank may be writing by now
-    if request.is_several:  # a lone video is always made
+    if request.writes_to_folder:  # a video that --output names is always made
         outputs = without_finished(outputs)
     return outputs
 
@@ -237,7 +237,7 @@ def _read_inputs(setup: _Setup, image: Path | None) -> VideoRequest:
 
 def _with_tags(setup: _Setup, output: Output) -> Output:
     tags = output_tags(setup.request, setup.base, output)
-    if setup.request.is_several:
+    if setup.request.writes_to_folder:
         tags["key"] = output_key(
             setup.request,
             setup.base,

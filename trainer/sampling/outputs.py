@@ -38,7 +38,7 @@ def list_outputs(request: SampleRequest, grids: Sequence[Grid], inputs: Sequence
 
 
 def _path_for(request: SampleRequest, video: VideoRequest) -> Path:
-    if not request.is_several:
+    if not request.writes_to_folder:
         return request.output_path
     if request.output_folder == request.output_path:
         return request.output_folder / f"{video.name}.mp4"

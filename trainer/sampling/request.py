@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..files.video import VIDEO_SUFFIXES
 from ..settings.base_model import ModelSource
 
 # These apply unless a flag or the weights' header says otherwise: a distilled adapter brings its own.
@@ -62,11 +63,16 @@ class SampleRequest:
         return grid_count > 1 or len(self.seeds) > 1 or len(self.images) > 1
 
     @property
+    def writes_to_folder(self) -> bool:
+        """Whether the videos get their own names in a folder, as they do unless --output names the only one."""
+        return self.is_several or self.output_path.suffix.lower() not in VIDEO_SUFFIXES
+
+    @property
     def output_path(self) -> Path:
         return self.output or DEFAULT_OUTPUT
 
     @property
     def output_folder(self) -> Path:
-        """The folder for several videos: --output itself, unless that names an mp4."""
+        """The folder for videos with their own names: --output itself, unless that names an mp4."""
         path = self.output_path
         return path.parent if path.suffix.lower() == ".mp4" else path
