@@ -57,7 +57,7 @@ def _comparison_grid(sources: Sequence[str], scales: Sequence[float], texts: Seq
         stacks[name] = find_stack([adapter], [1.0], downloads)
     prompts = []
     for text in texts:
-        prompts += [part.strip() for part in text.split(":::")]  # as --validation_prompt is split
+        prompts += [part.strip() for part in text.split(":::")]  # --validation_prompt's default separator
 
     no_adapter = AdapterStack(adapters=(), extras=(), header={})
     rows = []

@@ -50,13 +50,16 @@ class VideoRequest(NamedTuple):
     seed: int
     shape: Shape
     image: Path | None = None
-    control: Tensor | None = None  # uint8 frames, as is the next
-    last_image: Tensor | None = None
+    control: Tensor | None = None  # uint8 frames
+    last_image: Tensor | None = None  # one uint8 frame
     label: str | None = None  # in its name, in place of the prompt
 
     @property
     def name(self) -> str:
-        label = self.label or f"{short_name(self.prompt)}-{make_key(self.prompt, self.image and self.image.name)[:6]}"
+        label = self.label
+        if not label:  # the hash tells apart prompts that begin alike, and one prompt's images
+            image_name = self.image.name if self.image else None
+            label = f"{short_name(self.prompt)}-{make_key(self.prompt, image_name)[:6]}"
         return f"{self.number}-{label}-seed{self.seed}"
 
 
@@ -84,13 +87,23 @@ class Sampler:
     device: torch.device
     vae: VAE  # it waits in CPU RAM
     plan: SamplePlan
-    options: dict[str, Any]  # by SAMPLER_FLAGS
-    image_scale: float | None
+    options: dict[str, Any]  # the pipeline's, by SAMPLER_FLAGS
+    image_scale: float | None  # the factor on an encoded image, if it is not the base's
     fps: float
 
 
 def short_name(text: str) -> str:
-    return "-".join(re.findall(r"[a-z0-9]+", text.lower()))[:32]
+    """Return the start of a text in a form that suits a file's name."""
+    words = re.findall(r"[a-z0-9]+", text.lower())
+    return "-".join(words)[:32]
+
+
+def sampling_flags(folder: str) -> str:
+    """Return the flags with which a training script samples its own export."""
+    return f"--config {folder}/config.yaml --init_lora {folder} --sample_only --output_dir NEW --validation_prompt TEXT"
+
+
+# ---- A video's shape and inputs ----
 
 
 def trained_shape(header: Mapping[str, str], otherwise: Shape) -> Shape:
@@ -108,31 +121,37 @@ def video_shape(
     height: int | None = None,
     width: int | None = None,
 ) -> Shape:
-    """Choose a video's shape: that of training, but for the sizes that are given."""
-    usual = sample_shape(base, trained)
-    if not (height or width):
-        usual = _following_the_image(base, usual, image)
-    shape = Shape(frames or usual.frames, height or usual.height, width or usual.width)
+    """Choose a video's shape: the shape of training, except for the sizes that are given."""
+    default = sample_shape(base, trained)
+    if image and not (height or width):
+        default = _following_the_image(base, default, image)
+    shape = Shape(frames or default.frames, height or default.height, width or default.width)
     check_shape(base, shape)
     return shape
 
 
-def _following_the_image(base: Base, usual: Shape, path: Path | None) -> Shape:
-    """Give the shape the proportions of --image, if much of that would be cropped away and the model allows it.
+def _following_the_image(base: Base, default: Shape, image: Path) -> Shape:
+    """Return a shape with the image's proportions, if `default` would crop much away and the model allows another.
 
     Only 1.5-5B-I2V was trained at more than one size: its short side is fixed, and its long side has a limit.
     """
-    if not (path and base.takes_image and base.transformer["patch_size_t"]):
-        return usual
-    with user_input(f"--image: {path} "):
-        size = scan_video(path, seconds=0)[1:3]
-    if cropped_share(size, *usual[1:]) <= MUCH_CROPPED:
-        return usual
-    short, longest = sorted(usual[1:])
-    long = min(longest, 16 * round(short * max(size) / min(size) / 16))
-    shape = Shape(usual.frames, long, short) if size[0] > size[1] else Shape(usual.frames, short, long)
+    if not (base.takes_image and base.transformer["patch_size_t"]):
+        return default
+    with user_input(f"--image: {image} "):
+        scan = scan_video(image, seconds=0)
+    image_size = (scan.height, scan.width)
+    if cropped_share(image_size, default.height, default.width) <= MUCH_CROPPED:
+        return default
+
+    short_side, most_long_side = sorted([default.height, default.width])
+    long_side = 16 * round(short_side * max(image_size) / min(image_size) / 16)
+    long_side = min(most_long_side, long_side)
+    if scan.height > scan.width:
+        shape = Shape(default.frames, height=long_side, width=short_side)
+    else:
+        shape = Shape(default.frames, height=short_side, width=long_side)
     say_once(
-        f"the video will be {shape.width}x{shape.height}, to suit {path}. --height and --width choose another size"
+        f"the video will be {shape.width}x{shape.height}, to suit {image}. --height and --width choose another size"
     )
     return shape
 
@@ -169,27 +188,35 @@ def _read_input(file: InputFile, shape: Shape, read: Callable[[Path], Tensor]) -
 
 
 def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
+    """Read a control video's first frames at this fps, cropped to the shape."""
     scan = scan_video(path, shape.frames / fps, shape.frames)
-    if len(scan.times) < shape.frames:  # enough only if its frame rate is low
+    if len(scan.times) < shape.frames:  # that is enough only if the file's frame rate is low
+        sample_times = [frame / fps for frame in range(shape.frames)]
         with user_input(f"has {len(scan.times)} frames, too few for a sample of {shape.frames} at {fps:g} fps: it "):
-            indices, slowdown = frames_at(scan.times, [k / fps for k in range(shape.frames)]), 1.0
+            indices = frames_at(scan.times, sample_times)
     else:
         indices, slowdown = pick_frames(scan.times, shape.frames, fps)
-    if slowdown > 1.1:
-        warn_once(f"{path} is too short for {shape.frames} frames at {fps:g} fps, so it is slowed down to fill them")
-    frames = read_frames(path, indices, cover_size((scan.height, scan.width), shape.height, shape.width))
+        if slowdown > 1.1:
+            warn_once(
+                f"{path} is too short for {shape.frames} frames at {fps:g} fps, so it is slowed down to fill them"
+            )
+    size = cover_size((scan.height, scan.width), shape.height, shape.width)
+    frames = read_frames(path, indices, size)
     return crop(frames, shape.height, shape.width)
+
+
+# ---- Making a video ----
 
 
 @torch.no_grad()
 def encode_inputs(sampler: Sampler, pixels: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
     """Encode each of these uint8 videos or pictures to its posterior's mode, as a batch of one."""
-    found = {}
+    latents = {}
     for name, frames in pixels.items():
         if frames is not None:
             with _vae_on_device(sampler) as vae:
-                found[name] = posterior(vae, frames)["mean"][None]
-    return found
+                latents[name] = posterior(vae, frames)["mean"][None]
+    return latents
 
 
 @torch.no_grad()
@@ -204,30 +231,41 @@ def denoise(
 ) -> Tensor:
     """Make a video's latents with the stock pipeline. `texts` are T5's outputs for the prompt and the negative one.
 
-    `conditions` holds the latents of a control video and a last frame, where they do not come with the `video`.
+    `conditions` holds the latents of a control video and a last frame. Without it, those of `video` are encoded.
     """
     base = sampler.base
-    conditions = conditions or encode_inputs(sampler, {CONTROL: video.control, LAST_IMAGE: video.last_image})
+    if not conditions:
+        conditions = encode_inputs(sampler, {CONTROL: video.control, LAST_IMAGE: video.last_image})
 
-    def call(inputs: dict[str, Any]) -> Tensor:  # the stock pipelines cannot pass these two to every model
-        hidden = inputs["hidden_states"].clone()
-        if LAST_IMAGE in conditions:
-            scale = sampler.image_scale or base.image_latent_scale
-            hidden[:, -1:, -conditions[LAST_IMAGE].shape[2] :] = (conditions[LAST_IMAGE] * scale).to(hidden)
-        if CONTROL in conditions:
-            control = clean_latents(base, conditions[CONTROL], sampler.device).to(hidden)
-            hidden = torch.cat([hidden, control.expand_as(hidden)], dim=2)
-        inputs = inputs | {"hidden_states": hidden}
+    def call(inputs: dict[str, Any]) -> Tensor:
+        inputs = inputs | {"hidden_states": _with_conditions(sampler, inputs["hidden_states"], conditions)}
         return predict(inputs) if predict else model(**inputs).sample
 
     transformer = _Transformer(call, model, base, sampler.plan.split_guidance)
     pipeline = make_pipeline(base, transformer, sampler.vae, sampler.device, sampler.image_scale)
     pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2, disable=rank() > 0)
-    text, negative = (text.to(sampler.device, sampler.vae.dtype) for text in texts)
-    with _vae_on_device(sampler) if base.takes_image else nullcontext():
+    text, negative = (embedding.to(sampler.device, sampler.vae.dtype) for embedding in texts)
+    with _vae_on_device(sampler) if base.takes_image else nullcontext():  # the pipeline encodes the image
         return generate_latents(
             pipeline, video.shape, text, negative, video.image, video.seed, **sampler.options, **options
         )
+
+
+def _with_conditions(sampler: Sampler, hidden: Tensor, conditions: Mapping[str, Tensor]) -> Tensor:
+    """Add a last frame and a control video to the transformer's input (batch, frames, channels, height, width).
+
+    The stock pipelines cannot pass these two to every model.
+    """
+    hidden = hidden.clone()
+    if LAST_IMAGE in conditions:
+        scale = sampler.image_scale or sampler.base.image_latent_scale
+        last_image = conditions[LAST_IMAGE] * scale
+        channels = last_image.shape[2]
+        hidden[:, -1:, -channels:] = last_image.to(hidden)  # the image's channels follow the noisy ones
+    if CONTROL in conditions:
+        control = clean_latents(sampler.base, conditions[CONTROL], sampler.device).to(hidden)
+        hidden = torch.cat([hidden, control.expand_as(hidden)], dim=2)
+    return hidden
 
 
 class _Transformer(nn.Module):
@@ -235,17 +273,23 @@ class _Transformer(nn.Module):
 
     def __init__(self, call: Predict, model: Transformer, base: Base, splits_guidance: bool) -> None:
         super().__init__()
-        self.call, self.splits_guidance = call, splits_guidance
-        self.cache_context, self.config = model.cache_context, SimpleNamespace(**base.transformer)
+        self.call = call
+        self.splits_guidance = splits_guidance
+        self.cache_context = model.cache_context
+        self.config = SimpleNamespace(**base.transformer)
         if not base.takes_image:  # the pipeline makes the noisy channels, and `call` adds any others
             self.config.in_channels = base.vae["latent_channels"]
 
     def forward(self, return_dict: bool = False, attention_kwargs: None = None, **inputs: Any) -> tuple[Tensor]:
         if not self.splits_guidance:
             return (self.call(inputs),)
+        # Run the two halves of guidance one after the other, which takes less memory.
         batched = ("hidden_states", "encoder_hidden_states", "timestep")
-        rows = range(len(inputs["hidden_states"]))
-        return (torch.cat([self.call(inputs | {name: inputs[name][i : i + 1] for name in batched}) for i in rows]),)
+        predictions = []
+        for row in range(len(inputs["hidden_states"])):
+            half = {name: inputs[name][row : row + 1] for name in batched}
+            predictions.append(self.call(inputs | half))
+        return (torch.cat(predictions),)
 
 
 def decode(sampler: Sampler, latents: Tensor, shape: Shape) -> Tensor:
@@ -254,31 +298,28 @@ def decode(sampler: Sampler, latents: Tensor, shape: Shape) -> Tensor:
         vae = copy.copy(vae)  # or the next image would be encoded in these tiles
         if sampler.plan.decode_tile:
             vae.enable_tiling(*sampler.plan.decode_tile)
-        for tile in SMALLER_TILES:
+        for tile_height, tile_width in SMALLER_TILES:
             with suppress(torch.OutOfMemoryError):
                 return decode_latents(sampler.base, vae, latents.to(sampler.device), shape)
-            warn(f"out of memory in decoding: trying tiles of {tile[1]}x{tile[0]}")
+            warn(f"out of memory in decoding: trying tiles of {tile_width}x{tile_height}")
             release_memory()
-            vae.enable_tiling(*tile)
+            vae.enable_tiling(tile_height, tile_width)
         return decode_latents(sampler.base, vae, latents.to(sampler.device), shape)
 
 
-def write_sample(sampler: Sampler, path: Path, frames: Tensor, video: VideoRequest, **facts: Any) -> None:
-    """Write an mp4, with its prompt as the title, and all that makes it again as JSON in the comment."""
-    facts |= {"prompt": video.prompt, "seed": video.seed, "image": video.image and video.image.name} | sampler.options
-    comment = json.dumps({name: value for name, value in facts.items() if value is not None}, default=str)
-    title = video.prompt.encode(errors="replace").decode()
+def write_sample(sampler: Sampler, path: Path, frames: Tensor, video: VideoRequest, **tags: Any) -> None:
+    """Write an mp4. Its title is the prompt, and its comment is JSON of the settings that would make it again."""
+    image_name = video.image.name if video.image else None
+    tags |= {"prompt": video.prompt, "seed": video.seed, "image": image_name}
+    tags |= sampler.options
+    comment = json.dumps({name: value for name, value in tags.items() if value is not None}, default=str)
+    title = video.prompt.encode(errors="replace").decode()  # a command line may hold bytes that are not UTF-8
     write_video(path, frames, sampler.fps, {"title": title, "comment": comment})
 
 
 @contextmanager
-def _vae_on_device(sampler: Sampler) -> Iterator[Any]:
+def _vae_on_device(sampler: Sampler) -> Iterator[VAE]:
     try:
         yield sampler.vae.to(sampler.device)
     finally:
         sampler.vae.to("cpu")
-
-
-def sampling_flags(folder: str) -> str:
-    """Return the flags with which a training script samples its own export."""
-    return f"--config {folder}/config.yaml --init_lora {folder} --sample_only --output_dir NEW --validation_prompt TEXT"
