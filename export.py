@@ -116,7 +116,7 @@ def export_checkpoint(folder: Path, checkpoint: Checkpoint, part: str, args: arg
     header = stored_header(checkpoint, ModelSource.from_flags(vars(args)))
     if args.merge and not is_whole:
         with tempfile.TemporaryDirectory() as adapter:
-            write_exports(Path(adapter), weights, layout, base, notes=header)
+            write_exports(Path(adapter), weights, layout, base, header=header)
             stack = find_stack([adapter], [1.0], _DOWNLOADS)
             _export_stack(folder, stack, _open_base(args, with_weights=True), args)
         return

@@ -146,10 +146,10 @@ def write_exports(
     base: Base | None,
     formats: Sequence[str] = ("diffusers",),
     dtype: torch.dtype | None = None,
-    notes: Mapping[str, str] | None = None,
+    header: Mapping[str, str] | None = None,
     frozen: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """Write the trained weights with `notes` as their header, and return the paths as `exports_in` lists them.
+    """Write the trained weights with `header` in each file, and return the paths as `exports_in` lists them.
 
     Every rank calls this function, and rank 0 writes. A full fine-tune also needs `base` and the live model's
     `frozen` tensors.
@@ -161,7 +161,7 @@ def write_exports(
         stock_names = [name for name in stock_shapes(layout.config) if name in rest]
         stock_weights = {name: rest.pop(name) for name in stock_names}
         if base:
-            _write_transformer(folder / "transformer", stock_weights, frozen or {}, layout.config, base, dtype, notes)
+            _write_transformer(folder / "transformer", stock_weights, frozen or {}, layout.config, base, dtype, header)
 
     dtype = dtype or torch.float32
     adapter = {}
@@ -170,11 +170,11 @@ def write_exports(
         adapter[name] = (checkpointing.whole_tensor(down), checkpointing.whole_tensor(up) * scale)
     extra = {stock_name(name): checkpointing.whole_tensor(weight).to(dtype) for name, weight in rest.items()}
     if extra and rank() == 0:
-        checkpointing.save_tensors(extra, folder / EXTRA_FILE, notes)
+        checkpointing.save_tensors(extra, folder / EXTRA_FILE, header)
     if adapter and rank() == 0:
         # `export_header` reads diffusers' file. That file is written last, so its step holds for all the others.
         diffusers_last = sorted(formats, key=lambda name: name == "diffusers")
-        checkpointing.write_adapter(folder, adapter, diffusers_last, dtype, notes)
+        checkpointing.write_adapter(folder, adapter, diffusers_last, dtype, header)
 
     written = []
     if adapter:
