@@ -6,16 +6,16 @@ python export.py --lora RUN --merge --output_dir baked
 """
 
 import argparse
-import itertools
 import tempfile
-from collections.abc import Collection, Mapping
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from common.checkpointing import (
     LORA_FILES,
+    Adapter,
     adapter_keys,
     atomic_folder,
     check_output_folder,
@@ -26,7 +26,7 @@ from common.checkpointing import (
 from trainer.console import run_script, say, warn
 from trainer.errors import UserError, first_few, user_input
 from trainer.files.checkpoints import Checkpoint, verified_checkpoint
-from trainer.files.earlier_releases import adapter_scales_of_first_release
+from trainer.files.earlier_releases import adapter_scales_without_layout
 from trainer.files.run_files import EXTRA_FILE
 from trainer.files.weights import join_shards
 from trainer.model.cogvideox import Base
@@ -52,6 +52,44 @@ from trainer.settings.warnings import comfyui_scale_advice
 
 SINGLE_FILE = "transformer.safetensors"
 _DOWNLOADS = Path(".cache/cogtune/downloads")
+
+
+@dataclass(frozen=True)
+class Output:
+    """What to write."""
+
+    merge: bool  # bake any adapter into the base, and write a whole transformer
+    lora_formats: Sequence[str]  # of an adapter. Empty if the flag was not given
+    single_file_format: str | None  # whose names the tensors get, if the transformer is joined into one file
+    save_dtype: str | None
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse_args(argv)
+    source = ModelSource.from_flags(vars(args))
+    if args.lora:
+        source = find_base_model(source, args.lora)
+    output = choose_output(args)
+    folder = args.output_dir
+    if folder.exists() and any(folder.iterdir()):
+        raise UserError(f"{folder} is not empty: choose another --output_dir")
+
+    if args.lora:
+        base = _open_base(source, with_weights=output.merge)
+        stack = find_stack(args.lora, args.lora_scale, _DOWNLOADS)
+        export_adapters(folder, stack, base, source, output)
+        print(f"wrote {first_few(sorted(folder.iterdir()), 6)}")
+    else:
+        with user_input():
+            checkpoint = verified_checkpoint(args.checkpoint)
+            source = source.filled_from(_base_of(checkpoint))
+            export_checkpoint(folder, checkpoint, "weights", source, output)
+            if checkpoint.has_ema:
+                export_checkpoint(folder / "ema", checkpoint, "ema", source, output)
+        print(f"weights after step {checkpoint.step} are in {folder}")
+
+
+# ---- Flags ----
 
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
@@ -80,105 +118,69 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if bool(args.checkpoint) == bool(args.lora):
         parser.error("give either --checkpoint or --lora")
-    if args.lora:
-        vars(args).update(find_base_model(ModelSource.from_flags(vars(args)), args.lora)._asdict())
     if args.checkpoint and args.lora_scale != [1]:
         parser.error("--lora_scale goes with --lora, which takes a checkpoint's folder too")
-    args.single_format = None
-    if args.single_file:  # then the format names its tensors, and any adapter is baked in
-        if args.lora_formats not in (None, ["diffusers"], ["comfyui"]):
-            parser.error("with --single_file, --lora_formats is either diffusers (for kijai's wrapper) or comfyui")
-        args.merge, args.single_format, args.lora_formats = True, (args.lora_formats or ["diffusers"])[0], None
-    if args.merge and args.lora_formats:
+    if args.single_file and args.lora_formats not in (None, ["diffusers"], ["comfyui"]):
+        parser.error("with --single_file, --lora_formats is either diffusers (for kijai's wrapper) or comfyui")
+    if args.merge and args.lora_formats and not args.single_file:
         parser.error("--merge writes a whole transformer, so --lora_formats does not apply")
     return args
 
 
-def export_checkpoint(folder: Path, checkpoint: Checkpoint, part: str, args: argparse.Namespace) -> None:
+def choose_output(args: argparse.Namespace) -> Output:
+    """Return what the flags ask to write."""
+    formats = args.lora_formats or []
+    if args.single_file:  # any adapter is baked in, and the format only names the tensors
+        file_format = formats[0] if formats else "diffusers"
+        return Output(merge=True, lora_formats=[], single_file_format=file_format, save_dtype=args.save_dtype)
+    return Output(merge=args.merge, lora_formats=formats, single_file_format=None, save_dtype=args.save_dtype)
+
+
+# ---- From a checkpoint ----
+
+
+def export_checkpoint(folder: Path, checkpoint: Checkpoint, part: str, source: ModelSource, output: Output) -> None:
     """Export one `part` of a checkpoint: its "weights" or its "ema"."""
     weights = checkpoint_weights(checkpoint.path, checkpoint.is_sharded, part)
     shapes = {name: weight.shape for name, weight in weights.items()}
     settings = export_settings(checkpoint.record.settings, checkpoint.path)
-    is_whole = checkpoint.layout["config"] if checkpoint.layout else not settings.rank
-    base = _open_base(args, with_weights=True) if is_whole else None  # what did not train comes from the base
 
-    if checkpoint.layout:
-        layout = ExportLayout(**checkpoint.layout)
-    elif base:
-        layout = ExportLayout(adapter={}, config=fitted_config(base.transformer, shapes))
-    else:
-        layout = ExportLayout(adapter=adapter_scales_of_first_release(settings.lora_alpha, shapes), config=None)
+    # A full fine-tune takes whatever did not train from the base. An adapter needs no base.
+    is_full_fine_tune = bool(checkpoint.layout["config"]) if checkpoint.layout else not settings.rank
+    base = _open_base(source, with_weights=True) if is_full_fine_tune else None
+    layout = _layout_of(checkpoint, shapes, base, settings.lora_alpha)
     if base and layout.config:
         check_base(base, layout.config, shapes, checkpoint.changed_frozen)
-    if args.lora_formats and not layout.adapter:
+    if output.lora_formats and not layout.adapter:
         raise UserError(f"{checkpoint.path} holds no adapter: --lora_formats does not apply")
 
-    header = stored_header(checkpoint, ModelSource.from_flags(vars(args)))
-    if args.merge and not is_whole:
-        with tempfile.TemporaryDirectory() as adapter:
-            write_exports(Path(adapter), weights, layout, base, header=header)
-            stack = find_stack([adapter], [1.0], _DOWNLOADS)
-            _export_stack(folder, stack, _open_base(args, with_weights=True), args)
+    header = stored_header(checkpoint, source)
+    if output.merge and not is_full_fine_tune:
+        # Export the adapter first, and then bake it in like any other.
+        with tempfile.TemporaryDirectory() as adapter_folder:
+            write_exports(Path(adapter_folder), weights, layout, base, header=header)
+            stack = find_stack([adapter_folder], [1.0], _DOWNLOADS)
+            export_adapters(folder, stack, _open_base(source, with_weights=True), source, output)
         return
-    _check_formats(args.lora_formats, shapes, header)
-    _check_for_comfyui(args, checkpoint.record.model_kind, header)
-    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or stored_formats(checkpoint))]))
-    dtype = DTYPES.get(args.save_dtype or settings.save_dtype)
-    write_exports(folder, weights, layout, base, formats, dtype, header)
-    _join_if_asked(folder, args)
+
+    _check_formats(output.lora_formats, shapes, header)
+    _check_for_comfyui(output, checkpoint.record.model_kind, header)
+    formats = _with_diffusers(output.lora_formats or stored_formats(checkpoint))
+    dtype = DTYPES.get(output.save_dtype or settings.save_dtype)
+    write_exports(folder, weights, layout, base, formats=formats, dtype=dtype, header=header)
+    if output.single_file_format:
+        _write_single_file(folder, output.single_file_format)
 
 
-def _export_stack(folder: Path, stack: AdapterStack, base: Base, args: argparse.Namespace) -> None:
-    stack = replace(stack, header={**stack.header, **base_header(ModelSource.from_flags(vars(args)))})
-    adapter, extras, dtype = joint_adapter(base, stack), joint_extras(stack), DTYPES.get(args.save_dtype)
-    _check_for_comfyui(args, base.kind, stack.header)
-    if args.merge:
-        if stack.header.get("needs") == "control video" and not (base.takes_control or extras):
-            raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
-        with user_input():
-            check_output_folder(folder)
-        with atomic_folder(folder / "transformer") as partial:
-            write_merged(partial, base, adapter, extras, dtype, stack.header)
-        return _join_if_asked(folder, args)
-    _check_formats(args.lora_formats, extras, stack.header)
-    formats = list(dict.fromkeys(["diffusers", *(args.lora_formats or ())]))
-    with user_input():
-        for module, lora_format in itertools.product(adapter, formats):
-            adapter_keys(module, lora_format)  # so that nothing is written if one format has no name for a layer
-    if adapter:
-        write_adapter(folder, adapter, formats, dtype or torch.float32, stack.header)
-    if extras:
-        save_tensors({name: t.to(dtype or t.dtype) for name, t in extras.items()}, folder / EXTRA_FILE, stack.header)
-
-
-def _check_for_comfyui(args: argparse.Namespace, kind: str, notes: Mapping[str, str]) -> None:
-    """Refuse a file that ComfyUI's own loader would run wrongly, and warn of an image scale that it lacks."""
-    if "comfyui" in (args.single_format, *(args.lora_formats or ())) and "1.5" not in kind:
-        raise UserError(not_for_comfyui(kind))
-    if advice := comfyui_scale_advice(float(notes.get("image_latent_scale", 0))):
-        is_for_comfyui = args.single_format or {"comfyui", "kohya"} & set(args.lora_formats or ())
-        (warn if is_for_comfyui else say)(advice)
-
-
-def _join_if_asked(folder: Path, args: argparse.Namespace) -> None:
-    if args.single_format:
-        rename = comfyui_name if args.single_format == "comfyui" else str
-        join_shards(folder / "transformer", folder / SINGLE_FILE, rename)
-
-
-def _check_formats(formats: list[str] | None, names: Collection[str], notes: Mapping[str, str]) -> None:
-    """Refuse formats that cannot carry the wider input layer of --controls. Their loaders would ignore the control."""
-    others = [name for name in formats or () if name != "diffusers"]
-    if others and notes.get("needs") == "control video" and "patch_embed.proj.weight" in names:
-        raise UserError(f"the {others[0]} format cannot carry the wider input projection of --controls: use --merge")
-    warn_of_formats(others, notes.get("needs_script"))
-
-
-def _open_base(args: argparse.Namespace, with_weights: bool) -> Base:
-    base = open_base(args.pretrained_model_name_or_path, args.revision, args.variant, cache_dir=args.cache_dir)
-    if with_weights:
-        fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, parts=["transformer"])
-    return base
+def _layout_of(
+    checkpoint: Checkpoint, shapes: Mapping[str, torch.Size], base: Base | None, lora_alpha: float
+) -> ExportLayout:
+    """Return the layout that a checkpoint records, or else work one out. Only a full fine-tune has a `base`."""
+    if checkpoint.layout:
+        return ExportLayout(**checkpoint.layout)
+    if base:
+        return ExportLayout(adapter={}, config=fitted_config(base.transformer, shapes))
+    return ExportLayout(adapter=adapter_scales_without_layout(lora_alpha, shapes), config=None)
 
 
 def _base_of(checkpoint: Checkpoint) -> ModelSource:
@@ -191,22 +193,108 @@ def _base_of(checkpoint: Checkpoint) -> ModelSource:
     return source
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse_args(argv)
-    if args.output_dir.exists() and any(args.output_dir.iterdir()):
-        raise UserError(f"{args.output_dir} is not empty: choose another --output_dir")
-    if args.lora:
-        base = _open_base(args, with_weights=args.merge)
-        _export_stack(args.output_dir, find_stack(args.lora, args.lora_scale, _DOWNLOADS), base, args)
-        return print(f"wrote {first_few(sorted(args.output_dir.iterdir()), 6)}")
+# ---- From adapters ----
+
+
+def export_adapters(folder: Path, stack: AdapterStack, base: Base, source: ModelSource, output: Output) -> None:
+    """Sum the adapters into one, and write the sum as an adapter or baked into the base."""
+    stack = replace(stack, header={**stack.header, **base_header(source)})
+    header = stack.header
+    adapter = joint_adapter(base, stack)
+    extras = joint_extras(stack)
+    dtype = DTYPES.get(output.save_dtype or "")
+    _check_for_comfyui(output, base.kind, header)
+
+    if output.merge:
+        _write_baked(folder, base, adapter, extras, dtype, header)
+        if output.single_file_format:
+            _write_single_file(folder, output.single_file_format)
+    else:
+        _check_formats(output.lora_formats, extras, header)
+        _write_adapter_files(folder, adapter, extras, _with_diffusers(output.lora_formats), dtype, header)
+
+
+def _write_baked(
+    folder: Path,
+    base: Base,
+    adapter: Adapter,
+    extras: Mapping[str, torch.Tensor],
+    dtype: torch.dtype | None,
+    header: Mapping[str, str],
+) -> None:
+    """Write transformer/: the base, with the adapter and the extra weights baked in."""
+    if header.get("needs") == "control video" and not (base.takes_control or extras):
+        raise UserError(f"this adapter needs a control model as its base, or the {EXTRA_FILE} that came with it")
     with user_input():
-        checkpoint = verified_checkpoint(args.checkpoint)
-        source = ModelSource.from_flags(vars(args)).filled_from(_base_of(checkpoint))
-        vars(args).update(source._asdict())
-        export_checkpoint(args.output_dir, checkpoint, "weights", args)
-        if checkpoint.has_ema:
-            export_checkpoint(args.output_dir / "ema", checkpoint, "ema", args)
-    print(f"weights after step {checkpoint.step} are in {args.output_dir}")
+        check_output_folder(folder)
+    with atomic_folder(folder / "transformer") as unfinished:
+        write_merged(unfinished, base, adapter, extras, dtype, header)
+
+
+def _write_adapter_files(
+    folder: Path,
+    adapter: Adapter,
+    extras: Mapping[str, torch.Tensor],
+    formats: list[str],
+    dtype: torch.dtype | None,
+    header: Mapping[str, str],
+) -> None:
+    """Write the adapter in each format, and the extra weights beside it."""
+    with user_input():  # so that nothing is written if one format has no name for a layer
+        for module in adapter:
+            for lora_format in formats:
+                adapter_keys(module, lora_format)
+    if adapter:
+        write_adapter(folder, adapter, formats, dtype or torch.float32, header)
+    if extras:
+        tensors = {name: tensor.to(dtype or tensor.dtype) for name, tensor in extras.items()}
+        save_tensors(tensors, folder / EXTRA_FILE, header)
+
+
+# ---- For both ----
+
+
+def _open_base(source: ModelSource, with_weights: bool) -> Base:
+    """Read the base model's configs, and download its transformer if the weights are needed."""
+    name = source.pretrained_model_name_or_path
+    base = open_base(name, revision=source.revision, variant=source.variant, cache_dir=source.cache_dir)
+    if with_weights:
+        fetch_weights(base, name, cache_dir=source.cache_dir, parts=["transformer"])
+    return base
+
+
+def _with_diffusers(formats: Sequence[str]) -> list[str]:
+    """Return the formats without repeats, after diffusers' own, which is always written."""
+    return list(dict.fromkeys(["diffusers", *formats]))
+
+
+def _write_single_file(folder: Path, file_format: str) -> None:
+    """Join the shards of transformer/ into one file, with that format's names for the tensors."""
+    rename = comfyui_name if file_format == "comfyui" else str  # str leaves a name as it is
+    join_shards(folder / "transformer", folder / SINGLE_FILE, rename)
+
+
+def _check_formats(formats: Sequence[str], tensor_names: Collection[str], header: Mapping[str, str]) -> None:
+    """Refuse formats that cannot carry the wider input layer of --controls. Their loaders would ignore the control."""
+    others = [name for name in formats if name != "diffusers"]
+    has_wider_input = header.get("needs") == "control video" and "patch_embed.proj.weight" in tensor_names
+    if others and has_wider_input:
+        raise UserError(f"the {others[0]} format cannot carry the wider input projection of --controls: use --merge")
+    warn_of_formats(others, header.get("needs_script"))
+
+
+def _check_for_comfyui(output: Output, model_kind: str, header: Mapping[str, str]) -> None:
+    """Refuse a file that ComfyUI's own loader would run wrongly, and warn of an image scale that ComfyUI lacks."""
+    formats = {output.single_file_format, *output.lora_formats}
+    if "comfyui" in formats and "1.5" not in model_kind:
+        raise UserError(not_for_comfyui(model_kind))
+    advice = comfyui_scale_advice(float(header.get("image_latent_scale", 0)))
+    if not advice:
+        return
+    if output.single_file_format or "comfyui" in formats or "kohya" in formats:
+        warn(advice)
+    else:
+        say(advice)
 
 
 if __name__ == "__main__":

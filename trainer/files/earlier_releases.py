@@ -54,7 +54,7 @@ def _header_of_first_release(settings: Mapping[str, Any]) -> dict[str, str]:
     return {key: str(value) for key, value in header.items() if value}
 
 
-def adapter_scales_of_first_release(alpha: float, shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
+def adapter_scales_without_layout(alpha: float, shapes: Mapping[str, Sequence[int]]) -> dict[str, float]:
     """Return each adapted layer's alpha / rank, from a checkpoint's tensors. The first release recorded no layout."""
     layers = [name.removesuffix(_DOWN) for name in shapes if name.endswith(_DOWN)]
     return {layer: alpha / shapes[layer + _DOWN][0] for layer in layers if layer + _UP in shapes}
