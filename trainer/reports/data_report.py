@@ -5,7 +5,6 @@ import hashlib
 import importlib.util
 import io
 import math
-from argparse import Namespace
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -41,9 +40,11 @@ class _ClipRow(NamedTuple):
     problems: list[str]
 
 
-def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra] | None = None) -> None:
+def write_data_report(
+    folder: Path, base: Base, footage: Footage, extras: Mapping[str, Extra], *, fps: float, workers: int
+) -> None:
     """Write data_report.html: what is wrong, every clip as the model gets it, and how much of each file is used."""
-    folder, looks = Path(args.output_dir), _look_at_all(args, base, footage, extras or {})
+    looks = _look_at_all(base, footage, extras, workers)
     looks.sort(key=lambda look: -len(look.problems))
     counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
     summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
@@ -62,7 +63,7 @@ def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Map
             if findings:
                 yield f"<h2>{title}</h2>"
                 yield from table(("File", heading), ((escape(name), escape(why)) for name, why in findings))
-        yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {args.fps:g} fps, with the centre crop.</p>'
+        yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {fps:g} fps, with the centre crop.</p>'
         header = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
         yield from table(header, (_row(look, index, folder) for index, look in enumerate(looks)))
         yield from _shares(footage.train)
@@ -71,12 +72,12 @@ def write_data_report(args: Namespace, base: Base, footage: Footage, extras: Map
     say(f"{summary}: see {folder / DATA_REPORT}")
 
 
-def _look_at_all(args: Namespace, base: Base, footage: Footage, extras: Mapping[str, Extra]) -> list[_ClipRow]:
+def _look_at_all(base: Base, footage: Footage, extras: Mapping[str, Extra], workers: int) -> list[_ClipRow]:
     held_out = footage.eval if footage.is_held_out else []
     groups = {"": footage.train, "held out": held_out, "regularisation": footage.regularisation}
     jobs = [(source, role) for role, sources in groups.items() for source in sources]
     tokenizer, looks = load_tokenizer(base), []
-    found = map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, args.dataloader_num_workers)
+    found = map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, workers)
     for look in each("reporting", found, len(jobs), is_quick=True):
         clip = look.source.clip
         if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):

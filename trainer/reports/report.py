@@ -85,7 +85,7 @@ def _samples(folder: Path) -> Iterator[str]:
         label, _, seed = name.rpartition("-seed")
         tags = [_tags_at(path, path.stat().st_mtime_ns) for _, path in videos]
         about = ", ".join(filter(None, [f"seed {seed}", tags[-1].get("image")]))
-        prompt = tags[-1].get("prompt") or label.replace("-", " ")  # an earlier release's videos have no tags
+        prompt = tags[-1].get("prompt") or label.replace("-", " ")  # a video without tags has only its file's name
         yield f'<h3>{escape(prompt)} <span class="soft">{escape(about)}</span></h3><div class="strip">'
         for (step, path), own in zip(videos, tags):
             source = quote(path.relative_to(folder).as_posix())

@@ -1,14 +1,13 @@
 """Upload the exports, the samples and a model card to the Hugging Face Hub."""
 
 from argparse import Namespace
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from ..console import say
 from ..errors import RunError, UserError, first_line
 from ..files.run_files import CARD, EXTRA_FILE
-from ..model.cogvideox import Base
-from ..reports.model_card import SIGNATURE, model_card_text
+from ..reports.model_card import SIGNATURE, CardFacts, model_card_text
 from ..toolbox import checkpointing
 
 
@@ -35,19 +34,17 @@ def create_repository(args: Namespace) -> str:
     return repository
 
 
-def push_results(
-    args: Namespace, base: Base, header: Mapping[str, str], repository: str, steps: int, samples: Iterable[Path]
-) -> None:
+def push_results(args: Namespace, repository: str, card: CardFacts, samples: Iterable[Path]) -> None:
     """Upload a model card, the run's exports and its samples, and nothing else that lies in its folder."""
     from huggingface_hub import CommitOperationAdd, HfApi
 
     folder = Path(args.output_dir)
     files = [*_exported_files(folder, args.lora_formats), *samples]
     files += _exported_files(folder / "ema", args.lora_formats) if args.use_ema else []
-    card = model_card_text(args, base, header, repository, steps).encode(errors="replace")
+    card_bytes = model_card_text(card).encode(errors="replace")
     try:
         additions = [CommitOperationAdd(path.relative_to(folder).as_posix(), path) for path in files]
-        additions.append(CommitOperationAdd(CARD, card))
+        additions.append(CommitOperationAdd(CARD, card_bytes))
         HfApi(token=args.hub_token).create_commit(repository, additions, commit_message=SIGNATURE)
     except Exception as error:
         raise RunError(

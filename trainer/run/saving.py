@@ -27,6 +27,7 @@ from ..reports.model_card import write_model_card
 from ..reports.report import Pace, best_checkpoint
 from ..settings.derived import DTYPES, best_by
 from ..toolbox import checkpointing, optimizers
+from .card import card_facts
 from .folder import prepare_folder
 from .hub import push_results
 from .logs import refresh_report
@@ -183,12 +184,11 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
         _write_final_export(run, model, params, ema, is_complete)
         if rank() == 0:
             with warn_on_error("the model card could not be written"):
-                write_model_card(run.args, run.base, run.record.export_notes, run.hub_repository, run.steps.stop)
+                write_model_card(card_facts(run))
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
-        header = run.record.export_notes
-        wait_for_rank_zero(lambda: push_results(run.args, run.base, header, repository, run.steps.stop, samples))
+        wait_for_rank_zero(lambda: push_results(run.args, repository, card_facts(run), samples))
     if not run.steps and run.checkpoint:
         say(
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "

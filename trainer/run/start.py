@@ -74,7 +74,9 @@ def _check_or_cache(
     else:
         footage = examine_data(args, base, extras)
         if args.check_data:
-            from_rank_zero(lambda: write_data_report(args, base, footage, extras))
+            folder = Path(args.output_dir)
+            workers = args.dataloader_num_workers
+            from_rank_zero(lambda: write_data_report(folder, base, footage, extras, fps=args.fps, workers=workers))
         accept_data(args, footage, extras)
 
     if args.cache_only:
