@@ -23,12 +23,13 @@ from ..toolbox import checkpointing
 
 SIGNATURE = "Trained with cogtune"
 _LICENCE = "https://huggingface.co/zai-org/CogVideoX-5b/blob/main/LICENSE"
-_COMMENT = "<!-- {} -->"
+_COMMENT = "<!-- {} -->"  # the form of the stamp, by which an edit shows
+_PIPELINE_TEXT_TOKENS = 226  # the pipelines' default, whatever the model's is
 
 
 @dataclass(frozen=True)
 class CardFacts:
-    """What a model card states, apart from which files are in the folder."""
+    """What a model card states."""
 
     folder: Path  # of the exports
     repository: str | None  # on the Hub, if the exports go there
@@ -47,190 +48,319 @@ class CardFacts:
     prompt: str | None  # for the snippet
     sampling_options: Mapping[str, float]  # the pipeline's arguments that the training script has chosen
 
+    @property
+    def has_adapter(self) -> bool:
+        return has_lora_file(self.folder)
+
+    @property
+    def is_full_fine_tune(self) -> bool:
+        return (self.folder / "transformer").is_dir()
+
+    @property
+    def needs_control(self) -> bool:
+        return "needs" in self.header
+
+    @property
+    def base_folder(self) -> Path | None:
+        """The base model's folder, or None if the model is from the Hub."""
+        path = Path(self.base_name).expanduser()
+        return path if path.is_dir() else None
+
 
 def write_model_card(card: CardFacts) -> None:
     """Write README.md for the exports in the output folder, unless a person has written or edited one there."""
-    folder = card.folder
-    path = folder / CARD
-    old = path.read_text(encoding="utf-8", errors="replace") if path.exists() else None
-    if old is not None and not is_as_stamped(old, _COMMENT):
-        if has_stamp(old) or SIGNATURE not in old:
-            return warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
-        move_aside(folder, [path])  # a card of ours without a stamp may have been edited
+    path = card.folder / CARD
+    if path.exists():
+        existing = path.read_text(encoding="utf-8", errors="replace")
+        if SIGNATURE in existing and not has_stamp(existing):
+            move_aside(card.folder, [path])  # a card without a stamp does not show whether it was edited
+        elif not is_as_stamped(existing, _COMMENT):
+            warn(f"{path} is not a model card of ours, or has been edited, so it is left as it is")
+            return
     text = model_card_text(card)
-    with checkpointing.atomic_file(path) as partial:
-        partial.write_text(stamped(text, _COMMENT), encoding="utf-8", errors="replace")
+    with checkpointing.atomic_file(path) as unfinished:
+        unfinished.write_text(stamped(text, _COMMENT), encoding="utf-8", errors="replace")
 
 
 def model_card_text(card: CardFacts) -> str:
-    """Write the card's text, which names no local path."""
-    folder, source = card.folder, card.base_name
-    front_matter = {
-        "library_name": "diffusers",
-        "pipeline_tag": "image-to-video" if card.base.takes_image else "text-to-video",
-        "tags": ["cogvideox", "lora"] if has_lora_file(folder) else ["cogvideox"],
-    }
-    is_2b = not card.base.transformer["use_rotary_positional_embeddings"]
-    front_matter["license"] = "apache-2.0" if is_2b else "other"
-    if not is_2b:
-        front_matter |= {"license_name": "cogvideox", "license_link": _LICENCE}
-    if not Path(source).expanduser().is_dir():
-        front_matter["base_model"] = source
-    title = (card.repository or folder.resolve().name).rpartition("/")[2]
-    parts = [
-        f"---\n{yaml.safe_dump(front_matter)}---",
+    """Return the card's Markdown, which names no local path."""
+    name = card.repository or card.folder.resolve().name
+    title = name.rpartition("/")[2]  # without the repository's owner
+    terms = "Apache 2.0" if _is_2b(card.base) else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
+    paragraphs = [
+        f"---\n{yaml.safe_dump(_front_matter(card))}---",
         f"# {_plain(title)}",
         _description(card),
         "## Usage",
+        *_usage(card),
+        "## License",
+        f"{card.base.kind} is under {terms}. Its terms apply to weights that are trained from it.",
     ]
-    parts += _usage(card)
-    terms = "Apache 2.0" if is_2b else f"the [CogVideoX License]({_LICENCE}), which limits commercial use"
-    parts += ["## License", f"{card.base.kind} is under {terms}. Its terms apply to weights that are trained from it."]
-    return "\n\n".join(parts) + "\n\n"
+    return "\n\n".join(paragraphs) + "\n\n"
+
+
+# ---- The sections ----
+
+
+def _front_matter(card: CardFacts) -> dict[str, str | list[str]]:
+    """Return the fields by which the Hub files a model."""
+    fields: dict[str, str | list[str]] = {
+        "library_name": "diffusers",
+        "pipeline_tag": "image-to-video" if card.base.takes_image else "text-to-video",
+        "tags": ["cogvideox", "lora"] if card.has_adapter else ["cogvideox"],
+    }
+    if _is_2b(card.base):
+        fields["license"] = "apache-2.0"
+    else:
+        fields |= {"license": "other", "license_name": "cogvideox", "license_link": _LICENCE}
+    if not card.base_folder:
+        fields["base_model"] = card.base_name
+    return fields
+
+
+def _is_2b(base: Base) -> bool:
+    return not base.transformer["use_rotary_positional_embeddings"]
 
 
 def _description(card: CardFacts) -> str:
-    folder, what = card.folder, "Trained weights for"
-    if has_lora_file(folder):
-        what = f"A rank-{card.rank} LoRA for" if card.rank else "A LoRA for"
-    elif (folder / "transformer").is_dir():
-        what = "A full fine-tune of"
-    facts = [
-        f"{what} {card.base.kind}. {SIGNATURE} for {card.steps} steps at {card.header['shape']}, {card.fps:g} fps."
+    """Return the paragraph that says what the weights are, and what their user must know."""
+    if card.has_adapter:
+        opening = f"A rank-{card.rank} LoRA for" if card.rank else "A LoRA for"
+    elif card.is_full_fine_tune:
+        opening = "A full fine-tune of"
+    else:
+        opening = "Trained weights for"
+    sentences = [
+        f"{opening} {card.base.kind}.",
+        f"{SIGNATURE} for {card.steps} steps at {card.header['shape']}, {card.fps:g} fps.",
     ]
     if card.trigger:
-        facts.append(f"Begin prompts with {_code(card.trigger)}.")
-    if "needs" in card.header:
-        facts.append("It follows a control video, which `sample.py` takes as `--control`.")
+        sentences.append(f"Begin prompts with {_code(card.trigger)}.")
+    if card.needs_control:
+        sentences.append("It follows a control video, which `sample.py` takes as `--control`.")
     if card.takes_last_frame:
-        facts.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
-    if has_lora_file(folder):
-        facts.append("Load it at strength 1: alpha is folded into the weights.")
-    if (folder / EXTRA_FILE).is_file():
-        facts.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
+        sentences.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
+    if card.has_adapter:
+        sentences.append("Load it at strength 1: alpha is folded into the weights.")
+    if (card.folder / EXTRA_FILE).is_file():
+        sentences.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
     if card.has_ema:
-        facts.append("`ema/` holds the same files for the averaged weights.")
-    return " ".join(facts)
+        sentences.append("`ema/` holds the same files for the averaged weights.")
+    return " ".join(sentences)
 
 
 def _usage(card: CardFacts) -> list[str]:
-    """Write the card's usage section: a snippet for stock diffusers, or why that cannot run these weights."""
-    folder = card.folder
+    """Return the usage section's paragraphs: a snippet for stock diffusers, or why diffusers cannot run the weights."""
     if script := card.header.get("needs_script"):
         return [
             f"The stock diffusers pipeline cannot run these weights. They need their training script, {_code(script)}, "
             f"which has its own way to sample. Give it {_code(sampling_flags('OUTPUT_DIR'))}, "
             "and for new clips or paired files, `--data_root` and the flags that name them."
         ]
-    extra = folder / EXTRA_FILE
-    fitting, resized, foreign = sort_extra_weights(extra, card.base) if extra.is_file() else ([], [], [])
-    is_whole = (folder / "transformer").is_dir()
-    if is_whole:
-        config = json.loads((folder / "transformer/config.json").read_text(encoding="utf-8"))
-        resized += [key for key in ("in_channels", "out_channels") if config[key] != card.base.transformer[key]]
-    if "needs" in card.header:
-        if card.base.transformer["patch_size_t"]:
-            weights = "--transformer" if is_whole else "--lora"
-            flags = f"--pretrained_model_name_or_path MODEL {weights} OUTPUT_DIR --control VIDEO --prompt TEXT"
-            return [f"The stock control pipeline cannot pad frames as 1.5 needs. Use cogtune's `sample.py {flags}`."]
+    fitting, resized, foreign = _compare_with_stock(card)
+    if card.needs_control and card.base.transformer["patch_size_t"]:
+        weights_flag = "--transformer" if card.is_full_fine_tune else "--lora"
+        flags = f"--pretrained_model_name_or_path MODEL {weights_flag} OUTPUT_DIR --control VIDEO --prompt TEXT"
+        return [f"The stock control pipeline cannot pad frames as 1.5 needs. Use cogtune's `sample.py {flags}`."]
+    if card.needs_control:  # the snippet can load a wider input layer
         resized = [name for name in resized if name not in ("patch_embed.proj.weight", "in_channels")]
-    if resized or not (fitting or is_whole or has_lora_file(folder)):
+
+    has_loadable_weights = bool(fitting) or card.is_full_fine_tune or card.has_adapter
+    if resized or not has_loadable_weights:
         return [
             "The stock diffusers pipeline cannot run these weights. They need the model that their training script "
             f"builds, because of {_code(first_few(resized or foreign))}. To sample, give that script "
             f"{_code(sampling_flags('OUTPUT_DIR'))}."
         ]
-    lines = [*_loading(card, bool(fitting)), *_sampling(card)]
-    fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
-    parts = ["\n".join([f"{fence}python", *lines, fence])]
+    paragraphs = [_snippet(card, loads_extra=bool(fitting))]
     if foreign:
-        parts.append(f"This cannot apply {_code(first_few(foreign))}: only the training script has those modules.")
-    return parts
+        paragraphs.append(f"This cannot apply {_code(first_few(foreign))}: only the training script has those modules.")
+    return paragraphs
 
 
-def _loading(card: CardFacts, has_extra: bool) -> list[str]:
-    """Write the snippet's lines that load the pipeline and the weights."""
-    folder = card.folder.resolve()
-    location = repr(card.repository) if card.repository else "weights"
-    pipeline = "CogVideoXImageToVideoPipeline" if card.base.takes_image else "CogVideoXPipeline"
-    has_control = "needs" in card.header
-    if has_control:
-        pipeline = "CogVideoXFunControlPipeline"
-    base_folder = Path(card.base_name).expanduser()
-    hides_source = card.repository and base_folder.is_dir()
-    local_folders = {} if card.repository else {"weights": folder}
-    source = repr(card.base_name)
-    if base_folder.is_dir() and not card.repository:
-        source = "base"
-        local_folders["base"] = base_folder
-    source += "".join(f", {name}={value!r}" for name in ("revision", "variant") if (value := getattr(card, name)))
-    if hides_source:
-        source = repr(f"path/to/{card.base.kind}" if card.base.takes_control else f"zai-org/{card.base.kind}")
-    is_whole = (folder / "transformer").is_dir()
-    classes = f"{pipeline}, CogVideoXTransformer3DModel" if is_whole else pipeline
-    helpers = "export_to_video, load_image" if card.base.takes_image else "export_to_video"
-    if has_control:
-        classes, helpers = f"CogVideoXDDIMScheduler, {classes}", "export_to_video, load_video"
-    lines = ["import torch", f"from diffusers import {classes}"]
-    lines.append(f"from diffusers.utils import {helpers}  # needs imageio[ffmpeg]")
-    if has_extra:
-        lines += ["from huggingface_hub import hf_hub_download"] if card.repository else []
+def _compare_with_stock(card: CardFacts) -> tuple[list[str], list[str], list[str]]:
+    """Sort the extra weights as `sort_extra_weights` does. Changed channels of a full fine-tune count as resized."""
+    fitting: list[str] = []
+    resized: list[str] = []
+    foreign: list[str] = []
+    if (card.folder / EXTRA_FILE).is_file():
+        fitting, resized, foreign = sort_extra_weights(card.folder / EXTRA_FILE, card.base)
+    if card.is_full_fine_tune:
+        config = json.loads((card.folder / "transformer/config.json").read_text(encoding="utf-8"))
+        resized += [key for key in ("in_channels", "out_channels") if config[key] != card.base.transformer[key]]
+    return fitting, resized, foreign
+
+
+# ---- The snippet. Each function but the first returns some of its lines ----
+
+
+def _snippet(card: CardFacts, loads_extra: bool) -> str:
+    """Return a code block that loads the weights into stock diffusers and makes a video."""
+    lines = [
+        *_imports(card, loads_extra),
+        *_find_local_folders(card),
+        "",
+        *_choose_dtype(card.base),
+        *_load_pipeline(card),
+        *_load_weights(card, loads_extra),
+        "if torch.cuda.is_available():",
+        "    pipe.enable_model_cpu_offload()",
+        "pipe.vae.enable_tiling()",
+        *_make_video(card),
+    ]
+    fence = "`" * max(3, _longest_backticks("".join(lines)) + 1)
+    return "\n".join([f"{fence}python", *lines, fence])
+
+
+def _imports(card: CardFacts, loads_extra: bool) -> list[str]:
+    classes = _pipeline_class(card)
+    if card.is_full_fine_tune:
+        classes += ", CogVideoXTransformer3DModel"
+    helpers = "export_to_video"
+    if card.needs_control:
+        classes = f"CogVideoXDDIMScheduler, {classes}"
+        helpers += ", load_video"
+    elif card.base.takes_image:
+        helpers += ", load_image"
+    lines = [
+        "import torch",
+        f"from diffusers import {classes}",
+        f"from diffusers.utils import {helpers}  # needs imageio[ffmpeg]",
+    ]
+    if loads_extra and card.repository:
+        lines.append("from huggingface_hub import hf_hub_download")
+    if loads_extra:
         lines.append("from safetensors.torch import load_file")
-    if local_folders:
-        lines += ["from huggingface_hub import cached_assets_path", ""]
-        lines.append("# The machine that trained it has noted these folders. On any other, write their paths here.")
-    for name, path in local_folders.items():
-        lines.append(
-            f"{name} = (cached_assets_path('cogtune') / {checkpointing.remember_folder(path)!r}).read_text('utf-8')"
-        )
-    lines += ["", f"dtype = {card.base.native_dtype} if torch.cuda.is_available() else torch.float32"]
-    if card.base.native_dtype == torch.bfloat16:
+    return lines
+
+
+def _pipeline_class(card: CardFacts) -> str:
+    if card.needs_control:
+        return "CogVideoXFunControlPipeline"
+    return "CogVideoXImageToVideoPipeline" if card.base.takes_image else "CogVideoXPipeline"
+
+
+def _find_local_folders(card: CardFacts) -> list[str]:
+    """Set `weights`, and `base` if it is a folder, by keys that only this machine can turn into paths."""
+    if card.repository:
+        return []
+    folders = {"weights": card.folder.resolve()}
+    if card.base_folder:
+        folders["base"] = card.base_folder
+    lines = [
+        "from huggingface_hub import cached_assets_path",
+        "",
+        "# The machine that trained it has noted these folders. On any other, write their paths here.",
+    ]
+    for variable, path in folders.items():
+        key = checkpointing.remember_folder(path)
+        lines.append(f"{variable} = (cached_assets_path('cogtune') / {key!r}).read_text('utf-8')")
+    return lines
+
+
+def _choose_dtype(base: Base) -> list[str]:
+    lines = [f"dtype = {base.native_dtype} if torch.cuda.is_available() else torch.float32"]
+    if base.native_dtype == torch.bfloat16:
         lines.append("if torch.cuda.is_available() and not torch.cuda.is_bf16_supported(including_emulation=False):")
         lines.append("    dtype = torch.float16")
-    if is_whole:
+    return lines
+
+
+def _load_pipeline(card: CardFacts) -> list[str]:
+    lines = []
+    arguments = _base_arguments(card)
+    if card.is_full_fine_tune:
         lines.append(
-            f"model = CogVideoXTransformer3DModel.from_pretrained({location}, "
+            f"model = CogVideoXTransformer3DModel.from_pretrained({_weights_argument(card)}, "
             "subfolder='transformer', torch_dtype=dtype)"
         )
-        source += ", transformer=model"
-    if hides_source:
+        arguments += ", transformer=model"
+    if card.repository and card.base_folder:
         lines.append(
             "# It was trained on a local folder with this architecture. If that held other weights, name those."
         )
-    lines.append(f"pipe = {pipeline}.from_pretrained({source}, torch_dtype=dtype)")
-    if has_control:
+    lines.append(f"pipe = {_pipeline_class(card)}.from_pretrained({arguments}, torch_dtype=dtype)")
+    if card.needs_control:
         lines.append("pipe.scheduler = CogVideoXDDIMScheduler.from_config(pipe.scheduler.config)  # it fails with DPM")
-    if has_control and not (is_whole or card.base.takes_control):
+    return lines
+
+
+def _base_arguments(card: CardFacts) -> str:
+    """Return the arguments of `from_pretrained` that name the base model."""
+    if card.repository and card.base_folder:  # a reader on the Hub has no such folder
+        owner = "path/to" if card.base.takes_control else "zai-org"
+        return repr(f"{owner}/{card.base.kind}")
+    arguments = "base" if card.base_folder else repr(card.base_name)
+    if card.revision:
+        arguments += f", revision={card.revision!r}"
+    if card.variant:
+        arguments += f", variant={card.variant!r}"
+    return arguments
+
+
+def _weights_argument(card: CardFacts) -> str:
+    """Return the expression that says where the exports are."""
+    return repr(card.repository) if card.repository else "weights"
+
+
+def _load_weights(card: CardFacts, loads_extra: bool) -> list[str]:
+    lines = []
+    if card.needs_control and not (card.is_full_fine_tune or card.base.takes_control):
         lines += [
             "layer = pipe.transformer.patch_embed.proj  # make room for the control video's channels",
             "layer.weight = torch.nn.Parameter(layer.weight.repeat(1, 2, 1, 1))",
             f"pipe.transformer.register_to_config(in_channels={2 * card.base.transformer['in_channels']})",
         ]
-    if has_extra:
-        file = (
-            f"hf_hub_download({card.repository!r}, {EXTRA_FILE!r})" if card.repository else f"weights + '/{EXTRA_FILE}'"
-        )
+    if loads_extra:
+        file = f"weights + '/{EXTRA_FILE}'"
+        if card.repository:
+            file = f"hf_hub_download({card.repository!r}, {EXTRA_FILE!r})"
         lines.append(f"pipe.transformer.load_state_dict(load_file({file}), strict=False)")
-    if has_lora_file(folder):
-        lines.append(f"pipe.load_lora_weights({location}, weight_name={checkpointing.LORA_FILES['diffusers']!r})")
-    return [*lines, "if torch.cuda.is_available():", "    pipe.enable_model_cpu_offload()", "pipe.vae.enable_tiling()"]
+    if card.has_adapter:
+        weight_name = checkpointing.LORA_FILES["diffusers"]
+        lines.append(f"pipe.load_lora_weights({_weights_argument(card)}, weight_name={weight_name!r})")
+    return lines
 
 
-def _sampling(card: CardFacts) -> list[str]:
-    """Write the snippet's lines that make a video."""
+def _make_video(card: CardFacts) -> list[str]:
     frames, height, width = sample_shape(card.base, parse_shape(card.header["shape"]))
+    lines = _patch_pipeline(card, height, width)
     prompt = card.prompt or "your prompt"
     if card.trigger and card.trigger not in prompt:
         prompt = f"{card.trigger} {prompt}"
-    config, lines = card.base.transformer, []
+
+    arguments = [f"prompt={prompt!r}"]
+    if card.needs_control:
+        lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {card.fps:g} fps")
+        arguments.append("control_video=control")
+    else:
+        if card.base.takes_image:
+            arguments.append("image=load_image('image.png')")
+        arguments.append(f"num_frames={frames}")
+    text_tokens = card.base.transformer["max_text_seq_length"]
+    if text_tokens != _PIPELINE_TEXT_TOKENS:
+        arguments.append(f"max_sequence_length={text_tokens}")
+    arguments += [f"{name}={value!r}" for name, value in card.sampling_options.items()]
+    arguments += [f"height={height}", f"width={width}"]
+
+    lines.append(f"video = pipe({', '.join(arguments)}).frames[0]")
+    lines.append(f"export_to_video(video, 'output.mp4', fps={card.fps:g})")
+    return lines
+
+
+def _patch_pipeline(card: CardFacts, height: int, width: int) -> list[str]:
+    """Give the stock pipeline what training had: room for a large frame, another image scale, a last frame."""
+    base = card.base
+    config = base.transformer
+    lines = []
     if config["patch_size_t"] and (height > 8 * config["sample_height"] or width > 8 * config["sample_width"]):
-        side = max(height, width) // 8
+        side = max(height, width) // 8  # in latent pixels
         lines.append(f"pipe.transformer.register_to_config(sample_height={side}, sample_width={side})  # room for it")
-    if card.base.takes_image and card.image_latent_scale != card.base.stock_image_scale:
+    if base.takes_image and card.image_latent_scale != base.stock_image_scale:
+        factor = card.image_latent_scale / base.stock_image_scale
         lines += [
             "prepare = pipe.prepare_latents  # trained with another scale on the encoded image than the pipeline's",
-            "pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), "
-            f"(1, {card.image_latent_scale / card.base.stock_image_scale!r}))]",
+            f"pipe.prepare_latents = lambda *a, **k: [x * s for x, s in zip(prepare(*a, **k), (1, {factor!r}))]",
         ]
     if card.takes_last_frame:
         lines += [
@@ -242,28 +372,25 @@ def _sampling(card: CardFacts) -> list[str]:
             "    return latents, condition",
             "pipe.prepare_latents = prepare_both",
         ]
-    given = f"num_frames={frames}"
-    if card.base.takes_image:
-        given = f"image=load_image('image.png'), {given}"
-    if "needs" in card.header:
-        lines.append(f"control = load_video('control.mp4')[:{frames}]  # at {card.fps:g} fps")
-        given = "control_video=control"
-    if config["max_text_seq_length"] != 226:  # the pipelines' default, whatever the model's is
-        given += f", max_sequence_length={config['max_text_seq_length']}"
-    given += "".join(f", {name}={value!r}" for name, value in card.sampling_options.items())
-    lines.append(f"video = pipe(prompt={prompt!r}, {given}, height={height}, width={width}).frames[0]")
-    return [*lines, f"export_to_video(video, 'output.mp4', fps={card.fps:g})"]
+    return lines
+
+
+# ---- Markdown ----
 
 
 def _plain(text: str) -> str:
-    """Escape a user's text, so that Markdown shows it as it is."""
-    return re.sub(r"([\\`*_\[\]#|~])", r"\\\1", escape(" ".join(text.split()), quote=False))
+    """Escape a user's text, so that Markdown shows it as it is, on one line."""
+    one_line = " ".join(text.split())
+    return re.sub(r"([\\`*_\[\]#|~])", r"\\\1", escape(one_line, quote=False))
 
 
 def _code(text: str) -> str:
-    text = " ".join(text.split())
-    fence = "`" * (_longest_backticks(text) + 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+    """Return a user's text as inline code, even if it has backticks."""
+    one_line = " ".join(text.split())
+    if "`" not in one_line:
+        return f"`{one_line}`"
+    fence = "`" * (_longest_backticks(one_line) + 1)
+    return f"{fence} {one_line} {fence}"
 
 
 def _longest_backticks(text: str) -> int:
