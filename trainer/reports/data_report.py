@@ -29,93 +29,105 @@ from ..model.loading import load_tokenizer
 from .html import table, write_page
 
 _STRIP_FRAMES = 5
-_LEAST_HEIGHT, _MOST_HEIGHT = 72, 320  # of a strip, which the page shows small until it is opened
+# The height of a strip of frames, which the page shows small until it is opened.
+_MIN_HEIGHT = 72
+_MAX_HEIGHT = 320
 _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
 
 
 class _ClipRow(NamedTuple):
     source: Source
-    role: str
+    role: str  # empty for a training clip
     pictures: dict[str, bytes]  # JPEG strips of the clip and of its paired files
     problems: list[str]
+
+
+class _FileUse(NamedTuple):
+    name: str
+    clip_count: int
+    used_seconds: float
+    total_seconds: float
+
+    @property
+    def share(self) -> float:
+        return self.used_seconds / self.total_seconds
 
 
 def write_data_report(
     folder: Path, base: Base, footage: Footage, extras: Mapping[str, Extra], *, fps: float, workers: int
 ) -> None:
     """Write data_report.html: what is wrong, every clip as the model gets it, and how much of each file is used."""
-    looks = _look_at_all(base, footage, extras, workers)
-    looks.sort(key=lambda look: -len(look.problems))
-    counts = ", ".join(f"{n} at {shape}" for shape, n in Counter(s.shape for s in footage.train).most_common())
-    summary = f"{len(footage.train)} usable clips ({counts or 'none'}), {len(footage.faults)} unusable"
-    if flagged := sum(bool(look.problems) for look in looks):
-        summary += f", {flagged} flagged"
-    if footage.unused:
-        summary += f", {len(footage.unused)} other files not used"
+    clips = _inspect_clips(base, footage, extras, workers)
+    clips.sort(key=lambda clip: -len(clip.problems))
+    summary = _summary(footage, clips)
 
     def body() -> Iterator[str]:
         yield f'<p>{summary}. <span class="soft">Click a heading to sort by it, and a clip to enlarge it.</span></p>'
-        for title, heading, findings in (
-            ("Unusable", "Reason", footage.faults),
-            ("Warnings", "Among those that", footage.warnings),
-            ("Not used", "Among those that", footage.unused),
-        ):
-            if findings:
-                yield f"<h2>{title}</h2>"
-                yield from table(("File", heading), ((escape(name), escape(why)) for name, why in findings))
-        yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {fps:g} fps, with the centre crop.</p>'
-        header = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
-        yield from table(header, (_row(look, index, folder) for index, look in enumerate(looks)))
-        yield from _shares(footage.train)
+        yield from _findings_section("Unusable", "Reason", footage.faults)
+        yield from _findings_section("Warnings", "Among those that", footage.warnings)
+        yield from _findings_section("Not used", "Among those that", footage.unused)
+        yield from _clips_section(clips, folder, fps)
+        yield from _shares_section(footage.train)
 
     write_page(folder / DATA_REPORT, "Data report", body())
     say(f"{summary}: see {folder / DATA_REPORT}")
 
 
-def _look_at_all(base: Base, footage: Footage, extras: Mapping[str, Extra], workers: int) -> list[_ClipRow]:
-    held_out = footage.eval if footage.is_held_out else []
-    groups = {"": footage.train, "held out": held_out, "regularisation": footage.regularisation}
-    jobs = [(source, role) for role, sources in groups.items() for source in sources]
-    tokenizer, looks = load_tokenizer(base), []
-    found = map_in_threads(lambda job: _look_at(job[0], job[1], extras), jobs, workers)
-    for look in each("reporting", found, len(jobs), is_quick=True):
-        clip = look.source.clip
-        if any(is_too_long(tokenizer, base, caption) for caption in clip.variants or [clip.caption]):
-            look.problems.append(f"its caption is cut at {base.text_tokens} tokens")
-        looks.append(look)
-    return looks
+# ---- Inspecting the clips ----
 
 
-def _look_at(source: Source, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
-    count, height, width = source.shape
-    rows = min(max(height, _LEAST_HEIGHT), _MOST_HEIGHT)
-    small = replace(source, shape=Shape(count, rows, round(width * rows / height)))
-    frames = crop(source_frames(small), *small.shape[1:])
-    pictures = {"frames": _strip(frames)}
+def _inspect_clips(base: Base, footage: Footage, extras: Mapping[str, Extra], workers: int) -> list[_ClipRow]:
+    """Return the pictures and the problems of every training, held-out and regularisation clip."""
+    jobs = [(source, "") for source in footage.train]
+    if footage.is_held_out:
+        jobs += [(source, "held out") for source in footage.eval]
+    jobs += [(source, "regularisation") for source in footage.regularisation]
+
+    tokenizer = load_tokenizer(base)
+    inspected = map_in_threads(lambda job: _inspect_clip(job[0], job[1], extras), jobs, workers)
+    rows = []
+    for row in each("reporting", inspected, len(jobs), is_quick=True):
+        if any(is_too_long(tokenizer, base, caption) for caption in _captions(row.source)):
+            row.problems.append(f"its caption is cut at {base.text_tokens} tokens")
+        rows.append(row)
+    return rows
+
+
+def _inspect_clip(source: Source, role: str, extras: Mapping[str, Extra]) -> _ClipRow:
+    """Read a clip and its paired files at the size of a strip, and list the clip's problems."""
+    height = min(max(source.shape.height, _MIN_HEIGHT), _MAX_HEIGHT)
+    width = round(source.shape.width * height / source.shape.height)
+    resized = replace(source, shape=Shape(source.shape.frames, height, width))
+    pictures = {"frames": _strip(crop(source_frames(resized), height, width))}
     for name, extra in extras.items():
         if extra.kind != "tensor" and name in dict(source.paired_files):
-            pictures[name] = _strip(crop(read_paired_file(extra, paired_file(source, name), small), *small.shape[1:]))
-    return _ClipRow(source, role, pictures, [*_flaws(source), *_problems(source)])
+            frames = read_paired_file(extra, paired_file(source, name), resized)
+            pictures[name] = _strip(crop(frames, height, width))
+    return _ClipRow(source, role, pictures, problems=[*_flaws(source), *_problems(source)])
 
 
 def _flaws(source: Source) -> list[str]:
-    """Look for cuts, fades, bars and black or frozen frames, as prepare.py does."""
+    """Describe a clip's cuts, fades, bars and black or frozen frames, as prepare.py does."""
     if not importlib.util.find_spec("scenedetect"):
         warn_once(f"to flag cuts and black bars too, run: {INSTALL_PREPARE}")
         return []
     from ..data.shots import describe_flaws, find_stretches, photo_stretch
     from ..data.watching import watch
 
+    path = source.clip.path
     if len(source.frames) == 1:
-        whole = read_frames(source.clip.path, source.frames, source.size, True, source.region, source.stamps)
-        return describe_flaws([photo_stretch(whole[0])], [0])
-    seen = watch(frames_between(source.clip.path, source.frames, source.stamps), source.region)
-    moments = [seen.times[min(index - source.frames[0], len(seen.times) - 1)] for index in source.frames]
-    return describe_flaws(find_stretches(seen, math.inf, shortest=0), moments)
+        still = read_frames(path, source.frames, source.size, smooth=True, region=source.region, stamps=source.stamps)
+        return describe_flaws([photo_stretch(still[0])], [0])
+    seen = watch(frames_between(path, source.frames, source.stamps), source.region)
+    first_frame = source.frames[0]
+    last_seen = len(seen.times) - 1
+    frame_times = [seen.times[min(index - first_frame, last_seen)] for index in source.frames]
+    return describe_flaws(find_stretches(seen, math.inf, shortest=0), frame_times)
 
 
 def _problems(source: Source) -> Iterator[str]:
-    if _cropped(source) > MUCH_CROPPED:
+    """Yield the problems that show without reading a frame."""
+    if _cropped_share(source) > MUCH_CROPPED:
         yield "much is cropped"
     if abs(source.slowdown - 1) > 0.1:
         yield "not at its true speed"
@@ -123,66 +135,138 @@ def _problems(source: Source) -> Iterator[str]:
         yield "its mask is all black"
 
 
-def _row(look: _ClipRow, index: int, folder: Path) -> tuple[str, ...]:
-    source, images = look.source, ""
-    numbers = " ".join(str(index + 1) for index in _shown(source.shape.frames))
-    for name, jpeg in look.pictures.items():
-        address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-        if index >= _INSIDE_THE_PAGE:
-            # Named by its content, or a browser would show an old one.
-            address = f"{DATA_PICTURES}/{hashlib.sha256(jpeg).hexdigest()[:20]}.jpg"
-            (folder / DATA_PICTURES).mkdir(exist_ok=True)
-            (folder / address).write_bytes(jpeg)
-        label = f"<figcaption>{escape(name)}</figcaption>" if len(look.pictures) > 1 else ""
-        images += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{label}</figure>'
-    ratio = source.shape.width / source.shape.height
-    strips = f'<div class="clip" data-frames="{numbers}" data-ratio="{ratio:.3f}">{images}</div>'
-    row = f"line {source.clip.line} of {escape(source.clip.listed_in[0].name)}" if source.clip.line else ""
-    about = ", ".join(filter(None, [f"{source.size[1]}x{source.size[0]}", "tone mapped" * source.hdr, look.role, row]))
+def _captions(source: Source) -> Sequence[str]:
+    return source.clip.variants or [source.clip.caption]
+
+
+def _cropped_share(source: Source) -> float:
+    return cropped_share(source.size, source.shape.height, source.shape.width)
+
+
+def _strip(frames: Tensor) -> bytes:
+    """Return a JPEG of a few of the frames, side by side."""
+    shown = frames[_shown_indices(len(frames))]
+    side_by_side = torch.cat(list(shown), dim=-1)
+    jpeg = io.BytesIO()
+    to_pil(side_by_side).save(jpeg, "JPEG", quality=80)
+    return jpeg.getvalue()
+
+
+def _shown_indices(frame_count: int) -> list[int]:
+    """Choose the frames of a strip, evenly from the first to the last."""
+    return torch.linspace(0, frame_count - 1, min(frame_count, _STRIP_FRAMES)).round().int().tolist()
+
+
+# ---- The page ----
+
+
+def _summary(footage: Footage, clips: Sequence[_ClipRow]) -> str:
+    shape_counts = Counter(source.shape for source in footage.train)
+    buckets = ", ".join(f"{count} at {shape}" for shape, count in shape_counts.most_common())
+    summary = f"{len(footage.train)} usable clips ({buckets or 'none'}), {len(footage.faults)} unusable"
+    flagged = [clip for clip in clips if clip.problems]
+    if flagged:
+        summary += f", {len(flagged)} flagged"
+    if footage.unused:
+        summary += f", {len(footage.unused)} other files not used"
+    return summary
+
+
+def _findings_section(title: str, reason_heading: str, findings: Sequence[tuple[str, str]]) -> Iterator[str]:
+    if findings:
+        yield f"<h2>{title}</h2>"
+        rows = ((escape(name), escape(reason)) for name, reason in findings)
+        yield from table(("File", reason_heading), rows)
+
+
+def _clips_section(clips: Sequence[_ClipRow], folder: Path, fps: float) -> Iterator[str]:
+    yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {fps:g} fps, with the centre crop.</p>'
+    headings = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
+    rows = (_cells(clip, folder, is_inline=index < _INSIDE_THE_PAGE) for index, clip in enumerate(clips))
+    yield from table(headings, rows)
+
+
+def _cells(row: _ClipRow, folder: Path, is_inline: bool) -> tuple[str, ...]:
+    """Return a clip's cells in the table."""
+    source = row.source
     return (
-        f'{strips}{escape(source.label)} <span class="soft">{about}</span>',
-        f'<span class="flag">{"<br>".join(look.problems)}</span>',
-        "<br>".join(map(escape, source.clip.variants or [source.clip.caption])),
+        f'{_strips(row, folder, is_inline)}{escape(source.label)} <span class="soft">{_details(row)}</span>',
+        f'<span class="flag">{"<br>".join(row.problems)}</span>',
+        "<br>".join(map(escape, _captions(source))),
         str(source.shape),
-        f"{_cropped(source):.0%}",
+        f"{_cropped_share(source):.0%}",
         f"{source.slowdown:.2f}x",
         str(source.clip.repeats),
     )
 
 
-def _shares(sources: Sequence[Source]) -> Iterator[str]:
-    """How much of each video is trained on, the least first."""
+def _strips(row: _ClipRow, folder: Path, is_inline: bool) -> str:
+    """Return the HTML of a clip's pictures, with what page.js needs to enlarge them."""
+    figures = ""
+    for name, jpeg in row.pictures.items():
+        if is_inline:
+            address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+        else:
+            address = _save_picture(folder, jpeg)
+        caption = f"<figcaption>{escape(name)}</figcaption>" if len(row.pictures) > 1 else ""
+        figures += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{caption}</figure>'
+    shape = row.source.shape
+    frame_numbers = " ".join(str(index + 1) for index in _shown_indices(shape.frames))
+    ratio = shape.width / shape.height
+    return f'<div class="clip" data-frames="{frame_numbers}" data-ratio="{ratio:.3f}">{figures}</div>'
+
+
+def _save_picture(folder: Path, jpeg: bytes) -> str:
+    """Write a picture beside the page, and return its address."""
+    digest = hashlib.sha256(jpeg).hexdigest()[:20]  # named by its content, or a browser would show an old one
+    address = f"{DATA_PICTURES}/{digest}.jpg"
+    (folder / DATA_PICTURES).mkdir(exist_ok=True)
+    (folder / address).write_bytes(jpeg)
+    return address
+
+
+def _details(row: _ClipRow) -> str:
+    """Return the small print after a clip's name."""
+    clip = row.source.clip
+    height, width = row.source.size
+    details = [f"{width}x{height}"]
+    if row.source.hdr:
+        details.append("tone mapped")
+    if row.role:
+        details.append(row.role)
+    if clip.line:
+        details.append(f"line {clip.line} of {escape(clip.listed_in[0].name)}")
+    return ", ".join(details)
+
+
+def _shares_section(sources: Sequence[Source]) -> Iterator[str]:
+    """Yield a table of how much of each video is trained on, the least first."""
     by_file = defaultdict(list)
     for source in sources:
-        if source.file_seconds:
+        if source.file_seconds:  # a still has none
             by_file[source.clip.name].append(source)
-    files = [(name, len(own), _covered(own), own[0].file_seconds) for name, own in by_file.items()]
-    if not files:
+    if not by_file:
         return
-    used, whole = sum(file[2] for file in files), sum(file[3] for file in files)
-    yield f"<h2>Share of each video that is used</h2><p>{used:,.0f} of {whole:,.0f} seconds ({used / whole:.0%}).</p>"
-    files.sort(key=lambda file: file[2] / file[3])
-    rows = ((escape(name), str(n), f"{own:.1f}", f"{total:.1f}", f"{own / total:.0%}") for name, n, own, total in files)
+    files = [
+        _FileUse(name, len(clips), used_seconds=_covered_seconds(clips), total_seconds=clips[0].file_seconds)
+        for name, clips in by_file.items()
+    ]
+    used = sum(file.used_seconds for file in files)
+    total = sum(file.total_seconds for file in files)
+    yield f"<h2>Share of each video that is used</h2><p>{used:,.0f} of {total:,.0f} seconds ({used / total:.0%}).</p>"
+
+    rows = []
+    for file in sorted(files, key=lambda file: file.share):
+        seconds = (f"{file.used_seconds:.1f}", f"{file.total_seconds:.1f}")
+        rows.append((escape(file.name), str(file.clip_count), *seconds, f"{file.share:.0%}"))
     yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
 
 
-def _covered(sources: Sequence[Source]) -> float:
-    """Count the seconds of a file that its clips cover. Those that two rows share count once."""
-    seconds = reached = 0.0
+def _covered_seconds(sources: Sequence[Source]) -> float:
+    """Count the seconds of a file that its clips cover. Seconds that two clips share count once."""
+    seconds = 0.0
+    reached = 0.0
     for start, end in sorted(source.span for source in sources):
-        seconds, reached = seconds + max(0, end - max(start, reached)), max(reached, end)
+        seconds += max(0, end - max(start, reached))
+        reached = max(reached, end)
     return seconds
-
-
-def _cropped(source: Source) -> float:
-    return cropped_share(source.size, *source.shape[1:])
-
-
-def _strip(frames: Tensor) -> bytes:
-    jpeg = io.BytesIO()
-    to_pil(torch.cat(list(frames[_shown(len(frames))]), dim=-1)).save(jpeg, "JPEG", quality=80)
-    return jpeg.getvalue()
-
-
-def _shown(count: int) -> list[int]:
-    return torch.linspace(0, count - 1, min(count, _STRIP_FRAMES)).round().int().tolist()
