@@ -1,47 +1,77 @@
-// What both HTML reports do in a browser. `kept` is the reader's place, which outlives a reload.
-const kept = {};
-try { Object.assign(kept, JSON.parse(sessionStorage.getItem(location.pathname))); } catch {}  // it may be forbidden
+// What both HTML reports do in a browser.
+
+const kept = {};  // the reader's place, which outlives a reload
+try {
+  Object.assign(kept, JSON.parse(sessionStorage.getItem(location.pathname)));
+} catch {}  // the browser may forbid storage
+
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
-function playSamples(strip) {  // a row of samples plays in step
-  const heading = strip.previousElementSibling, videos = all("video", strip);
+// Play a row of samples in step, with one button that pauses all of them.
+function playSamples(strip) {
+  const heading = strip.previousElementSibling;
+  const videos = all("video", strip);
   const state = kept[`samples of ${heading.textContent}`] ??= {isPaused: false, time: 0, left: null};
-  const button = make("button"), show = () => button.textContent = state.isPaused ? "Play" : "Pause";
-  for (const video of videos) Object.assign(video, {loop: false, controls: false, currentTime: state.time});
-  strip.onclick = button.onclick = () => {
+  const button = make("button");
+
+  function labelButton() {
+    button.textContent = state.isPaused ? "Play" : "Pause";
+  }
+
+  function togglePause() {
     state.isPaused = !state.isPaused;
     const time = Math.max(0, ...videos.map(video => video.currentTime));
     state.time = state.isPaused ? time : 0;
-    for (const video of videos) { video.currentTime = time; state.isPaused ? video.pause() : video.play(); }
-    show();
-  };
-  setInterval(() => {
+    for (const video of videos) {
+      video.currentTime = time;
+      if (state.isPaused) video.pause();
+      else video.play();
+    }
+    labelButton();
+  }
+
+  function restartTogether() {
     const playable = videos.filter(video => !video.error);
-    if (state.isPaused || !playable.every(video => video.readyState >= 2 && (video.paused || video.ended))) return;
-    for (const video of playable) { video.currentTime = 0; video.play(); }
-  }, 100);
+    const isWaiting = video => video.readyState >= 2 && (video.paused || video.ended);  // 2: it has a frame to show
+    if (state.isPaused || !playable.every(isWaiting)) return;
+    for (const video of playable) {
+      video.currentTime = 0;
+      video.play();
+    }
+  }
+
+  for (const video of videos) Object.assign(video, {loop: false, controls: false, currentTime: state.time});
+  strip.onclick = button.onclick = togglePause;
+  setInterval(restartTogether, 100);
   strip.tabIndex = 0;
   strip.scrollLeft = state.left ?? strip.scrollWidth;  // the newest is in view, unless the reader has gone back
   strip.onscroll = () => {
-    state.left = strip.scrollLeft + strip.clientWidth < strip.scrollWidth - 20 ? strip.scrollLeft : null;
+    const hasGoneBack = strip.scrollLeft + strip.clientWidth < strip.scrollWidth - 20;
+    state.left = hasGoneBack ? strip.scrollLeft : null;
   };
-  show();
+  labelButton();
   heading.after(button);
 }
 
-function stepThroughChart(chart) {  // the arrow keys do what pointing does
-  const places = all(".hover", chart), readout = make("span", {className: "unseen", ariaLive: "polite"});
-  let index = places.length - 1;
-  const show = () => {
-    places.forEach((place, own) => place.classList.toggle("chosen", own === index && chart.matches(":focus-visible")));
-    readout.textContent = places[index]?.textContent;
-  };
+// Let the arrow keys do on a chart what pointing does.
+function stepThroughChart(chart) {
+  const moves = {ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity};
+  const places = all(".hover", chart);
+  const readout = make("span", {className: "unseen", ariaLive: "polite"});  // for screen readers
+  let chosen = places.length - 1;
+
+  function show() {
+    const hasFocus = chart.matches(":focus-visible");
+    places.forEach((place, index) => place.classList.toggle("chosen", index === chosen && hasFocus));
+    readout.textContent = places[chosen]?.textContent;
+  }
+
   chart.onkeydown = event => {
-    const move = {ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity}[event.key];
+    const move = moves[event.key];
     if (!move) return;
     event.preventDefault();
-    index = Math.max(0, Math.min(places.length - 1, index + move));
+    chosen = Math.max(0, Math.min(places.length - 1, chosen + move));
     show();
   };
   chart.onfocus = chart.onblur = show;
@@ -50,68 +80,131 @@ function stepThroughChart(chart) {  // the arrow keys do what pointing does
   chart.after(readout);
 }
 
-function framesOf(strip, clip) {  // a strip is one picture, so each frame shows its own part of that
-  const ratio = Number(clip.dataset.ratio), row = make("div", {className: "frames"});
+// Return a row of a strip's frames. A strip is one picture, so each frame shows its own part of that picture.
+function framesOf(strip, clip) {
+  const ratio = Number(clip.dataset.ratio);
   const isStill = strip.naturalWidth < 1.5 * ratio * strip.naturalHeight;
-  const numbers = clip.dataset.frames.split(" ").slice(0, isStill ? 1 : undefined);
-  numbers.forEach((number, place) => {
-    const image = make("img", {src: strip.src, alt: strip.alt}), figure = make("figure");
-    image.style = `aspect-ratio: ${ratio}; object-position: ${100 * place / Math.max(1, numbers.length - 1)}% 0`;
+  let numbers = clip.dataset.frames.split(" ");
+  if (isStill) numbers = numbers.slice(0, 1);
+
+  const row = make("div", {className: "frames"});
+  numbers.forEach((number, index) => {
+    const percent = 100 * index / Math.max(1, numbers.length - 1);
+    const image = make("img", {src: strip.src, alt: strip.alt});
+    image.style = `aspect-ratio: ${ratio}; object-position: ${percent}% 0`;
+    const figure = make("figure");
     figure.append(image, make("figcaption", {textContent: `${strip.alt}: ${number}`}));
     row.append(figure);
   });
   return row;
 }
 
+// Make a click on a clip open a dialog with its problems, its frames and its caption.
 function enlargeOnClick(clip) {
   Object.assign(clip, {tabIndex: 0, role: "button"});
-  clip.onkeydown = event => { if (["Enter", " "].includes(event.key)) { event.preventDefault(); clip.click(); } };
+  clip.onkeydown = event => {
+    if (!["Enter", " "].includes(event.key)) return;
+    event.preventDefault();
+    clip.click();
+  };
   clip.onclick = () => {
+    const [, problems, caption] = clip.closest("tr").cells;
+    const title = clip.parentElement.textContent.slice(clip.textContent.length);  // the cell's text after the strips
     const dialog = make("dialog", {onclose: () => dialog.remove()});
-    const title = make("p", {textContent: clip.parentElement.textContent.slice(clip.textContent.length)});
-    dialog.append(make("button", {textContent: "Close", onclick: () => dialog.close()}), title);
-    dialog.append(make("p", {innerHTML: clip.closest("tr").cells[1].innerHTML}));
-    dialog.append(...all("img", clip).map(strip => framesOf(strip, clip)));
-    dialog.append(make("p", {textContent: clip.closest("tr").cells[2].textContent}));
+    dialog.append(
+      make("button", {textContent: "Close", onclick: () => dialog.close()}),
+      make("p", {textContent: title}),
+      make("p", {innerHTML: problems.innerHTML}),
+      ...all("img", clip).map(strip => framesOf(strip, clip)),
+      make("p", {textContent: caption.textContent}),
+    );
     document.body.append(dialog);
     dialog.showModal();
   };
 }
 
-function sortAndFilter(table, number) {  // a long table shows in parts
-  const rows = [...table.tBodies[0].rows], headers = [...table.tHead.rows[0].cells];
+// Return a row's problems without their counts and times, so that problems of one kind read the same.
+function problemKinds(row) {
+  const nodes = row.querySelector(".flag")?.childNodes ?? [];
+  const lines = [...nodes].map(node => node.textContent).filter(Boolean);
+  return lines.map(line => line.replace(/^\d+ | (at|from) (frame )?\d.*/, ""));
+}
+
+// Sort rows in place by a column, up if `sign` is 1 and down if it is -1. Empty cells go last.
+function sortRows(rows, column, sign) {
+  const collator = new Intl.Collator("en", {numeric: true});
+  const keys = new Map(rows.map(row => [row, row.cells[column]?.textContent ?? ""]));
+  rows.sort((a, b) => {
+    const emptyLast = !keys.get(a) - !keys.get(b);
+    return emptyLast || sign * collator.compare(keys.get(a), keys.get(b));
+  });
+}
+
+// Give each number its column's heading as a label. On a narrow screen, a number is not under its heading.
+function labelNumbers(rows, headers) {
+  for (const {cells} of rows) {
+    for (let column = 1; column < headers.length; column++) {
+      if (/^\d/.test(cells[column].textContent)) cells[column].dataset.label = headers[column].textContent;
+    }
+  }
+}
+
+// Let the reader sort, search and filter a table. A long table shows in parts.
+function sortAndFilter(table, number) {
+  const body = table.tBodies[0];
+  const rows = [...body.rows];
+  const headers = [...table.tHead.rows[0].cells];
   const state = kept[`table ${number}`] ??= {words: "", problem: "", column: null, sign: 1, limit: 100};
-  const kindOf = problem => problem.replace(/^\d+ | (at|from) (frame )?\d.*/, "");
-  const linesOf = row => [...row.querySelector(".flag")?.childNodes ?? []].map(node => node.textContent);
-  const problems = new Map(rows.map(row => [row, linesOf(row).filter(Boolean).map(kindOf)]));
+  const problems = new Map(rows.map(row => [row, problemKinds(row)]));
   const kinds = [...new Set([...problems.values()].flat())].sort();
+  if (!kinds.includes(state.problem)) state.problem = "";
+
   const search = make("input", {placeholder: "Search", ariaLabel: "Search", value: state.words});
-  const filter = make("select", {ariaLabel: "Problem"}), more = make("button");
+  const filter = make("select", {ariaLabel: "Problem"});
   filter.append(new Option("All clips", ""), ...kinds.map(kind => new Option(kind)));
-  filter.value = state.problem = kinds.includes(state.problem) ? state.problem : "";
-  const order = new Intl.Collator("en", {numeric: true});
-  const show = () => {
-    const found = rows.filter(row => row.textContent.toLowerCase().includes(state.words.toLowerCase())
-      && (!state.problem || problems.get(row).includes(state.problem)));
-    const keys = new Map(found.map(row => [row, row.cells[state.column]?.textContent ?? ""]));
-    found.sort((a, b) => !keys.get(a) - !keys.get(b) || state.sign * order.compare(keys.get(a), keys.get(b)));  // empty last
-    table.tBodies[0].replaceChildren(...found.slice(0, state.limit));
+  filter.value = state.problem;
+  const more = make("button");
+
+  function matches(row) {
+    const hasWords = row.textContent.toLowerCase().includes(state.words.toLowerCase());
+    const hasProblem = !state.problem || problems.get(row).includes(state.problem);
+    return hasWords && hasProblem;
+  }
+
+  function show() {
+    const matching = rows.filter(matches);
+    sortRows(matching, state.column, state.sign);
+    body.replaceChildren(...matching.slice(0, state.limit));
+    labelNumbers(body.rows, headers);
+    const direction = state.sign > 0 ? "ascending" : "descending";
     headers.forEach((header, column) => {
-      header.ariaSort = column !== state.column ? null : state.sign > 0 ? "ascending" : "descending";
-      for (const {cells} of table.tBodies[0].rows) {  // on a narrow screen, a number is not under its heading
-        if (column && /^\d/.test(cells[column].textContent)) cells[column].dataset.label = header.textContent;
-      }
+      header.ariaSort = column === state.column ? direction : null;
     });
-    more.textContent = `Show more (${found.length - state.limit} left)`;
-    more.hidden = found.length <= state.limit;
-  };
+    more.textContent = `Show more (${matching.length - state.limit} left)`;
+    more.hidden = matching.length <= state.limit;
+  }
+
   headers.forEach((header, column) => {
     header.replaceChildren(make("button", {textContent: header.textContent}));
-    header.onclick = () => { state.sign = state.column === column ? -state.sign : 1; state.column = column; show(); };
+    header.onclick = () => {
+      state.sign = state.column === column ? -state.sign : 1;
+      state.column = column;
+      show();
+    };
   });
-  search.oninput = () => { state.words = search.value; show(); };
-  filter.onchange = () => { state.problem = filter.value; show(); };
-  more.onclick = () => { state.limit += 300; show(); };
+  search.oninput = () => {
+    state.words = search.value;
+    show();
+  };
+  filter.onchange = () => {
+    state.problem = filter.value;
+    show();
+  };
+  more.onclick = () => {
+    state.limit += 300;
+    show();
+  };
+
   if (rows.length > 20) table.parentElement.before(search);
   if (kinds.length) table.parentElement.before(filter);
   table.parentElement.after(more);
@@ -128,13 +221,16 @@ for (const details of all("details")) {
   details.ontoggle = () => kept[details.id] = details.open;
 }
 
+// Put the focus and the scroll position back where they were, and note both before the next reload.
 const controls = () => all("button, input, select, summary, [tabindex]");
 history.scrollRestoration = "manual";
 controls()[kept.focus]?.focus({preventScroll: true});
 scrollTo(0, kept.top ?? 0);
 addEventListener("pagehide", () => {
   Object.assign(kept, {top: scrollY, focus: controls().indexOf(document.activeElement)});
-  try { sessionStorage.setItem(location.pathname, JSON.stringify(kept)); } catch {}
+  try {
+    sessionStorage.setItem(location.pathname, JSON.stringify(kept));
+  } catch {}
 });
 
 const stale = document.getElementById("stale");
