@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..console import say, warn, warn_on_error
 from ..data.cache import make_key
-from ..data.checks import CAPTION_LIKE, NOT_UNICODE, DataWarning, footage_seconds
+from ..data.checks import CAPTION_LIKE, NOT_UNICODE, footage_seconds
 from ..data.columns import CAPTION_COLUMNS, OPTION_COLUMNS, VIDEO_COLUMNS
 from ..data.extras import Extra
 from ..data.footage import Footage
@@ -21,8 +21,8 @@ from ..model.cogvideox import MASK
 from ..toolbox import checkpointing
 from .dataset import NOTHING_COUNTS
 
-_LISTED = 20
-_NOTES = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # columns that are a person's own
+_MAX_LISTED = 20
+_REMARK_COLUMNS = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # which a person keeps for themselves
 
 
 def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], known: Collection[str] = ()) -> Footage:
@@ -30,51 +30,60 @@ def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], 
 
     A resumed run only counts the warnings whose `finding_keys` are `known`.
     """
-    whole = _write_findings(args, footage)
-    warnings = list(_warnings(footage, whole))
-    new = [text for text, key in zip(warnings, finding_keys(footage)) if key not in known]
-    for warning in new:
-        warn(warning)
-    listing = whole + ":" + bullets([f"{name}: {reason}" for name, reason in footage.faults], _LISTED)
-    if not footage.train or (args.eval_data_root and not footage.eval):
-        which = "held-out clips" if footage.train else "clips"
-        raise UserError(f"none of the {which} can be used{listing}")
+    see_file = _write_findings(Path(args.output_dir) / DATA_FINDINGS, footage)
+    *warning_keys, faults_key = finding_keys(footage)
+    known_count = 0
+    for warning, key in zip(_warnings(footage, see_file), warning_keys):
+        if key in known:
+            known_count += 1
+        else:
+            warn(warning)
+
+    faults = [f"{name}: {reason}" for name, reason in footage.faults]
+    fault_list = f"{see_file}:{bullets(faults, _MAX_LISTED)}"
+    _refuse_unusable_data(args, footage, fault_list)
+    if faults and faults_key in known:
+        known_count += 1
+    elif faults:
+        warn(f"skipping {len(faults)} clips{fault_list}")
+
+    if known_count:
+        say(f"the data has {plural(known_count, 'warning')} as before, which --check_data shows")
+    _name_unused_columns(args, footage, extras)
+    return footage
+
+
+def finding_keys(footage: Footage) -> list[str]:
+    """Return a hash of each warning, and last one of all the bad clips. By these a resumed run knows what is new."""
+    findings = [*_warnings(footage, see_file=""), footage.faults]
+    return [make_key(finding)[:8] for finding in findings]
+
+
+def _refuse_unusable_data(args: Namespace, footage: Footage, fault_list: str) -> None:
+    """Raise if there is nothing to learn from, or if there are bad clips that may not be skipped."""
+    if not footage.train:
+        raise UserError(f"none of the clips can be used{fault_list}")
+    if args.eval_data_root and not footage.eval:
+        raise UserError(f"none of the held-out clips can be used{fault_list}")
     if args.class_data_dir and not footage.regularisation:
-        raise UserError(f"none of the regularisation clips can be used{listing}")
+        raise UserError(f"none of the regularisation clips can be used{fault_list}")
     masks = [dict(source.paired_files).get(MASK) for source in footage.train]
     if all(mask and mask.is_black for mask in masks) and not args.unmasked_weight:
         raise UserError(NOTHING_COUNTS)
     if footage.faults and not args.skip_bad_clips:
         raise UserError(
-            f"{len(footage.faults)} clips cannot be used{listing}\n"
+            f"{len(footage.faults)} clips cannot be used{fault_list}\n"
             f"Fix them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
         )
-    has_new_faults = bool(footage.faults) and finding_keys(footage)[-1] not in known
-    if has_new_faults:
-        warn(f"skipping {len(footage.faults)} clips{listing}")
-    if count := len(warnings) - len(new) + (bool(footage.faults) and not has_new_faults):
-        say(f"the data has {plural(count, 'warning')} as before, which --check_data shows")
-    _name_other_columns(args, footage, extras)
-    return footage
 
 
-def finding_keys(footage: Footage) -> list[str]:
-    """Hash each warning about the data, and last the bad clips, by which a resumed run knows the new ones."""
-    return [make_key(finding)[:8] for finding in [*_warnings(footage, ""), footage.faults]]
-
-
-def _warnings(footage: Footage, whole: str) -> Iterator[str]:
-    if footage.unused and any("start_seconds" in source.clip.columns for source in footage.train[:1]):
-        names = first_few([name for name, _ in footage.unused], 5)
-        yield (
-            f"only the table's rows and its own captions count, so these files are not used{whole}: {names}. "
-            "To add new footage to the table, run prepare.py again"
-        )
-    elif footage.unused:
-        yield f"{len(footage.unused):,} files in the data folder are not used{whole}:{_grouped(footage.unused)}"
-        if any(reason == CAPTION_LIKE for _, reason in footage.unused):
-            yield "to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root"
-    yield from _warning_lines(footage.warnings)
+def _warnings(footage: Footage, see_file: str) -> Iterator[str]:
+    """Yield the text of each warning about the data. `see_file` is what `_write_findings` returned."""
+    if footage.unused:
+        yield from _unused_file_warnings(footage, see_file)
+    for warning, names in _by_reason(footage.warnings).items():
+        noun = "text files" if warning == NOT_UNICODE else "clips"
+        yield f"{len(names)} {noun} {warning}: {first_few(names)}"
     used, offered = footage_seconds(footage.train)
     if used < offered / 2:
         yield (
@@ -83,44 +92,57 @@ def _warnings(footage: Footage, whole: str) -> Iterator[str]:
         )
 
 
-def _warning_lines(warnings: Sequence[DataWarning]) -> Iterator[str]:
-    for warning, names in _by_reason(warnings).items():
-        yield f"{len(names)} {'text files' if warning == NOT_UNICODE else 'clips'} {warning}: {first_few(names)}"
+def _unused_file_warnings(footage: Footage, see_file: str) -> Iterator[str]:
+    is_prepared_table = bool(footage.train) and "start_seconds" in footage.train[0].clip.columns
+    if is_prepared_table:
+        examples = first_few([name for name, _ in footage.unused], 5)
+        yield (
+            f"only the table's rows and its own captions count, so these files are not used{see_file}: {examples}. "
+            "To add new footage to the table, run prepare.py again"
+        )
+        return
+    by_reason = _by_reason(footage.unused)
+    groups = [f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in by_reason.items()]
+    yield f"{len(footage.unused):,} files in the data folder are not used{see_file}:{bullets(groups)}"
+    if CAPTION_LIKE in by_reason:
+        yield "to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root"
 
 
-def _name_other_columns(args: Namespace, footage: Footage, extras: Mapping[str, Extra]) -> None:
-    """Name the table's columns that no flag and no extra reads. Only a script's own loss can use those."""
-    files = [args.video_column] if args.video_column else VIDEO_COLUMNS
-    captions = [args.caption_column] if args.caption_column else CAPTION_COLUMNS
-    paired = [extra.source or "" for extra in extras.values()] + list(LAST_IMAGE_COLUMNS if args.last_frame else ())
-    first = footage.train[0].clip
-    known = {*map(column_name, [*files, *captions, *OPTION_COLUMNS, "split", *paired]), *map(str, first.listed_in)}
-    others = [name + suggest(name, known) for name in first.columns if name not in known and not _NOTES.search(name)]
-    if others:
-        say(f"{'columns':11}not used, unless this script's loss reads them: {first_few(others, _LISTED)}")
+def _name_unused_columns(args: Namespace, footage: Footage, extras: Mapping[str, Extra]) -> None:
+    """Name the table's columns that no flag and no extra reads. Only a script's own loss can use those columns."""
+    video_columns = [args.video_column] if args.video_column else VIDEO_COLUMNS
+    caption_columns = [args.caption_column] if args.caption_column else CAPTION_COLUMNS
+    paired_columns = [extra.source or "" for extra in extras.values()]
+    if args.last_frame:
+        paired_columns += LAST_IMAGE_COLUMNS
+    columns = [*video_columns, *caption_columns, *OPTION_COLUMNS, "split", *paired_columns]
+
+    clip = footage.train[0].clip
+    used = {column_name(name) for name in columns}
+    used |= {str(path) for path in clip.listed_in}  # a list file is a column that is named by its path
+    unused = [name for name in clip.columns if name not in used and not _REMARK_COLUMNS.search(name)]
+    if unused:
+        with_hints = [name + suggest(name, used) for name in unused]
+        say(f"{'columns':11}not used, unless this script's loss reads them: {first_few(with_hints, _MAX_LISTED)}")
 
 
 def _by_reason(findings: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
+    """Group the files' names by what was found."""
     names = defaultdict(list)
     for name, reason in findings:
         names[reason].append(name)
     return names
 
 
-def _grouped(unused: Sequence[tuple[str, str]]) -> str:
-    return bullets([f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in _by_reason(unused).items()])
-
-
-def _write_findings(args: Namespace, footage: Footage) -> str:
-    """If a list is too long to print, write all findings to a file, and return the words that point to it."""
-    longest = max(map(len, _by_reason([*footage.unused, *footage.warnings]).values()), default=0)
-    if len(footage.faults) <= _LISTED and longest <= 3:
+def _write_findings(path: Path, footage: Footage) -> str:
+    """If a list is too long to print, write all findings to a file, and return the words that point to the file."""
+    groups = _by_reason([*footage.unused, *footage.warnings]).values()
+    if len(footage.faults) <= _MAX_LISTED and all(len(names) <= 3 for names in groups):  # as many as first_few shows
         return ""
-    path = Path(args.output_dir) / DATA_FINDINGS
     lines = [f"unusable\t{name}\t{reason}\n" for name, reason in footage.faults]
     lines += [f"not used\t{name}\tamong those that {reason}\n" for name, reason in footage.unused]
     lines += [f"doubtful\t{name}\tamong those that {reason}\n" for name, reason in footage.warnings]
     if rank() == 0:
-        with warn_on_error(f"{path} could not be written"), checkpointing.atomic_file(path, sync=False) as partial:
-            partial.write_text("".join(lines), encoding="utf-8", errors="replace")
+        with warn_on_error(f"{path} could not be written"), checkpointing.atomic_file(path, sync=False) as unfinished:
+            unfinished.write_text("".join(lines), encoding="utf-8", errors="replace")
     return f" (all are listed in {path})"
