@@ -2,8 +2,7 @@
 
 import math
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sized
 from dataclasses import replace
 
 from ..data.encoding import RANDOM_CROPS
@@ -25,62 +24,98 @@ from .dataset import EVAL_CLIPS, MOST_HELD_OUT, QUANTILES
 from .listing import class_clips, held_out_clips, training_clips
 
 
-def mean_step_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> float:
-    """Count one rank's step at the largest shape, averaged over a run's --frame_schedule."""
-    total, begin = 0.0, 0.0
-    for count, end in [*frame_stages(args), (whole.frames, 1)]:
-        shape = subset_shape(base, whole, count)
-        modes = plan.by_size.get(latent_size(base, shape), plan.modes)
-        total += (end - begin) * count_step(replace(plan.job, tokens=count_tokens(base, shape)), modes).flop
-        begin = end
-    return total * plan.job.accumulation
-
-
 def job_flop(args: Namespace, base: Base, plan: Plan, shape: Shape, encodes: bool) -> dict[str, float]:
     """Count each part of the job, over all ranks and with an empty cache. A part that needs absent data is left out.
 
     Clips are only listed, so each counts as one window of the largest shape.
     """
-    clips = _count(lambda: training_clips(args, {})[0]) if encodes and has_data(args) and not args.dataset_name else 0
-    held_out = _count(lambda: held_out_clips(args, {})) if args.eval_data_root else 0
-    regularisation = _count(lambda: class_clips(args, {})) if args.class_data_dir else 0
-    epoch, parts = math.ceil(clips / global_batch(args)), {}
-    steps = args.max_train_steps or args.num_train_epochs * epoch
+    clips = 0
+    if encodes and has_data(args) and not args.dataset_name:  # a dry run downloads no dataset
+        clips = _count_clips(lambda: training_clips(args, {})[0])
+    held_out = _count_clips(lambda: held_out_clips(args, {})) if args.eval_data_root else 0
+    regularisation = _count_clips(lambda: class_clips(args, {})) if args.class_data_dir else 0
+    steps_per_epoch = math.ceil(clips / global_batch(args))
+    steps = args.max_train_steps or args.num_train_epochs * steps_per_epoch
+
+    parts = {}
     if clips:
-        views = (2 if 0 < args.random_flip < 1 else 1) * (1 if args.video_reshape_mode == "center" else RANDOM_CROPS)
-        video = vae_flop(base, shape, args.enable_tiling, decodes=False) * (2 if args.controls else 1)
-        parts["encoding"] = (clips + held_out + regularisation) * (views * video + text_flop(base))
-    if not steps:
-        return parts
-    parts["steps"] = steps * rank_count(args) * mean_step_flop(args, base, plan, shape)
-
-    one = replace(plan.job, batch_size=1, context_parallel=1)
-    if args.eval_share:
-        held_out = min(round(args.eval_share * clips) if clips else MOST_HELD_OUT, MOST_HELD_OUT)
-    passes = (held_out or min(clips or EVAL_CLIPS, EVAL_CLIPS)) * len(QUANTILES) * one.passes * (1 + args.use_ema)
-    parts["eval"] = _times(steps, args.eval_steps) * passes * count_denoising(one).flop if args.eval_steps else 0
-
-    rounds = _times(steps, args.validation_steps, (args.validation_epochs or 0) * epoch)
-    videos = rounds * len(validation_prompts(args)) * args.num_validation_videos
-    sampled = sample_shape(base, main_shape(training_shapes(args)))
-    parts["samples"] = videos and videos * sample_flop(
-        base, one, sampled, args.num_inference_steps, args.guidance_scale
-    )
+        parts["encoding"] = (clips + held_out + regularisation) * _clip_encoding_flop(args, base, shape)
+    if steps:
+        one_clip_job = replace(plan.job, batch_size=1, context_parallel=1)
+        parts["steps"] = steps * rank_count(args) * mean_step_flop(args, base, plan, shape)
+        parts["eval"] = _eval_flop(args, one_clip_job, steps, _count_eval_clips(args, clips, held_out))
+        parts["samples"] = _validation_flop(args, base, one_clip_job, steps, steps_per_epoch)
     return parts
+
+
+def mean_step_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> float:
+    """Count one rank's step at the largest shape, averaged over a run's --frame_schedule."""
+    mean = 0.0
+    stage_start = 0.0  # a stage starts and ends at a share of the run's steps
+    for frames, stage_end in [*frame_stages(args), (whole.frames, 1)]:
+        shape = subset_shape(base, whole, frames)
+        job = replace(plan.job, tokens=count_tokens(base, shape))
+        modes = plan.by_size.get(latent_size(base, shape), plan.modes)
+        mean += (stage_end - stage_start) * count_step(job, modes).flop
+        stage_start = stage_end
+    return mean * plan.job.accumulation
 
 
 def sample_flop(base: Base, job: Job, shape: Shape, steps: int, guidance_scale: float) -> float:
     """Count one video: its denoising steps, in two halves if it is guided, and its decoding."""
-    step = count_denoising(replace(job, tokens=count_tokens(base, shape), batch_size=2 if guidance_scale > 1 else 1))
+    batch_size = 2 if guidance_scale > 1 else 1
+    step = count_denoising(replace(job, tokens=count_tokens(base, shape), batch_size=batch_size))
     return steps * step.flop + vae_flop(base, shape, tiling=True, decodes=True)
 
 
-def _count(listing: Callable[[], list]) -> int:
-    with suppress(UserError, OSError):  # a dry run needs no data
-        return len(listing())
-    return 0
+def _clip_encoding_flop(args: Namespace, base: Base, shape: Shape) -> float:
+    """Count the encoding of one clip: its caption, and each flip and crop of its video and its control video."""
+    flips = 2 if 0 < args.random_flip < 1 else 1
+    crops = 1 if args.video_reshape_mode == "center" else RANDOM_CROPS
+    videos = 2 if args.controls else 1
+    flop_per_view = videos * vae_flop(base, shape, tiling=args.enable_tiling, decodes=False)
+    return flips * crops * flop_per_view + text_flop(base)
 
 
-def _times(steps: int, *intervals: int | None) -> int:
+def _count_eval_clips(args: Namespace, clips: int, held_out: int) -> int:
+    """Count the clips of each evaluation. If there are no clips to count, assume the most that there could be."""
+    if args.eval_share and clips:
+        held_out = min(round(args.eval_share * clips), MOST_HELD_OUT)
+    elif args.eval_share:
+        held_out = MOST_HELD_OUT
+    if held_out:
+        return held_out
+    return min(clips, EVAL_CLIPS) if clips else EVAL_CLIPS  # some training clips serve instead
+
+
+def _eval_flop(args: Namespace, job: Job, steps: int, eval_clips: int) -> float:
+    """Count all of a run's evaluations."""
+    if not args.eval_steps:
+        return 0
+    sets_of_weights = 2 if args.use_ema else 1
+    passes = eval_clips * len(QUANTILES) * job.passes * sets_of_weights
+    return _count_rounds(steps, args.eval_steps) * passes * count_denoising(job).flop
+
+
+def _validation_flop(args: Namespace, base: Base, job: Job, steps: int, steps_per_epoch: int) -> float:
+    """Count all of a run's samples."""
+    epoch_interval = (args.validation_epochs or 0) * steps_per_epoch
+    rounds = _count_rounds(steps, args.validation_steps, epoch_interval)
+    videos = rounds * len(validation_prompts(args)) * args.num_validation_videos
+    shape = sample_shape(base, main_shape(training_shapes(args)))
+    if not videos:
+        return 0
+    return videos * sample_flop(base, job, shape, args.num_inference_steps, args.guidance_scale)
+
+
+def _count_clips(list_clips: Callable[[], Sized]) -> int:
+    try:
+        return len(list_clips())
+    except (UserError, OSError):  # a dry run needs no data
+        return 0
+
+
+def _count_rounds(steps: int, *intervals: int | None) -> int:
     """Count how often something happens: before the first step, at the shortest interval, and after the last."""
-    return 1 + math.ceil(steps / min(filter(None, intervals), default=steps))
+    shortest = min((interval for interval in intervals if interval), default=steps)
+    return 1 + math.ceil(steps / shortest)
