@@ -14,7 +14,7 @@ from ..model.subsets import subset_shape
 from ..toolbox import optimizers, schedules
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")
+SAMPLING_FLAGS = ("num_inference_steps", "guidance_scale")  # those that an export's header may state
 SAMPLER_FLAGS = (*SAMPLING_FLAGS, "use_dynamic_cfg")
 
 
@@ -27,6 +27,7 @@ def has_data(args: Namespace) -> bool:
 
 
 def rank_count(args: Namespace) -> int:
+    """Count the ranks of this run, or those that a dry run plans for."""
     return args.plan_ranks or world_size()
 
 
@@ -36,18 +37,28 @@ def global_batch(args: Namespace) -> int:
 
 
 def training_shapes(args: Namespace) -> tuple[Shape, ...]:
-    return tuple(args.video_resolution_buckets or [Shape(args.max_num_frames, args.height, args.width)])
+    """Return the buckets, or else the one shape that the flags name."""
+    if args.video_resolution_buckets:
+        return tuple(args.video_resolution_buckets)
+    return (Shape(args.max_num_frames, args.height, args.width),)
 
 
 def main_shape(shapes: Sequence[Shape]) -> Shape:
     """Choose the shape that stands for a run: the first that is a video, if any is."""
-    return next((shape for shape in shapes if shape.frames > 1), shapes[0])
+    for shape in shapes:
+        if shape.frames > 1:
+            return shape
+    return shapes[0]
 
 
 def frame_stages(args: Namespace) -> list[tuple[int, float]]:
-    """--frame_schedule's counts of latent frames, each with the share of the steps until which it holds."""
-    stages = (stage.split(":") for stage in args.frame_schedule or () if stage != "none")
-    return [(int(count), float(share)) for count, share in stages]
+    """Return --frame_schedule's counts of latent frames, each with the share of the steps until which it holds."""
+    stages = []
+    for stage in args.frame_schedule or ():
+        if stage != "none":
+            count, share = stage.split(":")
+            stages.append((int(count), float(share)))
+    return stages
 
 
 def has_auto_frames(args: Namespace) -> bool:
@@ -62,8 +73,12 @@ def as_the_run_uses_it(base: Base, args: Namespace) -> Base:
 
 
 def with_fewer_frames(args: Namespace, base: Base, shapes: Collection[Shape]) -> set[Shape]:
-    """Add the shapes whose steps cost as much as those that --frame_schedule makes of these."""
-    return {*shapes, *(subset_shape(base, shape, count) for shape in shapes for count, _ in frame_stages(args))}
+    """Return these shapes, and for each stage of --frame_schedule the shapes whose steps cost as much as its steps."""
+    all_shapes = {*shapes}
+    for shape in shapes:
+        for count, _ in frame_stages(args):
+            all_shapes.add(subset_shape(base, shape, count))
+    return all_shapes
 
 
 def validation_prompts(args: Namespace) -> list[str]:
@@ -78,12 +93,17 @@ def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
 
 def best_by(settings: Mapping[str, Any]) -> str:
     """Name the column of metrics.csv whose lowest value picks the best checkpoint."""
-    return "eval_" + str(settings.get("best_by") or "loss").removeprefix("eval_")
+    name = str(settings.get("best_by") or "loss")
+    return name if name.startswith("eval_") else f"eval_{name}"
 
 
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:
     """Make the optimizer that the flags describe."""
-    switches = ("decouple", "use_bias_correction", "safeguard_warmup") if args.optimizer == "prodigy" else ()
+    options = {}
+    if args.optimizer == "prodigy":
+        options["decouple"] = args.prodigy_decouple
+        options["use_bias_correction"] = args.prodigy_use_bias_correction
+        options["safeguard_warmup"] = args.prodigy_safeguard_warmup
     return optimizers.make_optimizer(
         args.optimizer,
         params,
@@ -92,7 +112,7 @@ def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) 
         beta3=args.prodigy_beta3,
         weight_decay=args.adam_weight_decay,
         eps=args.adam_epsilon,
-        options={name: getattr(args, f"prodigy_{name}") for name in switches} | args.optimizer_args,
+        options=options | args.optimizer_args,
         cpu_offload=offload and args.use_cpu_offload_optimizer,
         offload_gradients=args.offload_gradients,
     )
@@ -105,11 +125,21 @@ def schedule_for(args: Namespace, total_steps: int) -> Callable[[int], float]:
     warmup = warmup_steps(args, total_steps) if name in schedules.WARM_UP_BY_DEFAULT else 0
     cycles = args.lr_num_cycles if name == "cosine_with_restarts" else None
     power = args.lr_power if name in ("polynomial", "inverse") else None
-    return schedules.make_schedule(name, _peak_lr(args), total_steps, warmup, cycles, power, args.lr_scheduler_args)
+    return schedules.make_schedule(
+        name,
+        lr=_peak_lr(args),
+        total_steps=total_steps,
+        warmup_steps=warmup,
+        num_cycles=cycles,
+        power=power,
+        options=args.lr_scheduler_args,
+    )
 
 
 def warmup_steps(args: Namespace, total_steps: int) -> int:
-    return schedules.default_warmup(total_steps) if args.lr_warmup_steps is None else args.lr_warmup_steps
+    if args.lr_warmup_steps is None:
+        return schedules.default_warmup(total_steps)
+    return args.lr_warmup_steps
 
 
 def _peak_lr(args: Namespace) -> float:
@@ -118,4 +148,5 @@ def _peak_lr(args: Namespace) -> float:
 
 def split_list(args: Namespace, text: str | None) -> list[str]:
     """Split a flag's text at --validation_prompt_separator."""
-    return [part.strip() for part in (text or "").split(args.validation_prompt_separator) if part.strip()]
+    parts = (text or "").split(args.validation_prompt_separator)
+    return [part.strip() for part in parts if part.strip()]

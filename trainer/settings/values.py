@@ -9,7 +9,7 @@ from typing import Any
 
 from ..model.cogvideox import Shape
 
-_LARGEST = 2**62
+_LARGEST = 2**62  # of a number that has no other limit, so that it fits in an int64
 
 
 def number(
@@ -24,10 +24,11 @@ def number(
     limits = {"at least": least, "at most": most, "above": above, "below": below}
     rule = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
     noun = "whole number" if kind is int else "number"
+    largest = _LARGEST if most is None else most
 
     def is_allowed(value: float) -> bool:
         return (
-            -math.inf < value <= (_LARGEST if most is None else most)
+            -math.inf < value <= largest
             and (least is None or value >= least)
             and (above is None or value > above)
             and (below is None or value < below)
@@ -37,7 +38,7 @@ def number(
         try:
             value = kind(text)
         except (ValueError, OverflowError):
-            value = math.nan
+            value = math.nan  # which no limit allows
         if not is_allowed(value):
             raise ArgumentTypeError(f"{text!r} is not a {noun} {rule}".strip())
         return value
@@ -47,6 +48,7 @@ def number(
 
 
 def text_encoding(name: str) -> str:
+    """Accept the name of a text encoding that Python knows."""
     try:
         b"a".decode(name, errors="ignore")
     except (LookupError, ValueError):
@@ -55,18 +57,22 @@ def text_encoding(name: str) -> str:
 
 
 def glob_repeats(text: str) -> str:
+    """Accept a rule of --repeats, as GLOB=N."""
     if not re.fullmatch(r".+=[0-9]{1,4}", text):
         raise ArgumentTypeError(f"{text!r} is not GLOB=N with N from 0 to 9999, such as 'close-ups/*=3'")
     return text
 
 
 def frame_stage(text: str) -> str:
+    """Accept a stage of --frame_schedule: FRAMES:SHARE, auto or none."""
     if text in ("auto", "none"):
         return text
     count, _, share = text.partition(":")
+    parse_count = number(int, least=1)
+    parse_share = number(float, above=0, most=1)
     try:
-        number(int, 1)(count)
-        number(float, above=0, most=1)(share)
+        parse_count(count)
+        parse_share(share)
     except ArgumentTypeError:
         form = "FRAMES:SHARE, a count of latent frames and a share up to 1, such as 5:0.8, nor auto or none"
         raise ArgumentTypeError(f"{text!r} is not {form}") from None
@@ -74,9 +80,11 @@ def frame_stage(text: str) -> str:
 
 
 def parse_shape(text: str) -> Shape:
+    """Return the shape that FRAMESxHEIGHTxWIDTH spells."""
     if not re.fullmatch(r"\d{1,9}x\d{1,9}x\d{1,9}", text.lower()):
         raise ArgumentTypeError(f"{text!r} is not FRAMESxHEIGHTxWIDTH, such as 49x480x720")
-    return Shape(*map(int, text.lower().split("x")))
+    frames, height, width = map(int, text.lower().split("x"))
+    return Shape(frames, height, width)
 
 
 def literal_or_text(text: str) -> Any:
