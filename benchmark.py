@@ -44,7 +44,7 @@ from trainer.model.cogvideox import (
 from trainer.model.finding import base_from_configs
 from trainer.model.loading import load_transformer, release_memory
 from trainer.model.lora import BLOCK_TARGETS, DEFAULT_TARGETS, add_lora, initial_lora
-from trainer.model.subsets import draw_frames, keep_frames, subset_shape, takes_subsets, usual_count
+from trainer.model.subsets import default_frame_count, draw_frames, keep_frames, subset_shape, takes_subsets
 from trainer.plan.arithmetic import Job, count_step
 from trainer.plan.search import Budget, choose_modes
 from trainer.plan.sizes import size_of
@@ -363,7 +363,7 @@ def start_trial(workload: Workload, name: str, variant: Variant, rounds_alone: i
     With `rounds_alone`, time the variant at once and let go of its model.
     """
     source = workload.source
-    frames = usual_count(workload.base, workload.shape) if variant.takes_subset else None
+    frames = default_frame_count(workload.base, workload.shape) if variant.takes_subset else None
     figures = {}
     if variant.is_stock:
         model, optimizer = stock_model(

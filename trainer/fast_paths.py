@@ -76,7 +76,7 @@ def are_layers_checked() -> bool:
 
 
 def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
-    """Call `forward(module, ...)` in place of the module's own forward pass, which `own_forward` still reaches."""
+    """Call `forward(module, ...)` in place of the module's own forward pass, which `original_forward` still reaches."""
     attributes = vars(module)
     attributes.setdefault("instance_forward", attributes.get("forward"))  # what a script has set there, or None
     method = MethodType(forward, module)
@@ -84,7 +84,7 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     attributes["our_forward"] = method  # so that we notice if a script replaces `forward` in its turn
 
 
-def own_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+def original_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Run the module as written. The module's class is asked at each call, so that a later patch counts."""
     if module.instance_forward:
         return module.instance_forward(*args, **kwargs)

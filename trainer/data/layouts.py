@@ -61,7 +61,7 @@ def find_clips(
     not_clips: Sequence[Path] = (),
     encoding: str | None = None,
     variants: bool = False,
-    usual_caption: str | None = None,
+    default_caption: str | None = None,
     needs_files: bool = True,
     tries_all: bool = False,
     update: Callable[[Clip], Clip] | None = None,
@@ -75,7 +75,7 @@ def find_clips(
     not_clips: folders to pass over.
     encoding: of the text files that are not Unicode.
     variants: whether each line of a caption is a caption of its own.
-    usual_caption: the caption for a clip that has none.
+    default_caption: the caption for a clip that has none.
     needs_files: whether each row of a table must name a file.
     tries_all: whether to try every file of an unusual type, and not only those that would have a caption.
     update: may change each clip before it gets its final caption.
@@ -102,7 +102,7 @@ def find_clips(
             )
     if layout in (None, "beside"):
         is_only_layout = not readers
-        all_get_captions = bool(id_token or usual_caption)
+        all_get_captions = bool(id_token or default_caption)
         beside = _from_beside(root, not_clips, encoding, is_only_layout, tries_all or all_get_captions)
         if beside or is_only_layout:
             readers["--dataset_layout beside"] = lambda: beside
@@ -112,7 +112,7 @@ def find_clips(
     clips = _agreed_clips(root, readers)
     if update:
         clips = sorted(map(update, clips), key=_sort_key)
-    default_caption = tidy_caption(usual_caption or "")
+    default_caption = tidy_caption(default_caption or "")
     clips = [replace(clip, caption=clip.caption or default_caption) for clip in clips]
     return [_with_final_caption(clip, id_token, variants) for clip in clips]
 

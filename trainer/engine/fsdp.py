@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from ..distributed import world_size
 from ..errors import UserError
 from ..library_types import Transformer
-from ..model.cogvideox import added_modules, all_blocks, is_trainable, kept_as_they_are, replace_parameters
+from ..model.cogvideox import added_frozen_parameters, added_modules, all_blocks, is_trainable, replace_parameters
 from .precision import check_finite, parameter_dtype
 
 # ---- Sharding the weights ----
@@ -48,7 +48,7 @@ def shard_model(model: Transformer, mesh: DeviceMesh, dtype: torch.dtype, cpu_of
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
     # These stay whole, since a method such as a VAE's `decode` bypasses FSDP's hooks.
-    unsharded = kept_as_they_are(model)
+    unsharded = added_frozen_parameters(model)
     replace_parameters(model, lambda p: p if p in unsharded else p.to(parameter_dtype(p, dtype)))
 
     precision = MixedPrecisionPolicy(

@@ -15,9 +15,16 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
-from ..fast_paths import are_layers_checked, find_layer_edit, has_hooks, has_other_forward, own_forward, replace_forward
+from ..fast_paths import (
+    are_layers_checked,
+    find_layer_edit,
+    has_hooks,
+    has_other_forward,
+    original_forward,
+    replace_forward,
+)
 from ..library_types import Transformer
-from ..model.cogvideox import is_trainable, kept_as_they_are, replace_buffers
+from ..model.cogvideox import added_frozen_parameters, is_trainable, replace_buffers
 from .low_matmul import low_linear, low_linear_gradient, quantise_rows, suits_low_matmul
 from .offload import PinnedSlabs, fetch_weights_ahead
 
@@ -44,7 +51,7 @@ def place_model(
     """
     pack_blocks(model, precision, blocks_to_swap, device, dtype=dtype, matmul=matmul)
 
-    keep_their_type = kept_as_they_are(model)
+    keep_their_type = added_frozen_parameters(model)
     for p in model.parameters():
         new_dtype = None if p in keep_their_type else parameter_dtype(p, dtype)
         p.data = p.data.to(device, new_dtype, copy=p.requires_grad)
@@ -127,7 +134,7 @@ def _half_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
 
     device = next(module.parameters()).device
     with torch.autocast(device.type, dtype, cache_enabled=False):
-        out = own_forward(module, *args, **kwargs)
+        out = original_forward(module, *args, **kwargs)
     return tree_map_only(Tensor, cast, out)
 
 

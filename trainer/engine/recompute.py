@@ -36,7 +36,7 @@ from torch.utils.checkpoint import (
 
 from ..console import say, warn_once
 from ..errors import UserError
-from ..fast_paths import layers_checked, own_forward, replace_forward
+from ..fast_paths import layers_checked, original_forward, replace_forward
 from ..library_types import Transformer, TransformerBlock
 from ..model.cogvideox import all_blocks, is_trainable
 from .block import (
@@ -145,7 +145,7 @@ def _forward(tuning: _Tuning, block: TransformerBlock, *args: Any, **kwargs: Any
         if hasattr(attn, "token_split"):
             raise UserError(f"a block would see only one rank's tokens ({edit}): drop --context_parallel")
         check_processor(block, arguments)
-        return _edited_forward(tuning, block, edit, own_forward, args, kwargs)
+        return _edited_forward(tuning, block, edit, original_forward, args, kwargs)
 
     video = arguments["hidden_states"]
     text = arguments["encoder_hidden_states"]

@@ -370,7 +370,7 @@ def all_blocks(model: Transformer) -> list[TransformerBlock]:
     return list(dict.fromkeys(blocks))  # a shared block is listed once
 
 
-def kept_as_they_are(model: Transformer) -> set[nn.Parameter]:
+def added_frozen_parameters(model: Transformer) -> set[nn.Parameter]:
     """Find the frozen parameters that a script has added, such as a VAE's. A second transformer's are left out."""
     blocks = set(all_blocks(model))
     kept = {p for p in model.parameters(recurse=False) if not p.requires_grad}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import UserError, suggest
-from ..fast_paths import are_layers_checked, find_layer_edit, own_forward, random_tensor, replace_forward, verify
+from ..fast_paths import are_layers_checked, find_layer_edit, original_forward, random_tensor, replace_forward, verify
 from ..library_types import LoraLayer, Transformer
 from ..toolbox import checkpointing, samplers
 from .cogvideox import added_modules
@@ -119,7 +119,7 @@ def _forward(layer: LoraLayer, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     is_plain_call = has_one_adapter and not args and not kwargs
     if is_plain_call and (are_layers_checked() or not find_adapter_edit(layer)):
         return _fast_forward(layer, x)
-    return own_forward(layer, x, *args, **kwargs)
+    return original_forward(layer, x, *args, **kwargs)
 
 
 def find_adapter_edit(layer: LoraLayer) -> str | None:

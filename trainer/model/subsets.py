@@ -20,7 +20,7 @@ def takes_subsets(base: Base) -> bool:
     return base.transformer["use_rotary_positional_embeddings"] and not base.has_one_shape
 
 
-def usual_count(base: Base, shape: Shape) -> int:
+def default_frame_count(base: Base, shape: Shape) -> int:
     """Return how many latent frames (for 1.5, pairs) to keep by default: 7 of 13, the share that won `make quality`."""
     frames, _, _, _ = latent_shape(base, shape)
     return round(7 / 13 * frames / base.frames_per_token)

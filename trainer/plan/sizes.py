@@ -7,7 +7,7 @@ from torch import nn
 
 from ..engine.block import PROJECTIONS, verify_block
 from ..library_types import Transformer, TransformerBlock
-from ..model.cogvideox import all_blocks, is_trainable, kept_as_they_are
+from ..model.cogvideox import added_frozen_parameters, all_blocks, is_trainable
 
 
 class Layer(NamedTuple):
@@ -65,7 +65,7 @@ def size_of(model: Transformer) -> ModelSize:
     blocks = every_block[:block_count]
     added_blocks = every_block[block_count:]
 
-    keep_their_type = kept_as_they_are(model)
+    keep_their_type = added_frozen_parameters(model)
     parameters = [p for p in model.parameters() if p not in keep_their_type]
     total = sum(p.numel() for p in parameters)
     trainable = sum(p.numel() for p in parameters if p.requires_grad)

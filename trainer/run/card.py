@@ -1,7 +1,7 @@
 """Collect what a run's model card states."""
 
 from ..reports.model_card import CardFacts
-from ..settings.derived import SAMPLING_FLAGS, validation_prompts
+from ..settings.derived import DISTILLED_FLAGS, validation_prompts
 from .run import Run
 
 
@@ -26,5 +26,5 @@ def card_facts(run: Run) -> CardFacts:
         takes_last_frame=bool(args.last_frame),
         image_latent_scale=args.image_latent_scale,
         prompt=prompts[0] if prompts else None,
-        sampling_options={name: getattr(args, name) for name in SAMPLING_FLAGS if name in header},
+        sampling_options={name: getattr(args, name) for name in DISTILLED_FLAGS if name in header},
     )

@@ -163,7 +163,7 @@ def _paired_clips(
         not_clips=[*paired_folders, *class_folders],
         encoding=encoding,
         variants=args.caption_variants,
-        usual_caption=default_caption,
+        default_caption=default_caption,
         needs_files=not args.sample_only,
         update=as_prepared(root, encoding),
     )

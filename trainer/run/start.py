@@ -35,7 +35,7 @@ from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..settings.base_model import ModelSource, base_header
 from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
-from ..settings.derived import SAMPLING_FLAGS, compute_dtype, with_fewer_frames
+from ..settings.derived import DISTILLED_FLAGS, compute_dtype, with_fewer_frames
 from ..settings.hardware import choose_matmul
 from ..settings.stored import settings_header
 from ..settings.warnings import warn_of_long_warmup
@@ -293,7 +293,7 @@ def _export_header(setup: Setup, script: Script, shape: Shape) -> dict[str, str]
     args = setup.args
     header = settings_header(args, shape) | base_header(ModelSource.from_flags(vars(args)))
     header["trained_on"] = setup.base.kind
-    for name in SAMPLING_FLAGS:
+    for name in DISTILLED_FLAGS:
         if args.asked.flags[name].by_script:  # as a script that distils does
             header[name] = str(getattr(args, name))
     if setup.has_controls:

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -172,7 +171,7 @@ def check_inputs(
     """Check the device, the prompts' lengths and the output, and warn of flags that have no effect."""
     with user_input():
         devices.check_device(device, dtype)
-    raise_conflicts(precision_conflicts(Namespace(base_precision=request.base_precision)))
+    raise_conflicts(precision_conflicts(request.base_precision))
     if dtype == torch.bfloat16 and lacks_bf16():
         warn("this GPU only emulates bf16, slowly and in far more memory than planned: leave out --mixed_precision")
     warn_of_prompts(base, "the prompt", [*prompts, request.negative_prompt])

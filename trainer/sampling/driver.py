@@ -3,7 +3,6 @@
 import math
 import time
 import traceback
-from argparse import Namespace
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -149,7 +148,7 @@ def _make_setup(request: SampleRequest) -> _Setup:
 
     adapter = covering_adapter(base, cells)
     budget = find_budget(device, request.memory_budget, request.host_memory_budget, request.dry_run)
-    raise_conflicts(swap_conflicts(Namespace(blocks_to_swap=request.blocks_to_swap), base))
+    raise_conflicts(swap_conflicts(request.blocks_to_swap, base))
     plan = plan_frozen_model(
         base,
         _make_job(base, adapter, largest_shape, dtype, request.base_precision),

@@ -130,7 +130,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
     if args.context_parallel > max_ranks:
         yield f"--context_parallel can be at most {max_ranks}: each rank needs a head and a video token"
     yield from _image_conflicts(args, base)
-    yield from swap_conflicts(args, base)
+    yield from swap_conflicts(args.blocks_to_swap, base)
 
 
 def _frame_schedule_conflicts(args: Namespace, base: Base) -> Iterator[str]:
@@ -184,19 +184,19 @@ def conflicts_with_machine(args: Namespace) -> Iterator[str]:
     has_fp8 = "fp8" in (args.base_precision, args.matmul_precision)
     if device.type == "cuda" and args.compile and has_fp8 and torch.cuda.get_device_capability(device) < (8, 9):
         yield "--compile cannot use fp8 on a GPU older than the RTX 40 series: use int8, or drop --compile"
-    yield from precision_conflicts(args)
+    yield from precision_conflicts(args.base_precision)
 
 
-def precision_conflicts(args: Namespace) -> Iterator[str]:
+def precision_conflicts(base_precision: str) -> Iterator[str]:
     """Yield the conflicts of --base_precision, in training and in sample.py."""
-    if devices.best_device().type == "mps" and args.base_precision == "fp8":
+    if devices.best_device().type == "mps" and base_precision == "fp8":
         yield "Apple's GPU has no fp8: use --base_precision int8"
 
 
-def swap_conflicts(args: Namespace, base: Base) -> Iterator[str]:
+def swap_conflicts(blocks_to_swap: int | None, base: Base) -> Iterator[str]:
     """Yield the conflicts of --blocks_to_swap, in training and in sample.py."""
     blocks = base.transformer["num_layers"]
-    if (args.blocks_to_swap or 0) > blocks:
+    if (blocks_to_swap or 0) > blocks:
         yield f"--blocks_to_swap can be at most {blocks}"
 
 

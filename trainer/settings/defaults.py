@@ -15,7 +15,7 @@ from ..model.cogvideox import Base
 from ..model.exports import export_header
 from ..model.loading import empty_transformer
 from ..model.lora import target_layers
-from ..model.subsets import AUTO_SHARE, subset_shape, takes_subsets, usual_count
+from ..model.subsets import AUTO_SHARE, default_frame_count, subset_shape, takes_subsets
 from ..toolbox import checkpointing, schedules
 from .asked import was_given
 from .config_file import read_config
@@ -150,7 +150,7 @@ def _auto_frame_schedule(args: Namespace, base: Base) -> list[str] | None:
     # A step must keep a frame to learn from, beside those that the model is given, or that a mask may leave out.
     given_frames = base.takes_image + bool(args.last_frame)
     fewest = 1 + max(given_frames, bool(args.masks))
-    count = max(usual_count(base, longest), fewest)
+    count = max(default_frame_count(base, longest), fewest)
     if not takes_subsets(base) or subset_shape(base, longest, count) == longest:
         return None
     return [f"{count}:{AUTO_SHARE}"]
