@@ -319,11 +319,17 @@ def test_one_declaration_says_all_about_a_flag(edited, tmp_path, monkeypatch, ca
     secret = uuid.uuid4().hex
     run(f"--key {secret} --dry_run")
     assert re.search("--key.*--teacher", capsys.readouterr().err)
+    (tmp_path / "a").write_text("weights")
     out = run(f"--teacher=~/a --use_ema --key {secret}")
     assert read_checkpoint_info(out / "checkpoint-2")["settings"]["teacher"] == str(tmp_path / "a")
     assert not any(secret.encode() in path.read_bytes() for path in out.rglob("*") if path.is_file())
     with pytest.raises(UserError, match="cannot be resumed(?s:.*)--teacher: b"):
         run("--teacher b --use_ema --resume_from_checkpoint latest", out)
+    (tmp_path / "a").rename(tmp_path / "moved")
+    run("--teacher ~/moved --use_ema --resume_from_checkpoint latest --max_train_steps 3", out)
+    (tmp_path / "moved").write_text("other weights")
+    with pytest.raises(UserError, match="cannot be resumed(?s:.*)--teacher: a file"):
+        run("--teacher ~/moved --use_ema --resume_from_checkpoint latest", out)
 
 
 @pytest.mark.parametrize(

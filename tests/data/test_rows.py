@@ -22,6 +22,7 @@ from recipes import distill, latents
 from train_cogvideox_lora import make_model, step_loss
 from trainer import Script, UserError, paired_mask
 from trainer.data.rows import probe_rows
+from trainer.files.checkpoints import RunRecord
 from trainer.run.record import _is_another_project
 
 
@@ -277,7 +278,7 @@ def test_other_rows_do_not_continue_a_run_and_more_rows_do(on_rows):
 def test_edited_rows_are_the_same_project_and_other_rows_are_not(count):
     def record(values, caption="a"):
         rows = [{"latents": np.full(4, value), "caption": f"{caption} {value}"} for value in values]
-        return {"data_files": probe_rows(rows.__getitem__, range(len(rows))), "held_out": []}
+        return RunRecord("", {}, {}, {}, "", data_files=probe_rows(rows.__getitem__, range(len(rows))))
 
     values = list(range(count))
     new = list(range(count, 2 * count + 1000))
@@ -292,5 +293,5 @@ def test_edited_rows_are_the_same_project_and_other_rows_are_not(count):
         record(values[::-1]),
     ]
     saved = record(values)
-    assert not any(_is_another_project(None, saved, edited) for edited in edits)
-    assert all(_is_another_project(None, saved, record(other)) for other in (new[:3], new[:count], new))
+    assert not any(_is_another_project(saved, edited) for edited in edits)
+    assert all(_is_another_project(saved, record(other)) for other in (new[:3], new[:count], new))

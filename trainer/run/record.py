@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..console import command_line, say, warn
-from ..data.cache import files_digest, make_key
+from ..data.cache import file_digest, files_digest, make_key
 from ..data.footage import Footage
 from ..data.sources import Source, content_of
-from ..errors import UserError, bullets, first_few
+from ..errors import UserError, bullets, first_few, without_keys_in_urls
 from ..files.checkpoints import BASE_MODEL, Checkpoint, RunRecord
 from ..files.earlier_releases import formats_that_still_work
 from ..files.run_files import CONFIG, SCRIPT_COPY
@@ -56,6 +56,7 @@ def describe_run(
             BASE_MODEL: f"{base.kind} {weights_digest[:12]}",
             "--controls": "given" if "needs" in header else "not given",
             _GLOBAL_BATCH: global_batch(args),
+            **_fixed_paths(args),
         },
         export_notes=header,
         data=make_key(clips or len(footage.rows or ())),
@@ -82,6 +83,26 @@ def with_schedule(record: RunRecord, args: Namespace, total_steps: int) -> RunRe
     if args.lr_scheduler in schedules.WARM_UP_BY_DEFAULT:
         settings["lr_warmup_steps"] = warmup_steps(args, total_steps)
     return replace(record, settings=settings, total_steps=total_steps)
+
+
+def _fixed_paths(args: Namespace) -> dict[str, str]:
+    """Say what each `fixed` flag that is a path leads to. The same words may name another file in another folder."""
+    targets = {}
+    for name in flags_with(args, "fixed"):
+        value = getattr(args, name)
+        if value and args.asked.flags[name].path:
+            paths = value if isinstance(value, list) else [value]
+            targets[f"--{name}"] = ", ".join(_target_of(str(path), Path(args.latent_cache_dir)) for path in paths)
+    return targets
+
+
+def _target_of(name: str, cache: Path) -> str:
+    path = Path(name)
+    if path.is_file():
+        return f"a file with the checksum {file_digest(cache, path)[:12]}"
+    if path.is_dir():
+        return str(path.resolve())
+    return without_keys_in_urls(name)
 
 
 def _identity(source: Source) -> tuple[object, ...]:
@@ -113,6 +134,8 @@ def _fixed_values(args: Namespace, record: RunRecord) -> dict[str, Any]:
     """Return all that a resume may not change in a record, with the flags that are declared as `fixed`."""
     values = dict(record.fixed)
     for name in flags_with(args, "fixed"):
+        if args.asked.flags[name].path and f"--{name}" in values:
+            continue
         value = record.settings.get(name, args.asked.flags[name].default)
         if name == "target_modules":
             value = sorted(value or ())
