@@ -206,7 +206,7 @@ def main(argv: list[str] | None = None) -> None:
         step_loss,
         add_flags=add_flags,
         clip_extras=clip_extras,
-        passes=2,  # only the student's is kept, but the teacher and the critic need room beside it
+        runs_again=True,  # the teacher and the critic run while the student's pass is kept
         refuses=["frame_schedule", "masks"],
     )
     train_cogvideox_lora.main(argv, script)

@@ -291,9 +291,10 @@ def test_a_resume_is_bit_identical(job, run, short_evals):
 def tight(line, tmp_path_factory):
     """For each recipe, flags with a budget in which the plan of a single pass just keeps everything, and its bytes."""
     folder, found = tmp_path_factory.mktemp("plans"), {}
+    one_pass = {"passes": 1, "runs_again": False}
     for name in ("dpo", "preserve", "distill", "controlnet"):
         more = "--dataset_file one.csv --height 256 --width 256 --mixed_precision no"
-        with mock.patch.object(RECIPES[name], "Script", lambda *args, **more: Script(*args, **more | {"passes": 1})):
+        with mock.patch.object(RECIPES[name], "Script", lambda *args, **more: Script(*args, **more | one_pass)):
             RECIPES[name].main(line(name, folder, f"{more} --dry_run --recompute none"))
         gib = json.loads((folder / "plan.json").read_text())["peak_gib"] / 0.93
         found[name] = f"{more} --memory_budget {gib}", gib * 2**30

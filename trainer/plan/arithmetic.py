@@ -46,6 +46,7 @@ class Job:
     dtype: torch.dtype
     batch_size: int = 1
     passes: int = 1  # the forward passes that a step keeps for its backward pass
+    runs_again: bool = False  # the step makes a further pass, without gradients, while those are kept
     optimizer: str = "adamw"
     ema: bool = False
     accumulation: int = 1  # micro-batches in a step
@@ -127,6 +128,10 @@ def _peak_activations(job: Job, blocks: list[tuple[Block, str]]) -> int:
         held += kept
         if starts_without_gradients:
             without_gradient += block.trainable
+
+    if job.runs_again:
+        earlier_gradients = bytes_per_gradient * model.trainable if job.accumulation > 1 else 0
+        peak = max(peak, held + _forward_bytes(job) + earlier_gradients)
 
     added_outputs = len(model.added_blocks) * job.hidden_bytes  # each added block hands on its output
     peak += job.passes * (_latent_bytes(job) + added_outputs)

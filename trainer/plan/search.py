@@ -195,7 +195,7 @@ def choose_modes(job: Job, budget: Budget) -> list[str]:
     """
     block_count = len(job.model.blocks)
     recomputable = block_count
-    if job.passes == 1:
+    if job.passes == 1 and not job.runs_again:
         recomputable -= 1  # after a lone pass, the last block's activations are needed at once
 
     taken_anyway = count_step(job, ["none"] * block_count).host

@@ -42,6 +42,7 @@ def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
         setup.dtype,
         batch_size=args.train_batch_size,
         passes=script.passes,
+        runs_again=script.runs_again,
         optimizer=args.optimizer,
         ema=args.use_ema,
         accumulation=args.gradient_accumulation_steps,

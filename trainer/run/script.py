@@ -64,6 +64,7 @@ class Script:
     passes: int = 1  # the forward passes that `step_loss` keeps for its backward pass
     dataset: Callable[[Namespace], Sequence[Mapping[str, Any]]] | None = None  # rows of latents, in place of clips
     refuses: Collection[str] = ()  # flags that `step_loss` cannot honour, such as "masks" and "frame_schedule"
+    runs_again: bool = False  # `step_loss` calls the model without gradients while its passes are kept
 
     @property
     def has_own_sampling(self) -> bool:
