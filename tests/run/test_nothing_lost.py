@@ -29,6 +29,7 @@ from trainer import Script, UserError
 from trainer.files.video import read_tags
 from trainer.model.exports import export_header
 from trainer.run.folder import claim_folder
+from trainer.run.model_state import ModelState
 
 LATEST = "--resume_from_checkpoint latest"
 LORA = "pytorch_lora_weights.safetensors"
@@ -96,6 +97,17 @@ def test_the_checkpoint_at_a_break_outlives_a_run_that_goes_on(flags, train, tmp
     train(f"--max_train_steps 6 {more}", out=out)
     train(f"--max_train_steps 9 {more}", out=out)
     assert checkpoints(out) == [3, 6, 8, 9]
+
+
+def test_what_the_eval_first_creates_does_not_reach_training():
+    model = torch.nn.Linear(2, 2)
+    model.count = 0
+    with mock.patch("trainer.run.model_state.added_modules", return_value={}):
+        state = ModelState(model)
+    with state.left_unchanged():
+        model.count, model.fresh = 5, 1
+        model.register_buffer("lazy", torch.ones(1))
+    assert (model.count, hasattr(model, "fresh"), hasattr(model, "lazy")) == (0, False, False)
 
 
 def stateful(script, fails_at=None):

@@ -5,7 +5,8 @@ Checkpoints hold whatever of this differs from the model as it was built, so a r
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import FrozenInstanceError
 from enum import Enum
 from functools import cache
 from pathlib import Path
@@ -76,8 +77,14 @@ class ModelState:
         try:
             yield
         finally:
-            changed = _changed(self.settled, self._copy_values())
+            values = self._copy_values()
+            changed = _changed(self.settled, values)
             self._set_values({path: value for path, value in changed.items() if is_whole(value)})
+            for path in values.keys() - self.settled.keys():
+                if is_whole(values[path]):
+                    owner_path, _, name = path.rpartition(".")
+                    with suppress(FrozenInstanceError):
+                        delattr(self._owner(owner_path), name)
 
     def save(self, folder: Path, alone: bool) -> None:
         """Write what has changed into a checkpoint's folder, if anything has. Every rank calls it, unless `alone`."""
@@ -151,11 +158,7 @@ class ModelState:
     def _set_values(self, values: Values) -> None:
         for path, value in values.items():
             owner_path, _, name = path.rpartition(".")
-            module_path, _, object_name = owner_path.rpartition(".")
-            if owner_path in self.modules:
-                owner = self.modules[owner_path]
-            else:
-                owner = getattr(self.modules.get(module_path), object_name, None)
+            owner = self._owner(owner_path)
             if owner is None:
                 warn_once(f"the model has no {_spelled(owner_path)}, so its saved {name} is not restored")
                 continue
@@ -163,6 +166,13 @@ class ModelState:
                 assign(owner, name, value)
             except KeyError:
                 raise UserError(f"{_spelled(path)} cannot be restored: make its defaultdict in make_model") from None
+
+    def _owner(self, path: str) -> Any:
+        """Return the module at this path, or a module's attribute. It is None if the model has no such thing."""
+        if path in self.modules:
+            return self.modules[path]
+        module_path, _, name = path.rpartition(".")
+        return getattr(self.modules.get(module_path), name, None)
 
 
 def _spelled(path: str) -> str:
