@@ -7,8 +7,8 @@ layout and motion, and at a low sigma fine detail. So a density over sigma choos
 A draw has three parts:
 
 1. `draw_uniforms` gives one u in [0, 1) for each clip.
-2. A density turns u into a sigma. Each is written as an inverse CDF: u = 0.5 gives the median, and u = 0.9 the sigma
-   that 90% of draws lie below. The densities draw nothing themselves, so evenly spread u's cover any of them evenly.
+2. A density turns u into a sigma. Most are an inverse CDF: u = 0.5 gives the median, and u = 0.9 the sigma that
+   90% of draws lie below. The densities draw nothing themselves, so evenly spread u's cover any of them evenly.
 3. `timesteps_from_uniforms` picks the timestep whose sigma is nearest.
 """
 

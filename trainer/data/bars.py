@@ -8,6 +8,11 @@ import numpy as np
 Bars = tuple[int, ...]  # their thickness at the top, bottom, left and right
 NO_BARS = (0, 0, 0, 0)
 _SLACK = 4  # pixels
+_LEAST_SPAN = 0.58  # of the frame's height or width, that a picture between bars covers
+# How much of a line is lit, as a share of the most that any line has:
+_PICTURE = 0.6  # a line that is clearly picture
+_DIM_PICTURE = 0.35  # one that still counts as picture, next to such a line
+_SHARP_EDGE = 0.7  # the line just inside a bar's edge
 
 
 class Edges(NamedTuple):
@@ -47,7 +52,8 @@ def shot_bars(edges: Sequence[Edges], video_bars: Bars = NO_BARS) -> Bars:
         sharp_frames = sum(frame.is_sharp[side] and frame.dark[side] <= dark + _SLACK for frame in edges)
         shows_bar = is_framed and dark > 2 and sharp_frames >= max(1, len(edges) / 2)
         if not shows_bar:
-            bars.append(video_bar if dark >= video_bar - _SLACK else 0)
+            has_room_for_bar = dark >= video_bar - _SLACK  # then the video's bar may be there, only unseen
+            bars.append(video_bar if has_room_for_bar else 0)
         elif video_bar and abs(dark - video_bar) <= _SLACK:
             bars.append(video_bar)  # so that the shots of one video share a crop
         else:
@@ -70,7 +76,7 @@ def _is_framed(frame: Edges) -> bool:
     """Whether the picture spans most of the height or the width, as between bars. An object on black does not."""
     top, bottom, left, right = frame.dark
     height, width = frame.size
-    return max(1 - (top + bottom) / height, 1 - (left + right) / width) > 0.58
+    return max(1 - (top + bottom) / height, 1 - (left + right) / width) > _LEAST_SPAN
 
 
 def _edge(lit: np.ndarray) -> tuple[int, bool]:
@@ -79,10 +85,10 @@ def _edge(lit: np.ndarray) -> tuple[int, bool]:
     A logo or subtitles in a bar light only a little.
     """
     # Find the first line that is clearly picture, and go back over dimmer lines before it.
-    dark = int(np.argmax(lit >= 0.6 * lit.max()))
-    while dark and lit[dark - 1] >= 0.35 * lit.max():
+    dark = int(np.argmax(lit >= _PICTURE * lit.max()))
+    while dark and lit[dark - 1] >= _DIM_PICTURE * lit.max():
         dark -= 1
     is_clean = dark <= _SLACK or lit[:dark].min() < 0.02
     just_inside = min(dark + _SLACK, len(lit) - 1)
-    is_sharp = is_clean and lit[just_inside] >= 0.7 * lit.max()
+    is_sharp = is_clean and lit[just_inside] >= _SHARP_EDGE * lit.max()
     return dark, bool(is_sharp)

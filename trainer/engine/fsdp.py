@@ -61,7 +61,7 @@ def shard_model(model: Transformer, mesh: DeviceMesh, dtype: torch.dtype, cpu_of
         "mesh": mesh,
         "mp_policy": precision,
         "offload_policy": offload,
-        # The root reshards too: a gathered copy that outlived sampling would hide the EMA's swap.
+        # The root reshards too, or weights gathered for a sample would stay in use after the EMA is swapped out.
         "reshard_after_forward": True,
     }
     added_units = list(_added_units(added_modules(model).values()))
@@ -79,6 +79,7 @@ def _added_units(modules: Iterable[nn.Module]) -> Iterator[nn.Module]:
         if isinstance(module, nn.ModuleList | nn.ModuleDict):  # a container is never called
             yield from _added_units(module.children())
             continue
+        # `tune_blocks` has given every transformer block a mode.
         has_blocks = any(hasattr(inner, "recompute_mode") for inner in module.modules())
         if is_trainable(module) or has_blocks:
             yield module
@@ -158,7 +159,7 @@ def group_all_to_all(group: ProcessGroup) -> AllToAll:
 def split_tokens(model: Transformer, rank: int, size: int, all_to_all: AllToAll) -> None:
     """Run the blocks (after `tune_blocks`) on this rank's tokens. The model's inputs and output stay whole.
 
-    Tokens are rotated before they are exchanged, and attention does not depend on their order. Every rank computes the
+    RoPE is applied before the exchange, so the order in which tokens arrive does not matter. Every rank computes the
     whole loss, so the mean of the ranks' gradients, which FSDP takes, is the true gradient.
     """
     split = _TokenSplit(rank, all_to_all, heads=_shares(model.config.num_attention_heads, size))

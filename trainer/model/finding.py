@@ -101,6 +101,7 @@ def _takes_control(base: Base) -> bool:
     has_i2v_parts = base.has_one_shape or base.transformer["ofs_embed_dim"]
     names_control = "control" in pipeline.lower()
     names_text_to_video = pipeline == "CogVideoXPipeline" and not has_i2v_parts
+    # `takes_image` means doubled input channels. In a text-to-video pipeline, those can only be for a control video.
     return base.takes_image and (names_control or names_text_to_video)
 
 

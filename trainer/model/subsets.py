@@ -21,7 +21,10 @@ def takes_subsets(base: Base) -> bool:
 
 
 def default_frame_count(base: Base, shape: Shape) -> int:
-    """Return how many latent frames (for 1.5, pairs) to keep by default: 7 of 13, the share that won `make quality`."""
+    """Return how many latent frames (for 1.5, pairs) to keep by default.
+
+    That is 7 of every 13, the share that learned best for its time in `make quality`.
+    """
     frames, _, _, _ = latent_shape(base, shape)
     return round(7 / 13 * frames / base.frames_per_token)
 
@@ -38,8 +41,8 @@ def draw_frames(
 
     A token of 1.5 spans two frames, so there `count` pairs are chosen.
     The first frame is always kept, since it carries I2V's image. With `has_last`, so is the last frame.
-    `counted` says for each sample which frames its mask counts. One such frame comes next, or the sample's loss
-    could be zero.
+    `counted` says for each sample which frames its mask counts. One of those is kept if `count` allows, or the
+    sample's loss could be zero.
     """
     span = base.frames_per_token
     frames, _, _, _ = latent_shape(base, shape)

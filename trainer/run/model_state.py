@@ -27,7 +27,8 @@ from .packing import assign, is_alike, is_whole, pack
 
 MODEL_STATE_FILE = "model_state.pt"
 Values = dict[str, Any]  # packed, by path in the model
-_LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", __name__.rpartition("run.")[0])
+_OUR_PACKAGE = __name__.removesuffix("run.model_state")  # "trainer.", or another name once it is installed
+_LIBRARIES = ("torch.", "diffusers.", "transformers.", "peft.", _OUR_PACKAGE)
 # What torch, diffusers and our engine keep on modules.
 _NOT_STATE = frozenset(
     {
@@ -192,7 +193,7 @@ def _library_names(cls: type) -> frozenset[str]:
     for base in cls.__mro__:
         constructor = inspect.unwrap(vars(base).get("__init__", object))
         if inspect.isfunction(constructor):
-            names.update(constructor.__code__.co_names)
+            names.update(constructor.__code__.co_names)  # every name that it mentions, so all that it sets
     return frozenset(names - {"processor"})
 
 
@@ -217,8 +218,10 @@ def _is_equal(first: Any, second: Any) -> bool:
     for one, other in zip(first_leaves, second_leaves):
         if type(one) is not type(other):
             return False
-        is_same = is_alike(one, other) and torch.equal(one, other) if isinstance(one, Tensor) else one == other
-        if not is_same:
+        if isinstance(one, Tensor):
+            if not (is_alike(one, other) and torch.equal(one, other)):
+                return False
+        elif one != other:
             return False
     return True
 

@@ -74,8 +74,6 @@ def unpack(packed: Any, current: Any = None) -> Any:
         return type(packed)(unpack(item, olds.get(index)) for index, item in enumerate(packed))
     if not isinstance(packed, dict):
         return packed
-    if _KIND not in packed:  # earlier checkpoints hold dicts as they are
-        return {key: unpack(item) for key, item in packed.items()}
 
     kind = packed[_KIND]
     if kind in _MAPPINGS:
@@ -99,7 +97,7 @@ def _unpack_mapping(packed: dict[str, Any], current: Any) -> Any:
         key = unpack(packed_key)
         old = current.get(key) if isinstance(current, dict) else None
         if old is None and factory and isinstance(item, dict) and item[_KIND] == "defaultdict":
-            old = factory()
+            old = factory()  # a nested defaultdict gets its function from a fresh one
         mapping[key] = unpack(item, old)
     return mapping
 

@@ -97,7 +97,7 @@ def resume(
 def _check_optimizer(optimizer: Optimizer, params: Tensors) -> None:
     """Raise unless the optimizer steps exactly the parameters that are saved."""
     if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
-        return  # DeepSpeed and the offloaded optimizer step copies
+        return  # DeepSpeed's and the offloaded optimizer update copies of the parameters, which cannot be compared
     stepped = {p for p in optimizers.stepped_parameters(optimizer) if p.requires_grad}
     if missing := [name for name, p in params.items() if p not in stepped]:
         raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
@@ -222,10 +222,10 @@ def _is_exported(run: Run) -> bool:
         names += [checkpointing.LORA_FILES[lora_format] for lora_format in run.args.lora_formats]
     if run.args.use_ema:
         names.append("ema")
-    is_complete = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in names)
+    has_every_file = exported_step(run.folder) == run.steps.stop and all((run.folder / name).exists() for name in names)
     has_the_type = run.args.save_dtype in (None, run.record.settings.get("save_dtype"))
     would_leak = run.args.push_to_hub and header_names_a_path(export_header(run.folder))
-    return is_complete and has_the_type and not would_leak
+    return has_every_file and has_the_type and not would_leak
 
 
 def export(
@@ -273,8 +273,8 @@ def _write(
 def prune(run: Run, last_finite: int) -> None:
     """Remove checkpoints beyond --checkpoints_total_limit. `last_finite` is the last step with a finite loss.
 
-    The best checkpoint stays, and so does each one that ended the run before. An update can ruin the weights, and only
-    the next step's loss shows it. So the newest checkpoint from before `last_finite` stays too.
+    The best checkpoint stays, and so does the last one of each earlier, shorter schedule. An update can ruin the
+    weights, and only the next step's loss shows it. So the newest checkpoint from before `last_finite` stays too.
     """
     with warn_on_error("old checkpoints could not be removed"):
         checkpoints = checkpointing.list_checkpoints(run.folder)

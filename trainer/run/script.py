@@ -72,7 +72,10 @@ class Script:
 
 
 def settings_for(script: Script, args: Namespace) -> Namespace:
-    """Return the settings as this script takes them. Raises if a flag is on that it `refuses`."""
+    """Return the settings as this script takes them. Raises if a flag is on that it `refuses`.
+
+    A frame schedule that is `auto` or `none` is turned off for such a script, and is not refused.
+    """
     if "frame_schedule" in script.refuses and (has_auto_frames(args) or not frame_stages(args)):
         args = with_changes(args, frame_schedule=None)
     flags = [f"--{name}" for name in script.refuses if getattr(args, name)]
@@ -126,7 +129,7 @@ def script_losses(script: Script, setup: Setup, model: Transformer, batch: Batch
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
     if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
         sample_seed = batch.samples[0].generator.initial_seed()
-        seed_torch(sample_seed ^ 1, setup.device)  # with the same seed, they would repeat the sample's own draws
+        seed_torch(sample_seed ^ 1, setup.device)  # `^ 1` keeps these draws apart from the sample's noise
     with extras_in_use() as used:
         result = script.step_loss(setup, model, batch)
     _check_extras_are_used(setup.args, batch, used)
