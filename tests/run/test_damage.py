@@ -16,9 +16,11 @@ from safetensors.torch import save_file
 import export
 from common.checkpointing import DamagedCheckpoint, verify_checkpoint, write_adapter
 from tools.tiny import make_clips, moving_square
+from trainer import UserError, load_transformer, place_model
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
 from trainer.files.video import write_video
+from trainer.model.finding import open_base
 
 LATEST = "--resume_from_checkpoint latest"
 
@@ -140,3 +142,11 @@ def test_a_change_that_keeps_the_size_and_the_time_is_noticed(tmp_path):
     path.write_text("two")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert file_digest(tmp_path, path) == hashlib.sha256(b"two").hexdigest() != first
+
+
+@pytest.mark.parametrize("precision", ["native", "int8"])
+def test_a_weight_that_overflows_the_compute_type_is_named(precision, model):
+    transformer = load_transformer(open_base(str(model("5b")))).requires_grad_(False)
+    transformer.transformer_blocks[0].ff.net[2].weight.data = transformer.transformer_blocks[0].ff.net[2].weight + 1e6
+    with pytest.raises(UserError, match="ff.net.2.weight is not finite in torch.float16"):
+        place_model(transformer, torch.device("cpu"), torch.float16, precision)

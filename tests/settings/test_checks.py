@@ -102,6 +102,8 @@ def test_repeated_flags(capsys, flags, tmp_path):
         sample.parse_args(["--pretrained_model_name_or_path", "m", "--prompt", "a", "--lora", "a", "--lora", "b"])
     args = settings(*flags(tmp_path), "--seed", 1, "--seed", 2, "--random_flip", "--no-random_flip")
     assert (args.seed, args.random_flip) == (2, 0) and "--seed is given more than once" in capsys.readouterr().out
+    settings(*flags(tmp_path), "--use_ema", "--no-use_ema")
+    assert "--no-use_ema is given more than once" in capsys.readouterr().out
 
 
 def test_unknown_flags_come_at_once_with_only_close_guesses():

@@ -61,7 +61,7 @@ def scan_clips(
         except UserError as error:
             return clip.label, str(error)
         except (OSError, MemoryError) as error:
-            reason = getattr(error, "strerror", None) or "out of memory"
+            reason = "out of memory" if isinstance(error, MemoryError) else error.strerror or str(error)
             return clip.label, f"could not be read this time ({reason})"
 
     results = map_in_threads(examine, clips, workers) if workers > 1 else map(examine, clips)

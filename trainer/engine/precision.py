@@ -165,8 +165,7 @@ def pack_blocks(
             linear = block.get_submodule(name)
             if is_trainable(linear) or has_hooks(linear) or has_other_forward(linear):  # packing would lose those
                 continue
-            is_one_byte = linear.weight.itemsize == 1  # as from a file in fp8
-            linear.weight.data = linear.weight.data.to(device, dtype if is_one_byte else None)
+            linear.weight.data = linear.weight.data.to(device, dtype)  # in fp16, a large weight overflows here
             check_finite({f"transformer_blocks.{index}.{name}.weight": linear.weight.data})
             packed = PackedLinear(
                 linear, precision, device, is_swapped=is_swapped, slabs=slabs, dtype=dtype, matmul=matmul

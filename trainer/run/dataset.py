@@ -122,6 +122,8 @@ def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], res
         held = min(round((args.eval_share or 0) * len(numbers)), len(numbers) // 2, MOST_HELD_OUT)
     if held:
         say(f"{'held out':11}the first {held} of {len(numbers):,} rows, for the eval loss")
+    elif args.eval_share:
+        say(f"{'held out':11}nothing. The eval loss is on training rows")
     evaluated = list(Rows(read, numbers[: held or EVAL_CLIPS], shape))
     return Footage(
         train=[],

@@ -40,8 +40,10 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     if not args.validation_prompt_separator:
         yield "--validation_prompt_separator cannot be empty"
     missing_trackers = [name for name in ("tensorboard", "wandb") if not importlib.util.find_spec(name)]
-    if args.report_to in missing_trackers or (args.report_to == "all" and len(missing_trackers) == 2):
-        yield f"--report_to {args.report_to} needs a package: pip install {' '.join(missing_trackers)}"
+    if args.report_to in missing_trackers:
+        yield f"--report_to {args.report_to} needs a package: pip install {args.report_to}"
+    if args.report_to == "all" and len(missing_trackers) == 2:
+        yield "--report_to all needs a package: pip install tensorboard wandb"
     if args.gradient_checkpointing and args.recompute not in (None, "full"):
         yield "--gradient_checkpointing means --recompute full: pass one of them"
     if not args.fast_paths and (args.compile or args.context_parallel > 1):

@@ -126,6 +126,7 @@ class Parser(argparse.ArgumentParser):
             return our_type(word)
 
         if our_type and callable(kind):
+            within_both.__name__ = getattr(kind, "__name__", "such")  # argparse says "invalid int value" by it
             action.type = within_both
         if text:
             action.help = text + _in_parentheses(default)
@@ -186,7 +187,8 @@ class Parser(argparse.ArgumentParser):
         messages = []
         for name, times in uses.items():
             option, *last_values = times[-1]
-            if all(values == last_values for _, *values in times):
+            negations = {spelling.startswith("--no-") for spelling, *_ in times}
+            if len(negations) == 1 and all(values == last_values for _, *values in times):
                 continue
             if name in self.flags and self.flags[name].single:
                 self.error(f"{option} is given twice, and takes one: drop one, or put what both hold together")
