@@ -1,4 +1,4 @@
-"""Find what deserves a warning in a dataset: unused files, odd captions, and cuts or black bars in a clip."""
+"""Find what deserves a warning in a dataset: unused files, odd captions, slow motion and copies."""
 
 import itertools
 import math

@@ -68,7 +68,8 @@ def find_clips(
 ) -> list[Clip]:
     """List the clips under `root`, sorted by name so that every layout trains alike.
 
-    If nothing names a layout, every layout in the folder is read, and all must agree.
+    If nothing names a layout, every layout in the folder is read, and all must agree. A table with ranges
+    overrules the others, since prepare.py has made it from them.
 
     listing_root: where list files and tables are looked for, by default `root`. The paths in them start at `root`.
     more_lists: files that are read line for line with the list of clips, as columns.
@@ -300,7 +301,7 @@ def _from_table(
     rows = [row for _, row in numbered_rows]
     columns = column_names(rows)
 
-    # With a column beside the files and the options, one of the columns must be the captions.
+    # One column names the files. If there is another that is not an option, the table is meant to have captions.
     needs_captions = len(set(columns) - set(OPTION_COLUMNS)) > 1
     with user_input(f"{path} "):
         check_range_columns(rows)
@@ -362,7 +363,7 @@ def _from_beside(
 def _data_folders(root: Path, not_clips: Sequence[Path], takes_samples: bool) -> Iterator[tuple[str, list[str]]]:
     """Yield each folder that may hold clips, with its files' names. Links are followed, to each folder once.
 
-    What a run has written is passed over. With `takes_samples`, our own videos in a subfolder count as data.
+    What a run has written is passed over. With `takes_samples`, videos that sample.py has made in a subfolder are data.
     """
     visited = {os.path.realpath(folder) for folder in not_clips} - {os.path.realpath(root)}
     for folder, children, files in os.walk(root, followlinks=True):

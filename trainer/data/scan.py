@@ -171,13 +171,14 @@ def _from_timeline(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]
 def _pick(times: Sequence[float], source: Source, framing: FrameRules) -> Picked:
     """Pick as many of a clip's frames as its shape has."""
     count = source.shape.frames
-    keeps_every_frame = framing.is_precut and source.is_precut and count == len(times)
+    keeps_every_frame = framing.is_precut and source.has_exact_count and count == len(times)
     if not (framing.keep_whole or framing.auto_buckets or keeps_every_frame):
         return pick_at_true_speed(times, count, framing.fps)
 
     picked = pick_frames(times, count, framing.fps)
     frames_dropped = (times[-1] - times[picked.indices[-1]]) * framing.fps  # at the end
-    is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and frames_dropped > 0.999
+    drops_a_whole_frame = frames_dropped > 0.999  # not 1, to allow for rounding
+    is_rounded_down = framing.auto_buckets and count < framing.shapes[0].frames and drops_a_whole_frame
     must_reach_end = is_rounded_down or (framing.keep_whole and frames_dropped > 0)
     if must_reach_end and count > 1:
         return spread_frames(times, count, framing.fps)
@@ -191,8 +192,8 @@ def _with_shape(
     size, region = _apply_row_crop(clip, scan)
     frame_count = len(scan.times)
     has_count_of_a_shape = any(shape.frames == frame_count for shape in framing.shapes)
-    is_precut = is_whole_file and frame_count > 1 and has_count_of_a_shape
-    shape = _choose_shape(scan.times, size, framing, is_precut and framing.is_precut)
+    has_exact_count = is_whole_file and frame_count > 1 and has_count_of_a_shape
+    shape = _choose_shape(scan.times, size, framing, has_exact_count and framing.is_precut)
     with user_input(f"its image {clip.image} "):
         image_digest = scan_start(clip.image, cache).digest if clip.image else None
     return Source(
@@ -204,7 +205,7 @@ def _with_shape(
         frames_seen=frame_count,
         hdr=scan.hdr,
         region=region,
-        is_precut=is_precut,
+        has_exact_count=has_exact_count,
     )
 
 

@@ -76,7 +76,10 @@ def photo_stretch(frame: Tensor) -> Stretch:
 
 
 def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> list[str]:
-    """Say what prepare.py would have left out of a clip, by the numbers of its frames at these moments."""
+    """Say what prepare.py would have left out of a clip.
+
+    `moments` are the times of the clip's frames. Each flaw is given by the numbers of those frames.
+    """
     if all(stretch.problem == "black" for stretch in stretches):
         return ["all black"]
 
@@ -170,24 +173,25 @@ def _cuts_and_problems(seen: Seen) -> tuple[set[int], list[str]]:
     """Return the looks that begin a new shot, and what is wrong with each look. A flash within a shot is neither."""
     # Flashes would fool the other detectors, which therefore get only the looks between them.
     flash_runs = list(flashes(seen.pictures))
-    is_unlit = np.ones(len(seen.frames), bool)
+    is_outside_flash = np.ones(len(seen.frames), bool)
     cuts = set(seen.cuts)
     for flash in flash_runs:
-        is_unlit[flash] = False
+        is_outside_flash[flash] = False
         cuts -= {*flash, flash.stop}
-    unlit_looks = np.flatnonzero(is_unlit)
-    pictures = seen.pictures[unlit_looks] if flash_runs else seen.pictures
+    steady_looks = np.flatnonzero(is_outside_flash)
+    pictures = seen.pictures[steady_looks] if flash_runs else seen.pictures
 
     # PySceneDetect misses the cuts beside fast motion.
-    cuts |= {int(unlit_looks[index]) for index in sudden_changes(pictures, least=5, by_colour=True)}
+    cuts |= {int(steady_looks[index]) for index in sudden_changes(pictures, least=5, by_colour=True)}
 
     is_fade = np.zeros(len(seen.frames), bool)
     for transition in slow_transitions(pictures):
-        is_fade[unlit_looks[transition[0]] : unlit_looks[transition[-1]] + 1] = True
+        is_fade[steady_looks[transition[0]] : steady_looks[transition[-1]] + 1] = True
     for index in dissolves(pictures):
-        is_fade[unlit_looks[index]] = True
+        is_fade[steady_looks[index]] = True
     for flash in flash_runs:
         is_within_fade = is_fade[flash.start - 1] and is_fade[flash.stop]
+        # A flash across which a cut was found again is a transition between two shots.
         if flash.stop in cuts or is_within_fade:
             is_fade[flash] = True
     return cuts, _problems(seen, is_fade)
@@ -209,7 +213,7 @@ def _problems(seen: Seen, is_fade: np.ndarray) -> list[str]:
 
 
 def _fades_beside_black(seen: Seen) -> Iterator[int]:
-    """Yield the looks before and after each black look, for as long as the picture keeps getting brighter."""
+    """Walk away from each black look in both directions, and yield the looks while the brightness rises."""
     looks = range(len(seen.frames))
     brightness = seen.pictures.mean(axis=1)
     for black_look in np.flatnonzero(seen.is_black).tolist():

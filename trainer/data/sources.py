@@ -42,7 +42,7 @@ class Source:
     region: Region | None = None  # its row's crop
     span: tuple[float, float] = (0.0, 0.0)  # the seconds of its file that it covers
     file_seconds: float = 0.0  # 0 for a still
-    is_precut: bool = False  # it is a whole file, with just as many frames as one of the shapes
+    has_exact_count: bool = False  # it is a whole file, with just as many frames as one of the shapes
     read_row: Callable[[], dict[str, Any]] | None = None  # of a script's dataset, which has no file
 
     @property

@@ -1,7 +1,7 @@
 """Put a model on its device: trainable weights in fp32, and frozen ones in the compute type or quantised.
 
 A packed layer unpacks its weight for each matmul and keeps nothing but the packed form for the backward pass.
-Layerwise casting and group offloading do not: the graph holds their unpacked copies unless the block is recomputed.
+With diffusers' layerwise casting or group offloading, the graph would hold the unpacked copies instead.
 """
 
 from collections.abc import Mapping
@@ -56,7 +56,7 @@ def place_model(
         new_dtype = None if p in keep_their_type else parameter_dtype(p, dtype)
         p.data = p.data.to(device, new_dtype, copy=p.requires_grad)
 
-    # The stock model has no other buffer.
+    # The stock model's only buffers are position tables. A script's own buffers keep their types.
     position_tables = {getattr(module, "pos_embedding", None) for module in model.modules()}
 
     def place_buffer(buffer: Tensor) -> Tensor:
@@ -278,6 +278,7 @@ def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
     if precision == "native":
         return [weight.to(dtype)]
     # On the CPU, a few rows at a time, since quantising takes several copies in fp32.
+    # With as many rows as an NF4 block has values, each chunk holds whole blocks.
     rows_at_once = _NF4_BLOCK if weight.is_cpu else len(weight)
     parts = [_quantise(rows.to(dtype), precision) for rows in weight.split(rows_at_once)]
     values, scales = zip(*parts)

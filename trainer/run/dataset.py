@@ -137,7 +137,7 @@ def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], res
 
 
 def read_all_rows(footage: Footage) -> list[str]:
-    """Read every row of a dataset, and name all the bad ones. Returns the captions of those that have no text."""
+    """Read every row of a dataset, and name all the bad ones. Returns the captions that T5 has yet to encode."""
     captions = []
     faults = []
     held_out = footage.eval if footage.is_held_out else []
@@ -167,7 +167,7 @@ def run_shape(args: Namespace, footage: Footage) -> Shape:
 def _held_out_files(sources: Sequence[Source], share: float | None, resumed: RunRecord | None) -> set[str]:
     """Choose whole files for --eval_share, in an order that their contents give.
 
-    In a resumed run, the files that it held out or trained on stay on their side, unless one gets repeats.
+    A resumed run keeps its split, but a held-out file that now has repeats moves to training.
     """
     if not (share and sources):
         return set()
@@ -185,7 +185,7 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Run
     held = sum(clips_of_file[file] for file in chosen)
     for file in sorted(candidates - chosen):
         count = clips_of_file[file]
-        comes_nearer = held + count / 2 < target  # so it never reaches twice the share
+        comes_nearer = held + count / 2 < target  # with this file, the count is closer to the target
         if comes_nearer and held < MOST_HELD_OUT and held + count <= most:
             chosen.add(file)
             held += count
@@ -233,7 +233,7 @@ def examine_clips(
     if not base.takes_image:
         clips = [replace(clip, image=None) for clip in clips]
     sources, faults = _scan_on_all_ranks(args, clips, framing, extras)
-    is_precut_by_chance = any(source.is_precut for source in sources) and not _is_precut_set(sources)
+    is_precut_by_chance = any(source.has_exact_count for source in sources) and not _is_precut_set(sources)
     if is_precut is None and is_precut_by_chance:
         sources, faults = _scan_on_all_ranks(args, clips, replace(framing, is_precut=False), extras)
     return sources, faults
@@ -242,7 +242,7 @@ def examine_clips(
 def _is_precut_set(sources: list[Source]) -> bool:
     """Whether most videos have just the frames of one of the shapes, as in a set that was cut for training."""
     videos = {source.clip for source in sources if source.file_seconds and source.frames_seen > 1}
-    precut = {source.clip for source in sources if source.is_precut}
+    precut = {source.clip for source in sources if source.has_exact_count}
     return len(precut) > len(videos) / 2
 
 
@@ -281,6 +281,7 @@ def _with_stackable_tensors(sources: list[Source], extras: Mapping[str, Extra]) 
 
 def _tensor_sizes(source: Source, extras: Mapping[str, Extra]) -> TensorSizes:
     """Return the sizes of a clip's tensor files, without the dimensions that follow the clip's frames or pixels."""
+    # A tensor that follows "frames" is (frames, ...), and one that follows "pixels" (frames, channels, height, width).
     own_dimensions = {None: slice(None), "frames": slice(1, None), "pixels": slice(1, 2)}
     sizes = []
     for name, paired in source.paired_files:

@@ -29,12 +29,12 @@ class Flag:
     # Beside other flags
     needs: str | None = None  # another flag, without which this one is refused
     idle_without: str | None = None  # another flag, without which this one only has no effect
-    replaces: str | None = None  # another way to say the same thing, which gives way if a config has it
+    replaces: str | None = None  # another flag for the same thing: giving this one drops a config's value of that
     for_clips: bool = False  # it acts on clips' files, so a script's own dataset refuses it
     for_adapter: bool = False  # it has no effect on a model without an adapter
     # In config.yaml and checkpoints
     stored: bool = True  # False for a secret
-    one_time: bool = False  # it says how this invocation starts or stops, so its default is stored
+    one_time: bool = False  # it is about this start alone, so its default is stored in place of its value
     fixed: bool = False  # a resume may not change it
     for_output: bool = False  # it says where or how results are written, and not how they were trained
     for_exports: bool = False  # export.py reads it from a checkpoint
@@ -91,7 +91,10 @@ class Parser(argparse.ArgumentParser):
             )
 
     def declare_for_script(self, name: str, kind: Any, default: Any, text: str = "", **options: Any) -> None:
-        """Declare a script's own flag, or give one of ours another default. This is the `flag` of `add_flags`."""
+        """Declare a script's own flag, or give one of ours another default.
+
+        A script's `add_flags` gets this method as its `flag`.
+        """
         name = _flag_name(name)
         text = text.replace("%", "%%")
         options |= {"by_script": True, "short_help": True}
