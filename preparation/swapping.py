@@ -5,6 +5,7 @@ what we have displaced, and trade back if it is not what we had read.
 """
 
 import ctypes
+import glob
 import os
 import shutil
 import zlib
@@ -45,7 +46,7 @@ def replace_if_unchanged(path: Path, before: bytes | None, after: bytes) -> bool
 
 def finish_swaps(path: Path) -> None:
     """Remove what swaps have left beside a file. A displaced save goes back, or is kept if there is a later one."""
-    for spare in path.parent.glob(f".{path.name}.*-*.swap"):
+    for spare in path.parent.glob(f".{glob.escape(path.name)}.*-*.swap"):
         # The name holds the checksums of what we read and of what we wrote. Any other content is a person's save.
         before, after = spare.suffixes[-2].removeprefix(".").split("-")
         holds_a_save = _checksum(spare.read_bytes()) not in (before, after)
@@ -141,8 +142,9 @@ def _is_open_for_writing(path: Path) -> bool:
     """Whether a program has the file open. What the program wrote after a swap would go to a file that we delete."""
     if os.name == "nt":  # Windows itself refuses to replace an open file
         return False
+    real_path = os.path.realpath(path)  # as the system lists open files
     for process in psutil.process_iter(["open_files"]):
         for file in process.info["open_files"] or ():
-            if file.path == str(path) and getattr(file, "mode", "w") != "r":
+            if file.path == real_path and getattr(file, "mode", "w") != "r":
                 return True
     return False

@@ -11,7 +11,7 @@ import torch
 HARMLESS_QUERIES = ("download", "dl", "raw", "type", "format")
 _URL = re.compile(
     r"(?P<scheme>\bhttps?:/{1,2})"  # a path that was made of a URL has only one slash here
-    r"(?:[^\s/]*@)?"  # a user and a password
+    r"(?:[^\s/?#]*:(?!\d+[?#])[^\s/]*@|[^\s/?#]*@)?"  # a user and a password, which may hold any sign; or a user
     r"(?P<address>[^\s?#]*)"
     r"(?:\?(?P<query>[^\s#]*[^\s#:,'\")]))?",  # punctuation at its end belongs to the sentence
     re.I,

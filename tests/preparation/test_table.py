@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -366,3 +367,9 @@ def test_lengths_suit_the_model(data, tmp_path, capsys):
         assert [row["end_seconds"] for row in read_rows(data)] == ends
         command = capsys.readouterr().out.splitlines()[-1]
         assert str(tmp_path / kind) in command and "--auto_buckets" not in command
+
+
+def test_an_open_file_is_noticed_under_a_relative_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with open("metadata.csv", "w"):
+        assert swapping._is_open_for_writing(Path("metadata.csv"))

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import export
 from common.checkpointing import DamagedCheckpoint, verify_checkpoint, write_adapter
 from tools.tiny import make_clips, moving_square
-from trainer import UserError, load_transformer, place_model
+from trainer import load_transformer, place_model
 from trainer.data.cache import file_digest
 from trainer.errors import UserError
 from trainer.files.video import write_video

@@ -4,6 +4,7 @@ import collections
 import errno
 import fcntl
 import http.server
+import json
 import os
 import random
 import shutil
@@ -26,6 +27,7 @@ import trainer
 from common.checkpointing import checkpoint_step, list_checkpoints, read_checkpoint_info, read_weights
 from tools.tiny import TINY_SHAPE, make_clips, make_tiny_model
 from trainer import Script, UserError
+from trainer.errors import without_keys
 from trainer.files.video import read_tags
 from trainer.model.exports import export_header
 from trainer.run.folder import claim_folder
@@ -366,3 +368,19 @@ def test_the_helpers_defaults_are_the_runs(flags, tmp_path):
     more = "--rank 4 --image_latent_scale 0.25 --num_inference_steps 3 --guidance_scale 2 --max_train_steps 1"
     train_cogvideox_lora.main(flags(tmp_path, more, "5b-I2V"), Script(train_cogvideox_lora.make_model, step_loss))
     assert checkpoints(tmp_path) == [1]
+
+
+@pytest.mark.parametrize("url", ["https://h.org?user=a@b.org&token=KEY", "https://me:K?EY@h.org", "https://KEY@h.org"])
+def test_a_key_is_dropped_wherever_a_url_has_an_at_sign(url):
+    assert without_keys(url).rstrip("?.") == "https://h.org"
+
+
+def test_videos_are_made_again_when_a_local_models_scheduler_has_changed(model, tmp_path, capsys):
+    base = shutil.copytree(model(), tmp_path / "base")
+    line = f"--pretrained_model_name_or_path {base} --prompt a --seed 1 2 --num_inference_steps 1 --output {tmp_path}/v"
+    words = f"{line} --height 32 --width 48 --num_frames 9".split()
+    sample.main(words)
+    config = base / "scheduler/scheduler_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"snr_shift_scale": 2.0}))
+    sample.main(words)
+    assert capsys.readouterr().out.count("wrote ") == 4

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..data.cache import file_digest, make_key
+from ..data.encoding import encoder_digests
 from ..model.cogvideox import Base
 from ..settings.base_model import ModelSource
 from ..settings.derived import SAMPLER_FLAGS
@@ -58,17 +59,18 @@ def output_key(
     if tuned:
         files += extras_beside(tuned)
         files += checkpointing.weight_files(tuned)
-    commit = None
     if _is_folder(request.model):
         files += checkpointing.weight_files(base.folder / "transformer", base.variant)
+        files += sorted(base.folder.glob("scheduler/*.json"))
+        version = make_key(encoder_digests(base, cache))
     else:
-        commit = base.folder.name  # a snapshot of the Hub is named after its commit
+        version = base.folder.name  # a snapshot of the Hub is named after its commit
 
     digests = [file_digest(cache, path) if path else None for path in files]
     cells = [(cell.name, cell.strength, stack_digest(base, cell.stack)) for cell in output.cells]
     flags = [options[name] for name in SAMPLER_FLAGS]
     flags += [request.negative_prompt, request.base_precision, request.model.variant]
-    return make_key(commit, digests, cells, video.prompt, video.seed, video.shape, flags, (fps, image_scale, dtype))
+    return make_key(version, digests, cells, video.prompt, video.seed, video.shape, flags, (fps, image_scale, dtype))
 
 
 def _is_folder(model: ModelSource) -> bool:
