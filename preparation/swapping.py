@@ -71,7 +71,7 @@ def _swap_in(spare: Path, path: Path, before: bytes, after: bytes) -> bool:
     """Swap in the spare file, which holds `after`, and keep any hard links to `path`. Returns whether it went in."""
     if not _swap_if_it_holds(before, spare, path):
         return False
-    if spare.stat().st_nlink > 1:  # the old file has other names, and must not be parted from them
+    if spare.stat().st_nlink > 1:  # hard links point to the old file, so it gets the new content and goes back
         _write(spare, after)
         _swap_if_it_holds(after, spare, path)
     return True
@@ -93,7 +93,8 @@ def _exchange(spare: Path, path: Path) -> None:
     """Give two files each other's names. `path` exists throughout."""
     if _exchange_atomically(spare, path):
         return
-    # Windows and network file systems cannot do it in one step. A second name still shows a save that is made in place.
+    # Windows and network file systems cannot do it in one step. The old file gets a hard link first, so that a save
+    # into it is still seen. Only a save by renaming, between the next two calls, would be missed.
     second_name = path.with_name(f".{path.name}.held")
     second_name.unlink(missing_ok=True)
     try:

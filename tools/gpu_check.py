@@ -149,7 +149,7 @@ def parity(base: Base, shape: Shape, device: torch.device, dtype: torch.dtype) -
 def attention_race(base: Base, device: torch.device, dtype: torch.dtype) -> str:
     """Time each attention kernel at the model's native size."""
     tokens = count_tokens(base, base.native_shape)
-    times = race_kernels(device, dtype, base.transformer["attention_head_dim"], tokens, times_a_lone_one=True)
+    times = race_kernels(device, dtype, base.transformer["attention_head_dim"], tokens, always_time=True)
     heading = f"Those that run and agree with the reference, both ways for 8 heads of {tokens:,} tokens:\n\n"
     lines = []
     for (kernel, kernel_version), seconds in times.items():

@@ -20,7 +20,7 @@ import torch
 from tqdm import tqdm
 
 from .distributed import rank
-from .errors import RunError, UserError, first_line, without_keys
+from .errors import RunError, UserError, first_line, without_secrets
 
 T = TypeVar("T")
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -109,7 +109,7 @@ def _exit_with_os_error(error: OSError) -> NoReturn:
 
 def _exit_with(message: str, status: int) -> NoReturn:
     with ignore_broken_output():
-        print(f"error: {as_installed(without_keys(message))}", file=sys.stderr)
+        print(f"error: {as_installed(without_secrets(message))}", file=sys.stderr)
     sys.exit(status)
 
 
@@ -171,7 +171,7 @@ def duration(seconds: float) -> str:
 
 def _print(message: str, stream: TextIO) -> None:
     if rank() == 0:
-        tqdm.write(as_installed(without_keys(message)), stream)
+        tqdm.write(as_installed(without_secrets(message)), stream)
         stream.flush()
 
 

@@ -44,14 +44,14 @@ class NoRetry(torch.OutOfMemoryError):
 
 @contextmanager
 def user_input(prefix: str = "") -> Iterator[None]:
-    """Turn a ValueError in the block into a UserError. The toolbox raises ValueError, since it imports nothing."""
+    """Turn a ValueError in the block into a UserError. `common/` cannot import ours, so it raises those."""
     try:
         yield
     except ValueError as error:
         raise UserError(f"{prefix}{error}") from error
 
 
-def without_keys(text: str) -> str:
+def without_secrets(text: str) -> str:
     """Remove the passwords from a text's URLs, and every query but HARMLESS_QUERIES, since any other may be a key."""
 
     def cleaned(url: re.Match[str]) -> str:
@@ -105,10 +105,10 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def without_keys_in_urls(value: Any) -> Any:
-    """Take the keys out of each URL in plain data. A prompt that only mentions one stays as it is."""
+def without_url_secrets(value: Any) -> Any:
+    """Take the secrets out of each URL in plain data. A prompt that only mentions one stays as it is."""
     if isinstance(value, dict):
-        return {name: without_keys_in_urls(inner) for name, inner in value.items()}
+        return {name: without_url_secrets(inner) for name, inner in value.items()}
     if isinstance(value, list):
-        return [without_keys_in_urls(inner) for inner in value]
-    return without_keys(value) if isinstance(value, str) and value.lower().startswith("http") else value
+        return [without_url_secrets(inner) for inner in value]
+    return without_secrets(value) if isinstance(value, str) and value.lower().startswith("http") else value

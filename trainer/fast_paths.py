@@ -68,7 +68,7 @@ def layers_checked() -> Iterator[None]:
 
 
 def are_layers_checked() -> bool:
-    """Return whether a layer may skip its check for edits. Only unedited blocks are compiled."""
+    """Return whether a layer may skip its check for edits. It may while compiling: edited blocks are not compiled."""
     return torch.compiler.is_compiling() or _layers_checked[-1]
 
 
@@ -139,7 +139,7 @@ def verify(module: nn.Module, fast: Callable[..., Any], examples: Examples, laye
 
 
 def _make_edit_finder(verified_parts: Parts, verified_functions: Functions, layers: Collection[str]) -> EditFinder:
-    """Return a check that says how a module differs from what the verified module is now."""
+    """Return a check that says how a module differs from a snapshot of the verified module, taken here."""
     verified_types = _types_and_methods(verified_parts)
     verified_settings = {path: _settings(part) for path, part in verified_parts.items()}
 

@@ -1,4 +1,4 @@
-"""The files of `common/`. That is `common` in a checkout and `cogtune.common` in a wheel, and only this file knows.
+"""The trainer imports the files of `common/` through this one, since a wheel names them `cogtune.common`.
 
 Two of them go by longer names here, since `device` and `ema` are variables everywhere.
 """

@@ -27,7 +27,7 @@ import trainer
 from common.checkpointing import checkpoint_step, list_checkpoints, read_checkpoint_info, read_weights
 from tools.tiny import TINY_SHAPE, make_clips, make_tiny_model
 from trainer import Script, UserError
-from trainer.errors import without_keys
+from trainer.errors import without_secrets
 from trainer.files.video import read_tags
 from trainer.model.exports import export_header
 from trainer.run.folder import claim_folder
@@ -372,7 +372,7 @@ def test_the_helpers_defaults_are_the_runs(flags, tmp_path):
 
 @pytest.mark.parametrize("url", ["https://h.org?user=a@b.org&token=KEY", "https://me:K?EY@h.org", "https://KEY@h.org"])
 def test_a_key_is_dropped_wherever_a_url_has_an_at_sign(url):
-    assert without_keys(url).rstrip("?.") == "https://h.org"
+    assert without_secrets(url).rstrip("?.") == "https://h.org"
 
 
 def test_videos_are_made_again_when_a_local_models_scheduler_has_changed(model, tmp_path, capsys):

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, first_few, user_input, without_keys
+from ..errors import UserError, first_few, user_input, without_secrets
 from ..files.run_files import CONFIG, METRICS, SAMPLE_NAME, run_outputs
 from ..files.text import column_name, normalize_accents, read_lines, read_table, read_text
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
@@ -275,7 +275,7 @@ def _listed_clip(root: Path, listed: str, caption: str) -> Clip:
     caption = tidy_caption(caption)
     if "://" in listed:
         fault = "is a URL: download it and list the local file"
-        return Clip(without_keys(listed), root, caption, fault=fault)
+        return Clip(without_secrets(listed), root, caption, fault=fault)
     path = locate(root, listed)
     name = path.relative_to(root) if path.is_relative_to(root) else path
     return Clip(normalize_accents(name.as_posix()), path, caption)

@@ -60,18 +60,18 @@ def fastest_attention(
 
 
 def race_kernels(
-    device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int, times_a_lone_one: bool = False
+    device: torch.device, dtype: torch.dtype, head_dim: int, tokens: int, always_time: bool = False
 ) -> dict[Candidate, float]:
     """Return the seconds that each usable kernel and FlashAttention version takes, the fastest first.
 
-    A lone candidate wins anyway, so it gets 0 seconds without being timed, unless `times_a_lone_one`.
+    A lone candidate wins anyway, so it gets 0 seconds without being timed, unless `always_time`.
     """
     seconds: dict[Candidate, float] = {}
     for kernel, version in _candidates(device, tokens):
         if _is_usable(kernel, version, device, dtype, head_dim):
             seconds[kernel, version] = 0.0
 
-    if len(seconds) > 1 or times_a_lone_one:
+    if len(seconds) > 1 or always_time:
         for kernel, version in seconds:
             with _flash_version(version):
                 measured = _time_kernel(kernel, device, dtype, head_dim, tokens)

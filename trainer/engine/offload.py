@@ -241,7 +241,8 @@ def fetch_weights_ahead(packed: Sequence[Tensor], device: torch.device) -> Seque
 
 def _start_weight_fetch(packed: Sequence[Tensor], device: torch.device) -> tuple[list[Tensor], Copy]:
     """Return new tensors on the device, and the copy that is filling them."""
-    with _disable_current_modes():  # selective recompute would expect the very copies of its forward pass again
+    # Hide these copies from selective checkpointing, which requires the same operations when it recomputes.
+    with _disable_current_modes():
         targets = [torch.empty_like(tensor, device=device) for tensor in packed]
         return targets, Copy(targets, packed)
 

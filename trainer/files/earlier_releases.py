@@ -8,7 +8,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ..errors import UserError, without_keys_in_urls
+from ..errors import UserError, without_url_secrets
 from ..toolbox import schedules
 
 # Only a file that a run wrote holds all of these, and every release had them.
@@ -20,7 +20,7 @@ _DOWN, _UP = ".lora_A.default.weight", ".lora_B.default.weight"
 
 def upgrade_checkpoint(info: Mapping[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's description with today's fields. One that its release did not record is None."""
-    settings = without_keys_in_urls(info["settings"])  # all four stored those keys
+    settings = without_url_secrets(info["settings"])  # all four stored those keys
     data_rules = settings.pop("data_rules", 1)  # only the fourth had this flag
     if settings.get("use_ema") and settings.get("ema_power") is None:
         settings["ema_power"] = 0.0  # until the fourth, the decay was constant unless a flag said otherwise

@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor
 
 from ..console import warn
-from ..errors import UserError, without_keys
+from ..errors import UserError, without_secrets
 from ..files.text import read_text
 from ..files.weights import is_web_page, read_metadata, read_tensors
 from ..toolbox import checkpointing
@@ -245,7 +245,7 @@ def _unrecorded_alpha(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, fl
 def _download(source: str, folder: Path) -> Path:
     """Download an adapter into `folder`, and return its file. A URL with a checksum is downloaded only once."""
     url, _, fragment = source.partition("#")
-    shown = without_keys(url)
+    shown = without_secrets(url)
     if fragment and not re.fullmatch(r"sha256=[0-9a-fA-F]{64}", fragment):
         raise UserError(f"{shown}: after the # should come sha256= and 64 hex digits")
     expected = fragment.removeprefix("sha256=")

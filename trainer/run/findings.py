@@ -28,7 +28,7 @@ _REMARK_COLUMNS = re.compile(r"^#|(^|_)(note|comment|remark)s?$")  # which a per
 def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], known: Collection[str] = ()) -> Footage:
     """Refuse all the bad clips in one message, unless they are to be skipped, and print the data's warnings.
 
-    A resumed run only counts the warnings whose `finding_keys` are `known`.
+    `known` has the `finding_keys` of a resumed run. Those warnings are summed up as a count, and not printed again.
     """
     see_file = _write_findings(Path(args.output_dir) / DATA_FINDINGS, footage)
     *warning_keys, faults_key = finding_keys(footage)
@@ -54,7 +54,7 @@ def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], 
 
 
 def finding_keys(footage: Footage) -> list[str]:
-    """Return a hash of each warning, and last one of all the bad clips. By these a resumed run knows what is new."""
+    """Return a hash of each warning, then one of the list of bad clips. By these a resume knows what is new."""
     findings = [*_warnings(footage, see_file=""), footage.faults]
     return [make_key(finding)[:8] for finding in findings]
 

@@ -11,7 +11,7 @@ from ..console import command_line, say, warn
 from ..data.cache import file_digest, files_digest, make_key
 from ..data.footage import Footage
 from ..data.sources import Source, content_of
-from ..errors import UserError, bullets, first_few, without_keys_in_urls
+from ..errors import UserError, bullets, first_few, without_url_secrets
 from ..files.checkpoints import BASE_MODEL, Checkpoint, RunRecord
 from ..files.earlier_releases import formats_that_still_work
 from ..files.run_files import CONFIG, SCRIPT_COPY
@@ -102,7 +102,7 @@ def _target_of(name: str, cache: Path) -> str:
         return f"a file with the checksum {file_digest(cache, path)[:12]}"
     if path.is_dir():
         return str(path.resolve())
-    return without_keys_in_urls(name)
+    return without_url_secrets(name)
 
 
 def _identity(source: Source) -> tuple[object, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.cache import make_key
-from ..errors import UserError, first_few, without_keys
+from ..errors import UserError, first_few, without_secrets
 from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.cogvideox import Base, stock_name
@@ -81,7 +81,7 @@ def _checkpoints_of(source: str) -> list[str]:
 def _short_names(sources: list[str]) -> list[str]:
     """Name each source by the fewest last parts of its path that tell all the sources apart."""
     distinct_count = len(set(sources))
-    full_names = [without_keys(source) for source in sources]
+    full_names = [without_secrets(source) for source in sources]
     if len(set(full_names)) < distinct_count:  # URLs that differ only in what is hidden
         full_names = [f"{name} ({number})" for number, name in enumerate(full_names, 1)]
     paths = [Path(name).parts for name in full_names]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..errors import user_input, without_keys_in_urls
+from ..errors import user_input, without_url_secrets
 from ..model.cogvideox import Shape
 from .asked import flags_with
 from .config_file import DERIVED_KEYS, entry_tokens
@@ -32,8 +32,9 @@ def config_entries(args: Namespace, lists_derived: bool = True) -> dict[str, Any
     derived = {}
     for name, resolved in entries.items():
         asked = _as_plain_data(args.asked.value_of(name))
-        is_only_respelled = name.endswith(("buckets", "formats")) or args.asked.flags[name].one_time
-        if lists_derived and asked != resolved and not is_only_respelled:
+        is_respelled = name.endswith(("buckets", "formats"))
+        is_reset = args.asked.flags[name].one_time
+        if lists_derived and asked != resolved and not (is_respelled or is_reset):
             derived[name] = [asked, resolved]
     return entries | {DERIVED_KEYS: derived}
 
@@ -48,7 +49,7 @@ def settings_header(args: Namespace, shape: Shape) -> dict[str, str]:
     }
     if args.last_frame:
         header["last_frame"] = args.last_frame
-        header["padding_slot"] = "zeros"  # samplers differ in what they put into the slot that 1.5's padding adds
+        header["padding_slot"] = "zeros"  # CogVideoX 1.5 pads with a latent frame, which samplers fill differently
     return {key: str(value) for key, value in header.items() if value}
 
 
@@ -72,4 +73,4 @@ def _as_plain_data(value: Any) -> Any:
         return [_as_plain_data(inner) for inner in value]
     if isinstance(value, Shape):
         return str(value)
-    return without_keys_in_urls(json.loads(json.dumps(value, default=str)))
+    return without_url_secrets(json.loads(json.dumps(value, default=str)))
