@@ -14,7 +14,7 @@ import train_cogvideox_lora
 from benchmark import random_batch
 from tools.tiny import TINY_SHAPE, make_tiny_model, moving_square, write_published_configs
 from trainer.engine import attention
-from trainer.engine.low_matmul import low_linear_gradient, quantise_rows
+from trainer.engine.low_matmul import dequantise_weight, low_linear, low_linear_gradient, quantise_weight
 from trainer.engine.precision import pack_blocks
 from trainer.engine.recompute import tune_blocks
 from trainer.errors import UserError
@@ -160,8 +160,27 @@ def base_of_few_tokens(tmp_path_factory):
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_tiny_gradients_keep_their_precision(precision):
     weight, grad = 0.02 * torch.randn(64, 32), 1e-14 * torch.randn(40, 64)
-    found = low_linear_gradient(grad, *quantise_rows(weight, precision), precision)
+    found = low_linear_gradient(grad, *quantise_weight(weight, precision), precision)
     assert error({"": found}, {"": grad @ weight}) < 0.06
+
+
+@pytest.mark.parametrize("width", [384, 48])
+def test_int8_keeps_the_small_values_beside_an_outlier(width):
+    generator = torch.Generator().manual_seed(0)
+    weight, x = torch.randn(2, 64, width, generator=generator)
+    x[:, 0] = weight[:, 1] = 30
+    values, scale = quantise_weight(weight, "int8")
+
+    def unrotated(matrix):
+        step = matrix.abs().amax(dim=1, keepdim=True) / 127
+        return (matrix / step).round() * step
+
+    def off(found, exact):
+        return (found - exact).norm() / exact.norm()
+
+    assert off(dequantise_weight(values, scale, "int8", torch.float32), weight) < 0.6 * off(unrotated(weight), weight)
+    exact = x @ weight.T
+    assert off(low_linear(x, values, scale, None, "int8"), exact) < 0.6 * off(unrotated(x) @ unrotated(weight).T, exact)
 
 
 def test_the_low_matmul_is_used_only_where_it_wins_and_a_resume_keeps_the_choice(train, monkeypatch, capsys):

@@ -25,7 +25,7 @@ from ..fast_paths import (
 )
 from ..library_types import Transformer
 from ..model.cogvideox import added_frozen_parameters, is_trainable, replace_buffers
-from .low_matmul import low_linear, low_linear_gradient, quantise_rows, suits_low_matmul
+from .low_matmul import dequantise_weight, low_linear, low_linear_gradient, quantise_weight, suits_low_matmul
 from .offload import PinnedSlabs, fetch_weights_ahead
 
 PRECISIONS = ("native", "fp8", "int8", "nf4")  # in which frozen weights are stored
@@ -270,7 +270,7 @@ def _weight_for_matmul(
     weight = _unpack(values, scale, options.precision, options.shape, x.device, x.dtype)
     if options.matmul == "native":
         return weight, None
-    return quantise_rows(weight, options.matmul)
+    return quantise_weight(weight, options.matmul)
 
 
 def _pack(weight: Tensor, precision: str, dtype: torch.dtype) -> list[Tensor]:
@@ -291,7 +291,7 @@ def _quantise(weight: Tensor, precision: str) -> tuple[Tensor, Tensor]:
         import bitsandbytes  # noqa: F401  (registers its operators)
 
         return torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8)
-    return quantise_rows(weight, precision)
+    return quantise_weight(weight, precision)
 
 
 def _unpack(
@@ -309,4 +309,4 @@ def _unpack(
     scale = scale.to(device, non_blocking=True)
     if precision == "nf4":
         return torch.ops.bitsandbytes.dequantize_4bit(values, scale, _NF4_BLOCK, "nf4", shape, dtype)
-    return values.to(dtype).mul_(scale)
+    return dequantise_weight(values, scale, precision, dtype)
