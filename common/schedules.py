@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-# Each schedule and the options that it takes.
+# Each schedule and the options that it takes. `warmup` is k-diffusion's factor below 1, and not a count of steps.
 SCHEDULES = {
     "constant": ("warmup",),
     "constant_with_warmup": (),

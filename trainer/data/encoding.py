@@ -36,7 +36,7 @@ class Encoding:
     tiling: bool  # it changes the latents
     takes_image: bool
     random_crop: bool = False
-    flip: float = 0.0
+    flip: float = 0.0  # the probability of mirroring a clip
     extras: tuple[tuple[str, Extra], ...] = ()  # what the script asks for, by name
 
 
@@ -78,7 +78,9 @@ def augmentations(encoding: Encoding, source: Source) -> list[Augmentation]:
         # The offset comes from the content, so that runs with other seeds share the crops.
         offset = int(source.digest[:8], 16) / 16**8
         positions = [(i + offset) / RANDOM_CROPS for i in range(RANDOM_CROPS)]
-    flips = [bool(encoding.flip)] if encoding.flip in (0, 1) else [False, True]
+    flips = [False, True]
+    if encoding.flip in (0, 1):  # a clip that is never mirrored, or always, needs one encoding
+        flips = [bool(encoding.flip)]
 
     vae = (encoding.vae, encoding.dtype, encoding.tiling)
     picture = source.image_digest or (source.digest, source.frames[0])
@@ -161,7 +163,7 @@ def encode_clips(base: Base, encoding: Encoding, jobs: Sequence[Job], device: to
             if not has_entry(encoding.cache, view.video_key):
                 store_finite(encoding, view.video_key, posterior(vae, pixels), source.clip.name)
             if view.image_key and not has_entry(encoding.cache, view.image_key):
-                # Encoded alone, as the pipeline does it: the clip's first latent is another tensor.
+                # Encoded alone, as the pipeline does it: the clip's first latent has other values.
                 image = _input_image(encoding, source, view, pixels)
                 posteriors = image_posteriors(vae, image, view.image_key)
                 store_finite(encoding, view.image_key, posteriors, source.clip.name)

@@ -16,7 +16,7 @@ def has_labels(pixels: Tensor, is_lossless: bool) -> bool:
         return is_lossless and bool(brightest.any())
     background = brightest[brightest < _LEAST_LABEL]
     if len(background) and background.median() >= MASK_NOISE:
-        return False
+        return False  # labels lie on true black, so a dark grey background means shades
     saturation = brightest - pixels.amin(dim=1)
     return bool(saturation.max() > _COLOURED)
 
@@ -35,6 +35,6 @@ def mask_whiteness(pixels: Tensor, is_lossless: bool) -> Tensor:
 def latent_mask(whiteness: Tensor) -> Tensor:
     """Shrink a mask to the latents' size. A latent covers 8x8 pixels: of one frame at first, and of four after that."""
     small = F.avg_pool2d(whiteness, 8)
-    small[small < 1 / 65] = 0  # less than one white pixel
+    small[small < 1 / 65] = 0  # one white pixel of the 64 would give 1 / 64
     groups_of_four = small[1:].unflatten(0, (len(small) // 4, 4))
     return torch.cat([small[:1], groups_of_four.mean(dim=1)])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..toolbox import checkpointing
 
-EVAL_CLIPS = "eval_clips"  # a column with a number that stands for the clips which its row's eval losses were on
+EVAL_CLIPS = "eval_clips"  # the column whose number identifies the set of clips that a row was evaluated on
 _UNKNOWN_SIZE = -1
 
 

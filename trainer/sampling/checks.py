@@ -48,7 +48,8 @@ def find_transformer(folder: Path, base: Base, has_control: bool) -> Path:
 
     config = CogVideoXTransformer3DModel.load_config(folder)
     if has_control and config.get("in_channels") == 2 * base.vae["latent_channels"]:
-        config["in_channels"] = base.transformer["in_channels"]  # the sampler adds the control's channels
+        # The sampler can run a model that a control video has widened, so the check below lets that difference pass.
+        config["in_channels"] = base.transformer["in_channels"]
     for key in _KEYS_THAT_MUST_MATCH:
         if config.get(key) != base.transformer[key]:
             raise UserError(
@@ -116,8 +117,8 @@ def _check_extra_weights(path: Path, base: Base, has_control: bool) -> bool:
     """Refuse extra weights that only their training script can run. Return whether they take a control video."""
     fitting, resized, foreign = sort_extra_weights(path, base)
     takes_control = has_control and resized == [_INPUT_PROJECTION]
-    is_whole_export = not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()
-    nothing_applies = is_whole_export and not fitting
+    is_only_file = not has_lora_file(path.parent) and not (path.parent / "transformer").is_dir()
+    nothing_applies = is_only_file and not fitting
     if not takes_control and (resized or nothing_applies):
         raise UserError(
             f"sample.py cannot apply {path}: only its training script has layers for {first_few(resized or foreign)}. "
@@ -191,7 +192,7 @@ def check_inputs(
 
 def _check_output_folder(folder: Path) -> None:
     if folder.is_file():
-        raise UserError(f"--output would replace {folder}, which cannot be an earlier sample")
+        raise UserError(f"--output would replace {folder}, which is a file where a folder is needed")
     _make_writable_folder(folder)
 
 
@@ -203,7 +204,7 @@ def _check_output_file(output: Path, inputs: Sequence[Path | None]) -> None:
     if output.exists():
         is_input = any(output.samefile(path) for path in inputs if path and path.exists())
         if is_input or not is_mp4:
-            raise UserError(f"--output would replace {output}, which cannot be an earlier sample")
+            raise UserError(f"--output would replace {output}, which is an input or not an .mp4: name another file")
     if not is_mp4:
         warn(f"{output} will be an mp4 file, whatever its name")
     _make_writable_folder(output.parent)

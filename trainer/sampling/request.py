@@ -73,6 +73,6 @@ class SampleRequest:
 
     @property
     def output_folder(self) -> Path:
-        """The folder for videos with their own names: --output itself, unless that names an mp4."""
+        """The folder for videos with their own names: --output itself, unless that names a video."""
         path = self.output_path
-        return path.parent if path.suffix.lower() == ".mp4" else path
+        return path.parent if path.suffix.lower() in VIDEO_SUFFIXES else path

@@ -226,7 +226,7 @@ def _data_flags(flag: Declare) -> None:
         "random_flip",
         _SHARE,
         0.0,
-        "probability of mirroring a clip; 0.5 without X",
+        "probability of mirroring a clip; 0.5 if no number follows",
         nargs="?",
         const=0.5,
         for_clips=True,
@@ -270,7 +270,7 @@ def _pairs_flags(flag: Declare) -> None:
         "last_frame",
         _SHARE,
         0.0,
-        "I2V: share of samples given their last frame too; 1 without X",
+        "I2V: share of samples given their last frame too; 1 if no number follows",
         nargs="?",
         const=1.0,
         for_clips=True,
@@ -517,7 +517,7 @@ def _memory_flags(flag: Declare, sharded: bool) -> None:
         "frame_schedule",
         frame_stage,
         None,
-        "train on so many random latent frames of each clip until that share of the steps, or auto; lossy",
+        "train on FRAMES random latent frames of each clip until SHARE of the run is done. Or pass auto; lossy",
         nargs="+",
         metavar="FRAMES:SHARE",
     )
@@ -569,7 +569,12 @@ def _eval_flags(flag: Declare) -> None:
         "prompts to sample at step 0, at the end, and as often as asked",
         short_help=True,
     )
-    flag("sample_only", bool, False, "load --init_lora, write a video for each prompt or else each row, and stop")
+    flag(
+        "sample_only",
+        bool,
+        False,
+        "load --init_lora, write a video for each --validation_prompt (without one, for each clip), and stop",
+    )
     flag(
         "validation_images",
         str,
