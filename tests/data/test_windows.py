@@ -14,7 +14,7 @@ from tools.tiny import make_clips, moving_square
 from trainer.data.batches import batches_at, epoch_length, sources_at
 from trainer.data.encoding import source_frames
 from trainer.data.extras import encoded, paired_mask
-from trainer.data.frames import natural_shape
+from trainer.data.frames import natural_shape, strided_windows
 from trainer.errors import UserError
 from trainer.files import video
 from trainer.files.video import write_video
@@ -214,3 +214,12 @@ def test_refusals(more, message, examined, mixed, data):
     (data / "class/000.txt").unlink()
     with pytest.raises(UserError, match=message):
         examined(more.format(data=data))
+
+
+@pytest.mark.parametrize(
+    ("stride", "most", "starts"),
+    [(0.5, 0, [0, 12, 24, 36, 48]), (0.5, 3, [0, 24, 48]), (1.5, 0, [0, 36]), (9, 0, [0]), (1e-9, 0, range(49))],
+)
+def test_strided_windows_start_every_stride_and_may_overlap(stride, most, starts):
+    windows = strided_windows([frame / 24 for frame in range(73)], 9, 8, stride, most)
+    assert [window.indices for window in windows] == [list(range(start, start + 25, 3)) for start in starts]

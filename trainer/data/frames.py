@@ -212,12 +212,24 @@ def spread_windows(times: Sequence[float], frames: int, fps: float, most: int) -
     count = min(most or fitting, fitting)
     if count < 2:
         return [pick_frames(times, frames, fps)]
-    windows = []
-    for index in range(count):
-        start = latest_start * index / (count - 1)
-        moments = [start + k / fps for k in range(frames)]
-        windows.append(Picked(indices_at(times, moments), slowdown=1.0))
-    return windows
+    return [_window_at(times, latest_start * index / (count - 1), frames, fps) for index in range(count)]
+
+
+def strided_windows(times: Sequence[float], frames: int, fps: float, stride: float, most: int) -> list[Picked]:
+    """Start a window every `stride` seconds. Of those, take `most` from all over the clip, or with 0 take all."""
+    latest_start = times[-1] - (frames - 1) / fps
+    stride = max(stride, median_gap(times), 1e-3)  # windows within one frame of each other would be the same
+    fitting = int((latest_start + 1e-4) // stride) + 1
+    count = min(most or fitting, fitting)
+    if count < 2:
+        return [pick_frames(times, frames, fps)]
+    places = [index * (fitting - 1) // (count - 1) for index in range(count)]
+    return [_window_at(times, place * stride, frames, fps) for place in places]
+
+
+def _window_at(times: Sequence[float], start: float, frames: int, fps: float) -> Picked:
+    moments = [start + k / fps for k in range(frames)]
+    return Picked(indices_at(times, moments), slowdown=1.0)
 
 
 def median_gap(times: Sequence[float]) -> float:

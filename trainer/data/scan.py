@@ -25,6 +25,7 @@ from .frames import (
     pick_frames,
     spread_frames,
     spread_windows,
+    strided_windows,
 )
 from .paired_scan import with_paired_files
 from .probes import check_readable, scan_frames, scan_start, stated_seconds, timeline_of
@@ -44,6 +45,7 @@ class FrameRules:
     skip_end: int = 0
     only_shape: bool = False  # the model takes no other
     windows: int = 1  # at most so many of each clip; 0 is as many as fit
+    window_stride: float | None = None  # seconds between the windows' starts. Without it, they do not overlap
     auto_buckets: bool = False  # the one shape is a limit on the frames and on the area
     keep_whole: bool = False  # a clip's frames span all of it, at whatever speed
     is_precut: bool = True  # the files were cut for training, so one with just a shape's count keeps all its frames
@@ -142,7 +144,10 @@ def _from_timeline(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]
     # A range that is too short for a video gives one still, and not many.
     is_too_short = whole.shape.frames == 1 and framing.shapes[0].frames > 1
     most_windows = 1 if is_too_short else framing.windows
-    windows = spread_windows(times, whole.shape.frames, framing.fps, most_windows)
+    if framing.window_stride:
+        windows = strided_windows(times, whole.shape.frames, framing.fps, framing.window_stride, most_windows)
+    else:
+        windows = spread_windows(times, whole.shape.frames, framing.fps, most_windows)
     if len(windows) == 1:
         windows = [_pick(times, whole, framing)]
 

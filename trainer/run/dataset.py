@@ -219,6 +219,7 @@ def examine_clips(
         skip_end=args.skip_frames_end,
         only_shape=base.has_one_shape,
         windows=args.windows,
+        window_stride=args.window_stride,
         auto_buckets=args.auto_buckets,
         keep_whole=args.keep_whole,
         is_precut=is_precut is not False,

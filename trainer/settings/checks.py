@@ -126,6 +126,8 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield "--eval_share and --eval_data_root both name the held-out clips: drop one of them"
     if args.keep_whole and args.windows != 1:
         yield "--keep_whole makes one sample of each clip, and --windows makes several: drop one of them"
+    if args.keep_whole and args.window_stride:
+        yield "--keep_whole makes one sample of each clip, and --window_stride makes several: drop one of them"
     if args.auto_buckets and args.video_resolution_buckets:
         yield "--auto_buckets chooses the buckets: drop it, or the buckets that you named"
     max_ranks = _max_context_parallel(args, base)

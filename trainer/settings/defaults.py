@@ -132,6 +132,8 @@ def _fill_defaults(args: Namespace, base: Base) -> None:
     for name, value in defaults.items():
         if getattr(args, name) is None:
             setattr(args, name, value)
+    if args.window_stride and not was_given(args, "windows"):
+        args.windows = 0  # all of them
     args.lora_formats = list(dict.fromkeys(["diffusers", *args.lora_formats]))
 
 

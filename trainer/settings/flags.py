@@ -181,6 +181,14 @@ def _data_flags(flag: Declare) -> None:
         for_clips=True,
     )
     flag(
+        "window_stride",
+        _POSITIVE,
+        None,
+        "start a window of each clip every so many seconds; they may overlap, and --windows limits their count",
+        metavar="SECONDS",
+        for_clips=True,
+    )
+    flag(
         "repeats",
         glob_repeats,
         None,
