@@ -16,6 +16,7 @@ from pathlib import Path
 from trainer.console import run_script
 from trainer.engine.precision import PRECISIONS
 from trainer.files.text import read_lines
+from trainer.model.solvers import SOLVERS
 from trainer.sampling.driver import make_videos
 from trainer.sampling.request import SampleRequest
 from trainer.settings.base_model import ModelSource, find_base_model
@@ -98,6 +99,8 @@ def make_parser() -> Parser:
     add("--num_inference_steps", type=number(int, 1, 1000), help="denoising steps (50, or as distilled)")
     add("--guidance_scale", type=number(float, 0), help="classifier-free guidance (6, or as distilled)")
     add("--use_dynamic_cfg", action="store_true", help="the pipeline's cosine schedule of guidance")
+    add("--solver", choices=SOLVERS, default="stock", help="the model's own, or one that needs about half the steps")
+    add("--guidance_share", type=number(float, 0, 1), default=1.0, help="guide only this first share of the steps (1)")
 
     # Memory and speed
     add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the checkpoint's on a GPU)")
@@ -133,6 +136,8 @@ def make_request(args: argparse.Namespace) -> SampleRequest:
         num_inference_steps=args.num_inference_steps,
         guidance_scale=args.guidance_scale,
         use_dynamic_cfg=args.use_dynamic_cfg,
+        solver=args.solver,
+        guidance_share=args.guidance_share,
         mixed_precision=args.mixed_precision,
         memory_budget=args.memory_budget,
         host_memory_budget=args.host_memory_budget,

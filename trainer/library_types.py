@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from diffusers import AutoencoderKLCogVideoX as VAE
     from diffusers import CogVideoXTransformer3DModel as Transformer
     from diffusers import DiffusionPipeline as Pipeline
+    from diffusers import SchedulerMixin as Scheduler
     from diffusers.models.transformers.cogvideox_transformer_3d import CogVideoXBlock as TransformerBlock
     from peft.tuners.lora import Linear as LoraLayer
     from transformers import T5EncoderModel as TextEncoder
@@ -17,6 +18,6 @@ else:
     from torch.nn import Module
 
     VAE = Transformer = TransformerBlock = LoraLayer = TextEncoder = Module
-    Pipeline = Tokenizer = object
+    Pipeline = Scheduler = Tokenizer = object
 
-__all__ = ["VAE", "LoraLayer", "Pipeline", "TextEncoder", "Tokenizer", "Transformer", "TransformerBlock"]
+__all__ = ["VAE", "LoraLayer", "Pipeline", "Scheduler", "TextEncoder", "Tokenizer", "Transformer", "TransformerBlock"]

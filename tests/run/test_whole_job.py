@@ -16,9 +16,9 @@ import train_cogvideox_lora
 from benchmark import lora_job
 from tools import tiny
 from trainer.model.finding import open_base
+from trainer.model.sampling import DEFAULT_STEPS
 from trainer.run import loop, start
 from trainer.run.whole_job import sample_flop
-from trainer.sampling.request import DEFAULT_STEPS
 
 
 def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch):

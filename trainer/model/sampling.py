@@ -1,5 +1,7 @@
 """diffusers' own pipeline, made from parts that are already loaded."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,18 @@ from ..files.video import read_picture, to_pil
 from ..library_types import VAE, Pipeline, Transformer
 from ..toolbox import rope
 from .cogvideox import Base, Shape
+from .solvers import guided_steps, make_scheduler
 
+DEFAULT_STEPS = 50  # this and the next are the stock pipeline's
+DEFAULT_GUIDANCE = 6.0
+BATCHED_INPUTS = ("hidden_states", "encoder_hidden_states", "timestep")  # of the transformer's, those with a batch axis
 SMALLER_TILES = ((144, 200), (96, 120))  # their overlaps are whole latents, as the VAE's blending needs
 
 
 def make_pipeline(
     base: Base, transformer: Transformer, vae: VAE, device: torch.device, image_latent_scale: float | None = None
 ) -> Pipeline:
-    """Make the stock pipeline without T5. It takes prompts that are already encoded."""
+    """Make the stock pipeline without T5. It takes prompts that are already encoded, and has the run's solver."""
     import diffusers
 
     stock = diffusers.CogVideoXImageToVideoPipeline if base.takes_image else diffusers.CogVideoXPipeline
@@ -32,23 +38,9 @@ def make_pipeline(
             # The same values, but 1.5's stock tables end at its sample size, which rules out portrait.
             return rope.rotary_tables(base.transformer, frames, height // 8, width // 8, device)
 
-    is_dpm = base.scheduler.get("_class_name") == "CogVideoXDPMScheduler"
-    stock_scheduler = diffusers.CogVideoXDPMScheduler if is_dpm else diffusers.CogVideoXDDIMScheduler
-
-    class Scheduler(stock_scheduler):  # type: ignore[valid-type,misc]
-        def set_timesteps(self, num_inference_steps: int, device: torch.device | None = None) -> None:
-            """Set exactly this many timesteps, of which the last ends at the clean video.
-
-            For some counts, the stock schedule has a step too many, or ends before all the noise is gone.
-            """
-            super().set_timesteps(num_inference_steps, device)
-            self.timesteps: Tensor = self.timesteps[:num_inference_steps]
-            if self.config.timestep_spacing == "trailing":
-                self.timesteps[-1] = self.config.num_train_timesteps // num_inference_steps - 1
-
-    scheduler = Scheduler.from_config(base.scheduler)
+    scheduler = make_scheduler(base, base.sampler_options.get("solver", "stock"))
     pipeline = Pipeline(tokenizer=None, text_encoder=None, vae=vae, transformer=transformer, scheduler=scheduler)
-    pipeline.run_options = base.sampler_options
+    pipeline.run_options = {name: value for name, value in base.sampler_options.items() if name != "solver"}
     scale = image_latent_scale or base.chosen_image_scale
     if scale:  # with invert_scale_latents, the stock pipeline divides by this factor
         pipeline.vae_scaling_factor_image = 1 / scale if base.vae["invert_scale_latents"] else scale
@@ -66,16 +58,43 @@ def generate_latents(
     if image:
         first_frame = read_picture(image, shape.height, shape.width)[0]
         options["image"] = to_pil(first_frame)
-    return pipeline(
-        prompt_embeds=text,
-        negative_prompt_embeds=negative,
-        num_frames=shape.frames,
-        height=shape.height,
-        width=shape.width,
-        generator=torch.Generator().manual_seed(seed),
-        output_type="latent",  # the pipeline would decode with the factor that was changed for the image
-        **options,
-    ).frames
+    share = options.pop("guidance_share", 1.0)
+    steps = options.get("num_inference_steps", DEFAULT_STEPS)
+    with _guided_for(pipeline.transformer, guided_steps(steps, share)):
+        return pipeline(
+            prompt_embeds=text,
+            negative_prompt_embeds=negative,
+            num_frames=shape.frames,
+            height=shape.height,
+            width=shape.width,
+            generator=torch.Generator().manual_seed(seed),
+            output_type="latent",  # the pipeline would decode with the factor that was changed for the image
+            **options,
+        ).frames
+
+
+@contextmanager
+def _guided_for(transformer: Transformer, steps: int) -> Iterator[None]:
+    """Let a pipeline guide only its first steps, for one video.
+
+    The pipeline calls the transformer once a step, on a batch of the negative prompt and the prompt. Later calls run
+    only the prompt, and return its prediction twice. Guidance follows their difference, so it then changes nothing.
+    """
+    calls = 0
+    is_halved = False
+
+    def before(module: Transformer, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+        nonlocal calls, is_halved
+        calls += 1
+        is_halved = calls > steps and len(inputs["hidden_states"]) == 2
+        if is_halved:
+            inputs.update({name: inputs[name][1:] for name in BATCHED_INPUTS})
+
+    def after(module: Transformer, args: tuple[Any, ...], output: tuple[Tensor]) -> tuple[Tensor]:
+        return (torch.cat([output[0], output[0]]),) if is_halved else output
+
+    with transformer.register_forward_pre_hook(before, with_kwargs=True), transformer.register_forward_hook(after):
+        yield
 
 
 @torch.no_grad()

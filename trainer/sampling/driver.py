@@ -21,6 +21,7 @@ from ..model.exports import load_extra_weights
 from ..model.finding import check_task, open_base
 from ..model.loading import fetch_weights, load_text_encoder, load_tokenizer, load_transformer, load_vae, release_memory
 from ..model.lora import add_lora
+from ..model.sampling import DEFAULT_GUIDANCE, DEFAULT_STEPS
 from ..model.stacking import joint_extras
 from ..plan.arithmetic import Job, count_denoising
 from ..plan.search import Budget, SamplePlan, find_budget, text_encoder_fits
@@ -40,7 +41,7 @@ from .checks import check_inputs, check_sampled_weights, find_transformer, warn_
 from .comparison import check_grid_size, draw_grid
 from .frozen import check_frozen_pinning, place_frozen_model, plan_frozen_model, running_as_planned
 from .outputs import Output, keep_earlier_video, list_outputs, rank_prefix, share_of_rank, without_finished
-from .request import DEFAULT_GUIDANCE, DEFAULT_STEPS, SampleRequest
+from .request import SampleRequest
 from .sampler import (
     InputFile,
     Sampler,
@@ -182,7 +183,13 @@ def _pipeline_options(request: SampleRequest, header: Mapping[str, str]) -> dict
     guidance = request.guidance_scale
     if guidance is None:
         guidance = _as_trained(header, "guidance_scale", DEFAULT_GUIDANCE)
-    return {"num_inference_steps": steps, "guidance_scale": guidance, "use_dynamic_cfg": request.use_dynamic_cfg}
+    return {
+        "num_inference_steps": steps,
+        "guidance_scale": guidance,
+        "use_dynamic_cfg": request.use_dynamic_cfg,
+        "solver": request.solver,
+        "guidance_share": request.guidance_share,
+    }
 
 
 def _as_trained(header: Mapping[str, str], flag: str, default: Number) -> Number:

@@ -6,9 +6,6 @@ from pathlib import Path
 from ..files.video import VIDEO_SUFFIXES
 from ..settings.base_model import ModelSource
 
-# These apply unless a flag or the weights' header says otherwise: a distilled adapter brings its own.
-DEFAULT_STEPS = 50
-DEFAULT_GUIDANCE = 6.0
 DEFAULT_OUTPUT = Path("sample.mp4")
 
 
@@ -42,6 +39,8 @@ class SampleRequest:
     num_inference_steps: int | None
     guidance_scale: float | None
     use_dynamic_cfg: bool
+    solver: str
+    guidance_share: float
 
     # Memory and speed
     mixed_precision: str | None

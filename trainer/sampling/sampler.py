@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -35,7 +35,7 @@ from ..files.video import (
 from ..library_types import VAE, Transformer
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, check_shape, clean_latents, sample_shape
 from ..model.loading import release_memory
-from ..model.sampling import SMALLER_TILES, decode_latents, generate_latents, make_pipeline
+from ..model.sampling import BATCHED_INPUTS, SMALLER_TILES, decode_latents, generate_latents, make_pipeline
 from ..plan.search import SamplePlan
 from ..settings.values import parse_shape
 
@@ -233,7 +233,7 @@ def denoise(
 
     `conditions` holds the latents of a control video and a last frame. Without it, those of `video` are encoded.
     """
-    base = sampler.base
+    base = replace(sampler.base, sampler_options=sampler.options)
     if not conditions:
         conditions = encode_inputs(sampler, {CONTROL: video.control, LAST_IMAGE: video.last_image})
 
@@ -246,9 +246,7 @@ def denoise(
     pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2, disable=rank() > 0)
     text, negative = (embedding.to(sampler.device, sampler.vae.dtype) for embedding in texts)
     with _vae_on_device(sampler) if base.takes_image else nullcontext():  # the pipeline encodes the image
-        return generate_latents(
-            pipeline, video.shape, text, negative, video.image, video.seed, **sampler.options, **options
-        )
+        return generate_latents(pipeline, video.shape, text, negative, video.image, video.seed, **options)
 
 
 def _with_conditions(sampler: Sampler, hidden: Tensor, conditions: Mapping[str, Tensor]) -> Tensor:
@@ -284,10 +282,9 @@ class _Transformer(nn.Module):
         if not self.splits_guidance:
             return (self.call(inputs),)
         # Run the two halves of guidance one after the other, which takes less memory.
-        batched = ("hidden_states", "encoder_hidden_states", "timestep")
         predictions = []
         for row in range(len(inputs["hidden_states"])):
-            half = {name: inputs[name][row : row + 1] for name in batched}
+            half = {name: inputs[name][row : row + 1] for name in BATCHED_INPUTS}
             predictions.append(self.call(inputs | half))
         return (torch.cat(predictions),)
 
@@ -307,11 +304,17 @@ def decode(sampler: Sampler, latents: Tensor, shape: Shape) -> Tensor:
         return decode_latents(sampler.base, vae, latents.to(sampler.device), shape)
 
 
+def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the sampling options without those that the stock pipeline lacks, if they leave it as it is."""
+    as_stock = {"solver": "stock", "guidance_share": 1.0}
+    return {name: value for name, value in options.items() if (name, value) not in as_stock.items()}
+
+
 def write_sample(sampler: Sampler, path: Path, frames: Tensor, video: VideoRequest, **tags: Any) -> None:
     """Write an mp4. Its title is the prompt, and its comment is JSON of the settings that would make it again."""
     image_name = video.image.name if video.image else None
     tags |= {"prompt": video.prompt, "seed": video.seed, "image": image_name}
-    tags |= sampler.options
+    tags |= changed_options(sampler.options)
     comment = json.dumps({name: value for name, value in tags.items() if value is not None}, default=str)
     title = video.prompt.encode(errors="replace").decode()  # a command line may hold bytes that are not UTF-8
     write_video(path, frames, sampler.fps, {"title": title, "comment": comment})

@@ -10,11 +10,11 @@ from ..data.cache import file_digest, make_key
 from ..data.encoding import encoder_digests
 from ..model.cogvideox import Base
 from ..settings.base_model import ModelSource
-from ..settings.derived import SAMPLER_FLAGS
 from ..toolbox import checkpointing
 from .cells import extras_beside, stack_digest
 from .outputs import Output
 from .request import SampleRequest
+from .sampler import changed_options
 
 
 def output_tags(request: SampleRequest, base: Base, output: Output) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def output_key(
 
     digests = [file_digest(cache, path) if path else None for path in files]
     cells = [(cell.name, cell.strength, stack_digest(base, cell.stack)) for cell in output.cells]
-    flags = [options[name] for name in SAMPLER_FLAGS]
+    flags = list(changed_options(options).values())
     flags += [request.negative_prompt, request.base_precision, request.model.variant]
     return make_key(version, digests, cells, video.prompt, video.seed, video.shape, flags, (fps, image_scale, dtype))
 

@@ -15,7 +15,7 @@ from ..toolbox import optimizers, schedules
 
 DTYPES = {"no": torch.float32, "fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DISTILLED_FLAGS = ("num_inference_steps", "guidance_scale")  # those that an export's header may state
-SAMPLER_FLAGS = (*DISTILLED_FLAGS, "use_dynamic_cfg")
+SAMPLER_FLAGS = (*DISTILLED_FLAGS, "use_dynamic_cfg", "solver", "guidance_share")
 
 
 def compute_dtype(args: Namespace) -> torch.dtype:

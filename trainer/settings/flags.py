@@ -10,6 +10,7 @@ from functools import partial
 from ..data.layouts import LAYOUTS
 from ..engine.precision import MATMULS, PRECISIONS
 from ..model.lora import DEFAULT_TARGETS
+from ..model.solvers import SOLVERS
 from ..toolbox import checkpointing, optimizers, samplers, schedules
 from .parser import Parser, ShortHelp
 from .values import frame_stage, glob_repeats, number, parse_shape, text_encoding
@@ -611,17 +612,17 @@ def _eval_flags(flag: Declare) -> None:
     flag("validation_steps", _COUNT, None, "steps between samples", short_help=True, idle_without="validation_prompt")
     flag("validation_epochs", _COUNT, None, "epochs between samples", idle_without="validation_prompt")
     flag("num_validation_videos", _FEW, 1, "samples per prompt", idle_without="validation_prompt")
-    flag(
-        "num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", idle_without="validation_prompt"
-    )
-    flag("guidance_scale", _AMOUNT, 6.0, "classifier-free guidance", idle_without="validation_prompt")
+    flag("num_inference_steps", number(int, 1, 1000), 50, "denoising steps of a sample", for_sampling=True)
+    flag("guidance_scale", _AMOUNT, 6.0, "classifier-free guidance", for_sampling=True)
     flag(
         "use_dynamic_cfg",
         bool,
         False,
         "the pipeline's guidance that jumps from step to step, from 1 to 1 + scale",
-        idle_without="validation_prompt",
+        for_sampling=True,
     )
+    flag("solver", SOLVERS, "stock", "the model's own, or one that needs about half the steps", for_sampling=True)
+    flag("guidance_share", _SHARE, 1.0, "guide only this first share of the steps", for_sampling=True)
 
 
 def _reporting_flags(flag: Declare) -> None:

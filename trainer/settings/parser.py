@@ -33,6 +33,7 @@ class Flag:
     for_clips: bool = False  # it acts on clips' files, so a script's own dataset refuses it
     for_adapter: bool = False  # it has no effect on a model without an adapter
     # In config.yaml and checkpoints
+    for_sampling: bool = False  # it gets a warning in a run that samples nothing
     stored: bool = True  # False for a secret
     one_time: bool = False  # it is about this start alone, so its default is stored in place of its value
     fixed: bool = False  # a resume may not change it
