@@ -113,8 +113,12 @@ def train(run: Run) -> None:
             done = step + 1
             numbers |= {"grad_norm": norm, "lr": lr_at(step), "skipped": int(not is_finite)}
             log(done, **numbers, step_time=time.perf_counter() - started)
-            # When each is due: the eval loss, checkpoint-N/ (save_checkpoint in trainer/run/saving.py) and samples.
-            was_stopped = after_step(done)
+
+            # What follows this step: the eval, checkpoint-N/ (save_checkpoint in trainer/run/saving.py) and samples.
+            evaluate = trainer.is_due(run, done, args.eval_steps)
+            sample = trainer.samples_due(run, done)
+            save = sample or trainer.is_due(run, done, args.checkpointing_steps)  # in case the sampling fails
+            was_stopped = after_step(done, evaluate=evaluate, save=save, sample=sample)
             if was_stopped:  # by Ctrl-C or another signal
                 return
 

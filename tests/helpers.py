@@ -2,6 +2,7 @@ import csv
 import json
 import linecache
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -56,6 +57,20 @@ def edited_script(path, edits=None):
     linecache.cache[str(path)] = (len(text), None, text.splitlines(True), str(path))  # for the run's copy of it
     exec(compile(text, str(path), "exec"), vars(module))
     return module
+
+
+SECTIONS = dict(
+    re.findall(r"\n## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)
+)
+
+
+def with_diff(title, fsdp):
+    """A script with the diff of the section of docs/hacking.md whose title begins so."""
+    edits = {}
+    for hunk in next(diff for name, diff in SECTIONS.items() if name.startswith(title)).split("@@\n"):
+        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+        edits[old] = new
+    return edited_script(ROOT / ("train_full_fsdp.py" if fsdp else "train_cogvideox_lora.py"), edits)
 
 
 def column(out, name):

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 import torch
-from helpers import CPU, ROOT, column, edited_script, identical, weights
+from helpers import CPU, ROOT, SECTIONS, column, identical, weights, with_diff
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -24,18 +24,7 @@ from trainer.run.script import Setup
 from trainer.settings.flags import make_parser
 from trainer.settings.read import read_settings
 
-SECTIONS = dict(
-    re.findall(r"\n## ([^\n]*)\n(?:(?!\n## ).)*?```diff\n(.*?)```", (ROOT / "docs/hacking.md").read_text(), re.S)
-)
 both = pytest.mark.parametrize("fsdp", [False, True])
-
-
-def with_diff(title, fsdp):
-    edits = {}
-    for hunk in next(diff for name, diff in SECTIONS.items() if name.startswith(title)).split("@@\n"):
-        old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
-        edits[old] = new
-    return edited_script(ROOT / ("train_full_fsdp.py" if fsdp else "train_cogvideox_lora.py"), edits)
 
 
 @pytest.fixture
@@ -52,7 +41,7 @@ def changed(flags, tmp_path):
 
 
 def test_every_diff_has_a_test():
-    assert len(SECTIONS) == 8
+    assert len(SECTIONS) == 12  # those on the loop, state and scores are in run/test_own_loop.py
 
 
 @both

@@ -17,7 +17,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from helpers import ROOT, Latents
+from helpers import ROOT, Latents, with_diff
 from torch.distributed.fsdp import fully_shard
 
 import train_cogvideox_lora
@@ -237,6 +237,38 @@ def with_state(flags):
     script.main(flags[1:], Script(make_model, step_loss))
 
 
+def with_a_diff(flags):
+    title, loop, *flags = flags
+    with_diff(title, loop == "fsdp").main(flags)
+
+
+def with_kept_state(flags):
+    """Each rank keeps a running mean of its own losses, and the model's last norm has an optimizer of its own."""
+
+    def make_model(setup):
+        model = script.make_model(setup)
+        model.norm_final.requires_grad_(True)
+        setup.keep("average", torch.zeros(()))
+        return model
+
+    def build_optimizer(run, params):
+        own = {name: p for name, p in params.items() if name.startswith("norm_final")}
+        run.setup.keep("optimizer", torch.optim.Adam(own.values(), lr=1e-2))
+        return real(run, {name: p for name, p in params.items() if name not in own})
+
+    def step_loss(setup, model, batch):
+        loss = script.step_loss(setup, model, batch)["loss"]
+        return loss * (1 + setup.kept["average"].lerp_(loss.detach(), 0.5).item())
+
+    def after_update(setup, model, step):
+        setup.kept["optimizer"].step()
+        setup.kept["optimizer"].zero_grad()
+
+    script, real = train_full_fsdp if flags[0] == "fsdp" else train_cogvideox_lora, trainer.build_optimizer
+    with mock.patch.object(trainer, "build_optimizer", build_optimizer):
+        script.main(flags[1:], Script(make_model, step_loss, after_update=after_update))
+
+
 def group_timeouts(folder):
     groups = make_mesh(torch.device("cpu"), replicas=2, timeout=77).get_all_groups()
     seconds = [group._get_backend(torch.device("cpu")).options._timeout.total_seconds() for group in groups]
@@ -260,9 +292,9 @@ def minimal(flags):
 def main():
     with process_group(torch.device("cpu"), timeout=120), short_evals():
         for name, flags, *fault in json.loads(Path(sys.argv[1]).read_text()):
-            if whole := {"minimal": minimal, "own loader": own_loader, "rows": with_rows, "state": with_state}.get(
-                name
-            ):
+            wholes = {"minimal": minimal, "own loader": own_loader, "rows": with_rows, "state": with_state}
+            wholes |= {"diff": with_a_diff, "kept": with_kept_state}
+            if whole := wholes.get(name):
                 whole(flags)
                 continue
             specials = {

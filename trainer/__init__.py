@@ -12,12 +12,14 @@ from .data.extras import (
     paired_image,
     paired_mask,
     paired_video,
+    pixels,
     rewritten_caption,
     tensor_file,
 )
 from .engine.precision import place_model
 from .engine.recompute import tune_blocks
 from .errors import UserError
+from .files.text import read_lines
 from .library_types import Transformer
 from .model.cogvideox import (
     Batch,
@@ -28,16 +30,21 @@ from .model.cogvideox import (
     make_inputs,
     masked_mean,
     pad_frames,
+    vae_latents,
 )
 from .model.exports import load_extra_weights
 from .model.loading import load_transformer, load_vae
 from .model.lora import adapter_off, add_lora, initial_lora, use_adapter
+from .model.pixels import decode_pixels, encode_pixels, to_uint8
 from .model.sampling import decode_latents, generate_latents, make_pipeline
 from .model.subsets import keep_frames
 from .run.build import apply_ddp, apply_fsdp, build_model, build_optimizer, print_summary
+from .run.denoising import denoise
+from .run.logs import history
 from .run.loop import monitor, run_training, step_batches
 from .run.losses import batch_losses
-from .run.run import Run
+from .run.planning import vae_gib
+from .run.run import Run, is_due, samples_due
 from .run.saving import finish, resume
 from .run.script import Script, Setup
 from .run.start import stops_early
@@ -56,6 +63,7 @@ __all__ = [
     "Extra",
     "UserError",
     "number",
+    "read_lines",
     # For make_model
     "load_transformer",
     "load_vae",
@@ -74,6 +82,7 @@ __all__ = [
     "adapter_off",
     "use_adapter",
     # For clip_extras
+    "pixels",
     "paired_video",
     "paired_image",
     "paired_mask",
@@ -81,7 +90,14 @@ __all__ = [
     "edited_video",
     "encoded",
     "rewritten_caption",
+    # For pixels
+    "encode_pixels",
+    "decode_pixels",
+    "vae_latents",
+    "to_uint8",
+    "vae_gib",
     # For sampling by hand
+    "denoise",
     "make_pipeline",
     "generate_latents",
     "decode_latents",
@@ -106,5 +122,8 @@ __all__ = [
     "step_batches",
     "batch_losses",
     "mean_losses",
+    "is_due",
+    "samples_due",
+    "history",
     "finish",
 ]

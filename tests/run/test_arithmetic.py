@@ -24,7 +24,7 @@ from trainer.model.cogvideox import Shape, count_tokens, make_inputs
 from trainer.model.finding import base_from_configs
 from trainer.model.loading import load_transformer
 from trainer.model.lora import add_lora
-from trainer.plan.arithmetic import Job, count_denoising, count_step, count_vae
+from trainer.plan.arithmetic import Job, count_decoder_backward, count_denoising, count_step, count_vae
 from trainer.plan.search import USABLE, Budget, choose_modes
 from trainer.plan.sizes import size_of
 from trainer.settings.values import parse_shape
@@ -156,3 +156,9 @@ def test_auto_takes_the_least_work_that_fits_and_offloads_last():
 )
 def test_the_vaes_peak_is_at_most_7_percent_over_its_trace(shape, tile, decodes, traced_mib):
     assert 1 <= count_vae(architecture(), shape, torch.bfloat16, tile, decodes) / 2**20 / traced_mib <= 1.07
+
+
+@pytest.mark.parametrize(("shape", "traced_mib"), [(Shape(9, 240, 368), 16962), (Shape(49, 480, 720), 23029)])
+def test_decoding_with_a_gradient_is_counted_at_most_a_fifth_over_its_trace(shape, traced_mib):
+    sizes = (architecture(), shape, torch.bfloat16, (240, 360))
+    assert 1 <= (count_vae(*sizes, decodes=True) + count_decoder_backward(*sizes)) / 2**20 / traced_mib <= 1.2

@@ -44,7 +44,7 @@ def encode_extras(
     Only one encoder is in memory at a time.
     """
     for name, extra in encoding.extras:
-        if extra.kind == "caption":  # T5's work
+        if not extra.is_encoded:
             continue
         jobs = _missing_jobs(name, extra, sources)
         if jobs:
@@ -239,7 +239,7 @@ def entry_keys(encoding: Encoding, source: Source) -> list[str]:
         if view.image_key:
             keys.append(view.image_key)
     for name, extra in encoding.extras:
-        if extra.kind != "caption" and not _lacks_mask(extra, name, source):
+        if extra.is_encoded and not _lacks_mask(extra, name, source):
             keys += [_extra_key(encoding, name, source, view) for view in views]
     return keys
 
@@ -322,6 +322,9 @@ def read_extras(
     for name, extra in encoding.extras:
         if extra.kind == "caption":
             continue
+        if extra.kind == "pixels":
+            extras[name] = _read_pixels(encoding, source, view)[None]
+            continue
         if _lacks_mask(extra, name, source):
             frames, _, height, width = latent_shape(base, source.shape)
             extras[name] = torch.ones(1, frames, 1, height, width)
@@ -341,6 +344,14 @@ def read_extras(
             latents += entry["std"].float() * torch.randn(latents.shape, generator=generator)
         extras[name] = latents[None]
     return extras
+
+
+def _read_pixels(encoding: Encoding, source: Source, view: Augmentation) -> Tensor:
+    """Decode the frames that this view's latents were encoded from."""
+    frames = source_frames(source)
+    check_unchanged(encoding.cache, source.clip.path, source.digest)
+    _, height, width = source.shape
+    return crop(frames, height, width, view.position, view.flip)
 
 
 def read_mask(base: Base, encoding: Encoding, source: Source, view: Augmentation) -> Tensor:

@@ -19,7 +19,7 @@ from .cache import make_key
 class Extra:
     """Something to load with each clip. Make one with the functions below."""
 
-    kind: str  # video, image, last frame, mask, tensor, edited, encoded or caption
+    kind: str  # video, image, last frame, mask, tensor, edited, encoded, pixels or caption
     source: str | None  # None is the clip itself
     sample: bool = False
     follows: str | None = None
@@ -31,7 +31,12 @@ class Extra:
 
     @property
     def reads_the_clip(self) -> bool:
-        return self.kind == "edited" or (self.kind == "encoded" and not self.source)
+        return self.kind in ("edited", "pixels") or (self.kind == "encoded" and not self.source)
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether the cache has an entry of it for each view of a clip. Captions and pixels have none."""
+        return self.kind not in ("caption", "pixels")
 
     @property
     def key(self) -> str:
@@ -40,6 +45,14 @@ class Extra:
         kind = "unblended mask" if self.kind == "mask" else self.kind
         plain_arguments = [value for value in self.arguments if isinstance(value, str | int | float | Path)]
         return make_key(kind, self.follows, self.version, plain_arguments)
+
+
+def pixels() -> Extra:
+    """Load the clip's own uint8 frames (frames, 3, height, width), with its crop and flip.
+
+    They are decoded from the file for each step, in the thread that draws the batches, and are not cached.
+    """
+    return Extra("pixels", None)
 
 
 def paired_video(source: str, sample: bool = False) -> Extra:

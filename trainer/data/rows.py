@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -63,7 +63,19 @@ class Rows(Sequence[Source]):
         )
 
 
-def open_dataset(make: Callable[[], Any]) -> tuple[Callable[[int], Any], Sequence[int]]:
+def held_out_rows(rows: Rows) -> list[Source]:
+    """Return the rows as eval clips. Each is known by its content, so it keeps its noise when other rows change."""
+    sources = []
+    for source in each("reading the held-out rows", rows, is_quick=True):
+        assert source.read_row
+        clip = replace(source.clip, name=f"eval {source.clip.name}")
+        sources.append(replace(source, clip=clip, digest=_identity(source.read_row())))
+    return sources
+
+
+def open_dataset(
+    make: Callable[[], Any], title: str = "dataset", takes_every_split: bool = False
+) -> tuple[Callable[[int], Any], Sequence[int]]:
     """Make a dataset. Returns a function that reads a row from any thread, and the numbers of the rows to use.
 
     The dataset itself lives in one thread, since an open file or a database's connection cannot be shared.
@@ -73,17 +85,17 @@ def open_dataset(make: Callable[[], Any]) -> tuple[Callable[[int], Any], Sequenc
     is_sequence = isinstance(dataset, Sized) and not isinstance(dataset, Mapping)
     count = thread.run(lambda: len(dataset)) if is_sequence else 0
     if not count:
-        raise UserError("the script's dataset must be a sequence of dicts, with a length and at least one row")
+        raise UserError(f"the script's {title} must be a sequence of dicts, with a length and at least one row")
 
     def read(number: int) -> Any:
         try:
             return thread.run(lambda: dataset[number])
         except Exception as error:
-            error.add_note(f"while reading row {number} of the dataset")
+            error.add_note(f"while reading row {number} of the {title}")
             raise
 
     column = _split_column(read(0))
-    if column is None:
+    if column is None or takes_every_split:
         return read, range(count)
     if hasattr(dataset, "column_names"):  # as in Hugging Face's, which give a column without the rest of the rows
         splits = thread.run(lambda: list(dataset[column]))
@@ -176,6 +188,7 @@ def row_checker(
     base: Base,
     shape: Shape,
     *,
+    title: str,
     id_token: str | None,
     caption_column: str | None,
     is_batched: bool,
@@ -194,7 +207,7 @@ def row_checker(
 
     def read_checked(number: int) -> Row:
         raw_row = read(number)
-        with user_input(f"row {number} of the dataset "):
+        with user_input(f"row {number} of the {title} "):
             row = _with_tensors(raw_row, sizes)
             row = _with_caption(row, id_token, caption_column)
             if number != first_number:

@@ -56,6 +56,7 @@ class Checkpoint:
     layout: dict[str, Any] | None  # the fields of an ExportLayout
     changed_frozen: list[str]  # the frozen weights that make_model changed
     had_other_order: bool  # its steps drew their clips by other rules than today's
+    owes_eval: bool  # a signal or an error cut its step's eval short
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -101,4 +102,5 @@ def _described(path: Path, info: Mapping[str, Any]) -> Checkpoint:
         layout=info.get("layout"),
         changed_frozen=info.get("changed_frozen", []),
         had_other_order=info["had_other_order"],
+        owes_eval=info.get("owes_eval", False),
     )

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -9,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..toolbox import checkpointing
+from .run_files import BASELINE_FILE, METRICS
 
 EVAL_CLIPS = "eval_clips"  # the column whose number identifies the set of clips that a row was evaluated on
 _UNKNOWN_SIZE = -1
@@ -95,6 +97,15 @@ def read_metrics(path: Path) -> list[dict[str, str]]:
             if re.fullmatch("[0-9]{1,18}", row.get("step") or ""):
                 # The reader gives None as the value of a missing cell, and as the name of cells beyond the header.
                 rows.append({name: value or "" for name, value in row.items() if name})
+    return rows
+
+
+def read_run_numbers(folder: Path) -> list[dict[str, str]]:
+    """Read a run's metrics.csv, after a row for step 0 with the eval's numbers before training."""
+    rows = read_metrics(folder / METRICS)
+    with suppress(OSError, ValueError, AttributeError):  # the baseline is missing or damaged
+        baseline = json.loads((folder / BASELINE_FILE).read_text())
+        rows.insert(0, {"step": "0"} | {name: str(value) for name, value in baseline.items()})
     return rows
 
 

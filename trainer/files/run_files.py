@@ -26,6 +26,7 @@ DATA_PICTURES = "data_report_files"
 _ADAPTER_EXPORTS = [name.split("/")[0] for name in checkpointing.LORA_FILES.values()]  # peft's is a folder
 EXPORTS = ("transformer", "ema", EXTRA_FILE, *_ADAPTER_EXPORTS)
 SAMPLE_NAME = re.compile(r"(step-\d{6,}|\d+)-.*-seed\d+(-\w+)?\.mp4")
+_SCORED_VIDEO_NAME = re.compile(r"(step-\d{6,}|eval)-.*-score\d+(-\w+)?\.mp4")
 _NUMBERED = re.compile(r"(checkpoint|export|replaced)-\d+|config\.\d+\.yaml")
 
 
@@ -44,7 +45,7 @@ def run_outputs(folder: str, names: Collection[str]) -> set[str]:
     if "logs" in Path(folder).parts:
         outputs |= {name for name in names if name.startswith(("events.out.tfevents.", "wandb"))}
     if os.path.basename(folder) == SAMPLES:
-        outputs |= {name for name in names if SAMPLE_NAME.fullmatch(name)}
+        outputs |= {name for name in names if SAMPLE_NAME.fullmatch(name) or _SCORED_VIDEO_NAME.fullmatch(name)}
     return outputs.intersection(names)
 
 

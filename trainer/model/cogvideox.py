@@ -280,6 +280,12 @@ def clean_latents(base: Base, latents: Tensor, device: torch.device) -> Tensor:
     return pad_frames(base, devices.to_device(latents, device) * base.vae["scaling_factor"])
 
 
+def vae_latents(base: Base, clean: Tensor) -> Tensor:
+    """Undo `clean_latents`: turn the transformer's latents into the VAE's, without the scale and 1.5's padding."""
+    padding = base.frames_per_token - 1  # a clip has an odd number of latent frames
+    return clean[:, padding:] / base.vae["scaling_factor"]
+
+
 def add_conditions(base: Base, batch: Batch, noisy: Tensor, image_latent_scale: float | None = None) -> Tensor:
     """Append the batch's first and last frame, or its control video, as 16 more channels. Text-to-video has neither."""
     if batch.image is not None:
@@ -311,8 +317,15 @@ def make_inputs(
     sigma = devices.to_device((1 - alpha_bar).sqrt().to(noise.dtype), device)
     noisy = signal * clean + sigma * noise
     target = signal * noise - sigma * clean
+    return transformer_inputs(base, batch, noisy, dtype, image_latent_scale), target
 
-    _, frames, _, height, width = noise.shape
+
+def transformer_inputs(
+    base: Base, batch: Batch, noisy: Tensor, dtype: torch.dtype, image_latent_scale: float | None = None
+) -> dict[str, Any]:
+    """Return the transformer's keyword arguments for a noisy video, with the batch's text, timesteps and conditions."""
+    device = noisy.device
+    _, frames, _, height, width = noisy.shape
     inputs = {
         "hidden_states": add_conditions(base, batch, noisy, image_latent_scale).to(dtype),
         "encoder_hidden_states": devices.to_device(batch.text, device).to(dtype),
@@ -321,7 +334,7 @@ def make_inputs(
     }
     if base.transformer["ofs_embed_dim"]:  # a constant that only 1.5-5B-I2V reads
         inputs["ofs"] = torch.full((1,), 2.0, device=device, dtype=dtype)
-    return inputs, target
+    return inputs
 
 
 def masked_mean(errors: Tensor, mask: Tensor | None) -> Tensor:

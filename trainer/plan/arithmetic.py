@@ -22,6 +22,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 from ..engine.offload import PinnedSlabs, pinned_bytes
@@ -47,6 +48,7 @@ class Job:
     batch_size: int = 1
     passes: int = 1  # the forward passes that a step keeps for its backward pass
     runs_again: bool = False  # the step makes a further pass, without gradients, while those are kept
+    extra_bytes: int = 0  # what the loss holds outside the transformer, such as a VAE's activations
     optimizer: str = "adamw"
     ema: bool = False
     accumulation: int = 1  # micro-batches in a step
@@ -105,7 +107,7 @@ def count_step(job: Job, modes: Sequence[str]) -> Cost:
 
     resident = _between_steps(job, modes)
     return resident._replace(
-        activations=_peak_activations(job, blocks),
+        activations=_peak_activations(job, blocks) + job.extra_bytes,
         host=resident.host + job.passes * offloaded,
         flop=job.passes * flop,
     )
@@ -444,6 +446,33 @@ def count_vae(base: Base, shape: Shape, dtype: torch.dtype, tile: Tile, decodes:
 
     video = 3 * shape.frames * shape.height * shape.width
     return (vae_parameters(base) + activations + video_copies * video) * dtype.itemsize
+
+
+def count_decoder_backward(base: Base, shape: Shape, dtype: torch.dtype, tile: Tile) -> int:
+    """Count what `decode_pixels` holds for its gradient, beside what `count_vae` counts for the forward pass.
+
+    That is all that one group of frames saves, and what the tile's other groups hand on. torch lists both from the
+    sizes alone.
+    """
+    tile_height, tile_width = tile or (shape.height, shape.width)
+    size = (min(shape.height, tile_height) // 8, min(shape.width, tile_width) // 8)
+    first_group = min(shape.latent_frames, 3)  # the largest: the later ones have two latent frames
+    latents = torch.empty(1, base.vae["latent_channels"], first_group, *size, device="meta", requires_grad=True)
+
+    saved = {}  # by storage, since several layers may save one tensor
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        if not isinstance(tensor, torch.nn.Parameter):
+            storage = tensor.untyped_storage()
+            saved[storage] = storage.nbytes() // tensor.itemsize
+        return tensor
+
+    decoder = empty_vae(base).requires_grad_(False).decoder
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        _, carried = decoder(latents)
+    carried_values = sum(tensor.numel() for tensor in tree_leaves(carried) if tensor is not None)
+    groups = max(1, shape.latent_frames // 2)
+    return (sum(saved.values()) + groups * carried_values) * dtype.itemsize
 
 
 @lru_cache(maxsize=1)

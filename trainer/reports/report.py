@@ -1,6 +1,5 @@
 """Write report.html: how far a run is, its best checkpoint, its curves, its samples and its settings."""
 
-import json
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +13,13 @@ from urllib.parse import quote
 
 from ..console import as_installed, command_line, duration
 from ..errors import Diverged
-from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics
-from ..files.run_files import BASELINE_FILE, CONFIG, EXTRA_FILE, METRICS, REPORT
+from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_metrics, read_run_numbers
+from ..files.run_files import CONFIG, EXTRA_FILE, METRICS, REPORT
 from ..files.video import read_tags
 from ..model.adapter_files import has_lora_file
 from ..model.exports import exported_step
 from ..settings.config_file import DERIVED_KEYS, read_config
-from ..settings.derived import best_by
+from ..settings.derived import BestBy, best_by
 from ..toolbox import checkpointing
 from .html import COLOURS, Points, line_chart, table, write_page
 
@@ -56,7 +55,7 @@ def write_report(folder: Path, settings: Mapping[str, Any], pace: Pace | None = 
 
     A live page that is older than `patience` seconds, and than a few minutes, says that it has not been updated.
     """
-    rows = _read_rows(folder)
+    rows = read_run_numbers(folder)
 
     def body() -> Iterator[str]:
         step = int(rows[-1]["step"]) if rows else 0
@@ -71,28 +70,19 @@ def write_report(folder: Path, settings: Mapping[str, Any], pace: Pace | None = 
     write_page(folder / REPORT, title, body(), reloads=bool(pace and pace.is_running))
 
 
-def best_checkpoint(folder: Path, column: str = "eval_loss") -> tuple[Path, float] | None:
-    """Return the checkpoint with the lowest value in a column of metrics.csv, and that value.
+def best_checkpoint(folder: Path, by: BestBy) -> tuple[Path, float] | None:
+    """Return the checkpoint with the best value in a column of metrics.csv, and that value.
 
-    Only losses on the latest eval clips count. Of two equal checkpoints, the later one wins.
+    Only values on the latest eval clips count. Of two equal checkpoints, the later one wins.
     """
     rows = on_latest_clips(read_metrics(folder / METRICS))
-    loss_at_step = dict(column_points(rows, column))
+    value_at_step = dict(column_points(rows, by.column))
     candidates = []
     for path in reversed(checkpointing.list_checkpoints(folder)):
         step = checkpointing.checkpoint_step(path)
-        if step in loss_at_step:
-            candidates.append((path, loss_at_step[step]))
-    return min(candidates, key=lambda candidate: candidate[1], default=None)
-
-
-def _read_rows(folder: Path) -> Rows:
-    """Read metrics.csv, after a row for step 0 with the eval losses before training."""
-    rows = read_metrics(folder / METRICS)
-    with suppress(OSError, ValueError, AttributeError):  # the baseline is missing or damaged
-        baseline = json.loads((folder / BASELINE_FILE).read_text())
-        rows.insert(0, {"step": "0"} | {name: str(value) for name, value in baseline.items()})
-    return rows
+        if step in value_at_step:
+            candidates.append((path, value_at_step[step]))
+    return min(candidates, key=lambda candidate: by.badness(candidate[1]), default=None)
 
 
 # ---- Progress ----
@@ -146,12 +136,13 @@ def _export_command(checkpoint: Path, folder_suffix: str) -> str:
 
 def _best_section(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:
     """Name the best checkpoint, where its weights are, and what its eval loss does not show."""
-    column = best_by(settings)
+    by = best_by(settings)
+    column = by.column
     rows = on_latest_clips(all_rows)
     loss_at_step = dict(column_points(rows, column))
     if not loss_at_step:
         return '<p class="soft">With --eval_share, this page shows whether it learns, and the best checkpoint.</p>'
-    best = best_checkpoint(folder, column)
+    best = best_checkpoint(folder, by)
     if not best:
         return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
     checkpoint, loss = best
@@ -160,20 +151,22 @@ def _best_section(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> 
     baseline = loss_at_step.get(0)
     comparison = "" if baseline is None else f" against {baseline:.4g} before training"
     sentences = [f"<b>The best checkpoint is {checkpoint.name}</b>, with an {loss_name} of {loss:.4g}{comparison}."]
-    if baseline is not None and loss > baseline:
+    if baseline is not None and by.badness(loss) > by.badness(baseline):
         sentences.append('<span class="flag">That is worse than the base model. Try a lower --learning_rate.</span>')
     if len(loss_at_step) < len(column_points(all_rows, column)):
         sentences.append("The eval clips changed in this run, and only losses on the latest ones are compared.")
-    sentences.append(_where_the_weights_are(checkpoint, is_ema=column.endswith("_ema")))
 
+    # With an EMA, each loss has a second column for the averaged weights. A score is only ever of those.
     ema_loss_at_step = dict(column_points(rows, f"{column}_ema"))
     ema_loss = ema_loss_at_step.get(checkpointing.checkpoint_step(checkpoint))
+    info = checkpointing.read_checkpoint_info(checkpoint)
+    sentences.append(_where_the_weights_are(checkpoint, is_ema=info["ema"] and ema_loss is None))
     if ema_loss is not None:
         sentences.append(
             f"The samples are of the averaged weights (EMA), which have {ema_loss:.4g} there. "
-            f"--best_by {escape(column)}_ema would choose by those."
+            f"--best_by {escape(column)}_ema{by.suffix} would choose by those."
         )
-    is_held_out = settings.get("eval_data_root") or checkpointing.read_checkpoint_info(checkpoint).get("held_out")
+    is_held_out = settings.get("eval_data_root") or info.get("held_out")
     if not is_held_out:
         sentences.append('<span class="soft">That loss is on training clips, so it cannot show overfitting.</span>')
     return f"<p>{' '.join(sentences)}</p>"
@@ -320,7 +313,7 @@ def _samples_section(folder: Path) -> Iterator[str]:
     """Show a row of videos for each prompt and seed, also for those that a resumed run no longer samples."""
     rows: dict[str, list[_Sample]] = {}  # by the prompt's words and the seed, since a resume may move it in the list
     for path in sorted(folder.glob("samples/step-*.mp4")):
-        if match := re.fullmatch(r"step-(\d+)-(\d+)-(.*-seed.*)", path.stem):
+        if match := re.fullmatch(r"step-(\d+)-(\d+)-(.*-(?:seed|score).*)", path.stem):
             step, prompt_index, name = match.groups()
             rows.setdefault(name, []).append(_Sample(int(step), int(prompt_index), path))
     if rows:
@@ -342,6 +335,9 @@ def _sample_row(folder: Path, name: str, samples: Sequence[_Sample]) -> Iterator
     details = f"seed {seed}"
     if image := all_tags[-1].get("image"):
         details += f", {image}"
+    if score := all_tags[-1].get("score"):  # a video from a script's `score`
+        prompt = all_tags[-1]["clip"]
+        details = score
     yield f'<h3>{escape(prompt)} <span class="soft">{escape(details)}</span></h3><div class="strip">'
     for sample, tags in zip(samples, all_tags):
         address = quote(sample.path.relative_to(folder).as_posix())
@@ -374,6 +370,6 @@ def _cached_config(path: Path, mtime: int) -> dict[str, Any]:
 @lru_cache(maxsize=len(COLOURS))
 def _cached_rows(folder: Path, mtime: int) -> Rows:
     try:
-        return _read_rows(folder)
+        return read_run_numbers(folder)
     except OSError:
         return []

@@ -17,7 +17,7 @@ from ..data.clips import Clip, is_mask_label
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.prepared import prepared_encoding, read_entries
-from ..data.rows import Rows, open_dataset, probe_rows, row_checker
+from ..data.rows import Row, Rows, held_out_rows, open_dataset, probe_rows, row_checker
 from ..data.scan import BadClip, FrameRules, scan_clips
 from ..data.sources import Source, content_of
 from ..distributed import gather, rank, world_size
@@ -29,6 +29,7 @@ from ..settings.asked import flags_with
 from ..settings.derived import main_shape, split_list, training_shapes, validation_prompts
 from ..settings.warnings import warn_of_idle_stages, warn_of_prompts
 from .listing import class_clips, held_out_clips, training_clips, without_other_splits
+from .script import Script
 
 MAX_EPOCH = 5_000_000
 NOTHING_COUNTS = "every mask is black in the frames and the crop that are trained on, so the loss would always be 0"
@@ -53,7 +54,7 @@ def examine_data(
     eval_clips = held_out_clips(args, extras) if args.eval_data_root else []
     train, faults = examine_clips(args, base, extras, without_other_splits(args, clips))
 
-    evaluated = _spread_over(train) if args.eval_steps else []
+    evaluated = _spread_over(train)  # even without --eval_steps, since a script's loop may ask for an eval
     if args.eval_data_root:  # its loss is compared with the training loss, so its frames follow the same rule
         evaluated, eval_faults = examine_clips(args, base, extras, eval_clips, is_precut=_is_precut_set(train))
         faults += _in_folder(args.eval_data_root, eval_faults)
@@ -100,22 +101,22 @@ def _in_folder(folder: str, files: list[tuple[str, str]]) -> list[tuple[str, str
     return [(f"{folder}/{name}", reason) for name, reason in files]
 
 
-def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], resumed: RunRecord | None) -> Footage:
-    """Take a script's dataset in place of clips. Only a few rows are read. --eval_share holds out the first rows."""
+def open_rows(args: Namespace, base: Base, script: Script, resumed: RunRecord | None) -> Footage:
+    """Take a script's dataset in place of clips. Only a few rows are read.
+
+    The script's `eval_dataset` has the held-out rows, or else --eval_share holds out the first rows.
+    """
+    assert script.dataset
     shape = training_shapes(args)[0]
-    read_raw, numbers = open_dataset(partial(make, args))
+    read_raw, numbers = open_dataset(partial(script.dataset, args))
     digests = probe_rows(read_raw, numbers)
-    read = row_checker(
-        read_raw,
-        numbers[0],
-        base,
-        shape,
-        id_token=args.id_token,
-        caption_column=args.caption_column,
-        is_batched=args.train_batch_size > 1,
-    )
+    read = _checked_reader(args, base, read_raw, numbers[0], "dataset")
     if "latents" not in read(numbers[0]):
         say(f"{'rows':11}have no latents, so batch.latents is zero")
+    if script.eval_dataset:
+        footage = open_eval_rows(args, base, script.eval_dataset)
+        return replace(footage, rows=Rows(read, numbers, shape), row_digests=digests)
+
     if resumed and resumed.held_out is not None:
         held = len(resumed.held_out)
     else:
@@ -133,6 +134,31 @@ def open_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any], res
         held_files=[source.digest for source in evaluated[:held]],
         rows=Rows(read, numbers[held:], shape),
         row_digests=digests,
+    )
+
+
+def open_eval_rows(args: Namespace, base: Base, make: Callable[[Namespace], Any]) -> Footage:
+    """Return footage of all the rows of a script's `eval_dataset`. Each is read now, so a bad one costs no step."""
+    read_raw, numbers = open_dataset(partial(make, args), title="eval_dataset", takes_every_split=True)
+    read = _checked_reader(args, base, read_raw, numbers[0], "eval_dataset")
+    rows = Rows(read, numbers, training_shapes(args)[0])
+    evaluated = held_out_rows(rows)
+    digests = [source.digest for source in evaluated]
+    return Footage(train=[], eval=evaluated, faults=[], is_held_out=True, held_files=digests, rows=rows)
+
+
+def _checked_reader(
+    args: Namespace, base: Base, read: Callable[[int], Any], first_number: int, title: str
+) -> Callable[[int], Row]:
+    return row_checker(
+        read,
+        first_number,
+        base,
+        training_shapes(args)[0],
+        title=title,
+        id_token=args.id_token,
+        caption_column=args.caption_column,
+        is_batched=args.train_batch_size > 1,
     )
 
 

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from ..console import progress, warn_on_error
-from ..distributed import rank
+from ..distributed import from_rank_zero, rank
 from ..errors import Stalled, UserError
-from ..files.metrics import EVAL_CLIPS, MetricsFile
+from ..files.metrics import EVAL_CLIPS, MetricsFile, column_points, read_run_numbers
 from ..files.run_files import BASELINE_FILE, METRICS
 from ..files.video import read_frames, scan_video, to_pil
 from ..reports.report import Pace, write_report
@@ -52,6 +52,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
         yield lambda step, **values: None
         return
     metrics = MetricsFile(run.folder / METRICS, COLUMNS)
+    logged = run.progress.history = _read_history(run)
     smoothed_loss = None
     next_report_time = -math.inf
     step_ends: deque[float] = deque(maxlen=1000)  # the times at which the latest steps ended
@@ -85,6 +86,9 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
                     bar.set_postfix(loss=f"{smoothed_loss:.4f}", lr=f"{lr:.2e}", refresh=False)
                 bar.update()
                 step_ends.append(time.monotonic())
+            for name, number in numbers.items():
+                if math.isfinite(number):
+                    logged.setdefault(name, {})[step] = number
             with warn_on_error(_NO_METRICS):
                 _write_numbers(run, metrics, step, numbers)
             track(step, numbers, videos or {})
@@ -106,6 +110,28 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
                     metrics.write()
             report(is_running=False, error=failure)
             del failure  # whose traceback holds this frame, and the model
+
+
+def history(run: Run, name: str) -> dict[int, float]:
+    """Return a logged number's finite values by step, with those of step 0 and of the steps before a resume.
+
+    Every rank must call this, and all get rank 0's values. The dict is empty until the number is first logged.
+    """
+
+    def read() -> dict[int, float]:
+        logged = _read_history(run) if run.progress.history is None else run.progress.history
+        return dict(logged.get(name, {}))
+
+    return from_rank_zero(read)
+
+
+def _read_history(run: Run) -> dict[str, dict[int, float]]:
+    """Read what was logged up to the run's first step, by name and step."""
+    if not run.resumed:
+        return {}
+    rows = [row for row in read_run_numbers(run.folder) if int(row["step"]) <= run.steps.start]
+    names = {name for row in rows for name in row}
+    return {name: dict(column_points(rows, name)) for name in names - {"step", EVAL_CLIPS}}
 
 
 def refresh_report(run: Run, pace: Pace, longest_step: float = 0) -> None:

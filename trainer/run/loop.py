@@ -29,14 +29,15 @@ from ..signals import is_stop_requested, stop_requests
 from ..toolbox import checkpointing, samplers
 from .eval_only import eval_only
 from .folder import keep_script_copy
+from .kept import drop_gradients, ready_gradients
 from .logs import open_log
 from .model_state import ModelState
-from .run import Run, is_due
+from .run import Run, is_due, samples_due
 from .sample_only import sample_only
 from .saving import Tensors, export, save_checkpoint, save_on_error
 from .script import Script, script_texts, seed_torch, settings_for
 from .start import start_run
-from .validation import evaluate, samples_due, write_samples
+from .validation import run_eval, write_samples
 
 MAX_BAD_STEPS = 5  # in a row
 MAX_ATTEMPTS = 4
@@ -116,12 +117,13 @@ def monitor(
     optimizer: Optimizer,
     ema: Tensors | None,
     scaler: GradScaler | None = None,
-) -> Iterator[tuple[Callable[..., None], Callable[..., AbstractContextManager[bool]], Callable[[int], bool]]]:
+) -> Iterator[tuple[Callable[..., None], Callable[..., AbstractContextManager[bool]], Callable[..., bool]]]:
     """Watch over a training loop: if an error ends it, the finished steps are saved first. Yields three functions.
 
     `log(done, name=value)` records numbers in metrics.csv, the report and the trackers.
     `guard_update(step, loss, norm)` is a context for the lines that change the weights. It yields whether they may run.
-    `after_step(done)` evaluates, writes a checkpoint and samples when each is due, and says whether to stop.
+    `after_step(done, evaluate=, save=, sample=)` does those that are true, and says whether a signal asks to stop.
+    An argument that is left out follows the flags. All ranks must pass the same.
     """
     args = run.args
     check_finite_step = update_guard(run.feed, scaler)
@@ -131,25 +133,33 @@ def monitor(
     state = ModelState(model)
     if run.checkpoint:
         state.load(run.checkpoint, run.device)
+    kept = run.setup.kept
+    kept.settle()
     run.progress.model_state = state
     run.progress.done = run.steps.start
     last_saved = run.steps.start
 
     @contextmanager
     def guard_update(step: int, loss: float, norm: float) -> Iterator[bool]:
-        is_finite = check_finite_step(step, loss, norm)
+        norm_of_kept = ready_gradients(kept, model, scaler)
+        is_finite = check_finite_step(step, loss, math.hypot(norm, norm_of_kept))
         idle.difference_update([name for name in idle if params[name].grad is not None])
         if step + 1 == last_idle_step and 0 < len(idle) < len(params):
             warn(f"these require a gradient, but so far the loss does not depend on them: {first_few(sorted(idle))}")
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
+            if not is_finite:
+                drop_gradients(kept)
+            elif run.script.after_update:
+                run.script.after_update(run.setup, model, step)
             finish_step(step + 1)
 
     def finish_step(done: int) -> None:
         run.progress.done = done
         state.settle()
+        kept.settle()
 
-    def save(done: int) -> None:
+    def save_once(done: int) -> None:
         nonlocal last_saved
         if done != last_saved:
             save_checkpoint(run, done, params, optimizer, ema, scaler)
@@ -158,31 +168,44 @@ def monitor(
     def must_stop() -> bool:  # a signal may come with a deadline, so this is asked before each slow thing
         return any_rank(is_stop_requested())
 
-    def eval_numbers(done: int) -> dict[str, float]:
-        if not (args.eval_steps and is_due(run, done, args.eval_steps)):
-            return {}
-        with state.left_unchanged():
-            return evaluate(run, done, model, params, ema, must_stop)
+    def log_eval(done: int) -> None:
+        run.progress.owes_eval = True  # if the run ends before this eval does, a resume makes up for it
+        with state.left_unchanged(), kept.left_unchanged():
+            result = run_eval(run, model, params, ema, step=done, video_name=f"step-{done:06}", must_stop=must_stop)
+        if result:
+            log(done, **result.numbers, videos=result.videos)
+            run.progress.owes_eval = False
 
-    def sample_videos(done: int) -> dict[str, Path]:
-        if not samples_due(run, done) or must_stop():
-            return {}
-        with state.left_unchanged():
-            return write_samples(run, done, model, params, ema)
+    def log_samples(done: int) -> None:
+        if run.samples and not must_stop():
+            with state.left_unchanged(), kept.left_unchanged():
+                videos = write_samples(run, done, model, params, ema)
+            log(done, videos=videos)
 
-    def after_step(done: int) -> bool:
+    def after_step(
+        done: int, *, evaluate: bool | None = None, save: bool | None = None, sample: bool | None = None
+    ) -> bool:
+        if evaluate is None:
+            evaluate = is_due(run, done, args.eval_steps)
+        if sample is None:
+            sample = samples_due(run, done)
+        if save is None:
+            save = sample or is_due(run, done, args.checkpointing_steps)
+
+        # The eval comes first, so that the checkpoint has its numbers. Samples come last, since they may fail.
         finish_step(done)
-        log(done, **eval_numbers(done))
-        # Save before sampling, so that nothing is lost if sampling fails.
-        if done == run.steps.stop or is_due(run, done, args.checkpointing_steps) or samples_due(run, done):
-            save(done)
+        if evaluate:
+            log_eval(done)
+        if save or done == run.steps.stop:
+            save_once(done)
         if args.export_steps and done % args.export_steps == 0 and not must_stop():
             export(run, run.folder / f"export-{done}", model, params, ema)
-        log(done, videos=sample_videos(done))
+        if sample:
+            log_samples(done)
         if not must_stop():
             _seed_next_step(run, done)
             return False
-        save(done)
+        save_once(done)
         say(f"stopped after step {done}; go on with --resume_from_checkpoint latest")
         return True
 
@@ -190,12 +213,17 @@ def monitor(
         if run.steps and rank() == 0:
             with warn_on_error("the run keeps no copy of its script"):
                 keep_script_copy(run.folder, run.script_texts)
-        if not run.checkpoint:  # how the base model does, for comparison
-            log(0, **eval_numbers(0), videos=sample_videos(0))
+        if not run.resumed:  # how the base model does, for comparison
+            log(0)
+            if args.eval_steps:
+                log_eval(0)
+            log_samples(0)
+        elif run.resumed.owes_eval and run.steps:
+            log_eval(run.steps.start)
         _seed_next_step(run, run.steps.start)
         yield log, guard_update, after_step
-        state.settle()
-        save(run.progress.done)  # the loop may have ended with a `break`
+        finish_step(run.progress.done)
+        save_once(run.progress.done)  # the loop may have ended with a `break`
 
 
 def _seed_next_step(run: Run, step: int) -> None:

@@ -39,7 +39,7 @@ def batch_losses(run: Run, model: Transformer, batch: Batch) -> dict[str, Tensor
     with _within_the_plan(run, model):
         losses = script_losses(run.script, run.setup, model, batch)
     if batch.step < run.steps.start + 2:  # it takes two steps to tell a lasting tensor from one that a step makes
-        _check_what_it_trains(model, losses["loss"])
+        _check_what_it_trains({*model.parameters(), *run.setup.kept.parameters()}, losses["loss"])
     return losses
 
 
@@ -107,16 +107,16 @@ def _make_room(run: Run, model: Transformer, kept: list[KeptPass]) -> None:
     model.modes_by_size[kept[0].size] = leaner.modes
 
 
-def _check_what_it_trains(model: Transformer, loss: Tensor) -> None:
-    """Raise if the loss depends on a parameter outside the model, which no optimizer would step."""
-    parameters = set(model.parameters())
+def _check_what_it_trains(parameters: set[Tensor], loss: Tensor) -> None:
+    """Raise if the loss depends on a parameter that is not one of these, since no checkpoint would hold it."""
     for leaf in _graph_leaves(loss):
         if leaf in parameters or leaf.untyped_storage().nbytes() == 0:  # FSDP has emptied its gathered copies
             continue
         if isinstance(leaf, nn.Parameter) or leaf in _earlier_leaves:  # a tensor that this step made is neither
             raise UserError(
                 f"step_loss uses a tensor of the shape {list(leaf.shape)} that requires a gradient but is not in "
-                "the model, so it would not be trained. In make_model, set its module on the model; or freeze it"
+                "the model, so it would not be trained. In make_model, set its module on the model; or freeze it; "
+                "or give it and an optimizer of its own to setup.keep"
             )
         _earlier_leaves[leaf] = True
 

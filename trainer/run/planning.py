@@ -16,12 +16,13 @@ from ..files.run_files import PLAN
 from ..model.cogvideox import Base, Shape, count_tokens, sample_shape
 from ..model.lora import adapter_names
 from ..plan.advice import check_plan
-from ..plan.arithmetic import Job
-from ..plan.search import Budget, Plan, describe_modes, find_budget, latent_size, plan_samples, plan_step
+from ..plan.arithmetic import Job, count_decoder_backward, count_vae, vae_parameters
+from ..plan.search import Budget, Plan, default_tile, describe_modes, find_budget, latent_size, plan_samples, plan_step
 from ..plan.sizes import size_of
 from ..settings.asked import flags_with, was_given
 from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, with_fewer_frames
 from ..toolbox import checkpointing, devices
+from .kept import Kept
 from .script import Script, Setup, script_model
 from .whole_job import job_flop, mean_step_flop
 
@@ -30,7 +31,9 @@ def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
     """Describe the run for the plan. The script's `make_model` is called once, on dummy weights."""
     args = setup.args
     ranks = rank_count(args)
-    weightless_setup = replace(setup, base=replace(setup.base, weightless=True), device=torch.device("cpu"))
+    weightless_base = replace(setup.base, weightless=True)
+    weightless_setup = replace(setup, base=weightless_base, device=torch.device("cpu"), kept=Kept())
+    extra_gib = script.extra_gib(setup) if callable(script.extra_gib) else script.extra_gib
     model = script_model(script.make_model, weightless_setup)
     if args.rank and not adapter_names(model):
         unused_flags = [f"--{name}" for name in flags_with(args, "for_adapter") if was_given(args, name)]
@@ -43,6 +46,7 @@ def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
         batch_size=args.train_batch_size,
         passes=script.passes,
         runs_again=script.runs_again,
+        extra_bytes=int(extra_gib * devices.GIB),
         optimizer=args.optimizer,
         ema=args.use_ema,
         accumulation=args.gradient_accumulation_steps,
@@ -55,6 +59,24 @@ def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
         context_parallel=args.context_parallel,
         matmul=matmul,
     )
+
+
+def vae_gib(setup: Setup, decodes: bool = False) -> float:
+    """Count the GiB that `encode_pixels` takes for a micro-batch of the run's largest clips, without gradients.
+
+    With `decodes`, count `decode_pixels` with its gradient. The VAE's weights are left out, since the plan counts
+    whatever is set on the model.
+    """
+    args = setup.args
+    base = setup.base
+    shape = largest_shape(base, training_shapes(args))
+    tile = default_tile(base, args.enable_tiling)
+    size = count_vae(base, shape, setup.dtype, tile, decodes) - vae_parameters(base) * setup.dtype.itemsize
+    if decodes:
+        size += count_decoder_backward(base, shape, setup.dtype, tile)
+    # The VAE takes one clip at a time. All the clips' pixels are held in fp32, with some copies and their gradients.
+    size += 6 * args.train_batch_size * 3 * math.prod(shape) * torch.float32.itemsize
+    return size / devices.GIB
 
 
 def plan_run(

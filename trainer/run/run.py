@@ -26,6 +26,8 @@ class Progress:
     """What `monitor` learns once the model is built, and while the loop runs."""
 
     done: int | None = None  # the steps that are finished, which are fewer than planned after a `break`
+    owes_eval: bool = False  # the eval after the last finished step has begun and not ended
+    history: dict[str, dict[int, float]] | None = None  # on rank 0: the logged numbers, by name and step
     model_state: ModelState | None = None
     for_export: dict[str, Any] = field(default_factory=dict)  # what export.py must know of the model
 
@@ -78,6 +80,21 @@ class Run:
         return self.resumed.path if self.resumed else None
 
 
-def is_due(run: Run, step: int, every: int | None) -> bool:
-    """Whether something that happens `every` so many steps, and at the end of the schedule, happens after `step`."""
-    return step == run.total_steps or bool(every and step % every == 0)
+def is_due(run: Run, done: int, every: int | None) -> bool:
+    """Whether something is due once `done` steps are finished: `every` so many steps, and at the schedule's end.
+
+    If `every` is None or 0, it is never due.
+    """
+    if not every:
+        return False
+    return done % every == 0 or done == run.total_steps
+
+
+def samples_due(run: Run, done: int) -> bool:
+    """Whether the flags ask for samples once `done` steps are finished. Step 0 shows the model before any training."""
+    args = run.args
+    if not run.samples:
+        return False
+    is_first_or_last = done in (0, run.total_steps)
+    epoch_steps = (args.validation_epochs or 0) * run.steps_per_epoch
+    return is_first_or_last or is_due(run, done, args.validation_steps) or is_due(run, done, epoch_steps)

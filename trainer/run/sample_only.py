@@ -46,7 +46,7 @@ def sample_only(args: Namespace, base: Base, script: Script) -> None:
 
         missing_extras: dict[str, str] = {}  # those that the data lacks, each with the reason
         if script.dataset and script.has_own_sampling:  # the script's own rows lend their extras to the prompts
-            footage = open_rows(args, base, script.dataset, None)
+            footage = open_rows(args, base, script, None)
             jobs = prompt_jobs(args, base, trained, sample_sources(args, footage, script))
         elif validation_prompts(args) and not script.has_own_sampling:  # no data is needed
             footage = Footage([], [], [])

@@ -56,7 +56,10 @@ def save_checkpoint(
     with checkpointing.atomic_folder(run.folder / f"checkpoint-{step}", all_ranks=not alone) as folder:
         if run.progress.model_state:
             run.progress.model_state.save(folder, alone)
+        run.setup.kept.save(folder, alone)
         record = run.record.as_dict() | run.progress.for_export
+        if run.progress.owes_eval:
+            record["owes_eval"] = True
         checkpointing.save_state(folder, step, params, optimizer, ema, scaler, record, sharded=run.args.sharded)
         if layout.adapter:
             _write(run, folder, params, layout, ["diffusers"])
@@ -84,24 +87,31 @@ def resume(
     run: Run, params: Tensors, optimizer: Optimizer, ema: Tensors | None, scaler: GradScaler | None = None
 ) -> None:
     """Load the checkpoint, if there is one. Nothing in the output folder is moved or rewritten until it has loaded."""
-    _check_optimizer(optimizer, params)
+    _check_optimizer(optimizer, params, others=run.setup.kept.optimizers())
     if not run.checkpoint:
         return
     with user_input():  # `find_resume` has verified it
         checkpointing.load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)
+    run.setup.kept.load(run.checkpoint)
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
     from_rank_zero(lambda: prepare_folder(run.args, run.resumed, trains=bool(run.steps)))
 
 
-def _check_optimizer(optimizer: Optimizer, params: Tensors) -> None:
-    """Raise unless the optimizer steps exactly the parameters that are saved."""
+def _check_optimizer(optimizer: Optimizer, params: Tensors, others: list[Optimizer]) -> None:
+    """Raise unless the optimizer steps exactly the parameters that are saved, but for those that the `others` step."""
     if not hasattr(optimizer, "defaults") or hasattr(optimizer, "param_d2h_map"):
         return  # DeepSpeed's and the offloaded optimizer update copies of the parameters, which cannot be compared
     stepped = {p for p in optimizers.stepped_parameters(optimizer) if p.requires_grad}
-    if missing := [name for name, p in params.items() if p not in stepped]:
-        raise UserError(f"these require a gradient but are not in the optimizer: {first_few(missing)}")
-    if len(stepped) > len(set(params.values())):
+    by_others = {p for other in others for p in optimizers.stepped_parameters(other)}
+    if missing := [name for name, p in params.items() if p not in stepped and p not in by_others]:
+        raise UserError(
+            f"these require a gradient but are not in the optimizer: {first_few(missing)}. "
+            "If they have an optimizer of their own, give that to setup.keep before this call"
+        )
+    if twice := [name for name, p in params.items() if p in stepped and p in by_others]:
+        raise UserError(f"these are in the optimizer and in a kept one, so each would step twice: {first_few(twice)}")
+    if not stepped <= set(params.values()):
         raise UserError("the optimizer has parameters that would not be saved: set their module on the model")
 
 

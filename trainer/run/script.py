@@ -4,15 +4,15 @@ import inspect
 import linecache
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..console import say_once
+from ..console import say_once, warn_once
 from ..data.extras import Extra, paired_mask, paired_video
 from ..errors import UserError
 from ..library_types import Transformer
@@ -27,14 +27,17 @@ from ..model.cogvideox import (
     extras_in_use,
     is_trainable,
 )
-from ..settings.asked import with_changes
+from ..settings.asked import flags_with, was_given, with_changes
 from ..settings.checks import raise_conflicts
 from ..settings.derived import frame_stages, has_auto_frames
 from ..toolbox import checkpointing
+from .kept import Kept, can_be_kept
 
 _LOGGED_BY_THE_LOOP = ("step", "grad_norm", "lr", "effective_lr", "step_time", "peak_memory_gib", "skipped", "videos")
 # The flag that puts each of our own extras into a batch.
 FLAG_OF = {CONTROL: "controls", MASK: "masks", LAST_IMAGE: "last_frame", KEPT_FRAMES: "frame_schedule"}
+
+Thing = TypeVar("Thing")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,18 @@ class Setup:
     init_lora: checkpointing.Adapter | None = None
     has_controls: bool = False  # each batch has a control video, so the model needs wider inputs
     init_extra: Mapping[str, Tensor] = field(default_factory=dict)  # the other weights of --init_lora
+    kept: Kept = field(default_factory=Kept)  # what `keep` was given, by name
+
+    def keep(self, name: str, thing: Thing) -> Thing:
+        """Put a thing into every checkpoint, restore it in place at a resume, and return it.
+
+        It is a tensor, anything with `state_dict` and `load_state_dict`, or a dict of those and of numbers. It stays on
+        its device and in its type, and is not exported.
+        """
+        if not can_be_kept(thing):
+            raise UserError(f"setup.keep cannot restore a {type(thing).__name__} in place: put {name} in a dict")
+        self.kept.add(name, thing)
+        return thing
 
 
 @dataclass(frozen=True)
@@ -65,6 +80,11 @@ class Script:
     dataset: Callable[[Namespace], Sequence[Mapping[str, Any]]] | None = None  # rows of latents, in place of clips
     refuses: Collection[str] = ()  # flags that `step_loss` cannot honour, such as "masks" and "frame_schedule"
     runs_again: bool = False  # `step_loss` calls the model without gradients while its passes are kept
+    after_update: Callable[[Setup, Any, int], None] | None = None  # gets the step, from 0
+    score: Callable[[Setup, Any, Batch], Mapping[str, Any]] | None = None  # of one eval clip
+    summarize: Callable[[list[dict[str, Any]]], Mapping[str, Any]] | None = None  # all the eval clips' scores
+    eval_dataset: Callable[[Namespace], Sequence[Mapping[str, Any]]] | None = None  # held-out rows, beside `dataset`
+    extra_gib: float | Callable[[Setup], float] = 0.0  # the GPU memory that the loss takes outside the transformer
 
     @property
     def has_own_sampling(self) -> bool:
@@ -75,12 +95,40 @@ def settings_for(script: Script, args: Namespace) -> Namespace:
     """Return the settings as this script takes them. Raises if a flag is on that it `refuses`.
 
     A frame schedule that is `auto` or `none` is turned off for such a script, and is not refused.
+    A script that has scores or held-out rows is evaluated at each checkpoint, unless --eval_steps says otherwise.
     """
     if "frame_schedule" in script.refuses and (has_auto_frames(args) or not frame_stages(args)):
         args = with_changes(args, frame_schedule=None)
-    flags = [f"--{name}" for name in script.refuses if getattr(args, name)]
-    raise_conflicts(f"this script's loss cannot honour {flag}: turn that flag off" for flag in flags)
+    if script.eval_dataset and "eval_share" not in args.asked.typed:  # a config's, which is meant for other scripts
+        args = with_changes(args, eval_share=None)
+    if (script.score or script.eval_dataset) and not args.eval_steps:
+        args = with_changes(args, eval_steps=args.checkpointing_steps)
+    _warn_of_idle_flags(script, args)
+    raise_conflicts(_script_conflicts(script, args))
     return args
+
+
+def _warn_of_idle_flags(script: Script, args: Namespace) -> None:
+    """Warn of the flags that have no effect in this run, but would have in a script with other functions."""
+    if was_given(args, "best_by") and not args.eval_steps and args.max_train_steps != 0:
+        warn_once("--best_by: no effect without --eval_steps")
+    samples_by_itself = script.score or any("denoise(" in text for text in script_texts(script).values())
+    given = [f"--{name}" for name in flags_with(args, "for_sampling") if was_given(args, name)]
+    if given and not (args.validation_prompt or args.sample_only or samples_by_itself):
+        warn_once(f"{', '.join(given)}: no effect without --validation_prompt")
+
+
+def _script_conflicts(script: Script, args: Namespace) -> Iterator[str]:
+    """Yield what cannot work among a script's functions and the flags."""
+    for name in script.refuses:
+        if getattr(args, name):
+            yield f"this script's loss cannot honour --{name}: turn that flag off"
+    if script.summarize and not script.score:
+        yield "the script has a summarize, and no score whose results it would get"
+    if script.eval_dataset and not script.dataset:
+        yield "the script has an eval_dataset and no dataset. For held-out clips, use --eval_data_root"
+    if script.eval_dataset and args.eval_share:
+        yield "the script's eval_dataset has the held-out rows: drop --eval_share"
 
 
 def extras_of(script: Script, args: Namespace) -> dict[str, Extra]:
@@ -182,7 +230,7 @@ def script_name(script: Script) -> str:
     return Path(module_globals.get("__file__", sys.argv[0])).name
 
 
-def script_texts(script: Script, train: Callable[..., None]) -> dict[str, str]:
+def script_texts(script: Script, train: Callable[..., None] | None = None) -> dict[str, str]:
     """Read the files that define the script's functions and its loop. Returns each text by its file's name."""
     linecache.checkcache()
     texts = {}

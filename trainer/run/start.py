@@ -34,7 +34,7 @@ from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Budget, find_budget
 from ..reports.data_report import write_data_report
 from ..settings.base_model import ModelSource, base_header
-from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, raise_conflicts
+from ..settings.checks import data_conflicts, dataset_conflicts, pair_conflicts, pipeline_conflicts, raise_conflicts
 from ..settings.derived import DISTILLED_FLAGS, compute_dtype, with_fewer_frames
 from ..settings.hardware import choose_matmul
 from ..settings.stored import settings_header
@@ -70,7 +70,7 @@ def _check_or_cache(
 ) -> None:
     """Check all the data, and with --cache_only encode it too."""
     if script.dataset:
-        footage = open_rows(args, base, script.dataset, resumed=None)
+        footage = open_rows(args, base, script, resumed=None)
     else:
         footage = examine_data(args, base, extras)
         if args.check_data:
@@ -194,7 +194,7 @@ def checked_data(
 ) -> Footage:
     """Check the clips, or open the script's dataset. `resumed` is the record of the checkpoint to go on from."""
     if script.dataset:
-        return open_rows(args, base, script.dataset, resumed)
+        return open_rows(args, base, script, resumed)
     footage = examine_data(args, base, extras, resumed)
     known_findings = resumed.findings if resumed else None
     return accept_data(args, footage, extras, known_findings or ())
@@ -278,6 +278,8 @@ def check_script(args: Namespace, base: Base, script: Script) -> dict[str, Extra
     extras = extras_of(script, args)
     raise_conflicts(dataset_conflicts(args, extras) if script.dataset else data_conflicts(args))
     raise_conflicts(pair_conflicts(args, base, CONTROL in extras))
+    if not script.sample:
+        raise_conflicts(pipeline_conflicts(args, base))
     _check_adapter_flags(args, base, CONTROL in extras)
     if not (script.clip_extras or script.has_own_sampling):  # such a script may know what the model takes
         check_task(base)
@@ -294,7 +296,8 @@ def _export_header(setup: Setup, script: Script, shape: Shape) -> dict[str, str]
     header = settings_header(args, shape) | base_header(ModelSource.from_flags(vars(args)))
     header["trained_on"] = setup.base.kind
     for name in DISTILLED_FLAGS:
-        if args.asked.flags[name].by_script:  # as a script that distils does
+        # A script that distils states these. Other programs would apply them to the stock solver.
+        if args.asked.flags[name].by_script and args.solver == "stock":
             header[name] = str(getattr(args, name))
     if setup.has_controls:
         header["needs"] = "control video"

@@ -36,6 +36,8 @@ def conflicts_in_flags(args: Namespace) -> Iterator[str]:
     only_evaluates = args.max_train_steps == 0
     if (args.sample_only or only_evaluates) and args.resume_from_checkpoint:
         yield "--sample_only and --max_train_steps 0 take their weights from --init_lora: drop --resume_from_checkpoint"
+    if args.scores_file and (args.sample_only or not only_evaluates):
+        yield "--scores_file needs --max_train_steps 0. A run that trains logs its scores in metrics.csv"
     yield from _missing_flags(args)
     if not args.validation_prompt_separator:
         yield "--validation_prompt_separator cannot be empty"
@@ -162,12 +164,16 @@ def _max_context_parallel(args: Namespace, base: Base) -> int:
 def _image_conflicts(args: Namespace, base: Base) -> Iterator[str]:
     prompts = split_list(args, args.validation_prompt)
     images = split_list(args, args.validation_images)
-    if base.takes_image and prompts and not images:
-        yield f"{base.kind} samples from an image: pass --validation_images"
     if not base.takes_image and (images or args.image_latent_scale):
         yield f"{base.kind} takes no image: drop --validation_images and --image_latent_scale"
     if prompts and len(images) not in (0, 1, len(prompts)):
         yield f"{len(images)} validation images for {len(prompts)} prompts: give one image, or one per prompt"
+
+
+def pipeline_conflicts(args: Namespace, base: Base) -> Iterator[str]:
+    """Yield what samples lack in the stock pipeline. A script's own `sample` can take its inputs from a clip."""
+    if base.takes_image and split_list(args, args.validation_prompt) and not args.validation_images:
+        yield f"{base.kind} samples from an image: pass --validation_images"
 
 
 def conflicts_with_machine(args: Namespace) -> Iterator[str]:

@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -91,10 +91,23 @@ def per_prompt(args: Namespace, files: str | None, index: int) -> Path | None:
     return Path(names[index % len(names)]).expanduser() if names else None
 
 
-def best_by(settings: Mapping[str, Any]) -> str:
-    """Name the column of metrics.csv whose lowest value picks the best checkpoint."""
-    name = str(settings.get("best_by") or "loss")
-    return name if name.startswith("eval_") else f"eval_{name}"
+class BestBy(NamedTuple):
+    """What picks the best checkpoint."""
+
+    column: str  # of metrics.csv
+    suffix: str  # ":max" if the highest value is best, and otherwise ":min" or nothing
+
+    def badness(self, value: float) -> float:
+        """Return a number that is lower for a better value."""
+        return -value if self.suffix == ":max" else value
+
+
+def best_by(settings: Mapping[str, Any]) -> BestBy:
+    """Read --best_by, whose name may leave out the `eval_`."""
+    text = str(settings.get("best_by") or "loss")
+    name = text.removesuffix(":max").removesuffix(":min")
+    column = name if name.startswith("eval_") else f"eval_{name}"
+    return BestBy(column, suffix=text.removeprefix(name))
 
 
 def optimizer_for(args: Namespace, params: Iterable[Any], offload: bool = True) -> torch.optim.Optimizer:

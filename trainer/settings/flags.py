@@ -13,7 +13,7 @@ from ..model.lora import DEFAULT_TARGETS
 from ..model.solvers import SOLVERS
 from ..toolbox import checkpointing, optimizers, samplers, schedules
 from .parser import Parser, ShortHelp
-from .values import frame_stage, glob_repeats, number, parse_shape, text_encoding
+from .values import best_number, frame_stage, glob_repeats, number, parse_shape, text_encoding
 
 Declare = Callable[..., None]  # flag(names, kind, default, help, **facts)
 _COUNT = number(int, 1)
@@ -565,11 +565,20 @@ def _eval_flags(flag: Declare) -> None:
     )
     flag(
         "best_by",
-        str,
+        best_number,
         "eval_loss",
-        "the eval number whose lowest value picks the best checkpoint",
+        "the eval number whose lowest value picks the best checkpoint; with NAME:max, its highest",
         metavar="NAME",
-        idle_without="eval_steps",
+    )
+    flag(
+        "scores_file",
+        str,
+        None,
+        "with --max_train_steps 0: add a row for each clip to this CSV file",
+        metavar="FILE",
+        path=True,
+        single=True,
+        one_time=True,
     )
     flag(
         "validation_prompt",

@@ -95,3 +95,10 @@ def literal_or_text(text: str) -> Any:
         return ast.literal_eval(text)
     except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         return text
+
+
+def best_number(text: str) -> str:
+    """Accept --best_by's NAME, NAME:min or NAME:max."""
+    if not re.fullmatch(r"[^:]+(:min|:max)?", text):
+        raise ArgumentTypeError(f"{text!r} is not NAME, NAME:min or NAME:max, such as psnr:max")
+    return text
