@@ -13,7 +13,6 @@ The clips give only their captions and shapes, and for I2V their first frames. T
 do not fall, since each chases the other, so judge a run by its samples and its regression loss.
 """
 
-import itertools
 from argparse import Namespace
 from collections.abc import Callable
 
@@ -32,6 +31,7 @@ from trainer import (
     adapter_off,
     add_conditions,
     add_lora,
+    denoise,
     make_inputs,
     number,
     rewritten_caption,
@@ -74,15 +74,10 @@ def signal_and_sigma(setup: Setup, timesteps: Tensor) -> tuple[Tensor, Tensor]:
     return signal, sigma
 
 
-def denoise(setup: Setup, noisy: Tensor, v: Tensor, timesteps: Tensor, until: Tensor | None = None) -> Tensor:
-    """Take one DDIM step from `timesteps` to `until`. Without `until`, return the predicted clean video."""
+def predicted_video(setup: Setup, noisy: Tensor, v: Tensor, timesteps: Tensor) -> Tensor:
+    """Return the clean video that a prediction v stands for."""
     signal, sigma = signal_and_sigma(setup, timesteps)
-    clean = signal * noisy - sigma * v
-    if until is None:
-        return clean
-    noise = sigma * noisy + signal * v
-    end_signal, end_sigma = signal_and_sigma(setup, until)
-    return end_signal * clean + end_sigma * noise
+    return signal * noisy - sigma * v
 
 
 def predict_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, timesteps: Tensor) -> Tensor:
@@ -102,36 +97,38 @@ def teachers_v(setup: Setup, model: Transformer, batch: Batch, noisy: Tensor, ti
     return torch.lerp(unconditional, conditional, setup.args.teacher_guidance)
 
 
-@torch.no_grad()
-def students_input(setup: Setup, model: Transformer, batch: Batch, steps: int) -> tuple[Tensor, Tensor]:
-    """Let the student take `steps` of the stock sampler's steps. Return the noisy video and its timesteps."""
+def students_input(setup: Setup, model: Transformer, batch: Batch, taken: int) -> tuple[Tensor, Tensor]:
+    """Let the student take so many of the stock sampler's steps. Return the noisy video and its timesteps."""
+    noisy = denoise(setup, model, batch, guidance_scale=1, solver="stock", part=slice(taken))
     total = len(setup.base.alphas_cumprod)
-    count = setup.args.num_inference_steps
-    stride = total // count
-    trailing = [round(total - step * total / count) - 1 for step in range(count)]  # 999, 749, 499, 249
-    schedule = [torch.full_like(batch.timesteps, timestep) for timestep in trailing]
-
-    noisy = batch.noise.to(setup.device)
-    for timesteps in schedule[:steps]:
-        v = predict_v(setup, model, batch, noisy, timesteps)
-        noisy = denoise(setup, noisy, v, timesteps, until=timesteps - stride)
-    return noisy, schedule[steps]
+    timestep = round(total - taken * total / setup.args.num_inference_steps) - 1  # 999, 749, 499 or 249
+    return noisy, torch.full_like(batch.timesteps, timestep)
 
 
-def regression_target(setup: Setup, model: Transformer, batch: Batch, start: Tensor, timesteps: Tensor) -> Tensor:
-    """Return the clean video that the student must predict for its one step to end where the teacher's steps do."""
-    stride = len(setup.base.alphas_cumprod) // setup.args.num_inference_steps
-    schedule = [timesteps - stride * step // TEACHER_STEPS for step in range(TEACHER_STEPS + 1)]
-    noisy = start
-    for now, until in itertools.pairwise(schedule):
-        v = teachers_v(setup, model, batch, noisy, now)
-        noisy = denoise(setup, noisy, v, now, until)
+def regression_target(
+    setup: Setup, model: Transformer, batch: Batch, start: Tensor, timesteps: Tensor, taken: int
+) -> Tensor:
+    """Return the clean video that the student must predict for its next step to end where the teacher's steps do."""
+    args = setup.args
+    with adapter_off(model):
+        noisy = denoise(
+            setup,
+            model,
+            batch.replace(noise=start),
+            negative=batch.extras["no_text"],
+            steps=TEACHER_STEPS * args.num_inference_steps,
+            guidance_scale=args.teacher_guidance,
+            guidance_share=1,
+            solver="stock",
+            part=slice(TEACHER_STEPS * taken, TEACHER_STEPS * (taken + 1)),
+        )
+    stride = len(setup.base.alphas_cumprod) // args.num_inference_steps
 
     # One DDIM step keeps `clean` and `noise` fixed, so solve these two for `clean`:
     #   start = signal * clean + sigma * noise
     #   noisy = end_signal * clean + end_sigma * noise
     signal, sigma = signal_and_sigma(setup, timesteps)
-    end_signal, end_sigma = signal_and_sigma(setup, schedule[-1])
+    end_signal, end_sigma = signal_and_sigma(setup, timesteps - stride)
     return (sigma * noisy - end_sigma * start) / (sigma * end_signal - end_sigma * signal)
 
 
@@ -160,9 +157,9 @@ def matching_target(setup: Setup, model: Transformer, batch: Batch, video: Tenso
     noisy, timesteps, _ = add_noise(setup, batch, video)
     with use_adapter(model, "critic"):
         critic_v = predict_v(setup, model, batch, noisy, timesteps)
-    critic_video = denoise(setup, noisy, critic_v, timesteps)
+    critic_video = predicted_video(setup, noisy, critic_v, timesteps)
     teacher_v = teachers_v(setup, model, batch, noisy, timesteps)
-    teacher_video = denoise(setup, noisy, teacher_v, timesteps)
+    teacher_video = predicted_video(setup, noisy, teacher_v, timesteps)
 
     # Dividing by the teacher's own correction gives every noise level about the same say.
     correction = (teacher_video - video).abs().mean(dim=(1, 2, 3, 4), keepdim=True)
@@ -183,7 +180,7 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
     start, timesteps = students_input(setup, model, batch, steps_taken)
     with torch.set_grad_enabled(torch.is_grad_enabled() and is_students_turn):
         v = predict_v(setup, model, batch, start, timesteps)
-        video = denoise(setup, start, v, timesteps)
+        video = predicted_video(setup, start, v, timesteps)
 
     if not is_students_turn:
         loss = critic_loss(setup, model, batch, video)
@@ -192,7 +189,7 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
     matching = F.mse_loss(video, matching_target(setup, model, batch, video)) / 2
     if not args.regression_weight:
         return {"loss": matching, "student_loss": matching}
-    regression = F.mse_loss(video, regression_target(setup, model, batch, start, timesteps))
+    regression = F.mse_loss(video, regression_target(setup, model, batch, start, timesteps, steps_taken))
     return {
         "loss": matching + args.regression_weight * regression,
         "student_loss": matching,

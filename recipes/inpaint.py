@@ -27,11 +27,11 @@ from trainer import (
     Transformer,
     UserError,
     clean_latents,
+    denoise,
     edited_video,
     encoded,
     keep_frames,
     make_inputs,
-    make_pipeline,
     masked_mean,
     rewritten_caption,
     run_script,
@@ -159,36 +159,18 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
 
 
 def sample(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
-    """Sample with the stock text-to-video pipeline, and append the condition to each of the model's inputs."""
+    """Sample as the stock text-to-video pipeline does, with the condition appended to each of the model's inputs."""
     args = setup.args
     channels = condition(setup, batch)
-    _, frames, _, height, width = batch.latents.shape
     if args.sample_only and not args.paint:
         logging.warning("painting a random box: name the masks with --paint")
     if args.paint and batch.extras["kept0"].min() == 1:
         logging.warning("this clip's mask has nothing to paint: --paint takes white where to paint")
 
-    def append_condition(module: nn.Module, positional: tuple, inputs: dict[str, Any]) -> None:
-        noisy = inputs["hidden_states"]  # with guidance, the batch holds the video twice
-        repeated = channels.expand(len(noisy), -1, -1, -1, -1)
-        inputs["hidden_states"] = torch.cat([noisy, repeated], dim=2)
+    def predict(setup: Setup, model: Transformer, inputs: dict[str, Any], batch: Batch) -> Tensor:
+        return model(**inputs | {"hidden_states": torch.cat([inputs["hidden_states"], channels], dim=2)}).sample
 
-    pipeline = make_pipeline(setup.base, model, vae=None, device=setup.device)
-    pipeline.set_progress_bar_config(desc="sampling", leave=False, delay=2)
-    with model.register_forward_pre_hook(append_condition, with_kwargs=True):
-        return pipeline(
-            prompt_embeds=batch.text.to(setup.device, setup.dtype),
-            negative_prompt_embeds=batch.extras["no_text"].to(setup.device, setup.dtype),
-            latents=batch.noise.to(setup.dtype),
-            num_frames=4 * frames - 3,
-            height=8 * height,
-            width=8 * width,
-            num_inference_steps=args.num_inference_steps,
-            guidance_scale=args.guidance_scale,
-            use_dynamic_cfg=args.use_dynamic_cfg,
-            generator=batch.samples[0].generator,
-            output_type="latent",
-        ).frames
+    return denoise(setup, model, batch, predict, negative=batch.extras["no_text"])
 
 
 def main(argv: list[str] | None = None) -> None:

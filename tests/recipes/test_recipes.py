@@ -188,7 +188,7 @@ def test_the_student_trains_on_what_the_stock_pipeline_samples(kind, steps, line
     options = {"guidance_scale": 1, "num_frames": 9, "height": 32, "width": 48, "output_type": "latent"}
     expected = pipeline(prompt_embeds=batch.text, latents=batch.noise, num_inference_steps=steps, **options).frames
     start, at = distill.students_input(setup, model, batch, steps - 1)
-    video = distill.denoise(setup, start, distill.predict_v(setup, model, batch, start, at), at)
+    video = distill.predicted_video(setup, start, distill.predict_v(setup, model, batch, start, at), at)
     torch.testing.assert_close(video, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -199,10 +199,10 @@ def test_a_student_that_meets_its_regression_targets_samples_as_the_guided_stock
     pipeline = diffusers.CogVideoXPipeline.from_pretrained(base.folder)
     options = {"num_frames": 9, "height": 32, "width": 48, "output_type": "latent", "num_inference_steps": 10}
     options |= {"prompt_embeds": batch.text, "negative_prompt_embeds": batch.extras["no_text"], "latents": batch.noise}
-    first = distill.regression_target(setup, model, batch, batch.noise, torch.tensor([999]))
+    first = distill.regression_target(setup, model, batch, batch.noise, torch.tensor([999]), taken=0)
     alpha_bar = base.alphas_cumprod[499].float()
     halfway = alpha_bar.sqrt() * first + (1 - alpha_bar).sqrt() * batch.noise
-    video = distill.regression_target(setup, model, batch, halfway, torch.tensor([499]))
+    video = distill.regression_target(setup, model, batch, halfway, torch.tensor([499]), taken=1)
     torch.testing.assert_close(video, pipeline(guidance_scale=6, **options).frames, atol=1e-3, rtol=1e-3)
 
 
