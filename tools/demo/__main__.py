@@ -1,8 +1,8 @@
 """From nothing to videos that follow their prompts, with no published weights: the one check on pixels.
 
 It trains a tiny VAE, then a tiny transformer with train_full_fsdp.py on moving squares. On that base it teaches a new
-word, with and without harm to an old one, then a control video, a last frame, four-step sampling and
-inpainting. Each result is sampled, and the pixels are checked.
+word, with and without harm to an old one, then a control video, a last frame, four-step sampling,
+inpainting, restoration, actions and a reward. Each result is sampled, and the pixels are checked.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from torch import Tensor
 import train_cogvideox_lora
 import train_full_fsdp
 from recipes import preserve
+from tools.demo.experiments import follow_actions, raise_a_reward, restore_degraded_clips
 from tools.demo.pairs import end_on_last_frames, follow_controls
 from tools.demo.parts import (
     FOLDER,
@@ -31,6 +32,7 @@ from tools.demo.parts import (
     write_gif,
 )
 from tools.demo.recipes import restore_a_square, sample_in_four_steps
+from tools.demo.solvers import compare_solvers
 from tools.tiny import COLOURS, DIRECTIONS, make_tiny_model, moving_square
 from trainer.console import run_script
 from trainer.errors import RunError
@@ -178,8 +180,19 @@ def main() -> None:
     started = time.monotonic()
     shutil.rmtree(FOLDER, ignore_errors=True)
     base = make_base()
-    parts = teach_a_word, keep_an_old_word, follow_controls, end_on_last_frames, sample_in_four_steps, restore_a_square
-    rows, faults = [], []
+    parts = [
+        teach_a_word,
+        keep_an_old_word,
+        follow_controls,
+        end_on_last_frames,
+        sample_in_four_steps,
+        restore_a_square,
+        restore_degraded_clips,
+        follow_actions,
+        raise_a_reward,
+    ]
+    rows = []
+    faults = compare_solvers(base)
     for part in parts:
         outcome = part(base)
         rows.append(outcome.row)

@@ -90,7 +90,7 @@ def follow_controls(base: Path) -> Outcome:
 
 def end_on_last_frames(base: Path) -> Outcome:
     """Fine-tune all weights of an I2V model with last frames, and check it in sample.py."""
-    model = _as_image_model(base)
+    model = as_image_model(base)
     clips = write_clips(FOLDER / "last-clips", corners=2, with_controls=False)
     more = "--last_frame 0.8 --max_train_steps 1500 --learning_rate 2e-3"
     train_full_fsdp.main(training_flags(model, "last", clips, more))
@@ -118,7 +118,7 @@ def end_on_last_frames(base: Path) -> Outcome:
     return Outcome(row[:6], faults)
 
 
-def _as_image_model(base: Path) -> Path:
+def as_image_model(base: Path) -> Path:
     """Write a copy of the base with 16 more input channels, as an I2V model has."""
     from diffusers import CogVideoXImageToVideoPipeline
 

@@ -86,9 +86,11 @@ def train_vae(folder: Path, clips: Tensor, still_steps: int = 700, clip_steps: i
 
 
 def training_flags(model: Path, name: str, clips: Path, more: str) -> list[str]:
-    """Return the flags that all of the demo's runs share, followed by `more`."""
+    """Return the flags that all of the demo's runs share, followed by `more`, which may set another batch size."""
     text = f"--pretrained_model_name_or_path {model} --data_root {clips} --output_dir {FOLDER / name}"
-    text += f" --latent_cache_dir {FOLDER / 'cache'} --train_batch_size 6 --lr_scheduler cosine --lr_warmup_steps 30"
+    text += f" --latent_cache_dir {FOLDER / 'cache'} --lr_scheduler cosine --lr_warmup_steps 30"
+    if "--train_batch_size" not in more:
+        text += " --train_batch_size 6"
     return f"{text} --checkpointing_steps 9999 {more}".split()
 
 
