@@ -25,9 +25,9 @@ def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch)
     counted = Counter()
 
     def counting(part, work):
-        def run(*args):
+        def run(*args, **options):
             with FlopCounterMode(display=False) as counter:
-                result = work(*args)
+                result = work(*args, **options)
             counted[part] += counter.get_total_flops() / 1e12
             return result
 
@@ -41,7 +41,7 @@ def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch)
     monkeypatch.setattr("trainer.engine.attention.race_kernels", lambda *args: {(SDPBackend.MATH, None): 1.0})
     for part, (owner, name) in {
         "encoding": (start, "encode_once"),
-        "eval": (loop, "evaluate"),
+        "eval": (loop, "run_eval"),
         "samples": (loop, "write_samples"),
         "all but encoding": (train_cogvideox_lora, "train"),
     }.items():
