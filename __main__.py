@@ -21,7 +21,14 @@ def main() -> None:
     for path in sorted(root.glob("recipes/[!_]*.py")):
         commands[f"recipe {path.stem}"] = f"recipes/{path.name}"
 
+    sys.path.insert(0, str(root))  # for the imports of `common` and `trainer`, here and in the script
     arguments = sys.argv[1:]
+    if arguments == ["--version"]:
+        from common import __version__
+
+        print(f"cogtune {__version__}")
+        return
+
     length = 2 if arguments[:1] == ["recipe"] else 1  # a recipe's command has two words
     words = arguments[:length]
     script = commands.get(" ".join(words))
@@ -32,13 +39,16 @@ def main() -> None:
         print(usage(commands), file=sys.stderr)
         sys.exit(2)
 
-    sys.path.insert(0, str(root))  # for the script's imports of `common` and `trainer`
     sys.argv[1:] = arguments[length:]
     runpy.run_path(str(root / script), run_name="__main__")
 
 
 def usage(commands: dict[str, str]) -> str:
-    lines = ["usage: cogtune COMMAND [--help] [flags]", "commands, each with the file that the manual calls it by:"]
+    lines = [
+        "usage: cogtune COMMAND [--help] [flags]",
+        "       cogtune --version",
+        "commands, each with the file that the manual calls it by:",
+    ]
     lines += [f"  {command:20}{file}" for command, file in commands.items()]
     return "\n".join(lines)
 

@@ -14,6 +14,7 @@ import os
 import warnings
 from argparse import Namespace
 from contextlib import ExitStack
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 from torchvision.transforms.functional import center_crop
 from tqdm import tqdm
 
-from common import checkpointing, optimizers, rope, samplers, schedules
+from common import __version__, checkpointing, optimizers, rope, samplers, schedules
 from common.device import autocast, best_device, clip_gradients, describe_device, is_cudnn_attention_faulty
 from common.ema import ema_decay, ema_weights, init_ema, update_ema
 
@@ -362,6 +363,7 @@ def describe_run(typed: Namespace, clips: list[Clip]) -> dict:
         "minimal_flags": flags,
         "data": digest.hexdigest(),
         "total_steps": total_steps,
+        "versions": {"cogtune": __version__} | {name: version(name) for name in ("torch", "diffusers", "peft", "av")},
         "ema_power": 0.75,
         "warmup_steps": 0 if typed.lr_scheduler == "constant" else schedules.default_warmup(total_steps),
     }

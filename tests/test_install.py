@@ -1,11 +1,13 @@
 """Outside the checkout: installed from a wheel, and as a script copied with common/ and trainer/."""
 
+import json
 import re
 import shlex
 import shutil
 import zipfile
 from pathlib import Path
 
+import diffusers
 from helpers import LATEST_RELEASE, RELEASES, ROOT, column, error, python, weights
 from reels import shot, write
 
@@ -33,6 +35,9 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     }
     code = "from cogtune.common import ema"
     assert installed("-c", f"{code}; print(ema.ema_decay(0))").stdout == "0.999\n"
+    version = next(tmp_path.glob("*.whl")).name.split("-")[1]
+    assert installed("-m", "cogtune", "--version").stdout == f"cogtune {version}\n"
+    assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text()
     assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
     write(tmp_path / "footage/a.mp4", shot(0, 2, (32, 48)))
     printed = installed("-m", "cogtune", "prepare", "--data_root", "footage", "--caption_model", "none").stdout
@@ -40,6 +45,9 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     assert command[:4] == ["python", "-m", "cogtune", "lora"] and parse_flags(command[4:], False).id_token == "zxq"
     result = installed("-m", "cogtune", "fsdp", *flags(tmp_path / "full"))
     assert column(tmp_path / "full", "step") == [1, 2], result.stderr
+    recorded = json.loads((tmp_path / "full/checkpoint-2/checkpoint.json").read_text())["versions"]
+    assert (recorded["cogtune"], recorded["diffusers"]) == (version, diffusers.__version__)
+    assert f"# cogtune {version}, python 3." in (tmp_path / "full/config.yaml").read_text()
     # Nothing but our own progress bars: no library has had its say.
     assert {line.partition(":")[0] for line in result.stderr.splitlines() if line.strip()} <= {
         "training",

@@ -155,7 +155,7 @@ def test_the_toolbox_pages_loop_learns_and_resumes_exactly(tmp_path, monkeypatch
 
 
 def test_the_toolbox_pages_signatures_are_the_functions_own():
-    functions = ChainMap(*(vars(getattr(toolbox, file)) for file in toolbox.__all__))
+    functions = ChainMap(*(vars(getattr(toolbox, file)) for file in toolbox.__all__[1:]))
     for row in re.findall(
         r"^\|.*`\w+\(.*", (ROOT / "docs/reference.md").read_text().partition("## The toolbox")[2], re.M
     ):

@@ -27,6 +27,7 @@ class RunRecord:
     data: str  # a digest of the clips with their captions and frames
     total_steps: int | None = None  # the schedule's length
     code: dict[str, str] | None = None  # a digest of each of the script's files
+    versions: dict[str, str] | None = None  # of cogtune and its libraries
     matmul: str | None = None  # what came of --matmul_precision
     findings: list[str] | None = None  # a digest of each warning about the data
     data_files: list[str] | None = None  # digests of the files that it trains on

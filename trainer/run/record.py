@@ -22,6 +22,7 @@ from ..settings.base_model import ModelSource, base_header
 from ..settings.derived import frame_stages, global_batch, warmup_steps
 from ..settings.stored import export_settings, stored_settings
 from ..toolbox import checkpointing, schedules
+from ..versions import installed_versions
 from .findings import finding_keys
 
 _GLOBAL_BATCH = "global batch (--train_batch_size x --gradient_accumulation_steps x processes)"
@@ -61,6 +62,7 @@ def describe_run(
         export_notes=header,
         data=make_key(clips or len(footage.rows or ())),
         code={name: make_key(text) for name, text in script_texts.items()},
+        versions=installed_versions(),
         matmul=matmul,
         findings=finding_keys(footage),
         data_files=sorted(footage.contents),
@@ -158,6 +160,8 @@ def _announce_changes(args: Namespace, resumed: Checkpoint, record: RunRecord) -
     if unknown_flags:
         names = first_few(unknown_flags)
         warn(f"{resumed.path} comes from a script with other flags ({names}): is this the right one?")
+    if upgrades := _changes(saved.versions or {}, record.versions or {}):
+        say(f"resuming with other versions: {', '.join(upgrades.values())}")
     if saved.code not in (None, record.code):
         say(f"resuming with a script that has changed. The copy in {SCRIPT_COPY}/ moves aside, for comparing the two")
 

@@ -17,6 +17,7 @@ from ..errors import UserError, first_few, suggest
 from ..files.earlier_releases import is_stored_config, upgrade_config
 from ..files.text import has_stamp, is_as_stamped, is_encoding_guessed, read_text, stamped
 from ..toolbox import checkpointing
+from ..versions import describe_versions
 
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
@@ -142,9 +143,10 @@ def _words(value: Any) -> list[str]:
 
 
 def write_config(path: Path, settings: Mapping[str, Any]) -> None:
-    """Write config.yaml, with a checksum line by which a later run can tell whether it was edited."""
+    """Write config.yaml, with the run's versions, and a checksum by which a later run can tell if it was edited."""
+    text = f"{_dump(settings)}# {describe_versions()}\n"
     with checkpointing.atomic_file(path) as partial:
-        partial.write_text(stamped(_dump(settings), "# {}"), encoding="utf-8")
+        partial.write_text(stamped(text, "# {}"), encoding="utf-8")
 
 
 def is_written_by_a_run(path: Path) -> bool:
