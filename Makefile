@@ -1,21 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two marks in .venv: training's packages are installed, and so are all the others.
+CAN_TRAIN := .venv/.can-train
 READY := .venv/.ready
 
 .PHONY: install smoke smoke-fsdp demo test test-slow test-oldest test-gpu lint bench quality gpu-check
 
 install: $(READY)
 
-$(READY): requirements.txt requirements-prepare.txt requirements-dev.txt
+$(CAN_TRAIN): requirements.txt
 	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or later is needed: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt
+	touch $@
+
+$(READY): $(CAN_TRAIN) requirements-prepare.txt requirements-dev.txt
 	$(BIN)/python -m pip install -r requirements-dev.txt
 	touch $@
 
-smoke: $(READY)
+smoke: $(CAN_TRAIN)
 	$(BIN)/python -m tools.smoke
 
-smoke-fsdp: $(READY)
+smoke-fsdp: $(CAN_TRAIN)
 	$(BIN)/python -m tools.smoke --fsdp
 
 demo: $(READY)
