@@ -103,7 +103,7 @@ def make_parser() -> Parser:
     add("--guidance_share", type=number(float, 0, 1), default=1.0, help="guide only this first share of the steps (1)")
 
     # Memory and speed
-    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the checkpoint's on a GPU)")
+    add("--mixed_precision", choices=("no", "fp16", "bf16"), help="the compute type (the model's own on a GPU)")
     add("--memory_budget", type=number(float, above=0), metavar="GIB", help="GPU memory (what is free)")
     add("--host_memory_budget", type=number(float, above=0), metavar="GIB", help="CPU RAM for swapped blocks")
     add("--base_precision", choices=PRECISIONS, default="native", help="quantise the blocks' weights; lossy")

@@ -110,7 +110,7 @@ def train(args: Namespace, model: Any, data: Data, record: dict, device: torch.d
     # Every random draw is a function of (seed, step), so a resume has no data loader or generator to restore.
     checkpoints = checkpointing.list_checkpoints(args.output_dir)
     first_step = checkpointing.load_state(checkpoints[-1], params, optimizer, ema) if checkpoints else 0
-    print(f"{len(data.clips)} clips: {first_step} steps done already, {max(0, total_steps - first_step)} to go")
+    print(f"clips: {len(data.clips)}, steps done: {first_step}, steps to go: {max(0, total_steps - first_step)}")
     if RANK == 0 and first_step < total_steps:
         keep_finished_export(args.output_dir, first_step)
 

@@ -559,7 +559,7 @@ def _load_plain_weights(
     """Copy the weights and their moving average from an unsharded checkpoint's state."""
     weights = state["weights"]
     if any(_is_sharded(weight) and weight.device_mesh.size() > 1 for weight in weights.values()):
-        raise DamagedCheckpoint(f"{folder} holds only rank 0's part of each sharded parameter")
+        raise DamagedCheckpoint(f"{folder} holds only the first process's part of each sharded parameter")
     _check_same_parameters(folder, {name: weight.shape for name, weight in weights.items()}, params)
     for name, p in params.items():
         p.copy_(weights[name])

@@ -194,7 +194,7 @@ def test_a_tensor_that_follows_the_frames_needs_one_entry_for_each(rows, examine
     time_coded(data / "a.mp4", [index / 8 for index in range(9)])
     (data / "actions").mkdir()
     torch.save(torch.zeros(rows, 2), data / "actions/a.pt")
-    with pytest.raises(UserError, match="each of the clip's 9 frames"):
+    with pytest.raises(UserError, match="each of the clip's frames .9"):
         examined(extras={"actions": tensor_file("actions", follows="frames")})
 
 

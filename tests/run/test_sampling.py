@@ -101,7 +101,7 @@ def test_an_output_without_a_videos_extension_is_a_folder_for_one_video_too(trai
     assert video.suffix == ".mp4" and tags(video)["prompt"] == "a"
 
     sample.main(flags)
-    assert "1 of 1 videos are already in" in capsys.readouterr().out
+    assert "already has 1 of 1 video" in capsys.readouterr().out
     assert list((tmp_path / "grids").iterdir()) == [video]
 
 

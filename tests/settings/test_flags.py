@@ -63,7 +63,7 @@ REFUSED = {
     "FSDP --optimizer prodigy": "wrong or fails on sharded",
     "FSDP --use_8bit": "adamw-ao-8bit",
     "FSDP --base_precision nf4": "are for train_cogvideox_lora.py",
-    "FSDP --dp_replicate 2": "must divide the 1 ranks",
+    "FSDP --dp_replicate 2": "must divide the number of processes, 1",
     "FSDP --lora_alpha 2": "need --rank",
 }
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError, first_few, user_input, without_secrets
+from ..errors import UserError, first_few, plural, user_input, without_secrets
 from ..files.run_files import CONFIG, METRICS, SAMPLE_NAME, run_outputs
 from ..files.text import column_name, normalize_accents, read_lines, read_table, read_text
 from ..files.video import STILL_SUFFIXES, VIDEO_SUFFIXES, scan_video
@@ -265,7 +265,7 @@ def _check_line_counts(lines: Mapping[Path, Sequence[str]], videos: Path) -> Non
         longer = path if count > video_count else videos
         line = min(count, video_count) + 1
         raise UserError(
-            f"{videos} has {video_count} lines but {path.name} has {count}: line {line} of {longer.name} "
+            f"{videos} has {plural(video_count, 'line')} but {path.name} has {count}: line {line} of {longer.name} "
             f"({lines[longer][line - 1][:60]!r}) has no partner. Each clip needs exactly one line in each file"
         )
 

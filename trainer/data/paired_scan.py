@@ -95,7 +95,7 @@ def _scan_tensor(source: Source, extra: Extra, path: Path, cache: Path) -> Paire
         frame_count = len(timeline_of(source.clip.path, cache).times)
         if shape[:1] != (frame_count,):
             raise UserError(
-                f"has the shape {list(shape)}, and needs an entry for each of the clip's {frame_count} frames"
+                f"has the shape {list(shape)}, and needs an entry for each of the clip's frames ({frame_count})"
             )
     frames = source.frames if extra.follows else ()
     return PairedFile(path, file_digest(cache, path), shape, frames, region=source.region)

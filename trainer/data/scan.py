@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..console import each
 from ..distributed import map_in_threads
-from ..errors import UserError, user_input
+from ..errors import UserError, plural, user_input
 from ..files.decoding import check_size
 from ..files.video import Region, VideoScan, is_still
 from ..model.cogvideox import Shape
@@ -133,7 +133,9 @@ def _from_timeline(clip: Clip, framing: FrameRules, cache: Path) -> list[Source]
     in_range = frames_in_range(timeline.times, clip.start, clip.end)
     kept = in_range[framing.skip_start : max(0, len(in_range) - framing.skip_end)]
     if not kept:
-        raise UserError(f"has {len(in_range)} frames, and --skip_frames_start and --skip_frames_end leave none")
+        raise UserError(
+            f"has {plural(len(in_range), 'frame')}, and --skip_frames_start and --skip_frames_end leave none"
+        )
 
     # From here on, `times` count from the range's start. Its first frame may have been on screen for a while by then.
     start = max(timeline.times[kept[0]], clip.start or 0)
@@ -245,5 +247,7 @@ def _choose_shape(times: Sequence[float], size: tuple[int, int], framing: FrameR
     if len(times) == 1:
         raise UserError(f"is a still, and {needs}")
     if available < limit.frames and not framing.keep_whole:
-        raise UserError(f"has {available} frames at {framing.fps:g} fps, and {needs}. --keep_whole would slow it down")
+        raise UserError(
+            f"has {plural(available, 'frame')} at {framing.fps:g} fps, and {needs}. --keep_whole would slow it down"
+        )
     return limit

@@ -259,4 +259,4 @@ def _refuse_what_needs_all_tokens(model: Transformer) -> None:
         for hook in [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]:
             is_ours_or_torchs = getattr(hook, "__module__", "").startswith((__name__, "torch.distributed"))
             if not is_ours_or_torchs:
-                raise UserError(f"a hook on {name} would see only one rank's tokens: drop --context_parallel")
+                raise UserError(f"a hook on {name} would see only one process's tokens: drop --context_parallel")

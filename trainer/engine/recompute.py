@@ -143,7 +143,7 @@ def _forward(tuning: _Tuning, block: TransformerBlock, *args: Any, **kwargs: Any
     if edit:
         attn = getattr(block, "attn1", None)
         if hasattr(attn, "token_split"):
-            raise UserError(f"a block would see only one rank's tokens ({edit}): drop --context_parallel")
+            raise UserError(f"a block would see only one process's tokens ({edit}): drop --context_parallel")
         check_processor(block, arguments)
         return _edited_forward(tuning, block, edit, original_forward, args, kwargs)
 

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..toolbox import checkpointing
 from .decoding import HDR_TRANSFERS, Frame, Video, corrections, is_cut_off, open_video, packets, play, show, start_video
 from .photos import open_photo, read_photo
@@ -118,7 +118,7 @@ def scan_with_corrections(
         if has_enough_frames and times[-1 - skip_end] - times[skip_start] > seconds:
             break
     if skipped >= len(times):
-        raise UserError(f"has {len(times)} frames, and --skip_frames_start and --skip_frames_end leave none")
+        raise UserError(f"has {plural(len(times), 'frame')}, and --skip_frames_start and --skip_frames_end leave none")
 
     kept_times = sorted(times)[skip_start : len(times) - skip_end]
     relative_times = [round(time - kept_times[0], 6) for time in kept_times]

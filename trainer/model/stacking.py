@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..console import warn, warn_once
-from ..errors import UserError, first_few, user_input
+from ..errors import UserError, first_few, plural, user_input
 from ..files.run_files import EXTRA_FILE
 from ..files.weights import read_metadata, read_tensors
 from ..toolbox import checkpointing
@@ -58,7 +58,9 @@ def find_stack(sources: Sequence[str], scales: Sequence[float], downloads: Path)
     if len(scales) == 1:
         scales = [scales[0]] * len(sources)
     if len(scales) != len(sources):
-        raise UserError(f"--lora_scale has {len(scales)} strengths for {len(sources)} adapters: give one for each")
+        raise UserError(
+            f"--lora_scale has {len(scales)} strengths for {plural(len(sources), 'adapter')}: give one for each"
+        )
 
     adapters = []
     extras = []

@@ -28,7 +28,7 @@ import torch
 
 from ..console import warn_once
 from ..distributed import gather, local_world_size
-from ..errors import UserError, format_gib
+from ..errors import UserError, format_gib, plural
 from ..model.cogvideox import Base, Shape, count_tokens, latent_shape
 from ..model.loading import empty_text_encoder, text_weight_dtype
 from ..model.sampling import SMALLER_TILES
@@ -258,7 +258,7 @@ def describe_modes(plan: Plan) -> str:
     """Say how many blocks take each mode, as in "41 selective, 1 none"."""
     text = ", ".join(f"{count} {mode}" for mode, count in Counter(plan.modes).items())
     if plan.by_size:
-        text += f", and less for {len(plan.by_size)} smaller shapes"
+        text += f", and less for {plural(len(plan.by_size), 'smaller shape')}"
     if plan.cost.host:
         text += f"; needs {format_gib(plan.cost.host)} of CPU RAM"
     return text

@@ -45,7 +45,7 @@ def accept_data(args: Namespace, footage: Footage, extras: Mapping[str, Extra], 
     if faults and faults_key in known:
         known_count += 1
     elif faults:
-        warn(f"skipping {len(faults)} clips{fault_list}")
+        warn(f"skipping {plural(len(faults), 'clip')}{fault_list}")
 
     if known_count:
         say(f"the data has {plural(known_count, 'warning')} as before, which --check_data shows")
@@ -72,8 +72,8 @@ def _refuse_unusable_data(args: Namespace, footage: Footage, fault_list: str) ->
         raise UserError(NOTHING_COUNTS)
     if footage.faults and not args.skip_bad_clips:
         raise UserError(
-            f"{len(footage.faults)} clips cannot be used{fault_list}\n"
-            f"Fix them, or pass --skip_bad_clips to train on the other {len(footage.train)}"
+            f"{plural(len(footage.faults), 'clip')} cannot be used{fault_list}\n"
+            f"Fix that, or pass --skip_bad_clips to train on the other {plural(len(footage.train), 'clip')}"
         )
 
 

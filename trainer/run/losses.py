@@ -94,7 +94,8 @@ def _make_room(run: Run, model: Transformer, kept: list[KeptPass]) -> None:
     if is_as_planned or plan.budget.holds(cost.peak, cost.host):
         return
 
-    cause = f"step_loss keeps {len(kept)} forward pass(es) of {largest.batch_size} x {largest.tokens:,} tokens"
+    passes_kept = "1 forward pass" if len(kept) == 1 else f"{len(kept)} forward passes"
+    cause = f"step_loss keeps {passes_kept} of {largest.batch_size} x {largest.tokens:,} tokens"
     leaner = plan_step(job, plan.budget, plan.asked)
     with user_input(f"{cause}, which is more than was planned: "):
         check_plan(leaner)

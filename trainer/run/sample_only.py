@@ -168,7 +168,7 @@ def _usable_sources(args: Namespace, base: Base, extras: Mapping[str, Extra], ro
     sources, faults = examine_clips(args, base, extras, rows)
     listing = bullets([f"{name}: {reason}" for name, reason in faults], 20)
     if not sources or (faults and not args.skip_bad_clips):
-        raise UserError(f"{plural(len(faults), 'row')} cannot be used:{listing}\nFix them, or pass --skip_bad_clips")
+        raise UserError(f"{plural(len(faults), 'row')} cannot be used:{listing}\nFix that, or pass --skip_bad_clips")
     if faults:
         warn(f"skipping {plural(len(faults), 'row')}:{listing}")
     return sources

@@ -168,7 +168,7 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transforme
     for name, module in model.named_modules():
         if module.training and getattr(module, "track_running_stats", False):
             raise UserError(
-                f"{name} keeps running statistics, which ranks do not share and exports leave out: use a GroupNorm"
+                f"{name} keeps running statistics, which processes do not share and exports leave out: use a GroupNorm"
             )
     return model
 

@@ -19,7 +19,7 @@ from ..data.footage import Footage
 from ..distributed import from_rank_zero, process_group, rank, world_size
 from ..engine.attention import fastest_attention
 from ..engine.offload import check_pinning, copies_ahead
-from ..errors import UserError, user_input
+from ..errors import UserError, plural, user_input
 from ..fast_paths import fast_paths
 from ..files.checkpoints import RunRecord
 from ..files.weights import check_weights, mapped_weights, read_tensors
@@ -82,11 +82,13 @@ def _check_or_cache(
     if args.cache_only:
         fetch_base(args, base)
         encode_once(args, base, footage, device, extras, script)
-        encoded = "the captions" if footage.rows else f"{len(footage.train)} clips"
-        say(f"{encoded} are encoded in {args.latent_cache_dir}, for runs with --mixed_precision {args.mixed_precision}")
+        encoded = "the captions" if footage.rows else plural(len(footage.train), "clip")
+        say(
+            f"{args.latent_cache_dir} has the encodings of {encoded}, for runs with --mixed_precision {args.mixed_precision}"
+        )
     elif footage.rows:
         read_all_rows(footage)
-        say(f"all {len(footage.rows) + len(footage.held_files):,} rows can be used")
+        say(f"every row can be used: {len(footage.rows) + len(footage.held_files):,} in all")
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..console import duration, say, warn
 from ..data.encoding import tokenize
-from ..errors import RunError, first_few
+from ..errors import RunError, first_few, plural
 from ..library_types import Transformer
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, accept_control, count_tokens
 from ..model.exports import load_extra_weights
@@ -107,7 +107,7 @@ def make_videos(request: SampleRequest) -> None:
         return
     video_count = _count_videos(outputs)
     if video_count > 1:
-        print(f"{rank_prefix()}{video_count} videos of {setup.options['num_inference_steps']} steps each")
+        print(f"{rank_prefix()}{video_count} videos of {plural(setup.options['num_inference_steps'], 'step')} each")
 
     # 3. Sample. T5, the transformer and the VAE take turns on the GPU.
     if setup.device.type == "cuda":

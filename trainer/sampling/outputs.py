@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..distributed import rank, world_size
+from ..errors import plural
 from ..files.video import read_tags
 from ..toolbox import checkpointing
 from .cells import Cell, Grid, cells_of
@@ -51,7 +52,7 @@ def share_of_rank(outputs: list[Output]) -> list[Output]:
 
 def rank_prefix() -> str:
     """Return the start of a message about this rank's share. A lone process needs none."""
-    return f"rank {rank()}: " if world_size() > 1 else ""
+    return f"process {rank()}: " if world_size() > 1 else ""
 
 
 def without_finished(outputs: Sequence[Output]) -> list[Output]:
@@ -59,7 +60,9 @@ def without_finished(outputs: Sequence[Output]) -> list[Output]:
     missing = [output for output in outputs if read_tags(output.path).get("key") != output.tags["key"]]
     finished_count = len(outputs) - len(missing)
     if finished_count:
-        print(f"{rank_prefix()}{finished_count} of {len(outputs)} videos are already in {outputs[0].path.parent}")
+        print(
+            f"{rank_prefix()}{outputs[0].path.parent} already has {finished_count} of {plural(len(outputs), 'video')}"
+        )
     return missing
 
 

@@ -21,7 +21,7 @@ from ..data.encoding import posterior
 from ..data.frames import frames_at, pick_frames
 from ..data.sources import Source
 from ..distributed import rank
-from ..errors import user_input
+from ..errors import plural, user_input
 from ..files.video import (
     MUCH_CROPPED,
     cover_size,
@@ -192,7 +192,9 @@ def _read_control(path: Path, shape: Shape, fps: float) -> Tensor:
     scan = scan_video(path, shape.frames / fps, shape.frames)
     if len(scan.times) < shape.frames:  # that is enough only if the file's frame rate is low
         sample_times = [frame / fps for frame in range(shape.frames)]
-        with user_input(f"has {len(scan.times)} frames, too few for a sample of {shape.frames} at {fps:g} fps: it "):
+        with user_input(
+            f"has {plural(len(scan.times), 'frame')}, too few for a sample of {shape.frames} at {fps:g} fps: it "
+        ):
             indices = frames_at(scan.times, sample_times)
     else:
         indices, slowdown = pick_frames(scan.times, shape.frames, fps)

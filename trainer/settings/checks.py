@@ -10,7 +10,7 @@ import torch
 from ..data.extras import Extra
 from ..distributed import world_size
 from ..engine.ddp import uses_deepspeed
-from ..errors import UserError
+from ..errors import UserError, plural
 from ..model.cogvideox import Base, count_tokens
 from ..model.lora import DEFAULT_TARGETS
 from ..model.subsets import takes_subsets
@@ -83,7 +83,7 @@ def _optimizer_conflicts(args: Namespace) -> Iterator[str]:
     if args.offload_gradients and args.gradient_accumulation_steps > 1:
         yield "--offload_gradients would keep only the last micro-batch: drop it or --gradient_accumulation_steps"
     if offload and (args.sharded or rank_count(args) > 1):
-        yield "--use_cpu_offload_optimizer takes gradients before ranks average them: use FSDP's --cpu_offload"
+        yield "--use_cpu_offload_optimizer takes gradients before the processes average them: use FSDP's --cpu_offload"
     if offload and not is_torch_adam:
         yield "--use_cpu_offload_optimizer steps each tensor alone on the CPU: use --optimizer adam or adamw"
     if offload and not (torch.cuda.is_available() or args.dry_run):
@@ -92,7 +92,7 @@ def _optimizer_conflicts(args: Namespace) -> Iterator[str]:
         yield "DeepSpeed flattens the parameters, which suits --optimizer adam and adamw only, with no offload flag"
     if args.sharded and args.optimizer == "muon":
         if args.cpu_offload or not _has_adapter(args):
-            yield "each rank would work on whole matrices, so muon is for adapters on the GPU: use --optimizer adamw"
+            yield "each process would work on whole matrices, so muon is for adapters on the GPU: use --optimizer adamw"
     elif args.sharded and not (is_torch_adam or "-ao-" in args.optimizer):
         yield f"--optimizer {args.optimizer} is wrong or fails on sharded weights: use adam, adamw or adamw-ao-8bit"
 
@@ -105,14 +105,14 @@ def _sharding_conflicts(args: Namespace) -> Iterator[str]:
             yield "accelerate is configured for FSDP: use train_full_fsdp.py --rank N under torchrun for that"
         return
     if args.base_precision != "native" or args.blocks_to_swap:
-        yield "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py: use more ranks or --cpu_offload"
+        yield "--base_precision and --blocks_to_swap are for train_cogvideox_lora.py: use more GPUs or --cpu_offload"
     if args.matmul_precision != "native":
         yield "--matmul_precision is for train_cogvideox_lora.py, whose frozen layers are whole on each GPU"
     ranks = rank_count(args)
     if ranks % args.dp_replicate:
-        yield f"--dp_replicate {args.dp_replicate} must divide the {ranks} ranks"
+        yield f"--dp_replicate {args.dp_replicate} must divide the number of processes, {ranks}"
     if ranks % args.context_parallel:
-        yield f"--context_parallel {args.context_parallel} must divide the {ranks} ranks"
+        yield f"--context_parallel {args.context_parallel} must divide the number of processes, {ranks}"
 
 
 def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
@@ -134,7 +134,7 @@ def conflicts_with_model(args: Namespace, base: Base) -> Iterator[str]:
         yield "--auto_buckets chooses the buckets: drop it, or the buckets that you named"
     max_ranks = _max_context_parallel(args, base)
     if args.context_parallel > max_ranks:
-        yield f"--context_parallel can be at most {max_ranks}: each rank needs a head and a video token"
+        yield f"--context_parallel can be at most {max_ranks}: each process needs a head and a video token"
     yield from _image_conflicts(args, base)
     yield from swap_conflicts(args.blocks_to_swap, base)
 
@@ -167,7 +167,7 @@ def _image_conflicts(args: Namespace, base: Base) -> Iterator[str]:
     if not base.takes_image and (images or args.image_latent_scale):
         yield f"{base.kind} takes no image: drop --validation_images and --image_latent_scale"
     if prompts and len(images) not in (0, 1, len(prompts)):
-        yield f"{len(images)} validation images for {len(prompts)} prompts: give one image, or one per prompt"
+        yield f"{len(images)} validation images for {plural(len(prompts), 'prompt')}: give one image, or one per prompt"
 
 
 def pipeline_conflicts(args: Namespace, base: Base) -> Iterator[str]:
@@ -259,7 +259,7 @@ def pair_conflicts(args: Namespace, base: Base, controls: bool) -> Iterator[str]
     for name in ("validation_controls", "validation_last_images"):
         files = split_list(args, getattr(args, name))
         if prompts and len(files) not in (0, 1, len(prompts)):
-            yield f"--{name} has {len(files)} files for {len(prompts)} prompts: give one, or one per prompt"
+            yield f"--{name} has {len(files)} files for {plural(len(prompts), 'prompt')}: give one, or one per prompt"
 
 
 def not_for_comfyui(kind: str) -> str:

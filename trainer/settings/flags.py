@@ -535,9 +535,9 @@ def _memory_flags(flag: Declare, sharded: bool) -> None:
         "dry_run", bool, False, "plan memory and work for a CUDA GPU, from the configs alone, and stop", short_help=True
     )
     flag("plan_ranks", _COUNT, None, "the number of GPUs for --dry_run", needs="dry_run")
-    flag("dp_replicate", _COUNT, 1, "HSDP: this many copies, each sharded over its share of ranks", shown=sharded)
+    flag("dp_replicate", _COUNT, 1, "HSDP: this many copies, each sharded over its share of the GPUs", shown=sharded)
     flag(
-        "context_parallel", _COUNT, 1, "split each sample's tokens over this many ranks", shown=sharded, short_help=True
+        "context_parallel", _COUNT, 1, "split each sample's tokens over this many GPUs", shown=sharded, short_help=True
     )
     flag("cpu_offload", bool, False, "keep shards, gradients and optimizer state in CPU RAM", shown=sharded)
 
