@@ -83,9 +83,8 @@ def _check_or_cache(
         fetch_base(args, base)
         encode_once(args, base, footage, device, extras, script)
         encoded = "the captions" if footage.rows else plural(len(footage.train), "clip")
-        say(
-            f"{args.latent_cache_dir} has the encodings of {encoded}, for runs with --mixed_precision {args.mixed_precision}"
-        )
+        precision = f"--mixed_precision {args.mixed_precision}"
+        say(f"{args.latent_cache_dir} has the encodings of {encoded}, for runs with {precision}")
     elif footage.rows:
         read_all_rows(footage)
         say(f"every row can be used: {len(footage.rows) + len(footage.held_files):,} in all")
