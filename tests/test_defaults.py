@@ -271,7 +271,7 @@ def test_the_printed_command_the_manual_and_the_examples_share_one_recipe(data, 
     for page in ("README.md", "docs/first-lora.md"):
         commands += re.findall(
             r"^python train_cogvideox_lora.*",
-            (ROOT / page).read_text().replace("\\\n", "").partition("## Renting")[0],
+            (ROOT / page).read_text().replace("\\\n", ""),
             re.M,
         )
     commands += [f"python script --config {path}" for path in ROOT.glob("examples/lora-*.yaml")]

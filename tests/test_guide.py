@@ -29,9 +29,10 @@ def copy_examples(folder, model):
 
 def follow(text, model):
     blocks = "".join(re.findall(r"```bash\n(.*?)```", text, re.S)).replace("\\\n", " ")
-    commands = re.findall(r"^python (\w+)\.py (.*)", shortened(blocks, model), re.M)
+    commands = re.findall(r"^python (?:-m )?([\w.]+?)(?:\.py)? (.*)", shortened(blocks, model), re.M)
     for name, flags in commands:
-        flags += " --num_inference_steps 1" * ("prompt" in flags)
+        if "prompt" in flags and "--num_inference_steps" not in flags:
+            flags += " --num_inference_steps 1"
         flags += " --max_num_frames 49" * ("train" in name and "footage" in flags)  # as the published model has
         importlib.import_module(name).main(shlex.split(flags))
     return [name for name, _ in commands]
@@ -54,10 +55,14 @@ def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, t
     Image.fromarray(shot(3, 0.04, (64, 96))[0]).save("cake.jpg")
     monkeypatch.setattr(captioning, "load_captioner", lambda name: lambda *seen: "a pattern drifts.")
     monkeypatch.setattr(captioning, "_token_counter", lambda: len)
-    character, _, effect = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")
-    effect = effect.partition("\n## ")[0]
+    character, effect = ((ROOT / f"docs/{name}.md").read_text() for name in ("first-lora", "effects"))
 
-    assert follow(character, model) == ["prepare", *["train_cogvideox_lora"] * 2, "sample", "export"]
+    # The guide has its one training command run with each of two additions first.
+    training = re.search(r"```bash\npython train.*?(?=\n```)", character, re.S)[0]
+    trials = [f"{training} {flags}\n```" for flags in re.findall(r"^- To see.*?add `(.*?)`", character, re.M)]
+    commands = follow(character.replace(training, "".join([*trials, training])), model)
+    assert commands == ["prepare", *["train_cogvideox_lora"] * 3, "sample", "export"]
+    assert (tmp_path / "footage-lora/data_report.html").exists()
     assert column(tmp_path / "footage-lora", "step") == [1, 2] and scan_video(tmp_path / "compare.mp4").width == 3 * 212
     (exported,) = re.findall(r"`(finished/\S+)`", character)
     assert read_metadata(tmp_path / exported)["trigger"] == "zxq"
@@ -75,34 +80,36 @@ def test_the_guide_teaches_a_character_and_then_an_effect_in_one_folder(model, t
     ]
 
 
-def test_a_cache_that_was_made_at_home_serves_the_rented_machine(model, tmp_path, monkeypatch):
-    renting = (ROOT / "docs/first-lora.md").read_text().partition("## Renting")[2]
-    home, _, rented = renting.partition("On the rented")
-    for seed in range(3):
-        write(tmp_path / f"home/footage/{seed}.mp4", shot(seed, 1.2, (64, 96)))
-    (tmp_path / "home/run.yaml").write_text(shortened(re.search(r"```yaml\n(.*?)```", home, re.S)[1], model))
-    monkeypatch.chdir(tmp_path / "home")
-    copy_examples(tmp_path / "home", model)
-    assert len(follow(home, model)) == 3
-
-    shutil.copytree(tmp_path / "home", tmp_path / "rented", copy_function=shutil.copyfile)
-    shutil.copytree(model(), tmp_path / "downloaded", copy_function=shutil.copyfile)
-    config = tmp_path / "rented/examples/lora-fast.yaml"
-    config.write_text(config.read_text().replace(str(model()), str(tmp_path / "downloaded")))
-    monkeypatch.chdir(tmp_path / "rented")
+def test_a_cache_that_was_made_on_another_machine_needs_no_encoder(train, model, clips, tmp_path, monkeypatch):
+    train(f"--cache_only --mixed_precision bf16 --latent_cache_dir {tmp_path}/home")
+    for source, name in ((tmp_path / "home", "cache"), (model(), "model"), (clips, "clips")):
+        shutil.copytree(source, tmp_path / name, copy_function=shutil.copyfile)
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(diffusers.AutoencoderKLCogVideoX, "encode", None)
     monkeypatch.setattr(transformers.T5EncoderModel, "forward", None)
-    follow(rented, model)
-    assert column(tmp_path / "rented/footage-lora", "step") == [1, 2]
+    out = train(
+        "--mixed_precision bf16 --latent_cache_dir cache --pretrained_model_name_or_path model --data_root clips"
+    )
+    assert column(out, "step") == [1, 2]
+
+
+def test_the_readmes_recipe_trains_with_its_loss(flags, train, tmp_path, monkeypatch):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    monkeypatch.setattr("sys.argv", ["mine.py", *flags(tmp_path / "mine", "--rank 4")])
+    monkeypatch.setattr("trainer.run_script", lambda main: main())
+    exec(code, {})
+    # Huber's loss is half the squared error, and less than that for errors over 1.
+    assert 0.3 < column(tmp_path / "mine", "loss")[0] / column(train(), "loss")[0] < 0.5
 
 
 def test_the_commands_for_the_smoke_runs_folder(train, model, clips, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(model(), "runs/smoke/model"), shutil.copytree(clips, "runs/smoke/clips")
     train("--max_train_steps 1", out="runs/smoke/out")
-    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("training", "exports", "hacking"))
-    assert len(follow(pages.replace("python mine.py", "python train_cogvideox_lora.py"), model)) == 10
+    pages = "".join((ROOT / f"docs/{name}.md").read_text() for name in ("data", "training", "exports", "hacking"))
+    assert len(follow(pages.replace("python mine.py", "python train_cogvideox_lora.py"), model)) == 14
     assert all(scan_video(tmp_path / f"runs/{name}.mp4").times for name in ("lora", "merged", "grid"))
+    assert len((tmp_path / "runs/scores.csv").read_text().splitlines()) == 1 + 2 * 5
     assert len([*tmp_path.glob("runs/watched/samples/*"), *tmp_path.glob("runs/look/samples/*")]) == 5
 
 

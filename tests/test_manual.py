@@ -165,7 +165,7 @@ def test_the_toolbox_pages_signatures_are_the_functions_own():
 
 
 def test_every_link_in_the_manual_leads_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
@@ -176,8 +176,9 @@ def test_every_link_in_the_manual_leads_somewhere():
 
 def test_every_flag_in_the_manual_exists():
     ours = set(make_parser(False)._option_string_actions)
-    for path in [*(ROOT / f"{name}.py" for name in ("prepare", "sample", "export", "benchmark"))]:
+    for path in [*(ROOT / f"{name}.py" for name in ("prepare", "sample", "export", "benchmark", "__main__"))]:
         ours |= set(re.findall(r"--\w+", path.read_text()))
+    ours.add("--fsdp")  # some recipes'
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         text = re.sub(r"^\| `--model_path`.*", "", page.read_text(), flags=re.S | re.M)  # another trainer's
         text = re.sub(r"(torchrun|accelerate launch|#SBATCH|--rdzv)[^`\n]*|--load_tensors|--no-NAME|--name", "", text)

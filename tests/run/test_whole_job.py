@@ -52,7 +52,7 @@ def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch)
 
 
 def test_at_most_a_quarter_of_the_guides_job_is_not_training(tmp_path, monkeypatch):
-    guide = (ROOT / "docs/first-lora.md").read_text().partition("## An effect")[0].replace("\\\n", "")
+    guide = (ROOT / "docs/first-lora.md").read_text().replace("\\\n", "")
     (training,) = re.findall(r"^python train_cogvideox_lora.py (.*--validation_prompt.*)", guide, re.M)
     comparing = sample.parse_args(
         [*shlex.split(re.search(r"^python sample.py (.*)", guide, re.M)[1]), "--pretrained_model_name_or_path", "5b"]
