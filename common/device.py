@@ -70,7 +70,8 @@ def is_cudnn_attention_faulty(tokens: int) -> bool:
 def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     """Do `tensor.to(device)` through pinned memory, so that the CPU does not wait for the GPU."""
     if device.type == "cuda" and tensor.is_cpu and not tensor.requires_grad:
-        return tensor.pin_memory().to(device, non_blocking=True)
+        # An expanded tensor, whose entries share memory, cannot be pinned as it is.
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
 
 

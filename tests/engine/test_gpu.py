@@ -100,3 +100,13 @@ def test_a_real_lack_of_memory_leads_to_a_leaner_plan(train, tmp_path, capsys):
         assert column(train(more), "step") == [1, 2] and "leaner plan" in capsys.readouterr().err
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_reward_rises_with_a_batch_of_two(flags, tmp_path):
+    from recipes import reward
+
+    (tmp_path / "prompts.txt").write_text("a cat\na dog\n")
+    more = f"--prompt_file {tmp_path}/prompts.txt --rank 4 --train_batch_size 2 --num_inference_steps 2"
+    reward.main(flags(tmp_path, f"{more} --max_train_steps 10 --eval_steps 5 --learning_rate 2e-2"))
+    first, last = column(tmp_path, "eval_reward")
+    assert last > first
