@@ -68,13 +68,14 @@ def run_training(train: Callable[[Run], None], args: Namespace, base: Base, scri
                 leaner = _leaner_budget(run.plan)
                 if attempt == MAX_ATTEMPTS or isinstance(error, NoRetry) or not _can_retry(run.plan, leaner):
                     raise RunError(_out_of_memory_advice(run.plan, leaner)) from error
-        # Out here, since the error's traceback holds the model.
-        warn(f"out of memory: going on with a leaner plan, within {leaner.gib:.3g} GiB")
-        release_memory()
-        release_pinned_memory()  # or the next plan would find it taken
+        # A run that has saved nothing new goes back to the checkpoint that it began at, which may not be the latest.
         has_saved = _checkpoints_with_times(run.folder) - checkpoints_before
         if has_saved or not run.checkpoint:
             args = with_changes(args, resume_from_checkpoint="latest")
+        warn(f"out of memory: going on with a leaner plan, within {leaner.gib:.3g} GiB")
+        del run  # it holds the model, as the error's traceback did
+        release_memory()
+        release_pinned_memory()  # or the next plan would find it taken
 
 
 def _can_retry(plan: Plan, leaner: Budget) -> bool:
@@ -93,7 +94,8 @@ def _out_of_memory_advice(plan: Plan, leaner: Budget) -> str:
 
 def _leaner_budget(plan: Plan) -> Budget:
     """Find the budget whose plan takes 15% less than this one."""
-    return replace(plan.budget, gib=0.85 * plan.budget.gib * plan.peak / plan.budget.room)
+    used_share = plan.peak / plan.budget.room
+    return replace(plan.budget, gib=0.85 * used_share * plan.budget.gib)
 
 
 def _checkpoints_with_times(folder: Path) -> set[tuple[Path, int]]:
