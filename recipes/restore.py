@@ -10,8 +10,10 @@ The second command restores clips as they are. This recipe needs `pip install to
 """
 
 import importlib.util
+import math
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -41,8 +43,8 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 def make_model(setup: Setup) -> Transformer:
     if setup.base.takes_image or setup.base.takes_control:
         raise UserError(f"restoration needs a text-to-video model, and not {setup.base.kind}")
-    model = train_full_fsdp.make_model(setup)  # an adapter, or with --fsdp and no --rank all weights
-    trainer.accept_control(model)
+    # This suits both loops, as it adds an adapter if there is a --rank. It widens the input as for a control video.
+    model = train_full_fsdp.make_model(replace(setup, has_controls=True))
     model.vae = trainer.load_vae(setup.base, torch.device("cpu"), setup.dtype, setup.args.enable_tiling)
     return model
 
@@ -53,7 +55,7 @@ def degrade(args: Namespace, frames: Tensor, generator: torch.Generator) -> Tens
     blur = max(0.1, blur_share * args.max_blur)
     shrink = 1 + shrink_share * (args.max_shrink - 1)
 
-    blurred = gaussian_blur(frames.float(), kernel_size=2 * int(1.5 * blur) + 1, sigma=blur)
+    blurred = gaussian_blur(frames.float(), kernel_size=2 * math.ceil(3 * blur) + 1, sigma=blur)
     small = F.interpolate(blurred, scale_factor=1 / shrink, mode="bilinear", antialias=True)
     noise = torch.randn(small.shape, generator=generator).to(small.device)
     noisy = small + noise_share * args.max_noise * noise
@@ -93,7 +95,9 @@ def restore(setup: Setup, model: Transformer, batch: Batch, pixels: Tensor) -> T
 
 
 def sample(setup: Setup, model: Transformer, batch: Batch) -> Tensor:
-    return restore(setup, model, batch, batch.extras["pixels"])
+    """Restore a clip as it is. A training clip is clean, so a preview degrades it first."""
+    pixels = batch.extras["pixels"] if setup.args.sample_only else degraded_pixels(setup, batch)
+    return restore(setup, model, batch, pixels)
 
 
 def score(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:

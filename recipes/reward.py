@@ -48,7 +48,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 def make_model(setup: Setup) -> Transformer:
     if setup.base.takes_image or setup.base.takes_control:
         raise UserError(f"training on prompts alone needs a text-to-video model, and not {setup.base.kind}")
-    model = train_full_fsdp.make_model(setup)  # an adapter, or with --fsdp and no --rank all weights
+    model = train_full_fsdp.make_model(setup)  # it suits both loops: it adds an adapter if there is a --rank
     model.vae = trainer.load_vae(setup.base, torch.device("cpu"), setup.dtype, setup.args.enable_tiling)
     return model
 
@@ -74,9 +74,9 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
 def kept_passes(args: Namespace) -> int:
     """Count the forward passes that wait for the backward pass: one for each gradient step, or two if it is guided."""
     steps = args.num_inference_steps
-    guided = round(args.guidance_share * steps) if args.guidance_scale > 1 else 0
+    guided_count = round(args.guidance_share * steps) if args.guidance_scale > 1 else 0
     gradient_steps = range(steps)[-args.gradient_steps :]
-    return sum(2 if step < guided else 1 for step in gradient_steps)
+    return sum(2 if step < guided_count else 1 for step in gradient_steps)
 
 
 def extra_gib(setup: Setup) -> float:

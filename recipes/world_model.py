@@ -46,7 +46,7 @@ def clip_extras(args: Namespace) -> dict[str, Extra]:
 def make_model(setup: Setup) -> Transformer:
     if not setup.base.takes_image:
         raise UserError(f"a world model starts from a frame, so it needs an I2V model, and not {setup.base.kind}")
-    model = train_full_fsdp.make_model(setup)  # an adapter, or with --fsdp and no --rank all weights
+    model = train_full_fsdp.make_model(setup)  # it suits both loops: it adds an adapter if there is a --rank
     width = model.config.num_attention_heads * model.config.attention_head_dim
     frames_per_token = 4 * (model.config.patch_size_t or 1)
     last_layer = nn.Linear(256, width, bias=False)
@@ -60,8 +60,9 @@ def group_actions(setup: Setup, actions: Tensor) -> Tensor:
     if actions.shape[2:] != (setup.args.action_size,):
         raise UserError(f"an action has the shape {list(actions.shape[2:])}, and --action_size says otherwise")
     # The first latent frame is the given image, so no action has led to it.
-    later = actions[:, 1:].float().unflatten(1, (-1, 4)).flatten(2)
-    return trainer.pad_frames(setup.base, F.pad(later, (0, 0, 1, 0)))
+    later = actions[:, 1:].float().unflatten(1, (-1, 4)).flatten(2)  # (batch, latent frames - 1, 4 * action)
+    with_first = F.pad(later, (0, 0, 1, 0))  # a row of zeros in front
+    return trainer.pad_frames(setup.base, with_first)
 
 
 def predict(setup: Setup, model: Transformer, inputs: dict[str, Any], batch: Batch) -> Tensor:
@@ -97,7 +98,10 @@ def planned_actions(args: Namespace, batch: Batch) -> list[Tensor]:
     frames = 4 * batch.latents.shape[1] - 3
     if plan.ndim != 2 or len(plan) < frames:
         raise UserError(f"--rollout_actions is {list(plan.shape)}, and one chunk needs [{frames}, {args.action_size}]")
-    return [plan[None, start : start + frames] for start in range(0, len(plan) - frames + 1, max(1, frames - 1))]
+    # The count does not go by this clip's length, since under FSDP all processes must call the model equally often.
+    count = max(1, (len(plan) - 1) // max(1, args.max_num_frames - 1))
+    starts = [chunk * (frames - 1) for chunk in range(count)]
+    return [plan[None, start : start + frames] for start in starts]
 
 
 def sample(setup: Setup, model: Transformer, batch: Batch) -> Tensor:

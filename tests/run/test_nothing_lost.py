@@ -79,7 +79,7 @@ def test_a_ruinous_last_step_with_small_weights_leaves_the_checkpoint_before_it(
 
 
 @both
-@pytest.mark.parametrize("before", ["            was_stopped = after_step(done)\n", "            if was_stopped:"])
+@pytest.mark.parametrize("before", ["            was_stopped = after_step(", "            if was_stopped:"])
 def test_a_break_ends_the_run_with_a_checkpoint_and_true_exports(before, fsdp, flags, train, tmp_path):
     path = ROOT / ("train_full_fsdp.py" if fsdp else "train_cogvideox_lora.py")
     script = edited_script(path, {before: f"            if done == 3:\n                break\n{before}"})

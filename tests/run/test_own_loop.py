@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import signal
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -82,11 +83,11 @@ def test_each_rank_gets_its_own_kept_values_back_and_a_kept_optimizer_may_step_t
     assert identical(weights(two_ranks / f"kept-{loop}-resumed"), weights(out))
 
 
-def test_the_critic_learns_alike_with_accumulation_and_under_fp16s_loss_scale(flags, tmp_path):
+def test_the_critic_learns_alike_with_accumulation_and_under_fp16s_loss_scale(flags, tmp_path, monkeypatch):
     losses = {}
     script = with_diff("A discriminator", False)
-    plain_sgd = pytest.MonkeyPatch()  # Adam would hide a wrong scale
-    plain_sgd.setattr(script.torch.optim, "AdamW", lambda params, lr: torch.optim.SGD(params, 0.5))
+    # Adam would hide a wrong scale.
+    monkeypatch.setattr(script.torch.optim, "AdamW", lambda params, lr: torch.optim.SGD(params, 0.5))
     for more in (
         "--train_batch_size 2",
         "--gradient_accumulation_steps 2",
@@ -95,7 +96,6 @@ def test_the_critic_learns_alike_with_accumulation_and_under_fp16s_loss_scale(fl
         out = tmp_path / str(len(losses))
         script.main(flags(out, f"--rank 4 --optimizer muon --max_train_steps 3 {more}"))
         losses[more] = column(out, "critic_loss")
-    plain_sgd.undo()
     first, *others = losses.values()
     assert first[-1] < 0.95 * first[0] and all(other == pytest.approx(first, rel=1e-2) for other in others)
 
@@ -123,10 +123,11 @@ def test_the_script_says_what_follows_each_step(run):
     assert sorted(path.name[:11] for path in out.glob("samples/*")) == ["step-000000", "step-000002"]
 
 
-def test_history_has_step_0_and_an_eval_that_a_signal_cut_short(run):
+@pytest.mark.parametrize("stop", [0, 1, 2])
+def test_history_has_step_0_and_an_eval_that_a_signal_cut_short(stop, run):
     def step_loss(setup, model, batch):
         calls.append(torch.is_grad_enabled())
-        if interrupts and calls[-2:] == [True, False]:  # in the eval after the first step
+        if interrupts and sum(calls) == stop and not calls[-1]:  # in the eval after that step
             os.kill(os.getpid(), signal.SIGTERM)
         return stock.step_loss(setup, model, batch)
 
@@ -134,8 +135,9 @@ def test_history_has_step_0_and_an_eval_that_a_signal_cut_short(run):
     script = edited_script(ROOT / "train_cogvideox_lora.py", edit)
     script.seen, calls = [], []
     for name, interrupts in (("straight", False), ("stopped", True), ("stopped", False)):
+        calls.clear()
         out = run(name, "--eval_steps 1 --resume_from_checkpoint latest", script, step_loss=step_loss)
-        assert checkpoints(out)[-1] == (1 if interrupts else 2)
+        assert max(checkpoints(out), default=0) == (stop if interrupts else 2)
     baseline = json.loads((out / "baseline.json").read_text())["eval_loss"]
     assert script.seen == [dict(enumerate([baseline, *column(out, "eval_loss")]))] * 2 and len(script.seen[0]) == 3
 
@@ -177,6 +179,59 @@ def test_kept_state_is_exact_after_an_error_in_mid_step_and_an_eval_leaves_it_al
     failed = run("failed", f"{more} --eval_steps 1", **keeping())
     assert column(failed, "loss") == column(straight, "loss") and identical(weights(failed), weights(straight))
     assert not (straight / "extra_weights.safetensors").exists()
+
+
+def test_a_kept_dicts_list_is_refilled_and_its_tensor_may_grow(run):
+    def make_model(setup):
+        lists.append([])
+        setup.keep("seen", {"list": lists[-1], "tensor": torch.zeros(0)})
+        return stock.make_model(setup)
+
+    def after_update(setup, model, step):
+        lists[-1].append(step)
+        setup.kept["seen"]["tensor"] = torch.cat([setup.kept["seen"]["tensor"], torch.ones(1)])
+        sizes.append(len(setup.kept["seen"]["tensor"]))
+
+    lists, sizes = [], []
+    for steps in (2, 3):
+        more = f"--max_train_steps {steps} --eval_steps 1 --resume_from_checkpoint latest"
+        run("out", more, make_model=make_model, after_update=after_update)
+    assert lists[-1] == [0, 1, 2] and sizes == [1, 2, 3]
+
+
+def test_a_parameter_that_is_updated_by_hand_gets_its_true_gradient_in_fp16_and_after_a_skipped_step(run):
+    def make_model(setup):
+        setup.keep("gain", torch.ones((), requires_grad=True))
+        return stock.make_model(setup)
+
+    def step_loss(setup, model, batch):
+        factor = torch.nan if batch.step == 0 else 3.0
+        return stock.step_loss(setup, model, batch)["loss"] + factor * setup.kept["gain"]
+
+    def after_update(setup, model, step):
+        gradients.append(setup.kept["gain"].grad.item())
+
+    gradients = []
+    run("out", "--mixed_precision fp16", make_model=make_model, step_loss=step_loss, after_update=after_update)
+    assert gradients == [3]
+
+
+def test_the_old_model_is_gone_before_a_retry_makes_a_new_one(run):
+    def make_model(setup):
+        assert all(model() is None for model in models)
+        model = stock.make_model(setup)
+        if not setup.base.weightless:
+            models.append(weakref.ref(model.transformer_blocks[0]))
+        return model
+
+    def step_loss(setup, model, batch):
+        if len(models) == 1 and batch.step == 1:
+            raise torch.OutOfMemoryError
+        return stock.step_loss(setup, model, batch)
+
+    models = []
+    out = run("out", "--height 256 --width 256 --memory_budget 1", make_model=make_model, step_loss=step_loss)
+    assert len(models) == 2 and column(out, "step") == [1, 2]
 
 
 def test_after_update_follows_only_applied_updates(run):

@@ -26,7 +26,7 @@ def page(out):
 
 def fake_losses(monkeypatch, *values):
     losses = iter(values)
-    monkeypatch.setattr("trainer.run.validation._eval_losses", lambda *args: {"loss": next(losses)})
+    monkeypatch.setattr("trainer.run.validation._losses_by_clip", lambda *args: [{"loss": next(losses)}])
 
 
 @pytest.mark.parametrize("fsdp", [False, True])

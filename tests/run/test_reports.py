@@ -16,7 +16,7 @@ from trainer.reports.report import Pace, write_report
 
 def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     losses = iter([0.9, 0.5, 0.2, 0.4, 0.3, 0.6])
-    monkeypatch.setattr("trainer.run.validation._eval_losses", lambda *args: {"loss": next(losses)})
+    monkeypatch.setattr("trainer.run.validation._losses_by_clip", lambda *args: [{"loss": next(losses)}])
     pages, real = [], report.write_report
     monkeypatch.setattr(
         "trainer.run.logs.write_report",

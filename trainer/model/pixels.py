@@ -66,7 +66,8 @@ def to_uint8(pixels: Tensor) -> Tensor:
 
 def _recomputing(vae: VAE, network: str, run: Callable[[VAE, Tensor], Tensor]) -> VAE:
     """Return a view of the VAE whose "encoder" or "decoder" is recomputed. `run` passes a whole tile through a VAE."""
-    # The copies share the VAE's layers. An entry in `vars` hides the layer of that name from one copy alone.
+    # `by_tile` only cuts and blends the tiles. It hands each whole tile to `by_group`, which does all the rest.
+    # Both copies share the VAE's layers. An entry in `vars` hides the layer of that name from one copy alone.
     by_group = copy.copy(vae)
     by_group.use_tiling = False
     vars(by_group)[network] = partial(_recomputed_group, getattr(vae, network))

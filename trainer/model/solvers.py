@@ -39,6 +39,7 @@ def _stock_scheduler(base: Base) -> Scheduler:
             super().set_timesteps(num_inference_steps, device)
             self.timesteps: Tensor = self.timesteps[:num_inference_steps]
             if self.config.timestep_spacing == "trailing":
+                # A step goes down by total // count, and reaches the clean video only if that takes it below 0.
                 self.timesteps[-1] = self.config.num_train_timesteps // num_inference_steps - 1
 
     return Exact.from_config(base.scheduler)

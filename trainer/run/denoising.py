@@ -47,8 +47,8 @@ def denoise(
     is_dynamic = args.use_dynamic_cfg and guidance_scale is None
     guidance_scale = args.guidance_scale if guidance_scale is None else guidance_scale
     guidance_share = args.guidance_share if guidance_share is None else guidance_share
-    guided = guided_steps(steps, guidance_share) if guidance_scale > 1 else 0
-    if guided and negative is None:
+    guided_count = guided_steps(steps, guidance_share) if guidance_scale > 1 else 0
+    if guided_count and negative is None:
         raise UserError(
             f"denoise needs `negative` for a guidance of {guidance_scale:g}. Pass --guidance_scale 1, or give it the "
             'empty caption, which is the extra rewritten_caption(lambda text: "")'
@@ -65,7 +65,7 @@ def denoise(
         keeps_gradients = torch.is_grad_enabled() and index >= indices.stop - gradient_steps
         with torch.set_grad_enabled(keeps_gradients):
             v = _predict_v(setup, model, predict, at_step, latents)
-            if index < guided:
+            if index < guided_count:
                 assert negative is not None
                 uncaptioned = at_step.replace(text=negative.expand_as(batch.text))
                 v_away = _predict_v(setup, model, predict, uncaptioned, latents)

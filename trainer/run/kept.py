@@ -6,8 +6,10 @@ step's state, and whatever an eval changes can be undone.
 
 import hashlib
 import io
+import math
+from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.nn.utils import get_total_norm
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..console import warn
 from ..distributed import barrier, gather, rank, sum_over_ranks, world_size
@@ -50,8 +53,8 @@ class Kept(Mapping[str, Any]):
         if name in self._settled:  # a replacement, which counts from the end of this step
             return
         self._settled[name] = _copy_state(thing)
-        can_be_saved = is_whole(pack(tree_map_only(Tensor, lambda tensor: None, self._settled[name])))
-        if not can_be_saved:
+        without_tensors = tree_map_only(Tensor, lambda tensor: None, self._settled[name])  # tensors can always be saved
+        if not is_whole(pack(without_tensors)):
             raise UserError(
                 f"setup.keep cannot save {name}. Give it a tensor, a dict of tensors and numbers, or an object with "
                 "state_dict and load_state_dict whose state is made of those"
@@ -80,7 +83,10 @@ class Kept(Mapping[str, Any]):
         if not states:
             return
         buffer = io.BytesIO()
-        torch.save(pack(tree_map_only(Tensor, checkpointing.whole_tensor, states)), buffer)
+        tensors = [leaf for leaf in tree_leaves(states) if isinstance(leaf, Tensor)]
+        on_device = [not tensor.is_cpu and not _is_sharded(tensor) for tensor in tensors]
+        whole = tree_map_only(Tensor, checkpointing.whole_tensor, states)
+        torch.save({"states": pack(whole), "on_device": on_device}, buffer)
         digest = hashlib.sha256(buffer.getbuffer()).hexdigest()
         differs = not alone and digest != gather(digest)[0]
         if rank() == 0 or differs:
@@ -88,11 +94,16 @@ class Kept(Mapping[str, Any]):
         if not alone:
             barrier()  # rank 0 takes every file's checksum next
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, device: torch.device) -> None:
         """Restore what `save` wrote. A rank without a file of its own takes rank 0's."""
         files = [file for file in (_file_of(folder, rank()), _file_of(folder, 0)) if file.is_file()]
         if files:
-            self._unclaimed = unpack(torch.load(files[0], weights_only=True))
+            saved = torch.load(files[0], weights_only=True)
+            on_device = iter(saved["on_device"])  # in the order of the tensors
+            states = unpack(saved["states"])
+            self._unclaimed = tree_map_only(
+                Tensor, lambda tensor: tensor.to(device) if next(on_device) else tensor, states
+            )
         for name, thing in self._things.items():
             if name in self._unclaimed:
                 _restore(name, thing, self._unclaimed.pop(name))
@@ -147,6 +158,8 @@ def _restore(name: str, thing: Any, state: Any) -> None:
     """Give a thing a state, in place, or raise if the state is another thing's."""
     try:
         _set_state(thing, state)
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:  # whatever load_state_dict raises
         raise UserError(f"the saved state of {name} does not fit what this script keeps as that: {error}") from error
 
@@ -161,15 +174,25 @@ def _set_state(thing: Any, state: Any) -> None:
         for key in thing.keys() - state.keys():
             del thing[key]
         for key, item in state.items():
-            if can_be_kept(thing.get(key)):
-                _set_state(thing[key], item)
-            else:  # a number or a text, which cannot change in place
-                thing[key] = item
+            _set_item(thing, key, item)
     elif isinstance(thing, Optimizer):
         thing.load_state_dict(state)
         _shard_moments(thing)
     else:
         thing.load_state_dict(state)
+
+
+def _set_item(mapping: dict[Any, Any], key: Any, state: Any) -> None:
+    """Give a dict's item a state. It changes in place if it can, since the script may hold it under another name."""
+    item = mapping.get(key)
+    has_grown = isinstance(item, Tensor) and not item.requires_grad and item.shape != getattr(state, "shape", None)
+    if isinstance(item, list | deque):
+        item.clear()
+        item.extend(state)
+    elif can_be_kept(item) and not has_grown:
+        _set_state(item, state)
+    else:
+        mapping[key] = state
 
 
 def can_be_kept(thing: Any) -> bool:
@@ -185,14 +208,18 @@ def _shard_moments(optimizer: Optimizer) -> None:
                 moments[key] = _sharded_like(p, moment)
 
 
-def _sharded_like(model: Any, tensor: Tensor) -> Tensor:
-    """Return a whole tensor as this rank's shard, if `model` is a sharded tensor. Otherwise return it as it is."""
-    if not hasattr(model, "device_mesh") or hasattr(tensor, "device_mesh"):
-        return tensor
+def _sharded_like(target: Any, whole: Tensor) -> Tensor:
+    """Return a whole tensor as this rank's shard, if `target` is sharded. Otherwise return it as it is."""
+    if not _is_sharded(target) or _is_sharded(whole):
+        return whole
     from torch.distributed.tensor import distribute_tensor
 
-    sharded = distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
-    return sharded.to(model.device)
+    sharded = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    return sharded.to(target.device)
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
 
 # ---- Gradients ----
@@ -203,19 +230,41 @@ def ready_gradients(kept: Kept, model: nn.Module, scaler: GradScaler | None) -> 
 
     DDP and FSDP average only the model's gradients, and the loop takes fp16's loss scale out of only its optimizer's.
     """
-    trained = [p for p in kept.parameters() if p.requires_grad]
-    if not (trained or kept.optimizers()):
+    if not kept:
         return 0.0
-    in_model = set(model.parameters())
-    _average_over_ranks([p for p in trained if p not in in_model])
+    outside = _trained_outside(kept, model)
+    _average_over_ranks(outside)
 
     gradients = []
-    for optimizer in kept.optimizers():
+    for optimizer in _covering_optimizers(kept, outside):
         if scaler:
-            with suppress(RuntimeError):  # the script has unscaled it already
-                scaler.unscale_(optimizer)
+            _unscale(scaler, optimizer)
         gradients += [p.grad for p in optimizers.stepped_parameters(optimizer) if p.grad is not None]
-    return checkpointing.whole_tensor(torch.nn.utils.get_total_norm(gradients)).item()
+    norm_of_plain = get_total_norm([grad for grad in gradients if not _is_sharded(grad)])
+    norm_of_sharded = get_total_norm([grad for grad in gradients if _is_sharded(grad)])
+    return math.hypot(norm_of_plain.item(), checkpointing.whole_tensor(norm_of_sharded).item())
+
+
+def _trained_outside(kept: Kept, model: nn.Module) -> list[Tensor]:
+    """List the kept parameters that require a gradient and are not the model's."""
+    in_model = set(model.parameters())
+    return [p for p in kept.parameters() if p.requires_grad and p not in in_model]
+
+
+def _covering_optimizers(kept: Kept, params: list[Tensor]) -> list[Optimizer]:
+    """List the kept optimizers, and one that never steps for those of the parameters that a script updates by hand."""
+    stepped = {p for optimizer in kept.optimizers() for p in optimizers.stepped_parameters(optimizer)}
+    by_hand = [p for p in params if p not in stepped]
+    return [*kept.optimizers(), torch.optim.SGD(by_hand)] if by_hand else kept.optimizers()
+
+
+def _unscale(scaler: GradScaler, optimizer: Optimizer) -> None:
+    try:
+        scaler.unscale_(optimizer)
+    except RuntimeError as error:  # before the ranks have averaged, each would find an overflow of its own
+        raise UserError(
+            "a kept optimizer is unscaled for you: leave out its scaler.unscale_, and clip and step it in after_update"
+        ) from error
 
 
 def _average_over_ranks(params: list[Tensor]) -> None:
@@ -232,7 +281,7 @@ def _average_over_ranks(params: list[Tensor]) -> None:
         p.grad /= world_size()
 
 
-def drop_gradients(kept: Kept) -> None:
+def drop_gradients(kept: Kept, model: nn.Module) -> None:
     """Drop the gradients of a skipped step, which no `after_update` will use and clear."""
-    for optimizer in kept.optimizers():
+    for optimizer in _covering_optimizers(kept, _trained_outside(kept, model)):
         optimizer.zero_grad()

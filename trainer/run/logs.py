@@ -48,7 +48,7 @@ def open_log(run: Run) -> Iterator[Callable[..., None]]:
 
     A number of any name gets a column, a chart and a curve in the trackers. Calls for one step share its row.
     """
-    if rank() > 0 or not run.steps:
+    if rank() > 0 or not (run.steps or run.progress.owes_eval):
         yield lambda step, **values: None
         return
     metrics = MetricsFile(run.folder / METRICS, COLUMNS)

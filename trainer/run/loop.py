@@ -30,7 +30,7 @@ from ..toolbox import checkpointing, samplers
 from .eval_only import eval_only
 from .folder import keep_script_copy
 from .kept import drop_gradients, ready_gradients
-from .logs import open_log
+from .logs import history, open_log
 from .model_state import ModelState
 from .run import Run, is_due, samples_due
 from .sample_only import sample_only
@@ -139,6 +139,8 @@ def monitor(
     kept.settle()
     run.progress.model_state = state
     run.progress.done = run.steps.start
+    if run.resumed and run.resumed.owes_eval:
+        run.progress.owes_eval = run.steps.start not in history(run, "eval_loss")
     last_saved = run.steps.start
 
     @contextmanager
@@ -146,12 +148,13 @@ def monitor(
         norm_of_kept = ready_gradients(kept, model, scaler)
         is_finite = check_finite_step(step, loss, math.hypot(norm, norm_of_kept))
         idle.difference_update([name for name in idle if params[name].grad is not None])
+        # If all seem idle, then DeepSpeed or an offloaded optimizer has taken the gradients away.
         if step + 1 == last_idle_step and 0 < len(idle) < len(params):
             warn(f"these require a gradient, but so far the loss does not depend on them: {first_few(sorted(idle))}")
         with updating(step, is_finite):  # tells save_on_error that the weights are in mid-change
             yield is_finite
             if not is_finite:
-                drop_gradients(kept)
+                drop_gradients(kept, model)
             elif run.script.after_update:
                 run.script.after_update(run.setup, model, step)
             finish_step(step + 1)
@@ -219,8 +222,10 @@ def monitor(
             log(0)
             if args.eval_steps:
                 log_eval(0)
+            if run.progress.owes_eval:  # no later step could make up for this one
+                raise Stalled("a signal came before the first step")
             log_samples(0)
-        elif run.resumed.owes_eval and run.steps:
+        elif run.progress.owes_eval:
             log_eval(run.steps.start)
         _seed_next_step(run, run.steps.start)
         yield log, guard_update, after_step

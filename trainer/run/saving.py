@@ -92,7 +92,7 @@ def resume(
         return
     with user_input():  # `find_resume` has verified it
         checkpointing.load_state(run.checkpoint, params, optimizer, ema, scaler, verify=False)
-    run.setup.kept.load(run.checkpoint)
+    run.setup.kept.load(run.checkpoint, run.device)
     if not _are_finite(params):
         raise UserError(f"{run.checkpoint} holds weights that are not finite: resume from an earlier checkpoint")
     from_rank_zero(lambda: prepare_folder(run.args, run.resumed, trains=bool(run.steps)))

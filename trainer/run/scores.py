@@ -1,6 +1,7 @@
 """Run a script's `score` on each eval clip, and turn the results into the numbers and videos of an eval."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..console import each
 from ..data.batches import fixed_batch
@@ -24,7 +26,7 @@ from ..model.loading import release_memory
 from ..sampling.sampler import short_name
 from ..toolbox import devices
 from .run import Run
-from .script import seed_torch
+from .script import seed_by_sample
 
 
 class Scored(NamedTuple):
@@ -49,7 +51,7 @@ def score_clips(run: Run, model: Transformer, video_name: str, must_stop: Callab
             # As for a sample, the batch is at pure noise. The noise and all draws follow the clip, and not the rank.
             batch = read_on_every_rank(partial(fixed_batch, run.feed, source, quantile=0.0))
             batch = batch.replace(timesteps=torch.tensor([len(run.base.alphas_cumprod) - 1]))
-            seed_torch(batch.samples[0].generator.initial_seed() ^ 1, run.device)
+            seed_by_sample(batch, run.device)
             result = run.script.score(run.setup, model, batch)
             row, videos = _sort_result(result)
             if is_counted:
@@ -82,12 +84,13 @@ def _one_video(name: str, video: Tensor) -> Tensor:
 
 
 def _plain(value: Any) -> Any:
-    """Return a single number as a float, another tensor on the CPU, and anything else as it is."""
-    if isinstance(value, Tensor):
-        return float(value) if value.numel() == 1 else value.detach().cpu()
-    if isinstance(value, np.ndarray) and value.size == 1:
+    """Return a single number as a float, and anything else with its tensors on the CPU."""
+    is_single = isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1
+    if is_single and not isinstance(value, str):
         return float(value.item())
-    return float(value) if isinstance(value, int | np.number | np.bool_) else value
+    if isinstance(value, int):
+        return float(value)
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), value)
 
 
 def _write_videos(run: Run, videos: dict[str, Tensor], source: Source, index: int, video_name: str) -> dict[str, Path]:

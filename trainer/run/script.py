@@ -175,9 +175,8 @@ def script_model(make_model: Callable[[Setup], Any], setup: Setup) -> Transforme
 
 def script_losses(script: Script, setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tensor]:
     """Call `step_loss`, and check its result. Returns the loss under "loss", with any other numbers detached."""
-    if batch.samples:  # dropout, and draws that name no generator, then also repeat in a resumed run
-        sample_seed = batch.samples[0].generator.initial_seed()
-        seed_torch(sample_seed ^ 1, setup.device)  # `^ 1` keeps these draws apart from the sample's noise
+    if batch.samples:
+        seed_by_sample(batch, setup.device)
     with extras_in_use() as used:
         result = script.step_loss(setup, model, batch)
     _check_extras_are_used(setup.args, batch, used)
@@ -213,6 +212,12 @@ def _as_numbers(result: Tensor | Mapping[str, Any]) -> dict[str, Tensor]:
             raise UserError(f"step_loss returns a number named {name}, which the loop logs itself: rename it")
         numbers[name] = number if name == "loss" else number.detach()
     return numbers
+
+
+def seed_by_sample(batch: Batch, device: torch.device) -> None:
+    """Seed torch by a batch's first sample, so that dropout, and draws that name no generator, can be repeated."""
+    sample_seed = batch.samples[0].generator.initial_seed()
+    seed_torch(sample_seed ^ 1, device)  # `^ 1` keeps these draws apart from those of the sample's own generator
 
 
 def seed_torch(seed: int, device: torch.device) -> None:
