@@ -23,8 +23,9 @@ from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports
 from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
+from ..reports.best import best_checkpoint
 from ..reports.model_card import write_model_card
-from ..reports.report import Pace, best_checkpoint
+from ..reports.report import Pace
 from ..settings.derived import DTYPES, best_by
 from ..toolbox import checkpointing, optimizers
 from .card import card_facts
