@@ -286,7 +286,7 @@ def test_scores_are_of_the_averaged_weights_pick_the_best_and_change_nothing(run
     highest = run("highest", f"{more} --checkpoints_total_limit 1 --best_by size:max", **SCORING)
     report = (highest / "report.html").read_text()
     assert checkpoints(highest) == [4, 5] and "best checkpoint is checkpoint-5" in report
-    assert "worse than the base" not in report and "averaged weights, run" in report
+    assert "worse than the base" not in report and "Higher is better" in report
     assert "<b>eval_size</b>" in report and report.count("<video") == 2 * 6
 
 

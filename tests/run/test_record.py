@@ -132,8 +132,8 @@ def test_a_run_that_ends_before_its_export_has_stopped_and_its_command_exports(t
         train(f"--output_dir '{tmp_path}/my run'")
     text = page(tmp_path / "my run")
     assert "The run has stopped" in text and "finished" not in text
-    export.main(shlex.split(re.search("<code>python export.py (.*?)</code>", text)[1]))
-    assert identical(weights(tmp_path / "my run-exported"), weights(tmp_path / "my run/checkpoint-2"))
+    export.main(shlex.split(re.search("python export.py (.*?)</code>", text)[1]))
+    assert identical(weights(tmp_path / "my run-checkpoint-2"), weights(tmp_path / "my run/checkpoint-2"))
 
 
 def test_earlier_samples_stay_on_the_page_when_the_prompts_change(train):
@@ -149,7 +149,7 @@ def test_what_a_reader_must_know_of_the_best_checkpoint(train, clips, tmp_path, 
     shutil.copytree(clips / "videos", tmp_path / "depth")
     text = page(train(f"--eval_steps 2 --use_ema --controls {tmp_path}/depth"))
     assert "0.9 against 0.5 before training" in text and "worse than the base" in text
-    assert "checkpoint-2/extra_weights.safetensors" in text and "(EMA), which have 0.7 there" in text
+    assert "checkpoint-2 --prompt 'YOUR PROMPT' --control CONTROL.mp4" in text and "(EMA), which have 0.7 there" in text
 
 
 def test_deliberate_choices_get_no_warning_and_a_resume_counts_the_others(train, data, capsys):

@@ -20,7 +20,7 @@ def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     pages, real = [], report.write_report
     monkeypatch.setattr(
         "trainer.run.logs.write_report",
-        lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text()),
+        lambda out, *a, **k: real(out, *a, **k) or pages.append((out / "report.html").read_text()),
     )
     out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
     assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]
@@ -28,7 +28,7 @@ def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     for words in (
         "Step 5 of 5 (100%).</b> The run has finished.",
         "checkpoint-2</b>, with an eval loss of 0.2 against 0.9 before",
-        f"{out}/checkpoint-2/pytorch_lora_weights.safetensors",
+        f"sample.py --lora {out}/checkpoint-2 --prompt",
         ">step 0: 0.9<",
     ):
         assert words in pages[-1]
@@ -38,7 +38,7 @@ def test_the_time_to_go(tmp_path):
     (tmp_path / "metrics.csv").write_text("step,loss\n500,0.1\n")
     write_report(tmp_path, {"id_token": "<b>"}, Pace(2000, True, 3.0))
     page = (tmp_path / "report.html").read_text()
-    assert "Step 500 of 2,000 (25%).</b> About 1 h 15 min to go" in page and "&lt;b&gt;" in page
+    assert "Step 500 of 2,000 (25%).</b> There is about 1 h 15 min to go" in page and "&lt;b&gt;" in page
     assert not re.search("https?:|fetch", page)
 
 

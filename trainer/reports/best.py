@@ -1,16 +1,17 @@
 """Find a run's best checkpoint, and describe it for report.html."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
 
+from ..files.checkpoints import read_checkpoint
 from ..files.metrics import column_points, on_latest_clips, read_metrics
-from ..files.run_files import EXTRA_FILE, METRICS
-from ..model.adapter_files import has_lora_file
+from ..files.run_files import METRICS
+from ..model.cogvideox import Base
 from ..settings.derived import BestBy, best_by
 from ..toolbox import checkpointing
-from .commands import export_command
+from .commands import how_to_sample
 from .curves import Rows
 
 
@@ -29,49 +30,56 @@ def best_checkpoint(folder: Path, by: BestBy) -> tuple[Path, float] | None:
     return min(candidates, key=lambda candidate: by.badness(candidate[1]), default=None)
 
 
-def best_section(folder: Path, settings: Mapping[str, Any], all_rows: Rows) -> str:
-    """Name the best checkpoint, where its weights are, and what its eval loss does not show."""
+def best_section(
+    folder: Path, settings: Mapping[str, Any], rows: Rows, *, base: Base | None, is_held_out: bool
+) -> Iterator[str]:
+    """Yield the HTML that names the best checkpoint, or else the latest, with the commands that sample it."""
     by = best_by(settings)
-    column = by.column
-    rows = on_latest_clips(all_rows)
-    loss_at_step = dict(column_points(rows, column))
-    if not loss_at_step:
-        return '<p class="soft">With --eval_share, this page shows whether it learns, and the best checkpoint.</p>'
-    best = best_checkpoint(folder, by)
-    if not best:
-        return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'
-    checkpoint, loss = best
+    if best := best_checkpoint(folder, by):
+        path, value = best
+        checkpoint = read_checkpoint(path)
+        # With an EMA, each loss has a second column for the averaged weights. A score is only ever of those.
+        ema_value = dict(column_points(rows, f"{by.column}_ema")).get(checkpoint.step)
+        is_averaged = checkpoint.has_ema and ema_value is None
+        sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(value, by, rows, settings)}"]
+        if is_averaged:
+            sentences.append("That is measured with its averaged weights (EMA).")
+        elif ema_value is not None:
+            sentences.append(
+                f"The samples are of the averaged weights (EMA), which have {ema_value:.4g} there. "
+                f"--best_by {escape(by.column)}_ema{by.suffix} would choose by those."
+            )
+        if not is_held_out:
+            sentences.append('<span class="soft">The eval uses training clips, so it cannot show overfitting.</span>')
+        yield f"<p>{' '.join(sentences)}</p>"
+    else:
+        yield _why_none_is_best(by, rows)
+        return
+    if base:
+        yield how_to_sample(checkpoint, base, is_averaged)
 
-    loss_name = "eval loss" if column == "eval_loss" else escape(column)
-    baseline = loss_at_step.get(0)
+
+def number_name(column: str) -> str:
+    """Return what a sentence calls a column of the eval. Each such name begins with "eval", and so takes "an"."""
+    return "eval loss" if column == "eval_loss" else column
+
+
+def _how_good(value: float, by: BestBy, all_rows: Rows, settings: Mapping[str, Any]) -> str:
+    """Return the words that follow the best checkpoint's name: its value, and how that compares with the start."""
+    value_at_step = dict(column_points(on_latest_clips(all_rows), by.column))
+    baseline = value_at_step.get(0)
     comparison = "" if baseline is None else f" against {baseline:.4g} before training"
-    sentences = [f"<b>The best checkpoint is {checkpoint.name}</b>, with an {loss_name} of {loss:.4g}{comparison}."]
-    if baseline is not None and by.badness(loss) > by.badness(baseline):
-        sentences.append('<span class="flag">That is worse than the base model. Try a lower --learning_rate.</span>')
-    if len(loss_at_step) < len(column_points(all_rows, column)):
-        sentences.append("The eval clips changed in this run, and only losses on the latest ones are compared.")
-
-    # With an EMA, each loss has a second column for the averaged weights. A score is only ever of those.
-    ema_loss_at_step = dict(column_points(rows, f"{column}_ema"))
-    ema_loss = ema_loss_at_step.get(checkpointing.checkpoint_step(checkpoint))
-    info = checkpointing.read_checkpoint_info(checkpoint)
-    sentences.append(_where_the_weights_are(checkpoint, is_ema=info["ema"] and ema_loss is None))
-    if ema_loss is not None:
-        sentences.append(
-            f"The samples are of the averaged weights (EMA), which have {ema_loss:.4g} there. "
-            f"--best_by {escape(column)}_ema{by.suffix} would choose by those."
-        )
-    is_held_out = settings.get("eval_data_root") or info.get("held_out")
-    if not is_held_out:
-        sentences.append('<span class="soft">That loss is on training clips, so it cannot show overfitting.</span>')
-    return f"<p>{' '.join(sentences)}</p>"
+    sentences = [f"with an {escape(number_name(by.column))} of {value:.4g}{comparison}."]
+    sentences.append("Higher is better." if by.suffix == ":max" else "Lower is better.")
+    if baseline is not None and by.badness(value) > by.badness(baseline):
+        start = "the weights of --init_lora" if settings.get("init_lora") else "the base model"
+        sentences.append(f'<span class="flag">It is worse than {start}. Try a lower --learning_rate.</span>')
+    if len(value_at_step) < len(column_points(all_rows, by.column)):
+        sentences.append("The eval clips changed in this run, and only the results on the latest ones are compared.")
+    return " ".join(sentences)
 
 
-def _where_the_weights_are(checkpoint: Path, is_ema: bool) -> str:
-    if is_ema:
-        return f"For its averaged weights, run {export_command(checkpoint, 'best')}, and take those in ema/."
-    if not has_lora_file(checkpoint):
-        return f"For its weights, run {export_command(checkpoint, 'best')}."
-    paths = [checkpoint / checkpointing.LORA_FILES["diffusers"], checkpoint / EXTRA_FILE]
-    files = [f"<code>{escape(str(path))}</code>" for path in paths if path.is_file()]
-    return f"Its weights are in {' together with '.join(files)}."
+def _why_none_is_best(by: BestBy, rows: Rows) -> str:
+    if not column_points(rows, by.column):
+        return '<p class="soft">With --eval_share, this page shows whether it learns, and the best checkpoint.</p>'
+    return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'

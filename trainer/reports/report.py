@@ -10,10 +10,11 @@ from ..console import duration
 from ..errors import Diverged
 from ..files.metrics import read_run_numbers
 from ..files.run_files import REPORT
+from ..model.cogvideox import Base
 from ..model.exports import exported_step
 from ..toolbox import checkpointing
 from .best import best_section
-from .commands import export_command
+from .commands import how_to_export
 from .curves import charts_section
 from .html import table, write_page
 from .other_runs import other_runs_section
@@ -31,17 +32,26 @@ class Pace(NamedTuple):
     error: Exception | None = None  # that ended the run
 
 
-def write_report(folder: Path, settings: Mapping[str, Any], pace: Pace | None = None, patience: float = 0) -> None:
+def write_report(
+    folder: Path,
+    settings: Mapping[str, Any],
+    pace: Pace | None = None,
+    patience: float = 0,
+    *,
+    base: Base | None = None,
+    is_held_out: bool = False,
+) -> None:
     """Write report.html, from the files in the run's folder.
 
     A live page that is older than `patience` seconds, and than a few minutes, says that it has not been updated.
+    The commands that sample a checkpoint need the run's `base`. `is_held_out` is that of the run's footage.
     """
     rows = read_run_numbers(folder)
 
     def body() -> Iterator[str]:
         step = int(rows[-1]["step"]) if rows else 0
         yield _progress_section(folder, step, pace, max(patience, _MIN_PATIENCE))
-        yield best_section(folder, settings, rows)
+        yield from best_section(folder, settings, rows, base=base, is_held_out=is_held_out)
         yield from charts_section(rows)
         yield from other_runs_section(folder, rows)
         yield from samples_section(folder)
@@ -52,41 +62,45 @@ def write_report(folder: Path, settings: Mapping[str, Any], pace: Pace | None = 
 
 
 def _progress_section(folder: Path, step: int, pace: Pace | None, patience: float) -> str:
-    """Say how far the run is, and whether it is running, has failed, has finished or has stopped."""
+    """Return the HTML that says how far the run is, and whether it is running, has failed, finished or stopped."""
     written = f"This page was written at {time.strftime('%H:%M on %Y-%m-%d')}"
     if pace is None:
-        return f"<p>After step {step:,}. {written}.</p>"
+        return f"<p>{written}, after step {step:,}.</p>"
     advice = _how_to_go_on(folder)
     if pace.is_running:
         state = f"{written}, and reloads by itself."
         if pace.seconds_a_step and step < pace.total_steps:
             seconds_left = (pace.total_steps - step) * pace.seconds_a_step
-            state = f"About {duration(seconds_left)} to go at this pace. {state}"
-        # Once the page is stale, page.js shows this second span in place of the sentences above.
-        state += (
-            f'</span><span id="stale" class="flag" data-after="{time.time() + patience:.0f}" hidden>{written}, and has '
-            f"not been updated since. Unless it is making samples, the run has been killed, or this is a copy. {advice}"
+            state = f"There is about {duration(seconds_left)} to go at this pace. {state}"
+        # Once the page is stale, page.js shows this in place of the sentences above.
+        advice = (
+            f'<div id="stale" data-after="{time.time() + patience:.0f}" hidden><p class="flag">{written}, and has not '
+            "been updated since. Unless the run is making samples, it has been killed, or this page is a copy.</p>"
+            f"{advice}</div>"
         )
     elif pace.error:
         reason = escape(str(pace.error) or type(pace.error).__name__)
         if isinstance(pace.error, Diverged):
             advice = ""  # the error's message says what to do
-        state = f'<span class="flag">The run has failed: {reason}.</span> {advice} {written}.'
+        state = f'<span class="flag">The run has failed: {reason}.</span> {written}.'
     elif step >= pace.total_steps and exported_step(folder) == step:
         state = f"The run has finished. {written}."
+        advice = ""
     else:
-        state = f"The run has stopped. {advice} {written}."
+        state = f"The run has stopped. {written}."
     done = f"<b>Step {step:,} of {pace.total_steps:,} ({step / pace.total_steps:.0%}).</b>"
     bar = f'<progress aria-label="steps" value="{step}" max="{pace.total_steps}"></progress>'
-    return f'<p><span id="state">{done} {state}</span></p>{bar}'
+    return f'<p id="state">{done} {state}</p>{bar}{advice}'
 
 
 def _how_to_go_on(folder: Path) -> str:
-    advice = "The same command with --resume_from_checkpoint latest goes on."
+    """Return the HTML that tells the reader what to do with a run that has ended early."""
+    advice = "To go on, run the same command with --resume_from_checkpoint latest."
     checkpoints = checkpointing.list_checkpoints(folder)
-    if checkpoints and exported_step(folder) != checkpointing.checkpoint_step(checkpoints[-1]):
-        advice += f" To export its last checkpoint, run {export_command(checkpoints[-1], 'exported')}."
-    return advice
+    if not checkpoints or exported_step(folder) == checkpointing.checkpoint_step(checkpoints[-1]):
+        return f"<p>{advice}</p>"
+    latest = checkpoints[-1]
+    return f"<p>{advice} To export {latest.name}, which is the latest, run:</p>{how_to_export(latest)}"
 
 
 def _settings_section(settings: Mapping[str, Any]) -> Iterator[str]:
