@@ -84,7 +84,7 @@ def test_a_run_that_diverges_says_that_it_failed_and_why(train, tmp_path, monkey
         train("--max_train_steps 9", out=tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert "The run has failed: 5 steps in a row had a non-finite loss" in page
-    assert "The same command" not in page
+    assert "the same command" not in page
 
 
 def test_each_row_of_samples_has_its_prompt_and_seed_after_a_resume_with_others(train):
@@ -115,3 +115,24 @@ def test_the_data_reports_pictures_are_named_by_their_content(train, data, tmp_p
             assert pictures.setdefault(name, content) == content
         (data / f"{removed}.mp4").unlink()
     assert len(pictures) == 3
+
+
+@pytest.mark.parametrize("pace", [Pace(900, True), Pace(900, False), Pace(900, False, error=OSError("no disk"))])
+@pytest.mark.parametrize("eval_loss", ["", "0.4"])
+def test_a_page_from_before_the_first_checkpoint_blames_no_flag_and_promises_no_resume(pace, eval_loss, tmp_path):
+    (tmp_path / "metrics.csv").write_text(f"step,loss,eval_loss\n100,0.1,{eval_loss}\n")
+    write_report(tmp_path, {"eval_steps": 100}, pace)
+    page = (tmp_path / "report.html").read_text().partition("<script")[0]
+    assert "There is no checkpoint yet" in page and "starts again from the first step" in page
+    assert "--eval" not in page and "go on" not in page
+
+
+def test_without_a_best_checkpoint_the_latest_is_sampled_and_a_damaged_one_costs_no_page(train):
+    out = train("--checkpointing_steps 1")
+    page = (out / "report.html").read_text()
+    assert "The latest checkpoint is checkpoint-2" in page and f"--lora {out}/checkpoint-2" in page
+    write_report(out, {"eval_steps": 3})
+    assert "until one has an eval loss" in (out / "report.html").read_text()
+    (out / "checkpoint-2/checkpoint.json").write_text("{")
+    write_report(out, {})
+    assert "checkpoint-2 cannot be read" in (out / "report.html").read_text()

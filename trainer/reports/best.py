@@ -14,6 +14,8 @@ from ..toolbox import checkpointing
 from .commands import how_to_sample
 from .curves import Rows
 
+_NO_EVAL = '<span class="soft">With --eval_share, this page would show which checkpoint is best.</span>'
+
 
 def best_checkpoint(folder: Path, by: BestBy) -> tuple[Path, float] | None:
     """Return the checkpoint with the best value in a column of metrics.csv, and that value.
@@ -35,13 +37,26 @@ def best_section(
 ) -> Iterator[str]:
     """Yield the HTML that names the best checkpoint, or else the latest, with the commands that sample it."""
     by = best_by(settings)
-    if best := best_checkpoint(folder, by):
-        path, value = best
+    has_eval = bool(settings.get("eval_steps") or column_points(rows, by.column))
+    checkpoints = checkpointing.list_checkpoints(folder)
+    if not checkpoints:
+        hint = "" if has_eval else f" {_NO_EVAL}"
+        yield f"<p>There is no checkpoint yet.{hint}</p>"
+        return
+    best = best_checkpoint(folder, by)
+    path = best[0] if best else checkpoints[-1]
+    try:
         checkpoint = read_checkpoint(path)
+    except (ValueError, OSError) as error:  # the rest of the page is still worth having
+        yield f'<p class="flag">{path.name} cannot be read: {escape(str(error))}</p>'
+        return
+
+    is_averaged = checkpoint.has_ema  # as the run's samples are
+    if best:
         # With an EMA, each loss has a second column for the averaged weights. A score is only ever of those.
         ema_value = dict(column_points(rows, f"{by.column}_ema")).get(checkpoint.step)
         is_averaged = checkpoint.has_ema and ema_value is None
-        sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(value, by, rows, settings)}"]
+        sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(best[1], by, rows, settings)}"]
         if is_averaged:
             sentences.append("That is measured with its averaged weights (EMA).")
         elif ema_value is not None:
@@ -51,10 +66,12 @@ def best_section(
             )
         if not is_held_out:
             sentences.append('<span class="soft">The eval uses training clips, so it cannot show overfitting.</span>')
-        yield f"<p>{' '.join(sentences)}</p>"
     else:
-        yield _why_none_is_best(by, rows)
-        return
+        reason = _NO_EVAL
+        if has_eval:
+            reason = f"No checkpoint can be called the best until one has an {escape(number_name(by.column))}."
+        sentences = [reason, f"<b>The latest checkpoint is {path.name}.</b>"]
+    yield f"<p>{' '.join(sentences)}</p>"
     if base:
         yield how_to_sample(checkpoint, base, is_averaged)
 
@@ -77,9 +94,3 @@ def _how_good(value: float, by: BestBy, all_rows: Rows, settings: Mapping[str, A
     if len(value_at_step) < len(column_points(all_rows, by.column)):
         sentences.append("The eval clips changed in this run, and only the results on the latest ones are compared.")
     return " ".join(sentences)
-
-
-def _why_none_is_best(by: BestBy, rows: Rows) -> str:
-    if not column_points(rows, by.column):
-        return '<p class="soft">With --eval_share, this page shows whether it learns, and the best checkpoint.</p>'
-    return '<p class="soft">No checkpoint has an eval loss yet: --eval_steps must divide its step.</p>'

@@ -95,11 +95,16 @@ def _progress_section(folder: Path, step: int, pace: Pace | None, patience: floa
 
 def _how_to_go_on(folder: Path) -> str:
     """Return the HTML that tells the reader what to do with a run that has ended early."""
-    advice = "To go on, run the same command with --resume_from_checkpoint latest."
     checkpoints = checkpointing.list_checkpoints(folder)
-    if not checkpoints or exported_step(folder) == checkpointing.checkpoint_step(checkpoints[-1]):
-        return f"<p>{advice}</p>"
+    if not checkpoints:
+        return (
+            "<p>The run had saved no checkpoint when this page was written. Without one, the same command with "
+            "--resume_from_checkpoint latest starts again from the first step.</p>"
+        )
     latest = checkpoints[-1]
+    advice = "To go on, run the same command with --resume_from_checkpoint latest."
+    if exported_step(folder) == checkpointing.checkpoint_step(latest):
+        return f"<p>{advice}</p>"
     return f"<p>{advice} To export {latest.name}, which is the latest, run:</p>{how_to_export(latest)}"
 
 
