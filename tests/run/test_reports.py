@@ -9,6 +9,7 @@ from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
 from trainer.errors import RunError
+from trainer.files.metrics import write_metrics
 from trainer.reports import report
 from trainer.reports.html import line_chart
 from trainer.reports.report import Pace, write_report
@@ -136,3 +137,29 @@ def test_without_a_best_checkpoint_the_latest_is_sampled_and_a_damaged_one_costs
     (out / "checkpoint-2/checkpoint.json").write_text("{")
     write_report(out, {})
     assert "checkpoint-2 cannot be read" in (out / "report.html").read_text()
+
+
+def evaluated_run(folder, values, saved=(), column="eval_loss"):
+    folder.mkdir()
+    rows = [{"step": str(step), "loss": "1", "eval_loss": "1", column: str(value)} for step, value in values.items()]
+    write_metrics(folder / "metrics.csv", [row | {"eval_clips": "7"} for row in rows])
+    (folder / "config.yaml").touch()
+    for step in saved:
+        (folder / f"checkpoint-{step}").mkdir()
+        (folder / f"checkpoint-{step}/checkpoint.json").touch()
+    return folder
+
+
+def comparison(folder, **settings):
+    write_report(folder, settings)
+    return (folder / "report.html").read_text().partition("<script")[0]
+
+
+@pytest.mark.parametrize(("best_by", "column", "sign"), [("loss", "eval_loss", 1), ("psnr:max", "eval_psnr", -1)])
+def test_runs_are_compared_by_their_best_checkpoints(best_by, column, sign, tmp_path):
+    evaluated_run(tmp_path / "overfits", {1: 5 * sign, 2: 2 * sign, 3: 9 * sign}, [1, 2, 3], column)
+    evaluated_run(tmp_path / "cleared", {1: 3 * sign, 2: 6 * sign}, [], column)
+    page = comparison(evaluated_run(tmp_path / "<mine>", {1: 6 * sign, 2: 4 * sign}, [2], column), best_by=best_by)
+    assert f">overfits: best {2 * sign} at checkpoint-2<" in page and ">overfits: last 1<" in page
+    assert f">&lt;mine&gt;: best {4 * sign} at checkpoint-2<" in page and "<mine>" not in page
+    assert f">cleared: best {3 * sign} at step 1, which has no checkpoint<" in page

@@ -17,13 +17,15 @@ from .curves import Rows
 _NO_EVAL = '<span class="soft">With --eval_share, this page would show which checkpoint is best.</span>'
 
 
-def best_checkpoint(folder: Path, by: BestBy) -> tuple[Path, float] | None:
+def best_checkpoint(folder: Path, by: BestBy, rows: Rows | None = None) -> tuple[Path, float] | None:
     """Return the checkpoint with the best value in a column of metrics.csv, and that value.
 
-    Only values on the latest eval clips count. Of two equal checkpoints, the later one wins.
+    Only values on the latest eval clips count. Of two equal checkpoints, the later one wins. A caller that has read
+    the file gives its `rows`.
     """
-    rows = on_latest_clips(read_metrics(folder / METRICS))
-    value_at_step = dict(column_points(rows, by.column))
+    if rows is None:
+        rows = read_metrics(folder / METRICS)
+    value_at_step = dict(column_points(on_latest_clips(rows), by.column))
     candidates = []
     for path in reversed(checkpointing.list_checkpoints(folder)):
         step = checkpointing.checkpoint_step(path)
@@ -43,7 +45,7 @@ def best_section(
         hint = "" if has_eval else f" {_NO_EVAL}"
         yield f"<p>There is no checkpoint yet.{hint}</p>"
         return
-    best = best_checkpoint(folder, by)
+    best = best_checkpoint(folder, by, rows)
     path = best[0] if best else checkpoints[-1]
     try:
         checkpoint = read_checkpoint(path)
@@ -69,14 +71,14 @@ def best_section(
     else:
         reason = _NO_EVAL
         if has_eval:
-            reason = f"No checkpoint can be called the best until one has an {escape(number_name(by.column))}."
+            reason = f"No checkpoint can be called the best until one has an {escape(_number_name(by.column))}."
         sentences = [reason, f"<b>The latest checkpoint is {path.name}.</b>"]
     yield f"<p>{' '.join(sentences)}</p>"
     if base:
         yield how_to_sample(checkpoint, base, is_averaged)
 
 
-def number_name(column: str) -> str:
+def _number_name(column: str) -> str:
     """Return what a sentence calls a column of the eval. Each such name begins with "eval", and so takes "an"."""
     return "eval loss" if column == "eval_loss" else column
 
@@ -86,7 +88,7 @@ def _how_good(value: float, by: BestBy, all_rows: Rows, settings: Mapping[str, A
     value_at_step = dict(column_points(on_latest_clips(all_rows), by.column))
     baseline = value_at_step.get(0)
     comparison = "" if baseline is None else f" against {baseline:.4g} before training"
-    sentences = [f"with an {escape(number_name(by.column))} of {value:.4g}{comparison}."]
+    sentences = [f"with an {escape(_number_name(by.column))} of {value:.4g}{comparison}."]
     sentences.append("Higher is better." if by.suffix == ":max" else "Lower is better.")
     if baseline is not None and by.badness(value) > by.badness(baseline):
         start = "the weights of --init_lora" if settings.get("init_lora") else "the base model"

@@ -52,13 +52,20 @@ def _curves(rows: Rows, column: str) -> Iterator[tuple[str, Points]]:
         yield f"{column} on earlier clips", points
 
 
-def titled_chart(title: str, curves: Mapping[str, Points], colours: Sequence[str] = COLOURS) -> str:
-    """Return a chart under its title and each curve's last value, or nothing if there is no curve."""
+def titled_chart(
+    title: str, curves: Mapping[str, Points], colours: Sequence[str] = COLOURS, legends: Sequence[str] = ()
+) -> str:
+    """Return a chart's HTML, or nothing if there is no curve. Without `legends`, each curve's is its last value."""
     if not curves:
         return ""
-    legend = ""
-    for (name, points), colour in zip(curves.items(), colours):
-        label = f"{escape(name)} " if len(curves) > 1 else ""
-        _, last_value = points[-1]
-        legend += f' <span style="color:{colour}">{label}{last_value:.4g}</span>'
-    return f"<figure><b>{escape(title)}</b>{legend}{line_chart(curves, colours=colours)}</figure>"
+    if not legends:
+        legends = [last_value(name if len(curves) > 1 else "", points) for name, points in curves.items()]
+    spans = [f'<span style="color:{colour}">{escape(legend)}</span>' for legend, colour in zip(legends, colours)]
+    chart = line_chart(curves, colours=colours)
+    return f'<figure><b>{escape(title)}</b>{chart}<div class="legend">{"".join(spans)}</div></figure>'
+
+
+def last_value(name: str, points: Points) -> str:
+    """Return a legend with a curve's last value, after its name if it has one."""
+    _, value = points[-1]
+    return f"{name}: last {value:.4g}" if name else f"last {value:.4g}"

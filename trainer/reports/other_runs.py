@@ -11,11 +11,13 @@ from typing import Any
 from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_run_numbers
 from ..files.run_files import CONFIG
 from ..settings.config_file import DERIVED_KEYS, read_config
-from .curves import Rows, titled_chart
+from ..settings.derived import BestBy
+from .best import best_checkpoint
+from .curves import Rows, last_value, titled_chart
 from .html import COLOURS, Points, table
 
 
-def other_runs_section(folder: Path, rows: Rows) -> Iterator[str]:
+def other_runs_section(folder: Path, rows: Rows, by: BestBy) -> Iterator[str]:
     """Compare this run's curves and settings with those of the latest runs in the folders beside it."""
     folder = folder.resolve()
     others = _runs_beside(folder)
@@ -24,9 +26,13 @@ def other_runs_section(folder: Path, rows: Rows) -> Iterator[str]:
     runs = {folder: rows} | others
     colours = dict(zip(runs, COLOURS))
     yield '<details id="others"><summary>Beside other runs</summary><div class="charts">'
-    yield _compare_eval_losses(runs, colours)
+    yield _compare_evals(runs, colours, by)
+    if by.column != "eval_loss":  # which the other runs are more likely to have
+        yield _compare_evals(runs, colours, BestBy("eval_loss", suffix=""))
     losses = _column_by_run(runs, "loss")
-    yield titled_chart("Loss", {run.name: points for run, points in losses.items()}, [colours[run] for run in losses])
+    curves = {run.name: points for run, points in losses.items()}
+    legends = [last_value(name, points) for name, points in curves.items()]
+    yield titled_chart("Loss", curves, [colours[run] for run in losses], legends)
     yield "</div>"
     yield from _differences(list(runs))
     yield "</details>"
@@ -43,22 +49,38 @@ def _runs_beside(folder: Path) -> dict[Path, Rows]:
     return {run: _cached_rows(run, mtime) for mtime, run in latest}
 
 
-def _compare_eval_losses(runs: Mapping[Path, Rows], colours: Mapping[Path, str]) -> str:
-    """Chart the runs' eval losses, and mark each run whose eval clips are not those of the first."""
+def _compare_evals(runs: Mapping[Path, Rows], colours: Mapping[Path, str], by: BestBy) -> str:
+    """Return a chart of one of the eval's numbers, with each run's best checkpoint by that number.
+
+    A run is marked if its eval clips are not those of the first, since its values then cannot be compared.
+    """
     eval_rows = {}
-    eval_clips = {}
     for run, rows in runs.items():
-        eval_rows[run] = [row for row in on_latest_clips(rows) if row.get("eval_loss")]
-        if eval_rows[run]:
-            eval_clips[run] = eval_rows[run][-1].get(EVAL_CLIPS) or run  # clips without a name match no others
+        eval_rows[run] = [row for row in on_latest_clips(rows) if row.get(by.column)]
+    values = _column_by_run(eval_rows, by.column)
+    # Clips without a name match no others.
+    eval_clips = {run: eval_rows[run][-1].get(EVAL_CLIPS) or run for run in values}
     first_clips = next(iter(eval_clips.values()), None)
 
-    losses = _column_by_run(eval_rows, "eval_loss")
     curves = {}
-    for run, points in losses.items():
+    legends = []
+    for run, points in values.items():
         name = run.name if eval_clips[run] == first_clips else f"{run.name} (on other clips)"
         curves[name] = points
-    return titled_chart("Eval loss", curves, [colours[run] for run in losses])
+        legends.append(f"{name}: {_best_of(run, runs[run], points, by)}")
+    direction = "higher" if by.suffix == ":max" else "lower"
+    title = "Eval loss" if by.column == "eval_loss" else by.column
+    return titled_chart(f"{title} ({direction} is better)", curves, [colours[run] for run in values], legends)
+
+
+def _best_of(run: Path, rows: Rows, points: Points, by: BestBy) -> str:
+    """Return the words for a run's best checkpoint, or for its best step if no checkpoint has a value."""
+    with suppress(OSError):  # another user's run may not be readable
+        if best := best_checkpoint(run, by, rows):
+            checkpoint, value = best
+            return f"best {value:.4g} at {checkpoint.name}"
+    step, value = min(points, key=lambda point: by.badness(point[1]))
+    return f"best {value:.4g} at step {step:,}, which has no checkpoint"
 
 
 def _column_by_run(runs: Mapping[Path, Rows], column: str) -> dict[Path, Points]:

@@ -12,6 +12,7 @@ from ..files.metrics import read_run_numbers
 from ..files.run_files import REPORT
 from ..model.cogvideox import Base
 from ..model.exports import exported_step
+from ..settings.derived import best_by
 from ..toolbox import checkpointing
 from .best import best_section
 from .commands import how_to_export
@@ -53,7 +54,7 @@ def write_report(
         yield _progress_section(folder, step, pace, max(patience, _MIN_PATIENCE))
         yield from best_section(folder, settings, rows, base=base, is_held_out=is_held_out)
         yield from charts_section(rows)
-        yield from other_runs_section(folder, rows)
+        yield from other_runs_section(folder, rows, best_by(settings))
         yield from samples_section(folder)
         yield from _settings_section(settings)
 
