@@ -1,6 +1,7 @@
 """Both reports answer a person's questions, with the right numbers."""
 
 import math
+import os
 import re
 
 import pytest
@@ -163,3 +164,16 @@ def test_runs_are_compared_by_their_best_checkpoints(best_by, column, sign, tmp_
     assert f">overfits: best {2 * sign} at checkpoint-2<" in page and ">overfits: last 1<" in page
     assert f">&lt;mine&gt;: best {4 * sign} at checkpoint-2<" in page and "<mine>" not in page
     assert f">cleared: best {3 * sign} at step 1, which has no checkpoint<" in page
+
+
+def test_a_comparison_says_which_runs_it_has_and_which_it_lacks(tmp_path):
+    first = evaluated_run(tmp_path / "first", {1: 1})
+    assert "No other run was in the same parent folder when this page was written" in comparison(first)
+    for number in range(11):
+        os.utime(evaluated_run(tmp_path / f"run{number:02}", {1: 1}) / "metrics.csv", (number, number))
+        if number == 0:
+            assert f"first with 1 other run in {tmp_path}: run00." in comparison(first)
+    page = comparison(first)
+    shown = [f"run{number:02}" for number in range(2, 11)]
+    assert f"9 other runs in {tmp_path}: {', '.join(shown)}." in page and "2 older runs: run01, run00." in page
+    assert re.findall(r">(\w+): best", page) == ["first", *shown] and "when this page was written" in page

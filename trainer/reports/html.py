@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..toolbox import checkpointing
 
 Points = Sequence[tuple[float, float]]
-COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96")
+COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96", "#15aabf", "#a0522d", "#e64ac9", "#94a80d")
 _PARTS = 150  # into which a long curve is cut, to thin it
 _MAX_DOTS = 30  # a curve with more points is only a line
 # The edges of a chart's plot area, in the SVG's units.

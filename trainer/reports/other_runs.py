@@ -8,24 +8,33 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ..errors import first_few, plural
 from ..files.metrics import EVAL_CLIPS, column_points, on_latest_clips, read_run_numbers
-from ..files.run_files import CONFIG
+from ..files.run_files import CONFIG, METRICS
 from ..settings.config_file import DERIVED_KEYS, read_config
 from ..settings.derived import BestBy
 from .best import best_checkpoint
 from .curves import Rows, last_value, titled_chart
 from .html import COLOURS, Points, table
 
+_MAX_NAMED = 20  # of the runs that are left out
+
 
 def other_runs_section(folder: Path, rows: Rows, by: BestBy) -> Iterator[str]:
-    """Compare this run's curves and settings with those of the latest runs in the folders beside it."""
+    """Yield the HTML that compares this run's curves and settings with those of the latest runs beside it."""
     folder = folder.resolve()
-    others = _runs_beside(folder)
-    if not others:
+    changed_at = _runs_beside(folder)
+    if not changed_at:
+        yield '<p class="soft">No other run was in the same parent folder when this page was written.</p>'
         return
-    runs = {folder: rows} | others
+    latest_first = sorted(changed_at, key=changed_at.__getitem__, reverse=True)
+    room = len(COLOURS) - 1
+    shown = sorted(latest_first[:room])  # by name, or runs that are still going would swap colours at each reload
+    runs = {folder: rows} | {run: _cached_rows(run, changed_at[run]) for run in shown}
     colours = dict(zip(runs, COLOURS))
-    yield '<details id="others"><summary>Beside other runs</summary><div class="charts">'
+    yield f'<details id="others"><summary>Beside other runs ({len(shown)})</summary>'
+    yield _which_runs(folder, shown, left_out=latest_first[room:])
+    yield '<div class="charts">'
     yield _compare_evals(runs, colours, by)
     if by.column != "eval_loss":  # which the other runs are more likely to have
         yield _compare_evals(runs, colours, BestBy("eval_loss", suffix=""))
@@ -38,15 +47,25 @@ def other_runs_section(folder: Path, rows: Rows, by: BestBy) -> Iterator[str]:
     yield "</details>"
 
 
-def _runs_beside(folder: Path) -> dict[Path, Rows]:
-    """Return the rows of the latest runs that share a parent folder with this one, as many as there are colours for."""
-    runs = []
-    for metrics in folder.parent.glob("*/metrics.csv"):
+def _runs_beside(folder: Path) -> dict[Path, int]:
+    """Return the runs that share a parent folder with this one, each with the time at which it last logged."""
+    runs = {}
+    for metrics in folder.parent.glob(f"*/{METRICS}"):
         with suppress(OSError):
             if metrics.parent != folder and metrics.with_name(CONFIG).is_file():
-                runs.append((metrics.stat().st_mtime_ns, metrics.parent))
-    latest = sorted(runs, reverse=True)[: len(COLOURS) - 1]
-    return {run: _cached_rows(run, mtime) for mtime, run in latest}
+                runs[metrics.parent] = metrics.stat().st_mtime_ns
+    return runs
+
+
+def _which_runs(folder: Path, shown: Sequence[Path], left_out: Sequence[Path]) -> str:
+    """Return a paragraph that names the runs in the comparison, and says which are not in it."""
+    names = ", ".join(run.name for run in shown)
+    sentences = [f"This compares {folder.name} with {plural(len(shown), 'other run')} in {folder.parent}: {names}."]
+    if left_out:
+        older_names = first_few([run.name for run in left_out], _MAX_NAMED)
+        sentences.append(f"For lack of room it leaves out {plural(len(left_out), 'older run')}: {older_names}.")
+    sentences.append("It shows them as they were when this page was written. A later run is only in a later report.")
+    return f'<p class="soft">{escape(" ".join(sentences))}</p>'
 
 
 def _compare_evals(runs: Mapping[Path, Rows], colours: Mapping[Path, str], by: BestBy) -> str:
