@@ -140,3 +140,17 @@ def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data
     tab.keyboard.press("Escape")
     tab.set_viewport_size(NARROW)
     assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
+
+
+def test_on_a_phone_each_setting_of_eight_runs_stands_beside_its_runs_name(tab, tmp_path):
+    optimizers = ["muon", "adamw", None, "prodigy", "muon", None, "adamw", "muon"]
+    for number, optimizer in enumerate(optimizers):
+        made_up_run(tmp_path / f"run{number}", 10)
+        (tmp_path / f"run{number}/config.yaml").write_text(f"optimizer: {optimizer}" if optimizer else "{}")
+    tab.set_viewport_size(NARROW)
+    tab.goto(made_up_run(tmp_path / "run0", 10))
+    tab.get_by_text("Beside other runs").click()
+    as_seen = "cells => cells.map(cell => getComputedStyle(cell, '::before').content + cell.innerText)"
+    _, *cells = tab.locator("#others td").evaluate_all(as_seen)
+    assert cells == [f'"run{number}: "{optimizer or "not set"}' for number, optimizer in enumerate(optimizers)]
+    assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]

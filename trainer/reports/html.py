@@ -40,13 +40,13 @@ def write_page(path: Path, title: str, body: Iterable[str], reloads: bool = Fals
         file.write(f'<script type="module">{script}</script>')
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
-    """Yield a table's HTML.
+def table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> Iterator[str]:
+    """Yield a table's HTML. In one whose `kind` is "comparison", no value may be parted from its column's heading.
 
     The table stays hidden until page.js has shortened it, since 10,000 rows take a browser seconds.
     """
     headings = "".join(f"<th>{name}</th>" for name in header)
-    yield f'<div class="wide"><table hidden><thead><tr>{headings}</tr></thead><tbody>\n'
+    yield f'<div class="wide {kind}"><table hidden><thead><tr>{headings}</tr></thead><tbody>\n'
     for row in rows:
         yield "<tr>" + "".join(f"<td>{cell}</td>" for cell in row) + "</tr>\n"
     yield "</tbody></table></div>\n"

@@ -113,12 +113,18 @@ def _differences(runs: Sequence[Path]) -> Iterator[str]:
     configs = [_config_of(run) for run in runs]
     rows = []
     for name in dict.fromkeys(chain(*configs)):
-        values = [escape(str(config.get(name) or "")) for config in configs]
+        values = [_setting(config, name) for config in configs]
         if name not in ("output_dir", DERIVED_KEYS) and len(set(values)) > 1:
             rows.append((escape(name), *values))
     if rows:
         run_names = [escape(run.name) for run in runs]
-        yield from table(("Setting", *run_names), rows)
+        yield from table(("Setting that differs", *run_names), rows, kind="comparison")
+
+
+def _setting(config: Mapping[str, Any], name: str) -> str:
+    """Return the HTML of a run's value for a flag. An empty cell would not show on a phone, where rows wrap."""
+    value = config.get(name)
+    return "not set" if value in (None, "") else escape(str(value))
 
 
 def _config_of(run: Path) -> dict[str, Any]:

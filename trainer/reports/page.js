@@ -140,11 +140,13 @@ function sortRows(rows, column, sign) {
   });
 }
 
-// Give each number its column's heading as a label. On a narrow screen, a number is not under its heading.
-function labelNumbers(rows, headers) {
+// Give cells their column's heading as a label, since on a narrow screen a cell is not under its heading.
+// A number always needs one, and in a comparison every value does.
+function labelCells(rows, headers, isComparison) {
   for (const {cells} of rows) {
     for (let column = 1; column < headers.length; column++) {
-      if (/^\d/.test(cells[column].textContent)) cells[column].dataset.label = headers[column].textContent;
+      const isNumber = /^\d/.test(cells[column].textContent);
+      if (isNumber || isComparison) cells[column].dataset.label = headers[column].textContent;
     }
   }
 }
@@ -175,7 +177,7 @@ function sortAndFilter(table, number) {
     const matching = rows.filter(matches);
     sortRows(matching, state.column, state.sign);
     body.replaceChildren(...matching.slice(0, state.limit));
-    labelNumbers(body.rows, headers);
+    labelCells(body.rows, headers, table.matches(".comparison table"));
     const direction = state.sign > 0 ? "ascending" : "descending";
     headers.forEach((header, column) => {
       header.ariaSort = column === state.column ? direction : null;
