@@ -154,3 +154,34 @@ def test_on_a_phone_each_setting_of_eight_runs_stands_beside_its_runs_name(tab, 
     _, *cells = tab.locator("#others td").evaluate_all(as_seen)
     assert cells == [f'"run{number}: "{optimizer or "not set"}' for number, optimizer in enumerate(optimizers)]
     assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
+
+
+@pytest.mark.parametrize("is_phone", [False, True])
+def test_a_stale_page_stays_where_it_is_through_its_reloads(is_phone, tab, tmp_path):
+    if is_phone:
+        tab.set_viewport_size(NARROW)
+    tab.clock.install()
+    tab.goto(made_up_run(tmp_path / "run", 100))
+    heading = tab.get_by_role("heading", name="Settings")
+    heading.evaluate("heading => scrollTo(0, heading.offsetTop - 100)")
+    before = heading.bounding_box()["y"]
+    for _ in range(5):
+        with tab.expect_navigation():
+            tab.clock.fast_forward(600_000)
+        tab.screenshot()  # a browser may adjust the position when it draws
+        assert tab.is_visible("#stale") and heading.bounding_box()["y"] == pytest.approx(before, abs=1)
+
+
+def test_the_place_the_focus_and_the_search_stay_when_the_page_grows_above_them(tab, tmp_path):
+    tab.goto(made_up_run(tmp_path / "run", 100))
+    search = tab.get_by_label("Search")
+    search.fill("flag")
+    search.evaluate("search => scrollTo(0, search.offsetTop - 100)")
+    before = search.bounding_box()["y"]
+    made_up_run(tmp_path / "other", 10)
+    (tmp_path / "other/config.yaml").write_text("seed: 1")
+    (tmp_path / "run/config.yaml").write_text("seed: 2")
+    made_up_run(tmp_path / "run", 200, samples=1)
+    tab.reload()
+    assert search.bounding_box()["y"] == pytest.approx(before, abs=1) and search.input_value() == "flag"
+    assert search.evaluate("search => search === document.activeElement")

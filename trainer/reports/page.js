@@ -152,11 +152,12 @@ function labelCells(rows, headers, isComparison) {
 }
 
 // Let the reader sort, search and filter a table. A long table shows in parts.
-function sortAndFilter(table, number) {
+function sortAndFilter(table) {
   const body = table.tBodies[0];
   const rows = [...body.rows];
   const headers = [...table.tHead.rows[0].cells];
-  const state = kept[`table ${number}`] ??= {words: "", problem: "", column: null, sign: 1, limit: 100};
+  const name = `table ${table.closest("[id]")?.id ?? ""} ${headers[0].textContent}`;
+  const state = kept[name] ??= {words: "", problem: "", column: null, sign: 1, limit: 100};
   const problems = new Map(rows.map(row => [row, problemKinds(row)]));
   const kinds = [...new Set([...problems.values()].flat())].sort();
   if (!kinds.includes(state.problem)) state.problem = "";
@@ -214,30 +215,67 @@ function sortAndFilter(table, number) {
   table.hidden = false;
 }
 
+// Return elements by names that still fit after a reload, even if the new page has more elements before them.
+function byName(selector) {
+  const named = new Map();
+  for (const element of all(selector)) {
+    const section = element.closest("[id]")?.id ?? "";
+    let name = `${section} ${element.tagName} ${element.ariaLabel ?? element.textContent}`;
+    while (named.has(name)) name += "+";
+    named.set(name, element);
+  }
+  return named;
+}
+
+const controls = () => byName("button, input, select, summary, [tabindex]");
+const landmarks = () => byName("h1, h2, h3, summary, figure > b");
+
+// Return the reader's place: the heading that is nearest to the top of the window, and how far from there it is.
+// A distance from the top of the page would not do, since the text above grows and shrinks as the run goes on.
+function findPlace() {
+  let place = null;
+  for (const [name, landmark] of landmarks()) {
+    if (landmark.closest("details:not([open]) > :not(summary)")) continue;  // it is folded away
+    const {top} = landmark.getBoundingClientRect();
+    if (!place || Math.abs(top) < Math.abs(place.top)) place = {name, top, scrollY};
+  }
+  return place;
+}
+
+function goBackTo(place) {
+  const landmark = landmarks().get(place.name);
+  if (landmark) scrollBy(0, landmark.getBoundingClientRect().top - place.top);
+  else scrollTo(0, place.scrollY);
+}
+
+// If the page is overdue, say so in place of its time to go, which is no longer true.
+function showIfStale() {
+  const stale = document.getElementById("stale");
+  if (!stale || Date.now() <= 1000 * stale.dataset.after) return;
+  stale.hidden = false;
+  document.getElementById("state").lastChild.remove();
+}
+
+showIfStale();
 all(".strip").forEach(playSamples);
 all("svg").forEach(stepThroughChart);
 all(".clip").forEach(enlargeOnClick);
 all("table").forEach(sortAndFilter);
 for (const details of all("details")) {
-  details.open = kept[details.id] ?? false;
+  details.open = kept[details.id] ?? details.open;
   details.ontoggle = () => kept[details.id] = details.open;
 }
 
-// Put the focus and the scroll position back where they were, and note both before the next reload.
-const controls = () => all("button, input, select, summary, [tabindex]");
+// Only now does everything have its final height, so the reader's place comes last.
 history.scrollRestoration = "manual";
-controls()[kept.focus]?.focus({preventScroll: true});
-scrollTo(0, kept.top ?? 0);
+controls().get(kept.focus)?.focus({preventScroll: true});
+if (kept.place) goBackTo(kept.place);
 addEventListener("pagehide", () => {
-  Object.assign(kept, {top: scrollY, focus: controls().indexOf(document.activeElement)});
+  kept.place = findPlace();
+  kept.focus = [...controls()].find(([, control]) => control === document.activeElement)?.[0];
   try {
     sessionStorage.setItem(location.pathname, JSON.stringify(kept));
   } catch {}
 });
 
-const stale = document.getElementById("stale");
-if (stale && Date.now() > 1000 * stale.dataset.after) {  // so its time to go is no longer true
-  stale.hidden = false;
-  document.getElementById("state").lastChild.textContent = " ";
-}
 if (document.querySelector("meta[name=reloads]")) setTimeout(() => location.reload(), 30000);
