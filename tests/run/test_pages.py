@@ -185,3 +185,27 @@ def test_the_place_the_focus_and_the_search_stay_when_the_page_grows_above_them(
     tab.reload()
     assert search.bounding_box()["y"] == pytest.approx(before, abs=1) and search.input_value() == "flag"
     assert search.evaluate("search => search === document.activeElement")
+
+
+def test_a_click_on_a_curve_chooses_a_step_which_the_arrows_move_and_a_reload_keeps(tab, tmp_path):
+    tab.goto(made_up_run(tmp_path / "run", 250))
+    chart = tab.get_by_label("Loss", exact=True)
+    chart.click()
+    clicked, _ = shown(chart)
+    assert 50 < clicked < 200
+    tab.keyboard.press("ArrowRight")  # with the mouse still on the chart
+    chosen = shown(chart)
+    assert chosen[0] == clicked + 1
+
+    for steps in (260, 3000, 4000):  # a curve of thousands of steps is thinned
+        made_up_run(tmp_path / "run", steps)
+        tab.reload()
+        assert shown(chart) == chosen
+    marker = chart.locator(".shown path").last.bounding_box()["x"]
+    tab.keyboard.press("ArrowRight")
+    assert chosen[0] < shown(chart)[0] < chosen[0] + 60
+    assert 0 < chart.locator(".shown path").last.bounding_box()["x"] - marker < 6
+
+    made_up_run(tmp_path / "run", 20)  # as after a resume from an early checkpoint
+    tab.reload()
+    assert shown(chart)[0] == 20

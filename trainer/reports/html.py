@@ -138,7 +138,7 @@ def _draw_hover_areas(
         text = f"{escape(x_name)} {x:,.10g}: {', '.join(labels)}"
         area = f'<path d="M{left_edge:.1f} 0H{_RIGHT}V{_BOTTOM}H{left_edge:.1f}" fill="transparent"/>'
         marker = f'<path d="M{axes.svg_x(x)} {_TOP}V{_BOTTOM}" stroke="#888"/>'
-        shapes.append(f'<g class="hover">{area}{marker}<text x="4" y="12">{text}</text></g>')
+        shapes.append(f'<g class="hover" data-x="{x:.10g}">{area}{marker}<text x="4" y="12">{text}</text></g>')
     return shapes
 
 

@@ -54,30 +54,78 @@ function playSamples(strip) {
   heading.after(button);
 }
 
-// Let the arrow keys do on a chart what pointing does.
+const stepOf = place => Number(place.dataset.x);
+const markerOf = place => place.children[1];
+
+// Return a chart's place for a step that the reader chose before a reload, or nothing if the chart lacks that step.
+// A long curve is thinned anew as it grows. If that has dropped the step, it is put back between its neighbours.
+function placeAgain(chart, {step, values}) {
+  const places = all(".hover", chart);
+  const nextIndex = places.findIndex(place => stepOf(place) >= step);
+  const next = places[nextIndex];
+  if (next && stepOf(next) === step) return next;
+  if (nextIndex < 1) return undefined;
+
+  const previous = places[nextIndex - 1];
+  const markerX = place => markerOf(place).getPointAtLength(0).x;
+  const share = (step - stepOf(previous)) / (stepOf(next) - stepOf(previous));
+  const place = previous.cloneNode(true);
+  place.dataset.x = step;
+  place.style.pointerEvents = "none";
+  place.querySelector("text").innerHTML = values;
+  markerOf(place).setAttribute("transform", `translate(${share * (markerX(next) - markerX(previous))})`);
+  previous.after(place);
+  return place;
+}
+
+// Show a chart's values where the reader points. A click or a key chooses a step, which stays through reloads.
 function stepThroughChart(chart) {
   const moves = {ArrowLeft: -1, ArrowRight: 1, PageUp: -20, PageDown: 20, Home: -Infinity, End: Infinity};
+  const title = chart.parentElement.firstChild.textContent;
+  const name = `chart ${chart.closest("[id]")?.id ?? ""} ${title}`;
+  let chosen = kept[name] && placeAgain(chart, kept[name]);
+  let pointedAt;
   const places = all(".hover", chart);
   const readout = make("span", {className: "unseen", ariaLive: "polite"});  // for screen readers
-  let chosen = places.length - 1;
 
   function show() {
-    const hasFocus = chart.matches(":focus-visible");
-    places.forEach((place, index) => place.classList.toggle("chosen", index === chosen && hasFocus));
-    readout.textContent = places[chosen]?.textContent;
+    const atFirst = chart.matches(":focus") ? places.at(-1) : undefined;
+    const shown = pointedAt ?? chosen ?? atFirst;
+    for (const place of places) place.classList.toggle("shown", place === shown);
+    readout.textContent = (chosen ?? atFirst)?.textContent ?? "";
+  }
+
+  function choose(place) {
+    chosen = place;
+    pointedAt = undefined;  // or a mouse that rests on the chart would hide what the keys do
+    kept[name] = {step: stepOf(place), values: place.querySelector("text").innerHTML};
+    show();
   }
 
   chart.onkeydown = event => {
     const move = moves[event.key];
     if (!move) return;
     event.preventDefault();
-    chosen = Math.max(0, Math.min(places.length - 1, chosen + move));
+    const index = places.indexOf(pointedAt ?? chosen ?? places.at(-1)) + move;
+    choose(places[Math.max(0, Math.min(places.length - 1, index))]);
+  };
+  chart.onclick = event => {
+    const place = event.target.closest(".hover");
+    if (place) choose(place);
+  };
+  chart.onpointermove = event => {
+    pointedAt = event.target.closest(".hover") ?? undefined;
+    show();
+  };
+  chart.onpointerleave = () => {
+    pointedAt = undefined;
     show();
   };
   chart.onfocus = chart.onblur = show;
   chart.tabIndex = 0;
-  chart.ariaLabel = chart.parentElement.firstChild.textContent;
+  chart.ariaLabel = title;
   chart.after(readout);
+  show();
 }
 
 // Return a row of a strip's frames. A strip is one picture, so each frame shows its own part of that picture.
