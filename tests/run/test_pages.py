@@ -1,12 +1,15 @@
 """Both pages in headless Chromium, as a reader uses them."""
 
+import io
 import itertools
 import re
 import shutil
 import time
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from reels import barred, shot, write
 
 from trainer.files.metrics import read_metrics, write_metrics
@@ -133,8 +136,13 @@ def test_the_data_report_filters_by_problem_and_enlarges_a_clip(tab, train, data
     tab.locator(".clip").press("Enter")
     assert "line 3 of metadata.csv" in tab.inner_text("dialog") and "control" in tab.inner_text("dialog")
     assert "may have a cut at frame" in tab.inner_text("dialog .flag")
-    labels = [f"{name}: {number}" for name in ("frames", "control video") for number in (1, 3, 5, 7, 9)]
-    assert tab.locator("dialog figcaption").all_inner_texts() == labels
+    labels = [f"{name} {number}" for name in ("frame", "control video, frame") for number in (1, 3, 5, 7, 9)]
+    assert tab.locator("dialog figcaption").all_inner_texts() == [*labels, "frame 5", "frame 6"]
+    assert "5 of 9 frames" in tab.inner_text("dialog") and "a cut at frame 6" in tab.inner_text("dialog q")
+    sides = tab.locator("dialog .frames").last.locator("img").all()
+    for image, frames in zip(sides, (clips["b"][:1], clips["b"][-1:])):
+        colour = np.array(Image.open(io.BytesIO(image.screenshot())).convert("RGB")).mean(axis=(0, 1))
+        assert colour == pytest.approx(np.mean(frames, axis=(0, 1, 2)), abs=12)
     for box in (image.bounding_box() for image in tab.locator("dialog img").all()):
         assert box["x"] + box["width"] < 1200 and box["width"] / box["height"] == pytest.approx(1.5, abs=0.01)
     tab.keyboard.press("Escape")

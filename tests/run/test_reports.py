@@ -76,6 +76,9 @@ def test_the_data_report_flags_cuts_bars_and_black_and_gives_each_files_share(tr
         ("a-dark", ""),
         ("a-fine", ""),
     ]
+    enlarged = re.findall("<template>(.*?)</template>", page)
+    assert all("These are 5 of 9 frames" in clip for clip in enlarged)
+    assert ["".join(re.findall(r">frame (\d)<", clip)) for clip in enlarged] == ["", "56", "134", "", ""]
     assert "<td>a-fine.mp4</td><td>1</td><td>1.1</td><td>4.5</td><td>25%</td>" in page and "5 usable" in page
     assert [(data / name).is_file() for name in re.findall(r'src="(data_report_files/[^"]*)"', page)] == [True, True]
 

@@ -14,6 +14,7 @@ import cv2
 import numpy as np
 from torch import Tensor
 
+from ..errors import plural
 from .bars import NO_BARS, Bars, Edges, crop_text, find_edges, shot_bars
 from .frames import SHORTEST, median_gap
 from .transitions import dissolves, flashes, slow_transitions, sudden_changes
@@ -75,29 +76,30 @@ def photo_stretch(frame: Tensor) -> Stretch:
     )
 
 
-def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> list[str]:
-    """Say what prepare.py would have left out of a clip.
+def describe_flaws(stretches: Sequence[Stretch], moments: Sequence[float]) -> dict[str, list[int]]:
+    """Return what prepare.py would have left out of a clip: each flaw's words, with the places where it starts or ends.
 
-    `moments` are the times of the clip's frames. Each flaw is given by the numbers of those frames.
+    `moments` are the times of the clip's frames. A place is the index of the frame that comes after it.
     """
     if all(stretch.problem == "black" for stretch in stretches):
-        return ["all black"]
+        return {"all black": []}
 
     def frames_in(stretch: Stretch) -> range:
         return range(bisect_left(moments, stretch.start - 1e-4), bisect_left(moments, stretch.end - 1e-4))
 
-    flaws = []
-    black_frames = sum(len(frames_in(stretch)) for stretch in stretches if stretch.problem == "black")
-    if black_frames:
-        flaws.append(f"{black_frames} black frames")
+    flaws: dict[str, list[int]] = {}
+    black_runs = [frames_in(stretch) for stretch in stretches if stretch.problem == "black"]
+    if black_frames := sum(map(len, black_runs)):
+        flaws[plural(black_frames, "black frame")] = [end for run in black_runs if run for end in (run.start, run.stop)]
     if any(stretch.crop for stretch in stretches):
-        flaws.append("black bars")
+        flaws["black bars"] = []
     for previous, stretch in zip([None, *stretches], stretches):
         frames = frames_in(stretch)
         if stretch.problem in ("a fade", "frozen") and frames:
-            flaws.append(f"{stretch.problem} from frame {frames.start + 1} to {frames.stop}")
+            flaws[f"{stretch.problem} from frame {frames.start + 1} to {frames.stop}"] = [frames.start, frames.stop]
         elif previous and not previous.problem and not stretch.problem:
-            flaws.append(f"may have a cut at frame {frames.start + 1}")  # a jolt of the camera looks the same
+            # A jolt of the camera looks the same.
+            flaws[f"may have a cut at frame {frames.start + 1}"] = [frames.start]
     return flaws
 
 

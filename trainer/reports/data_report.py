@@ -40,6 +40,7 @@ class _ClipRow(NamedTuple):
     role: str  # empty for a training clip
     pictures: dict[str, bytes]  # JPEG strips of the clip and of its paired files
     problems: list[str]
+    flaw_frames: dict[str, dict[int, bytes]]  # for each flaw, JPEGs of the frames on both sides of it, by index
 
 
 class _FileUse(NamedTuple):
@@ -98,19 +99,28 @@ def _inspect_clip(source: Source, role: str, extras: Mapping[str, Extra]) -> _Cl
     height = min(max(source.shape.height, _MIN_HEIGHT), _MAX_HEIGHT)
     width = round(source.shape.width * height / source.shape.height)
     resized = replace(source, shape=Shape(source.shape.frames, height, width))
-    pictures = {"frames": _strip(crop(source_frames(resized), height, width))}
+    clip_frames = crop(source_frames(resized), height, width)
+    pictures = {"frames": _strip(clip_frames)}
     for name, extra in extras.items():
         if extra.kind != "tensor" and name in dict(source.paired_files):
             frames = read_paired_file(extra, paired_file(source, name), resized)
             pictures[name] = _strip(crop(frames, height, width))
-    return _ClipRow(source, role, pictures, problems=[*_flaws(source), *_problems(source)])
+    flaws = _flaws(source)
+    flaw_frames = {flaw: _frames_around(clip_frames, places) for flaw, places in flaws.items() if places}
+    return _ClipRow(source, role, pictures, problems=[*flaws, *_problems(source)], flaw_frames=flaw_frames)
 
 
-def _flaws(source: Source) -> list[str]:
-    """Describe a clip's cuts, fades, bars and black or frozen frames, as prepare.py does."""
+def _frames_around(frames: Tensor, places: Sequence[int]) -> dict[int, bytes]:
+    """Return JPEGs of the frame before and the frame after each place, by their indices."""
+    indices = {index for place in places for index in (place - 1, place)}
+    return {index: _jpeg(frames[index]) for index in sorted(indices) if 0 <= index < len(frames)}
+
+
+def _flaws(source: Source) -> dict[str, list[int]]:
+    """Return a clip's cuts, fades, bars and black or frozen frames, as `describe_flaws` does."""
     if not importlib.util.find_spec("scenedetect"):
         warn_once(f"to flag cuts and black bars too, run: {INSTALL_PREPARE}")
-        return []
+        return {}
     from ..data.shots import describe_flaws, find_stretches, photo_stretch
     from ..data.watching import watch
 
@@ -146,9 +156,12 @@ def _cropped_share(source: Source) -> float:
 def _strip(frames: Tensor) -> bytes:
     """Return a JPEG of a few of the frames, side by side."""
     shown = frames[_shown_indices(len(frames))]
-    side_by_side = torch.cat(list(shown), dim=-1)
+    return _jpeg(torch.cat(list(shown), dim=-1))
+
+
+def _jpeg(picture: Tensor) -> bytes:
     jpeg = io.BytesIO()
-    to_pil(side_by_side).save(jpeg, "JPEG", quality=80)
+    to_pil(picture).save(jpeg, "JPEG", quality=80)
     return jpeg.getvalue()
 
 
@@ -180,7 +193,11 @@ def _findings_section(title: str, reason_heading: str, findings: Sequence[tuple[
 
 
 def _clips_section(clips: Sequence[_ClipRow], folder: Path, fps: float) -> Iterator[str]:
-    yield f'<h2>Clips</h2><p class="soft">Flagged ones first. Frames at {fps:g} fps, with the centre crop.</p>'
+    note = (
+        f"The flagged clips come first. Each strip shows up to {_STRIP_FRAMES} of a clip's frames, which are taken at "
+        f"{fps:g} fps and cropped at the centre."
+    )
+    yield f'<h2>Clips</h2><p class="soft">{note}</p>'
     headings = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
     rows = (_cells(clip, folder, is_inline=index < _INSIDE_THE_PAGE) for index, clip in enumerate(clips))
     yield from table(headings, rows)
@@ -204,20 +221,40 @@ def _strips(row: _ClipRow, folder: Path, is_inline: bool) -> str:
     """Return the HTML of a clip's pictures, with what page.js needs to enlarge them."""
     figures = ""
     for name, jpeg in row.pictures.items():
-        if is_inline:
-            address = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
-        else:
-            address = _save_picture(folder, jpeg)
+        address = _address(jpeg, folder, is_inline)
         caption = f"<figcaption>{escape(name)}</figcaption>" if len(row.pictures) > 1 else ""
         figures += f'<figure><img alt="{escape(name)}" loading="lazy" src="{address}">{caption}</figure>'
     shape = row.source.shape
     frame_numbers = " ".join(str(index + 1) for index in _shown_indices(shape.frames))
     ratio = shape.width / shape.height
-    return f'<div class="clip" data-frames="{frame_numbers}" data-ratio="{ratio:.3f}">{figures}</div>'
+    enlarged = f"<template><p>{_which_frames(shape.frames)}</p>{_flaw_figures(row, folder, is_inline)}</template>"
+    return f'<div class="clip" data-frames="{frame_numbers}" data-ratio="{ratio:.3f}">{figures}{enlarged}</div>'
 
 
-def _save_picture(folder: Path, jpeg: bytes) -> str:
-    """Write a picture beside the page, and return its address."""
+def _which_frames(frame_count: int) -> str:
+    if frame_count == 1:
+        return "This clip has only one frame."
+    if frame_count <= _STRIP_FRAMES:
+        return f"These are all {frame_count} frames."
+    return f"These are {_STRIP_FRAMES} of {frame_count} frames, spread evenly over the clip."
+
+
+def _flaw_figures(row: _ClipRow, folder: Path, is_inline: bool) -> str:
+    """Return the HTML of the frames on both sides of each flaw, which a strip's few frames are likely to miss."""
+    html = ""
+    for flaw, frames in row.flaw_frames.items():
+        html += f'<p>These are the frames on both sides of <q>{flaw}</q>.</p><div class="frames">'
+        for index, jpeg in frames.items():
+            image = f'<img alt="" src="{_address(jpeg, folder, is_inline)}">'
+            html += f"<figure>{image}<figcaption>frame {index + 1}</figcaption></figure>"
+        html += "</div>"
+    return html
+
+
+def _address(jpeg: bytes, folder: Path, is_inline: bool) -> str:
+    """Return a picture's address: the picture itself, or else a file beside the page, which this writes."""
+    if is_inline:
+        return f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
     digest = hashlib.sha256(jpeg).hexdigest()[:20]  # named by its content, or a browser would show an old one
     address = f"{DATA_PICTURES}/{digest}.jpg"
     (folder / DATA_PICTURES).mkdir(exist_ok=True)

@@ -141,7 +141,8 @@ function framesOf(strip, clip) {
     const image = make("img", {src: strip.src, alt: strip.alt});
     image.style = `aspect-ratio: ${ratio}; object-position: ${percent}% 0`;
     const figure = make("figure");
-    figure.append(image, make("figcaption", {textContent: `${strip.alt}: ${number}`}));
+    const caption = strip.alt === "frames" ? `frame ${number}` : `${strip.alt}, frame ${number}`;
+    figure.append(image, make("figcaption", {textContent: caption}));
     row.append(figure);
   });
   return row;
@@ -158,12 +159,15 @@ function enlargeOnClick(clip) {
   clip.onclick = () => {
     const [, problems, caption] = clip.closest("tr").cells;
     const title = clip.parentElement.textContent.slice(clip.textContent.length);  // the cell's text after the strips
+    const [whichFrames, ...flawFrames] = clip.querySelector("template").content.cloneNode(true).children;
     const dialog = make("dialog", {onclose: () => dialog.remove()});
     dialog.append(
       make("button", {textContent: "Close", onclick: () => dialog.close()}),
       make("p", {textContent: title}),
       make("p", {innerHTML: problems.innerHTML}),
+      whichFrames,
       ...all("img", clip).map(strip => framesOf(strip, clip)),
+      ...flawFrames,
       make("p", {textContent: caption.textContent}),
     );
     document.body.append(dialog);
@@ -175,7 +179,7 @@ function enlargeOnClick(clip) {
 function problemKinds(row) {
   const nodes = row.querySelector(".flag")?.childNodes ?? [];
   const lines = [...nodes].map(node => node.textContent).filter(Boolean);
-  return lines.map(line => line.replace(/^\d+ | (at|from) (frame )?\d.*/, ""));
+  return lines.map(line => line.replace(/^\d+ (.*?)s?$/, "$1s").replace(/ (at|from) (frame )?\d.*/, ""));
 }
 
 // Sort rows in place by a column, up if `sign` is 1 and down if it is -1. Empty cells go last.
