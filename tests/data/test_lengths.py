@@ -51,7 +51,7 @@ def test_keep_whole_fills_the_one_length_of_an_i2v_model(train, data):
     more = f"--data_root {data} --id_token zxq --check_data"
     with pytest.raises(UserError, match="--keep_whole would slow it down"):
         train(more, kind="5b-I2V")
-    assert "1 usable clips (1 at 9x32x48)" in (train(f"{more} --keep_whole", "5b-I2V") / "data_report.html").read_text()
+    assert "1 usable clip (1 at 9x32x48)" in (train(f"{more} --keep_whole", "5b-I2V") / "data_report.html").read_text()
 
 
 @pytest.mark.parametrize("row", ["a.mp4,", "a.mp4,0.5"])

@@ -12,8 +12,11 @@ import torch
 from PIL import Image
 from reels import barred, shot, write
 
+from trainer.data.footage import Footage
 from trainer.files.metrics import read_metrics, write_metrics
 from trainer.files.video import write_video
+from trainer.model.finding import open_base
+from trainer.reports.data_report import write_data_report
 from trainer.reports.report import Pace, write_report
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -217,3 +220,14 @@ def test_a_click_on_a_curve_chooses_a_step_which_the_arrows_move_and_a_reload_ke
     made_up_run(tmp_path / "run", 20)  # as after a resume from an early checkpoint
     tab.reload()
     assert shown(chart)[0] == 20
+
+
+def test_the_clips_begin_on_the_first_screen_however_many_warnings_there_are(tab, model, tmp_path):
+    reasons = ["are too short for --fps 8", "have no caption", "are exact copies of other clips"]
+    warnings = [(f"{number}.mp4", reasons[number % 3]) for number in range(124)]
+    write_data_report(tmp_path, open_base(str(model())), Footage([], [], [], warnings=warnings), {}, fps=8, workers=1)
+    tab.set_viewport_size(NARROW)
+    tab.goto((tmp_path / "data_report.html").as_uri())
+    assert tab.get_by_role("heading", name="Clips").bounding_box()["y"] < NARROW["height"]
+    tab.get_by_text("Clips that have no caption (41)").click()
+    assert tab.locator("td:visible").all_inner_texts() == [f"{number}.mp4" for number in range(1, 124, 3)]

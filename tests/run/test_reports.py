@@ -9,9 +9,12 @@ from helpers import column
 from reels import barred, shot, write
 
 from common.checkpointing import list_checkpoints
+from trainer.data.footage import Footage
 from trainer.errors import RunError
 from trainer.files.metrics import write_metrics
+from trainer.model.finding import open_base
 from trainer.reports import report
+from trainer.reports.data_report import write_data_report
 from trainer.reports.html import line_chart
 from trainer.reports.report import Pace, write_report
 
@@ -180,3 +183,19 @@ def test_a_comparison_says_which_runs_it_has_and_which_it_lacks(tmp_path):
     shown = [f"run{number:02}" for number in range(2, 11)]
     assert f"9 other runs in {tmp_path}: {', '.join(shown)}." in page and "2 older runs: run01, run00." in page
     assert re.findall(r">(\w+): best", page) == ["first", *shown] and "when this page was written" in page
+
+
+def test_the_data_reports_findings_are_grouped_with_counts_and_folded(model, tmp_path):
+    warnings = [("<one>.mp4", "are <odd>"), *((f"{number}.mp4", "are too short") for number in range(123))]
+    faults = [(f"bad{number}.mp4", f"has {number} frames") for number in range(6)]
+    footage = Footage([], [], faults, unused=[("a.doc", "seem to hold captions")], warnings=warnings)
+    write_data_report(tmp_path, open_base(str(model())), footage, {}, fps=8, workers=1)
+    page = (tmp_path / "data_report.html").read_text()
+    groups = re.findall(r'<details id="\w+"><summary>(.*?)</summary>(.*?)</details>', page, re.S)
+    assert [(heading, rows.count("<tr><td>")) for heading, rows in groups] == [
+        ("Clips that cannot be used (6)", 6),
+        ("Clips that are too short (123)", 123),
+        ("Clips that are &lt;odd&gt; (1)", 1),
+        ("Files that seem to hold captions (1)", 1),
+    ]
+    assert "0 usable clips, 6 unusable clips and 1 unused file." in page and "<one>" not in page

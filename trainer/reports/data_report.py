@@ -16,12 +16,15 @@ import torch
 from torch import Tensor
 
 from ..console import INSTALL_PREPARE, each, say, warn_once
+from ..data.cache import make_key
+from ..data.checks import NOT_UNICODE
 from ..data.encoding import is_too_long, source_frames
 from ..data.extra_encoding import paired_file, read_paired_file
 from ..data.extras import Extra
 from ..data.footage import Footage
 from ..data.sources import Source
 from ..distributed import map_in_threads
+from ..errors import plural
 from ..files.run_files import DATA_PICTURES, DATA_REPORT
 from ..files.video import MUCH_CROPPED, crop, cropped_share, frames_between, read_frames, to_pil
 from ..model.cogvideox import Base, Shape
@@ -32,6 +35,7 @@ _STRIP_FRAMES = 5
 # The height of a strip of frames, which the page shows small until it is opened.
 _MIN_HEIGHT = 72
 _MAX_HEIGHT = 320
+_MAX_UNFOLDED = 5  # unusable clips. A longer list would push the usable ones off the first screen
 _INSIDE_THE_PAGE = 300  # clips. The pictures of the others are files beside it, which load when they are shown
 
 
@@ -63,15 +67,16 @@ def write_data_report(
     summary = _summary(footage, clips)
 
     def body() -> Iterator[str]:
-        yield f'<p>{summary}. <span class="soft">Click a heading to sort by it, and a clip to enlarge it.</span></p>'
-        yield from _findings_section("Unusable", "Reason", footage.faults)
-        yield from _findings_section("Warnings", "Among those that", footage.warnings)
-        yield from _findings_section("Not used", "Among those that", footage.unused)
+        hint = "Click a heading to sort by it, and a clip to enlarge it."
+        yield f'<p>The data has {summary}. <span class="soft">{hint}</span></p>'
+        yield from _unusable_section(footage.faults)
+        yield from _grouped_section("Warnings", "Clips", footage.warnings)
+        yield from _grouped_section("Not used", "Files", footage.unused)
         yield from _clips_section(clips, folder, fps)
         yield from _shares_section(footage.train)
 
     write_page(folder / DATA_REPORT, "Data report", body())
-    say(f"{summary}: see {folder / DATA_REPORT}")
+    say(f"the data has {summary}: see {folder / DATA_REPORT}")
 
 
 # ---- Inspecting the clips ----
@@ -174,22 +179,45 @@ def _shown_indices(frame_count: int) -> list[int]:
 
 
 def _summary(footage: Footage, clips: Sequence[_ClipRow]) -> str:
+    """Return the counts of the clips, in words that complete "The data has ..."."""
     shape_counts = Counter(source.shape for source in footage.train)
-    buckets = ", ".join(f"{count} at {shape}" for shape, count in shape_counts.most_common())
-    summary = f"{len(footage.train)} usable clips ({buckets or 'none'}), {len(footage.faults)} unusable"
-    flagged = [clip for clip in clips if clip.problems]
-    if flagged:
-        summary += f", {len(flagged)} flagged"
+    usable = plural(len(footage.train), "usable clip")
+    if shape_counts:
+        buckets = ", ".join(f"{count:,} at {shape}" for shape, count in shape_counts.most_common())
+        usable += f" ({buckets})"
+    counts = [usable, plural(len(footage.faults), "unusable clip")]
+    if flagged := [clip for clip in clips if clip.problems]:
+        counts.append(plural(len(flagged), "flagged clip"))
     if footage.unused:
-        summary += f", {len(footage.unused)} other files not used"
-    return summary
+        counts.append(plural(len(footage.unused), "unused file"))
+    return f"{', '.join(counts[:-1])} and {counts[-1]}"
 
 
-def _findings_section(title: str, reason_heading: str, findings: Sequence[tuple[str, str]]) -> Iterator[str]:
-    if findings:
-        yield f"<h2>{title}</h2>"
-        rows = ((escape(name), escape(reason)) for name, reason in findings)
-        yield from table(("File", reason_heading), rows)
+def _unusable_section(faults: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Yield one table of all the unusable clips, since most reasons hold a clip's own numbers. A long one is folded."""
+    if not faults:
+        return
+    state = " open" if len(faults) <= _MAX_UNFOLDED else ""
+    yield f'<h2>Unusable</h2><details id="unusable"{state}>'
+    yield f"<summary>Clips that cannot be used ({len(faults):,})</summary>"
+    yield from table(("File", "Reason"), ((escape(name), escape(reason)) for name, reason in faults))
+    yield "</details>"
+
+
+def _grouped_section(title: str, subject: str, findings: Sequence[tuple[str, str]]) -> Iterator[str]:
+    """Yield a line for each kind of finding, the commonest first, with its count. It unfolds to the files' names."""
+    if not findings:
+        return
+    names_by_reason = defaultdict(list)
+    for name, reason in findings:
+        names_by_reason[reason].append(name)
+    yield f"<h2>{title}</h2>"
+    for reason, names in sorted(names_by_reason.items(), key=lambda group: -len(group[1])):
+        noun = "Text files" if reason == NOT_UNICODE else subject
+        heading = f"{noun} that {reason}"
+        yield f'<details id="{make_key(heading)[:12]}"><summary>{escape(heading)} ({len(names):,})</summary>'
+        yield from table(("File",), ((escape(name),) for name in names))
+        yield "</details>"
 
 
 def _clips_section(clips: Sequence[_ClipRow], folder: Path, fps: float) -> Iterator[str]:
@@ -290,13 +318,14 @@ def _shares_section(sources: Sequence[Source]) -> Iterator[str]:
     ]
     used = sum(file.used_seconds for file in files)
     total = sum(file.total_seconds for file in files)
-    yield f"<h2>Share of each video that is used</h2><p>{used:,.0f} of {total:,.0f} seconds ({used / total:.0%}).</p>"
+    yield "<h2>Share of each video that is used</h2>"
+    yield f"<p>Training uses {used:,.1f} of {total:,.1f} seconds ({used / total:.0%}).</p>"
 
     rows = []
     for file in sorted(files, key=lambda file: file.share):
         seconds = (f"{file.used_seconds:.1f}", f"{file.total_seconds:.1f}")
         rows.append((escape(file.name), str(file.clip_count), *seconds, f"{file.share:.0%}"))
-    yield from table(("File", "Clips", "Seconds used", "Of", "Share"), rows)
+    yield from table(("File", "Clips", "Seconds used", "Seconds in all", "Share"), rows)
 
 
 def _covered_seconds(sources: Sequence[Source]) -> float:
