@@ -1,10 +1,12 @@
 """Both reports answer a person's questions, with the right numbers."""
 
+import json
 import math
 import os
 import re
 
 import pytest
+import torch
 from helpers import column
 from reels import barred, shot, write
 
@@ -12,6 +14,7 @@ from common.checkpointing import list_checkpoints
 from trainer.data.footage import Footage
 from trainer.errors import RunError
 from trainer.files.metrics import write_metrics
+from trainer.files.video import write_video
 from trainer.model.finding import open_base
 from trainer.reports import report
 from trainer.reports.data_report import write_data_report
@@ -199,3 +202,19 @@ def test_the_data_reports_findings_are_grouped_with_counts_and_folded(model, tmp
         ("Files that seem to hold captions (1)", 1),
     ]
     assert "0 usable clips, 6 unusable clips and 1 unused file." in page and "<one>" not in page
+
+
+def test_the_videos_of_scores_stand_apart_from_the_samples_under_their_clips_names(tmp_path):
+    tags = {"comment": json.dumps({"clip": "<beach>.mp4", "score": "restored"})}
+    videos = {"0-beach-1f2e3d-score0-restored": tags, "1-seed-1f2e3d-score0-truth": {}, "0-score-seed7-rollout": {}}
+    for name, tags in videos.items():
+        write_video(tmp_path / f"samples/step-000002-{name}.mp4", torch.zeros(1, 3, 32, 48, dtype=torch.uint8), 8, tags)
+    write_report(tmp_path, {})
+    headings = re.findall(r"<h[23]>(.*?)</h[23]>", (tmp_path / "report.html").read_text())
+    assert [re.sub("<.*?>", "", heading) for heading in headings[:-1]] == [
+        "Samples",
+        "score seed 7, the video named rollout",
+        "Videos that the script's score made at each eval",
+        "Eval clip &lt;beach&gt;.mp4 the video named restored",
+        "Eval clip seed 1f2e3d the video named truth",
+    ]

@@ -1,7 +1,7 @@
 """The videos in report.html."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from html import escape
 from pathlib import Path
@@ -9,6 +9,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from ..files.video import read_tags
+
+# As in step-000500-0-a-cat-seed42 for a sample, and step-000500-0-beach-1f2e3d-score0-restored for a score's video.
+_VIDEO_NAME = re.compile(
+    r"step-(?P<step>\d+)-(?P<index>\d+)-(?P<name>(?P<label>.*)-(?P<kind>seed|score)(?P<number>\d+)(-(?P<suffix>\w+))?)"
+)
 
 
 class _Sample(NamedTuple):
@@ -18,35 +23,50 @@ class _Sample(NamedTuple):
 
 
 def samples_section(folder: Path) -> Iterator[str]:
-    """Show a row of videos for each prompt and seed, also for those that a resumed run no longer samples."""
-    rows: dict[str, list[_Sample]] = {}  # by the prompt's words and the seed, since a resume may move it in the list
+    """Yield the HTML of the samples, and then that of the videos from a script's `score`."""
+    yield from _section(folder, "Samples", kind="seed")
+    yield from _section(folder, "Videos that the script's score made at each eval", kind="score")
+
+
+def _section(folder: Path, title: str, kind: str) -> Iterator[str]:
+    """Yield a row for each video of this kind, with all its steps, also if a resumed run no longer makes that video."""
+    rows: dict[str, list[_Sample]] = {}  # by name and not by index, since a resume may move a prompt in the list
     for path in sorted(folder.glob("samples/step-*.mp4")):
-        if match := re.fullmatch(r"step-(\d+)-(\d+)-(.*-(?:seed|score).*)", path.stem):
-            step, prompt_index, name = match.groups()
-            rows.setdefault(name, []).append(_Sample(int(step), int(prompt_index), path))
+        match = _VIDEO_NAME.fullmatch(path.stem)
+        if match and match["kind"] == kind:
+            rows.setdefault(match["name"], []).append(_Sample(int(match["step"]), int(match["index"]), path))
     if rows:
-        yield "<h2>Samples</h2>"
+        yield f"<h2>{title}</h2>"
 
     def latest_first(name: str) -> tuple[int, int]:
         latest = rows[name][-1]
         return -latest.step, latest.prompt_index
 
     for name in sorted(rows, key=latest_first):
-        yield from _sample_row(folder, name, rows[name])
+        yield from _sample_row(folder, rows[name])
 
 
-def _sample_row(folder: Path, name: str, samples: Sequence[_Sample]) -> Iterator[str]:
-    """Show the videos of one prompt and seed, step by step."""
-    label, _, seed = name.rpartition("-seed")
+def _heading(path: Path, tags: Mapping[str, Any]) -> tuple[str, str]:
+    """Return a video's prompt or eval clip, and its small print. A video without tags has only its file's name."""
+    match = _VIDEO_NAME.fullmatch(path.stem)
+    assert match
+    label = match["label"].replace("-", " ")
+    if match["kind"] == "score":
+        name = tags.get("score") or match["suffix"] or match["number"]
+        return f"Eval clip {tags.get('clip') or label}", f"the video named {name}"
+    details = [f"seed {match['number']}"]
+    if tags.get("image"):
+        details.append(tags["image"])
+    if match["suffix"]:  # a script's `sample` may return several videos
+        details.append(f"the video named {match['suffix']}")
+    return tags.get("prompt") or label, ", ".join(details)
+
+
+def _sample_row(folder: Path, samples: Sequence[_Sample]) -> Iterator[str]:
+    """Yield the HTML of one video at each of its steps, under its heading."""
     all_tags = [_cached_tags(sample.path, sample.path.stat().st_mtime_ns) for sample in samples]
-    prompt = all_tags[-1].get("prompt") or label.replace("-", " ")  # a video without tags has only its file's name
-    details = f"seed {seed}"
-    if image := all_tags[-1].get("image"):
-        details += f", {image}"
-    if score := all_tags[-1].get("score"):  # a video from a script's `score`
-        prompt = all_tags[-1]["clip"]
-        details = score
-    yield f'<h3>{escape(prompt)} <span class="soft">{escape(details)}</span></h3><div class="strip">'
+    heading, details = _heading(samples[-1].path, all_tags[-1])
+    yield f'<h3>{escape(heading)} <span class="soft">{escape(details)}</span></h3><div class="strip">'
     for sample, tags in zip(samples, all_tags):
         address = quote(sample.path.relative_to(folder).as_posix())
         # With each video's size, the page has its full length before the videos load.
