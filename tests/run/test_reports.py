@@ -218,3 +218,10 @@ def test_the_videos_of_scores_stand_apart_from_the_samples_under_their_clips_nam
         "Eval clip &lt;beach&gt;.mp4 the video named restored",
         "Eval clip seed 1f2e3d the video named truth",
     ]
+
+
+def test_the_model_card_is_in_whole_sentences_after_one_step(train):
+    assert (
+        "This is a rank-4 LoRA adapter for CogVideoX-5b. Trained with cogtune for 1 step, it has learned from clips "
+        "of 9 frames at 8 fps, 48 pixels wide and 32 high."
+    ) in (train("--max_train_steps 1") / "README.md").read_text()

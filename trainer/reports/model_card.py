@@ -11,7 +11,7 @@ import torch
 import yaml
 
 from ..console import warn
-from ..errors import first_few
+from ..errors import first_few, plural
 from ..files.run_files import CARD, EXTRA_FILE, move_aside
 from ..files.text import has_stamp, is_as_stamped, stamped
 from ..model.adapter_files import has_lora_file
@@ -125,14 +125,17 @@ def _is_2b(base: Base) -> bool:
 def _description(card: CardFacts) -> str:
     """Return the paragraph that says what the weights are, and what their user must know."""
     if card.has_adapter:
-        opening = f"A rank-{card.rank} LoRA for" if card.rank else "A LoRA for"
+        opening = f"This is a rank-{card.rank} LoRA adapter for" if card.rank else "This is a LoRA adapter for"
     elif card.is_full_fine_tune:
-        opening = "A full fine-tune of"
+        opening = "This is a full fine-tune of"
     else:
-        opening = "Trained weights for"
+        opening = "This is a set of trained weights for"
+    frames, height, width = parse_shape(card.header["shape"])
+    footage = f"clips of {frames} frames at {card.fps:g} fps," if frames > 1 else "stills,"
     sentences = [
         f"{opening} {card.base.kind}.",
-        f"{SIGNATURE} for {card.steps} steps at {card.header['shape']}, {card.fps:g} fps.",
+        f"{SIGNATURE} for {plural(card.steps, 'step')}, it has learned from {footage} {width} pixels wide and "
+        f"{height} high.",
     ]
     if card.trigger:
         sentences.append(f"Begin prompts with {_code(card.trigger)}.")
@@ -141,7 +144,7 @@ def _description(card: CardFacts) -> str:
     if card.takes_last_frame:
         sentences.append("It can end on a given frame, which `sample.py` takes as `--last_image`.")
     if card.has_adapter:
-        sentences.append("Load it at strength 1: alpha is folded into the weights.")
+        sentences.append("Load it at strength 1, since its alpha is folded into the weights.")
     if (card.folder / EXTRA_FILE).is_file():
         sentences.append(f"`{EXTRA_FILE}` holds the other weights that were trained, by parameter name.")
     if card.has_ema:
@@ -161,7 +164,7 @@ def _usage(card: CardFacts) -> list[str]:
     if card.needs_control and card.base.transformer["patch_size_t"]:
         weights_flag = "--transformer" if card.is_full_fine_tune else "--lora"
         flags = f"--pretrained_model_name_or_path MODEL {weights_flag} OUTPUT_DIR --control VIDEO --prompt TEXT"
-        return [f"The stock control pipeline cannot pad frames as 1.5 needs. Use cogtune's `sample.py {flags}`."]
+        return [f"The stock control pipeline cannot pad CogVideoX1.5's frames. Use cogtune's `sample.py {flags}`."]
     if card.needs_control:  # the snippet can load a wider input layer
         resized = [name for name in resized if name not in ("patch_embed.proj.weight", "in_channels")]
 
@@ -174,7 +177,8 @@ def _usage(card: CardFacts) -> list[str]:
         ]
     paragraphs = [_snippet(card, loads_extra=bool(fitting))]
     if foreign:
-        paragraphs.append(f"This cannot apply {_code(first_few(foreign))}: only the training script has those modules.")
+        names = _code(first_few(foreign))
+        paragraphs.append(f"This code cannot apply {names}, for which only the training script has a place.")
     return paragraphs
 
 
