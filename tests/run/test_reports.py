@@ -110,7 +110,7 @@ def test_beside_other_runs_each_keeps_its_colour_and_the_settings_that_differ_ar
     train("--eval_steps 1"), train("--seed 7")
     others = (train("--eval_steps 1") / "report.html").read_text().partition("Beside other runs")[2]
     legends = re.findall(r'<span style="color:(#\w+)">(out\d)', others)
-    assert len(legends) == 5 and len(set(legends)) == len(dict(legends)) == 3
+    assert len(legends) == 6 and len(set(legends)) == len(dict(legends)) == 3
     assert re.findall(r"<tr><td>(\w+)</td>", others.partition("</details>")[0]) == ["seed", "eval_steps"]
 
 
@@ -169,10 +169,12 @@ def comparison(folder, **settings):
 def test_runs_are_compared_by_their_best_checkpoints(best_by, column, sign, tmp_path):
     evaluated_run(tmp_path / "overfits", {1: 5 * sign, 2: 2 * sign, 3: 9 * sign}, [1, 2, 3], column)
     evaluated_run(tmp_path / "cleared", {1: 3 * sign, 2: 6 * sign}, [], column)
+    evaluated_run(tmp_path / "unmeasured", {1: ""}, [1], column)
     page = comparison(evaluated_run(tmp_path / "<mine>", {1: 6 * sign, 2: 4 * sign}, [2], column), best_by=best_by)
     assert f">overfits: best {2 * sign} at checkpoint-2<" in page and ">overfits: last 1<" in page
     assert f">&lt;mine&gt;: best {4 * sign} at checkpoint-2<" in page and "<mine>" not in page
     assert f">cleared: best {3 * sign} at step 1, which has no checkpoint<" in page
+    assert ">unmeasured: not measured<" in page
 
 
 def test_a_comparison_says_which_runs_it_has_and_which_it_lacks(tmp_path):

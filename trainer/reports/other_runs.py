@@ -89,7 +89,10 @@ def _compare_evals(runs: Mapping[Path, Rows], colours: Mapping[Path, str], by: B
         legends.append(f"{name}: {_best_of(run, runs[run], points, by)}")
     direction = "higher" if by.suffix == ":max" else "lower"
     title = "Eval loss" if by.column == "eval_loss" else by.column
-    return titled_chart(f"{title} ({direction} is better)", curves, [colours[run] for run in values], legends)
+    lacking = [run for run in runs if run not in values]
+    legends += [f"{run.name}: not measured" for run in lacking]
+    in_order = [colours[run] for run in [*values, *lacking]]
+    return titled_chart(f"{title} ({direction} is better)", curves, in_order, legends)
 
 
 def _best_of(run: Path, rows: Rows, points: Points, by: BestBy) -> str:
@@ -118,7 +121,8 @@ def _differences(runs: Sequence[Path]) -> Iterator[str]:
             rows.append((escape(name), *values))
     if rows:
         run_names = [escape(run.name) for run in runs]
-        yield from table(("Setting that differs", *run_names), rows, kind="comparison")
+        yield "<p>These settings differ between the runs.</p>"
+        yield from table(("Setting", *run_names), rows, kind="comparison")
 
 
 def _setting(config: Mapping[str, Any], name: str) -> str:
