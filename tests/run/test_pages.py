@@ -164,6 +164,10 @@ def test_on_a_phone_each_setting_of_eight_runs_stands_beside_its_runs_name(tab, 
     as_seen = "cells => cells.map(cell => getComputedStyle(cell, '::before').content + cell.innerText)"
     _, *cells = tab.locator("#others td").evaluate_all(as_seen)
     assert cells == [f'"run{number}: "{optimizer or "not set"}' for number, optimizer in enumerate(optimizers)]
+    chart = tab.locator("#others svg").last
+    chart.press("End")
+    readout, box = chart.locator(".shown text").bounding_box(), chart.bounding_box()
+    assert len(shown(chart)[1]) == 8 and readout["x"] + readout["width"] <= box["x"] + box["width"]
     assert tab.evaluate("document.documentElement.scrollWidth") <= NARROW["width"]
 
 

@@ -14,6 +14,7 @@ Points = Sequence[tuple[float, float]]
 COLOURS = ("#2b7bd6", "#e08a1e", "#2f9e44", "#c2255c", "#7048e8", "#868e96", "#15aabf", "#a0522d", "#e64ac9", "#94a80d")
 _PARTS = 150  # into which a long curve is cut, to thin it
 _MAX_DOTS = 30  # a curve with more points is only a line
+_VALUES_A_LINE = 4  # of a chart's readout, which would otherwise run off its right edge
 # The edges of a chart's plot area, in the SVG's units.
 _LEFT = 56
 _RIGHT = 388
@@ -130,11 +131,13 @@ def _draw_hover_areas(
     midpoints = [(axes.svg_x(x) + axes.svg_x(next_x)) / 2 for x, next_x in itertools.pairwise(xs)]
     shapes = []
     for x, left_edge in zip(xs, [_LEFT, *midpoints]):
-        labels = []
+        labels: list[str] = []
         for values, colour in zip(values_by_x, colours):
             if x in values:
                 label = f"{values[x]:.6g}"
-                labels.append(label if len(curves) == 1 else f'<tspan fill="{colour}">{label}</tspan>')
+                starts_line = labels and len(labels) % _VALUES_A_LINE == 0
+                position = ' x="4" dy="13"' if starts_line else ""
+                labels.append(label if len(curves) == 1 else f'<tspan fill="{colour}"{position}>{label}</tspan>')
         text = f"{escape(x_name)} {x:,.10g}: {', '.join(labels)}"
         area = f'<path d="M{left_edge:.1f} 0H{_RIGHT}V{_BOTTOM}H{left_edge:.1f}" fill="transparent"/>'
         marker = f'<path d="M{axes.svg_x(x)} {_TOP}V{_BOTTOM}" stroke="#888"/>'
