@@ -16,6 +16,7 @@ import export
 import sample
 import train_cogvideox_lora as stock
 from trainer import Script
+from trainer.reports.commands import how_to_export
 
 pytestmark = pytest.mark.usefixtures("short_evals")
 EVALUATED = "--max_train_steps 1 --eval_steps 1"
@@ -109,3 +110,9 @@ def test_a_scripts_held_out_rows_are_not_called_training_clips(flags):
     stock.main(flags("run", f"{EVALUATED} --rank 4"), script)
     page = Path("run/report.html").read_text()
     assert "best checkpoint is" in page and "overfitting" not in page
+
+
+def test_in_the_installed_package_the_commands_are_its_own(monkeypatch):
+    monkeypatch.setattr("trainer.console._IS_INSTALLED", True)
+    commands = how_to_export(Path("export.py/checkpoint-1"))  # a user's folder keeps its name, whatever that is
+    assert "\npython -m cogtune export --checkpoint export.py/checkpoint-1 " in commands

@@ -46,7 +46,7 @@ def test_the_time_to_go(tmp_path):
     (tmp_path / "metrics.csv").write_text("step,loss\n500,0.1\n")
     write_report(tmp_path, {"id_token": "<b>"}, Pace(2000, True, 3.0))
     page = (tmp_path / "report.html").read_text()
-    assert "Step 500 of 2,000 (25%).</b> There is about 1 h 15 min to go" in page and "&lt;b&gt;" in page
+    assert "Step 500 of 2,000 (25%).</b> The run has about 1 h 15 min to go" in page and "&lt;b&gt;" in page
     assert not re.search("https?:|fetch", page)
 
 

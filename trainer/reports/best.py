@@ -60,7 +60,7 @@ def best_section(
         is_averaged = checkpoint.has_ema and ema_value is None
         sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(best[1], by, rows, settings)}"]
         if is_averaged:
-            sentences.append("That is measured with its averaged weights (EMA).")
+            sentences.append("The value is that of its averaged weights (EMA).")
         elif ema_value is not None:
             sentences.append(
                 f"The samples are of the averaged weights (EMA), which have {ema_value:.4g} there. "

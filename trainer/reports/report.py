@@ -72,7 +72,7 @@ def _progress_section(folder: Path, step: int, pace: Pace | None, patience: floa
         state = f"{written}, and reloads by itself."
         if pace.seconds_a_step and step < pace.total_steps:
             seconds_left = (pace.total_steps - step) * pace.seconds_a_step
-            state = f"There is about {duration(seconds_left)} to go at this pace. {state}"
+            state = f"The run has about {duration(seconds_left)} to go at this pace. {state}"
         # Once the page is stale, page.js shows this in place of the sentences above.
         advice = (
             f'<div id="stale" data-after="{time.time() + patience:.0f}" hidden><p class="flag">{written}, and has not '
