@@ -53,26 +53,17 @@ def best_section(
         yield f'<p class="flag">{path.name} cannot be read: {escape(str(error))}</p>'
         return
 
-    is_averaged = checkpoint.has_ema  # as the run's samples are
     if best:
+        _, value = best
         # With an EMA, each loss has a second column for the averaged weights. A score is only ever of those.
         ema_value = dict(column_points(rows, f"{by.column}_ema")).get(checkpoint.step)
         is_averaged = checkpoint.has_ema and ema_value is None
-        sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(best[1], by, rows, settings)}"]
-        if is_averaged:
-            sentences.append("The value is that of its averaged weights (EMA).")
-        elif ema_value is not None:
-            sentences.append(
-                f"The samples are of the averaged weights (EMA), which have {ema_value:.4g} there. "
-                f"--best_by {escape(by.column)}_ema{by.suffix} would choose by those."
-            )
-        if not is_held_out:
-            sentences.append('<span class="soft">The eval uses training clips, so it cannot show overfitting.</span>')
+        sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(value, by, rows, settings)}"]
+        sentences += _caveats(by, is_averaged=is_averaged, ema_value=ema_value, is_held_out=is_held_out)
     else:
-        reason = _NO_EVAL
-        if has_eval:
-            reason = f"No checkpoint can be called the best until one has an {escape(_number_name(by.column))}."
-        sentences = [reason, f"<b>The latest checkpoint is {path.name}.</b>"]
+        is_averaged = checkpoint.has_ema  # as the run's samples are
+        no_best = f"No checkpoint can be called the best until one has an {escape(_number_name(by.column))}."
+        sentences = [f"<b>The latest checkpoint is {path.name}.</b>", no_best if has_eval else _NO_EVAL]
     yield f"<p>{' '.join(sentences)}</p>"
     if base:
         yield how_to_sample(checkpoint, base, is_averaged)
@@ -96,3 +87,14 @@ def _how_good(value: float, by: BestBy, all_rows: Rows, settings: Mapping[str, A
     if len(value_at_step) < len(column_points(all_rows, by.column)):
         sentences.append("The eval clips changed in this run, and only the results on the latest ones are compared.")
     return " ".join(sentences)
+
+
+def _caveats(by: BestBy, *, is_averaged: bool, ema_value: float | None, is_held_out: bool) -> Iterator[str]:
+    """Yield the sentences that say which weights and which clips the best value is of."""
+    if is_averaged:
+        yield "The value is that of its averaged weights (EMA)."
+    elif ema_value is not None:
+        yield f"The samples are of the averaged weights (EMA), which have {ema_value:.4g} there."
+        yield f"--best_by {escape(by.column)}_ema{by.suffix} would choose by those."
+    if not is_held_out:
+        yield '<span class="soft">The eval uses training clips, so it cannot show overfitting.</span>'

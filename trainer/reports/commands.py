@@ -59,7 +59,7 @@ def how_to_sample(checkpoint: Checkpoint, base: Base, is_averaged: bool) -> str:
     placeholders = [kind.placeholder for kind in _INPUTS.values() if kind.placeholder in commands[-1]]
     if placeholders:
         result = f"Replace {' and '.join(placeholders)} with your own. {result}"
-    which = "its averaged weights" if is_averaged else "it"
+    which = "this checkpoint's averaged weights" if is_averaged else "this checkpoint"
     return f"<p>To make a video with {which}, run:</p>{_code_block(commands)}<p>{result}</p>"
 
 
