@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Latents, identical, weights
+from helpers import ROOT, identical, weights
 from PIL import Image
 
 import export
@@ -103,13 +103,6 @@ def test_a_control_video_is_asked_for(train, clips, monkeypatch):
     shutil.copy(min(Path("depth").iterdir()), "CONTROL.mp4")
     words = paste(train(f"{EVALUATED} --controls {shlex.quote(str(Path('depth').resolve()))}"), monkeypatch)
     assert words[-2:] == ["--control", "CONTROL.mp4"] and Path("sample.mp4").is_file()
-
-
-def test_a_scripts_held_out_rows_are_not_called_training_clips(flags):
-    script = replace(STOCK, dataset=lambda *args: Latents(2), eval_dataset=lambda *args: Latents(1))
-    stock.main(flags("run", f"{EVALUATED} --rank 4"), script)
-    page = Path("run/report.html").read_text()
-    assert "best checkpoint is" in page and "overfitting" not in page
 
 
 def test_in_the_installed_package_the_commands_are_its_own(monkeypatch):

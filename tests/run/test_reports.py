@@ -28,7 +28,7 @@ def test_the_best_checkpoint_is_named_and_survives_pruning(train, monkeypatch):
     pages, real = [], report.write_report
     monkeypatch.setattr(
         "trainer.run.logs.write_report",
-        lambda out, *a, **k: real(out, *a, **k) or pages.append((out / "report.html").read_text()),
+        lambda out, *a: real(out, *a) or pages.append((out / "report.html").read_text()),
     )
     out = train("--max_train_steps 5 --checkpointing_steps 1 --eval_steps 1 --checkpoints_total_limit 1")
     assert [path.name for path in list_checkpoints(out)] == ["checkpoint-2", "checkpoint-4", "checkpoint-5"]

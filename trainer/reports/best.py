@@ -34,9 +34,7 @@ def best_checkpoint(folder: Path, by: BestBy, rows: Rows | None = None) -> tuple
     return min(candidates, key=lambda candidate: by.badness(candidate[1]), default=None)
 
 
-def best_section(
-    folder: Path, settings: Mapping[str, Any], rows: Rows, *, base: Base | None, is_held_out: bool
-) -> Iterator[str]:
+def best_section(folder: Path, settings: Mapping[str, Any], rows: Rows, base: Base | None) -> Iterator[str]:
     """Yield the HTML that names the best checkpoint, or else the latest, with the commands that sample it."""
     by = best_by(settings)
     has_eval = bool(settings.get("eval_steps") or column_points(rows, by.column))
@@ -59,6 +57,7 @@ def best_section(
         ema_value = dict(column_points(rows, f"{by.column}_ema")).get(checkpoint.step)
         is_averaged = checkpoint.has_ema and ema_value is None
         sentences = [f"<b>The best checkpoint is {path.name}</b>, {_how_good(value, by, rows, settings)}"]
+        is_held_out = bool(settings.get("eval_data_root") or checkpoint.record.held_out)
         sentences += _caveats(by, is_averaged=is_averaged, ema_value=ema_value, is_held_out=is_held_out)
     else:
         is_averaged = checkpoint.has_ema  # as the run's samples are

@@ -34,25 +34,19 @@ class Pace(NamedTuple):
 
 
 def write_report(
-    folder: Path,
-    settings: Mapping[str, Any],
-    pace: Pace | None = None,
-    patience: float = 0,
-    *,
-    base: Base | None = None,
-    is_held_out: bool = False,
+    folder: Path, settings: Mapping[str, Any], pace: Pace | None = None, patience: float = 0, base: Base | None = None
 ) -> None:
     """Write report.html, from the files in the run's folder.
 
     A live page that is older than `patience` seconds, and than a few minutes, says that it has not been updated.
-    The commands that sample a checkpoint need the run's `base`. `is_held_out` is that of the run's footage.
+    The commands that sample a checkpoint need the run's `base`.
     """
     rows = read_run_numbers(folder)
 
     def body() -> Iterator[str]:
         step = int(rows[-1]["step"]) if rows else 0
         yield _progress_section(folder, step, pace, max(patience, _MIN_PATIENCE))
-        yield from best_section(folder, settings, rows, base=base, is_held_out=is_held_out)
+        yield from best_section(folder, settings, rows, base)
         yield from charts_section(rows)
         yield from other_runs_section(folder, rows, best_by(settings))
         yield from samples_section(folder)

@@ -139,8 +139,7 @@ def refresh_report(run: Run, pace: Pace, longest_step: float = 0) -> None:
     if rank() == 0:
         with warn_on_error("report.html could not be written"):
             patience = 2 * longest_step
-            is_held_out = run.footage.is_held_out
-            write_report(run.folder, run.record.settings, pace, patience, base=run.base, is_held_out=is_held_out)
+            write_report(run.folder, run.record.settings, pace, patience, run.base)
 
 
 def _mean_interval(times: deque[float]) -> float | None:
