@@ -33,8 +33,8 @@ def restore_degraded_clips(base: Path) -> Outcome:
     input_psnr = float(last["eval_input_psnr"])
     print(f"restoration: a PSNR of {psnr:.1f} dB on held-out clips, whose degraded inputs have {input_psnr:.1f}")
     row = []
-    for path in sorted(FOLDER.glob("restore/samples/step-000700-*"))[:6]:
-        row.append((path.stem.rpartition("-")[2], read_frames(path, range(FRAMES), SIZE)))
+    for video in sorted(FOLDER.glob("restore/samples/step-000700-*"))[:6]:
+        row.append((video.stem.rpartition("-")[2], read_frames(video, range(FRAMES), SIZE)))
     return Outcome(row, faults=[] if psnr > input_psnr else ["restoration"])
 
 
