@@ -79,7 +79,7 @@ def test_a_folder_that_cannot_be_read_is_named(data, check, monkeypatch):
     (data / "locked").mkdir()
     real = os.scandir
     monkeypatch.setattr(os, "scandir", scan)
-    assert "1 are folders that cannot be read: locked" in check()[1]
+    assert "files that are folders that cannot be read: locked" in check()[1]
 
 
 def test_the_token_does_not_hide_missing_captions(data, check):
@@ -88,7 +88,7 @@ def test_the_token_does_not_hide_missing_captions(data, check):
     (data / "train/metadata.jsonl").write_text('{"file_name": "b.mp4", "text": "a dog"}')
     captions, said = check("--id_token TOK")
     assert captions == {"a.mp4": "TOK a cat", "train/b.mp4": "TOK"}
-    assert "seem to hold captions: train/metadata.jsonl" in said and "1 clips have no caption, and train on" in said
+    assert "seem to hold captions: train/metadata.jsonl" in said and "clips that have no caption, and train on" in said
 
 
 def test_unlisted_files_and_unread_columns_are_named(data, check, train, capsys):
@@ -137,7 +137,7 @@ def test_a_guessed_encoding_is_said_and_can_be_named(caption, encoding, data, ch
 def test_doubtful_captions_are_named_at_every_start(caption, doubt, data, check):
     (data / "a.txt").write_text(caption)
     for _ in range(2):
-        assert re.search(f"1 clips have a caption .*{doubt}.*: a.mp4", check("--id_token TOK")[1])
+        assert re.search(f"clips that have a caption .*{doubt}.*: a.mp4", check("--id_token TOK")[1])
 
 
 def test_plain_data_gets_no_warning(check):

@@ -83,7 +83,7 @@ def _warnings(footage: Footage, see_file: str) -> Iterator[str]:
         yield from _unused_file_warnings(footage, see_file)
     for warning, names in _by_reason(footage.warnings).items():
         noun = "text files" if warning == NOT_UNICODE else "clips"
-        yield f"{len(names)} {noun} {warning}: {first_few(names)}"
+        yield _describe_group(noun, warning, names)
     used, offered = footage_seconds(footage.train)
     if used < offered / 2:
         yield (
@@ -102,8 +102,9 @@ def _unused_file_warnings(footage: Footage, see_file: str) -> Iterator[str]:
         )
         return
     by_reason = _by_reason(footage.unused)
-    groups = [f"{len(names):,} {reason}: {first_few(names, 5)}" for reason, names in by_reason.items()]
-    yield f"{len(footage.unused):,} files in the data folder are not used{see_file}:{bullets(groups)}"
+    groups = [_describe_group("files", reason, names, most=5) for reason, names in by_reason.items()]
+    verb = "is" if len(footage.unused) == 1 else "are"
+    yield f"{plural(len(footage.unused), 'file')} in the data folder {verb} not used{see_file}:{bullets(groups)}"
     if CAPTION_LIKE in by_reason:
         yield "to use captions that lie elsewhere, pass --dataset_file, --caption_column or their own --data_root"
 
@@ -124,6 +125,13 @@ def _name_unused_columns(args: Namespace, footage: Footage, extras: Mapping[str,
     if unused:
         with_hints = [name + suggest(name, used) for name in unused]
         say(f"{'columns':11}not used, unless this script's loss reads them: {first_few(with_hints, _MAX_LISTED)}")
+
+
+def _describe_group(things: str, finding: str, names: list[str], most: int = 3) -> str:
+    """Say which things a finding holds for. A finding is worded for several, as in "have no caption"."""
+    if len(names) == 1:
+        return f"{things} that {finding}: {names[0]}"
+    return f"{len(names):,} {things} {finding}: {first_few(names, most)}"
 
 
 def _by_reason(findings: Sequence[tuple[str, str]]) -> dict[str, list[str]]:
