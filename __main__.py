@@ -32,6 +32,9 @@ def main() -> None:
     length = 2 if arguments[:1] == ["recipe"] else 1  # a recipe's command has two words
     words = arguments[:length]
     script = commands.get(" ".join(words))
+    if words and words[0].endswith(".py") and Path(words[0]).is_file():  # a user's own script
+        script = str(Path(words[0]).resolve())
+        sys.path.insert(0, str(Path(script).parent))  # as `python` would
     if not script:
         if words and words[-1] in ("-h", "--help"):
             print(usage(commands))
@@ -46,6 +49,7 @@ def main() -> None:
 def usage(commands: dict[str, str]) -> str:
     lines = [
         "usage: cogtune COMMAND [--help] [flags]",
+        "       cogtune YOUR_SCRIPT.py [flags]",
         "       cogtune --version",
         "commands, each with the file that the manual calls it by:",
     ]

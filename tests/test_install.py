@@ -38,6 +38,8 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     version = next(tmp_path.glob("*.whl")).name.split("-")[1]
     assert installed("-m", "cogtune", "--version").stdout == f"cogtune {version}\n"
     assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text()
+    (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
+    assert "--data_root" in installed("-m", "cogtune", "mine.py", "--help").stdout
     assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
     write(tmp_path / "footage/a.mp4", shot(0, 2, (32, 48)))
     printed = installed("-m", "cogtune", "prepare", "--data_root", "footage", "--caption_model", "none").stdout
