@@ -103,12 +103,14 @@ def test_the_critic_learns_alike_with_accumulation_and_under_fp16s_loss_scale(fl
 # ---- The loop ----
 
 
-def test_a_stopped_run_stays_stopped(flags, tmp_path):
-    line = flags(tmp_path, f"{COMMON} {DIFFS['Stopping']} --resume_from_checkpoint latest")
+def test_a_stopped_run_stays_stopped_and_has_a_checkpoint_for_each_eval(flags, tmp_path, capsys):
+    line = flags(tmp_path, f"{COMMON} {DIFFS['Stopping']} --resume_from_checkpoint latest --checkpointing_steps 9")
     with_diff("Stopping", False).main(line)
     first = weights(tmp_path)
     with_diff("Stopping", False).main(line)
     assert column(tmp_path, "step") == [1, 2, 3] and identical(weights(tmp_path), first)
+    assert checkpoints(tmp_path) == [1, 2, 3] and "ended the run early" in (tmp_path / "report.html").read_text()
+    assert capsys.readouterr().out.endswith("the script has ended the run after step 3 of 9\n")
 
 
 def test_the_script_says_what_follows_each_step(run):
@@ -290,6 +292,19 @@ def test_scores_are_of_the_averaged_weights_pick_the_best_and_change_nothing(run
     assert "<b>eval_size</b>" in report and report.count("<video") == 2 * 6
 
 
+def test_hints_for_a_float_video_a_name_without_its_prefix_and_a_best_step_that_was_not_saved(run, capsys):
+    def score(setup, model, batch):
+        return size_of_adapter(setup, model, batch) | {"clip": batch.extras["pixels"].float()}
+
+    edit = {"    trainer.finish(": "    assert not trainer.history(run, 'size')\n    trainer.finish("}
+    script = edited_script(ROOT / "train_cogvideox_lora.py", edit)
+    functions = SCORING | {"score": score, "summarize": lambda rows: {"size": rows[0]["size"] or 1e9}}
+    out = run("out", "--eval_steps 1 --best_by size:min", script, **functions)
+    said = capsys.readouterr().err
+    assert "use to_uint8" in said and "is named eval_size" in said
+    assert "Step 1 did better" in (out / "report.html").read_text()
+
+
 def test_pixels_are_the_frames_that_the_latents_were_encoded_from(run, tmp_path):
     def step_loss(setup, model, batch):
         vae = trainer.load_vae(setup.base, setup.device, setup.dtype, tiling=True)
@@ -318,6 +333,7 @@ def test_the_scores_file_has_each_clip_and_the_whole_set_for_each_weights(run, c
     assert [float(row["eval_darkest"]) for row in rows] == pytest.approx([min(truths)] * 15)
     assert 0 == float(rows[0]["size"]) < float(rows[5]["size"]) < float(rows[10]["size"])
     assert len(list(out.glob("samples/eval-*"))) == 15
+    assert rows[0]["data"] == str(clips) and "num_inference_steps=50" in rows[0]["sampling"]
 
     table.write_text("name;price\na;1\n")
     with pytest.raises(UserError, match="not a table of scores"):

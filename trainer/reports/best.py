@@ -83,6 +83,9 @@ def _how_good(value: float, by: BestBy, all_rows: Rows, settings: Mapping[str, A
     if baseline is not None and by.badness(value) > by.badness(baseline):
         start = "the weights of --init_lora" if settings.get("init_lora") else "the base model"
         sentences.append(f'<span class="flag">It is worse than {start}. Try a lower --learning_rate.</span>')
+    best_step = min(value_at_step, key=lambda step: by.badness(value_at_step[step]))
+    if best_step > 0 and by.badness(value_at_step[best_step]) < by.badness(value):
+        sentences.append(f"Step {best_step:,} did better, with {value_at_step[best_step]:.4g}, but has no checkpoint.")
     if len(value_at_step) < len(column_points(all_rows, by.column)):
         sentences.append("The eval clips changed in this run, and only the results on the latest ones are compared.")
     return " ".join(sentences)

@@ -11,7 +11,7 @@ from ..errors import Diverged
 from ..files.metrics import read_run_numbers
 from ..files.run_files import REPORT
 from ..model.cogvideox import Base
-from ..model.exports import exported_step
+from ..model.exports import export_header, exported_step
 from ..settings.derived import best_by
 from ..toolbox import checkpointing
 from .best import best_section
@@ -80,6 +80,9 @@ def _progress_section(folder: Path, step: int, pace: Pace | None, patience: floa
         state = f'<span class="flag">The run has failed: {reason}.</span> {written}.'
     elif step >= pace.total_steps and exported_step(folder) == step:
         state = f"The run has finished. {written}."
+        advice = ""
+    elif exported_step(folder) == step and "paused" not in export_header(folder):
+        state = f"The script has ended the run early. {written}."
         advice = ""
     else:
         state = f"The run has stopped. {written}."

@@ -16,7 +16,7 @@ from ..files.scores_file import add_scores, read_scores
 from ..model.cogvideox import Base
 from ..sampling.sampler import short_name
 from ..settings.asked import with_changes
-from ..settings.derived import as_the_run_uses_it
+from ..settings.derived import SAMPLER_FLAGS, as_the_run_uses_it
 from .dataset import examine_clips, open_eval_rows
 from .findings import accept_data
 from .listing import held_out_clips
@@ -55,11 +55,15 @@ def eval_only(args: Namespace, base: Base, script: Script) -> None:
 
 
 def _score_rows(run: Run, weights: str, result: Evaluation) -> list[dict[str, float | str]]:
-    """Return a row for each clip: its own numbers, and then the numbers of the whole set, which all rows repeat."""
+    """Return a row for each clip: its own numbers, and then the whole set's and the settings, which all rows repeat."""
+    args = run.args
+    settings = {"data": without_url_secrets(args.eval_data_root or args.instance_data_root or args.dataset_name or "")}
+    if run.script.score:
+        settings["sampling"] = " ".join(f"{name}={getattr(args, name)}" for name in SAMPLER_FLAGS)
     rows = []
     for source, numbers in zip(run.footage.eval, result.by_clip):
         cells = {name: value for name, value in numbers.items() if isinstance(value, float | str)}
-        rows.append(cells | result.numbers | {"weights": weights, "clip": source.label})
+        rows.append(cells | result.numbers | settings | {"weights": weights, "clip": source.label})
     return rows
 
 

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..console import progress, warn_on_error
+from ..console import progress, warn_on_error, warn_once
 from ..distributed import from_rank_zero, rank
 from ..errors import Stalled, UserError
 from ..files.metrics import EVAL_CLIPS, MetricsFile, column_points, read_run_numbers
@@ -120,6 +120,9 @@ def history(run: Run, name: str) -> dict[int, float]:
 
     def read() -> dict[int, float]:
         logged = _read_history(run) if run.progress.history is None else run.progress.history
+        has_trained = "loss" in logged
+        if has_trained and name not in logged and f"eval_{name}" in logged:
+            warn_once(f"history: nothing is logged as {name}. The eval's number is named eval_{name}")
         return dict(logged.get(name, {}))
 
     return from_rank_zero(read)

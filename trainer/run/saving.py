@@ -185,7 +185,8 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
     """
     is_complete = run.steps.stop >= run.total_steps  # or else --stop_at_step has only paused it
     done = run.progress.done
-    if done is not None and done != run.steps.stop:  # the loop has ended it early
+    has_ended_early = done is not None and done != run.steps.stop  # by a `break`
+    if done is not None and has_ended_early:
         run = replace(run, steps=range(run.steps.start, done))
         is_complete = True
     if not run.steps and run.resumed:
@@ -200,7 +201,9 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
     if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
         wait_for_rank_zero(lambda: push_results(run.args, repository, card_facts(run), samples))
-    if not run.steps and run.checkpoint:
+    if has_ended_early:
+        say(f"the script has ended the run after step {done} of {run.total_steps}")
+    elif not run.steps and run.checkpoint:
         say(
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
             "--max_train_steps or --stop_at_step. For other data or settings, pass another --output_dir"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ..console import each
+from ..console import each, warn_once
 from ..data.batches import fixed_batch
 from ..data.cache import make_key
 from ..data.sources import Source
@@ -71,8 +71,10 @@ def _sort_result(result: object) -> tuple[dict[str, Any], dict[str, Tensor]]:
     for name, value in result.items():
         if isinstance(value, Tensor) and value.dtype == torch.uint8 and value.ndim >= 4:
             videos[name] = _one_video(name, value)
-        else:
-            row[name] = _plain(value)
+            continue
+        if isinstance(value, Tensor) and value.ndim == 5 and value.shape[2] == 3:
+            warn_once(f"score's {name} is not uint8, so it goes to summarize. To write it as a video, use to_uint8")
+        row[name] = _plain(value)
     return row, videos
 
 
