@@ -107,7 +107,7 @@ def raise_a_reward(base: Path) -> Outcome:
     seen = [f"a {colour} square moving {direction}" for colour in ("red", "green") for direction in DIRECTIONS]
     unseen = [f"a blue square moving {direction}" for direction in DIRECTIONS]
     (FOLDER / "prompts.txt").write_text("\n".join(seen))
-    more = f"--prompt_file {FOLDER}/prompts.txt --max_train_steps 100 --train_batch_size 2 --learning_rate 1e-3"
+    more = f"--prompt_file {FOLDER}/prompts.txt --max_train_steps 40 --train_batch_size 2 --learning_rate 7e-4"
     more += " --rank 16 --num_inference_steps 8 --guidance_scale 2"
     reward.main(training_flags(base, "reward", FOLDER, more))
 
