@@ -442,10 +442,11 @@ def read_checkpoint_info(folder: Path) -> dict[str, Any]:
 
 def read_plain_state(folder: Path) -> dict[str, Any]:
     """Read an unsharded checkpoint's state.pt, without running any code from the file."""
-    with suppress(ImportError):
-        import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
     path = folder / "state.pt"
     with _as_damage(f"{path} is missing or damaged: use an earlier checkpoint"):
+        if torch.serialization.get_unsafe_globals_in_checkpoint(path):  # or else spare the seconds of this import
+            with suppress(ImportError):
+                import torchao.optim  # noqa: F401  (declares its low-bit tensors safe for weights_only)
         return torch.load(path, map_location="cpu", weights_only=True)
 
 

@@ -1,6 +1,5 @@
 """Find a base model, in a folder or on the Hub: read its configs, and download its weights."""
 
-import inspect
 import itertools
 import json
 from collections.abc import Mapping, Sequence
@@ -9,11 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..errors import UserError
 from .cogvideox import Base
 from .downloads import download
+from .stock import SCHEDULER_DEFAULTS, TRANSFORMER_DEFAULTS, VAE_DEFAULTS, noise_table, with_defaults
 
 PARTS = ("transformer", "vae", "text_encoder")
 # Only files that diffusers fetches too, so that a model which it has cached loads offline.
@@ -51,25 +49,17 @@ def base_from_configs(
     variant: str | None = None,
 ) -> Base:
     """Make a `Base` from the three configs, with diffusers' defaults for any key that they lack."""
-    from diffusers import AutoencoderKLCogVideoX, CogVideoXDDIMScheduler, CogVideoXTransformer3DModel
-
-    ddim = CogVideoXDDIMScheduler.from_config(dict(scheduler))
-    if ddim.config.prediction_type != "v_prediction":
-        raise UserError(f"the scheduler in {folder} predicts {ddim.config.prediction_type}; CogVideoX predicts v")
+    prediction_type = with_defaults(scheduler, SCHEDULER_DEFAULTS)["prediction_type"]
+    if prediction_type != "v_prediction":
+        raise UserError(f"the scheduler in {folder} predicts {prediction_type}; CogVideoX predicts v")
     return Base(
         folder=folder,
         variant=variant,
-        transformer=_with_defaults(transformer, CogVideoXTransformer3DModel),
-        vae=_with_defaults(vae, AutoencoderKLCogVideoX),
+        transformer=with_defaults(transformer, TRANSFORMER_DEFAULTS),
+        vae=with_defaults(vae, VAE_DEFAULTS),
         scheduler=dict(scheduler),
-        alphas_cumprod=ddim.alphas_cumprod.double(),
+        alphas_cumprod=noise_table(scheduler),
     )
-
-
-def _with_defaults(config: Mapping[str, Any], model_class: type[nn.Module]) -> dict[str, Any]:
-    """Return every argument of the class: the config's value, or the default. Older configs lack the newer keys."""
-    _self, *parameters = inspect.signature(model_class.__init__).parameters.values()
-    return {parameter.name: config.get(parameter.name, parameter.default) for parameter in parameters}
 
 
 def read_config(path: Path, expected_class: str) -> dict[str, Any]:

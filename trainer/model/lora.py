@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +14,12 @@ from ..fast_paths import are_layers_checked, find_layer_edit, original_forward, 
 from ..library_types import LoraLayer, Transformer
 from ..toolbox import checkpointing, samplers
 from .cogvideox import added_modules
+from .stock import LinearSize
 
 DEFAULT_TARGETS = ("to_q", "to_k", "to_v", "to_out.0")
 BLOCK_TARGETS = (*DEFAULT_TARGETS, "ff.net.0.proj", "ff.net.2")
+
+Layer = TypeVar("Layer", nn.Linear, LinearSize)
 
 
 def add_lora(
@@ -83,8 +86,12 @@ def _add_empty_adapter(model: Transformer, paths: Sequence[str], rank: int, alph
 
 
 def target_layers(model: nn.Module, targets: Sequence[str]) -> dict[str, nn.Linear]:
-    """Find the linear layers whose names end in one of `targets`. A target that matches none is an error."""
-    linears = _adaptable_layers(model)
+    """Find the model's linear layers that `targets` name."""
+    return matching_layers(_adaptable_layers(model), targets)
+
+
+def matching_layers(linears: Mapping[str, Layer], targets: Sequence[str]) -> dict[str, Layer]:
+    """Return the layers whose names end in one of `targets`. A target that matches none is an error."""
     matched = set()
     for target in targets:
         matches = {name for name in linears if name == target or name.endswith(f".{target}")}
@@ -224,7 +231,7 @@ def _adapted_layers(model: nn.Module) -> list[LoraLayer]:
     return [layer for layer in model.modules() if hasattr(layer, "lora_A")]
 
 
-def check_adapter(adapter: checkpointing.Adapter, layers: Mapping[str, nn.Linear], rank: int | None = None) -> None:
+def check_adapter(adapter: checkpointing.Adapter, layers: Mapping[str, Layer], rank: int | None = None) -> None:
     """Refuse an adapter of which any part would be dropped or would not fit."""
     for name, (down, up) in adapter.items():
         if name not in layers:

@@ -24,8 +24,9 @@ from .exports import (
     stock_shapes,
     warn_if_outdated,
 )
-from .loading import empty_transformer, stored_weights
+from .loading import stored_weights
 from .lora import check_adapter, is_of_another_adapter
+from .stock import linear_layers
 
 # The keys that a stack takes over from its files' headers.
 _CARRIED_KEYS = (
@@ -94,8 +95,7 @@ def joint_header(files: Sequence[Path]) -> dict[str, str]:
 
 def joint_adapter(base: Base, stack: AdapterStack, strength: float = 1.0) -> checkpointing.Adapter:
     """Sum the adapters exactly, into one whose rank is the sum of theirs. The result is empty if there are none."""
-    model = empty_transformer(base)
-    layers = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    layers = linear_layers(base.transformer)
     joint: checkpointing.Adapter = {}
     for path, scale in stack.adapters:
         adapter = read_adapter(path, layers)

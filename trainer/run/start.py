@@ -28,7 +28,8 @@ from ..model.cogvideox import CONTROL, Base, Shape, count_tokens
 from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.finding import check_task
 from ..model.loading import empty_transformer, fetch_weights
-from ..model.lora import check_adapter, target_layers
+from ..model.lora import check_adapter, matching_layers, target_layers
+from ..model.stock import linear_layers
 from ..plan.advice import check_plan
 from ..plan.arithmetic import pinned_for_step
 from ..plan.search import Budget, find_budget
@@ -206,10 +207,10 @@ def fetch_base(args: Namespace, base: Base) -> None:
 
 
 def _check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> None:
-    """Try the adapter's flags on a model without weights."""
+    """Try the adapter's flags on the sizes of the model's layers."""
     if not args.rank:
         return
-    layers = target_layers(empty_transformer(base), args.target_modules)
+    layers = matching_layers(linear_layers(base.transformer), args.target_modules)
     if has_controls and not base.takes_control and "patch_embed.proj" in layers:
         raise UserError("--controls trains all of patch_embed.proj: leave it out of --target_modules")
     with user_input():

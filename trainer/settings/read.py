@@ -65,9 +65,10 @@ def read_settings(
     base = as_the_run_uses_it(base, args)
 
     # 4. Build each part once on dummy values, so that a bad option fails now and not after the encoding.
-    _try_optimizer(args)
-    with user_input("--lr_scheduler: "):
-        schedule_for(args, args.max_train_steps or 1)
+    if not args.check_data:  # which uses neither, and would spend most of its time importing what they need
+        _try_optimizer(args)
+        with user_input("--lr_scheduler: "):
+            schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         uniform = torch.zeros(1)
         samplers.timesteps_from_uniforms(

@@ -91,7 +91,8 @@ def _idle_flags(args: Namespace, base: Base) -> Iterator[_Idle]:
     for name, sizes in (("max_num_frames", frame_counts), ("height", heights), ("width", widths)):
         if name in args.asked.typed and getattr(args, name) not in sizes:
             yield _Idle([name], "beside buckets, which set the sizes")
-    yield from _idle_optimizer_flags(args)
+    if not args.check_data:  # which should not wait for the optimizer's library
+        yield from _idle_optimizer_flags(args)
 
 
 def _idle_schedule_flags(args: Namespace) -> Iterator[_Idle]:
