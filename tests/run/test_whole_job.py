@@ -7,6 +7,7 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
 from helpers import ROOT
 from torch.nn.attention import SDPBackend
 from torch.utils.flop_counter import FlopCounterMode
@@ -16,7 +17,9 @@ import train_cogvideox_lora
 from benchmark import lora_job
 from tools import tiny
 from trainer.model.finding import open_base
+from trainer.model.loading import empty_vae
 from trainer.model.sampling import DEFAULT_STEPS
+from trainer.plan.arithmetic import vae_flop
 from trainer.run import loop, start
 from trainer.run.whole_job import sample_flop
 
@@ -72,3 +75,16 @@ def test_at_most_a_quarter_of_the_guides_job_is_not_training(tmp_path, monkeypat
     steps = comparing.num_inference_steps or DEFAULT_STEPS
     parts["comparison"] = cells * sample_flop(base, job, base.native_shape, steps, 6) / 1e12
     assert len(parts) == 5 and parts["steps"] >= 0.75 * sum(parts.values())
+
+
+@pytest.mark.parametrize("frames", [1, 17])
+def test_the_vaes_work_is_what_torch_counts(frames, tmp_path):
+    base = open_base(str(tiny.write_published_configs(tmp_path, "5b")))
+    shape = tiny.Shape(frames, 64, 96)
+    vae = empty_vae(base)
+    pixels = torch.empty(1, 3, *shape, device="meta")
+    latents = torch.empty(1, 16, shape.latent_frames, 8, 12, device="meta")
+    for decodes, network, inputs in [(False, vae.encoder, pixels), (True, vae.decoder, latents)]:
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            network(inputs)
+        assert vae_flop(base, shape, tiling=False, decodes=decodes) == counter.get_total_flops()

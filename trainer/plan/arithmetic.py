@@ -22,8 +22,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..engine.offload import PinnedSlabs, pinned_bytes
 from ..model.cogvideox import Base, Shape
@@ -481,17 +481,28 @@ def vae_parameters(base: Base) -> int:
 
 
 def vae_flop(base: Base, shape: Shape, tiling: bool, decodes: bool) -> float:
-    """Count the work of encoding or decoding one video. torch counts it from the sizes alone."""
+    """Count the work of encoding or decoding one video, which is nearly all in convolutions."""
     vae = empty_vae(base)
+    network = vae.decoder if decodes else vae.encoder
     if decodes:
-        network = vae.decoder
-        input_shape = (base.vae["latent_channels"], shape.latent_frames, shape.height // 8, shape.width // 8)
+        frames, height, width = shape.latent_frames, shape.height // 8, shape.width // 8
+        stages = [network.conv_in, network.mid_block, *network.up_blocks, network.norm_out, network.conv_out]
     else:
-        network = vae.encoder
-        input_shape = (3, shape.frames, shape.height, shape.width)
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        network(torch.empty(1, *input_shape, device="meta"))
-    flop = float(counter.get_total_flops())
+        frames, height, width = shape
+        stages = [network.conv_in, *network.down_blocks, network.mid_block, network.conv_out]
+
+    # A convolution takes a multiplication and an addition for each of its weights, at each place of its output.
+    flop = 0.0
+    for stage in stages:
+        for layer in stage.modules():
+            if hasattr(layer, "compress_time"):  # it doubles or halves the picture, before its own convolution
+                factor = 2 if decodes else 0.5
+                height = int(factor * height)
+                width = int(factor * width)
+                if layer.compress_time:
+                    frames = 1 + int(factor * (frames - 1))  # the first frame stays alone
+            if isinstance(layer, nn.Conv2d | nn.Conv3d):
+                flop += 2 * layer.weight.numel() * frames * height * width
 
     tile_height = vae.tile_sample_min_height
     tile_width = vae.tile_sample_min_width
