@@ -1,5 +1,6 @@
 """The choices that a run makes from its plan, and what it does when a step takes more."""
 
+import gc
 import json
 import math
 import os
@@ -188,3 +189,9 @@ def test_a_containers_limit_counts(tmp_path):
     for limit, left in (("1000\n", 600), ("max\n", math.inf)):
         (tmp_path / "memory.max").write_text(limit)
         assert _left_in_container(tmp_path) == left
+
+
+def test_a_dry_run_leaves_the_garbage_collector_on_when_it_fails(model, tmp_path):
+    with pytest.raises(UserError, match="over the budget"):
+        dry_run(train_cogvideox_lora, model(), tmp_path, "--recompute none --memory_budget 1e-4")
+    assert gc.isenabled()

@@ -1,7 +1,8 @@
 """Check a base model's weights, and load its transformer, VAE and T5 one at a time."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -214,6 +215,21 @@ def _send_while_it_runs(layer: nn.Module, device: torch.device, dtype: torch.dty
 
     layer.register_forward_pre_hook(lambda *_: _send(layer, device, dtype))
     layer.register_forward_hook(take_back, always_call=True)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Pause Python's garbage collector in a block that imports the model libraries, or makes a model without weights.
+
+    Such a block makes a million objects that all stay, and the collector would walk them again and again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def release_memory() -> None:

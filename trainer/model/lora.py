@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -77,10 +78,12 @@ def _add_empty_adapter(model: Transformer, paths: Sequence[str], rank: int, alph
         model.add_adapter(config, name)
     for layer in _adapted_layers(model):
         layer._active_adapter = ["default"]  # peft has switched to the new adapter
+    # Among dummy weights, all the matrices of one shape share their memory.
+    zeros = cache(torch.zeros) if getattr(model, "has_dummy_weights", False) else torch.zeros
     for path in paths:
         layer = model.get_submodule(path)
         for linear in (layer.lora_A[name], layer.lora_B[name]):
-            linear.weight = nn.Parameter(torch.zeros_like(linear.weight, dtype=torch.float32))
+            linear.weight = nn.Parameter(zeros(linear.weight.shape, dtype=torch.float32, device=linear.weight.device))
         replace_forward(layer, _forward)
         layer.find_edit = verify(layer, _fast_forward, _examples, {"base_layer": layer.out_features})
 

@@ -27,7 +27,7 @@ from ..model.adapter_files import find_adapter, has_lora_file, read_adapter
 from ..model.cogvideox import CONTROL, Base, Shape, count_tokens
 from ..model.exports import export_header, find_extra_weights, warn_if_outdated, warn_of_formats
 from ..model.finding import check_task
-from ..model.loading import empty_transformer, fetch_weights
+from ..model.loading import collector_paused, empty_transformer, fetch_weights
 from ..model.lora import check_adapter, matching_layers, target_layers
 from ..model.stock import linear_layers
 from ..plan.advice import check_plan
@@ -58,7 +58,7 @@ def stops_early(args: Namespace, base: Base, script: Script) -> bool:
     args = settings_for(script, args)
     extras = check_script(args, base, script)
     if args.dry_run:
-        with fast_paths(args.fast_paths):
+        with fast_paths(args.fast_paths), collector_paused():
             dry_run(make_setup(args, base, devices.best_device(), extras, reads_init_lora=False), script)
     elif args.check_data or args.cache_only:
         with connected(args) as device:

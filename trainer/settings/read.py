@@ -13,6 +13,7 @@ from ..errors import UserError, user_input
 from ..model.cogvideox import Base, check_shape
 from ..model.exports import export_header
 from ..model.finding import open_base
+from ..model.loading import collector_paused
 from ..toolbox import checkpointing, devices, optimizers, samplers
 from .asked import parse_flags
 from .base_model import base_in_header
@@ -66,9 +67,10 @@ def read_settings(
 
     # 4. Build each part once on dummy values, so that a bad option fails now and not after the encoding.
     if not args.check_data:  # which uses neither, and would spend most of its time importing what they need
-        _try_optimizer(args)
-        with user_input("--lr_scheduler: "):
-            schedule_for(args, args.max_train_steps or 1)
+        with collector_paused():
+            _try_optimizer(args)
+            with user_input("--lr_scheduler: "):
+                schedule_for(args, args.max_train_steps or 1)
     with user_input("--timestep_sampler: "):
         uniform = torch.zeros(1)
         samplers.timesteps_from_uniforms(
