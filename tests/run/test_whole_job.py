@@ -38,7 +38,8 @@ def test_each_part_is_what_torch_counts_in_the_run(train, tmp_path, monkeypatch)
 
     data = tiny.make_clips(tmp_path / "data", 2, tiny.Shape(9, 64, 96))
     more = f"--data_root {data} --latent_cache_dir {tmp_path}/cache --height 64 --width 96 --max_train_steps 3"
-    more += " --eval_steps 2 --validation_prompt a:::b --num_inference_steps 2 --recompute none --mixed_precision no"
+    more += " --eval_steps 2 --validation_prompt a:::b --recompute none --mixed_precision no"
+    more += " --num_inference_steps 4 --guidance_share 0.25"
     planned = json.loads((train(f"{more} --dry_run") / "plan.json").read_text())["job_tflop"]
 
     monkeypatch.setattr("trainer.engine.attention.race_kernels", lambda *args: {(SDPBackend.MATH, None): 1.0})

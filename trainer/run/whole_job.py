@@ -8,6 +8,7 @@ from dataclasses import replace
 from ..data.encoding import RANDOM_CROPS
 from ..errors import UserError
 from ..model.cogvideox import Base, Shape, count_tokens, sample_shape
+from ..model.solvers import guided_steps
 from ..model.subsets import subset_shape
 from ..plan.arithmetic import Job, count_denoising, count_step, text_flop, vae_flop
 from ..plan.search import Plan, latent_size
@@ -61,11 +62,13 @@ def mean_step_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> flo
     return mean * plan.job.accumulation
 
 
-def sample_flop(base: Base, job: Job, shape: Shape, steps: int, guidance_scale: float) -> float:
-    """Count one video: its denoising steps, in two halves if it is guided, and its decoding."""
-    batch_size = 2 if guidance_scale > 1 else 1
-    step = count_denoising(replace(job, tokens=count_tokens(base, shape), batch_size=batch_size))
-    return steps * step.flop + vae_flop(base, shape, tiling=True, decodes=True)
+def sample_flop(
+    base: Base, job: Job, shape: Shape, steps: int, guidance_scale: float, guidance_share: float = 1.0
+) -> float:
+    """Count one video: a pass for each denoising step, a second one for each guided step, and its decoding."""
+    guided = guided_steps(steps, guidance_share) if guidance_scale > 1 else 0
+    one_pass = count_denoising(replace(job, tokens=count_tokens(base, shape), batch_size=1))
+    return (steps + guided) * one_pass.flop + vae_flop(base, shape, tiling=True, decodes=True)
 
 
 def _clip_encoding_flop(args: Namespace, base: Base, shape: Shape) -> float:
@@ -105,7 +108,7 @@ def _validation_flop(args: Namespace, base: Base, job: Job, steps: int, steps_pe
     shape = sample_shape(base, main_shape(training_shapes(args)))
     if not videos:
         return 0
-    return videos * sample_flop(base, job, shape, args.num_inference_steps, args.guidance_scale)
+    return videos * sample_flop(base, job, shape, args.num_inference_steps, args.guidance_scale, args.guidance_share)
 
 
 def _count_clips(list_clips: Callable[[], Sized]) -> int:
