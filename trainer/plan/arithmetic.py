@@ -324,7 +324,7 @@ def _between_steps(job: Job, modes: Sequence[str]) -> Cost:
     trainable_weights = FP32 * trainable
     frozen_weights = model.frozen * job.dtype.itemsize // shards + packed.device_change
     weights = trainable_weights + frozen_weights
-    optimizer = int(trainable * _state_bytes_per_parameter(job.optimizer))
+    optimizer = int(trainable * state_bytes_per_parameter(job.optimizer))
     ema = trainable_weights if job.ema else 0
     host = packed.host
 
@@ -349,7 +349,8 @@ def _between_steps(job: Job, modes: Sequence[str]) -> Cost:
     )
 
 
-def _state_bytes_per_parameter(optimizer: str) -> float:
+def state_bytes_per_parameter(optimizer: str) -> float:
+    """Count an optimizer's state, by the optimizer's name."""
     for ending, size in _STATE_BYTES.items():
         if optimizer.endswith(ending):
             return size

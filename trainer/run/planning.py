@@ -1,30 +1,24 @@
-"""Plan the memory of a run from its flags and its script's model, and print that for --dry_run."""
+"""Plan the memory of a run from its flags and its script's model."""
 
-import json
 import math
 from argparse import Namespace
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 
-from ..console import say, warn
-from ..distributed import rank
-from ..files.run_files import PLAN
-from ..model.cogvideox import Base, Shape, count_tokens, sample_shape
+from ..console import warn
+from ..model.cogvideox import Base, Shape, count_tokens
 from ..model.lora import adapter_names
-from ..plan.advice import check_plan
 from ..plan.arithmetic import Job, count_decoder_backward, count_vae, vae_parameters
-from ..plan.search import Budget, Plan, default_tile, describe_modes, find_budget, latent_size, plan_samples, plan_step
+from ..plan.search import Budget, Plan, default_tile, latent_size, plan_samples, plan_step
 from ..plan.sizes import size_of
 from ..settings.asked import flags_with, was_given
-from ..settings.derived import frame_stages, main_shape, rank_count, training_shapes, with_fewer_frames
-from ..toolbox import checkpointing, devices
+from ..settings.derived import rank_count, training_shapes, with_fewer_frames
+from ..toolbox import devices
 from .kept import Kept
 from .script import Script, Setup, script_model
-from .whole_job import job_flop, mean_step_flop
 
 
 def make_job(setup: Setup, script: Script, shape: Shape, matmul: str) -> Job:
@@ -106,85 +100,3 @@ def _forced_mode(args: Namespace) -> str | None:
 def largest_shape(base: Base, shapes: Collection[Shape]) -> Shape:
     """Return the shape with the most tokens. The shapes are sorted first, so a tie always ends the same way."""
     return max(sorted(shapes), key=partial(count_tokens, base))
-
-
-# ---- --dry_run ----
-
-
-def dry_run(setup: Setup, script: Script) -> None:
-    """Print the plan for a CUDA GPU, and write plan.json."""
-    args = setup.args
-    base = setup.base
-    shapes = training_shapes(args)
-    budget = find_budget(setup.device, args.memory_budget, args.host_memory_budget, is_dry_run=True)
-    sample = sample_shape(base, main_shape(shapes)) if args.validation_prompt else None
-    plan = plan_run(setup, script, shapes, sample, budget, args.matmul_precision)
-
-    shape = largest_shape(base, shapes)
-    figures = _figures(args, base, plan, shape, budget)
-    encodes = not script.dataset
-    flop_by_part = job_flop(args, base, plan, shape, encodes=encodes)
-    job_tflop = {part: flop / 1e12 for part, flop in flop_by_part.items()}
-    contents = {**figures, "job_tflop": job_tflop, **_choices(args, base, plan, shape)}
-    if rank() == 0:
-        with checkpointing.atomic_file(Path(args.output_dir) / PLAN) as unfinished:
-            unfinished.write_text(json.dumps(contents, indent=1))
-
-    say(f"{base.kind} at {shape}, {setup.dtype}, on {rank_count(args)} x CUDA. Estimated, per rank:")
-    for name, value in figures.items():
-        if value:
-            say(f"  {name:22}{value:10,.2f}")
-    say(f"  blocks: {describe_modes(plan)}")
-    _print_whole_job(flop_by_part, encodes)
-    check_plan(plan, is_dry_run=True)
-
-
-def _figures(args: Namespace, base: Base, plan: Plan, shape: Shape, budget: Budget) -> dict[str, float]:
-    """Return one rank's memory in GiB and its work in TFLOP, by their names in plan.json."""
-    sizes = {name: size for name, size in plan.cost._asdict().items() if name != "flop"}
-    sizes["sampling"] = plan.sampling.peak if plan.sampling else 0
-    sizes["peak"] = plan.peak
-    figures = {f"{name}_gib": size / devices.GIB for name, size in sizes.items()}
-    figures["budget_gib"] = budget.gib
-    if math.isfinite(budget.host_gib):
-        figures["host_budget_gib"] = budget.host_gib
-    figures["tflop_per_step"] = plan.cost.flop * plan.job.accumulation / 1e12
-    if frame_stages(args):
-        figures["mean_tflop_per_step"] = mean_step_flop(args, base, plan, shape) / 1e12
-    return figures
-
-
-def _choices(args: Namespace, base: Base, plan: Plan, shape: Shape) -> dict[str, object]:
-    """Return what was planned for and what the plan chose, by their names in plan.json."""
-    recompute_by_shape = {}
-    for smaller in sorted(with_fewer_frames(args, base, training_shapes(args))):
-        size = latent_size(base, smaller)
-        if size in plan.by_size:
-            recompute_by_shape[str(smaller)] = plan.by_size[size]
-    return {
-        "fits": plan.fits,
-        "model": base.kind,
-        "shape": str(shape),
-        "tokens": plan.job.tokens,
-        "ranks": rank_count(args),
-        "mixed_precision": args.mixed_precision,
-        "base_precision": args.base_precision,
-        "blocks_to_swap": args.blocks_to_swap,
-        "offload_activations": any("offload" in mode for mode in plan.modes),
-        "copies_ahead": plan.job.copies_ahead,
-        "recompute": plan.modes,
-        "recompute_by_shape": recompute_by_shape,
-    }
-
-
-def _print_whole_job(flop_by_part: Mapping[str, float], encodes: bool) -> None:
-    if "steps" not in flop_by_part:
-        say("For the work of the whole job, give --max_train_steps, or a folder of clips")
-        return
-    if encodes and "encoding" not in flop_by_part:
-        say("The whole job in TFLOP, but for encoding, as no clips are here to count:")
-    else:
-        say("The whole job in TFLOP:")
-    total = sum(flop_by_part.values())
-    for part, flop in flop_by_part.items():
-        say(f"  {part:22}{flop / 1e12:10,.0f}{flop / total:6.0%}")

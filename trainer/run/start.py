@@ -42,11 +42,12 @@ from ..settings.stored import settings_header
 from ..settings.warnings import warn_of_long_warmup
 from ..toolbox import checkpointing, devices
 from .dataset import examine_data, open_rows, read_all_rows, run_shape
+from .dry_run import dry_run
 from .feed import encode_once, run_length, sample_sources
 from .findings import accept_data
 from .folder import claim_folder, find_resume, prepare_folder
 from .hub import create_repository
-from .planning import dry_run, largest_shape, plan_run
+from .planning import largest_shape, plan_run
 from .record import describe_run, stored_header, with_schedule
 from .run import Run
 from .script import Script, Setup, extras_of, script_name, settings_for

@@ -1,9 +1,12 @@
 """Count the work of a whole job by its parts, for --dry_run."""
 
+import dis
+import inspect
 import math
 from argparse import Namespace
 from collections.abc import Callable, Sized
 from dataclasses import replace
+from typing import NamedTuple
 
 from ..data.encoding import RANDOM_CROPS
 from ..errors import UserError
@@ -23,30 +26,89 @@ from ..settings.derived import (
 )
 from .dataset import EVAL_CLIPS, MOST_HELD_OUT, QUANTILES
 from .listing import class_clips, held_out_clips, training_clips
+from .script import Script
 
 
-def job_flop(args: Namespace, base: Base, plan: Plan, shape: Shape, encodes: bool) -> dict[str, float]:
-    """Count each part of the job, over all ranks and with an empty cache. A part that needs absent data is left out.
+class JobSize(NamedTuple):
+    """How many clips and steps a job has. A count is 0 if the data that it needs is not here."""
 
-    Clips are only listed, so each counts as one window of the largest shape.
-    """
+    clips: int
+    held_out: int  # of --eval_data_root
+    regularisation: int
+    steps: int
+    steps_per_epoch: int
+
+    @property
+    def encoded_clips(self) -> int:
+        return self.clips + self.held_out + self.regularisation
+
+
+def job_size(args: Namespace, encodes: bool) -> JobSize:
+    """Count a job's clips and steps. Clips are only listed, so each counts as one window of the largest shape."""
     clips = 0
     if encodes and has_data(args) and not args.dataset_name:  # a dry run downloads no dataset
         clips = _count_clips(lambda: training_clips(args, {})[0])
-    held_out = _count_clips(lambda: held_out_clips(args, {})) if args.eval_data_root else 0
-    regularisation = _count_clips(lambda: class_clips(args, {})) if args.class_data_dir else 0
     steps_per_epoch = math.ceil(clips / global_batch(args))
-    steps = args.max_train_steps or args.num_train_epochs * steps_per_epoch
+    return JobSize(
+        clips=clips,
+        held_out=_count_clips(lambda: held_out_clips(args, {})) if args.eval_data_root else 0,
+        regularisation=_count_clips(lambda: class_clips(args, {})) if args.class_data_dir else 0,
+        steps=args.max_train_steps or args.num_train_epochs * steps_per_epoch,
+        steps_per_epoch=steps_per_epoch,
+    )
 
+
+def job_flop(args: Namespace, base: Base, plan: Plan, shape: Shape, size: JobSize) -> dict[str, float]:
+    """Count each part of the job, over all ranks and with an empty cache. A part that needs absent data is left out."""
     parts = {}
-    if clips:
-        parts["encoding"] = (clips + held_out + regularisation) * _clip_encoding_flop(args, base, shape)
-    if steps:
+    if size.clips:
+        parts["encoding"] = size.encoded_clips * _clip_encoding_flop(args, base, shape)
+    if size.steps:
         one_clip_job = replace(plan.job, batch_size=1, context_parallel=1)
-        parts["steps"] = steps * rank_count(args) * mean_step_flop(args, base, plan, shape)
-        parts["eval"] = _eval_flop(args, one_clip_job, steps, _count_eval_clips(args, clips, held_out))
-        parts["samples"] = _validation_flop(args, base, one_clip_job, steps, steps_per_epoch)
+        eval_clips = _count_eval_clips(args, size.clips, size.held_out)
+        parts["steps"] = size.steps * rank_count(args) * mean_step_flop(args, base, plan, shape)
+        parts["eval"] = _eval_flop(args, one_clip_job, size.steps, eval_clips)
+        parts["samples"] = _validation_flop(args, base, one_clip_job, size.steps, size.steps_per_epoch)
     return parts
+
+
+def uncounted_work(script: Script) -> list[str]:
+    """Name what a script does that no count can know without running it."""
+    parts = []
+    if _names_reached_from(script.step_loss) & {"denoise", "generate_latents"}:
+        parts.append("the sampling in its loss")
+    elif script.runs_again:
+        parts.append("the passes that its loss makes without gradients")
+    if script.score:
+        parts.append("its score")
+    return parts
+
+
+def _names_reached_from(function: Callable[..., object]) -> set[str]:
+    """Collect the names that a function's code uses, and those of the functions in its file that it leads to."""
+    function = getattr(function, "func", function)  # the function inside a `functools.partial`
+    if not inspect.isfunction(function):
+        return set()
+    names: set[str] = set()
+    not_reached = {name: value for name, value in function.__globals__.items() if inspect.isfunction(value)}
+    unread = [function.__code__]
+    while unread:
+        code = unread.pop()
+        unread += filter(inspect.iscode, code.co_consts)  # its inner functions
+        names.update(code.co_names)
+        global_names = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+        for name in global_names & not_reached.keys():
+            helper = inspect.unwrap(not_reached.pop(name))  # as torch.no_grad wraps one
+            if inspect.isfunction(helper) and helper.__globals__ is function.__globals__:
+                unread.append(helper.__code__)
+    return names
+
+
+def count_views(args: Namespace) -> int:
+    """Count the crops and flips of a clip, each of which is encoded."""
+    flips = 2 if 0 < args.random_flip < 1 else 1
+    crops = 1 if args.video_reshape_mode == "center" else RANDOM_CROPS
+    return flips * crops
 
 
 def mean_step_flop(args: Namespace, base: Base, plan: Plan, whole: Shape) -> float:
@@ -73,11 +135,9 @@ def sample_flop(
 
 def _clip_encoding_flop(args: Namespace, base: Base, shape: Shape) -> float:
     """Count the encoding of one clip: its caption, and each flip and crop of its video and its control video."""
-    flips = 2 if 0 < args.random_flip < 1 else 1
-    crops = 1 if args.video_reshape_mode == "center" else RANDOM_CROPS
     videos = 2 if args.controls else 1
     flop_per_view = videos * vae_flop(base, shape, tiling=args.enable_tiling, decodes=False)
-    return flips * crops * flop_per_view + text_flop(base)
+    return count_views(args) * flop_per_view + text_flop(base)
 
 
 def _count_eval_clips(args: Namespace, clips: int, held_out: int) -> int:
