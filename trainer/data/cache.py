@@ -40,7 +40,7 @@ def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[],
     An error is never remembered, since its cause may pass.
     Memos outlive releases: when a result's layout or meaning changes, give it a new `topic`.
     """
-    stamp = _stamp(path)
+    stamp = file_stamp(path)
     memo_path = _path_of(cache, "notes", make_key(os.path.abspath(path), topic), ".json")
     with suppress(OSError, ValueError, KeyError, TypeError):  # a missing or damaged memo is made again
         with open(memo_path, "rb") as file:
@@ -49,13 +49,13 @@ def remember(cache: Path, path: Path | str, topic: object, compute: Callable[[],
             return memo["value"]
 
     value = compute()
-    if _stamp(path) == stamp:  # or the file was being written as it was read
+    if file_stamp(path) == stamp:  # or the file was being written as it was read
         with suppress(OSError):  # a full cache may be read-only
             _write_memo(memo_path, stamp, value)
     return value
 
 
-def _stamp(path: Path | str) -> tuple[int, int, int]:
+def file_stamp(path: Path | str) -> tuple[int, int, int]:
     """Return a file's size, modification time and change time. A copy can keep the first two, but not the last."""
     status = os.stat(path)
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -98,10 +98,6 @@ def check_unchanged(cache: Path, path: Path, digest: str) -> None:
     unmarked_digest = digest.partition("+")[0]
     if not os.path.isfile(path) or file_digest(cache, path) != unmarked_digest:
         raise UserError(f"{path} was changed or removed after it was checked: run again")
-
-
-def files_digest(cache: Path, paths: Iterable[Path]) -> str:
-    return make_key([file_digest(cache, path) for path in paths])
 
 
 def write_entry(cache: Path, key: str, tensors: Mapping[str, Tensor]) -> None:

@@ -17,8 +17,9 @@ from ..library_types import VAE, TextEncoder, Tokenizer
 from ..model.cogvideox import Base
 from ..model.loading import load_text_encoder, load_tokenizer, load_vae
 from ..toolbox import checkpointing, samplers
-from .cache import check_unchanged, files_digest, has_entry, make_key, read_entry, write_entry
+from .cache import check_unchanged, has_entry, make_key, read_entry, write_entry
 from .extras import Extra
+from .hashing import files_digest
 from .sources import Source
 
 RANDOM_CROPS = 4  # cached per clip
@@ -52,15 +53,20 @@ class Augmentation(NamedTuple):
 Job = tuple[Source, list[Augmentation]]  # a clip, and those of its crops and flips that are to be encoded
 
 
-def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
-    """Return the digests of the VAE's files and of T5's files, for the cache keys."""
+def encoder_files(base: Base) -> tuple[list[Path], list[Path]]:
+    """List the VAE's files and T5's files."""
     vae_files = checkpointing.weight_files(base.folder / "vae", base.variant)
     vae_files.append(base.folder / "vae/config.json")
 
     text_files = checkpointing.weight_files(base.folder / "text_encoder", base.variant)
     text_files.append(base.folder / "text_encoder/config.json")
     text_files += sorted((base.folder / "tokenizer").glob("[!.]*.*"))
+    return vae_files, text_files
 
+
+def encoder_digests(base: Base, cache: Path) -> tuple[str, str]:
+    """Return the digests of the VAE's files and of T5's files, for the cache keys."""
+    vae_files, text_files = encoder_files(base)
     vae_digest = files_digest(cache, vae_files)
     text_digest = make_key(files_digest(cache, text_files), base.text_tokens)
     return vae_digest, text_digest

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..console import command_line, say, warn
-from ..data.cache import file_digest, files_digest, make_key
+from ..data.cache import file_digest, make_key
 from ..data.footage import Footage
+from ..data.hashing import files_digest
 from ..data.sources import Source, content_of
 from ..errors import UserError, bullets, first_few, without_url_secrets
 from ..files.checkpoints import BASE_MODEL, Checkpoint, RunRecord

@@ -4,8 +4,9 @@ import itertools
 import os
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,10 @@ from torch import Tensor
 
 from ..console import ignore_broken_output, say, warn
 from ..data.batches import drawing_ahead, epoch_length
+from ..data.encoding import encoder_files
 from ..data.extras import Extra
 from ..data.footage import Footage
+from ..data.hashing import hash_ahead, hashing_threads
 from ..distributed import from_rank_zero, process_group, rank, world_size
 from ..engine.attention import fastest_attention
 from ..engine.offload import check_pinning, copies_ahead
@@ -102,7 +105,9 @@ def start_run(
     """
     extras = check_script(args, base, script)
     folder = Path(args.output_dir)
-    with ignore_broken_output(), connected(args) as device, claim_folder(folder):
+    with ignore_broken_output(), connected(args) as device, claim_folder(folder), hashing_threads():
+        _hash_base_ahead(args, base)
+
         # 1. Where does it start: at a checkpoint, at --init_lora, or at the base?
         resumed = from_rank_zero(lambda: find_resume(args))
         saved = resumed.record if resumed else None
@@ -124,13 +129,16 @@ def start_run(
 
         # 4. Download the weights, and compare this run with the one that it resumes.
         fetch_base(args, base)
+        _hash_base_ahead(args, base)
         header = _export_header(setup, script, shape)
-        record = from_rank_zero(
-            lambda: describe_run(args, base, footage, resumed=resumed, script_texts=texts, matmul=matmul, header=header)
+        describe = partial(
+            describe_run, args, base, footage, resumed=resumed, script_texts=texts, matmul=matmul, header=header
         )
+        compared = from_rank_zero(describe) if resumed else None
 
-        # 5. Encode what the cache lacks.
+        # 5. Encode what the cache lacks. A new run needs the transformer's digest only after that.
         feed = encode_once(args, base, footage, device, extras, script)
+        record = compared or from_rank_zero(describe)
 
         # 6. Which steps are left?
         total = run_length(args, feed)
@@ -205,6 +213,16 @@ def checked_data(
 
 def fetch_base(args: Namespace, base: Base) -> None:
     fetch_weights(base, args.pretrained_model_name_or_path, cache_dir=args.cache_dir, token=args.hub_token)
+
+
+def _hash_base_ahead(args: Namespace, base: Base) -> None:
+    """Start to hash the base's weights, which the cache keys and the record will need."""
+    if rank() > 0:
+        return
+    with suppress(Exception):  # they are not here yet, or `fetch_base` will say what is wrong with them
+        vae_files, text_files = encoder_files(base)
+        transformer_files = checkpointing.weight_files(base.folder / "transformer", base.variant)
+        hash_ahead(Path(args.latent_cache_dir), [*vae_files, *text_files, *transformer_files])
 
 
 def _check_adapter_flags(args: Namespace, base: Base, has_controls: bool) -> None:
