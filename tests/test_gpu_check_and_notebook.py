@@ -3,15 +3,20 @@
 import json
 import re
 from importlib.metadata import version
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 from helpers import CPU, ROOT, column
 
-from tools import gpu_check
+from benchmark import random_batch
+from tools import gpu_check, tiny, weights_check
 from trainer.engine import recompute
-from trainer.errors import RunError
+from trainer.errors import RunError, UserError
 from trainer.files.video import scan_video
+from trainer.model.finding import open_base
+from trainer.model.loading import load_transformer
 
 
 def test_the_gpu_check_writes_every_section(model, tmp_path, monkeypatch):
@@ -46,6 +51,57 @@ def test_without_a_network_it_takes_random_weights(tmp_path, monkeypatch):
     name, about = gpu_check.find_model(gpu_check.parse_args(["--folder", tmp_path]), CPU)
     assert name == str(tmp_path / "2b/model") and "could not be downloaded" in about
     write.assert_called_once_with(tmp_path / "2b", "2b")
+
+
+def rows_under(title, page):
+    section = page.partition(f"\n## {title}\n")[2].partition("\n## ")[0]
+    return [line.strip("| ").split(" | ") for line in section.splitlines() if line.startswith("| ")][1:]
+
+
+def test_with_clips_the_page_tests_our_claims_even_when_the_time_is_up(model, clips, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    line = f"--model {model()} --folder {tmp_path} --data_root {clips} --id_token zxq --steps 8 --minutes 1e-9"
+    gpu_check.main(line.split())
+    page = (tmp_path / "gpu-check.md").read_text()
+    assert page.count("Skipped") == 6 and not any(private in page for private in ("zxq", "square", ".mp4", "/tmp"))
+
+    assert "on 2 of 3 latent frames" in page and len(rows_under("The loss on fewer frames", page)) == 4
+    distances = {tuple(row[:3]): float(row[4].rstrip("%")) for row in rows_under("The solvers' distances", page)}
+    assert 0 < distances["stock", "50", "1"] < distances["stock", "20", "1"]
+
+    adamw, recommended = rows_under("The recommended settings against AdamW", page)
+    assert (adamw[1], recommended[1]) == ("8", "6") and adamw[3] == recommended[3]
+    settings = {}
+    for name, row in (("adamw", adamw), ("recommended", recommended)):
+        assert float(row[3]) > float(row[4]) == pytest.approx(column(tmp_path / "work" / name, "eval_loss")[-1], 1e-4)
+        settings[name] = json.loads((tmp_path / f"work/{name}/checkpoint-{row[1]}/checkpoint.json").read_text())
+    peer, ours = (record["settings"] for record in settings.values())
+    assert peer["optimizer"] == "adamw" and not peer["frame_schedule"] and ours["frame_schedule"]
+    assert all(peer[name] == ours[name] for name in ("rank", "lora_alpha", "target_modules"))
+
+
+def test_frames_lose_nothing_alone_if_the_model_never_looks_at_other_frames(model):
+    base = open_base(str(model()))
+    transformer = load_transformer(base, torch.float32)
+    run = SimpleNamespace(base=base, device=CPU, dtype=torch.float32)
+    batch = random_batch(base, tiny.TINY_SHAPE)
+    within, alone = weights_check.losses_on_frames(run, transformer, batch, torch.tensor([0, 2]))
+    assert alone != pytest.approx(within, rel=1e-6)
+    for block in transformer.transformer_blocks:
+        block.attn1.to_out[0].weight.zero_()
+    within, alone = weights_check.losses_on_frames(run, transformer, batch, torch.tensor([0, 2]))
+    assert alone == pytest.approx(within, rel=1e-6)
+
+
+def test_the_claims_need_the_published_weights_and_a_clip_to_hold_out(model, clips, tmp_path):
+    with pytest.raises(UserError, match="cannot be reached"):
+        gpu_check.find_model(gpu_check.parse_args(["--folder", tmp_path, "--data_root", clips]), CPU)
+    two = tiny.make_clips(tmp_path / "two", count=2)
+    with pytest.raises(UserError, match="at least three videos"):
+        gpu_check.main(["--model", model(), "--folder", tmp_path, "--data_root", two])
+    assert not (tmp_path / "gpu-check.md").exists()
+    trial = weights_check.Trial(str(model("2b")), clips, None, tmp_path)
+    assert weights_check.loss_on_fewer_frames(trial) == "Skipped: CogVideoX-2b cannot leave frames out."
 
 
 @pytest.mark.slow

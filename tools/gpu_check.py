@@ -1,9 +1,14 @@
 """Turn this machine's GPU into evidence: one Markdown page to paste into a bug report.
 
     python -m tools.gpu_check
+    python -m tools.gpu_check --data_root footage
 
 It uses the published 5b (or 2b, on a card under 22 GiB) if that can be downloaded, and random weights of the same size
 if not. The download aside, it starts no new check after --minutes. A check that fails is recorded, and the rest go on.
+
+With --data_root, three more checks ask whether our claims hold for the published weights, however long they take: the
+loss on fewer frames, the solvers' distances, and the recommended settings against AdamW. Give them the clips that you
+would train on. The page gets only numbers from them.
 """
 
 import argparse
@@ -28,6 +33,7 @@ from benchmark import random_batch
 from common.checkpointing import atomic_file, named_trainable, read_plain_state
 from common.device import GIB, autocast, best_device, describe_device, free_memory_gib
 from common.samplers import keyed_generator
+from tools import weights_check
 from tools.card import write_full_size_model
 from tools.tiny import make_clips
 from trainer.console import run_script
@@ -49,6 +55,8 @@ from trainer.settings.values import number
 _PACKAGES = ("torch", "diffusers", "transformers", "peft", "accelerate", "av", "bitsandbytes", "torchao")
 _SMALL = Shape(9, 240, 368)  # for the checks whose answer does not depend on the size
 
+Checks = dict[str, Callable[[], str]]  # by their titles. Each returns its section of the page
+
 
 def parse_args(argv: list[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -63,7 +71,13 @@ def parse_args(argv: list[str] | None) -> argparse.Namespace:
     )
     add("--minutes", type=number(float, above=0), default=7.0, help="(7, so that it ends within ten)")
     add("--compile", action="store_true", help="also time the compiled steps, which takes minutes more")
-    return parser.parse_args(argv)
+    add("--data_root", type=Path, help="twenty or so of your clips, for the checks of the published weights")
+    add("--id_token", help="their trigger word, which clips without captions need")
+    add("--steps", type=number(int, 2), default=200, help="of AdamW on those clips (200)")
+    args = parser.parse_args(argv)
+    if args.data_root and args.random_weights:
+        parser.error("--data_root is for checks of the published weights: drop it, or --random_weights")
+    return args
 
 
 def find_model(args: argparse.Namespace, device: torch.device) -> tuple[str, str]:
@@ -82,6 +96,8 @@ def find_model(args: argparse.Namespace, device: torch.device) -> tuple[str, str
             fetch_weights(open_base(name), name)
             return name, "the published weights"
         except UserError:
+            if args.data_root:  # random weights would answer none of its questions
+                raise
             reason = "the published ones could not be downloaded"
 
     folder = args.folder / kind
@@ -211,13 +227,29 @@ def make_sample(model: str, shape: Shape, folder: Path) -> str:
     return f"`sample.py` wrote {path.name}: {shape}, with pixels of {frames.mean():.0f} ± {frames.std():.0f}."
 
 
-def run_checks(checks: dict[str, Callable[[], str]], page: Path, heading: str, minutes: float) -> list[str]:
-    """Run each check into a section of the page, and return the titles of the checks that failed."""
+def weights_checks(args: argparse.Namespace, model: str, work: Path) -> Checks:
+    """Return the checks of the published weights, or none without --data_root. Raise if its clips will not do."""
+    if not args.data_root:
+        return {}
+    trial = weights_check.Trial(model, args.data_root, args.id_token, work)
+    weights_check.check_clips(trial)
+    return {
+        "The loss on fewer frames": lambda: weights_check.loss_on_fewer_frames(trial),
+        "The solvers' distances": lambda: weights_check.solvers(trial),
+        "The recommended settings against AdamW": lambda: weights_check.short_race(trial, args.steps),
+    }
+
+
+def run_checks(checks: Checks, unhurried: Checks, page: Path, heading: str, minutes: float) -> list[str]:
+    """Run each check into a section of the page, and return the titles of the checks that failed.
+
+    None of the `checks` starts after these `minutes`. The `unhurried` ones follow them in any case.
+    """
     started = time.monotonic()
     text = heading
     failed = []
-    for title, check in checks.items():
-        has_time = time.monotonic() - started < 60 * minutes
+    for title, check in (checks | unhurried).items():
+        has_time = title in unhurried or time.monotonic() - started < 60 * minutes
         try:
             result = check() if has_time else "Skipped: the time was up."
         except Exception:  # the page is there to show any failure
@@ -244,7 +276,7 @@ def main(argv: list[str] | None = None) -> None:
     shape = Shape(*(min(small, native) for small, native in zip(_SMALL, base.native_shape)))
     dtype = torch.float16 if lacks_bf16() else base.native_dtype
     parity_dtype = dtype if device.type == "cuda" else torch.float32
-    checks: dict[str, Callable[[], str]] = {
+    checks: Checks = {
         "Versions": lambda: versions(device),
         "Parity with the stock step": lambda: parity(base, shape, device, parity_dtype),
         "A resume": lambda: resume(model, shape, work),
@@ -254,10 +286,12 @@ def main(argv: list[str] | None = None) -> None:
     }
     page = args.folder / "gpu-check.md"
     heading = f"# cogtune on this machine\n\n{base.kind}, with {about_weights}.\n"
-    failed = run_checks(checks, page, heading, args.minutes)
+    failed = run_checks(checks, weights_checks(args, model, work), page, heading, args.minutes)
     if failed:
         raise RunError(f"{page} shows what failed: {', '.join(failed)}")
-    print(f"wrote {page}")
+    print(f"wrote {page}: please send it to us")
+    if not args.data_root:
+        print("To check our claims on the published weights too, add --data_root with some of your clips")
 
 
 if __name__ == "__main__":
