@@ -51,12 +51,17 @@ bench: $(READY)
 quality: $(READY)
 	$(BIN)/python -m tools.quality $(if $(FOOTAGE),--footage "$(FOOTAGE)")
 
-test-gpu: $(READY)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "test-gpu needs a CUDA device")'
-	COGTUNE_TEST_GPU=1 $(BIN)/python -m pytest -q -m gpu
+# A rented machine often has the packages and no network, so the GPU targets install only if they must. This sets the
+# shell's $python to .venv's if it has the mark $(1), or else to the machine's if that can import $(2).
+find_python = if [ ! -e $(1) ] && $(PYTHON) -c 'import $(2), trainer, diffusers, peft' 2>/dev/null; then python=$(PYTHON); \
+	else [ -e $(1) ] || $(MAKE) $(1) || exit; python=$(BIN)/python; fi
 
-# A rented machine often has the packages and no network, so this installs only if it must.
+# Only this file has GPU tests, and others import packages that such a machine may lack.
+test-gpu:
+	@$(call find_python,$(READY),pytest); \
+	$$python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "test-gpu needs a CUDA device")' && \
+	COGTUNE_TEST_GPU=1 $$python -m pytest -q -m gpu tests/engine/test_gpu.py
+
 gpu-check:
-	@if [ ! -e $(READY) ] && $(PYTHON) -c 'import tools.gpu_check, diffusers, peft' 2>/dev/null; then python=$(PYTHON); \
-	else [ -e $(READY) ] || $(MAKE) install || exit; python=$(BIN)/python; fi; \
+	@$(call find_python,$(CAN_TRAIN),tools.gpu_check); \
 	$$python -m tools.gpu_check $(FLAGS)

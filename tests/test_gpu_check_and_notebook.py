@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 from importlib.metadata import version
 from types import SimpleNamespace
 from unittest import mock
@@ -102,6 +104,21 @@ def test_the_claims_need_the_published_weights_and_a_clip_to_hold_out(model, cli
     assert not (tmp_path / "gpu-check.md").exists()
     trial = weights_check.Trial(str(model("2b")), clips, None, tmp_path)
     assert weights_check.loss_on_fewer_frames(trial) == "Skipped: CogVideoX-2b cannot leave frames out."
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("target, command", [("test-gpu", "-m pytest"), ("gpu-check", "-m tools.gpu_check")])
+def test_the_gpu_targets_take_the_machines_packages_if_there_is_no_venv(target, command, tmp_path):
+    shutil.copy(ROOT / "Makefile", tmp_path)
+    (tmp_path / "python").write_text('#!/bin/sh\necho "$@"\n')  # as one that has every package, and a GPU
+    (tmp_path / "python").chmod(0o755)
+    done = subprocess.run(["make", target, "PYTHON=./python"], cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert f"\n{command}" in done.stdout and "venv" not in done.stdout
+
+
+def test_make_test_gpu_names_every_file_with_gpu_tests():
+    marked = [path for path in ROOT.glob("tests/**/test_*.py") if re.search(r"mark\.gpu", path.read_text())]
+    assert marked and all(path.relative_to(ROOT).as_posix() in (ROOT / "Makefile").read_text() for path in marked)
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""What only a CUDA device can show. `make gpu-check` runs these."""
+"""What only a CUDA device can show. `make test-gpu` runs these."""
 
 import pytest
 import torch
