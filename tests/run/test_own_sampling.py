@@ -1,6 +1,7 @@
 """A script's own `sample`, --sample_only, and what an export says about needing its script."""
 
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ import trainer
 from tools.tiny import moving_square
 from trainer import Script, UserError
 from trainer.files.video import read_frames, scan_video, write_video
+from trainer.model.loading import load_vae
 
 SAMPLED = "--num_inference_steps 2 --learning_rate 5e-2"
 
@@ -168,3 +170,9 @@ def test_sampling_only_takes_the_size_and_the_weights_that_validation_used(train
     for path in (made, tmp_path / "a.mp4"):
         assert scan_video(path)[1:3] == (32, 64)
         assert are_close(*([read_frames(file, range(9), (32, 64)).float()] for file in (path, validated)))
+
+
+def test_sampling_only_loads_the_vae_once_for_all_its_videos(train):
+    with mock.patch("trainer.run.videos.load_vae", wraps=load_vae) as loading:
+        out = train("--sample_only --validation_prompt a:::b:::c --num_inference_steps 1")
+    assert len(list(out.glob("samples/*.mp4"))) == 3 and loading.call_count == 1

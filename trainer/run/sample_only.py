@@ -30,7 +30,7 @@ from .loaded import as_validation_saw_it, loaded_model
 from .run import Run
 from .script import Script
 from .start import check_script, connected, make_setup
-from .videos import prompt_jobs, write_videos
+from .videos import make_sampler, prompt_jobs, write_videos
 
 
 def sample_only(args: Namespace, base: Base, script: Script) -> None:
@@ -76,11 +76,12 @@ def _sample(run: Run, model: Transformer, jobs: Sequence[VideoJob], missing_extr
     from_rank_zero(lambda: _move_earlier_videos_aside(run.folder, jobs))
     step = run.args.max_train_steps or 0
     at_once = world_size() // run.args.context_parallel
+    sampler = make_sampler(run)
     for first in range(0, len(jobs), at_once):
         say(f"video {first + 1} of {len(jobs)}: {jobs[first].video.name}")
         try:
             with devices.evaluating(model):
-                write_videos(run, step, model, jobs[first : first + at_once])
+                write_videos(run, step, model, jobs[first : first + at_once], sampler=sampler)
         except KeyError as error:
             name = error.args[0]
             if name not in missing_extras:

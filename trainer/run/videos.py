@@ -59,11 +59,11 @@ def _file_for_prompt(args: Namespace, flag: str, index: int) -> InputFile:
     return InputFile(f"--{flag}", per_prompt(args, getattr(args, flag), index))
 
 
-def write_videos(run: Run, step: int, model: Transformer, jobs: Sequence[VideoJob], prefix: str = "") -> None:
-    """Make this rank's share of the jobs, and write them to samples/ in the output folder."""
+def make_sampler(run: Run) -> Sampler:
+    """Return a sampler with the run's flags. It loads the VAE, which waits in CPU RAM."""
     assert run.plan.sampling
     args = run.args
-    sampler = Sampler(
+    return Sampler(
         base=run.base,
         device=run.device,
         vae=load_vae(run.base, torch.device("cpu"), run.dtype, args.enable_tiling),
@@ -72,7 +72,14 @@ def write_videos(run: Run, step: int, model: Transformer, jobs: Sequence[VideoJo
         image_scale=args.image_latent_scale,
         fps=args.fps,
     )
-    for job, is_counted in even_share(jobs, args.context_parallel):
+
+
+def write_videos(
+    run: Run, step: int, model: Transformer, jobs: Sequence[VideoJob], prefix: str = "", sampler: Sampler | None = None
+) -> None:
+    """Make this rank's share of the jobs, and write them to samples/. Several calls can share one `sampler`."""
+    sampler = sampler or make_sampler(run)
+    for job, is_counted in even_share(jobs, run.args.context_parallel):
         if run.script.sample:
             results = _sample_with_script(run, step, model, sampler, job)
         else:
