@@ -66,7 +66,9 @@ def _quantise_rows(matrix: Tensor, precision: str) -> tuple[Tensor, Tensor]:
         scale = row_max / _FP8_MAX
         return (matrix / scale).to(torch.float8_e4m3fn), scale
     scale = row_max / _INT8_MAX
-    return (matrix / scale).round_().to(torch.int8), scale
+    # For int8, the matrix is always a rotated or scaled copy. So if that is in fp32 already, it is divided in place.
+    scaled = matrix.div_(scale) if matrix.dtype == torch.float32 else matrix / scale
+    return scaled.round_().to(torch.int8), scale
 
 
 def suits_low_matmul(rows: int, weight_shape: tuple[int, ...]) -> bool:
@@ -79,7 +81,7 @@ def low_linear(x: Tensor, values: Tensor, scale: Tensor, bias: Tensor | None, pr
 
     def linear(rows: Tensor) -> Tensor:
         product = _low_product(_rotate(rows, precision), values.T, precision)
-        out = product * scale.T if bias is None else torch.addcmul(bias, product, scale.T)
+        out = product.mul_(scale.T) if bias is None else torch.addcmul(bias, product, scale.T, out=product)
         # Compiled, torch 2.11 loses the gradient of a result that an operator has passed through as it is.
         return out if out.dtype == x.dtype else out.to(x.dtype)
 
@@ -103,7 +105,7 @@ def _low_product(rows: Tensor, right: Tensor, precision: str) -> Tensor:
     """Quantise `rows`, and multiply them by `right`, which is in int8 or fp8 already."""
     left, scale = _quantise_rows(rows, precision)
     if precision == "int8":
-        return torch._int_mm(left, right) * scale
+        return torch._int_mm(left, right).float().mul_(scale)
     one = scale.new_ones(())  # scales for each row inside the kernel would rule out the RTX 40 series on older torch
     return torch._scaled_mm(left, right, one, one, out_dtype=torch.bfloat16) * scale
 
