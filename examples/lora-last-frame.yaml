@@ -1,4 +1,4 @@
-# Teach 5b-I2V to end on a given picture. Each clip lends its own first and last frame. See docs/data.md.
+# Teach 5b-I2V to end on a given picture. Each clip lends its own first and last frame. See docs/effects.md.
 #   python train_cogvideox_lora.py --config examples/lora-last-frame.yaml --data_root clips \
 #       --validation_images first.png --validation_last_images last.png
 extends: lora-fast.yaml
