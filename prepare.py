@@ -84,7 +84,7 @@ def main(argv: list[str] | None = None) -> None:
     say(f"\n{root / TABLE} has {plural(len(rows), 'row')}. Open it in a spreadsheet to fix captions and delete rows.")
     uncaptioned = [row for row in rows if not row["caption"]]
     if uncaptioned:
-        say(f"Rows without a caption ({len(uncaptioned)}) would train on --id_token alone.")
+        say(f"Type captions in the rows that have none ({len(uncaptioned)}), or they train on your trigger word alone.")
     command = training_command(root, rows, model, base)
     say(f"To train, with your own trigger word in place of zxq:\n\n{command}")
 

@@ -267,7 +267,7 @@ def _describe(clip: Clip, stretches: list[Stretch], windows: list[Window]) -> st
         return f"{clip.name}: left out, as it is {stretches[0].problem}"
 
     trained = sum(window.trained_seconds for window in windows)
-    summary = f"{clip.name}: {plural(len(windows), 'window')}, {trained:.1f} of {duration:.1f} s{cropping}"
+    summary = f"{clip.name}: {plural(len(windows), 'clip')}, {trained:.1f} of {duration:.1f} s{cropping}"
     left_out = [stretch for stretch in stretches if stretch.problem]
     lines = [f"left out {stretch.start:.1f} to {stretch.end:.1f} s: {stretch.problem}" for stretch in left_out]
     return summary + bullets(lines, len(lines))

@@ -148,3 +148,9 @@ def test_compiled_sampling_gives_the_same_video_with_the_fastest_attention(train
     )
     assert (eager - compiled).abs().mean() < 2
     assert len(graphs) == 1 and kernels == [False, False]
+
+
+def test_a_checkpoint_that_does_not_exist_is_named_with_those_that_do(train):
+    out = train()
+    with pytest.raises(UserError, match="checkpoint-9 does not exist.*has checkpoint-2"):
+        sample.main(["--lora", str(out / "checkpoint-9"), "--prompt", "a"])

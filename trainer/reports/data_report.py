@@ -76,7 +76,8 @@ def write_data_report(
         yield from _shares_section(footage.train)
 
     write_page(folder / DATA_REPORT, "Data report", body())
-    say(f"the data has {summary}: see {folder / DATA_REPORT}")
+    held_out = f", beside {len(footage.eval):,} held out" if footage.is_held_out else ""
+    say(f"the data has {summary}{held_out}: see {folder / DATA_REPORT}")
 
 
 # ---- Inspecting the clips ----
@@ -222,11 +223,12 @@ def _grouped_section(title: str, subject: str, findings: Sequence[tuple[str, str
 
 def _clips_section(clips: Sequence[_ClipRow], folder: Path, fps: float) -> Iterator[str]:
     note = (
-        f"The flagged clips come first. Each strip shows up to {_STRIP_FRAMES} of a clip's frames, which are taken at "
-        f"{fps:g} fps and cropped at the centre."
+        "Clips with a cut, a fade, a freeze or black frames come first. "
+        f"Each strip shows up to {_STRIP_FRAMES} of a clip's frames, which are taken at {fps:g} fps and cropped at the "
+        "centre."
     )
     yield f'<h2>Clips</h2><p class="soft">{note}</p>'
-    headings = ("Clip", "Problems", "Caption", "Bucket", "Cropped", "Slow-down", "Repeats")
+    headings = ("Clip", "Problems", "Caption", "Frames x height x width", "Cropped away", "Slow-down", "Repeats")
     rows = (_cells(clip, folder, is_inline=index < _INSIDE_THE_PAGE) for index, clip in enumerate(clips))
     yield from table(headings, rows)
 

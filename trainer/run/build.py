@@ -129,7 +129,7 @@ def _data(run: Run) -> str:
     if footage.regularisation:
         clips += f" and {len(footage.regularisation)} for regularisation"
     shape = largest_shape(run.base, footage.shapes)
-    return f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens per sample"
+    return f"{clips}, up to {shape}: {count_tokens(run.base, shape):,} tokens a clip"
 
 
 def _frame_stages(run: Run) -> str:

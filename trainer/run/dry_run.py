@@ -56,16 +56,18 @@ def dry_run(setup: Setup, script: Script) -> None:
         with checkpointing.atomic_file(Path(args.output_dir) / PLAN) as unfinished:
             unfinished.write_text(json.dumps(contents, indent=1))
 
-    say(f"{base.kind} at {shape}, {setup.dtype}, on {plural(rank_count(args), 'CUDA GPU')}. Estimated, per GPU:")
-    for name, value in figures.items():
-        if value:
-            say(f"  {name:22}{value:10,.2f}")
-    say(f"  blocks: {describe_modes(plan)}")
-    _print_whole_job(flop_by_part, encodes=not script.dataset)
     say(_about_memory(plan))
     if size.steps:
         say(_about_time(hours, rank_count(args), uncounted))
     say(_about_disk(disk_by_part))
+    say(
+        f"\nThe details, for each GPU: {base.kind} at {shape}, {setup.dtype}, on {plural(rank_count(args), 'CUDA GPU')}"
+    )
+    for name, value in figures.items():
+        if value:
+            say(f"  {name:22}{value:10,.2f}")
+    say(f"  blocks by mode: {describe_modes(plan)}")
+    _print_whole_job(flop_by_part, encodes=not script.dataset)
     check_plan(plan, is_dry_run=True)
 
 
@@ -145,7 +147,7 @@ def _about_time(hours: float | None, gpus: int, uncounted: Sequence[str]) -> str
     else:
         hardware = "an H100" if gpus == 1 else f"{gpus} H100s that never wait for each other"
         length = f"about {hours:,.1f} hours" if hours >= 0.1 else "under 0.1 hours"
-        text = f"It takes {length} on {hardware}. That is an estimate, from our timed pace, without the download."
+        text = f"It takes {length} on {hardware}. That is an estimate, and leaves out the download."
     if uncounted:
         text += f"\nThis script does more than the count can know: {' and '.join(uncounted)}. So it takes longer."
     return text

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..console import say
-from ..errors import UserError
+from ..errors import UserError, first_few
 from ..files.run_files import CONFIG
 from ..model.downloads import is_hub_name
 from ..model.exports import export_header
@@ -68,10 +68,22 @@ def find_base_model(asked: ModelSource, weights: Sequence[str | Path]) -> ModelS
         if named:
             gone = named[0].pretrained_model_name_or_path
             raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
+    for source in map(str, weights):
+        if "://" not in source:
+            _refuse_if_missing(Path(source).expanduser())
     raise UserError(
         "these weights do not name their base model, or name a folder on another machine: "
         "pass --pretrained_model_name_or_path"
     )
+
+
+def _refuse_if_missing(path: Path) -> None:
+    """Raise if there is nothing at a path, and name the checkpoints that its folder does have."""
+    if path.exists():
+        return
+    names = [checkpoint.name for checkpoint in reversed(checkpointing.list_checkpoints(path.parent))]
+    hint = f". {path.parent} has {first_few(names, 6)}" if names else ""
+    raise UserError(f"{path} does not exist{hint}")
 
 
 def _base_of_run(path: Path) -> ModelSource:
