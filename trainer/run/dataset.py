@@ -218,7 +218,7 @@ def _held_out_files(sources: Sequence[Source], share: float | None, resumed: Run
 
     if not chosen or held == len(sources):
         if candidates:
-            reason = f"every {'new file' if resumed else 'file'} is too large a part of the data"
+            reason = f"every {'new file' if resumed else 'file'} holds too many of the clips (more files would help)"
         elif untrained:
             reason = "every file has repeats"
         else:

@@ -135,7 +135,7 @@ def _print_whole_job(flop_by_part: Mapping[str, float], encodes: bool) -> None:
 
 def _about_memory(plan: Plan) -> str:
     verdict = "It fits" if plan.fits else "It does not fit"
-    text = f"{verdict}: it needs {format_gib(plan.peak)} and a safety margin, of the GPU's {plan.budget.gib:.3g}"
+    text = f"{verdict}: it needs {format_gib(plan.peak)} of the GPU's {plan.budget.gib:.3g}, plus a safety margin"
     if plan.cost.host:
         text += f", and {format_gib(plan.cost.host)} of CPU RAM"
     return f"{text}."
