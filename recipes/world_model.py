@@ -5,12 +5,13 @@
     python -m recipes.world_model --config cogvideox-lora/config.yaml --init_lora cogvideox-lora --sample_only \\
         --data_root starts --rollout_actions plan.npy --output_dir rollouts
 
---actions names each episode's array of (frames, --action_size), such as actions/a.npy for a.mp4. A row is the action
-that led to that frame. Only the rows of the frames that --fps picks are used, so set --fps to the episodes' own.
-Training takes overlapping windows of the episodes, one every --window_stride seconds.
+--actions names each episode's array of (frames, --action_size), such as actions/a.npy for a.mp4, in --data_root.
+A row is the action that led to that frame, so the first is not used. Only the frames that --fps picks count,
+so set --fps to the episodes' own. Training takes overlapping windows of the episodes, one every second.
 
-A sample is several chunks, each of which starts from the last frame of the one before. It follows --rollout_actions
-for as many whole chunks as that has rows, or else repeats its clip's own actions --chunks times.
+A sample is several chunks, each of which starts from the last frame of the one before. The second command makes one for
+each picture in the folder starts/. It follows --rollout_actions, of which N chunks take N * (frames - 1) + 1 rows.
+Without that flag, a sample needs a clip with actions of its own, and repeats those --chunks times.
 """
 
 from argparse import Namespace
@@ -34,7 +35,7 @@ def add_flags(flag: Callable[..., None]) -> None:
     flag("action_size", number(int, 1), None, "the numbers in one frame's action", required=True, fixed=True)
     flag("chunks", number(int, 1, 100), 2, "how many chunks a sample has, without --rollout_actions")
     flag("rollout_actions", Path, None, "a .npy file of the actions that samples follow")
-    flag("window_stride", float, 1.0)
+    flag("window_stride", float, 1.0, "the seconds between the starts of an episode's windows")
     flag("fsdp", bool, False, "train with the loop of train_full_fsdp.py")
 
 
@@ -90,17 +91,20 @@ def step_loss(setup: Setup, model: Transformer, batch: Batch) -> dict[str, Tenso
 def planned_actions(args: Namespace, batch: Batch) -> list[Tensor]:
     """Return each chunk's actions as (1, frames, action). Two chunks share a frame, and so its row."""
     if not args.rollout_actions:
+        if "actions" not in batch.extras:
+            raise UserError(f"{batch.samples[0].clip} has no actions of its own: give --rollout_actions")
         return [batch.extras["actions"]] * args.chunks
     try:
         plan = torch.from_numpy(np.load(args.rollout_actions))
     except (OSError, ValueError, TypeError, EOFError) as error:
         raise UserError(f"--rollout_actions {args.rollout_actions} is no .npy file of numbers: {error}") from error
     frames = 4 * batch.latents.shape[1] - 3
-    if plan.ndim != 2 or len(plan) < frames:
+    if plan.shape[1:] != (args.action_size,) or len(plan) < frames:
         raise UserError(f"--rollout_actions is {list(plan.shape)}, and one chunk needs [{frames}, {args.action_size}]")
     # The count does not go by this clip's length, since under FSDP all processes must call the model equally often.
     count = max(1, (len(plan) - 1) // max(1, args.max_num_frames - 1))
     starts = [chunk * (frames - 1) for chunk in range(count)]
+    print(f"following {args.rollout_actions}: the chunks take {starts[-1] + frames} of its {len(plan)} rows")
     return [plan[None, start : start + frames] for start in starts]
 
 

@@ -85,6 +85,7 @@ def test_restore_degrades_afresh_scores_by_the_formula_and_restores_new_clips(li
     assert column(tmp_path / "out", "eval_input_psnr") == pytest.approx([psnr.item()], rel=1e-4)
 
     out = tmp_path / "out"
+    assert "planning.py" not in {path.name for path in (out / "script_copy").iterdir()}
     restore.main(f"--config {out}/config.yaml --init_lora {out} --sample_only --output_dir {tmp_path}/new".split())
     assert len(pairs) == 6 and len(list(tmp_path.glob("new/samples/*.mp4"))) == 1
 

@@ -278,13 +278,13 @@ def size_of_adapter(setup, model, batch):
 SCORING = {"score": size_of_adapter, "clip_extras": lambda args: {"pixels": trainer.pixels()}}
 
 
-def test_scores_are_of_the_averaged_weights_pick_the_best_and_change_nothing(run):
+def test_scores_are_of_the_averaged_weights_pick_the_best_and_change_nothing(run, capsys):
     more = "--max_train_steps 5 --checkpointing_steps 1 --eval_share 0.4 --use_ema --ema_decay 0.5"
     out = run("scored", f"{more} --checkpoints_total_limit 1 --best_by size:min", **SCORING)
     assert identical(weights(out), weights(run("plain", more)))
     averaged = sum(tensor.abs().sum() for name, tensor in weights(out / "ema").items() if "lora_B" in name)
     assert column(out, "eval_size")[-1] == pytest.approx(averaged.item(), rel=1e-5)
-    assert checkpoints(out) == [1, 4, 5]
+    assert checkpoints(out) == [1, 4, 5] and "checkpoint-1 is the best checkpoint" in capsys.readouterr().out
     highest = run("highest", f"{more} --checkpoints_total_limit 1 --best_by size:max", **SCORING)
     report = (highest / "report.html").read_text()
     assert checkpoints(highest) == [4, 5] and "best checkpoint is checkpoint-5" in report

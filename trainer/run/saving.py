@@ -19,7 +19,7 @@ from ..errors import Diverged, NoRetry, SharedError, UserError, first_few, user_
 from ..files.checkpoints import read_checkpoint
 from ..files.earlier_releases import header_names_a_path
 from ..files.metrics import read_metrics
-from ..files.run_files import BASELINE_FILE, CARD, METRICS, SAMPLE_NAME, exports_in, move_aside
+from ..files.run_files import BASELINE_FILE, CARD, METRICS, REPORT, SAMPLE_NAME, exports_in, move_aside
 from ..library_types import Transformer
 from ..model.adapter_files import has_lora_file
 from ..model.exports import ExportLayout, describe_model, export_header, exported_step, write_exports
@@ -197,6 +197,7 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
         if rank() == 0:
             with warn_on_error("the model card could not be written"):
                 write_model_card(card_facts(run))
+    _name_the_best(run)
     say(f"weights after step {run.steps.stop} are in {run.folder}")
     if (repository := run.hub_repository) and is_complete:
         samples = [path for path in sorted(run.folder.glob("samples/step-*")) if SAMPLE_NAME.fullmatch(path.name)]
@@ -208,6 +209,14 @@ def finish(run: Run, model: Transformer, params: Tensors, ema: Tensors | None) -
             f"this run did not train, since {run.checkpoint} is already at step {run.steps.stop}. To train on, raise "
             "--max_train_steps or --stop_at_step. For other data or settings, pass another --output_dir"
         )
+
+
+def _name_the_best(run: Run) -> None:
+    """Say which checkpoint is best, if the eval was on held-out clips."""
+    by = best_by(vars(run.args))
+    if rank() == 0 and run.footage.is_held_out and (best := best_checkpoint(run.folder, by)):
+        path, value = best
+        say(f"{path.name} is the best checkpoint, with an {by.column} of {value:.5g}: see {run.folder / REPORT}")
 
 
 def _write_final_export(run: Run, model: Transformer, params: Tensors, ema: Tensors | None, is_complete: bool) -> None:
