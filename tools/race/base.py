@@ -1,4 +1,4 @@
-"""The race's base model: a small 5b that is pretrained on pans, and sampling from it."""
+"""The race's base model: a small 5b that is pretrained on pans with AdamW, and sampling from it."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.checkpointing import atomic_file
 from common.device import autocast
-from common.optimizers import set_lr
+from common.optimizers import make_optimizer, set_lr
 from common.samplers import draw_uniforms, keyed_generator
 from common.schedules import make_schedule
 from tools.race.clips import CELL, FRAMES, HEIGHT, PANS, WIDTH, encode, film, fit_encoder, make_scene, stylise
@@ -25,6 +25,7 @@ SHAPE = Shape(FRAMES, 8 * HEIGHT // CELL, 8 * WIDTH // CELL)
 BLOCKS = 4
 TEXT_TOKENS = 4
 TEXT_WIDTH = 32
+PRETRAINING_RATE = 2e-3
 CPU = torch.device("cpu")
 # bf16 takes half the time on a CPU that supports it, and many times longer on any other.
 DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
@@ -86,28 +87,6 @@ def make_clip(footage: Sequence[Tensor], concept: str, index: int, is_held_out: 
     return video, motion
 
 
-@torch.no_grad()
-def _muon_step(momenta: dict[Tensor, Tensor], lr: float) -> None:
-    """Step each matrix along its orthogonalised momentum. torch's Muon takes 1 s for that on a CPU without bf16."""
-    for p, momentum in momenta.items():
-        assert p.grad is not None
-        momentum.lerp_(p.grad, 0.05)
-        x = p.grad.lerp(momentum, 0.95)  # Nesterov's look ahead
-        norm = x.norm().clamp(min=1e-12)
-        is_tall = x.shape[0] > x.shape[1]
-        if is_tall:
-            x = x.T  # so that x @ x.T is the smaller square
-        x = x / norm
-        for _ in range(5):  # Newton-Schulz, which takes all singular values to about 1
-            gram = x @ x.T
-            x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-        if is_tall:
-            x = x.T
-        update = 0.2 * max(p.shape) ** 0.5 * x  # about as large as Adam's
-        weight_decay = 0.01 * p
-        p -= lr * (update + weight_decay)
-
-
 def pretrain(folder: Path, footage: Sequence[Tensor], clips: int, steps: int) -> None:
     """Write the encoder and the transformer. After an interruption, go on from the last hundredth step."""
     from diffusers import CogVideoXTransformer3DModel
@@ -122,18 +101,16 @@ def pretrain(folder: Path, footage: Sequence[Tensor], clips: int, steps: int) ->
     base = open_base(folder)
     model = CogVideoXTransformer3DModel(**base.transformer)
     tune_blocks(model, ["none"] * BLOCKS)
-    # Muon trains the blocks' matrices, and Adam everything else.
-    momenta = {p: torch.zeros_like(p) for p in model.transformer_blocks.parameters() if p.ndim == 2}
-    adam = torch.optim.AdamW([p for p in model.parameters() if p not in momenta], betas=(0.9, 0.95), weight_decay=0)
-    lr_at = make_schedule("linear", 3e-3, steps, steps // 50)
+    # Not Muon: a base that Muon has pretrained favours Muon's adapters, and CogVideoX is not known to be such a base.
+    optimizer = make_optimizer("adamw", model, PRETRAINING_RATE, betas=(0.9, 0.95), weight_decay=0.01)
+    lr_at = make_schedule("linear", PRETRAINING_RATE, steps, steps // 20)
 
     first_step = 0
     checkpoint = folder / "pretraining.pt"
     if checkpoint.exists():
-        first_step, weights, adam_state, saved_momenta = torch.load(checkpoint)
+        first_step, weights, optimizer_state = torch.load(checkpoint)
         model.load_state_dict(weights)
-        adam.load_state_dict(adam_state)
-        momenta = dict(zip(momenta, saved_momenta))
+        optimizer.load_state_dict(optimizer_state)
 
     with progress("pretraining", steps - first_step) as bar:
         for step in range(first_step, steps):
@@ -142,14 +119,13 @@ def pretrain(folder: Path, footage: Sequence[Tensor], clips: int, steps: int) ->
                 prediction = model(**inputs).sample
             F.mse_loss(prediction.float(), target).backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            _muon_step(momenta, lr_at(step))
-            set_lr(adam, lr_at(step))
-            adam.step()
+            set_lr(optimizer, lr_at(step))
+            optimizer.step()
             model.zero_grad()
             done = step + 1
             if done % 100 == 0:
                 with atomic_file(checkpoint) as partial:
-                    torch.save([done, model.state_dict(), adam.state_dict(), list(momenta.values())], partial)
+                    torch.save([done, model.state_dict(), optimizer.state_dict()], partial)
             bar.update()
 
     model.save_pretrained(folder / "transformer")
