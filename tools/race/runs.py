@@ -4,20 +4,21 @@ import inspect
 import json
 import math
 from argparse import Namespace
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchmark import lora_job
-from common import optimizers
 from common.checkpointing import atomic_file, named_trainable
-from common.ema import ema_decay, ema_weights, init_ema, update_ema
-from common.optimizers import set_lr
+from common.ema import ema_decay, init_ema, update_ema
+from common.optimizers import optimizer_class, set_lr
 from common.samplers import draw_uniforms, keyed_generator, timesteps_from_uniforms
+from tools.race import pretrained
 from tools.race.base import BLOCKS, CPU, DTYPE, SHAPE, make_batch, make_clip, open_base, sample
 from tools.race.clips import PANS, decode, encode, motion_shown, read_footage
 from tools.tiny import published_configs
@@ -60,6 +61,7 @@ class Course(NamedTuple):
     clips: int = 15  # to train on
     held_out: int = 20  # for tuning, and as many again for the final figure
     rank: int = 8
+    pretrained_steps: int = 160  # of the peer's run on the published image model
 
 
 def parse(course: Course, flags: str) -> Namespace:
@@ -103,18 +105,27 @@ def load_footage(folder: Path | None) -> list[Tensor]:
     return read_footage(folder) if folder else []
 
 
-@cache
-def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
-    """Return the latents and the caption of each clip for "training", for "tuning" or for the "final" figure."""
-    encoder = torch.load(course.folder / "encoder.pt")
-    footage = load_footage(course.footage)
+def _indices(course: Course, part: str) -> range:
+    """Return the numbers of the clips for "training", for "tuning" or for the "final" figure."""
     indices = {
         "training": range(course.clips),
         "tuning": range(course.held_out),
         "final": range(course.held_out, 2 * course.held_out),
     }
+    return indices[part]
+
+
+def _held_out_part(args: Namespace) -> str:
+    return "tuning" if args.seed == TUNING_SEED else "final"
+
+
+@cache
+def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
+    """Return the latents and the caption of each clip of a part."""
+    encoder = torch.load(course.folder / "encoder.pt")
+    footage = load_footage(course.footage)
     clips = []
-    for index in indices[part]:
+    for index in _indices(course, part):
         video, caption = make_clip(footage, concept, index, is_held_out=part != "training")
         clips.append((encode(video, encoder), caption))
     return clips
@@ -123,8 +134,7 @@ def _clips(course: Course, concept: str, part: str) -> list[tuple[Tensor, str]]:
 @torch.no_grad()
 def held_out_loss(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
     """Measure the loss at full length and size. Every run gets the same noise, and four timesteps for each clip."""
-    part = "tuning" if setup.args.seed == TUNING_SEED else "final"
-    latents, captions = zip(*_clips(course, concept, part))
+    latents, captions = zip(*_clips(course, concept, _held_out_part(setup.args)))
     generator = keyed_generator("held out")
     losses = []
     for uniforms in draw_uniforms(4 * len(latents), generator).view(4, -1):
@@ -134,12 +144,12 @@ def held_out_loss(course: Course, concept: str, setup: Setup, model: Transformer
 
 
 def sampled_motion(course: Course, concept: str, setup: Setup, model: Transformer) -> float:
-    """Measure how much of their captions' motion eight whole samples show."""
+    """Measure how much of their captions' motion 16 whole samples show."""
     if concept == "motion":
-        motions = ["swing"] * 8
+        motions = ["swing"] * 16
         captions = motions
     else:  # a new look should keep the four pans that the base knows
-        motions = [pan for pan in PANS if pan != "still"] * 2
+        motions = [pan for pan in PANS if pan != "still"] * 4
         captions = [f"{motion} zxq" for motion in motions]
     samples = sample(setup.base, model, captions)
     encoder = torch.load(course.folder / "encoder.pt")
@@ -163,51 +173,83 @@ def _batch_at(course: Course, concept: str, setup: Setup, step: int, share: floa
     return batch.replace(timesteps=timesteps, extras={KEPT_FRAMES: kept[None]})
 
 
-def fine_tune(course: Course, concept: str, flags: str, work: float) -> dict[str, float]:
-    """Train for `work` times the strongest peer's work, and return the measurements.
+def steps_for(course: Course, concept: str, args: Namespace, work: float) -> int:
+    """Return how many steps this share of the peer's work pays for."""
+    if concept == "pretrained":  # pictures have no frames to leave out, so every step costs the same
+        return round(work * course.pretrained_steps)
+    mean_price = fmean(price_at(course, args, index / 200) for index in range(200))
+    return int(work * course.steps / mean_price)
 
-    The result is kept on disk, and is used again until the settings or the training code change.
+
+def fine_tune(course: Course, concept: str, flags: str, work: float) -> dict[str, float]:
+    """Return the measurements of an adapter that has trained for `work` times the peer's work.
+
+    The result is kept on disk, and is used again until the settings, the model, the loss or the optimizer change.
     """
-    code = inspect.getsource(make_model), inspect.getsource(step_loss), inspect.getsource(optimizers)
-    sizes = (course.steps, course.clips, course.held_out, course.rank)
-    key = make_key(code, sizes, concept, flags, work)
+    args = parse(course, flags)
+    steps = steps_for(course, concept, args, work)
+    sources: list[Any] = [make_model, step_loss]
+    if concept == "pretrained":
+        sources = [pretrained.Adapted, pretrained.training_loss, pretrained.noise_loss]
+    sources.append(inspect.getmodule(optimizer_class(args.optimizer)))
+    code = [inspect.getsource(source) for source in sources]
+    key = make_key(code, course.clips, course.held_out, course.rank, concept, flags, steps)
     path = course.folder / "runs" / f"{key}.json"
     if path.exists():
         return json.loads(path.read_text())
 
-    args = parse(course, flags)
-    mean_price = fmean(price_at(course, args, index / 200) for index in range(200))
-    steps = int(work * course.steps / mean_price)
-    result = _train_and_measure(course, concept, args, steps)
+    if concept == "pretrained":
+        result = _run_on_pictures(course, args, steps)
+    else:
+        result = _run_on_clips(course, concept, args, steps)
     path.parent.mkdir(exist_ok=True)
     with atomic_file(path) as unfinished:
         unfinished.write_text(json.dumps(result | {"concept": concept, "flags": flags, "work": work}))
     return result
 
 
-def _train_and_measure(course: Course, concept: str, args: Namespace, steps: int) -> dict[str, float]:
-    """Train an adapter with the LoRA script's model and loss. Return its held-out loss, and its samples' motion."""
+def _run_on_clips(course: Course, concept: str, args: Namespace, steps: int) -> dict[str, float]:
+    """Return the held-out loss and the samples' motion of an adapter with the LoRA script's model and loss."""
     setup = Setup(args, open_base(course.folder), CPU, DTYPE)
     model = make_model(setup)
     place_model(model, CPU, DTYPE)
     tune_blocks(model, ["none"] * BLOCKS)
+
+    def loss_at(step: int) -> Tensor:
+        batch = _batch_at(course, concept, setup, step, share=step / steps)
+        return step_loss(setup, model, batch)["loss"]
+
+    _train(model, args, steps, loss_at)
+    result = {"steps": steps, "loss": held_out_loss(course, concept, setup, model)}
+    if args.seed != TUNING_SEED:  # tuning goes by the loss alone
+        result["motion"] = sampled_motion(course, concept, setup, model)
+    return result
+
+
+def _run_on_pictures(course: Course, args: Namespace, steps: int) -> dict[str, float]:
+    """Return the held-out loss of an adapter for the published image model."""
+    footage = load_footage(course.footage)
+    training = pretrained.make_videos(footage, _indices(course, "training"), is_held_out=False)
+    held_out = pretrained.make_videos(footage, _indices(course, _held_out_part(args)), is_held_out=True)
+    model = pretrained.make_model(args.rank, args.seed)
+    _train(model, args, steps, partial(pretrained.training_loss, model, training, args))
+    return {"steps": steps, "loss": pretrained.held_out_loss(model, held_out)}
+
+
+def _train(model: nn.Module, args: Namespace, steps: int, loss_at: Callable[[int], Tensor]) -> None:
+    """Train the model's adapter as the flags say. With --use_ema, the model ends with the averaged weights."""
     params = named_trainable(model)
     optimizer = optimizer_for(args, params.values())
     lr_at = schedule_for(args, max(steps, 1))
     ema = init_ema(params) if args.use_ema else None
 
     for step in range(steps):
-        batch = _batch_at(course, concept, setup, step, share=step / steps)
-        step_loss(setup, model, batch)["loss"].backward()
+        loss_at(step).backward()
         torch.nn.utils.clip_grad_norm_(params.values(), args.max_grad_norm or math.inf)
         set_lr(optimizer, lr_at(step))
         optimizer.step()
         optimizer.zero_grad()
         if ema:
             update_ema(ema, params, ema_decay(step, args.ema_decay, args.ema_power, args.ema_inv_gamma or 1))
-
-    with ema_weights(ema, params):
-        result = {"steps": steps, "loss": held_out_loss(course, concept, setup, model)}
-        if args.seed != TUNING_SEED:  # tuning goes by the loss alone
-            result["motion"] = sampled_motion(course, concept, setup, model)
-    return result
+    if ema:
+        model.load_state_dict(ema, strict=False)
