@@ -1,1 +1,1 @@
-"""The parts of `make quality`: its clips, its small base model, and one adapter's run."""
+"""The parts of `make quality`: its clips, its two base models, one adapter's run, and the search for settings."""

@@ -29,7 +29,6 @@ PRETRAINING_RATE = 2e-3
 CPU = torch.device("cpu")
 # bf16 takes half the time on a CPU that supports it, and many times longer on any other.
 DTYPE = torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else torch.float32
-CONCEPTS = ("look", "motion")
 
 
 def tune_process() -> None:
@@ -77,7 +76,7 @@ def make_batch(latents: Tensor, captions: Sequence[str], uniforms: Tensor, gener
 
 
 def make_clip(footage: Sequence[Tensor], concept: str, index: int, is_held_out: bool = False) -> tuple[Tensor, str]:
-    """Make a video and its caption. `concept` is one of `CONCEPTS`, or "pretraining"."""
+    """Make a video and its caption. `concept` is "look", "motion" or "pretraining"."""
     generator = keyed_generator(concept, index, is_held_out)
     motion = "swing" if concept == "motion" else list(PANS)[index % len(PANS)]
     scene = make_scene(footage, is_held_out, generator)
