@@ -68,6 +68,7 @@ def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkey
     def fine_tune(course, concept, flags, work):
         args = runs.parse(runs.Course(None), flags)
         tuning = math.log(args.learning_rate / 4e-3) ** 2 if args.seed == runs.TUNING_SEED else 0
+        assert args.seed == runs.TUNING_SEED or args.learning_rate**2 * work == pytest.approx(4e-3**2 * 0.4, rel=1e-4)
         return {"loss": 1 - 0.1 * math.log(work) + tuning, "motion": 3 + math.log(work)}
 
     monkeypatch.setattr(quality, "fine_tune", fine_tune)

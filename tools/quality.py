@@ -47,7 +47,7 @@ OURS = {"recommended": f"--optimizer muon --frame_schedule 7:0.7 {ROOT_DECAY}"}
 class Result(NamedTuple):
     """How one entry did on one course."""
 
-    flags: str  # those that the search chose
+    flags: str  # those that the search chose, with our rate at the goal
     runs: dict[float, list[dict[str, float]]]  # by work, one for each seed. Each is a whole run of that length
 
 
@@ -73,22 +73,24 @@ def race_peer(course: Course, concept: str) -> Result:
 def race_ours(course: Course, concept: str, flags: str, target: float) -> Result:
     """Return an entry's runs, at lengths from the goal on until their mean loss has been on both sides of `target`.
 
-    Only the rate is tuned for the course, since a user gets the other settings as they are.
+    Only the rate is tuned for the course, since a user gets the other settings as they are. A longer run wants a lower
+    rate, and a search at each length would take too long. So the rate falls as the square root of the length.
     """
     goal = GOALS[concept]
     rates = choice("learning_rate", RATES, start=32e-3 if concept == "pretrained" else 16e-3)
-    rate = search([rates], lambda rate: measure(course, concept, f"{flags} {rate}", goal, TUNING_SEED)["loss"])
-    flags = f"{flags} {rate}"
+    rate_flag = search([rates], lambda rate: measure(course, concept, f"{flags} {rate}", goal, TUNING_SEED)["loss"])
+    rate_at_goal = float(rate_flag.removeprefix("--learning_rate "))
 
     runs: dict[float, list[dict[str, float]]] = {}
     work = goal
     doublings = 0.0
     while work not in runs and MIN_WORK <= work <= MAX_WORK:
-        runs[work] = [measure(course, concept, flags, work, seed) for seed in SEEDS]
+        rate = rate_at_goal * (goal / work) ** 0.5
+        runs[work] = [measure(course, concept, f"{flags} --learning_rate {rate:g}", work, seed) for seed in SEEDS]
         has_reached = fmean(run["loss"] for run in runs[work]) <= target
         doublings += -0.5 if has_reached else 0.5
         work = round(goal * 2**doublings, 2)
-    return Result(flags, runs)
+    return Result(f"{flags} {rate_flag}", runs)
 
 
 def race(course: Course, concept: str) -> dict[str, Result]:
