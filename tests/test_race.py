@@ -63,7 +63,7 @@ def test_held_out_windows_share_no_pixel_with_the_others():
         assert clips.make_scene([video], is_held_out, keyed_generator(seed)).unique().tolist() == [2 * is_held_out - 1]
 
 
-@pytest.mark.parametrize("needed", [0.12, 0.35, 0.7, 2])
+@pytest.mark.parametrize("needed", [0.12, 0.35, 0.7, 2, 3])
 def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkeypatch, needed):
     def fine_tune(course, concept, flags, work):
         args = runs.parse(runs.Course(None), flags)
@@ -75,7 +75,7 @@ def test_a_race_finds_the_best_rate_and_the_work_that_a_closed_form_gives(monkey
     target = 1 - 0.1 * math.log(needed)
     result = quality.race_ours(None, "look", "--optimizer muon", target)
     assert result.flags == "--optimizer muon --learning_rate 0.004"
-    expected = pytest.approx({"work": needed, "motion": 3 + math.log(needed)}) if needed <= 1 else None
+    expected = pytest.approx({"work": needed, "motion": 3 + math.log(needed)}) if needed <= 2 else None
     assert quality.at_equal_loss(result, target) == expected
 
 

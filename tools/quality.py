@@ -33,7 +33,7 @@ PRETRAINING_STEPS = 4000
 # Work is a share of the peer's work. Our rate is tuned at each course's goal.
 GOALS = {"look": 0.4, "motion": 0.4, "pretrained": 0.5}
 MIN_WORK = 0.1
-MAX_WORK = 1.5
+MAX_WORK = 2.5
 
 # On the clips, every entry adapts these layers. The course `pretrained` has layers of its own, and no frames.
 LAYERS = f"--target_modules {' '.join(BLOCK_TARGETS)}"

@@ -23,7 +23,7 @@ def takes_subsets(base: Base) -> bool:
 def default_frame_count(base: Base, shape: Shape) -> int:
     """Return how many latent frames (for 1.5, pairs) to keep by default.
 
-    That is 7 of every 13, the share that learned best for its time in `make quality`.
+    That is 7 of every 13, the share that `make quality` measures.
     """
     frames, _, _, _ = latent_shape(base, shape)
     return round(7 / 13 * frames / base.frames_per_token)
