@@ -68,9 +68,9 @@ def find_base_model(asked: ModelSource, weights: Sequence[str | Path]) -> ModelS
         if named:
             gone = named[0].pretrained_model_name_or_path
             raise UserError(f"{path} was trained on {gone}, which is not here: pass --pretrained_model_name_or_path")
-    for source in map(str, weights):
-        if "://" not in source:
-            _refuse_if_missing(Path(source).expanduser())
+    for location in map(str, weights):
+        if "://" not in location:
+            _refuse_if_missing(Path(location).expanduser())
     raise UserError(
         "these weights do not name their base model, or name a folder on another machine: "
         "pass --pretrained_model_name_or_path"
