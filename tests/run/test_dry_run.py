@@ -82,7 +82,7 @@ def test_a_model_that_is_not_here_yet_counts_as_it_would_lie_on_the_disk(train, 
 def test_the_hours_are_those_of_the_timed_steps(mode, timed_seconds, full_size, capsys):
     plan = full_size(f"--rank 64 --memory_budget 79 --max_train_steps 3600 --recompute {mode}")
     assert timed_seconds <= plan["h100_hours"] <= 1.07 * timed_seconds
-    answers = capsys.readouterr().out.splitlines()[-3:]
+    answers = capsys.readouterr().out.partition("\n\nThe details")[0].splitlines()[-3:]
     assert answers[0].startswith("It fits: ")
     assert f"about {plan['h100_hours']:.1f} hours on an H100. That is an estimate" in answers[1]
     assert re.match(r"It needs [\d.]+ GiB of disk, with the download: model 20.* without the cache\.", answers[2])

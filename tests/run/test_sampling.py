@@ -72,7 +72,7 @@ def test_a_runs_folder_names_its_model(train, model, tmp_path):
     (run / "checkpoint-1").rename(tmp_path / "elsewhere")
     assert sample.parse_args(["--lora", run, "--prompt", "a"]).pretrained_model_name_or_path == str(model("5b"))
     with pytest.raises(UserError, match="do not name their base model"):
-        sample.parse_args(["--lora", tmp_path / "nowhere", "--prompt", "a"])
+        sample.parse_args(["--lora", tmp_path, "--prompt", "a"])
 
 
 @pytest.mark.parametrize("steps", [1, 28, 35, 50, 60, 61, 64, 103, 121, 122])

@@ -241,7 +241,7 @@ def script_texts(script: Script, train: Callable[..., None] | None = None) -> di
     texts = {}
     for value in [*vars(script).values(), train]:
         function = _without_partial(value)
-        if not inspect.isfunction(function) or function.__module__.startswith(__package__):  # such as `vae_gib`
+        if not inspect.isfunction(function) or str(function.__module__).startswith(__package__):  # such as `vae_gib`
             continue
         file = inspect.getfile(function)
         if lines := linecache.getlines(file):
