@@ -151,6 +151,24 @@ def test_pixels_and_their_gradients_are_the_plain_vaes(kind, tiling, parts):
         trainer.decode_pixels(vae, torch.zeros(1, 4, 16, 4, 6))
 
 
+def test_decoding_without_a_gradient_goes_on_in_smaller_tiles(parts, capsys):
+    vae = trainer.load_vae(parts()[0].base, CPU, torch.float32, tiling=False)
+    latents = torch.randn(1, 1, 16, 20, 4)
+
+    def refuse_large_tiles(decoder, inputs):
+        if inputs[0].shape[-2] > 12:
+            raise torch.OutOfMemoryError
+
+    vae.decoder.register_forward_pre_hook(refuse_large_tiles)
+    pixels = trainer.decode_pixels(vae, latents)
+    assert "tiles of 120x96" in capsys.readouterr().err and not vae.use_tiling
+    with pytest.raises(torch.OutOfMemoryError):  # in a step, the run answers with a leaner plan
+        trainer.decode_pixels(vae, latents.clone().requires_grad_())
+
+    vae.enable_tiling(96, 120)
+    assert torch.equal(pixels, vae.decode(latents.transpose(1, 2)).sample.transpose(1, 2))
+
+
 def test_what_decoding_holds_for_its_gradient_does_not_grow_with_the_tiles(parts):
     vae = trainer.load_vae(parts()[0].base, CPU, torch.float32, True)
     vae.enable_tiling(32, 48)

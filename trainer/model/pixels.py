@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import UserError
 from ..library_types import VAE
+from .sampling import in_tiles_that_fit
 
 _ALL_FRAMES = 10**6  # as the size of a group of frames, it makes one group of them all
 
@@ -53,10 +54,14 @@ def decode_pixels(vae: VAE, latents: Tensor) -> Tensor:
             "If these are the transformer's latents, pass them through vae_latents first"
         )
     latents = latents.to(vae.device, vae.dtype).transpose(1, 2)
+
+    def decode(vae: VAE) -> Tensor:
+        videos = [vae.decode(clip).sample for clip in latents.split(1)]
+        return torch.cat(videos).transpose(1, 2).float()
+
     if torch.is_grad_enabled() and latents.requires_grad:
-        vae = _recomputing(vae, "decoder", run=lambda vae, tile: vae.decode(tile).sample)
-    videos = [vae.decode(clip).sample for clip in latents.split(1)]
-    return torch.cat(videos).transpose(1, 2).float()
+        return decode(_recomputing(vae, "decoder", run=lambda vae, tile: vae.decode(tile).sample))
+    return in_tiles_that_fit(vae, decode)
 
 
 def to_uint8(pixels: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
 """diffusers' own pipeline, made from parts that are already loaded."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..files.video import read_picture, to_pil
 from ..library_types import VAE, Pipeline, Transformer
 from ..toolbox import rope
 from .cogvideox import Base, Shape
+from .loading import release_memory
 from .solvers import guided_steps, make_scheduler
 
 DEFAULT_STEPS = 50  # this and the next are the stock pipeline's
@@ -107,3 +109,15 @@ def decode_latents(base: Base, vae: VAE, latents: Tensor, shape: Shape) -> Tenso
         warn(f"the sample is not finite in {vae.dtype}, so its video is blank: try another --mixed_precision")
     pixels = video.transpose(0, 1).add_(1).mul_(127.5)  # in place, since a video is large
     return pixels.round_().clamp_(0, 255).to(torch.uint8)
+
+
+def in_tiles_that_fit(vae: VAE, decode: Callable[[VAE], Tensor]) -> Tensor:
+    """Return `decode(vae)`. Each time that the GPU runs out of memory, try again with a VAE of smaller tiles."""
+    for tile_height, tile_width in SMALLER_TILES:
+        with suppress(torch.OutOfMemoryError):
+            return decode(vae)
+        warn(f"out of memory in decoding: trying tiles of {tile_width}x{tile_height}")
+        release_memory()
+        vae = copy.copy(vae)  # the caller's keeps its own tiles
+        vae.enable_tiling(tile_height, tile_width)
+    return decode(vae)

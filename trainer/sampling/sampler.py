@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..console import say_once, warn, warn_once
+from ..console import say_once, warn_once
 from ..data.cache import make_key
 from ..data.encoding import posterior
 from ..data.frames import frames_at, pick_frames
@@ -34,8 +34,7 @@ from ..files.video import (
 )
 from ..library_types import VAE, Transformer
 from ..model.cogvideox import CONTROL, LAST_IMAGE, Base, Shape, check_shape, clean_latents, sample_shape
-from ..model.loading import release_memory
-from ..model.sampling import BATCHED_INPUTS, SMALLER_TILES, decode_latents, generate_latents, make_pipeline
+from ..model.sampling import BATCHED_INPUTS, decode_latents, generate_latents, in_tiles_that_fit, make_pipeline
 from ..plan.search import SamplePlan
 from ..settings.values import parse_shape
 
@@ -297,13 +296,7 @@ def decode(sampler: Sampler, latents: Tensor, shape: Shape) -> Tensor:
         vae = copy.copy(vae)  # or the next image would be encoded in these tiles
         if sampler.plan.decode_tile:
             vae.enable_tiling(*sampler.plan.decode_tile)
-        for tile_height, tile_width in SMALLER_TILES:
-            with suppress(torch.OutOfMemoryError):
-                return decode_latents(sampler.base, vae, latents.to(sampler.device), shape)
-            warn(f"out of memory in decoding: trying tiles of {tile_width}x{tile_height}")
-            release_memory()
-            vae.enable_tiling(tile_height, tile_width)
-        return decode_latents(sampler.base, vae, latents.to(sampler.device), shape)
+        return in_tiles_that_fit(vae, lambda vae: decode_latents(sampler.base, vae, latents.to(sampler.device), shape))
 
 
 def changed_options(options: Mapping[str, Any]) -> dict[str, Any]:
