@@ -40,7 +40,8 @@ def test_a_wheel_and_a_copied_script_train(flags, tmp_path):
     assert f"\n## {version}\n" in (ROOT / "CHANGELOG.md").read_text()
     (tmp_path / "mine.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
     assert "--data_root" in installed("-m", "cogtune", "mine.py", "--help").stdout
-    assert "--dpo_beta" in installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
+    recipes_help = installed("-m", "cogtune", "recipe", "dpo", "--help").stdout
+    assert "--dpo_beta" in recipes_help and "python -m cogtune recipe dpo" in recipes_help
     write(tmp_path / "footage/a.mp4", shot(0, 2, (32, 48)))
     printed = installed("-m", "cogtune", "prepare", "--data_root", "footage", "--caption_model", "none").stdout
     command = shlex.split(printed.splitlines()[-1])

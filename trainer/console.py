@@ -151,6 +151,7 @@ def as_installed(text: str) -> str:
     if not _IS_INSTALLED:
         return text
     text = re.sub(_SCRIPT, lambda match: _installed_command(match[1]), text)
+    text = text.replace("python -m recipes.", "python -m cogtune recipe ")
     return re.sub(_MANUAL_PAGE, lambda match: str(HOME / match[0]), text)
 
 

@@ -186,6 +186,14 @@ def test_help_is_one_screen_and_help_all_has_every_flag(sharded, capsys):
     assert len(actions) > 100 and all(action.option_strings[0] in whole for action in actions)
 
 
+def test_a_recipes_help_opens_with_its_docstring(capsys):
+    from recipes import world_model
+
+    with pytest.raises(SystemExit, match="0"):
+        world_model.main(["--help"])
+    assert world_model.__doc__.strip() in capsys.readouterr().out
+
+
 def test_schedule_and_ema_flags_reach_the_loop(train):
     more = "--max_train_steps 4 --lr_warmup_steps 0 --lr_scheduler"
     assert column(train(f"{more} polynomial --lr_power 2 --lr_scheduler_args lr_end=0"), "lr")[2] == 0.25e-3

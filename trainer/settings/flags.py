@@ -27,13 +27,12 @@ _DECAY = number(float, 0, below=1)
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
     """Make the parser of the LoRA script, or of the `sharded` one, with any flags that a script adds."""
-    what = "all weights of CogVideoX (or an adapter) under torchrun, with FSDP2" if sharded else "a LoRA for CogVideoX"
     parser = Parser(
         usage="%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]",
-        description=f"Train {what}. Defaults are in parentheses.",
+        description=f"{_describe_script(sharded, add_flags)}\n\nDefaults are in parentheses.",
         allow_abbrev=False,
         add_help=False,
-        formatter_class=partial(argparse.HelpFormatter, max_help_position=44, width=120),
+        formatter_class=partial(argparse.RawDescriptionHelpFormatter, max_help_position=44, width=120),
     )
     parser.add_argument("-h", "--help", action=ShortHelp, nargs=0, default=argparse.SUPPRESS)
     parser.add_argument("--help_all", action="help", help="show every flag, and not only the usual ones")
@@ -67,6 +66,15 @@ def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> 
         add_flags(parser.declare_for_script)
         parser.check_references()
     return parser
+
+
+def _describe_script(sharded: bool, add_flags: Callable[..., None] | None) -> str:
+    """Return the docstring of the file that defines `add_flags`, or else say what the stock script does."""
+    if docstring := getattr(add_flags, "__globals__", {}).get("__doc__"):
+        return docstring.strip()
+    if sharded:
+        return "Train all weights of CogVideoX (or an adapter) under torchrun, with FSDP2."
+    return "Train a LoRA for CogVideoX."
 
 
 def _model_flags(flag: Declare) -> None:
