@@ -68,13 +68,15 @@ def _trained_by_script(model: Transformer) -> list[nn.Parameter]:
 
 def _add_empty_adapter(model: Transformer, paths: Sequence[str], rank: int, alpha: float, name: str) -> None:
     """Have peft wrap the layers at `paths`. Give each layer fp32 matrices of zeros, and our fast forward pass."""
+    from accelerate import init_empty_weights
     from diffusers.models.modeling_utils import no_init_weights
     from peft import LoraConfig
 
     # peft matches a list by endings, which a second transformer's layers share. A pattern matches whole paths.
     pattern = "|".join(map(re.escape, paths))
-    with no_init_weights(), warnings.catch_warnings(action="ignore"):  # peft warns of a second adapter
-        config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern, init_lora_weights=False)
+    config = LoraConfig(r=rank, lora_alpha=alpha, target_modules=pattern, init_lora_weights=False)
+    # peft's own matrices are replaced below, so they get no memory. It warns of a second adapter.
+    with init_empty_weights(), no_init_weights(), warnings.catch_warnings(action="ignore"):
         model.add_adapter(config, name)
     for layer in _adapted_layers(model):
         layer._active_adapter = ["default"]  # peft has switched to the new adapter
@@ -82,8 +84,9 @@ def _add_empty_adapter(model: Transformer, paths: Sequence[str], rank: int, alph
     zeros = cache(torch.zeros) if getattr(model, "has_dummy_weights", False) else torch.zeros
     for path in paths:
         layer = model.get_submodule(path)
+        device = layer.base_layer.weight.device
         for linear in (layer.lora_A[name], layer.lora_B[name]):
-            linear.weight = nn.Parameter(zeros(linear.weight.shape, dtype=torch.float32, device=linear.weight.device))
+            linear.weight = nn.Parameter(zeros(linear.weight.shape, dtype=torch.float32, device=device))
         replace_forward(layer, _forward)
         layer.find_edit = verify(layer, _fast_forward, _examples, {"base_layer": layer.out_features})
 
