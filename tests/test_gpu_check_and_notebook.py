@@ -78,7 +78,7 @@ def test_with_clips_the_page_tests_our_claims_even_when_the_time_is_up(model, cl
         assert float(row[3]) > float(row[4]) == pytest.approx(column(tmp_path / "work" / name, "eval_loss")[-1], 1e-4)
         settings[name] = json.loads((tmp_path / f"work/{name}/checkpoint-{row[1]}/checkpoint.json").read_text())
     peer, ours = (record["settings"] for record in settings.values())
-    assert peer["optimizer"] == "adamw" and not peer["frame_schedule"] and ours["frame_schedule"]
+    assert (peer["optimizer"], ours["optimizer"]) == ("adamw", "muon")
     assert all(peer[name] == ours[name] for name in ("rank", "lora_alpha", "target_modules"))
 
 

@@ -161,8 +161,6 @@ def test_the_final_figure_is_on_clips_that_chose_nothing(course):
 
 def test_the_example_has_the_races_recommended_settings(course):
     example = parse_flags(["--config", ROOT / "examples/lora-fast.yaml"], False)
-    assert example.frame_schedule == ["auto"]
-    example.frame_schedule = ["7:0.7"]  # which that gives for 5b
     entry = runs.parse(course, f"{quality.LAYERS} {quality.OURS['recommended']}")
     for name in vars(entry):
         if name.startswith(runs._HEEDED) and name not in ("learning_rate", "lora_alpha"):

@@ -1,6 +1,6 @@
 """A race to the same adapter: how much work do our settings need to reach the loss that a tuned AdamW ends with?
 
-    python -m tools.quality                    # on generated clips, in about 40 minutes on two cores
+    python -m tools.quality                    # on generated clips, in about 36 minutes on two cores
     python -m tools.quality --footage videos   # on windows of your own videos
 
 It has three courses. In `look` and `motion`, adapters teach a small 5b that we pretrain on camera pans, and work is
@@ -41,7 +41,10 @@ COSINE = "--lr_scheduler cosine"
 LINEAR = "--lr_scheduler linear"
 ROOT_DECAY = "--lr_scheduler polynomial --lr_power 0.5"
 PEER = "tuned AdamW"
-OURS = {"recommended": f"--optimizer muon --frame_schedule 7:0.7 {ROOT_DECAY}"}
+OURS = {
+    "recommended": f"--optimizer muon {ROOT_DECAY}",
+    "with a frame schedule": f"--optimizer muon --frame_schedule 7:0.7 {ROOT_DECAY}",
+}
 
 
 class Result(NamedTuple):

@@ -133,8 +133,9 @@ def test_the_relation_loss_is_its_formula_and_leaves_the_tokens_free_to_turn():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_the_recommended_config_trains_every_recipe(name, run, capsys):
-    out = run(name, f"--config {ROOT}/examples/lora-fast.yaml --dataset_file one.csv --eval_share 0")
+def test_the_recommended_config_trains_every_recipe_with_an_automatic_frame_schedule(name, run, capsys):
+    recommended = f"--config {ROOT}/examples/lora-fast.yaml --frame_schedule auto"
+    out = run(name, f"{recommended} --dataset_file one.csv --eval_share 0")
     assert all(map(math.isfinite, column(out, "loss"))) and len(column(out, "loss")) == 2
     assert ("at most 2 latent frames" in capsys.readouterr().out) == (name not in ("repa", "distill"))
 

@@ -16,6 +16,7 @@ from tools.tiny import KINDS, write_published_configs
 from trainer import Script, UserError, read_settings
 
 FAST = f"--config {ROOT}/examples/lora-fast.yaml"
+AUTO = f"{FAST} --frame_schedule auto"
 
 
 @pytest.mark.parametrize(
@@ -29,17 +30,24 @@ FAST = f"--config {ROOT}/examples/lora-fast.yaml"
 )
 def test_auto_leaves_out_the_recommended_share_where_the_model_can(kind, more, stages, tmp_path, capsys):
     model = write_published_configs(tmp_path, kind)
-    args, _ = read_settings(f"{FAST} --pretrained_model_name_or_path {model} --dry_run {more}".split(), False)
+    args, _ = read_settings(f"{AUTO} --pretrained_model_name_or_path {model} --dry_run {more}".split(), False)
     assert args.frame_schedule == stages and "warning" not in capsys.readouterr().err
 
 
 def test_auto_trains_as_its_schedule_does_and_a_resume_keeps_the_one_that_it_has(train):
-    auto, spelled = train(FAST), train(f"{FAST} --frame_schedule 2:0.7")
+    auto, spelled = train(AUTO), train(f"{FAST} --frame_schedule 2:0.7")
     assert identical(weights(auto), weights(spelled))
-    whole = train(f"{FAST} --frame_schedule none")
+    whole = train(FAST)
     assert not identical(weights(auto), weights(whole))
     resumed = train(f"{FAST} --frame_schedule 1:0.9 --stop_at_step 1")
-    assert identical(weights(train(FAST, out=resumed)), weights(train(f"{FAST} --frame_schedule 1:0.9")))
+    assert identical(weights(train(AUTO, out=resumed)), weights(train(f"{FAST} --frame_schedule 1:0.9")))
+
+
+def test_a_resume_keeps_a_frame_schedule_that_its_config_no_longer_has_unless_told_otherwise(train):
+    straight = weights(train(f"{FAST} --frame_schedule 1:0.9"))
+    for more, is_kept in (("", True), ("--frame_schedule none", False)):
+        stopped = train(f"{FAST} --frame_schedule 1:0.9 --stop_at_step 1")
+        assert identical(weights(train(f"{FAST} {more}", out=stopped)), straight) == is_kept
 
 
 def test_a_loss_that_takes_whole_clips_trains_under_auto_and_copies_of_its_batch_count(flags, clips, tmp_path):
@@ -49,7 +57,9 @@ def test_a_loss_that_takes_whole_clips_trains_under_auto_and_copies_of_its_batch
         return trainer.masked_mean((model(**inputs).sample - target).square(), batch.mask)
 
     Image.new("L", (48, 32), 255).save(tmp_path / "mask.png")
-    for out, more in (("auto", f"--masks {tmp_path}/mask.png"), ("none", "--frame_schedule none")):
+    masks = f"--masks {tmp_path}/mask.png"
+    # The second run resumes the first, and its schedule is still one that may be dropped.
+    for out, more in (("auto", f"{masks} --frame_schedule auto --stop_at_step 1"), ("auto", masks), ("none", "")):
         words = flags(tmp_path / out, f"{FAST} --rank 4 {more}")
         train_cogvideox_lora.main(words, Script(train_cogvideox_lora.make_model, step_loss))
     assert column(tmp_path / "auto", "loss") == pytest.approx(column(tmp_path / "none", "loss"))

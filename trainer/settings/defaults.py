@@ -62,7 +62,7 @@ def _resumed_settings(args: Namespace) -> dict[str, Any]:
 
 def _fill_from_resumed_run(args: Namespace, resumed: dict[str, Any]) -> None:
     """Keep the values that the run started with, where their defaults may have changed since."""
-    names = []
+    names = ["frame_schedule"]
     if resumed.get("lr_scheduler") in schedules.WARM_UP_BY_DEFAULT:
         names.append("lr_warmup_steps")
     if resumed.get("use_ema"):

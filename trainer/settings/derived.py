@@ -62,8 +62,8 @@ def frame_stages(args: Namespace) -> list[tuple[int, float]]:
 
 
 def has_auto_frames(args: Namespace) -> bool:
-    """Whether the frame schedule was chosen by `--frame_schedule auto`, and so may be dropped."""
-    return args.asked.value_of("frame_schedule") == ["auto"]
+    """Whether the frame schedule may be dropped, since it comes from `--frame_schedule auto` or from a resumed run."""
+    return args.asked.value_of("frame_schedule") in (["auto"], None)
 
 
 def as_the_run_uses_it(base: Base, args: Namespace) -> Base:
