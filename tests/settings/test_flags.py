@@ -238,6 +238,18 @@ def test_the_saved_config_repeats_the_run_and_holds_no_token(train, tmp_path):
     assert not any(b"hf_secret" in path.read_bytes() for path in out.rglob("*") if path.is_file())
 
 
+@pytest.mark.parametrize("origin", ["auto", "a resumed run", "an adapter"])
+def test_the_saved_config_repeats_a_run_that_derived_a_list(origin, train, tmp_path):
+    if origin == "auto":
+        out = train("--frame_schedule auto")
+    elif origin == "a resumed run":
+        out = train("--resume_from_checkpoint latest", out=train("--frame_schedule 1:0.9 --stop_at_step 1"))
+    else:
+        out = train(f"--init_lora {train('--target_modules to_q ff.net.2')}")
+    train_cogvideox_lora.main(["--config", out / "config.yaml", "--output_dir", tmp_path / "again"])
+    assert identical(weights(tmp_path / "again"), weights(out))
+
+
 def test_yaml_and_toml_agree_and_the_command_line_wins(tmp_path):
     (tmp_path / "a.yaml").write_text(
         "learning-rate: 1e-4\nmixed_precision: no\nuse_ema: yes\nrank: 010\nuse_8bit: true"

@@ -21,7 +21,7 @@ from ..versions import describe_versions
 
 MAX_CONFIG_BYTES = 256 * 1024
 DERIVED_KEYS = "derived"  # by flag, what was asked for and what that became
-_MAX_DEPTH = 3  # the file, a flag's options, and an option's list
+_MAX_DEPTH = 4  # the file, its derived entries, one flag's pair, and a list in that pair
 _BACKSLASH = "a backslash inside double quotes begins an escape such as \\n: use single quotes, or forward slashes"
 _TRUE = ("true", "yes", "on")
 _FALSE = ("false", "no", "off")

@@ -1,5 +1,6 @@
 """The settings as a run stores them: in its checkpoints, in config.yaml and in the headers of its exports."""
 
+import copy
 import json
 from argparse import Namespace
 from collections.abc import Mapping
@@ -34,8 +35,9 @@ def config_entries(args: Namespace, lists_derived: bool = True) -> dict[str, Any
         asked = _as_plain_data(args.asked.value_of(name))
         is_respelled = name.endswith(("buckets", "formats"))
         is_reset = args.asked.flags[name].one_time
-        if lists_derived and asked != resolved and not (is_respelled or is_reset):
-            derived[name] = [asked, resolved]
+        is_kept = name == "frame_schedule" and asked is None  # from a resumed run, so a new run could not derive it
+        if lists_derived and asked != resolved and not (is_respelled or is_reset or is_kept):
+            derived[name] = [asked, copy.deepcopy(resolved)]  # YAML would write the same list again as an alias
     return entries | {DERIVED_KEYS: derived}
 
 
