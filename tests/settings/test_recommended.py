@@ -34,13 +34,16 @@ def test_auto_leaves_out_the_recommended_share_where_the_model_can(kind, more, s
     assert args.frame_schedule == stages and "warning" not in capsys.readouterr().err
 
 
-def test_auto_trains_as_its_schedule_does_and_a_resume_keeps_the_one_that_it_has(train):
+def test_auto_trains_as_its_schedule_does_also_when_a_resume_first_asks_for_it(train):
     auto, spelled = train(AUTO), train(f"{FAST} --frame_schedule 2:0.7")
     assert identical(weights(auto), weights(spelled))
     whole = train(FAST)
     assert not identical(weights(auto), weights(whole))
-    resumed = train(f"{FAST} --frame_schedule 1:0.9 --stop_at_step 1")
-    assert identical(weights(train(AUTO, out=resumed)), weights(train(f"{FAST} --frame_schedule 1:0.9")))
+    resumed = []
+    for schedule in ("auto", "2:0.7"):
+        stopped = train(f"{FAST} --max_train_steps 4 --stop_at_step 1")
+        resumed.append(weights(train(f"{FAST} --max_train_steps 4 --frame_schedule {schedule}", out=stopped)))
+    assert identical(*resumed)
 
 
 def test_a_resume_keeps_a_frame_schedule_that_its_config_no_longer_has_unless_told_otherwise(train):

@@ -37,7 +37,7 @@ def fill_open_flags(args: Namespace, base: Base) -> None:
     if "auto" in (args.frame_schedule or ()):
         if len(args.frame_schedule) > 1:
             raise UserError("--frame_schedule auto is a whole schedule: give it alone")
-        args.frame_schedule = resumed.get("frame_schedule") if resumed else _auto_frame_schedule(args, base)
+        args.frame_schedule = _auto_frame_schedule(args, base)
     if _has_stored_formats(args, resumed):
         formats = formats_that_still_work(args.lora_formats, base.kind)
         if formats != args.lora_formats:
