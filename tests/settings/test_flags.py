@@ -191,7 +191,8 @@ def test_a_recipes_help_opens_with_its_docstring(capsys):
 
     with pytest.raises(SystemExit, match="0"):
         world_model.main(["--help"])
-    assert world_model.__doc__.strip() in capsys.readouterr().out
+    shown = capsys.readouterr().out
+    assert world_model.__doc__.strip() in shown and re.search(r"--action_size .*\(required\)", shown)
 
 
 def test_schedule_and_ema_flags_reach_the_loop(train):

@@ -144,7 +144,7 @@ def _frame_schedule_conflicts(args: Namespace, base: Base) -> Iterator[str]:
     frame_counts = [count for count, _ in stages]
     ends = [share for _, share in stages]
     if stages and not takes_subsets(base):
-        yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule auto"
+        yield f"{base.kind} adds positions from a table, so it cannot leave frames out: pass --frame_schedule none"
     if ends != sorted(set(ends)):
         yield "--frame_schedule's shares say when each stage ends, so they must rise, as in 3:0.5 7:0.8"
     shown = int(base.takes_image) + (1 if args.last_frame else 0)  # frames that the model is given as images

@@ -27,8 +27,9 @@ _DECAY = number(float, 0, below=1)
 
 def make_parser(sharded: bool, add_flags: Callable[..., None] | None = None) -> Parser:
     """Make the parser of the LoRA script, or of the `sharded` one, with any flags that a script adds."""
+    data = "" if add_flags else " --data_root DIR"  # a script with flags of its own may need no clips
     parser = Parser(
-        usage="%(prog)s --pretrained_model_name_or_path MODEL --data_root DIR [flags]",
+        usage=f"%(prog)s --pretrained_model_name_or_path MODEL{data} [flags]",
         description=f"{_describe_script(sharded, add_flags)}\n\nDefaults are in parentheses.",
         allow_abbrev=False,
         add_help=False,
@@ -534,7 +535,7 @@ def _memory_flags(flag: Declare, sharded: bool) -> None:
         "frame_schedule",
         frame_stage,
         None,
-        "train on FRAMES random latent frames of each clip until SHARE of the run is done. Or pass auto; lossy",
+        "train on FRAMES random latent frames of each clip until SHARE of the run is done; or auto, or none. Lossy",
         nargs="+",
         metavar="FRAMES:SHARE",
     )

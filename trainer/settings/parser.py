@@ -73,7 +73,8 @@ class Parser(argparse.ArgumentParser):
         """
         spellings = [f"--{name}" for name in names.split()]
         options["default"] = default
-        options["help"] = text + _in_parentheses(default) if shown else argparse.SUPPRESS
+        note = " (required)" if options.get("required") else _in_parentheses(default)
+        options["help"] = text + note if shown else argparse.SUPPRESS
         if kind is bool:  # every switch has a --no- form too, to overrule a config file
             options["action"] = argparse.BooleanOptionalAction
         elif kind is dict:
