@@ -152,10 +152,11 @@ def keep_an_old_word(base: Path) -> Outcome:
     from diffusers import CogVideoXPipeline
 
     clips = write_clips(FOLDER / "trigger-clips", {"red": "yellow"})
+    red_clips = write_clips(FOLDER / "red-clips", {"red": "red"})
     common = "--id_token zump --max_train_steps 400 --learning_rate 3e-3 --rank 16"
     runs = {
         "plain": (train_cogvideox_lora, ""),
-        "class": (train_cogvideox_lora, f"--class_data_dir {FOLDER}/full-clips"),
+        "class": (train_cogvideox_lora, f"--class_data_dir {red_clips}"),
         "preserve": (preserve, ""),
     }
     row, faults = [], []
